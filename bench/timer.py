@@ -1,0 +1,17 @@
+"""GPU kernel time from CUPTI, which leaves out launch overhead on the host."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+from jax.experimental.mosaic.gpu import profiler
+
+
+def kernel_times(
+    function: Callable[..., Any], *args: Any, repeats: int
+) -> tuple[Any, list[tuple[str, float]]]:
+    """The result, and each kernel's name and median milliseconds, after a warm-up call."""
+    measure = profiler.Cupti(finalize=False).measure(function, aggregate=False, iterations=repeats)
+    result, runs = measure(*args)
+    kernels = zip(*runs, strict=True)
+    return result, [(same[0][0], statistics.median(ms for _, ms in same)) for same in kernels]

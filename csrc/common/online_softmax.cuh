@@ -1,0 +1,57 @@
+// A softmax over columns that arrive a few tiles at a time. Logits are in base 2.
+#pragma once
+
+#include <cfloat>
+
+#include "common/tiles.cuh"
+
+namespace jax_na {
+
+struct OnlineSoftmax {
+  // The maximum starts finite, so that a row of masked logits gives zeros and not NaN.
+  float top[2] = {-FLT_MAX, -FLT_MAX};
+  float sum[2] = {0, 0};
+
+  // Turns logits into unnormalized weights, and rescales what earlier weights have accumulated.
+  template <int kTiles, int kDim>
+  __device__ __forceinline__ void weigh(Scores (&logits)[kTiles], Accumulator<kDim>& earlier) {
+    float shrink[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float high = top[half];
+#pragma unroll
+      for (Scores& tile : logits) {
+        high = fmaxf(high, fmaxf(fmaxf(tile.at[0][2 * half], tile.at[0][2 * half + 1]),
+                                 fmaxf(tile.at[1][2 * half], tile.at[1][2 * half + 1])));
+      }
+      high = fmaxf(high, __shfl_xor_sync(kAllLanes, high, 1));
+      high = fmaxf(high, __shfl_xor_sync(kAllLanes, high, 2));
+      shrink[half] = fast_exp2(top[half] - high);
+      top[half] = high;
+      sum[half] *= shrink[half];
+    }
+    earlier.scale(shrink);
+#pragma unroll
+    for (Scores& tile : logits) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& x = tile.at[i / 4][i % 4];
+        x = fast_exp2(x - top[i % 4 / 2]);
+        sum[i % 4 / 2] += x;
+      }
+    }
+  }
+
+  struct Result {
+    float normalizer;  // 0 for a row with no visible column
+    float log_sum_exp;
+  };
+
+  __device__ __forceinline__ Result finish(int half) const {
+    float total = sum[half] + __shfl_xor_sync(kAllLanes, sum[half], 1);
+    total += __shfl_xor_sync(kAllLanes, total, 2);
+    return {total == 0 ? 0 : __fdividef(1, total), (top[half] + __log2f(total)) * kLn2};
+  }
+};
+
+}  // namespace jax_na

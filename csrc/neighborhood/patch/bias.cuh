@@ -1,0 +1,100 @@
+// Two sources for a step's additive term: the table's entry in base 2, or -inf outside the window.
+#pragma once
+
+#include <cmath>
+
+#include "common/tiles.cuh"
+#include "neighborhood/patch/geometry.cuh"
+
+namespace jax_na::neighborhood::patch {
+
+// Works each term out from the rows' windows and the table. Serves any window.
+class LookedUpBias {
+ public:
+  LookedUpBias() = default;
+
+  __device__ __forceinline__ LookedUpBias(const Schedule& schedule, const Inputs& inputs,
+                                          const Patch& patch, const int (&)[kAxes], const Box& box,
+                                          int head) {
+    const Plan& plan = schedule.plan;
+    column_ = box.first_column + lane_index() % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      from_[half] = kGuards;
+      to_[half] = kGuards - kOnes;
+      entry_[half] = head * plan.table_size + plan.table_size / 2;
+#pragma unroll
+      for (int a = 0; a < kAxes; ++a) {
+        const int row = row_coordinate(plan, half, a);
+        const int2 window = read_pair(schedule, patch.axis[a].windows_at + 2 * row);
+        from_[half] -= min(max(window.x - box.begin[a], 0), box.extent[a]) << coordinate_shift(a);
+        to_[half] += min(max(window.y - box.begin[a], 0), box.extent[a]) << coordinate_shift(a);
+        entry_[half] += (patch.axis[a].lead + box.begin[a] - row) * plan.axis[a].table_step;
+      }
+    }
+  }
+
+  __device__ __forceinline__ Scores read(const Schedule& schedule, const Inputs& inputs,
+                                         int step) const {
+    Scores bias;
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const int column = column_ + 16 * step + 8 * n;
+      const int2 coordinates = read_pair(schedule, schedule.plan.coordinates_at + column);
+      const int2 entries = read_pair(schedule, schedule.plan.entries_at + column);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t at = i % 2 ? coordinates.y : coordinates.x;
+        const bool visible = ((at + from_[i / 2]) & (to_[i / 2] - at) & kGuards) == kGuards;
+        float term = visible ? 0 : -INFINITY;
+        if (visible && inputs.table) {
+          term = __ldg(inputs.table + (entry_[i / 2] + (i % 2 ? entries.y : entries.x)));
+        }
+        bias.at[n][i] = term * kLog2E;
+      }
+    }
+    return bias;
+  }
+
+ private:
+  int column_;
+  uint32_t from_[2], to_[2];  // each row's window in the box, arranged to leave the guards set
+  int entry_[2];              // each row's table index at the box's corner
+};
+
+// This lane's first four terms of a pattern. Each 8 columns further on lie 32 float4 later.
+__device__ __forceinline__ int pattern_offset(const Plan& plan, int head, int pattern) {
+  return (head * plan.patterns + pattern) * plan.most_steps * (kPatternFloatsPerStep / 4) +
+         lane_index();
+}
+
+// Reads terms that build_patterns() has looked up once for each kind of box.
+class PatternBias {
+ public:
+  PatternBias() = default;
+
+  __device__ __forceinline__ PatternBias(const Schedule& schedule, const Inputs& inputs,
+                                         const Patch& patch, const int (&slab)[kAxes], const Box&,
+                                         int head) {
+    int pattern = 0;
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      pattern +=
+          read_word(schedule, patch.axis[a].kinds_at + slab[a] * schedule.plan.axis[a].patches);
+    }
+    offset_ = pattern_offset(schedule.plan, inputs.table ? head : 0, pattern);
+  }
+
+  __device__ __forceinline__ Scores read(const Schedule& schedule, const Inputs&, int step) const {
+    const float4* terms = reinterpret_cast<const float4*>(schedule.patterns) + offset_ + 64 * step;
+    const float4 left = __ldg(terms), right = __ldg(terms + 32);
+    return {{{left.x, left.y, left.z, left.w}, {right.x, right.y, right.z, right.w}}};
+  }
+
+ private:
+  int offset_;
+};
+
+cudaError_t build_patterns(const Schedule&, const Inputs&, cudaStream_t);
+
+}  // namespace jax_na::neighborhood::patch

@@ -1,0 +1,93 @@
+// The plan that the patch kernels follow, and their launchers. docs/kernels.md defines the terms;
+// jax_na/_neighborhood/patch/plan.py writes these records.
+//
+// Rows are queries and columns are keys, except in the key pass, where they swap. Every field that
+// ends in `_at` is an offset into one array of 32-bit words.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "neighborhood/params.h"
+
+namespace jax_na::neighborhood::patch {
+
+constexpr int kAxes = 3;
+constexpr int kMaxWarps = 16;
+constexpr int kMaxJobLength = 128;
+constexpr int kMaxSlabExtent = 511;
+
+struct AxisPlan {
+  int32_t log_patch;    // a patch has 2^log_patch rows
+  int32_t patches;      // in a tile
+  int32_t slab;         // columns
+  int32_t row_step;     // tokens between neighbouring rows of a dilation group
+  int32_t column_step;  // the same for columns
+  int32_t table_step;   // change of the table index from one column to the next
+  int32_t classes_at;   // TileClass[]
+  int32_t shapes_at;    // [box extent]: this axis's term of the index into Plan::shapes_at
+  int32_t kinds;        // distinct boxes, where there are patterns
+  int32_t examples_at;  // (class, slab, patch)[kinds]
+};
+
+struct Plan {
+  AxisPlan axis[kAxes];
+  int32_t batch;
+  int32_t rows, columns;  // tokens in one batch item
+  int32_t kernel_dim;     // head size that the kernel is compiled for
+  int32_t buffers;        // slabs in shared memory at once: 1 or 2
+  int32_t slab_tokens;
+  int32_t slab_tokens_at;  // (token offset, packed coordinates)[slab_tokens]
+  int32_t most_slabs;      // of any tile
+  int32_t shapes_at;       // (first column, steps)[box shape]
+  int32_t slots_at;        // [column]: its token in the slab, counted from the box's corner
+  int32_t coordinates_at;  // [column]: its packed coordinates in the box
+  int32_t entries_at;      // [column]: its term of the table index
+  int32_t most_steps;      // of any box
+  int32_t patterns;        // for each head; 0 if biases are looked up instead
+  int32_t table_size;      // for each head; 0 without a table
+  int32_t summed_steps;    // capacity of the table gradient's registers; 0 in other passes
+  int32_t diagonals;       // most distinct column-minus-row offsets in a box
+  int32_t jobs;
+  int32_t jobs_at;  // Job[jobs]
+  int32_t words;
+};
+
+// Along one axis, the tiles whose rows have the same windows, counted from the start of the halo.
+struct TileClass {
+  int32_t rows;  // that lie in the grid
+  int32_t halo;  // columns
+  int32_t slabs;
+  int32_t lead;  // first column minus first row
+  int32_t tiles;
+  int32_t tiles_at;    // (first row's token, first column's token)[tiles]
+  int32_t windows_at;  // (first column, end)[row]
+  int32_t spans_at;    // (first column, end)[patch]
+  int32_t kinds_at;    // [slab][patch]: this axis's term of the pattern's index
+};
+
+// One block's work for one head: items first, first + stride, ... of [batch, *tiles of a class].
+struct Job {
+  int32_t tile_class[kAxes];
+  int32_t first, stride, length;
+};
+
+constexpr int kPatternFloatsPerStep = 16 * 16;
+
+struct Schedule {
+  Plan plan;
+  const int32_t* words;
+  float* patterns;  // workspace [heads of the table, plan.patterns, plan.most_steps, 16 x 16]
+};
+
+cudaError_t launch_forward(const Schedule&, const Inputs&, const ForwardArrays&, cudaStream_t);
+cudaError_t launch_query_gradient(const Schedule&, const Inputs&, const QueryGradientArrays&,
+                                  cudaStream_t);
+cudaError_t launch_query_and_table_gradient(const Schedule&, const Inputs&,
+                                            const QueryGradientArrays&, const TableGradientArrays&,
+                                            cudaStream_t);
+cudaError_t launch_key_gradient(const Schedule&, const Inputs&, const KeyGradientArrays&,
+                                cudaStream_t);
+
+}  // namespace jax_na::neighborhood::patch

@@ -1,0 +1,229 @@
+// The first backward pass when the table is differentiated: dQ, the statistics, and dTable.
+//
+// All tiles of a job have the same geometry, so a warp sums the gradient of its logits over them in
+// registers. To make that possible for a halo of several slabs, this pass takes one slab at a time
+// through the whole job, and parks the unfinished dQ in global memory between slabs.
+#include <algorithm>
+
+#include "common/exact_sum.cuh"
+#include "neighborhood/patch/launch.cuh"
+#include "neighborhood/patch/query_patch.cuh"
+
+namespace jax_na::neighborhood::patch {
+namespace {
+
+// Each of a warp's 8 quads adds up its rows by diagonal in a line of shared memory.
+__host__ __device__ int line_floats(const Plan& plan) { return plan.diagonals | 1; }
+
+template <typename V, int kSteps>
+class TablePass : public QueryPatch<V> {
+  static constexpr int kDim = V::kDim;
+
+ public:
+  static constexpr int kWarps = kDim == 32 && kSteps <= 8 ? 12 : 8;
+
+  __device__ __forceinline__ TablePass(const Schedule& schedule, const Inputs& inputs,
+                                       const QueryGradientArrays& arrays,
+                                       const TableGradientArrays& table, const JobState& job,
+                                       const void* memory, int head)
+      : QueryPatch<V>(schedule, inputs, arrays, job, memory, head), table_(table) {}
+
+  __device__ __forceinline__ void begin_slab(const Stage& stage) {
+    this->visit_ = {this->schedule_, this->inputs_, this->job_, stage, this->head_};
+    Stage after = stage;
+    is_last_slab_ = !after.next_slab(this->job_);
+#pragma unroll
+    for (Scores& sum : sums_) sum = {};
+  }
+
+  __device__ __forceinline__ Stage next(Stage stage) const {
+    ++stage.item;
+    return stage;
+  }
+
+  __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
+    this->fetch_columns(stage, buffer);
+    this->fetch_rows(stage.item);
+  }
+
+  __device__ __forceinline__ void open(const Stage& stage) {
+    this->d_query_ = {};
+    if (!stage.opens_item()) {
+      for_each_parked(stage.item, [](const float4& parked, float* left, float* right) {
+        const float4 four = __ldcg(&parked);
+        left[0] = four.x, left[1] = four.y, right[0] = four.z, right[1] = four.w;
+      });
+    }
+    this->load_rows();
+  }
+
+  __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    // Steps go in pairs where they can, so that one's latency hides behind the other.
+#pragma unroll
+    for (int step = 0; step < kSteps; step += 2) {
+      if (step + 1 < this->visit_.steps) {
+        add_step(buffer, step);
+        add_step(buffer, step + 1);
+      } else if (step < this->visit_.steps) {
+        add_step(buffer, step);
+      }
+    }
+    if (is_last_slab_) {
+      this->store(stage.item);
+    } else {
+      for_each_parked(stage.item, [](float4& parked, const float* left, const float* right) {
+        __stcg(&parked, make_float4(left[0], left[1], right[0], right[1]));
+      });
+    }
+  }
+
+  // Pairs with the same column-minus-row offset share a table entry. Adds them up within the warp
+  // in a fixed order, then into the table's exact sums.
+  __device__ __forceinline__ void end_slab(const Stage& stage, float* memory) const {
+    const Plan& plan = this->schedule_.plan;
+    const Patch& patch = this->job_.patch();
+    const Box box = locate_box(this->schedule_, patch, stage.slab);
+    if (box.steps == 0) return;
+    int reach[kAxes], extent[kAxes], diagonals = 1;
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      reach[a] = (1 << plan.axis[a].log_patch) - 1;
+      extent[a] = box.extent[a] + reach[a];
+      diagonals *= extent[a];
+    }
+    const int pitch = line_floats(plan);
+    float* lines = memory + warp_index() * 8 * pitch;
+    for (int i = lane_index(); i < 8 * pitch; i += 32) lines[i] = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      __syncwarp();
+      int corner = 0;
+#pragma unroll
+      for (int a = 0; a < kAxes; ++a) {
+        corner = corner * extent[a] + reach[a] - row_coordinate(plan, half, a);
+      }
+      add_row_to_line(box, extent, half, lines + lane_index() / 4 * pitch + corner);
+    }
+    __syncwarp();
+
+    const ExactSums exact = {table_.counters, int64_t{this->inputs_.heads} * plan.table_size};
+    for (int diagonal = lane_index(); diagonal < diagonals; diagonal += 32) {
+      float sum = 0;
+#pragma unroll
+      for (int line = 0; line < 8; ++line) sum += lines[line * pitch + diagonal];
+      if (sum == 0) continue;
+      int entry = plan.table_size / 2;
+#pragma unroll
+      for (int a = kAxes - 1, rest = diagonal; a >= 0; rest /= extent[a], --a) {
+        const int offset = patch.axis[a].lead + box.begin[a] + rest % extent[a] - reach[a];
+        entry += offset * plan.axis[a].table_step;
+      }
+      // Masked pairs sum to zero unless an input is NaN, and they can lie outside the table.
+      if (entry >= 0 && entry < plan.table_size) {
+        exact.add(this->head_ * plan.table_size + entry, sum);
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void add_step(uint32_t buffer, int step) {
+    const Scores gradient = this->backpropagate(buffer, step);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums_[step].at[i / 4][i % 4] += gradient.at[i / 4][i % 4];
+  }
+
+  __device__ __forceinline__ void add_row_to_line(const Box& box, const int (&extent)[kAxes],
+                                                  int half, float* line) const {
+    const int first = this->schedule_.plan.coordinates_at + box.first_column + lane_index() % 4 * 2;
+#pragma unroll
+    for (int n = 0; n < 2 * kSteps; ++n) {
+      if (n / 2 >= box.steps) continue;
+      const int2 coordinates = read_pair(this->schedule_, first + 8 * n);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t column = i ? coordinates.y : coordinates.x;
+        int at = 0;
+#pragma unroll
+        for (int a = 0; a < kAxes; ++a) at = at * extent[a] + unpack_coordinate(column, a);
+        if (column != kPaddingColumn) line[at] += sums_[n / 2].at[n % 2][2 * half + i];
+      }
+    }
+  }
+
+  // Pairs this lane's dQ, four values at a time, with their place in the workspace.
+  template <typename Move>
+  __device__ __forceinline__ void for_each_parked(int item, Move move) {
+    const auto view = view_head<float>(table_.partial_d_query, this->inputs_.heads, kDim, this->head_);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!this->rows_.inside(half)) continue;
+      float4* row = reinterpret_cast<float4*>(view.at(this->rows_.token(this->job_, item, half)));
+#pragma unroll
+      for (int k = 0; k < kDim / 16; ++k) {
+        move(row[4 * k + lane_index() % 4], &this->d_query_.at[2 * k][2 * half],
+             &this->d_query_.at[2 * k + 1][2 * half]);
+      }
+    }
+  }
+
+  const TableGradientArrays& table_;
+  bool is_last_slab_;
+  Scores sums_[kSteps];
+};
+
+template <typename V, int kSteps>
+__global__ __launch_bounds__(32 * TablePass<V, kSteps>::kWarps, 1) void table_kernel(
+    const __grid_constant__ Schedule schedule, const __grid_constant__ Inputs inputs,
+    const __grid_constant__ QueryGradientArrays arrays,
+    const __grid_constant__ TableGradientArrays table) {
+  extern __shared__ uint4 memory[];
+  __shared__ JobState job;
+  job.open(schedule, blockIdx.x / inputs.heads);
+  TablePass<V, kSteps> pass(schedule, inputs, arrays, table, job, memory,
+                            blockIdx.x % inputs.heads);
+  Stage first;
+  do {
+    pass.begin_slab(first);
+    run_stages<V::kDim>(schedule.plan, job, memory, first, pass);
+    __syncthreads();
+    pass.end_slab(first, reinterpret_cast<float*>(memory));
+  } while (first.next_slab(job));
+}
+
+__global__ void round_sums_kernel(const ExactSums sums, float* out) {
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (index < sums.count) out[index] = sums.read(index);
+}
+
+}  // namespace
+
+cudaError_t launch_query_and_table_gradient(const Schedule& schedule, const Inputs& inputs,
+                                            const QueryGradientArrays& arrays,
+                                            const TableGradientArrays& table, cudaStream_t stream) {
+  const Plan& plan = schedule.plan;
+  const ExactSums sums = {table.counters, int64_t{inputs.heads} * plan.table_size};
+  cudaError_t error =
+      cudaMemsetAsync(sums.counters, 0, kExactSumBins * sums.count * sizeof(int64_t), stream);
+  if (error) return error;
+  error = with_variant(schedule, inputs, stream, [&](auto variant) {
+    using V = decltype(variant);
+    const int warps = warps_per_block(plan);
+    const int bytes = std::max<int>(QueryPatch<V>::L::bytes(plan, warps),
+                                    warps * 8 * line_floats(plan) * sizeof(float));
+    const auto launch = [&](auto kernel) {
+      return launch_jobs(kernel, inputs.heads, bytes, stream, schedule, inputs, arrays, table);
+    };
+    if (plan.summed_steps == 8) return launch(table_kernel<V, 8>);
+    if constexpr (V::kDim == 32) {
+      if (plan.summed_steps == 16) return launch(table_kernel<V, 16>);
+    }
+    return cudaErrorInvalidValue;
+  });
+  if (error) return error;
+  constexpr int kThreads = 128;
+  round_sums_kernel<<<(sums.count + kThreads - 1) / kThreads, kThreads, 0, stream>>>(sums,
+                                                                                     table.d_table);
+  return cudaGetLastError();
+}
+
+}  // namespace jax_na::neighborhood::patch

@@ -1,0 +1,8 @@
+"""Fused attention for JAX. Flax layers are in `jax_na.nnx` and `jax_na.linen`."""
+
+from jax_na._core.explain import explain
+from jax_na._neighborhood.api import na1d, na2d, na3d, neighborhood_attention
+
+__version__ = "0.1.0"
+
+__all__ = ["explain", "na1d", "na2d", "na3d", "neighborhood_attention"]

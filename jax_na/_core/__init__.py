@@ -1,0 +1,1 @@
+"""What all operations share. Nothing here knows any one operation."""

@@ -1,0 +1,106 @@
+"""What routing and planning need to know about the GPU, which lowering itself cannot see."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator
+
+import jax
+
+from jax_na._core import extension
+
+_OLDEST_CAPABILITY = (8, 0)
+_RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    name: str
+    capability: tuple[int, int]
+    processors: int
+    shared_bytes: int  # the most that one block may have
+
+    def shared_bytes_for(self, blocks: int) -> int:
+        """What each of `blocks` blocks may have if they are to share a multiprocessor."""
+        each = (self.shared_bytes + _RESERVED_SHARED_BYTES) // blocks // 128 * 128
+        return each - _RESERVED_SHARED_BYTES
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        whole = self.shared_bytes + _RESERVED_SHARED_BYTES
+        return whole // (shared_bytes + _RESERVED_SHARED_BYTES)
+
+
+_assumed_card = jax.make_user_context(default_value=None)
+
+
+@contextlib.contextmanager
+def assume_card(card: Card) -> Iterator[None]:
+    """Routes and plans for `card` instead of the one present. Part of jit's cache key."""
+    with _assumed_card(card):
+        yield
+
+
+def cuda_devices() -> list[jax.Device]:
+    """This process's NVIDIA GPUs, if JAX's default backend has them."""
+    return [d for d in jax.local_devices() if "cuda" in d.client.platform_version.lower()]
+
+
+def kernel_card() -> Card | str:
+    """The card that this library's CUDA kernels would run on, or why they cannot run."""
+    card: Card | str = _assumed_card.value or _present_card()
+    if isinstance(card, Card) and card.capability < _OLDEST_CAPABILITY:
+        return _too_old(card)
+    return card
+
+
+def why_not_on_gpu(*arrays: object) -> str | None:
+    """Says so if a call is known to run elsewhere. Under jit, only lowering knows for certain."""
+    if _assumed_card.value:
+        return None
+    for x in arrays:
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed:
+            on_cpu = next(iter(x.devices())).platform == "cpu"
+            return "the arrays are on a CPU" if on_cpu else None
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    on_cpu = getattr(default, "platform", default) == "cpu"
+    return "jax.default_device is a CPU" if on_cpu else None
+
+
+@functools.cache
+def _present_card() -> Card | str:
+    """Cached, so a GPU that cannot be served is reported once."""
+    devices = cuda_devices()
+    if not devices:
+        return f"the kernels need an NVIDIA GPU, and JAX's backend is {jax.default_backend()}"
+    card = extension.register_cuda_handlers() or _least_capable(devices)
+    if isinstance(card, str):
+        warnings.warn(f"jax_na cannot run its kernels on this GPU: {card}.", RuntimeWarning, 2)
+    return card
+
+
+def _least_capable(devices: list[jax.Device]) -> Card | str:
+    """A plan for this card serves the others too."""
+    native = extension.native()
+    cards = []
+    for device in devices:
+        try:
+            major, minor, processors, shared = native.describe_card(device.local_hardware_id)
+        except RuntimeError as error:
+            return (
+                f"its CUDA {native.cuda_version // 1000} runtime reports '{error}'. Update the "
+                "driver, or rebuild with an nvcc that suits it: "
+                "`CUDACXX=/path/to/nvcc pip install <the jax_na folder>`"
+            )
+        cards.append(Card(device.device_kind, (major, minor), processors, shared))
+        if cards[-1].capability < _OLDEST_CAPABILITY:
+            return _too_old(cards[-1])
+    return min(cards, key=lambda card: card.shared_bytes)
+
+
+def _too_old(card: Card) -> str:
+    major, minor = card.capability
+    return (
+        f"{card.name} has compute capability {major}.{minor} and the kernels need 8.0. Use an "
+        "Ampere or newer card, or pass implementation='xla'"
+    )

@@ -1,0 +1,73 @@
+"""Sends a call to the first route that accepts it, or to the one that the caller named."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal, get_args
+
+import jax
+
+Implementation = Literal["fused", "cudnn", "xla"]
+# Returns the reason why a route cannot take the call, or None if it can.
+WhyNot = Callable[[], str | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """The route of one attention call."""
+
+    operation: str
+    arguments: str
+    route: Implementation
+    named: bool  # by the caller, so no other route may stand in
+    refusals: Mapping[Implementation, str]  # of the faster routes
+
+
+class _Log:
+    """Hashed by identity, so that functions which jit has already traced are traced again."""
+
+    def __init__(self) -> None:
+        self.decisions: list[Decision] = []
+
+
+_log = jax.make_user_context(default_value=None)
+
+
+@contextlib.contextmanager
+def record_decisions() -> Iterator[list[Decision]]:
+    log = _Log()
+    with _log(log):
+        yield log.decisions
+
+
+def check_implementation(implementation: object) -> None:
+    names = get_args(Implementation)
+    if implementation is not None and implementation not in names:
+        raise ValueError(f"implementation is {implementation!r}; use None or one of {names}.")
+
+
+def choose_route(
+    operation: str,
+    arguments: str,
+    routes: Mapping[Implementation, WhyNot],
+    implementation: Implementation | None,
+) -> Decision:
+    """`routes` lists the operation's routes, fastest first. The last one accepts every call."""
+    check_implementation(implementation)
+    if implementation is not None and implementation not in routes:
+        raise NotImplementedError(
+            f"{operation} has no {implementation!r} route; use None or one of {tuple(routes)}."
+        )
+    refusals: dict[Implementation, str] = {}
+    for route in [implementation] if implementation else routes:
+        reason = routes[route]()
+        if reason is None:
+            decision = Decision(operation, arguments, route, implementation is not None, refusals)
+            if _log.value is not None:
+                _log.value.decisions.append(decision)
+            return decision
+        refusals[route] = reason
+    raise NotImplementedError(
+        f"{operation} cannot use implementation={route!r}: {reason}. "
+        "implementation=None picks a route that works."
+    )

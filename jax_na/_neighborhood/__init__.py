@@ -1,0 +1,1 @@
+"""Neighborhood attention: its interface, its geometry and its routes."""

@@ -1,0 +1,105 @@
+"""The public neighborhood attention functions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_na._core import router
+from jax_na._core.arguments import checked_precision, describe, scale_or_default
+from jax_na._core.router import Implementation
+from jax_na._neighborhood import arguments, decomposed, fused
+from jax_na._neighborhood.arguments import BoolPerAxis, IntPerAxis
+from jax_na._neighborhood.window import Axis
+
+Array = jax.Array
+
+
+# No return annotation, so that editors infer the whole signature of `attend`.
+def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]
+    def attend(
+        query: ArrayLike,
+        key: ArrayLike,
+        value: ArrayLike,
+        kernel_size: IntPerAxis,
+        stride: IntPerAxis = 1,
+        dilation: IntPerAxis = 1,
+        is_causal: BoolPerAxis = False,
+        scale: ArrayLike | None = None,
+        additional_keys: ArrayLike | None = None,
+        additional_values: ArrayLike | None = None,
+        *,
+        rpb: ArrayLike | None = None,
+        precision: jax.lax.PrecisionLike = None,
+        return_lse: bool = False,
+        implementation: Implementation | None = None,
+    ) -> Any:
+        """Attention from each token to a window of its neighbours on a grid of {rank}.
+
+        Windows keep their size at the borders by shifting inwards, as in NATTEN. The four window
+        arguments take one value, or one for each grid axis.
+
+        Args:
+          query: `[batch, *grid, heads, dim]`.
+          key: `[batch, *grid, kv_heads, dim]`, where `kv_heads` divides `heads`.
+          value: `[batch, *grid, kv_heads, value_dim]`.
+          kernel_size: Keys in the window. `kernel_size * dilation` must fit the axis.
+          stride: So many consecutive queries share a window. At most `kernel_size`.
+          dilation: The distance between a window's keys.
+          is_causal: The window ends at the query.
+          scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced.
+          additional_keys: `[batch, n, kv_heads, dim]`, seen by every query, with no bias.
+          additional_values: `[batch, n, kv_heads, value_dim]`.
+          rpb: Relative position bias `[heads, *(2 * kernel_size - 1)]`, indexed along each axis by
+            `(key - query) // dilation + kernel_size - 1`.
+          precision: As in `jnp.dot`.
+          return_lse: Also return the float32 log-sum-exp `[batch, *grid, heads]`.
+          implementation: "fused", "xla", or None for the fastest that accepts the call.
+
+        Returns:
+          `[batch, *grid, heads, value_dim]`, and the log-sum-exp if asked for.
+
+        Raises:
+          ValueError, TypeError: An argument is wrong.
+          NotImplementedError: The named implementation cannot take this call.
+        """
+        operands = arguments.attention_operands(
+            query, key, value, additional_keys, additional_values, rank
+        )
+        _, *grid, heads, dim = operands["query"].shape
+        axes = arguments.window_axes(grid, kernel_size, stride, dilation, is_causal)
+        if rpb is not None:
+            operands["rpb"] = arguments.position_table(rpb, heads, axes)
+        scale = scale_or_default(scale, dim)
+        precision = checked_precision(precision)
+
+        decision = router.choose_route(
+            name,
+            f"{describe(operands['query'])} window {'x'.join(str(x.kernel_size) for x in axes)}",
+            {"fused": lambda: fused.why_not(operands), "xla": lambda: None},
+            implementation,
+        )
+        out_shape = (*operands["query"].shape[:-1], operands["value"].shape[-1])
+        axes = (Axis(),) * (3 - len(axes)) + axes
+        if operands["query"].size == 0:
+            out = jnp.zeros(out_shape, operands["query"].dtype)
+            lse: Array | None = jnp.zeros(out_shape[:-1], jnp.float32)
+        elif decision.route == "fused":
+            fallback = None if decision.named else decomposed.attend
+            out, lse = fused.attend(operands, scale, axes, precision, bool(return_lse), fallback)
+        else:
+            out, lse = decomposed.attend(operands, scale, axes, precision)
+        return (out, lse) if return_lse else out
+
+    attend.__name__ = attend.__qualname__ = name
+    attend.__module__ = "jax_na"
+    axes = {None: "1 to 3 axes", 1: "1 axis"}.get(rank, f"{rank} axes")
+    attend.__doc__ = (attend.__doc__ or "").replace("{rank}", axes)
+    return attend
+
+
+neighborhood_attention = _for_rank("neighborhood_attention", None)
+na1d = _for_rank("na1d", 1)
+na2d = _for_rank("na2d", 2)
+na3d = _for_rank("na3d", 3)

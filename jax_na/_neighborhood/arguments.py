@@ -1,0 +1,140 @@
+"""Checks a call's arguments and brings them into the one form that the routes take."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_na._core.arguments import float_array
+from jax_na._core.kernel_pair import Operands
+from jax_na._neighborhood.window import Axis
+
+IntPerAxis = int | Sequence[int]
+BoolPerAxis = bool | Sequence[bool]
+
+
+def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is traced; it must be static, e.g. with jit's static_argnames.")
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    if not isinstance(value, tuple | list):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ValueError(
+            f"{name} is {value!r}, but the grid has {rank} axes; pass one value, or {rank}."
+        )
+    return tuple(per_axis(name, x, 1)[0] if hasattr(x, "shape") and not x.shape else x for x in value)
+
+
+def positive_integers(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    values = per_axis(name, value, rank)
+    if any(isinstance(x, bool) or not isinstance(x, int | np.integer) for x in values):
+        raise TypeError(f"{name} is {value!r}; pass an integer, or one for each axis.")
+    if min(values) < 1:
+        raise ValueError(f"{name} is {value!r}; it must be at least 1 on every axis.")
+    return tuple(map(operator.index, values))
+
+
+def window_axes(
+    grid: Sequence[int], kernel_size: Any, stride: Any, dilation: Any, is_causal: Any
+) -> tuple[Axis, ...]:
+    rank = len(grid)
+    causal = per_axis("is_causal", is_causal, rank)
+    if not all(isinstance(x, bool | np.bool_) for x in causal):
+        raise TypeError(f"is_causal is {is_causal!r}; pass True or False, or one for each axis.")
+    axes = tuple(
+        map(
+            Axis,
+            grid,
+            positive_integers("kernel_size", kernel_size, rank),
+            positive_integers("stride", stride, rank),
+            positive_integers("dilation", dilation, rank),
+            map(bool, causal),
+        )
+    )
+    for number, x in enumerate(axes):
+        if x.stride > x.kernel_size:
+            raise ValueError(
+                f"stride is {x.stride} on grid axis {number}, where kernel_size is "
+                f"{x.kernel_size}; it must not exceed kernel_size."
+            )
+        if x.kernel_size * x.dilation > x.length:
+            raise ValueError(
+                f"grid axis {number} has length {x.length}, but kernel_size {x.kernel_size} with "
+                f"dilation {x.dilation} needs at least {x.kernel_size * x.dilation}; pad the "
+                "input, or reduce kernel_size or dilation."
+            )
+    return axes
+
+
+def attention_operands(
+    query: Any, key: Any, value: Any, additional_keys: Any, additional_values: Any, rank: int | None
+) -> Operands:
+    """The arrays by name, with consistent shapes and one dtype."""
+    if (additional_keys is None) != (additional_values is None):
+        raise ValueError("additional_keys and additional_values go together; pass both or neither.")
+    given = {"query": query, "key": key, "value": value}
+    if additional_keys is not None:
+        given |= {"additional_keys": additional_keys, "additional_values": additional_values}
+    arrays = {name: float_array(name, x) for name, x in given.items()}
+    _check_shapes({name: x.shape for name, x in arrays.items()}, rank)
+    dtype = jnp.result_type(*arrays.values())
+    if additional_keys is not None and arrays["additional_keys"].shape[1] == 0:
+        del arrays["additional_keys"], arrays["additional_values"]
+    return {name: x.astype(dtype) for name, x in arrays.items()}
+
+
+def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
+    query, key, value = shapes["query"], shapes["key"], shapes["value"]
+    if rank is not None and len(query) != rank + 3:
+        raise ValueError(
+            f"query has shape {query}, but na{rank}d takes {rank + 3} axes: "
+            f"[batch, {rank} grid axes, heads, dim]."
+        )
+    if not 4 <= len(query) <= 6:
+        raise ValueError(
+            f"query has shape {query}; it must be [batch, *grid, heads, dim] with 1 to 3 grid axes."
+        )
+    for name in ("key", "value"):
+        if shapes[name][:-2] != query[:-2]:
+            raise ValueError(
+                f"{name} has shape {shapes[name]} and query has shape {query}; their batch and "
+                "grid axes must be equal. Keys from another grid can go in additional_keys."
+            )
+    if key[-1] != query[-1] or query[-1] == 0:
+        raise ValueError(
+            f"key has shape {key} and query has shape {query}; their head sizes must be equal, "
+            "and at least 1."
+        )
+    if value[-2] != key[-2]:
+        raise ValueError(
+            f"value has shape {value} and key has shape {key}; they must have equally many heads."
+        )
+    if key[-2] == 0 or query[-2] % key[-2]:
+        raise ValueError(
+            f"key has {key[-2]} heads and query has {query[-2]}; key's heads must divide query's."
+        )
+    if "additional_keys" in shapes:
+        count = shapes["additional_keys"][1:2] if len(shapes["additional_keys"]) == 4 else ("n",)
+        for name, like in (("additional_keys", key), ("additional_values", value)):
+            expected = (query[0], *count, *like[-2:])
+            if shapes[name] != expected:
+                raise ValueError(
+                    f"{name} has shape {shapes[name]}; it must be [batch, n, kv_heads, dim], "
+                    f"here ({', '.join(map(str, expected))})."
+                )
+
+
+def position_table(rpb: Any, heads: int, axes: Sequence[Axis]) -> jax.Array:
+    table = float_array("rpb", rpb)
+    expected = (heads, *(x.table_size for x in axes))
+    if table.shape != expected:
+        raise ValueError(
+            f"rpb has shape {table.shape}; it must be [heads, *(2 * kernel_size - 1)], "
+            f"here {expected}."
+        )
+    return table

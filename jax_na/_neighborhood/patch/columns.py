@@ -1,0 +1,44 @@
+"""Lists the columns of a box in the order that a warp visits them."""
+
+import functools
+
+import numpy as np
+
+from jax_na._neighborhood.patch.problem import MAX_SLAB_EXTENT, Triple
+from jax_na._neighborhood.window import Indices
+
+COORDINATE_WEIGHTS = np.array([1 << 20, 1 << 10, 1])
+PADDING_COLUMN = MAX_SLAB_EXTENT
+
+
+@functools.lru_cache(maxsize=1024)
+def box_columns(extent: Triple, slab: Triple) -> Indices:
+    """[columns, 5]: slot in the slab, packed coordinates, and the three coordinates.
+
+    Whole steps of 16 are filled with masked copies of real columns. `ldmatrix` reads 8 columns at
+    once, without a bank conflict if their slots differ modulo 8, so each residue gets its own
+    place in every group of 8 for as long as the groups last.
+    """
+    coordinates = np.indices(extent).reshape(3, -1).T
+    count = len(coordinates)
+    if count == 0:
+        return np.zeros((0, 5), np.int64)
+    slots = coordinates @ np.array([slab[1] * slab[2], slab[2], 1])
+    groups = -(-count // 16) * 2
+    by_residue = np.argsort(slots % 8, kind="stable")
+    residue = slots[by_residue] % 8
+    first_of_residue = np.searchsorted(residue, np.arange(8))
+    rank = np.arange(count) - first_of_residue[residue]
+    fits = rank < groups
+
+    order = np.full(8 * groups, -1)
+    order[8 * rank[fits] + residue[fits]] = by_residue[fits]
+    holes = np.flatnonzero(order < 0)
+    left_over = by_residue[~fits]
+    order[holes[: len(left_over)]] = left_over
+    padding = holes[len(left_over) :]
+    order[padding] = by_residue[np.minimum(first_of_residue[padding % 8], count - 1)]
+
+    packed = coordinates[order] @ COORDINATE_WEIGHTS
+    packed[padding] = PADDING_COLUMN
+    return np.column_stack([slots[order], packed, coordinates[order]])

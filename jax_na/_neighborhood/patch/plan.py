@@ -1,0 +1,212 @@
+"""Turns a problem and a tiling into the records of csrc/neighborhood/patch/plan.h."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from jax_na._neighborhood.patch import tiles
+from jax_na._neighborhood.patch.columns import COORDINATE_WEIGHTS, box_columns
+from jax_na._neighborhood.patch.jobs import choose_jobs, deal_jobs
+from jax_na._neighborhood.patch.problem import Problem, Tiling, row_windows
+
+_MOST_BOXES_FOR_PATTERNS = 2048  # along one axis; bounds the planning time
+_MOST_PATTERN_BYTES = 32 << 20
+_LEAST_USES_OF_A_PATTERN = 4
+
+
+class AxisRecord(NamedTuple):
+    log_patch: int
+    patches: int
+    slab: int
+    row_step: int
+    column_step: int
+    table_step: int
+    classes_at: int
+    shapes_at: int
+    kinds: int
+    examples_at: int
+
+
+class PlanRecord(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    kernel_dim: int
+    buffers: int
+    slab_tokens: int
+    slab_tokens_at: int
+    most_slabs: int
+    shapes_at: int
+    slots_at: int
+    coordinates_at: int
+    entries_at: int
+    most_steps: int
+    patterns: int
+    table_size: int
+    summed_steps: int
+    diagonals: int
+    jobs: int
+    jobs_at: int
+    words: int
+
+
+class ClassRecord(NamedTuple):
+    rows: int
+    halo: int
+    slabs: int
+    lead: int
+    tiles: int
+    tiles_at: int
+    windows_at: int
+    spans_at: int
+    kinds_at: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    axes: tuple[AxisRecord, ...]
+    record: PlanRecord
+    words: npt.NDArray[np.int32]
+    pattern_floats: int
+
+    @property
+    def attribute(self) -> npt.NDArray[np.int32]:
+        """The bytes of `struct Plan`."""
+        return np.array([*itertools.chain(*self.axes), *self.record], np.int32)
+
+
+class _Words:
+    """One array of tables, each of which starts at a multiple of 8 bytes."""
+
+    def __init__(self) -> None:
+        self.parts: list[npt.NDArray[np.int32]] = []
+        self.size = 0
+
+    def add(self, table: npt.ArrayLike) -> int:
+        flat = np.asarray(table, np.int32).ravel()
+        self.parts += [flat, np.zeros(flat.size % 2, np.int32)]
+        at, self.size = self.size, self.size + flat.size + flat.size % 2
+        return at
+
+
+@functools.lru_cache(maxsize=256)
+def make_plan(problem: Problem, tiling: Tiling) -> Plan:
+    axes, slab = problem.axes, tiling.slab
+    row_lengths, column_lengths = [x.length for x in axes], [x.key_length for x in axes]
+    table_sizes = [x.table_size for x in axes]
+    table_steps = np.array(_strides(table_sizes)) * problem.has_table
+    if problem.rows_are_keys:
+        row_lengths, column_lengths, table_steps = column_lengths, row_lengths, -table_steps
+    token_strides = np.array([_strides(row_lengths), _strides(column_lengths)]).T
+    token_steps = token_strides * [[x.dilation] for x in axes]
+
+    classes = [
+        tiles.tile_classes(
+            row_windows(x, problem.rows_are_keys), x.dilation, patch, patches, problem.has_table
+        )
+        for x, patch, patches in zip(axes, tiling.patch, tiling.patches, strict=True)
+    ]
+    extents = [tiles.box_extents(*pair) for pair in zip(classes, slab, strict=True)]
+    widest = [int(extent[-1]) for extent in extents]
+    most_steps = -(-math.prod(widest) // 16)
+    pattern_floats = 256 * most_steps * (problem.heads if problem.has_table else 1)
+    kinds = _pattern_kinds(problem, tiling, classes, 4 * pattern_floats)
+    kind_counts = [len(k.examples) for k in kinds] if kinds else [0, 0, 0]
+
+    words, records = _Words(), []
+    for a in range(3):
+        class_records = [
+            ClassRecord(
+                rows=tile.rows,
+                halo=tile.halo,
+                slabs=tile.slabs(slab[a]),
+                lead=tile.lead,
+                tiles=len(tile.origins),
+                tiles_at=words.add(tile.origins * token_strides[a]),
+                windows_at=words.add(tile.windows),
+                spans_at=words.add(tile.spans),
+                kinds_at=words.add(kinds[a].of_box[c] * _strides(kind_counts)[a]) if kinds else 0,
+            )
+            for c, tile in enumerate(classes[a])
+        ]
+        shape_term = np.searchsorted(extents[a], np.arange(widest[a] + 1))
+        records.append(
+            AxisRecord(
+                log_patch=tiling.patch[a].bit_length() - 1,
+                patches=tiling.patches[a],
+                slab=slab[a],
+                row_step=token_steps[a, 0],
+                column_step=token_steps[a, 1],
+                table_step=table_steps[a],
+                classes_at=words.add(class_records),
+                shapes_at=words.add(shape_term * _strides([len(e) for e in extents])[a]),
+                kinds=kind_counts[a],
+                examples_at=words.add(kinds[a].examples) if kinds else 0,
+            )
+        )
+
+    shapes = [box_columns(e, slab) for e in itertools.product(*(e.tolist() for e in extents))]
+    sizes = np.array([len(shape) for shape in shapes])
+    columns = np.concatenate(shapes)
+    slab_tokens = np.indices(slab).reshape(3, -1).T
+
+    counts = [[len(tile.origins) for tile in axis] for axis in classes]
+    concurrent = problem.card.processors * tiling.resident_blocks(problem) / problem.row_heads
+    if tiling.job_length:
+        jobs = deal_jobs(counts, problem.batch, tiling.job_length, concurrent)
+    else:
+        jobs = choose_jobs(problem, tiling, classes, concurrent)
+
+    record = PlanRecord(
+        batch=problem.batch,
+        rows=math.prod(row_lengths),
+        columns=math.prod(column_lengths),
+        kernel_dim=problem.kernel_dim,
+        buffers=tiling.buffers,
+        slab_tokens=len(slab_tokens),
+        slab_tokens_at=words.add(
+            slab_tokens @ np.stack([token_steps[:, 1], COORDINATE_WEIGHTS], 1)
+        ),
+        most_slabs=math.prod(max(t.slabs(slab[a]) for t in classes[a]) for a in range(3)),
+        shapes_at=words.add(np.stack([np.cumsum(sizes) - sizes, sizes // 16], 1)),
+        slots_at=words.add(columns[:, 0]),
+        coordinates_at=words.add(columns[:, 1]),
+        entries_at=words.add(columns[:, 2:] @ table_steps),
+        most_steps=most_steps,
+        patterns=math.prod(kind_counts),
+        table_size=math.prod(table_sizes) * problem.has_table,
+        summed_steps=tiling.summed_steps,
+        diagonals=math.prod(w + p - 1 for w, p in zip(widest, tiling.patch, strict=True)),
+        jobs=len(jobs),
+        jobs_at=words.add(jobs),
+        words=words.size,
+    )
+    return Plan(tuple(records), record, np.concatenate(words.parts), record.patterns * pattern_floats)
+
+
+def _strides(sizes: list[int]) -> list[int]:
+    return [sizes[1] * sizes[2], sizes[2], 1]
+
+
+def _pattern_kinds(
+    problem: Problem, tiling: Tiling, classes: list[list[tiles.TileClass]], pattern_bytes: int
+) -> list[tiles.BoxKinds] | None:
+    """Each axis's kinds of box, or None if the kernel should look its biases up instead."""
+    if tiling.patterns is False:
+        return None
+    visits = problem.batch * tiling.warps * (1 if problem.has_table else problem.heads)
+    kinds = []
+    for axis, slab, patches in zip(classes, tiling.slab, tiling.patches, strict=True):
+        if sum(tile.slabs(slab) for tile in axis) * patches > _MOST_BOXES_FOR_PATTERNS:
+            return None
+        visits *= sum(tile.slabs(slab) * len(tile.origins) for tile in axis)
+        kinds.append(tiles.box_kinds(axis, slab, problem.has_table))
+    patterns = math.prod(len(k.examples) for k in kinds)
+    if patterns * pattern_bytes > _MOST_PATTERN_BYTES:
+        return None
+    return kinds if tiling.patterns or visits >= _LEAST_USES_OF_A_PATTERN * patterns else None

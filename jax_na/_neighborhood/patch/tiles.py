@@ -1,0 +1,101 @@
+"""Cuts one axis into tiles, and sorts them into classes of equal geometry."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from jax_na._neighborhood.window import Groups, Indices
+
+
+@dataclasses.dataclass(frozen=True)
+class TileClass:
+    """Tiles whose rows have the same windows, counted from the start of the halo."""
+
+    rows: int  # that lie in the grid
+    lead: int  # first column minus first row
+    windows: Indices  # [patches, patch, 2]; empty for rows past the grid
+    origins: Indices  # [tiles, 2]: the positions of the first row and the first column
+
+    @functools.cached_property
+    def spans(self) -> Indices:
+        """[patches, 2]: the columns that some row of each patch sees."""
+        return np.stack([self.windows[:, 0, 0], self.windows[:, :, 1].max(1)], 1)
+
+    @functools.cached_property
+    def halo(self) -> int:
+        return int(self.spans[:, 1].max())
+
+    def slabs(self, slab: int) -> int:
+        return max(-(-self.halo // slab), 1)
+
+    def boxes(self, slab: int) -> tuple[Indices, Indices]:
+        """Each box's first column and extent, both [slabs, patches]."""
+        origin = np.arange(self.slabs(slab))[:, None] * slab
+        begin = np.maximum(self.spans[:, 0], origin)
+        return begin, np.maximum(np.minimum(self.spans[:, 1], origin + slab) - begin, 0)
+
+
+def tile_classes(
+    windows: list[Groups], dilation: int, patch: int, patches: int, has_table: bool
+) -> list[TileClass]:
+    """The classes of one axis. Without a table, the lead has no effect and is left at zero."""
+    size = patch * patches
+    found: dict[bytes, tuple[Indices, list[Indices]]] = {}
+    for groups in windows:
+        length = len(groups.start)
+        first_row = np.arange(0, length, size)
+        first_column = groups.start[first_row]
+        bounds = np.zeros((len(first_row) * size, 2), np.int64)
+        bounds[:length, 0], bounds[:length, 1] = groups.start, groups.end
+        signatures = np.column_stack(
+            [
+                np.minimum(length - first_row, size),
+                (first_column - first_row) * has_table,
+                np.maximum(bounds.reshape(len(first_row), -1) - first_column[:, None], 0),
+            ]
+        )
+        corners = np.stack([first_row, first_column], 1)[:, None] * dilation
+        origins = corners + np.array(groups.numbers)[:, None]
+        changes = np.flatnonzero((signatures[1:] != signatures[:-1]).any(1)) + 1
+        for begin, end in zip([0, *changes], [*changes, len(first_row)], strict=True):
+            _, members = found.setdefault(signatures[begin].tobytes(), (signatures[begin], []))
+            members.append(origins[begin:end].reshape(-1, 2))
+    return [
+        TileClass(int(s[0]), int(s[1]), s[2:].reshape(patches, patch, 2), np.concatenate(members))
+        for s, members in found.values()
+    ]
+
+
+def box_extents(classes: list[TileClass], slab: int) -> Indices:
+    """Every extent that a box can have, zero included, in increasing order."""
+    begin, end = np.concatenate([tile.spans for tile in classes]).T
+    first_end = np.minimum(end, (begin // slab + 1) * slab)
+    whole_slabs, last = np.divmod(end - first_end, slab)
+    return np.unique(np.concatenate([[0], first_end - begin, last, slab * (whole_slabs > 0)]))
+
+
+@dataclasses.dataclass(frozen=True)
+class BoxKinds:
+    """Boxes along one axis with the same mask and table entries share a kind."""
+
+    of_box: list[Indices]  # for each class, [slabs, patches]
+    examples: Indices  # [kinds, 3]: class, slab, patch
+
+
+def box_kinds(classes: list[TileClass], slab: int, has_table: bool) -> BoxKinds:
+    kinds: dict[bytes, int] = {}
+    examples, of_box = [], []
+    for number, tile in enumerate(classes):
+        patches, patch, _ = tile.windows.shape
+        begin, extent = tile.boxes(slab)
+        inside = np.clip(tile.windows - begin[..., None, None], 0, extent[..., None, None])
+        lead = (tile.lead + begin - np.arange(patches) * patch) * (has_table & (extent > 0))
+        signatures = np.concatenate([inside.reshape(*begin.shape, -1), lead[..., None]], -1)
+        kind = np.empty_like(begin)
+        for box in np.ndindex(begin.shape):
+            kind[box] = kinds.setdefault(signatures[box].tobytes(), len(kinds))
+            if kind[box] == len(examples):
+                examples.append((number, *box))
+        of_box.append(kind)
+    return BoxKinds(of_box, np.array(examples))

@@ -1,0 +1,8 @@
+"""Cards to plan and route for, whatever this machine has."""
+
+from jax_na._core.device import Card
+
+H100 = Card("H100", (9, 0), 132, 227 * 1024)
+A100 = Card("A100", (8, 0), 108, 163 * 1024)
+RTX_4090 = Card("RTX 4090", (8, 9), 128, 99 * 1024)
+T4 = Card("T4", (7, 5), 40, 64 * 1024)

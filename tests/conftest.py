@@ -1,0 +1,25 @@
+import os
+
+# Before JAX starts: two CPU devices for the sharding tests, and a GPU that workers can share.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import pytest
+
+from jax_na._core import device
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    # Only a missing GPU skips. With a GPU and a broken extension, these tests fail.
+    if item.get_closest_marker("gpu") and not device.cuda_devices():
+        pytest.skip("needs an NVIDIA GPU")

@@ -1,0 +1,196 @@
+"""The cases that every route must pass, and the comparison with the oracle."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import jax_na
+from tests import oracle
+
+ROUTES = [
+    pytest.param("xla", "float32", id="xla-float32"),
+    pytest.param("fused", "bfloat16", id="fused-bfloat16", marks=pytest.mark.gpu),
+    pytest.param("fused", "float16", id="fused-float16", marks=pytest.mark.gpu),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    grid: tuple
+    kernel_size: tuple | int
+    stride: tuple | int = 1
+    dilation: tuple | int = 1
+    is_causal: tuple | bool = False
+    batch: int = 1
+    heads: int = 2
+    kv_heads: int | None = None
+    dim: int = 32
+    value_dim: int | None = None
+    additional: int = 0
+    table: bool = True
+    scale: float | None = None
+    seed: int = 0
+
+    @property
+    def window(self):
+        names = ("kernel_size", "stride", "dilation", "is_causal")
+        values = (getattr(self, name) for name in names)
+        return {
+            name: value if isinstance(value, tuple) else (value,) * len(self.grid)
+            for name, value in zip(names, values, strict=True)
+        }
+
+    @property
+    def shapes(self):
+        kv_heads, value_dim = self.kv_heads or self.heads, self.value_dim or self.dim
+        shapes = {
+            "query": (self.batch, *self.grid, self.heads, self.dim),
+            "key": (self.batch, *self.grid, kv_heads, self.dim),
+            "value": (self.batch, *self.grid, kv_heads, value_dim),
+        }
+        if self.additional:
+            shapes["additional_keys"] = (self.batch, self.additional, kv_heads, self.dim)
+            shapes["additional_values"] = (self.batch, self.additional, kv_heads, value_dim)
+        if self.table:
+            shapes["rpb"] = (self.heads, *(2 * k - 1 for k in self.window["kernel_size"]))
+        return shapes
+
+    def inputs(self, dtype):
+        rng = np.random.default_rng(self.seed)
+        return {
+            name: rng.standard_normal(shape).astype(jnp.dtype("float32" if name == "rpb" else dtype))
+            for name, shape in self.shapes.items()
+        }
+
+    def cotangents(self, dtype):
+        rng = np.random.default_rng(self.seed + 1)
+        rows = self.shapes["query"][:-1]
+        d_out = rng.standard_normal((*rows, self.value_dim or self.dim)).astype(jnp.dtype(dtype))
+        return d_out, rng.standard_normal(rows).astype(np.float32)
+
+    def attend(self, inputs, implementation, **options):
+        options = {"scale": self.scale, "precision": "highest"} | options
+        return jax_na.neighborhood_attention(
+            **inputs, **self.window, implementation=implementation, **options
+        )
+
+    def results(self, inputs, cotangents, implementation):
+        """out, lse and every input's gradient, by the oracle's names."""
+        (out, lse), pull_back = jax.vjp(
+            lambda x: self.attend(x, implementation, return_lse=True), inputs
+        )
+        (gradients,) = pull_back(cotangents)
+        return {"out": out, "lse": lse} | {f"d_{name}": g for name, g in gradients.items()}
+
+    def expected(self, inputs, cotangents):
+        scale = self.dim**-0.5 if self.scale is None else self.scale
+        return oracle.attention(inputs, self.window, scale, *cotangents)
+
+
+def assert_close(found, values, sizes, dtype):
+    """Each element is within a few roundings, in `dtype`, of the terms that it sums."""
+    info = jnp.finfo(dtype)
+    # Logits and sums are float32 on every route, and exp magnifies the logits' rounding.
+    float32_share = 64 * float(jnp.finfo("float32").eps)
+    for name, array in found.items():
+        got, want = np.asarray(array).astype(np.float64), values[name]
+        assert got.shape == want.shape, name
+        np.testing.assert_array_equal(np.isneginf(got), np.isneginf(want), name)
+        share = float32_share + (0 if name == "lse" else 1.5 * float(info.eps))
+        allowed = share * sizes[name] + 16 * max(float(info.smallest_subnormal), 1e-37)
+        got, want = (np.where(np.isneginf(want), 0, x) for x in (got, want))
+        excess = np.abs(got - want) / allowed
+        worst = np.unravel_index(np.argmax(excess), excess.shape)
+        assert excess.max() <= 1, f"{name}{list(worst)} is {got[worst]}, not {want[worst]}"
+
+
+def assert_close_overall(found, values, sizes, dtype):
+    """Independent roundings mostly cancel, so on random inputs the whole array is closer still."""
+    eps = max(float(jnp.finfo(dtype).eps), 16 * float(jnp.finfo("float32").eps))
+    for name in found.keys() - {"lse"}:
+        error = np.linalg.norm(np.asarray(found[name]).astype(np.float64) - values[name])
+        allowed = eps * (np.linalg.norm(values[name]) + np.linalg.norm(sizes[name]) / 16)
+        assert error <= allowed, f"{name} is off by {error:.2e} in norm; {allowed:.2e} is allowed"
+
+
+def check(case, implementation, dtype, **replaced):
+    """Runs the case, with any inputs replaced, forward and backward against the oracle."""
+    inputs, cotangents = case.inputs(dtype) | replaced, case.cotangents(dtype)
+    found = jax.jit(lambda *x: case.results(*x, implementation))(inputs, cotangents)
+    assert found["out"].dtype == dtype
+    assert found["lse"].dtype == jnp.float32
+    assert {name: found[f"d_{name}"].dtype for name in inputs} == {
+        name: x.dtype for name, x in inputs.items()
+    }
+    expected = case.expected(inputs, cotangents)
+    assert_close(found, *expected, dtype)
+    if not replaced:
+        assert_close_overall(found, *expected, dtype)
+    return found
+
+
+CASES = {
+    "1d": Case((83,), 7, batch=3),
+    "1d_single_token": Case((1,), 1),
+    "1d_even_strided": Case((103,), 12, stride=5),
+    "1d_causal_dilated": Case((275,), 34, stride=6, dilation=3, is_causal=True),
+    "1d_whole_axis": Case((130,), 130, dim=64),
+    "1d_large_causal": Case((1500,), 700, is_causal=True, dim=128, heads=1),
+    "1d_audio": Case((1100,), 5, dilation=200, dim=12),
+    "2d": Case((21, 30), 7, batch=2),
+    "2d_no_table": Case((21, 30), 7, batch=2, table=False),
+    "2d_many_small_images": Case((14, 14), 7, batch=40),
+    "2d_window_of_one": Case((5, 9), 1),
+    "2d_window_fills_dilated_grid": Case((21, 14), 7, dilation=(3, 2), batch=2),
+    "2d_uneven_groups": Case((15, 19), (5, 4), stride=(3, 2), dilation=(3, 2)),
+    "2d_blocks": Case((12, 15), (4, 5), stride=(4, 5)),
+    "2d_causal_rows": Case((11, 13), (5, 7), is_causal=(True, False), dim=24, value_dim=40),
+    "2d_13": Case((33, 37), 13),
+    "2d_dim_64": Case((18, 23), 7, dim=64),
+    "2d_large": Case((36, 41), (24, 31), dim=128, heads=1),
+    "2d_grouped_heads": Case((10, 13), (3, 5), heads=6, kv_heads=2, batch=2),
+    "2d_additional": Case((9, 11), 5, heads=4, kv_heads=2, additional=7, batch=2),
+    "2d_many_additional": Case((30, 40), 3, additional=150, dim=72, table=False),
+    "2d_odd_head_sizes": Case((8, 9), 3, dim=5, value_dim=19),
+    "2d_narrow_value": Case((8, 9), 3, dim=96, value_dim=8),
+    "2d_zero_scale": Case((8, 9), 3, scale=0.0),
+    "2d_negative_scale": Case((8, 9), 3, scale=-0.3),
+    "3d": Case((7, 12, 13), (5, 7, 7)),
+    "3d_small": Case((5, 6, 7), 3, batch=2, dim=16),
+    "3d_11": Case((11, 12, 13), 11, dim=64, heads=1),
+    "3d_everything": Case(
+        (7, 9, 10), (3, 4, 3), (1, 2, 3), (2, 2, 3), (False, True, False), 2, 4, 1, additional=3
+    ),
+}
+
+
+@st.composite
+def axes(draw, longest):
+    """(length, kernel_size, stride, dilation, is_causal)."""
+    length = draw(st.integers(1, longest) | st.integers(longest // 2, longest))
+    kernel_size = draw(st.integers(1, length))
+    stride = draw(st.just(1) | st.integers(1, kernel_size))
+    return length, kernel_size, stride, draw(st.integers(1, length // kernel_size)), draw(st.booleans())
+
+
+@st.composite
+def cases(draw):
+    rank = draw(st.integers(1, 3))
+    geometry = zip(*(draw(axes(math.floor(700 ** (1 / rank)))) for _ in range(rank)), strict=True)
+    kv_heads, dim = draw(st.integers(1, 2)), draw(st.sampled_from([8, 32, 64, 128]) | st.integers(1, 128))
+    return Case(
+        *geometry,
+        batch=draw(st.integers(1, 3)),
+        heads=kv_heads * draw(st.integers(1, 3)),
+        kv_heads=kv_heads,
+        dim=dim,
+        value_dim=draw(st.just(dim) | st.integers(1, 128)),
+        additional=draw(st.just(0) | st.integers(1, 40)),
+        table=draw(st.booleans()),
+        seed=draw(st.integers(0, 1000)),
+    )

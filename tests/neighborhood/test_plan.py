@@ -1,0 +1,179 @@
+"""Follows plans word by word on the CPU, the way the kernels do."""
+
+import itertools
+import math
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from jax_na._neighborhood.patch.columns import PADDING_COLUMN, box_columns
+from jax_na._neighborhood.patch.plan import ClassRecord, make_plan
+from jax_na._neighborhood.patch.problem import KERNEL_DIMS, MAX_JOB_LENGTH, Pass, Problem
+from jax_na._neighborhood.patch.tiling import choose_tiling
+from jax_na._neighborhood.window import Axis, DenseAxis
+from tests import oracle
+from tests.cards import A100, H100, RTX_4090
+from tests.neighborhood.cases import CASES, Case, cases
+from tests.neighborhood.tilings import random_tiling
+
+
+def problem_of(case, kind, card=H100):
+    axes = tuple(map(Axis, case.grid, *case.window.values()))
+    dim = min(size for size in KERNEL_DIMS if size >= case.dim)
+    has_table = case.table or kind is Pass.TABLE_GRADIENT
+    axes = (Axis(),) * (3 - len(axes)) + axes
+    return Problem(kind, axes, case.batch, case.heads, case.kv_heads or case.heads, dim, has_table, card)
+
+
+def unpack(packed):
+    return np.stack([packed >> 20, packed >> 10 & 1023, packed & 1023], -1)
+
+
+class Walker:
+    def __init__(self, plan):
+        self.axes, self.plan, self.words = plan.axes, plan.record, plan.words.astype(np.int64)
+        self.patch = [1 << axis.log_patch for axis in self.axes]
+        self.rows = np.indices(self.patch).reshape(3, -1).T
+
+    def read(self, at, *shape):
+        assert at + math.prod(shape) <= self.plan.words == len(self.words)
+        return self.words[at : at + math.prod(shape)].reshape(shape)
+
+    def tile_class(self, a, number):
+        size = len(ClassRecord._fields)
+        return ClassRecord(*self.read(self.axes[a].classes_at + size * number, size))
+
+    def box(self, classes, slab, patch):
+        """The columns' slots in the slab, and [16, columns] table entries; -1 where masked."""
+        begin, shape, corner = [], 0, 0
+        for axis, tile, s, p in zip(self.axes, classes, slab, patch, strict=True):
+            first, end = self.read(tile.spans_at + 2 * p, 2)
+            begin.append(max(first, s * axis.slab))
+            shape += self.words[axis.shapes_at + max(min(end, (s + 1) * axis.slab) - begin[-1], 0)]
+            corner = corner * axis.slab + begin[-1] - s * axis.slab
+        first, steps = self.read(self.plan.shapes_at + 2 * shape, 2)
+        assert steps <= self.plan.most_steps
+        packed = self.read(self.plan.coordinates_at + first, 16 * steps)
+        visible = packed != PADDING_COLUMN
+        entry = self.plan.table_size // 2 + self.read(self.plan.entries_at + first, 16 * steps)
+        for a, (axis, tile) in enumerate(zip(self.axes, classes, strict=True)):
+            row = patch[a] * self.patch[a] + self.rows[:, a]
+            window = self.read(tile.windows_at, axis.patches * self.patch[a], 2)[row]
+            column = begin[a] + unpack(packed)[:, a]
+            visible = visible & (window[:, :1] <= column) & (column < window[:, 1:])
+            entry = entry + (tile.lead + begin[a] - row[:, None]) * axis.table_step
+        return corner + self.read(self.plan.slots_at + first, 16 * steps), np.where(visible, entry, -1)
+
+    def pattern(self, classes, slab, patch):
+        parts = zip(self.axes, classes, slab, patch, strict=True)
+        number = sum(self.words[t.kinds_at + s * axis.patches + p] for axis, t, s, p in parts)
+        kinds = np.unravel_index(number, [axis.kinds for axis in self.axes])
+        examples = [self.read(x.examples_at + 3 * k, 3) for x, k in zip(self.axes, kinds, strict=True)]
+        numbers, slab, patch = zip(*examples, strict=True)
+        return self.box([self.tile_class(a, n) for a, n in enumerate(numbers)], slab, patch)[1]
+
+    def origins(self, classes, first, stride, length):
+        assert 1 <= length <= MAX_JOB_LENGTH
+        shape = [self.plan.batch, *(tile.tiles for tile in classes)]
+        batch, *tiles = np.unravel_index(first + stride * np.arange(length), shape)
+        parts = (self.read(c.tiles_at, c.tiles, 2)[t] for c, t in zip(classes, tiles, strict=True))
+        return sum(parts) + batch[:, None] * [self.plan.rows, self.plan.columns]
+
+    def pairs(self):
+        """[row token, column token, table entry] of every pair that is not masked."""
+        slab_tokens = self.read(self.plan.slab_tokens_at, self.plan.slab_tokens, 2)
+        found = []
+        for job in self.read(self.plan.jobs_at, self.plan.jobs, 6):
+            classes = [self.tile_class(a, job[a]) for a in range(3)]
+            origins = self.origins(classes, *job[3:])
+            for slab, patch in itertools.product(
+                np.ndindex(*(tile.slabs for tile in classes)),
+                np.ndindex(*(axis.patches for axis in self.axes)),
+            ):
+                slots, entries = self.box(classes, slab, patch)
+                if self.plan.patterns:
+                    np.testing.assert_array_equal(self.pattern(classes, slab, patch), entries)
+                begin = np.multiply(slab, [axis.slab for axis in self.axes])
+                loaded = begin + unpack(slab_tokens[slots, 1]) < [tile.halo for tile in classes]
+                assert loaded.all(), "a box reads shared memory that nothing wrote"
+                columns = begin @ [axis.column_step for axis in self.axes] + slab_tokens[slots, 0]
+                rows = np.multiply(patch, self.patch) + self.rows
+                inside = (rows < [tile.rows for tile in classes]).all(1)
+                assert (entries[~inside] < 0).all()
+                rows = rows @ [axis.row_step for axis in self.axes]
+                r, c = np.nonzero(entries >= 0)
+                parts = origins[:, :1] + rows[r], origins[:, 1:] + columns[c], entries[r, c]
+                found.append(np.stack(np.broadcast_arrays(*parts), -1).reshape(-1, 3))
+        return np.concatenate(found)
+
+
+def assert_visits_each_pair_once(problem, tiling, index):
+    index = index.T if problem.rows_are_keys else index
+    row, column = np.nonzero(index >= 0)
+    batch = np.arange(problem.batch)[:, None]
+    parts = batch * index.shape[0] + row, batch * index.shape[1] + column, index[row, column]
+    expected = np.stack(np.broadcast_arrays(*parts), -1).reshape(-1, 3) * [1, 1, problem.has_table]
+    found = Walker(make_plan(problem, tiling)).pairs()
+    np.testing.assert_array_equal(found[np.lexsort((found[:, 1], found[:, 0]))], expected)
+
+
+@pytest.mark.parametrize("kind", Pass)
+@pytest.mark.parametrize("name", CASES)
+def test_chosen_plan_visits_each_pair_once(name, kind):
+    case = CASES[name]
+    problem = problem_of(case, kind)
+    index = oracle.table_indices(case.grid, **case.window)
+    assert_visits_each_pair_once(problem, choose_tiling(problem), index)
+
+
+@hypothesis.settings(max_examples=150)
+@hypothesis.given(cases(), st.sampled_from(Pass), st.sampled_from([H100, RTX_4090]))
+def test_any_plan_visits_each_pair_once(case, kind, card):
+    problem = problem_of(case, kind, card)
+    index = oracle.table_indices(case.grid, **case.window)
+    assert_visits_each_pair_once(problem, random_tiling(problem, case.seed), index)
+
+
+@pytest.mark.parametrize("kind", [Pass.FORWARD, Pass.KEY_GRADIENT])
+@pytest.mark.parametrize(("queries", "keys", "copies"), [(5, 1, 1), (700, 19, 3), (90, 600, 1)])
+def test_dense_plan_visits_each_pair_once(queries, keys, copies, kind):
+    problem = Problem(kind, (Axis(), Axis(), DenseAxis(queries, keys, copies)), 2, 2, 1, 64, False, H100)
+    same_group = np.arange(queries)[:, None] % copies == np.arange(keys * copies) % copies
+    assert_visits_each_pair_once(problem, choose_tiling(problem), np.where(same_group, 0, -1))
+
+
+@pytest.mark.parametrize("card", [H100, A100, RTX_4090], ids=lambda card: card.name)
+@pytest.mark.parametrize("kind", Pass)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((56, 56), 7, batch=128),
+        Case((14, 90, 180), (5, 7, 7), heads=8, dim=64),
+        Case((30, 48, 80), (18, 24, 24), (16, 8, 8), heads=24, dim=128),
+        Case((32768,), 32768, dim=128),
+        Case((4096, 2), (2000, 1), dim=128),
+        Case((30000,), 5, dilation=2048, dim=12),
+        Case((121, 136, 192), 11, dim=64),
+    ],
+    ids=lambda case: f"{case.grid}",
+)
+def test_plan_fits_the_card_and_stays_small(case, kind, card):
+    problem = problem_of(case, kind, card)
+    tiling = choose_tiling(problem)
+    plan = make_plan(problem, tiling)
+    assert tiling.resident_blocks(problem) >= 1
+    assert tiling.staging_bytes(problem) < card.shared_bytes
+    if kind is Pass.TABLE_GRADIENT:
+        assert plan.record.most_steps <= tiling.summed_steps
+        assert tiling.warps * 32 * (plan.record.diagonals | 1) < card.shared_bytes
+    assert plan.words.nbytes < 2 << 20
+    assert 4 * plan.pattern_floats <= 32 << 20
+
+
+@pytest.mark.parametrize("width", [14, 18, 22, 23, 34])
+def test_a_square_box_has_no_bank_conflicts(width):
+    slots = box_columns((1, 10, 10), (1, 14, width))[:, 0].reshape(-1, 8)
+    assert len(slots) == 14
+    assert all(len(set(group % 8)) == 8 for group in slots)
