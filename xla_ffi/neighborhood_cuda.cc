@@ -15,6 +15,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 namespace patch = neighborhood::patch;
+using neighborhood::Vectors;
 using Array = ffi::AnyBuffer;
 using Result = ffi::Result<ffi::AnyBuffer>;
 using Words = ffi::Span<const int32_t>;
@@ -60,6 +61,9 @@ struct Call {
     checks.require(warps <= patch::kMaxWarps && log_rows == 4 && slab_tokens == plan.slab_tokens &&
                        (plan.buffers == 1 || plan.buffers == 2) && plan.jobs >= 1,
                    "the plan's tiles are inconsistent");
+    checks.require(!plan.patterns || (plan.most_slabs <= patch::kMaxListedSlabs &&
+                                      plan.most_slabs * warps <= patch::kMaxListedVisits),
+                   "the plan has too many slabs for patterns");
   }
 
   void read_inputs(Rows rows, Array query, Array key, Array value, Array table, Array scale) {
@@ -79,24 +83,35 @@ struct Call {
     checks.require(std::max({queries, keys, heads * plan.kernel_dim, heads * plan.table_size,
                              heads * plan.jobs}) <= std::numeric_limits<int32_t>::max(),
                    "there are 2^31 or more tokens, channels or table entries");
+    checks.require(std::max(queries * heads, keys * kv_heads) * (std::max(dim, value_dim) / 8) <=
+                       std::numeric_limits<uint32_t>::max(),
+                   "an array has 64 GiB or more");
     if (!checks.ok()) return;
     query_rows = queries * heads;
-    key_rows = keys * kv_heads;
+    key_tokens = keys;
     inputs = {type == ffi::F16 ? neighborhood::Element::kFloat16 : neighborhood::Element::kBfloat16,
               static_cast<int>(queries),
               static_cast<int>(heads),
               static_cast<int>(kv_heads),
-              static_cast<int>(dim),
-              static_cast<int>(value_dim),
-              checks.array("query", query, type, query_rows * dim),
-              checks.array("key", key, type, key_rows * dim),
-              checks.array("value", value, type, key_rows * value_dim),
+              vectors("query", query, queries, heads, dim),
+              vectors("key", key, keys, kv_heads, dim),
+              vectors("value", value, keys, kv_heads, value_dim),
               checks.array<float>("table", table, ffi::F32, heads * plan.table_size),
               checks.array<float>("scale", scale, ffi::F32, 1)};
   }
 
-  void* like_out(const char* name, Array array) {
-    return checks.array(name, array, type, query_rows * inputs.value_dim);
+  Vectors vectors(const char* name, Array array, int64_t tokens, int64_t heads, int64_t dim) {
+    return {checks.array<uint4>(name, array, type, tokens * heads * dim),
+            static_cast<uint32_t>(heads * dim / 8), static_cast<uint32_t>(dim / 8)};
+  }
+
+  // An array with a vector as long as `like`'s for each query, or for each key.
+  Vectors per_query(const char* name, Array array, const Vectors& like) {
+    return vectors(name, array, inputs.query_tokens, inputs.heads, 8 * like.head_units);
+  }
+
+  Vectors per_key(const char* name, Array array, const Vectors& like) {
+    return vectors(name, array, key_tokens, inputs.kv_heads, 8 * like.head_units);
   }
 
   neighborhood::QueryStatistics* statistics(Array array) {
@@ -118,14 +133,15 @@ struct Call {
   Checks checks;
   patch::Schedule schedule = {};
   neighborhood::Inputs inputs = {};
-  int64_t query_rows = 0, key_rows = 0;  // tokens times heads
+  int64_t query_rows = 0;  // tokens times heads
+  int64_t key_tokens = 0;
 };
 
 ffi::Error forward(cudaStream_t stream, Array query, Array key, Array value, Array table,
                    Array scale, Array words, Words plan, Result patterns, Result out, Result lse) {
   Call call(Rows::kQueries, query, key, value, table, scale, words, *patterns, plan);
   const neighborhood::ForwardArrays arrays = {
-      call.like_out("out", *out),
+      call.per_query("out", *out, call.inputs.value),
       call.checks.optional_array<float>("lse", *lse, ffi::F32, call.query_rows)};
   return call.launch(patch::launch_forward, stream, arrays);
 }
@@ -137,11 +153,11 @@ ffi::Error query_gradient(cudaStream_t stream, Array query, Array key, Array val
   Call call(Rows::kQueries, query, key, value, table, scale, words, *patterns, plan_words);
   Checks& checks = call.checks;
   const neighborhood::QueryGradientArrays arrays = {
-      call.like_out("out", out),
+      call.per_query("out", out, call.inputs.value),
       checks.array<float>("lse", lse, ffi::F32, call.query_rows),
-      call.like_out("d_out", d_out),
+      call.per_query("d_out", d_out, call.inputs.value),
       checks.optional_array<float>("d_lse", d_lse, ffi::F32, call.query_rows),
-      checks.array("d_query", *d_query, call.type, call.query_rows * call.inputs.dim),
+      call.per_query("d_query", *d_query, call.inputs.query),
       call.statistics(*statistics)};
   const patch::Plan& plan = call.schedule.plan;
   if (!plan.summed_steps) return call.launch(patch::launch_query_gradient, stream, arrays);
@@ -163,9 +179,9 @@ ffi::Error key_gradient(cudaStream_t stream, Array query, Array key, Array value
                         Array statistics, Result d_key, Result d_value) {
   Call call(Rows::kKeys, query, key, value, table, scale, words, *patterns, plan);
   const neighborhood::KeyGradientArrays arrays = {
-      call.like_out("d_out", d_out), call.statistics(statistics),
-      call.checks.array("d_key", *d_key, call.type, call.key_rows * call.inputs.dim),
-      call.checks.array("d_value", *d_value, call.type, call.key_rows * call.inputs.value_dim)};
+      call.per_query("d_out", d_out, call.inputs.value), call.statistics(statistics),
+      call.per_key("d_key", *d_key, call.inputs.key),
+      call.per_key("d_value", *d_value, call.inputs.value)};
   return call.launch(patch::launch_key_gradient, stream, arrays);
 }
 

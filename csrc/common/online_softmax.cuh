@@ -42,16 +42,19 @@ struct OnlineSoftmax {
     }
   }
 
-  struct Result {
-    float normalizer;  // 0 for a row with no visible column
-    float log_sum_exp;
-  };
+  // The sum of a row's weights over its four lanes. Zero if it has no visible column.
+  __device__ __forceinline__ float total(int half) const {
+    const float pair = sum[half] + __shfl_xor_sync(kAllLanes, sum[half], 1);
+    return pair + __shfl_xor_sync(kAllLanes, pair, 2);
+  }
 
-  __device__ __forceinline__ Result finish(int half) const {
-    float total = sum[half] + __shfl_xor_sync(kAllLanes, sum[half], 1);
-    total += __shfl_xor_sync(kAllLanes, total, 2);
-    return {total == 0 ? 0 : __fdividef(1, total), (top[half] + __log2f(total)) * kLn2};
+  __device__ __forceinline__ float log_sum_exp(int half, float total) const {
+    return (top[half] + fast_log2(total)) * kLn2;
   }
 };
+
+__device__ __forceinline__ float inverse_or_zero(float total) {
+  return total == 0 ? 0 : fast_inverse(total);
+}
 
 }  // namespace jax_na

@@ -20,16 +20,48 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy from global to shared memory. Where `read` is false it writes zeros instead.
-template <int kBytes>
-__device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool read) {
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(read ? 16 : 0));
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
-                 "r"(read ? kBytes : 0));
-  }
+// The same value, marked as equal in all lanes so that branches on it need no reconvergence.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// The same value, which the compiler must now keep in a register. It otherwise derives addresses
+// from the thread's index anew in every stage, at about a quarter of a stage's instructions.
+__device__ __forceinline__ uint32_t keep(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
+// The same value, whose terms the compiler cannot move back into the loop that uses it.
+__device__ __forceinline__ uint32_t opaque(uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// Starts a copy from global to shared memory. Where `read` is false it writes zeros and ignores
+// `from`; where `write` is false it does nothing. L2 fetches the whole line, because the rest of
+// it belongs to the next head, which another block is about to read.
+__device__ __forceinline__ void copy_async(uint32_t to, const uint4* from, bool read,
+                                           bool write = true) {
+  asm volatile(
+      "{.reg .pred ignore, write; setp.eq.b32 ignore, %2, 0; setp.ne.b32 write, %3, 0;"
+      "@write cp.async.cg.shared.global.L2::128B [%0], [%1], 16, ignore;}" ::"r"(to),
+      "l"(from), "r"(int{read}), "r"(int{write}));
+}
+
+__device__ __forceinline__ void copy_async(uint32_t to, const float* from, bool read) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(read ? 4 : 0));
+}
+
+// One 16-byte store; the compiler would split a plain assignment into four.
+__device__ __forceinline__ void store_if(bool write, uint4* to, const uint32_t (&words)[4]) {
+  asm volatile(
+      "{.reg .pred write; setp.ne.b32 write, %0, 0;"
+      "@write st.global.v4.b32 [%1], {%2,%3,%4,%5};}" ::"r"(int{write}),
+      "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+// Brings a cache line into L1.
+__device__ __forceinline__ void touch(const void* line) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
 }
 
 __device__ __forceinline__ void wait_for_copies() {
@@ -105,6 +137,18 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
 __device__ __forceinline__ float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+__device__ __forceinline__ float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+__device__ __forceinline__ float fast_inverse(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

@@ -26,7 +26,7 @@ template <typename T, int kColumns>
 struct Operand {
   uint32_t at[kColumns / 16][4];
 
-  // `address`: of row lane % 16, plus 16 bytes in the upper 16 lanes. Products take the same.
+  // `address`: of row lane % 16, plus 16 bytes in the upper 16 lanes.
   __device__ __forceinline__ void load(uint32_t address) {
 #pragma unroll
     for (int k = 0; k < kColumns / 16; ++k) load_matrices(at[k], address + 32 * k);
@@ -41,7 +41,8 @@ __device__ __forceinline__ Operand<T, 16> round_to(const Scores& s) {
             round_pair<T>(s.at[1][0], s.at[1][1]), round_pair<T>(s.at[1][2], s.at[1][3])}}};
 }
 
-// scores += the dot product of each row with each of 16 vectors in shared memory.
+// scores += the dot product of each row with each of 16 vectors in shared memory. `vectors`: the
+// address of vector lane % 8 + lane / 16 * 8, plus 16 bytes where lane / 8 is odd.
 template <typename T, int kDim>
 __device__ __forceinline__ void add_dot_products(Scores& scores, const Operand<T, kDim>& rows,
                                                  uint32_t vectors) {
@@ -49,12 +50,12 @@ __device__ __forceinline__ void add_dot_products(Scores& scores, const Operand<T
   for (int k = 0; k < kDim / 16; ++k) {
     uint32_t b[4];
     load_matrices(b, vectors + 32 * k);
-    mma<T>(scores.at[0], rows.at[k], b[0], b[2]);
-    mma<T>(scores.at[1], rows.at[k], b[1], b[3]);
+    mma<T>(scores.at[0], rows.at[k], b[0], b[1]);
+    mma<T>(scores.at[1], rows.at[k], b[2], b[3]);
   }
 }
 
-// sum += each row's weighted sum of 16 vectors in shared memory.
+// sum += each row's weighted sum of 16 vectors in shared memory, addressed as in Operand::load.
 template <typename T, int kDim>
 __device__ __forceinline__ void add_weighted(Accumulator<kDim>& sum, const Operand<T, 16>& weights,
                                              uint32_t vectors) {
@@ -97,10 +98,11 @@ __device__ __forceinline__ void transpose_quad(uint32_t (&words)[4]) {
   }
 }
 
-// Writes the first `dim` columns of one half, times `factor`, 16 bytes a lane. All lanes must call.
+// Writes one half, times `factor`, to a row of so many 16-byte units. `own` is the row's unit
+// lane % 4. All lanes must call.
 template <typename T, int kDim>
 __device__ __forceinline__ void store_half(const Accumulator<kDim>& tile, int half, float factor,
-                                           T* row, int dim) {
+                                           uint4* own, int units) {
 #pragma unroll
   for (int n = 0; n < kDim / 8; n += 4) {
     uint32_t words[4];
@@ -110,10 +112,7 @@ __device__ __forceinline__ void store_half(const Accumulator<kDim>& tile, int ha
                                tile.at[n + i][2 * half + 1] * factor);
     }
     transpose_quad(words);
-    const int column = 8 * (n + lane_index() % 4);
-    if (column < dim) {
-      *reinterpret_cast<uint4*>(row + column) = make_uint4(words[0], words[1], words[2], words[3]);
-    }
+    store_if(n + lane_index() % 4 < units, own + n, words);
   }
 }
 

@@ -1,27 +1,33 @@
 // The arrays of one neighborhood attention call, as its kernels receive them.
 #pragma once
 
+#include <vector_types.h>
+
 #include <cstdint>
 
 namespace jax_na::neighborhood {
 
 enum class Element { kFloat16, kBfloat16 };
 
-// Arrays are dense [tokens, heads, dim]; `tokens` runs over the batch and the grid.
+// A dense [tokens, heads, dim] array, where `tokens` runs over the batch and the grid. Sizes count
+// units of 16 bytes, so 32-bit indices reach 64 GiB.
+struct Vectors {
+  uint4* data;
+  uint32_t token_units;
+  uint32_t head_units;
+};
+
 struct Inputs {
   Element element;
   int query_tokens;
   int heads, kv_heads;
-  int dim, value_dim;  // multiples of 8
-  const void* query;
-  const void* key;
-  const void* value;
+  Vectors query, key, value;
   const float* table;  // [heads, table size], or null
   const float* scale;  // one value
 };
 
 struct ForwardArrays {
-  void* out;
+  Vectors out;
   float* lse;  // [tokens, heads], or null
 };
 
@@ -33,11 +39,11 @@ struct alignas(16) QueryStatistics {
 };
 
 struct QueryGradientArrays {
-  const void* out;
+  Vectors out;
   const float* lse;
-  const void* d_out;
+  Vectors d_out;
   const float* d_lse;  // or null for zeros
-  void* d_query;
+  Vectors d_query;
   QueryStatistics* statistics;  // [heads, tokens]
 };
 
@@ -48,10 +54,10 @@ struct TableGradientArrays {
 };
 
 struct KeyGradientArrays {
-  const void* d_out;
+  Vectors d_out;
   const QueryStatistics* statistics;
-  void* d_key;
-  void* d_value;
+  Vectors d_key;
+  Vectors d_value;
 };
 
 }  // namespace jax_na::neighborhood

@@ -55,16 +55,17 @@ class Walker:
             corner = corner * axis.slab + begin[-1] - s * axis.slab
         first, steps = self.read(self.plan.shapes_at + 2 * shape, 2)
         assert steps <= self.plan.most_steps
-        packed = self.read(self.plan.coordinates_at + first, 16 * steps)
+        packed = self.read(self.plan.coordinates_at + 16 * first, 16 * steps)
         visible = packed != PADDING_COLUMN
-        entry = self.plan.table_size // 2 + self.read(self.plan.entries_at + first, 16 * steps)
+        entry = self.plan.table_size // 2 + self.read(self.plan.entries_at + 16 * first, 16 * steps)
         for a, (axis, tile) in enumerate(zip(self.axes, classes, strict=True)):
             row = patch[a] * self.patch[a] + self.rows[:, a]
             window = self.read(tile.windows_at, axis.patches * self.patch[a], 2)[row]
             column = begin[a] + unpack(packed)[:, a]
             visible = visible & (window[:, :1] <= column) & (column < window[:, 1:])
             entry = entry + (tile.lead + begin[a] - row[:, None]) * axis.table_step
-        return corner + self.read(self.plan.slots_at + first, 16 * steps), np.where(visible, entry, -1)
+        units = self.read(self.plan.addresses_at + 32 * first, steps, 32)[:, :16].ravel() >> 16
+        return corner + units // (self.plan.kernel_dim // 4 + 1), np.where(visible, entry, -1)
 
     def pattern(self, classes, slab, patch):
         parts = zip(self.axes, classes, slab, patch, strict=True)

@@ -13,11 +13,9 @@ class LookedUpBias {
  public:
   LookedUpBias() = default;
 
-  __device__ __forceinline__ LookedUpBias(const Schedule& schedule, const Inputs& inputs,
-                                          const Patch& patch, const int (&)[kAxes], const Box& box,
-                                          int head) {
+  __device__ __forceinline__ LookedUpBias(const Schedule& schedule, const Patch& patch, const Box& box, int head) {
     const Plan& plan = schedule.plan;
-    column_ = box.first_column + lane_index() % 4 * 2;
+    column_ = 16 * box.first_step + lane_index() % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       from_[half] = kGuards;
@@ -36,16 +34,17 @@ class LookedUpBias {
 
   __device__ __forceinline__ Scores read(const Schedule& schedule, const Inputs& inputs,
                                          int step) const {
+    const int column = column_ + 16 * step;
+    const int2* all_coordinates = pairs_at(schedule, schedule.plan.coordinates_at + column);
+    const int2* all_entries = pairs_at(schedule, schedule.plan.entries_at + column);
     Scores bias;
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
-      const int column = column_ + 16 * step + 8 * n;
-      const int2 coordinates = read_pair(schedule, schedule.plan.coordinates_at + column);
-      const int2 entries = read_pair(schedule, schedule.plan.entries_at + column);
+      const int2 coordinates = __ldg(all_coordinates + 4 * n), entries = __ldg(all_entries + 4 * n);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint32_t at = i % 2 ? coordinates.y : coordinates.x;
-        const bool visible = ((at + from_[i / 2]) & (to_[i / 2] - at) & kGuards) == kGuards;
+        const bool visible = keeps_guards((at + from_[i / 2]) & (to_[i / 2] - at));
         float term = visible ? 0 : -INFINITY;
         if (visible && inputs.table) {
           term = __ldg(inputs.table + (entry_[i / 2] + (i % 2 ? entries.y : entries.x)));
@@ -62,10 +61,11 @@ class LookedUpBias {
   int entry_[2];              // each row's table index at the box's corner
 };
 
-// This lane's first four terms of a pattern. Each 8 columns further on lie 32 float4 later.
-__device__ __forceinline__ int pattern_offset(const Plan& plan, int head, int pattern) {
-  return (head * plan.patterns + pattern) * plan.most_steps * (kPatternFloatsPerStep / 4) +
-         lane_index();
+// This lane's first four terms of a pattern. Those of each next 8 columns lie 32 float4 later.
+__device__ __forceinline__ float4* pattern_terms(const Schedule& schedule, int head, int pattern) {
+  const Plan& plan = schedule.plan;
+  const int first_step = ((plan.table_size ? head : 0) * plan.patterns + pattern) * plan.most_steps;
+  return reinterpret_cast<float4*>(schedule.patterns) + (64 * first_step + lane_index());
 }
 
 // Reads terms that build_patterns() has looked up once for each kind of box.
@@ -73,26 +73,17 @@ class PatternBias {
  public:
   PatternBias() = default;
 
-  __device__ __forceinline__ PatternBias(const Schedule& schedule, const Inputs& inputs,
-                                         const Patch& patch, const int (&slab)[kAxes], const Box&,
-                                         int head) {
-    int pattern = 0;
-#pragma unroll
-    for (int a = 0; a < kAxes; ++a) {
-      pattern +=
-          read_word(schedule, patch.axis[a].kinds_at + slab[a] * schedule.plan.axis[a].patches);
-    }
-    offset_ = pattern_offset(schedule.plan, inputs.table ? head : 0, pattern);
-  }
+  __device__ __forceinline__ PatternBias(const Schedule& schedule, int head, int pattern)
+      : terms_(pattern_terms(schedule, head, pattern)) {}
 
-  __device__ __forceinline__ Scores read(const Schedule& schedule, const Inputs&, int step) const {
-    const float4* terms = reinterpret_cast<const float4*>(schedule.patterns) + offset_ + 64 * step;
+  __device__ __forceinline__ Scores read(const Schedule&, const Inputs&, int step) const {
+    const float4* terms = terms_ + 64 * step;
     const float4 left = __ldg(terms), right = __ldg(terms + 32);
     return {{{left.x, left.y, left.z, left.w}, {right.x, right.y, right.z, right.w}}};
   }
 
  private:
-  int offset_;
+  const float4* terms_;
 };
 
 cudaError_t build_patterns(const Schedule&, const Inputs&, cudaStream_t);

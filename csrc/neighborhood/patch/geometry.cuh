@@ -13,6 +13,10 @@ constexpr uint32_t kGuards = kOnes << (kCoordinateBits - 1);
 // Fills the last step of a box. It lies past the end of every window.
 constexpr uint32_t kPaddingColumn = kMaxSlabExtent;
 
+__device__ __forceinline__ bool keeps_guards(uint32_t difference) {
+  return (~difference & kGuards) == 0;
+}
+
 __device__ __forceinline__ int coordinate_shift(int axis) {
   return (kAxes - 1 - axis) * kCoordinateBits;
 }
@@ -25,8 +29,12 @@ __device__ __forceinline__ int read_word(const Schedule& schedule, int at) {
   return __ldg(schedule.words + at);
 }
 
+__device__ __forceinline__ const int2* pairs_at(const Schedule& schedule, int at) {
+  return reinterpret_cast<const int2*>(schedule.words + at);
+}
+
 __device__ __forceinline__ int2 read_pair(const Schedule& schedule, int at) {
-  return __ldg(reinterpret_cast<const int2*>(schedule.words + at));
+  return __ldg(pairs_at(schedule, at));
 }
 
 __device__ __forceinline__ TileClass read_class(const Schedule& schedule, int axis, int index) {
@@ -62,30 +70,34 @@ __device__ __forceinline__ PatchAxis read_patch(const Schedule& schedule, int ax
           first_row};
 }
 
+struct SlabIndex {
+  int at[kAxes];
+};
+
 // The part of one slab that one patch visits, 16 columns a step.
 struct Box {
   int begin[kAxes];  // in the halo
   int extent[kAxes];
   int slot;  // of its corner, in the slab
-  int first_column;
+  int first_step;  // in the plan's lists of columns
   int steps;
 };
 
 __device__ __forceinline__ Box locate_box(const Schedule& schedule, const Patch& patch,
-                                          const int (&slab)[kAxes]) {
+                                          const SlabIndex& slab) {
   Box box = {};
   int shape = 0;
 #pragma unroll
   for (int a = 0; a < kAxes; ++a) {
     const AxisPlan& axis = schedule.plan.axis[a];
-    const int origin = slab[a] * axis.slab;
+    const int origin = slab.at[a] * axis.slab;
     box.begin[a] = max(patch.axis[a].begin, origin);
     box.extent[a] = max(min(patch.axis[a].end, origin + axis.slab) - box.begin[a], 0);
     box.slot = box.slot * axis.slab + box.begin[a] - origin;
     shape += read_word(schedule, axis.shapes_at + box.extent[a]);
   }
   const int2 columns = read_pair(schedule, schedule.plan.shapes_at + 2 * shape);
-  box.first_column = columns.x;
+  box.first_step = columns.x;
   box.steps = columns.y;
   return box;
 }

@@ -1,107 +1,197 @@
 // A block's job: its tiles, each warp's patch, and the order in which slabs are visited.
 #pragma once
 
-#include "neighborhood/patch/geometry.cuh"
+#include <type_traits>
+
+#include "neighborhood/patch/bias.cuh"
 
 namespace jax_na::neighborhood::patch {
+
+// The part of a slab that lies in the halo.
+struct alignas(8) SlabExtent {
+  int first_token;  // from the halo's first
+  uint32_t last;    // packed coordinates, with the guards set
+};
+
+struct alignas(8) ListedVisit {
+  uint16_t slot, steps, first_step, pattern;
+};
 
 // Lives in shared memory, which keeps what is rarely read out of the registers.
 struct JobState {
   int2 origins[kMaxJobLength];  // each item's first row and first column, as tokens
   Patch patches[kMaxWarps];
   TileClass tile[kAxes];
-  int length;
-  int slabs;
+  SlabExtent listed_slabs[kMaxListedSlabs];
+  ListedVisit listed_visits[kMaxListedVisits];  // [warp][slab]
+};
 
-  // The whole block calls this once.
-  __device__ __forceinline__ void open(const Schedule& schedule, int index) {
+static_assert(sizeof(JobState) <= kJobStateBytes);
+
+// One slab of one item. In the key pass, `member` counts the query heads that share a key head.
+struct Stage {
+  int item, member, slab;
+
+  __device__ __forceinline__ bool opens_item() const { return (member | slab) == 0; }
+};
+
+// This lane's two rows. The token of a row outside the grid means nothing.
+struct RowTokens {
+  uint32_t token[2];
+  bool inside[2];
+};
+
+// A warp's visit to one slab: where each step's columns lie, and their bias.
+template <typename Bias>
+struct Visit {
+  int slot, steps;
+  const uint32_t* addresses;  // this lane's, 32 words from one step to the next
+  Bias bias;
+};
+
+template <typename Bias>
+class BlockJob {
+  // Plans with patterns have few slabs, so what each stage needs is worked out once.
+  static constexpr bool kListed = std::is_same_v<Bias, PatternBias>;
+
+ public:
+  // The whole block constructs this together.
+  __device__ __forceinline__ BlockJob(const Schedule& schedule, JobState& state, int index)
+      : schedule_(schedule), state_(state) {
     const Plan& plan = schedule.plan;
     const Job job = reinterpret_cast<const Job*>(schedule.words + plan.jobs_at)[index];
-    TileClass classes[kAxes];
+    TileClass tile[kAxes];
+    Patch patch;
 #pragma unroll
     for (int a = kAxes - 1, rest = warp_index(); a >= 0; rest /= plan.axis[a].patches, --a) {
-      classes[a] = read_class(schedule, a, job.tile_class[a]);
-      const PatchAxis patch = read_patch(schedule, a, classes[a], rest % plan.axis[a].patches);
-      if (lane_index() == 0) patches[warp_index()].axis[a] = patch;
-      if (threadIdx.x == 0) tile[a] = classes[a];
+      tile[a] = read_class(schedule, a, job.tile_class[a]);
+      patch.axis[a] = read_patch(schedule, a, tile[a], rest % plan.axis[a].patches);
+      if (threadIdx.x == 0) state.tile[a] = tile[a];
     }
-    if (threadIdx.x == 0) {
-      length = job.length;
-      slabs = classes[0].slabs * classes[1].slabs * classes[2].slabs;
+    if (lane_index() == 0) state.patches[warp_index()] = patch;
+    length = uniform(job.length);
+    slabs = uniform(tile[0].slabs * tile[1].slabs * tile[2].slabs);
+    list_origins(job, tile);
+    if (kListed && lane_index() < slabs) list_slab(lane_index(), tile, patch);
+    __syncthreads();
+    place_rows(tile, patch);
+  }
+
+  int length, slabs;
+
+  // The stage after this one when each item is finished before the next begins.
+  __device__ __forceinline__ Stage next(const Stage& stage, int members = 1) const {
+    const bool more_slabs = stage.slab + 1 < slabs;
+    const bool more = more_slabs || (members > 1 && stage.member + 1 < members);
+    return {stage.item + !more, more && members > 1 ? stage.member + !more_slabs : 0,
+            more_slabs ? stage.slab + 1 : 0};
+  }
+
+  __device__ __forceinline__ const Patch& patch() const { return state_.patches[warp_index()]; }
+
+  __device__ __forceinline__ Box box(int slab) const {
+    return locate_box(schedule_, patch(), split(slab, state_.tile));
+  }
+
+  __device__ __forceinline__ Visit<Bias> visit(int slab, int head) const {
+    if constexpr (kListed) {
+      const ListedVisit v = state_.listed_visits[warp_index() * slabs + slab];
+      return {v.slot, uniform(v.steps), addresses(v.first_step), {schedule_, head, v.pattern}};
+    } else {
+      const Box b = box(slab);
+      return {b.slot, uniform(b.steps), addresses(b.first_step), {schedule_, patch(), b, head}};
     }
+  }
+
+  // With the first token counted from the array's.
+  __device__ __forceinline__ SlabExtent extent(const Stage& stage) const {
+    SlabExtent slab = kListed ? state_.listed_slabs[stage.slab]
+                              : measure(split(stage.slab, state_.tile), state_.tile);
+    slab.first_token += state_.origins[stage.item].y;
+    return slab;
+  }
+
+  __device__ __forceinline__ RowTokens rows(int item) const {
+    const uint32_t first = state_.origins[item].x;
+    return {{first + row_offset_[0], first + row_offset_[1]},
+            {row_offset_[0] >= 0, row_offset_[1] >= 0}};
+  }
+
+ private:
+  using Tile = TileClass[kAxes];
+
+  __device__ __forceinline__ static SlabIndex split(uint32_t slab, const Tile& tile) {
+    const uint32_t line = slab / tile[2].slabs, plane = line / tile[1].slabs;
+    return {{static_cast<int>(plane), static_cast<int>(line - plane * tile[1].slabs),
+             static_cast<int>(slab - line * tile[2].slabs)}};
+  }
+
+  __device__ __forceinline__ SlabExtent measure(const SlabIndex& slab, const Tile& tile) const {
+    SlabExtent extent = {0, kGuards - kOnes};
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      const AxisPlan& axis = schedule_.plan.axis[a];
+      const int begin = slab.at[a] * axis.slab;
+      extent.first_token += begin * axis.column_step;
+      extent.last += min(tile[a].halo - begin, axis.slab) << coordinate_shift(a);
+    }
+    return extent;
+  }
+
+  __device__ __forceinline__ const uint32_t* addresses(int first_step) const {
+    const int at = schedule_.plan.addresses_at + 32 * first_step + lane_index();
+    return reinterpret_cast<const uint32_t*>(schedule_.words) + at;
+  }
+
+  __device__ __forceinline__ void list_origins(const Job& job, const Tile& tile) {
+    const Plan& plan = schedule_.plan;
+#pragma unroll 1
     for (int item = threadIdx.x; item < job.length; item += blockDim.x) {
       uint32_t rest = job.first + item * job.stride;
       int2 origin = {0, 0};
 #pragma unroll
-      for (int a = kAxes - 1; a >= 0; rest /= classes[a].tiles, --a) {
-        const int2 part = read_pair(schedule, classes[a].tiles_at + 2 * (rest % classes[a].tiles));
+      for (int a = kAxes - 1; a >= 0; rest /= tile[a].tiles, --a) {
+        const int2 part = read_pair(schedule_, tile[a].tiles_at + 2 * (rest % tile[a].tiles));
         origin.x += part.x;
         origin.y += part.y;
       }
-      origins[item] = make_int2(origin.x + rest * plan.rows, origin.y + rest * plan.columns);
+      state_.origins[item] = make_int2(origin.x + rest * plan.rows, origin.y + rest * plan.columns);
     }
-    __syncthreads();
   }
 
-  __device__ __forceinline__ const Patch& patch() const { return patches[warp_index()]; }
-};
+  __device__ __forceinline__ void list_slab(int number, const Tile& tile, const Patch& patch) {
+    const SlabIndex slab = split(number, tile);
+    int pattern = 0;
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      const int patches = schedule_.plan.axis[a].patches;
+      pattern += read_word(schedule_, patch.axis[a].kinds_at + slab.at[a] * patches);
+    }
+    const Box box = locate_box(schedule_, patch, slab);
+    state_.listed_visits[warp_index() * slabs + number] = {
+        static_cast<uint16_t>(box.slot), static_cast<uint16_t>(box.steps),
+        static_cast<uint16_t>(box.first_step), static_cast<uint16_t>(pattern)};
+    if (warp_index() == 0) state_.listed_slabs[number] = measure(slab, tile);
+  }
 
-// This lane's two rows, as tokens from the tile's first row. Negative past the grid's edge.
-struct LaneRows {
-  int offset[2];
-
-  __device__ __forceinline__ LaneRows(const Plan& plan, const JobState& job) {
+  __device__ __forceinline__ void place_rows(const Tile& tile, const Patch& patch) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       bool inside = true;
       uint32_t token = 0;
 #pragma unroll
       for (int a = 0; a < kAxes; ++a) {
-        const uint32_t row = job.patch().axis[a].first_row + row_coordinate(plan, half, a);
-        inside &= row < job.tile[a].rows;
-        token += row * plan.axis[a].row_step;
+        const uint32_t row = patch.axis[a].first_row + row_coordinate(schedule_.plan, half, a);
+        inside &= row < tile[a].rows;
+        token += row * schedule_.plan.axis[a].row_step;
       }
-      offset[half] = inside ? token : -1;
+      row_offset_[half] = inside ? token : -1;
     }
   }
 
-  __device__ __forceinline__ bool inside(int half) const { return offset[half] >= 0; }
-
-  // A row outside the grid stands in for the tile's first, so that its address is valid.
-  __device__ __forceinline__ int token(const JobState& job, int item, int half) const {
-    return job.origins[item].x + max(offset[half], 0);
-  }
-};
-
-// One slab of one item. In the key pass, `member` counts the query heads that share a key head.
-struct Stage {
-  int item = 0;
-  int member = 0;
-  int slab[kAxes] = {0, 0, 0};
-
-  __device__ __forceinline__ bool opens_item() const {
-    return (member | slab[0] | slab[1] | slab[2]) == 0;
-  }
-
-  // Returns false when it wraps around to the first slab.
-  __device__ __forceinline__ bool next_slab(const JobState& job) {
-#pragma unroll
-    for (int a = kAxes - 1; a >= 0; --a) {
-      if (++slab[a] < job.tile[a].slabs) return true;
-      slab[a] = 0;
-    }
-    return false;
-  }
-
-  // The stage after this one when each item is finished before the next begins.
-  __device__ __forceinline__ Stage next(const JobState& job, int members = 1) const {
-    Stage after = *this;
-    if (job.slabs > 1 && after.next_slab(job)) return after;
-    if (++after.member < members) return after;
-    after.member = 0;
-    ++after.item;
-    return after;
-  }
+  const Schedule& schedule_;
+  JobState& state_;
+  int row_offset_[2];  // tokens from the tile's first row; negative outside the grid
 };
 
 }  // namespace jax_na::neighborhood::patch

@@ -11,18 +11,23 @@ __global__ __launch_bounds__(32 * kWarps) void pattern_kernel(
     const __grid_constant__ Schedule schedule, const __grid_constant__ Inputs inputs) {
   const Plan& plan = schedule.plan;
   const int pattern = blockIdx.x % plan.patterns, head = blockIdx.x / plan.patterns;
+  // What follows is a chain of dependent loads. Fetching their lines at once shortens it.
+  const int word = 32 * threadIdx.x;
+  if (word < plan.jobs_at) touch(schedule.words + word);
+  if (word < plan.table_size) touch(inputs.table + head * plan.table_size + word);
+
   Patch patch;
-  int slab[kAxes];
+  SlabIndex slab;
 #pragma unroll
   for (int a = kAxes - 1, rest = pattern; a >= 0; rest /= plan.axis[a].kinds, --a) {
     const int example = plan.axis[a].examples_at + 3 * (rest % plan.axis[a].kinds);
     const TileClass tile = read_class(schedule, a, read_word(schedule, example));
-    slab[a] = read_word(schedule, example + 1);
+    slab.at[a] = read_word(schedule, example + 1);
     patch.axis[a] = read_patch(schedule, a, tile, read_word(schedule, example + 2));
   }
   const Box box = locate_box(schedule, patch, slab);
-  const LookedUpBias bias(schedule, inputs, patch, slab, box, head);
-  float4* out = reinterpret_cast<float4*>(schedule.patterns) + pattern_offset(plan, head, pattern);
+  const LookedUpBias bias(schedule, patch, box, head);
+  float4* out = pattern_terms(schedule, head, pattern);
   for (int step = warp_index(); step < box.steps; step += kWarps) {
     const Scores terms = bias.read(schedule, inputs, step);
 #pragma unroll

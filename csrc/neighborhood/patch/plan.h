@@ -16,7 +16,13 @@ namespace jax_na::neighborhood::patch {
 constexpr int kAxes = 3;
 constexpr int kMaxWarps = 16;
 constexpr int kMaxJobLength = 128;
+constexpr int kJobStateBytes = 3584;
 constexpr int kMaxSlabExtent = 511;
+// A warp copies so many tokens at a time; the list of a slab's tokens is padded to a multiple.
+constexpr int kSlabTokensPerWarp = 16;
+// With patterns, a block lists its slabs and its warps' visits to them in shared memory.
+constexpr int kMaxListedSlabs = 32;
+constexpr int kMaxListedVisits = 128;
 
 struct AxisPlan {
   int32_t log_patch;    // a patch has 2^log_patch rows
@@ -38,12 +44,12 @@ struct Plan {
   int32_t kernel_dim;     // head size that the kernel is compiled for
   int32_t buffers;        // slabs in shared memory at once: 1 or 2
   int32_t slab_tokens;
-  int32_t slab_tokens_at;  // (token offset, packed coordinates)[slab_tokens]
+  int32_t slab_tokens_at;  // (token offset, packed coordinates)[slab_tokens, then padding]
   int32_t most_slabs;      // of any tile
-  int32_t shapes_at;       // (first column, steps)[box shape]
-  int32_t slots_at;        // [column]: its token in the slab, counted from the box's corner
-  int32_t coordinates_at;  // [column]: its packed coordinates in the box
-  int32_t entries_at;      // [column]: its term of the table index
+  int32_t shapes_at;       // (first step, steps)[box shape]
+  int32_t addresses_at;    // [step][lane]: two 16-bit ldmatrix offsets from the box's corner
+  int32_t coordinates_at;  // [step][column]: its packed coordinates in the box
+  int32_t entries_at;      // [step][column]: its term of the table index
   int32_t most_steps;      // of any box
   int32_t patterns;        // for each head; 0 if biases are looked up instead
   int32_t table_size;      // for each head; 0 without a table

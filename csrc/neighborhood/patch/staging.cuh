@@ -6,19 +6,8 @@
 
 namespace jax_na::neighborhood::patch {
 
-// One head of a [tokens, heads, dim] array.
-template <typename T>
-struct HeadView {
-  T* first;
-  int stride;
-  int dim;
-
-  __device__ __forceinline__ T* at(int token) const { return first + int64_t{token} * stride; }
-};
-
-template <typename T, typename Void>
-__device__ __forceinline__ HeadView<T> view_head(Void* array, int heads, int dim, int head) {
-  return {static_cast<T*>(array) + head * dim, heads * dim, dim};
+__device__ __forceinline__ uint32_t unit_index(const Vectors& array, uint32_t token, int head, int unit) {
+  return token * array.token_units + (head * array.head_units + unit);
 }
 
 // Shared memory holds one or two slabs, then 16 rows for each warp. A token's vectors lie side by
@@ -48,104 +37,119 @@ class RowBuffer {
   using L = Layout<kDim, kVectors>;
 
  public:
-  __device__ __forceinline__ RowBuffer(const Plan& plan, const void* memory)
-      : first_(shared_address(memory) + plan.buffers * L::slab_bytes(plan) +
-               warp_index() * 16 * L::kRowPitch) {}
+  __device__ __forceinline__ RowBuffer(const Plan& plan, const void* memory) {
+    const int lane = lane_index();
+    const uint32_t first = shared_address(memory) + plan.buffers * L::slab_bytes(plan) +
+                           warp_index() * 16 * L::kRowPitch;
+    own_ = keep(first + spread(lane / 4) * L::kRowPitch + lane % 4 * 16);
+    operand_ = keep(first + (spread(lane) + (lane & 8)) * L::kRowPitch + (lane & 16));
+  }
 
-  __device__ __forceinline__ void fetch(int vector, int half, const HeadView<const T>& from,
-                                        int token, bool inside) const {
+  __device__ __forceinline__ void fetch(int vector, const Vectors& from, int head, const RowTokens& rows) const {
+    const int unit = lane_index() % 4;
 #pragma unroll
-    for (int block = 0; block < kDim; block += 32) {
-      const int column = block + lane_index() % 4 * 8;
-      const bool read = inside && column < from.dim;
-      copy_async<16>(own_row(half) + vector * L::kVector + 2 * column,
-                     from.at(token) + (read ? column : 0), read);
+    for (int half = 0; half < 2; ++half) {
+      const uint4* own = from.data + unit_index(from, rows.token[half], head, unit);
+#pragma unroll
+      for (int n = 0; n < kDim / 8; n += 4) {
+        copy_async(own_ + 8 * half * L::kRowPitch + vector * L::kVector + 16 * n, own + n,
+                   rows.inside[half] && unit + n < from.head_units);
+      }
     }
   }
 
   __device__ __forceinline__ void load(int vector, Operand<T, kDim>& to) const {
-    const int lane = lane_index();
-    to.load(first_ + (spread(lane) + (lane & 8)) * L::kRowPitch + vector * L::kVector + (lane & 16));
+    to.load(operand_ + vector * L::kVector);
   }
 
   __device__ __forceinline__ uint32_t statistics(int half) const {
-    return own_row(half) + kVectors * L::kVector;
+    return own_ - lane_index() % 4 * 16 + 8 * half * L::kRowPitch + kVectors * L::kVector;
   }
 
  private:
-  __device__ __forceinline__ uint32_t own_row(int half) const {
-    return first_ + (spread(lane_index() / 4) + 8 * half) * L::kRowPitch;
-  }
-
-  uint32_t first_;
+  uint32_t own_, operand_;
 };
 
-// The whole block copies the part of a stage's slab that lies in the halo. `statistics` is
-// indexed by token.
-template <typename T, int kDim, bool kWithStatistics = false>
-__device__ __forceinline__ void fetch_slab(const Schedule& schedule, const JobState& job,
-                                           const Stage& stage, uint32_t buffer,
-                                           const HeadView<const T>& first,
-                                           const HeadView<const T>& second,
-                                           const QueryStatistics* statistics = nullptr) {
-  using L = Layout<kDim, 0>;
-  constexpr int kLanes = kDim / 8;  // for each token
-  const Plan& plan = schedule.plan;
-  int origin = job.origins[stage.item].y;
-  uint32_t last = kGuards - kOnes;
+// Writes `factor` times this warp's rows.
+template <typename T, int kDim>
+__device__ __forceinline__ void store_rows(const Accumulator<kDim>& tile, const float (&factor)[2],
+                                           const Vectors& to, int head, const RowTokens& rows) {
 #pragma unroll
-  for (int a = 0; a < kAxes; ++a) {
-    const int begin = stage.slab[a] * plan.axis[a].slab;
-    origin += begin * plan.axis[a].column_step;
-    last += min(job.tile[a].halo - begin, plan.axis[a].slab) << coordinate_shift(a);
-  }
-  const int column = threadIdx.x % kLanes * 8;
-  const bool read_first = column < first.dim, read_second = column < second.dim;
-  const T* first_origin = first.at(origin) + (read_first ? column : 0);
-  const T* second_origin = second.at(origin) + (read_second ? column : 0);
-  const int begin = kLanes == 4 ? warp_index() * 8 + spread(lane_index() / 4) : threadIdx.x / kLanes;
-#pragma unroll 2
-  for (int slot = begin; slot < plan.slab_tokens; slot += blockDim.x / kLanes) {
-    const int2 token = read_pair(schedule, plan.slab_tokens_at + 2 * slot);
-    if (((last - token.y) & kGuards) != kGuards) continue;
-    const uint32_t to = buffer + slot * L::kColumnPitch + 2 * column;
-    copy_async<16>(to, first_origin + int64_t{token.x} * first.stride, read_first);
-    copy_async<16>(to + L::kVector, second_origin + int64_t{token.x} * second.stride, read_second);
-    if (kWithStatistics && column == 0) {
-      copy_async<16>(to + 2 * L::kVector, statistics + (origin + token.x), true);
-    }
+  for (int half = 0; half < 2; ++half) {
+    store_half<T>(tile, half, factor[half],
+                  to.data + unit_index(to, rows.token[half], head, lane_index() % 4),
+                  rows.inside[half] ? to.head_units : 0);
   }
 }
 
-// A warp's visit to one slab: where each step's columns lie, and their bias.
-template <int kDim, typename Bias>
-class Visit {
+// The whole block copies slabs together, each warp a run of tokens at a time.
+template <int kDim>
+class SlabLoader {
+  using L = Layout<kDim, 0>;
+  static constexpr int kLanes = kDim / 8;      // for each token
+  static constexpr int kTokens = 32 / kLanes;  // in one instruction
+  static constexpr int kTogether = kSlabTokensPerWarp / kTokens;
+
  public:
-  Visit() = default;
-
-  __device__ __forceinline__ Visit(const Schedule& schedule, const Inputs& inputs,
-                                   const JobState& job, const Stage& stage, int head) {
-    const Box box = locate_box(schedule, job.patch(), stage.slab);
-    steps = box.steps;
-    bias = Bias(schedule, inputs, job.patch(), stage.slab, box, head);
-    corner_ = box.slot * kPitch + (lane_index() & 16);
-    slots_at_ = schedule.plan.slots_at + box.first_column + lane_index() % 16;
+  __device__ __forceinline__ explicit SlabLoader(const Plan& plan) {
+    const int first = warp_index() * kSlabTokensPerWarp, hop = blockDim.x / 32 * kSlabTokensPerWarp;
+    slot_ = keep(first + (kLanes == 4 ? spread(lane_index() / 4) : lane_index() / kLanes));
+    unit_ = keep(lane_index() % kLanes);
+    runs_ = uniform((plan.slab_tokens - first + hop - 1) / hop);
   }
 
-  // This lane's address for ldmatrix, in the first of the columns' two vectors.
-  __device__ __forceinline__ uint32_t columns(const Schedule& schedule, uint32_t buffer,
-                                              int step) const {
-    return buffer + corner_ + __ldg(schedule.words + slots_at_ + 16 * step) * kPitch;
+  // Copies one head of two arrays, and of `statistics`, which is indexed by token.
+  template <bool kWithStatistics = false>
+  __device__ __forceinline__ void fetch(const Schedule& schedule, const SlabExtent& slab,
+                                        uint32_t buffer, const Vectors& first,
+                                        const Vectors& second, int head,
+                                        const QueryStatistics* statistics = nullptr) const {
+    const int hop = blockDim.x / 32 * kSlabTokensPerWarp;
+    const uint32_t first_origin = opaque(unit_index(first, slab.first_token, head, unit_));
+    const uint32_t second_origin = opaque(unit_index(second, slab.first_token, head, unit_));
+    const int2* listed = pairs_at(schedule, schedule.plan.slab_tokens_at + 2 * slot_);
+    uint32_t to = buffer + slot_ * L::kColumnPitch + 16 * unit_;
+#pragma unroll 1
+    for (int run = 0; run < runs_; ++run, listed += hop, to += hop * L::kColumnPitch) {
+      int2 tokens[kTogether];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) tokens[i] = __ldg(listed + i * kTokens);
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const bool inside = keeps_guards(slab.last - tokens[i].y);
+        const uint32_t token = tokens[i].x, own = to + i * kTokens * L::kColumnPitch;
+        copy_async(own, first.data + (first_origin + token * first.token_units),
+                   unit_ < first.head_units, inside);
+        copy_async(own + L::kVector, second.data + (second_origin + token * second.token_units),
+                   unit_ < second.head_units, inside);
+        if constexpr (kWithStatistics) {
+          copy_async(own + 2 * L::kVector,
+                     reinterpret_cast<const uint4*>(statistics + (slab.first_token + token)), true,
+                     inside && unit_ == 0);
+        }
+      }
+    }
   }
-
-  int steps;
-  Bias bias;
 
  private:
-  static constexpr int kPitch = Layout<kDim, 0>::kColumnPitch;
-  uint32_t corner_;
-  int slots_at_;
+  uint32_t slot_, unit_;
+  int runs_;
 };
+
+// This lane's ldmatrix addresses for one step, in the first of the columns' two vectors.
+struct StepColumns {
+  uint32_t for_products;  // add_dot_products
+  uint32_t for_sums;      // add_weighted
+};
+
+template <int kDim, typename Bias>
+__device__ __forceinline__ StepColumns step_columns(const Visit<Bias>& visit, uint32_t buffer,
+                                                    int step) {
+  const uint32_t corner = buffer + visit.slot * Layout<kDim, 0>::kColumnPitch;
+  const uint32_t units = __ldg(visit.addresses + 32 * step);
+  // Each dp2a picks one 16-bit half, multiplies it by 16 and adds the corner.
+  return {__dp2a_lo(units, 16u, corner), __dp2a_lo(units, 16u << 8, corner)};
+}
 
 // Runs a pass over the stages from `stage` to the end of the job. The pass supplies:
 //   next(stage)             the stage after this one
@@ -154,11 +158,11 @@ class Visit {
 //   compute(stage, buffer)
 // With one buffer, only other blocks on the multiprocessor cover the wait for the copies.
 template <int kDim, typename Pass>
-__device__ __forceinline__ void run_stages(const Plan& plan, const JobState& job,
+__device__ __forceinline__ void run_stages(const Plan& plan, int length,
                                            const void* memory, Stage stage, Pass& pass) {
-  uint32_t buffer = shared_address(memory);
-  const uint32_t swap = buffer ^ (buffer + (plan.buffers - 1) * Layout<kDim, 0>::slab_bytes(plan));
-  for (bool fetched = false; stage.item < job.length; stage = pass.next(stage), buffer ^= swap) {
+  uint32_t buffer = uniform(shared_address(memory));
+  const uint32_t swap = uniform(buffer ^ (buffer + (plan.buffers - 1) * Layout<kDim, 0>::slab_bytes(plan)));
+  for (bool fetched = false; stage.item < length; stage = pass.next(stage), buffer ^= swap) {
     if (!fetched) {
       __syncthreads();
       pass.fetch(stage, buffer);
@@ -167,7 +171,7 @@ __device__ __forceinline__ void run_stages(const Plan& plan, const JobState& job
     __syncthreads();
     pass.open(stage);
     fetched = swap != 0;
-    if (const Stage ahead = pass.next(stage); fetched && ahead.item < job.length) {
+    if (const Stage ahead = pass.next(stage); fetched && ahead.item < length) {
       __syncwarp();
       pass.fetch(ahead, buffer ^ swap);
     }

@@ -16,22 +16,19 @@ namespace {
 __host__ __device__ int line_floats(const Plan& plan) { return plan.diagonals | 1; }
 
 template <typename V, int kSteps>
-class TablePass : public QueryPatch<V> {
+class TablePass {
   static constexpr int kDim = V::kDim;
 
  public:
+  using W = typename QueryPatch<V>::W;
   static constexpr int kWarps = kDim == 32 && kSteps <= 8 ? 12 : 8;
 
-  __device__ __forceinline__ TablePass(const Schedule& schedule, const Inputs& inputs,
-                                       const QueryGradientArrays& arrays,
-                                       const TableGradientArrays& table, const JobState& job,
-                                       const void* memory, int head)
-      : QueryPatch<V>(schedule, inputs, arrays, job, memory, head), table_(table) {}
+  __device__ __forceinline__ TablePass(W& warp, const QueryGradientArrays& arrays,
+                                       const TableGradientArrays& table)
+      : w_(warp), patch_(warp, arrays), table_(table) {}
 
-  __device__ __forceinline__ void begin_slab(const Stage& stage) {
-    this->visit_ = {this->schedule_, this->inputs_, this->job_, stage, this->head_};
-    Stage after = stage;
-    is_last_slab_ = !after.next_slab(this->job_);
+  __device__ __forceinline__ void begin_slab(int slab) {
+    w_.visit = w_.job.visit(slab, w_.head);
 #pragma unroll
     for (Scores& sum : sums_) sum = {};
   }
@@ -42,34 +39,34 @@ class TablePass : public QueryPatch<V> {
   }
 
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
-    this->fetch_columns(stage, buffer);
-    this->fetch_rows(stage.item);
+    patch_.fetch_rows(stage.item);
+    patch_.fetch_columns(stage, buffer);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
-    this->d_query_ = {};
+    patch_.d_query = {};
     if (!stage.opens_item()) {
       for_each_parked(stage.item, [](const float4& parked, float* left, float* right) {
         const float4 four = __ldcg(&parked);
         left[0] = four.x, left[1] = four.y, right[0] = four.z, right[1] = four.w;
       });
     }
-    this->load_rows();
+    patch_.load_rows();
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
     // Steps go in pairs where they can, so that one's latency hides behind the other.
 #pragma unroll
     for (int step = 0; step < kSteps; step += 2) {
-      if (step + 1 < this->visit_.steps) {
+      if (step + 1 < w_.visit.steps) {
         add_step(buffer, step);
         add_step(buffer, step + 1);
-      } else if (step < this->visit_.steps) {
+      } else if (step < w_.visit.steps) {
         add_step(buffer, step);
       }
     }
-    if (is_last_slab_) {
-      this->store(stage.item);
+    if (stage.slab + 1 == w_.job.slabs) {
+      patch_.store(stage.item);
     } else {
       for_each_parked(stage.item, [](float4& parked, const float* left, const float* right) {
         __stcg(&parked, make_float4(left[0], left[1], right[0], right[1]));
@@ -79,10 +76,10 @@ class TablePass : public QueryPatch<V> {
 
   // Pairs with the same column-minus-row offset share a table entry. Adds them up within the warp
   // in a fixed order, then into the table's exact sums.
-  __device__ __forceinline__ void end_slab(const Stage& stage, float* memory) const {
-    const Plan& plan = this->schedule_.plan;
-    const Patch& patch = this->job_.patch();
-    const Box box = locate_box(this->schedule_, patch, stage.slab);
+  __device__ __forceinline__ void end_slab(int slab, float* memory) const {
+    const Plan& plan = w_.schedule.plan;
+    const Patch& patch = w_.job.patch();
+    const Box box = w_.job.box(slab);
     if (box.steps == 0) return;
     int reach[kAxes], extent[kAxes], diagonals = 1;
 #pragma unroll
@@ -106,7 +103,7 @@ class TablePass : public QueryPatch<V> {
     }
     __syncwarp();
 
-    const ExactSums exact = {table_.counters, int64_t{this->inputs_.heads} * plan.table_size};
+    const ExactSums exact = {table_.counters, int64_t{w_.inputs.heads} * plan.table_size};
     for (int diagonal = lane_index(); diagonal < diagonals; diagonal += 32) {
       float sum = 0;
 #pragma unroll
@@ -120,25 +117,25 @@ class TablePass : public QueryPatch<V> {
       }
       // Masked pairs sum to zero unless an input is NaN, and they can lie outside the table.
       if (entry >= 0 && entry < plan.table_size) {
-        exact.add(this->head_ * plan.table_size + entry, sum);
+        exact.add(w_.head * plan.table_size + entry, sum);
       }
     }
   }
 
  private:
   __device__ __forceinline__ void add_step(uint32_t buffer, int step) {
-    const Scores gradient = this->backpropagate(buffer, step);
+    const Scores gradient = patch_.backpropagate(buffer, step);
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums_[step].at[i / 4][i % 4] += gradient.at[i / 4][i % 4];
   }
 
   __device__ __forceinline__ void add_row_to_line(const Box& box, const int (&extent)[kAxes],
                                                   int half, float* line) const {
-    const int first = this->schedule_.plan.coordinates_at + box.first_column + lane_index() % 4 * 2;
+    const int first = w_.schedule.plan.coordinates_at + 16 * box.first_step + lane_index() % 4 * 2;
 #pragma unroll
     for (int n = 0; n < 2 * kSteps; ++n) {
       if (n / 2 >= box.steps) continue;
-      const int2 coordinates = read_pair(this->schedule_, first + 8 * n);
+      const int2 coordinates = read_pair(w_.schedule, first + 8 * n);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const uint32_t column = i ? coordinates.y : coordinates.x;
@@ -153,21 +150,23 @@ class TablePass : public QueryPatch<V> {
   // Pairs this lane's dQ, four values at a time, with their place in the workspace.
   template <typename Move>
   __device__ __forceinline__ void for_each_parked(int item, Move move) {
-    const auto view = view_head<float>(table_.partial_d_query, this->inputs_.heads, kDim, this->head_);
+    const RowTokens rows = w_.job.rows(item);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (!this->rows_.inside(half)) continue;
-      float4* row = reinterpret_cast<float4*>(view.at(this->rows_.token(this->job_, item, half)));
+      if (!rows.inside[half]) continue;
+      const uint32_t number = rows.token[half] * w_.inputs.heads + w_.head;
+      float4* row = reinterpret_cast<float4*>(table_.partial_d_query + int64_t{number} * kDim);
 #pragma unroll
       for (int k = 0; k < kDim / 16; ++k) {
-        move(row[4 * k + lane_index() % 4], &this->d_query_.at[2 * k][2 * half],
-             &this->d_query_.at[2 * k + 1][2 * half]);
+        move(row[4 * k + lane_index() % 4], &patch_.d_query.at[2 * k][2 * half],
+             &patch_.d_query.at[2 * k + 1][2 * half]);
       }
     }
   }
 
+  W& w_;
+  QueryPatch<V> patch_;
   const TableGradientArrays& table_;
-  bool is_last_slab_;
   Scores sums_[kSteps];
 };
 
@@ -177,17 +176,15 @@ __global__ __launch_bounds__(32 * TablePass<V, kSteps>::kWarps, 1) void table_ke
     const __grid_constant__ QueryGradientArrays arrays,
     const __grid_constant__ TableGradientArrays table) {
   extern __shared__ uint4 memory[];
-  __shared__ JobState job;
-  job.open(schedule, blockIdx.x / inputs.heads);
-  TablePass<V, kSteps> pass(schedule, inputs, arrays, table, job, memory,
-                            blockIdx.x % inputs.heads);
-  Stage first;
-  do {
-    pass.begin_slab(first);
-    run_stages<V::kDim>(schedule.plan, job, memory, first, pass);
+  __shared__ JobState state;
+  typename TablePass<V, kSteps>::W warp(schedule, inputs, state, memory, inputs.heads);
+  TablePass<V, kSteps> pass(warp, arrays, table);
+  for (int slab = 0; slab < warp.job.slabs; ++slab) {
+    pass.begin_slab(slab);
+    run_stages<V::kDim>(schedule.plan, warp.job.length, memory, Stage{0, 0, slab}, pass);
     __syncthreads();
-    pass.end_slab(first, reinterpret_cast<float*>(memory));
-  } while (first.next_slab(job));
+    pass.end_slab(slab, reinterpret_cast<float*>(memory));
+  }
 }
 
 __global__ void round_sums_kernel(const ExactSums sums, float* out) {
@@ -208,7 +205,7 @@ cudaError_t launch_query_and_table_gradient(const Schedule& schedule, const Inpu
   error = with_variant(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
     const int warps = warps_per_block(plan);
-    const int bytes = std::max<int>(QueryPatch<V>::L::bytes(plan, warps),
+    const int bytes = std::max<int>(QueryPatch<V>::W::L::bytes(plan, warps),
                                     warps * 8 * line_floats(plan) * sizeof(float));
     const auto launch = [&](auto kernel) {
       return launch_jobs(kernel, inputs.heads, bytes, stream, schedule, inputs, arrays, table);

@@ -11,6 +11,17 @@ COORDINATE_WEIGHTS = np.array([1 << 20, 1 << 10, 1])
 PADDING_COLUMN = MAX_SLAB_EXTENT
 
 
+def lane_addresses(slots: Indices, pitch: int) -> Indices:
+    """[steps, 32]: what each lane gives `ldmatrix`, in units of 16 bytes from the box's corner.
+
+    The low half of a word is for dot products and the high half for weighted sums.
+    """
+    lane = np.arange(32)
+    units = slots.reshape(-1, 16) * (pitch // 16)
+    for_products = units[:, lane % 8 + lane // 16 * 8] + lane // 8 % 2
+    return for_products | (units[:, lane % 16] + lane // 16) << 16
+
+
 @functools.lru_cache(maxsize=1024)
 def box_columns(extent: Triple, slab: Triple) -> Indices:
     """[columns, 5]: slot in the slab, packed coordinates, and the three coordinates.

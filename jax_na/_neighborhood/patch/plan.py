@@ -10,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 
 from jax_na._neighborhood.patch import tiles
-from jax_na._neighborhood.patch.columns import COORDINATE_WEIGHTS, box_columns
+from jax_na._neighborhood.patch.columns import COORDINATE_WEIGHTS, PADDING_COLUMN, box_columns, lane_addresses
 from jax_na._neighborhood.patch.jobs import choose_jobs, deal_jobs
-from jax_na._neighborhood.patch.problem import Problem, Tiling, row_windows
+from jax_na._neighborhood.patch.problem import MAX_LISTED_SLABS, MAX_LISTED_VISITS, SLAB_TOKENS_PER_WARP, Problem, Tiling, row_windows
 
 _MOST_BOXES_FOR_PATTERNS = 2048  # along one axis; bounds the planning time
 _MOST_PATTERN_BYTES = 32 << 20
@@ -42,7 +42,7 @@ class PlanRecord(NamedTuple):
     slab_tokens_at: int
     most_slabs: int
     shapes_at: int
-    slots_at: int
+    addresses_at: int
     coordinates_at: int
     entries_at: int
     most_steps: int
@@ -115,7 +115,12 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     widest = [int(extent[-1]) for extent in extents]
     most_steps = -(-math.prod(widest) // 16)
     pattern_floats = 256 * most_steps * (problem.heads if problem.has_table else 1)
-    kinds = _pattern_kinds(problem, tiling, classes, 4 * pattern_floats)
+    shapes = [box_columns(e, slab) for e in itertools.product(*(e.tolist() for e in extents))]
+    steps = np.array([len(shape) // 16 for shape in shapes])
+    columns = np.concatenate(shapes)
+    most_slabs = math.prod(max(tile.slabs(slab[a]) for tile in classes[a]) for a in range(3))
+    can_list = most_slabs <= min(MAX_LISTED_SLABS, MAX_LISTED_VISITS // tiling.warps) and steps.sum() < 1 << 16
+    kinds = _pattern_kinds(problem, tiling, classes, 4 * pattern_floats) if can_list else None
     kind_counts = [len(k.examples) for k in kinds] if kinds else [0, 0, 0]
 
     words, records = _Words(), []
@@ -150,10 +155,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
             )
         )
 
-    shapes = [box_columns(e, slab) for e in itertools.product(*(e.tolist() for e in extents))]
-    sizes = np.array([len(shape) for shape in shapes])
-    columns = np.concatenate(shapes)
-    slab_tokens = np.indices(slab).reshape(3, -1).T
+    slab_tokens = np.indices(slab).reshape(3, -1).T @ np.stack([token_steps[:, 1], COORDINATE_WEIGHTS], 1)
+    padding = np.tile([0, PADDING_COLUMN], (-len(slab_tokens) % SLAB_TOKENS_PER_WARP, 1))
 
     counts = [[len(tile.origins) for tile in axis] for axis in classes]
     concurrent = problem.card.processors * tiling.resident_blocks(problem) / problem.row_heads
@@ -169,12 +172,10 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         kernel_dim=problem.kernel_dim,
         buffers=tiling.buffers,
         slab_tokens=len(slab_tokens),
-        slab_tokens_at=words.add(
-            slab_tokens @ np.stack([token_steps[:, 1], COORDINATE_WEIGHTS], 1)
-        ),
-        most_slabs=math.prod(max(t.slabs(slab[a]) for t in classes[a]) for a in range(3)),
-        shapes_at=words.add(np.stack([np.cumsum(sizes) - sizes, sizes // 16], 1)),
-        slots_at=words.add(columns[:, 0]),
+        slab_tokens_at=words.add(np.concatenate([slab_tokens, padding])),
+        most_slabs=most_slabs,
+        shapes_at=words.add(np.stack([np.cumsum(steps) - steps, steps], 1)),
+        addresses_at=words.add(lane_addresses(columns[:, 0], problem.column_pitch)),
         coordinates_at=words.add(columns[:, 1]),
         entries_at=words.add(columns[:, 2:] @ table_steps),
         most_steps=most_steps,

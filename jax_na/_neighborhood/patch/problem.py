@@ -12,7 +12,10 @@ from jax_na._neighborhood.window import AnyAxis, Groups
 KERNEL_DIMS = (32, 64, 128)
 MAX_JOB_LENGTH = 128
 MAX_SLAB_EXTENT = 511
-JOB_STATE_BYTES = 2304
+MAX_LISTED_SLABS = 32
+MAX_LISTED_VISITS = 128
+JOB_STATE_BYTES = 3584
+SLAB_TOKENS_PER_WARP = 16
 
 Triple = tuple[int, ...]
 

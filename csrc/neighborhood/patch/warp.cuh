@@ -1,0 +1,41 @@
+// What a warp keeps in every pass: its job, its rows' buffer and its visit to the current slab.
+#pragma once
+
+#include "neighborhood/patch/staging.cuh"
+
+namespace jax_na::neighborhood::patch {
+
+template <typename V, int kRowVectors>
+struct Warp {
+  using L = Layout<V::kDim, kRowVectors>;
+
+  // Block `blockIdx.x` takes one job for one of `heads` heads of rows.
+  __device__ __forceinline__ Warp(const Schedule& schedule, const Inputs& inputs, JobState& state,
+                                  const void* memory, int heads)
+      : schedule(schedule),
+        inputs(inputs),
+        head(blockIdx.x % heads),
+        scale(__ldg(inputs.scale) * kLog2E),
+        job(schedule, state, blockIdx.x / heads),
+        rows(schedule.plan, memory),
+ slabs(schedule.plan) {}
+
+  __device__ __forceinline__ StepColumns columns(uint32_t buffer, int step) const {
+    return step_columns<V::kDim>(visit, buffer, step);
+  }
+
+  __device__ __forceinline__ Scores bias(int step) const {
+    return visit.bias.read(schedule, inputs, step);
+  }
+
+  const Schedule& schedule;
+  const Inputs& inputs;
+  const int head;
+  const float scale;  // into logits in base 2
+  const BlockJob<typename V::Bias> job;
+  const RowBuffer<typename V::Element, V::kDim, kRowVectors> rows;
+  const SlabLoader<V::kDim> slabs;
+  Visit<typename V::Bias> visit;
+};
+
+}  // namespace jax_na::neighborhood::patch
