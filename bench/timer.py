@@ -15,3 +15,9 @@ def kernel_times(
     result, runs = measure(*args)
     kernels = zip(*runs, strict=True)
     return result, [(same[0][0], statistics.median(ms for _, ms in same)) for same in kernels]
+
+
+def total_time(function: Callable[..., Any], *args: Any, repeats: int) -> float:
+    """The median, over calls, of the milliseconds that all of a call's kernels take."""
+    _, totals = profiler.Cupti(finalize=False).measure(function, iterations=repeats)(*args)
+    return float(statistics.median(totals))

@@ -4,8 +4,6 @@ Imports nothing from jax_na. Next to every result it gives a `size`: the sum of 
 the terms behind each element, which is what rounding errors are proportional to.
 """
 
-import itertools
-
 import numpy as np
 
 
@@ -75,7 +73,10 @@ def attention(inputs, window, scale, d_out, d_lse):
             "d_query": (scale * d_logits @ k).swapaxes(1, 2).reshape(x["query"].shape),
             "d_scale": (d_logits * (q @ k.swapaxes(2, 3))).sum(),
         }
-        columns = {"key": scale * d_logits.swapaxes(2, 3) @ q, "value": weights.swapaxes(2, 3) @ d_out}
+        columns = {
+            "key": scale * d_logits.swapaxes(2, 3) @ q,
+            "value": weights.swapaxes(2, 3) @ d_out,
+        }
         for name, each_head in columns.items():
             summed = each_head.reshape(batch, kv_heads, -1, *each_head.shape[2:]).sum(2)
             summed = summed.swapaxes(1, 2)
@@ -92,19 +93,3 @@ def attention(inputs, window, scale, d_out, d_lse):
     values["lse"] = lse.swapaxes(1, 2).reshape(batch, *grid, heads)
     sizes["lse"] = 1 + np.abs(np.nan_to_num(values["lse"], neginf=0))
     return values, sizes
-
-
-def one_query(query, fetch, position, grid, window, scale, table):
-    """(out, lse, weights, key positions) of one query, for arrays too large to hold in float64.
-
-    `fetch(positions)` returns the keys and values at [n, rank] grid positions.
-    """
-    names = ("kernel_size", "stride", "dilation", "is_causal")
-    axes = zip(position, grid, *(window[name] for name in names), strict=True)
-    pairs = np.array(list(itertools.product(*(axis_window(*axis) for axis in axes))))
-    positions, entries = pairs[..., 0], pairs[..., 1]
-    keys, values = fetch(positions)
-    logits = scale * keys @ query + (0 if table is None else table[tuple(entries.T)])
-    lse = logits.max() + np.log(np.exp(logits - logits.max()).sum())
-    weights = np.exp(logits - lse)
-    return weights @ values, lse, weights, positions

@@ -68,10 +68,20 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-__device__ __forceinline__ float2 load_shared_pair(uint32_t at) {
-  float2 pair;
-  asm volatile("ld.shared.v2.f32 {%0,%1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(at));
+__device__ __forceinline__ uint2 load_shared_pair(uint32_t at) {
+  uint2 pair;
+  asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];" : "=r"(pair.x), "=r"(pair.y) : "r"(at));
   return pair;
+}
+
+__device__ __forceinline__ void store_shared_pair(uint32_t at, int2 pair) {
+  asm volatile("st.shared.v2.b32 [%0], {%1,%2};" ::"r"(at), "r"(pair.x), "r"(pair.y));
+}
+
+__device__ __forceinline__ void load_shared(float (&four)[4], uint32_t at) {
+  asm volatile("ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3])
+               : "r"(at));
 }
 
 __device__ __forceinline__ void load_matrices(uint32_t (&r)[2], uint32_t at) {

@@ -108,8 +108,8 @@ __device__ __forceinline__ void store_half(const Accumulator<kDim>& tile, int ha
     uint32_t words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      words[i] = round_pair<T>(tile.at[n + i][2 * half] * factor,
-                               tile.at[n + i][2 * half + 1] * factor);
+      words[i] =
+          round_pair<T>(tile.at[n + i][2 * half] * factor, tile.at[n + i][2 * half + 1] * factor);
     }
     transpose_quad(words);
     store_if(n + lane_index() % 4 < units, own + n, words);

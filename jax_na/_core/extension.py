@@ -38,8 +38,7 @@ def register_cuda_handlers() -> str | None:
         )
     if not module.cuda_version:
         return (
-            f"this build has no CUDA kernels. {_REBUILD}, adding "
-            "`-C cmake.define.JAX_NA_CUDA=ON`"
+            f"this build has no CUDA kernels. {_REBUILD}, adding `-C cmake.define.JAX_NA_CUDA=ON`"
         )
     # A handler built against a newer header than the runtime's would stop the whole backend.
     running = jax.lib.__version__

@@ -78,7 +78,9 @@ class KernelPair:
             operands, _, lse, d_out, d_lse = arrays
             varied = {name: operands[name] for name in wanted}
             _, pull_back = jax.vjp(lambda varied: fallback(operands | varied), varied)
-            gradients: Operands = pull_back((d_out, jnp.zeros_like(lse) if d_lse is None else d_lse))[0]
+            gradients: Operands = pull_back(
+                (d_out, jnp.zeros_like(lse) if d_lse is None else d_lse)
+            )[0]
             return gradients
 
         return jax.lax.platform_dependent(*arrays, cuda=on_cuda, default=elsewhere)

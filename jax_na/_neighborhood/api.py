@@ -17,7 +17,7 @@ Array = jax.Array
 
 
 # No return annotation, so that editors infer the whole signature of `attend`.
-def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]
+def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # noqa: ANN202
     def attend(
         query: ArrayLike,
         key: ArrayLike,

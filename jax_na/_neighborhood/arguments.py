@@ -27,7 +27,9 @@ def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
         raise ValueError(
             f"{name} is {value!r}, but the grid has {rank} axes; pass one value, or {rank}."
         )
-    return tuple(per_axis(name, x, 1)[0] if hasattr(x, "shape") and not x.shape else x for x in value)
+    return tuple(
+        per_axis(name, x, 1)[0] if hasattr(x, "shape") and not x.shape else x for x in value
+    )
 
 
 def positive_integers(name: str, value: Any, rank: int) -> tuple[int, ...]:

@@ -23,8 +23,6 @@ Array = jax.Array
 # (operands, scale, axes, precision) -> out, lse
 Reference = Callable[[Operands, Array, tuple[Axis, ...], Any], tuple[Array, Array]]
 
-_INDEX_LIMIT = 2**31 - 1
-
 
 def why_not(operands: Operands) -> str | None:
     card = device.kernel_card()
@@ -35,10 +33,14 @@ def why_not(operands: Operands) -> str | None:
         return f"the kernels take float16 or bfloat16, and the inputs are {query.dtype}"
     for name, x in (("query", query), ("value", value)):
         if not 1 <= x.shape[-1] <= KERNEL_DIMS[-1]:
-            return f"{name}'s head size is {x.shape[-1]}, and the kernels take 1 to {KERNEL_DIMS[-1]}"
+            return (
+                f"{name}'s head size is {x.shape[-1]}, and the kernels take 1 to {KERNEL_DIMS[-1]}"
+            )
+    out_size = math.prod(query.shape[:-1]) * value.shape[-1]
     for name, x in operands.items():
-        if (x.size if name == "rpb" else math.prod(x.shape[:-2])) > _INDEX_LIMIT:
-            return f"{name} has shape {x.shape}, and the kernels count tokens in 32 bits"
+        vectors = x.size if name == "rpb" else math.prod(x.shape[:-1])
+        if vectors >= 2**31 or max(x.size, out_size) + 7 * vectors >= 2**35:
+            return f"{name} has shape {x.shape}; the kernels index 2^31 vectors or 64 GiB at most"
     return device.why_not_on_gpu(*operands.values())
 
 
@@ -135,7 +137,9 @@ def _forward(
         near, far = (x.astype(jnp.float32) * jnp.exp(part - shift)[..., None] for x, part in parts)
         out = (near + far).astype(out.dtype)
     rows = operands["query"].shape[:-1]
-    return _restore(out, (*rows, operands["value"].shape[-1])), lse.reshape(rows) if with_lse else None
+    return _restore(out, (*rows, operands["value"].shape[-1])), lse.reshape(
+        rows
+    ) if with_lse else None
 
 
 def _backward(

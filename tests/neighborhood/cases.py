@@ -63,7 +63,9 @@ class Case:
     def inputs(self, dtype):
         rng = np.random.default_rng(self.seed)
         return {
-            name: rng.standard_normal(shape).astype(jnp.dtype("float32" if name == "rpb" else dtype))
+            name: rng.standard_normal(shape).astype(
+                jnp.dtype("float32" if name == "rpb" else dtype)
+            )
             for name, shape in self.shapes.items()
         }
 
@@ -175,14 +177,23 @@ def axes(draw, longest):
     length = draw(st.integers(1, longest) | st.integers(longest // 2, longest))
     kernel_size = draw(st.integers(1, length))
     stride = draw(st.just(1) | st.integers(1, kernel_size))
-    return length, kernel_size, stride, draw(st.integers(1, length // kernel_size)), draw(st.booleans())
+    return (
+        length,
+        kernel_size,
+        stride,
+        draw(st.integers(1, length // kernel_size)),
+        draw(st.booleans()),
+    )
 
 
 @st.composite
 def cases(draw):
     rank = draw(st.integers(1, 3))
     geometry = zip(*(draw(axes(math.floor(700 ** (1 / rank)))) for _ in range(rank)), strict=True)
-    kv_heads, dim = draw(st.integers(1, 2)), draw(st.sampled_from([8, 32, 64, 128]) | st.integers(1, 128))
+    kv_heads, dim = (
+        draw(st.integers(1, 2)),
+        draw(st.sampled_from([8, 32, 64, 128]) | st.integers(1, 128)),
+    )
     return Case(
         *geometry,
         batch=draw(st.integers(1, 3)),

@@ -24,7 +24,9 @@ def problem_of(case, kind, card=H100):
     dim = min(size for size in KERNEL_DIMS if size >= case.dim)
     has_table = case.table or kind is Pass.TABLE_GRADIENT
     axes = (Axis(),) * (3 - len(axes)) + axes
-    return Problem(kind, axes, case.batch, case.heads, case.kv_heads or case.heads, dim, has_table, card)
+    return Problem(
+        kind, axes, case.batch, case.heads, case.kv_heads or case.heads, dim, has_table, card
+    )
 
 
 def unpack(packed):
@@ -71,7 +73,9 @@ class Walker:
         parts = zip(self.axes, classes, slab, patch, strict=True)
         number = sum(self.words[t.kinds_at + s * axis.patches + p] for axis, t, s, p in parts)
         kinds = np.unravel_index(number, [axis.kinds for axis in self.axes])
-        examples = [self.read(x.examples_at + 3 * k, 3) for x, k in zip(self.axes, kinds, strict=True)]
+        examples = [
+            self.read(x.examples_at + 3 * k, 3) for x, k in zip(self.axes, kinds, strict=True)
+        ]
         numbers, slab, patch = zip(*examples, strict=True)
         return self.box([self.tile_class(a, n) for a, n in enumerate(numbers)], slab, patch)[1]
 
@@ -140,7 +144,9 @@ def test_any_plan_visits_each_pair_once(case, kind, card):
 @pytest.mark.parametrize("kind", [Pass.FORWARD, Pass.KEY_GRADIENT])
 @pytest.mark.parametrize(("queries", "keys", "copies"), [(5, 1, 1), (700, 19, 3), (90, 600, 1)])
 def test_dense_plan_visits_each_pair_once(queries, keys, copies, kind):
-    problem = Problem(kind, (Axis(), Axis(), DenseAxis(queries, keys, copies)), 2, 2, 1, 64, False, H100)
+    problem = Problem(
+        kind, (Axis(), Axis(), DenseAxis(queries, keys, copies)), 2, 2, 1, 64, False, H100
+    )
     same_group = np.arange(queries)[:, None] % copies == np.arange(keys * copies) % copies
     assert_visits_each_pair_once(problem, choose_tiling(problem), np.where(same_group, 0, -1))
 
@@ -165,7 +171,7 @@ def test_plan_fits_the_card_and_stays_small(case, kind, card):
     tiling = choose_tiling(problem)
     plan = make_plan(problem, tiling)
     assert tiling.resident_blocks(problem) >= 1
-    assert tiling.staging_bytes(problem) < card.shared_bytes
+    assert tiling.shared_bytes(problem) <= card.shared_bytes
     if kind is Pass.TABLE_GRADIENT:
         assert plan.record.most_steps <= tiling.summed_steps
         assert tiling.warps * 32 * (plan.record.diagonals | 1) < card.shared_bytes

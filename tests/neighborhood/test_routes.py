@@ -96,7 +96,9 @@ def test_traced_scale_and_its_gradient(scale, implementation, dtype):
 def test_gradient_of_one_input_without_the_log_sum_exp(name, implementation, dtype):
     case = CASES["2d_additional"]
     inputs, (d_out, d_lse) = case.inputs(dtype), case.cotangents(dtype)
-    out, pull_back = jax.vjp(lambda x: case.attend(inputs | {name: x}, implementation), inputs[name])
+    out, pull_back = jax.vjp(
+        lambda x: case.attend(inputs | {name: x}, implementation), inputs[name]
+    )
     found = {"out": out, f"d_{name}": pull_back(d_out)[0]}
     assert_close(found, *case.expected(inputs, (d_out, 0 * d_lse)), dtype)
 

@@ -13,7 +13,8 @@ class LookedUpBias {
  public:
   LookedUpBias() = default;
 
-  __device__ __forceinline__ LookedUpBias(const Schedule& schedule, const Patch& patch, const Box& box, int head) {
+  __device__ __forceinline__ LookedUpBias(const Schedule& schedule, const Patch& patch,
+                                          const Box& box, int head) {
     const Plan& plan = schedule.plan;
     column_ = 16 * box.first_step + lane_index() % 4 * 2;
 #pragma unroll

@@ -17,7 +17,9 @@ class ForwardPass {
   static constexpr int kWarps = kDim == 32 ? 16 : kDim == 64 ? 12 : 8;
 
   __device__ __forceinline__ ForwardPass(W& warp, const ForwardArrays& arrays)
-      : w_(warp), arrays_(arrays), kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {
+      : w_(warp),
+        arrays_(arrays),
+        kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {
     w_.visit = w_.job.visit(0, w_.head);
   }
 
@@ -26,7 +28,7 @@ class ForwardPass {
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     const Inputs& in = w_.inputs;
     if (stage.opens_item()) w_.rows.fetch(0, in.query, w_.head, w_.job.rows(stage.item));
-    w_.slabs.fetch(w_.schedule, w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
+    w_.slabs.fetch(w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
@@ -38,19 +40,20 @@ class ForwardPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    ColumnCursor<kDim> cursor(w_.visit, buffer);
     int step = 0;
-    for (; step + kChunk <= w_.visit.steps; step += kChunk) attend<kChunk>(buffer, step);
-    attend_to_rest<kChunk - 1>(buffer, step);
+    for (; step + kChunk <= w_.visit.steps; step += kChunk) attend<kChunk>(cursor, step);
+    attend_to_rest<kChunk - 1>(cursor, step);
     if (next(stage).opens_item()) store(stage.item);
   }
 
  private:
   template <int kSteps>
-  __device__ __forceinline__ void attend(uint32_t buffer, int first_step) {
+  __device__ __forceinline__ void attend(ColumnCursor<kDim>& cursor, int first_step) {
     StepColumns columns[kSteps];
     Scores scores[kSteps] = {};
 #pragma unroll
-    for (int j = 0; j < kSteps; ++j) columns[j] = w_.columns(buffer, first_step + j);
+    for (int j = 0; j < kSteps; ++j) columns[j] = cursor.next();
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
       const Scores bias = w_.bias(first_step + j);
@@ -69,11 +72,11 @@ class ForwardPass {
   }
 
   template <int kMostSteps>
-  __device__ __forceinline__ void attend_to_rest(uint32_t buffer, int first_step) {
+  __device__ __forceinline__ void attend_to_rest(ColumnCursor<kDim>& cursor, int first_step) {
     if (w_.visit.steps - first_step == kMostSteps) {
-      attend<kMostSteps>(buffer, first_step);
+      attend<kMostSteps>(cursor, first_step);
     } else if constexpr (kMostSteps > 1) {
-      attend_to_rest<kMostSteps - 1>(buffer, first_step);
+      attend_to_rest<kMostSteps - 1>(cursor, first_step);
     }
   }
 
@@ -100,9 +103,10 @@ class ForwardPass {
 };
 
 template <typename V>
-__global__ __launch_bounds__(32 * ForwardPass<V>::kWarps, 1) void forward_kernel(
-    const __grid_constant__ Schedule schedule, const __grid_constant__ Inputs inputs,
-    const __grid_constant__ ForwardArrays arrays) {
+__global__ __launch_bounds__(32 * ForwardPass<V>::kWarps,
+                             1) void forward_kernel(const __grid_constant__ Schedule schedule,
+                                                    const __grid_constant__ Inputs inputs,
+                                                    const __grid_constant__ ForwardArrays arrays) {
   extern __shared__ uint4 memory[];
   __shared__ JobState state;
   typename ForwardPass<V>::W warp(schedule, inputs, state, memory, inputs.heads);

@@ -66,7 +66,11 @@ __device__ __forceinline__ PatchAxis read_patch(const Schedule& schedule, int ax
                                                 const TileClass& tile, int index) {
   const int2 span = read_pair(schedule, tile.spans_at + 2 * index);
   const int first_row = index << schedule.plan.axis[axis].log_patch;
-  return {span.x,   span.y, tile.kinds_at + index, tile.windows_at + 2 * first_row, tile.lead - first_row,
+  return {span.x,
+          span.y,
+          tile.kinds_at + index,
+          tile.windows_at + 2 * first_row,
+          tile.lead - first_row,
           first_row};
 }
 
@@ -78,7 +82,7 @@ struct SlabIndex {
 struct Box {
   int begin[kAxes];  // in the halo
   int extent[kAxes];
-  int slot;  // of its corner, in the slab
+  int slot;        // of its corner, in the slab
   int first_step;  // in the plan's lists of columns
   int steps;
 };

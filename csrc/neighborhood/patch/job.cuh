@@ -46,6 +46,7 @@ template <typename Bias>
 struct Visit {
   int slot, steps;
   const uint32_t* addresses;  // this lane's, 32 words from one step to the next
+  uint32_t first_address;
   Bias bias;
 };
 
@@ -96,10 +97,12 @@ class BlockJob {
   __device__ __forceinline__ Visit<Bias> visit(int slab, int head) const {
     if constexpr (kListed) {
       const ListedVisit v = state_.listed_visits[warp_index() * slabs + slab];
-      return {v.slot, uniform(v.steps), addresses(v.first_step), {schedule_, head, v.pattern}};
+      const uint32_t* first = addresses(v.first_step);
+      return {v.slot, uniform(v.steps), first, __ldg(first), {schedule_, head, v.pattern}};
     } else {
       const Box b = box(slab);
-      return {b.slot, uniform(b.steps), addresses(b.first_step), {schedule_, patch(), b, head}};
+      const uint32_t* first = addresses(b.first_step);
+      return {b.slot, uniform(b.steps), first, __ldg(first), {schedule_, patch(), b, head}};
     }
   }
 

@@ -33,8 +33,8 @@ class KeyPass {
       w_.rows.fetch(kValue, in.value, w_.head, rows);
     }
     const uint32_t head = query_head(stage);
-    w_.slabs.template fetch<true>(w_.schedule, w_.job.extent(stage), buffer, in.query, arrays_.d_out, head,
-                           arrays_.statistics + head * in.query_tokens);
+    w_.slabs.template fetch<true>(w_.job.extent(stage), buffer, in.query, arrays_.d_out, head,
+                                  arrays_.statistics + head * in.query_tokens);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
@@ -47,8 +47,9 @@ class KeyPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    ColumnCursor<kDim> cursor(w_.visit, buffer);
 #pragma unroll(kDim == 32 ? 2 : 1)
-    for (int step = 0; step < w_.visit.steps; ++step) backpropagate(buffer, step);
+    for (int step = 0; step < w_.visit.steps; ++step) backpropagate(cursor.next(), step);
     if (!next(stage).opens_item()) return;
     const RowTokens rows = w_.job.rows(stage.item);
     const float scale = w_.scale * kLn2;
@@ -61,9 +62,8 @@ class KeyPass {
     return w_.head * members_ + stage.member;
   }
 
-  __device__ __forceinline__ void backpropagate(uint32_t buffer, int step) {
+  __device__ __forceinline__ void backpropagate(const StepColumns& columns, int step) {
     constexpr int kVector = W::L::kVector;
-    const StepColumns columns = w_.columns(buffer, step);
     Scores shift = w_.bias(step);
     Scores weights = {}, gradient = {};
     // Statistics belong to columns here. A product with a row of -1 and 0 spreads them down the
@@ -96,9 +96,10 @@ class KeyPass {
 };
 
 template <typename V>
-__global__ __launch_bounds__(32 * KeyPass<V>::kWarps, 1) void key_kernel(
-    const __grid_constant__ Schedule schedule, const __grid_constant__ Inputs inputs,
-    const __grid_constant__ KeyGradientArrays arrays) {
+__global__ __launch_bounds__(32 * KeyPass<V>::kWarps,
+                             1) void key_kernel(const __grid_constant__ Schedule schedule,
+                                                const __grid_constant__ Inputs inputs,
+                                                const __grid_constant__ KeyGradientArrays arrays) {
   extern __shared__ uint4 memory[];
   __shared__ JobState state;
   typename KeyPass<V>::W warp(schedule, inputs, state, memory, inputs.kv_heads);

@@ -37,7 +37,8 @@ template <typename Launch>
 cudaError_t with_variant(const Schedule& schedule, const Inputs& inputs, cudaStream_t stream,
                          Launch launch) {
   const Plan& plan = schedule.plan;
-  if (plan.patterns == 0) return with_element<LookedUpBias>(inputs.element, plan.kernel_dim, launch);
+  if (plan.patterns == 0)
+    return with_element<LookedUpBias>(inputs.element, plan.kernel_dim, launch);
   if (const cudaError_t error = build_patterns(schedule, inputs, stream)) return error;
   return with_element<PatternBias>(inputs.element, plan.kernel_dim, launch);
 }
@@ -55,7 +56,8 @@ cudaError_t launch_jobs(Kernel kernel, int heads, int shared_bytes, cudaStream_t
   int device, allowance;
   cudaFuncAttributes attributes;
   cudaError_t error = cudaGetDevice(&device);
-  if (!error) error = cudaDeviceGetAttribute(&allowance, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  if (!error)
+    error = cudaDeviceGetAttribute(&allowance, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   if (!error) error = cudaFuncGetAttributes(&attributes, kernel);
   if (!error) {
     error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

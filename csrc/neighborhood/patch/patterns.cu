@@ -7,8 +7,9 @@ namespace {
 constexpr int kWarps = 8;
 
 // A block writes one head's pattern for one kind of box, from an example of that kind.
-__global__ __launch_bounds__(32 * kWarps) void pattern_kernel(
-    const __grid_constant__ Schedule schedule, const __grid_constant__ Inputs inputs) {
+__global__ __launch_bounds__(32 *
+                             kWarps) void pattern_kernel(const __grid_constant__ Schedule schedule,
+                                                         const __grid_constant__ Inputs inputs) {
   const Plan& plan = schedule.plan;
   const int pattern = blockIdx.x % plan.patterns, head = blockIdx.x / plan.patterns;
   // What follows is a chain of dependent loads. Fetching their lines at once shortens it.

@@ -31,8 +31,9 @@ class QueryPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    ColumnCursor<V::kDim> cursor(w_.visit, buffer);
 #pragma unroll 2
-    for (int step = 0; step < w_.visit.steps; ++step) patch_.backpropagate(buffer, step);
+    for (int step = 0; step < w_.visit.steps; ++step) patch_.backpropagate(cursor.next(), step);
     if (next(stage).opens_item()) patch_.store(stage.item);
   }
 

@@ -17,11 +17,13 @@ class QueryPatch {
   using W = Warp<V, kVectors>;
 
   __device__ __forceinline__ QueryPatch(const W& warp, const QueryGradientArrays& arrays)
-      : w_(warp), arrays_(arrays), kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {}
+      : w_(warp),
+        arrays_(arrays),
+        kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {}
 
   __device__ __forceinline__ void fetch_columns(const Stage& stage, uint32_t buffer) const {
     const Inputs& in = w_.inputs;
-    w_.slabs.fetch(w_.schedule, w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
+    w_.slabs.fetch(w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
   }
 
   __device__ __forceinline__ void fetch_rows(int item) const {
@@ -46,17 +48,17 @@ class QueryPatch {
     dot_rows(delta_, d_out_, out);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float2 given = load_shared_pair(w_.rows.statistics(half));
+      const uint2 given = load_shared_pair(w_.rows.statistics(half));
+      const float lse = __uint_as_float(given.x), d_lse = __uint_as_float(given.y);
       // A row with no visible key has only -inf logits; any finite shift keeps its weights zero.
-      const bool empty = given.x == -INFINITY;
-      lse_[half] = empty ? 0 : given.x * kLog2E;
-      delta_[half] = empty ? 0 : delta_[half] - given.y;
+      const bool empty = lse == -INFINITY;
+      lse_[half] = empty ? 0 : lse * kLog2E;
+      delta_[half] = empty ? 0 : delta_[half] - d_lse;
     }
   }
 
   // Adds one step's share to dQ and returns the gradient of its logits.
-  __device__ __forceinline__ Scores backpropagate(uint32_t buffer, int step) {
-    const StepColumns columns = w_.columns(buffer, step);
+  __device__ __forceinline__ Scores backpropagate(const StepColumns& columns, int step) {
     const Scores bias = w_.bias(step);
     Scores scores = {}, gradient;
 #pragma unroll

@@ -6,13 +6,15 @@
 
 namespace jax_na::neighborhood::patch {
 
-__device__ __forceinline__ uint32_t unit_index(const Vectors& array, uint32_t token, int head, int unit) {
+__device__ __forceinline__ uint32_t unit_index(const Vectors& array, uint32_t token, int head,
+                                               int unit) {
   return token * array.token_units + (head * array.head_units + unit);
 }
 
-// Shared memory holds one or two slabs, then 16 rows for each warp. A token's vectors lie side by
-// side, followed by 16 bytes for its statistics. Those also make the pitch an odd number of
-// 16-byte units, so that ldmatrix reads tokens that differ modulo 8 without a bank conflict.
+// Shared memory holds one or two slabs, 16 rows for each warp, and the list of a slab's tokens. A
+// token's vectors lie side by side, followed by 16 bytes for its statistics. Those also make the
+// pitch an odd number of 16-byte units, so that ldmatrix reads tokens that differ modulo 8 without
+// a bank conflict.
 template <int kDim, int kRowVectors>
 struct Layout {
   static constexpr int kVector = 2 * kDim;
@@ -23,8 +25,13 @@ struct Layout {
     return plan.slab_tokens * kColumnPitch;
   }
 
-  static int bytes(const Plan& plan, int warps) {
+  __host__ __device__ static int list_at(const Plan& plan, int warps) {
     return plan.buffers * slab_bytes(plan) + warps * 16 * kRowPitch;
+  }
+
+  __host__ __device__ static int bytes(const Plan& plan, int warps) {
+    const int runs = (plan.slab_tokens + kSlabTokensPerWarp - 1) / kSlabTokensPerWarp;
+    return list_at(plan, warps) + runs * kSlabTokensPerWarp * sizeof(int2);
   }
 };
 
@@ -45,7 +52,8 @@ class RowBuffer {
     operand_ = keep(first + (spread(lane) + (lane & 8)) * L::kRowPitch + (lane & 16));
   }
 
-  __device__ __forceinline__ void fetch(int vector, const Vectors& from, int head, const RowTokens& rows) const {
+  __device__ __forceinline__ void fetch(int vector, const Vectors& from, int head,
+                                        const RowTokens& rows) const {
     const int unit = lane_index() % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -91,29 +99,46 @@ class SlabLoader {
   static constexpr int kTogether = kSlabTokensPerWarp / kTokens;
 
  public:
-  __device__ __forceinline__ explicit SlabLoader(const Plan& plan) {
+  __device__ __forceinline__ SlabLoader(const Plan& plan, uint32_t list) {
     const int first = warp_index() * kSlabTokensPerWarp, hop = blockDim.x / 32 * kSlabTokensPerWarp;
     slot_ = keep(first + (kLanes == 4 ? spread(lane_index() / 4) : lane_index() / kLanes));
     unit_ = keep(lane_index() % kLanes);
     runs_ = uniform((plan.slab_tokens - first + hop - 1) / hop);
+    list_ = keep(list + slot_ * sizeof(int2));
+  }
+
+  // Copies this warp's part of the list of tokens to shared memory. A load from global memory
+  // would queue behind the copies that it steers, even if it hit the cache.
+  __device__ __forceinline__ void list_tokens(const Schedule& schedule) const {
+    const int hop = blockDim.x / 32 * kSlabTokensPerWarp;
+    const int2* from = pairs_at(schedule, schedule.plan.slab_tokens_at + 2 * slot_);
+    for (int run = 0; run < runs_; ++run) {
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const int at = run * hop + i * kTokens;
+        if (unit_ == 0) store_shared_pair(list_ + at * sizeof(int2), __ldg(from + at));
+      }
+    }
+    __syncwarp();
   }
 
   // Copies one head of two arrays, and of `statistics`, which is indexed by token.
   template <bool kWithStatistics = false>
-  __device__ __forceinline__ void fetch(const Schedule& schedule, const SlabExtent& slab,
-                                        uint32_t buffer, const Vectors& first,
-                                        const Vectors& second, int head,
+  __device__ __forceinline__ void fetch(const SlabExtent& slab, uint32_t buffer,
+                                        const Vectors& first, const Vectors& second, int head,
                                         const QueryStatistics* statistics = nullptr) const {
     const int hop = blockDim.x / 32 * kSlabTokensPerWarp;
     const uint32_t first_origin = opaque(unit_index(first, slab.first_token, head, unit_));
     const uint32_t second_origin = opaque(unit_index(second, slab.first_token, head, unit_));
-    const int2* listed = pairs_at(schedule, schedule.plan.slab_tokens_at + 2 * slot_);
+    uint32_t listed = list_;
     uint32_t to = buffer + slot_ * L::kColumnPitch + 16 * unit_;
 #pragma unroll 1
-    for (int run = 0; run < runs_; ++run, listed += hop, to += hop * L::kColumnPitch) {
-      int2 tokens[kTogether];
+    for (int run = 0; run < runs_;
+         ++run, listed += hop * sizeof(int2), to += hop * L::kColumnPitch) {
+      uint2 tokens[kTogether];
 #pragma unroll
-      for (int i = 0; i < kTogether; ++i) tokens[i] = __ldg(listed + i * kTokens);
+      for (int i = 0; i < kTogether; ++i)
+        tokens[i] = load_shared_pair(listed + i * kTokens * sizeof(int2));
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
         const bool inside = keeps_guards(slab.last - tokens[i].y);
@@ -132,7 +157,7 @@ class SlabLoader {
   }
 
  private:
-  uint32_t slot_, unit_;
+  uint32_t slot_, unit_, list_;
   int runs_;
 };
 
@@ -142,14 +167,30 @@ struct StepColumns {
   uint32_t for_sums;      // add_weighted
 };
 
-template <int kDim, typename Bias>
-__device__ __forceinline__ StepColumns step_columns(const Visit<Bias>& visit, uint32_t buffer,
-                                                    int step) {
-  const uint32_t corner = buffer + visit.slot * Layout<kDim, 0>::kColumnPitch;
-  const uint32_t units = __ldg(visit.addresses + 32 * step);
-  // Each dp2a picks one 16-bit half, multiplies it by 16 and adds the corner.
-  return {__dp2a_lo(units, 16u, corner), __dp2a_lo(units, 16u << 8, corner)};
-}
+// Walks through a visit's steps. Each step's offsets are read during the one before, which is why
+// the plan's list ends with a spare step.
+template <int kDim>
+class ColumnCursor {
+ public:
+  template <typename Bias>
+  __device__ __forceinline__ ColumnCursor(const Visit<Bias>& visit, uint32_t buffer)
+      : corner_(buffer + visit.slot * Layout<kDim, 0>::kColumnPitch),
+        addresses_(visit.addresses),
+        units_(visit.first_address) {}
+
+  __device__ __forceinline__ StepColumns next() {
+    // Each dp2a picks one 16-bit half, multiplies it by 16 and adds the corner.
+    const StepColumns columns = {__dp2a_lo(units_, 16u, corner_),
+                                 __dp2a_lo(units_, 16u << 8, corner_)};
+    units_ = __ldg(addresses_ += 32);
+    return columns;
+  }
+
+ private:
+  uint32_t corner_;
+  const uint32_t* addresses_;
+  uint32_t units_;
+};
 
 // Runs a pass over the stages from `stage` to the end of the job. The pass supplies:
 //   next(stage)             the stage after this one
@@ -158,10 +199,11 @@ __device__ __forceinline__ StepColumns step_columns(const Visit<Bias>& visit, ui
 //   compute(stage, buffer)
 // With one buffer, only other blocks on the multiprocessor cover the wait for the copies.
 template <int kDim, typename Pass>
-__device__ __forceinline__ void run_stages(const Plan& plan, int length,
-                                           const void* memory, Stage stage, Pass& pass) {
+__device__ __forceinline__ void run_stages(const Plan& plan, int length, const void* memory,
+                                           Stage stage, Pass& pass) {
   uint32_t buffer = uniform(shared_address(memory));
-  const uint32_t swap = uniform(buffer ^ (buffer + (plan.buffers - 1) * Layout<kDim, 0>::slab_bytes(plan)));
+  const uint32_t swap =
+      uniform(buffer ^ (buffer + (plan.buffers - 1) * Layout<kDim, 0>::slab_bytes(plan)));
   for (bool fetched = false; stage.item < length; stage = pass.next(stage), buffer ^= swap) {
     if (!fetched) {
       __syncthreads();

@@ -15,6 +15,10 @@ namespace {
 // Each of a warp's 8 quads adds up its rows by diagonal in a line of shared memory.
 __host__ __device__ int line_floats(const Plan& plan) { return plan.diagonals | 1; }
 
+// Shared memory for one warp's unfinished dQ.
+template <int kDim>
+constexpr int kParkedBytes = 16 * kDim * sizeof(float);
+
 template <typename V, int kSteps>
 class TablePass {
   static constexpr int kDim = V::kDim;
@@ -24,10 +28,19 @@ class TablePass {
   static constexpr int kWarps = kDim == 32 && kSteps <= 8 ? 12 : 8;
 
   __device__ __forceinline__ TablePass(W& warp, const QueryGradientArrays& arrays,
-                                       const TableGradientArrays& table)
-      : w_(warp), patch_(warp, arrays), table_(table) {}
+                                       const TableGradientArrays& table, const void* memory)
+      : w_(warp),
+        patch_(warp, arrays),
+        table_(table),
+        unparked_(shared_address(memory) + W::L::bytes(warp.schedule.plan, blockDim.x / 32) +
+                  warp_index() * kParkedBytes<kDim> + lane_index() * 16) {}
 
   __device__ __forceinline__ void begin_slab(int slab) {
+    if (slab > 0) {
+      // The last slab's sums went through the same shared memory.
+      __syncthreads();
+      w_.slabs.list_tokens(w_.schedule);
+    }
     w_.visit = w_.job.visit(slab, w_.head);
 #pragma unroll
     for (Scores& sum : sums_) sum = {};
@@ -40,36 +53,46 @@ class TablePass {
 
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     patch_.fetch_rows(stage.item);
+    if (stage.slab > 0) {
+      for_each_parked(stage.item, [this](int half, int k, float4* parked, bool inside) {
+        copy_async(unparked(half, k), reinterpret_cast<const uint4*>(parked), inside);
+      });
+    }
     patch_.fetch_columns(stage, buffer);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
     patch_.d_query = {};
-    if (!stage.opens_item()) {
-      for_each_parked(stage.item, [](const float4& parked, float* left, float* right) {
-        const float4 four = __ldcg(&parked);
-        left[0] = four.x, left[1] = four.y, right[0] = four.z, right[1] = four.w;
+    if (stage.slab > 0) {
+      for_each_parked(stage.item, [this](int half, int k, float4*, bool) {
+        float four[4];
+        load_shared(four, unparked(half, k));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) patch_.d_query.at[2 * k + i / 2][2 * half + i % 2] = four[i];
       });
     }
     patch_.load_rows();
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    ColumnCursor<kDim> cursor(w_.visit, buffer);
     // Steps go in pairs where they can, so that one's latency hides behind the other.
 #pragma unroll
     for (int step = 0; step < kSteps; step += 2) {
       if (step + 1 < w_.visit.steps) {
-        add_step(buffer, step);
-        add_step(buffer, step + 1);
+        add_step(cursor.next(), step);
+        add_step(cursor.next(), step + 1);
       } else if (step < w_.visit.steps) {
-        add_step(buffer, step);
+        add_step(cursor.next(), step);
       }
     }
     if (stage.slab + 1 == w_.job.slabs) {
       patch_.store(stage.item);
     } else {
-      for_each_parked(stage.item, [](float4& parked, const float* left, const float* right) {
-        __stcg(&parked, make_float4(left[0], left[1], right[0], right[1]));
+      for_each_parked(stage.item, [this](int half, int k, float4* parked, bool inside) {
+        const float* left = &patch_.d_query.at[2 * k][2 * half];
+        const float* right = &patch_.d_query.at[2 * k + 1][2 * half];
+        if (inside) __stcg(parked, make_float4(left[0], left[1], right[0], right[1]));
       });
     }
   }
@@ -123,8 +146,8 @@ class TablePass {
   }
 
  private:
-  __device__ __forceinline__ void add_step(uint32_t buffer, int step) {
-    const Scores gradient = patch_.backpropagate(buffer, step);
+  __device__ __forceinline__ void add_step(const StepColumns& columns, int step) {
+    const Scores gradient = patch_.backpropagate(columns, step);
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums_[step].at[i / 4][i % 4] += gradient.at[i / 4][i % 4];
   }
@@ -147,26 +170,30 @@ class TablePass {
     }
   }
 
-  // Pairs this lane's dQ, four values at a time, with their place in the workspace.
-  template <typename Move>
-  __device__ __forceinline__ void for_each_parked(int item, Move move) {
+  // Visits the places in the workspace of this lane's dQ: four values for each half and each 16
+  // channels.
+  template <typename Action>
+  __device__ __forceinline__ void for_each_parked(int item, Action act) const {
     const RowTokens rows = w_.job.rows(item);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (!rows.inside[half]) continue;
       const uint32_t number = rows.token[half] * w_.inputs.heads + w_.head;
       float4* row = reinterpret_cast<float4*>(table_.partial_d_query + int64_t{number} * kDim);
 #pragma unroll
-      for (int k = 0; k < kDim / 16; ++k) {
-        move(row[4 * k + lane_index() % 4], &patch_.d_query.at[2 * k][2 * half],
-             &patch_.d_query.at[2 * k + 1][2 * half]);
-      }
+      for (int k = 0; k < kDim / 16; ++k)
+        act(half, k, row + 4 * k + lane_index() % 4, rows.inside[half]);
     }
+  }
+
+  // Where those values wait in shared memory on their way back.
+  __device__ __forceinline__ uint32_t unparked(int half, int k) const {
+    return unparked_ + (2 * k + half) * 32 * 16;
   }
 
   W& w_;
   QueryPatch<V> patch_;
   const TableGradientArrays& table_;
+  const uint32_t unparked_;
   Scores sums_[kSteps];
 };
 
@@ -178,7 +205,7 @@ __global__ __launch_bounds__(32 * TablePass<V, kSteps>::kWarps, 1) void table_ke
   extern __shared__ uint4 memory[];
   __shared__ JobState state;
   typename TablePass<V, kSteps>::W warp(schedule, inputs, state, memory, inputs.heads);
-  TablePass<V, kSteps> pass(warp, arrays, table);
+  TablePass<V, kSteps> pass(warp, arrays, table, memory);
   for (int slab = 0; slab < warp.job.slabs; ++slab) {
     pass.begin_slab(slab);
     run_stages<V::kDim>(schedule.plan, warp.job.length, memory, Stage{0, 0, slab}, pass);
@@ -205,12 +232,14 @@ cudaError_t launch_query_and_table_gradient(const Schedule& schedule, const Inpu
   error = with_variant(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
     const int warps = warps_per_block(plan);
-    const int bytes = std::max<int>(QueryPatch<V>::W::L::bytes(plan, warps),
+    const int parked = plan.most_slabs > 1 ? kParkedBytes<V::kDim> : 0;
+    const int bytes = std::max<int>(QueryPatch<V>::W::L::bytes(plan, warps) + warps * parked,
                                     warps * 8 * line_floats(plan) * sizeof(float));
     const auto launch = [&](auto kernel) {
       return launch_jobs(kernel, inputs.heads, bytes, stream, schedule, inputs, arrays, table);
     };
-    if (plan.summed_steps == 8) return launch(table_kernel<V, 8>);
+    constexpr int kSteps = V::kDim == 64 ? 12 : 8;  // as many as the registers hold
+    if (plan.summed_steps == kSteps) return launch(table_kernel<V, kSteps>);
     if constexpr (V::kDim == 32) {
       if (plan.summed_steps == 16) return launch(table_kernel<V, 16>);
     }

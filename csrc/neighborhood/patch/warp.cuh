@@ -18,10 +18,8 @@ struct Warp {
         scale(__ldg(inputs.scale) * kLog2E),
         job(schedule, state, blockIdx.x / heads),
         rows(schedule.plan, memory),
- slabs(schedule.plan) {}
-
-  __device__ __forceinline__ StepColumns columns(uint32_t buffer, int step) const {
-    return step_columns<V::kDim>(visit, buffer, step);
+        slabs(schedule.plan, shared_address(memory) + L::list_at(schedule.plan, blockDim.x / 32)) {
+    slabs.list_tokens(schedule);
   }
 
   __device__ __forceinline__ Scores bias(int step) const {

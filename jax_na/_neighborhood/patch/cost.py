@@ -6,37 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling, row_windows
+from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling, row_windows, spans
 from jax_na._neighborhood.window import AnyAxis
 
 _SAMPLED_TILES = 24
 
 
-class Spans(NamedTuple):
-    """The columns that runs of consecutive rows see, along one axis."""
-
-    count: int
-    in_a_group: int
-    total: int
-    widest: int
-
-
-@functools.lru_cache(maxsize=4096)
-def spans(axis: AnyAxis, rows_are_keys: bool, rows: int) -> Spans:
-    count = total = widest = in_a_group = 0
-    for groups in row_windows(axis, rows_are_keys):
-        start, end = groups.start[::rows], groups.end[rows - 1 :: rows]
-        width = np.append(end, groups.end[-1])[: len(start)] - start
-        count += len(groups.numbers) * len(width)
-        total += len(groups.numbers) * int(width.sum())
-        widest, in_a_group = max(widest, int(width.max())), max(in_a_group, len(width))
-    return Spans(count, in_a_group, total, widest)
-
-
 class _Stages(NamedTuple):
     """Sums over the slabs of all tiles along one axis."""
 
-    count: float
+    stages: float
     boxes: float  # that are not empty
     longest: float  # each slab's largest extent, for which the other warps wait
 
@@ -55,7 +34,7 @@ def _stages(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, slab: 
     origin = begin[..., :1] + np.arange(slabs)[:, None] * slab
     extent = np.maximum(np.minimum(end, origin + slab) - np.maximum(begin, origin), 0)
     longest = extent.max(-1)
-    weight = spans(axis, rows_are_keys, size).count / sampled
+    weight = spans(axis, rows_are_keys, size).runs / sampled
     sums = np.count_nonzero(longest), np.count_nonzero(extent), longest.sum()
     return _Stages(*(float(value) * weight for value in sums))
 
@@ -63,50 +42,89 @@ def _stages(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, slab: 
 class Counts(NamedTuple):
     """One launch's work for each multiprocessor."""
 
-    items: float
+    tokens: float
     stages: float
-    boxes: float
     steps: float
-    longest_steps: float
-    columns: float
-    patches: float
+    longest_steps: float  # summed over stages, each of which waits for its slowest warp
+    columns: float  # tokens copied into slabs
+    row_loads: float  # times that a block copies its rows
+    slabs: float  # of the largest halo
+    blocks: float  # at once
+    shared_fraction: float  # of the memory that is otherwise L1 cache, where patterns live
 
 
 def count(problem: Problem, tiling: Tiling) -> Counts:
-    items = stages = boxes = longest = visited = columns = patches = 1.0
+    items = stages = boxes = longest = visited = columns = 1.0
+    slabs = 1
     for axis, p, n, slab in zip(
         problem.axes, tiling.patch, tiling.patches, tiling.slab, strict=True
     ):
         halos = spans(axis, problem.rows_are_keys, p * n)
-        own = spans(axis, problem.rows_are_keys, p)
         staged = _stages(axis, problem.rows_are_keys, p, n, slab)
-        items, columns = items * halos.count, columns * halos.total
-        patches, visited = patches * own.count, visited * own.total
-        stages, boxes, longest = stages * staged.count, boxes * staged.boxes, longest * staged.longest
-    share = problem.batch * problem.heads / problem.card.processors
-    row_share = share * problem.row_heads / problem.heads
+        items *= halos.runs
+        columns *= halos.total
+        slabs *= -(-halos.widest // slab)
+        visited *= spans(axis, problem.rows_are_keys, p).total
+        stages *= staged.stages
+        boxes *= staged.boxes
+        longest *= staged.longest
+    # A launch too small to fill the card takes as long as one block does.
+    busy = min(problem.card.processors, items * problem.batch * problem.row_heads)
+    share = problem.batch * problem.heads / busy
+    items *= problem.batch * problem.row_heads / busy
+    blocks = min(tiling.resident_blocks(problem), items)
     return Counts(
-        items * row_share,
-        stages * share,
-        boxes * share,
-        (visited / 16 + boxes / 2) * share,
-        (longest / 16 + stages / 2) * share,
-        columns * share,
-        patches * row_share,
+        tokens=math.prod(axis.length for axis in problem.axes) * share,
+        stages=stages * share,
+        steps=(visited / 16 + boxes / 2) * share,
+        longest_steps=(longest / 16 + stages / 2) * share,
+        columns=columns * share,
+        row_loads=stages * share if tiling.summed_steps else items,
+        slabs=slabs,
+        blocks=blocks,
+        shared_fraction=blocks * tiling.shared_bytes(problem) / problem.card.shared_bytes,
     )
 
 
-def estimate(problem: Problem, tiling: Tiling) -> float:
-    """In multiprocessor cycles."""
-    c = count(problem, tiling)
-    blocks = max(min(tiling.resident_blocks(problem), c.items), min(c.items, 1))
-    dim = problem.kernel_dim
+class Weights(NamedTuple):
+    """Relative costs, fitted to times on an H100 by `python -m bench.tune`. A step costs 1."""
+
+    step_at_any_size: float = 2.89
+    lookup: float = 0.379
+    crowded_cache: float = 0.414
+    row_issue: float = 1.82
+    memory: float = 0.0824
+    column_traffic: float = 0.0618
+    row_traffic: float = 0.0389
+    parked_traffic: float = 10.4
+    step_latency: float = 10.4
+    stage_latency: float = 18.9
+    unbuffered_latency: float = 13.2
+    unbuffered_traffic: float = 0.443
+    row_latency: float = 4.98
+    table_flush: float = 55.3
+    overlap: float = 2.23
+
+
+def estimate(problem: Problem, tiling: Tiling, c: Counts, w: Weights = Weights()) -> float:  # noqa: B008
+    """Time in arbitrary units: a smooth maximum of three limits."""
+    size = problem.kernel_dim / 32
     products = {Pass.FORWARD: 2, Pass.KEY_GRADIENT: 4}.get(problem.kind, 3)
-    step = 10 + products * dim / 4
-    rows = c.patches * (c.stages / c.items if tiling.summed_steps else 1)
-    load = (c.columns * 4 * dim + rows * 32 * dim * (problem.row_vectors + 1)) / 26
-    work = c.steps * step + c.stages * tiling.warps * 30 + rows * 40 + c.columns * dim / 24
-    chain = c.longest_steps * step * 6 + c.stages * 700
+    looks_up = c.slabs > tiling.most_listed_slabs
+    bias = w.lookup if looks_up else w.crowded_cache * c.shared_fraction**4
+    step = (w.step_at_any_size + products * size / 3) / (w.step_at_any_size + 1) + bias
+    rows = c.row_loads * (problem.row_vectors + 1) * size
+    parked = c.stages * size * (c.slabs - 1) / c.slabs if tiling.summed_steps else 0
+    columns = c.columns * size
+
+    issue = c.steps * step + tiling.warps * rows * w.row_issue
+    traffic = c.tokens * size * (problem.row_vectors + 3) * w.memory + columns * w.column_traffic
+    traffic += tiling.warps * (rows * w.row_traffic + parked * w.parked_traffic)
+    # What one block does in sequence, which only the other resident blocks can hide.
+    chain = c.longest_steps * step * w.step_latency + c.stages * w.stage_latency
+    chain += rows * w.row_latency
     if tiling.buffers == 1:
-        chain += c.stages * 1500 + load
-    return float(math.pow(load**3 + work**3 + (chain / blocks) ** 3, 1 / 3))
+        chain += c.stages * w.unbuffered_latency + traffic * w.unbuffered_traffic
+    limits = issue**w.overlap + traffic**w.overlap + (chain / c.blocks) ** w.overlap
+    flushes = c.slabs * tiling.summed_steps / 8 * w.table_flush
+    return float(limits ** (1 / w.overlap) + flushes)

@@ -10,9 +10,14 @@ import numpy as np
 import numpy.typing as npt
 
 from jax_na._neighborhood.patch import tiles
-from jax_na._neighborhood.patch.columns import COORDINATE_WEIGHTS, PADDING_COLUMN, box_columns, lane_addresses
+from jax_na._neighborhood.patch.columns import (
+    COORDINATE_WEIGHTS,
+    PADDING_COLUMN,
+    box_columns,
+    lane_addresses,
+)
 from jax_na._neighborhood.patch.jobs import choose_jobs, deal_jobs
-from jax_na._neighborhood.patch.problem import MAX_LISTED_SLABS, MAX_LISTED_VISITS, SLAB_TOKENS_PER_WARP, Problem, Tiling, row_windows
+from jax_na._neighborhood.patch.problem import SLAB_TOKENS_PER_WARP, Problem, Tiling, row_windows
 
 _MOST_BOXES_FOR_PATTERNS = 2048  # along one axis; bounds the planning time
 _MOST_PATTERN_BYTES = 32 << 20
@@ -119,7 +124,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     steps = np.array([len(shape) // 16 for shape in shapes])
     columns = np.concatenate(shapes)
     most_slabs = math.prod(max(tile.slabs(slab[a]) for tile in classes[a]) for a in range(3))
-    can_list = most_slabs <= min(MAX_LISTED_SLABS, MAX_LISTED_VISITS // tiling.warps) and steps.sum() < 1 << 16
+    can_list = most_slabs <= tiling.most_listed_slabs and steps.sum() < 1 << 16
     kinds = _pattern_kinds(problem, tiling, classes, 4 * pattern_floats) if can_list else None
     kind_counts = [len(k.examples) for k in kinds] if kinds else [0, 0, 0]
 
@@ -155,7 +160,9 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
             )
         )
 
-    slab_tokens = np.indices(slab).reshape(3, -1).T @ np.stack([token_steps[:, 1], COORDINATE_WEIGHTS], 1)
+    slab_tokens = np.indices(slab).reshape(3, -1).T @ np.stack(
+        [token_steps[:, 1], COORDINATE_WEIGHTS], 1
+    )
     padding = np.tile([0, PADDING_COLUMN], (-len(slab_tokens) % SLAB_TOKENS_PER_WARP, 1))
 
     counts = [[len(tile.origins) for tile in axis] for axis in classes]
@@ -175,7 +182,9 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         slab_tokens_at=words.add(np.concatenate([slab_tokens, padding])),
         most_slabs=most_slabs,
         shapes_at=words.add(np.stack([np.cumsum(steps) - steps, steps], 1)),
-        addresses_at=words.add(lane_addresses(columns[:, 0], problem.column_pitch)),
+        addresses_at=words.add(
+            lane_addresses(np.pad(columns[:, 0], (0, 16)), problem.column_pitch)
+        ),
         coordinates_at=words.add(columns[:, 1]),
         entries_at=words.add(columns[:, 2:] @ table_steps),
         most_steps=most_steps,
@@ -187,7 +196,9 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         jobs_at=words.add(jobs),
         words=words.size,
     )
-    return Plan(tuple(records), record, np.concatenate(words.parts), record.patterns * pattern_floats)
+    return Plan(
+        tuple(records), record, np.concatenate(words.parts), record.patterns * pattern_floats
+    )
 
 
 def _strides(sizes: list[int]) -> list[int]:

@@ -4,6 +4,10 @@ import dataclasses
 import enum
 import functools
 import math
+import operator
+from typing import NamedTuple
+
+import numpy as np
 
 from jax_na._core.device import Card
 from jax_na._neighborhood.window import AnyAxis, Groups
@@ -62,11 +66,16 @@ class Problem:
         return 16 * (2 * self.kernel_dim * self.row_vectors + 16)
 
     @property
+    def parked_bytes(self) -> int:
+        """Shared memory for one warp's unfinished dQ, if the table pass has several slabs."""
+        return 16 * 4 * self.kernel_dim if self.kind is Pass.TABLE_GRADIENT else 0
+
+    @property
     def summed_step_options(self) -> tuple[int, ...]:
         """The compiled capacities of the table gradient's registers."""
         if self.kind is not Pass.TABLE_GRADIENT:
             return (0,)
-        return (8, 16) if self.kernel_dim == 32 else (8,)
+        return {32: (8, 16), 64: (12,), 128: (8,)}[self.kernel_dim]
 
     def resident_warps(self, summed_steps: int) -> int:
         """Warps whose registers fit a multiprocessor: `kWarps` of each pass."""
@@ -91,12 +100,27 @@ class Tiling:
     def warps(self) -> int:
         return math.prod(self.patches)
 
-    def staging_bytes(self, problem: Problem) -> int:
-        slabs = self.buffers * math.prod(self.slab) * problem.column_pitch
-        return slabs + self.warps * problem.patch_bytes
+    @property
+    def most_listed_slabs(self) -> int:
+        """With more slabs to a halo than this, a block cannot use patterns."""
+        return min(MAX_LISTED_SLABS, MAX_LISTED_VISITS // self.warps)
+
+    def halo(self, problem: Problem) -> Triple:
+        sizes = zip(problem.axes, self.patch, self.patches, strict=True)
+        return tuple(spans(axis, problem.rows_are_keys, p * n).widest for axis, p, n in sizes)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        """One block's shared memory: `Layout` in staging.cuh, and the job's state."""
+        tokens = math.prod(self.slab)
+        listed = -(-tokens // SLAB_TOKENS_PER_WARP) * SLAB_TOKENS_PER_WARP
+        each_warp = problem.patch_bytes
+        if self.summed_steps and any(map(operator.lt, self.slab, self.halo(problem))):
+            each_warp += problem.parked_bytes
+        slabs = self.buffers * tokens * problem.column_pitch + 8 * listed
+        return JOB_STATE_BYTES + slabs + self.warps * each_warp
 
     def resident_blocks(self, problem: Problem) -> int:
-        by_memory = problem.card.blocks_that_fit(self.staging_bytes(problem) + JOB_STATE_BYTES)
+        by_memory = problem.card.blocks_that_fit(self.shared_bytes(problem))
         return min(by_memory, problem.resident_warps(self.summed_steps) // self.warps)
 
 
@@ -104,3 +128,24 @@ class Tiling:
 def row_windows(axis: AnyAxis, rows_are_keys: bool) -> list[Groups]:
     """The columns that each row visits."""
     return [groups.transposed() if rows_are_keys else groups for groups in axis.groups()]
+
+
+class Spans(NamedTuple):
+    """The columns that runs of consecutive rows see, along one axis."""
+
+    runs: int
+    in_a_group: int
+    total: int
+    widest: int
+
+
+@functools.lru_cache(maxsize=4096)
+def spans(axis: AnyAxis, rows_are_keys: bool, rows: int) -> Spans:
+    count = total = widest = in_a_group = 0
+    for groups in row_windows(axis, rows_are_keys):
+        start, end = groups.start[::rows], groups.end[rows - 1 :: rows]
+        width = np.append(end, groups.end[-1])[: len(start)] - start
+        count += len(groups.numbers) * len(width)
+        total += len(groups.numbers) * int(width.sum())
+        widest, in_a_group = max(widest, int(width.max())), max(in_a_group, len(width))
+    return Spans(count, in_a_group, total, widest)

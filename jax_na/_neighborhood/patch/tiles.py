@@ -85,7 +85,8 @@ class BoxKinds:
 
 def box_kinds(classes: list[TileClass], slab: int, has_table: bool) -> BoxKinds:
     kinds: dict[bytes, int] = {}
-    examples, of_box = [], []
+    examples: list[tuple[int, ...]] = []
+    of_box = []
     for number, tile in enumerate(classes):
         patches, patch, _ = tile.windows.shape
         begin, extent = tile.boxes(slab)

@@ -10,9 +10,12 @@ from jax_na._neighborhood.patch import cost
 from jax_na._neighborhood.patch.problem import (
     JOB_STATE_BYTES,
     MAX_SLAB_EXTENT,
+    SLAB_TOKENS_PER_WARP,
     Problem,
+    Spans,
     Tiling,
     Triple,
+    spans,
 )
 
 _PATCH_SHAPES = [p for p in itertools.product((1, 2, 4, 8, 16), repeat=3) if math.prod(p) == 16]
@@ -28,7 +31,10 @@ class _Tile(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def choose_tiling(problem: Problem) -> Tiling:
-    return min(candidates(problem), key=lambda tiling: cost.estimate(problem, tiling))
+    return min(
+        candidates(problem),
+        key=lambda tiling: cost.estimate(problem, tiling, cost.count(problem, tiling)),
+    )
 
 
 def candidates(problem: Problem, breadth: int = 1) -> Iterator[Tiling]:
@@ -40,8 +46,7 @@ def candidates(problem: Problem, breadth: int = 1) -> Iterator[Tiling]:
             seen = set()
             for blocks, buffers in itertools.product(range(1, resident_warps // warps + 1), (1, 2)):
                 room = problem.card.shared_bytes_for(blocks) - JOB_STATE_BYTES
-                tokens = (room - warps * problem.patch_bytes) // (buffers * problem.column_pitch)
-                for slab in _slabs(tile, tokens, summed_steps, room // warps):
+                for slab in _slabs(problem, tile, room, buffers, summed_steps):
                     if (slab, buffers) not in seen:
                         seen.add((slab, buffers))
                         yield Tiling(tile.patch, tile.patches, slab, buffers, summed_steps)
@@ -50,49 +55,59 @@ def candidates(problem: Problem, breadth: int = 1) -> Iterator[Tiling]:
 def _compact_tiles(problem: Problem, most_warps: int, breadth: int) -> Iterator[_Tile]:
     """For the patches with the fewest steps, and each size of block, the smallest halos."""
 
-    def spans(patch: Triple, patches: Triple) -> list[cost.Spans]:
+    def along(patch: Triple, patches: Triple) -> list[Spans]:
         sizes = zip(problem.axes, patch, patches, strict=True)
-        return [cost.spans(axis, problem.rows_are_keys, p * n) for axis, p, n in sizes]
+        return [spans(axis, problem.rows_are_keys, p * n) for axis, p, n in sizes]
 
     def steps(patch: Triple) -> float:
-        count = math.prod(s.count for s in spans(patch, (1, 1, 1)))
-        return count * (math.prod(s.total for s in spans(patch, (1, 1, 1))) / count / 16 + 2)
+        count = math.prod(s.runs for s in along(patch, (1, 1, 1)))
+        return count * (math.prod(s.total for s in along(patch, (1, 1, 1))) / count / 16 + 2)
 
     shapes = sorted(_PATCH_SHAPES, key=lambda patch: (steps(patch), patch))
     for patch in shapes[: 2 + breadth]:
         if steps(patch) > 1.25 * steps(shapes[0]):
             break
-        boxes = spans(patch, (1, 1, 1))
+        boxes = along(patch, (1, 1, 1))
         options = [[n for n in _PATCHES_ALONG_AN_AXIS if n <= box.in_a_group] for box in boxes]
         by_warps: dict[int, list[tuple[float, Triple]]] = {}
         for patches in itertools.product(*options):
             warps = math.prod(patches)
             if warps <= most_warps:
-                halos = spans(patch, patches)
+                halos = along(patch, patches)
                 traffic = math.prod(s.total for s in halos)
-                idle = 16 * warps * math.prod(s.count for s in halos)
+                idle = 16 * warps * math.prod(s.runs for s in halos)
                 by_warps.setdefault(warps, []).append((traffic + idle, patches))
         for warps, ranked in by_warps.items():
             if warps < min(max(by_warps), 2):
                 continue
             for _, patches in sorted(ranked)[: breadth + (warps % 4 == 0)]:
-                halo = tuple(s.widest for s in spans(patch, patches))
+                halo = tuple(s.widest for s in along(patch, patches))
                 yield _Tile(patch, patches, halo, tuple(box.widest for box in boxes))
 
 
-def _slabs(tile: _Tile, tokens: int, summed_steps: int, warp_bytes: int) -> Iterator[Triple]:
-    """The largest slabs that fit. Outer axes are cut first, which keeps rows of memory whole."""
+def _slabs(
+    problem: Problem, tile: _Tile, room: int, buffers: int, summed_steps: int
+) -> Iterator[Triple]:
+    """The largest slab that fits, if any. Outer axes are cut first, to keep lines whole."""
+    warps, whole = math.prod(tile.patches), math.prod(tile.halo)
+    left = room - warps * problem.patch_bytes - 8 * SLAB_TOKENS_PER_WARP
+    token_bytes = buffers * problem.column_pitch + 8
 
     def fits(slab: list[int]) -> bool:
-        if math.prod(slab) > tokens or max(slab) > MAX_SLAB_EXTENT:
+        tokens = math.prod(slab)
+        parked = warps * problem.parked_bytes * (tokens < whole)
+        if tokens * token_bytes + parked > left or max(slab) > MAX_SLAB_EXTENT:
             return False
         if not summed_steps:
             return True
         box = [min(pair) for pair in zip(slab, tile.span, strict=True)]
         diagonals = math.prod(b + p - 1 for b, p in zip(box, tile.patch, strict=True))
-        return math.prod(box) <= 16 * summed_steps and 32 * (diagonals | 1) <= warp_bytes
+        return math.prod(box) <= 16 * summed_steps and 32 * (diagonals | 1) <= room // warps
 
     slab = list(tile.halo)
+    if fits(slab):
+        yield tile.halo
+        return
     for axis, halo in enumerate(tile.halo):
         slab[axis] = 1
         if not fits(slab):

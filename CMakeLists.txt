@@ -1,0 +1,59 @@
+cmake_minimum_required(VERSION 3.25)
+project(jax_na LANGUAGES CXX)
+
+set(JAX_NA_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if there is an nvcc)")
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import jaxlib.version as v, pathlib; print(v.__version__, pathlib.Path(v.__file__).parent.as_posix(), sep=';', end='')"
+  OUTPUT_VARIABLE jaxlib COMMAND_ERROR_IS_FATAL ANY)
+list(GET jaxlib 0 jaxlib_version)
+list(GET jaxlib 1 jaxlib_folder)
+
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS xla_ffi/module.cc)
+target_include_directories(_native SYSTEM PRIVATE "${jaxlib_folder}/include")
+target_compile_definitions(_native PRIVATE JAX_NA_JAXLIB_VERSION="${jaxlib_version}")
+install(TARGETS _native LIBRARY DESTINATION jax_na)
+
+# The compiler is the one that the user names, else PyPI's, else the one on PATH.
+if(NOT JAX_NA_CUDA STREQUAL "OFF")
+  if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
+    cmake_path(REPLACE_FILENAME jaxlib_folder "nvidia/cu13" OUTPUT_VARIABLE wheels)
+    if(EXISTS "${wheels}/bin/nvcc")
+      set(CMAKE_CUDA_COMPILER "${wheels}/bin/nvcc")
+      # The wheels keep their libraries in lib/, and nvcc looks in lib64/.
+      string(APPEND CMAKE_CUDA_FLAGS " -L\"${wheels}/lib\"")
+    endif()
+  endif()
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT JAX_NA_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "JAX_NA_CUDA is ON, but no nvcc works. Name one in CUDACXX.")
+  endif()
+endif()
+if(JAX_NA_CUDA STREQUAL "OFF" OR NOT CMAKE_CUDA_COMPILER)
+  message(STATUS "jax_na: building without CUDA kernels")
+  return()
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+enable_language(CUDA)
+
+file(GLOB patch_sources CONFIGURE_DEPENDS csrc/neighborhood/patch/*.cu)
+add_library(kernels STATIC ${patch_sources})
+target_include_directories(kernels PUBLIC csrc)
+target_compile_options(kernels PRIVATE
+  -gencode=arch=compute_80,code=sm_80
+  -gencode=arch=compute_80,code=compute_80
+  -gencode=arch=compute_90a,code=sm_90a)
+set_target_properties(kernels PROPERTIES
+  POSITION_INDEPENDENT_CODE ON CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+
+target_sources(_native PRIVATE xla_ffi/neighborhood_cuda.cc)
+target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_definitions(_native PRIVATE JAX_NA_WITH_CUDA)
+target_link_libraries(_native PRIVATE kernels)

@@ -1,0 +1,58 @@
+# Each target sets up .venv itself, with JAX for CUDA if this machine has an NVIDIA driver.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+            | grep -oE '^[0-9]+' | head -n 1)
+ifneq ($(DRIVER),)
+  ifeq ($(shell test $(DRIVER) -ge 580 && echo new),new)
+    GPU_EXTRA := ,cuda13
+  else
+    # PyPI's nvcc is CUDA 13, whose programs this driver cannot run.
+    GPU_EXTRA := ,cuda12
+    export CUDACXX ?= $(shell command -v nvcc)
+  endif
+endif
+
+NATIVE_SOURCES := $(shell find csrc xla_ffi -type f)
+
+.PHONY: demo test bench lint format clean
+
+demo: .venv/installed
+	$(BIN)/python examples/denoise.py $(ARGS)
+
+test: .venv/installed
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+bench: .venv/installed
+	$(BIN)/python -m bench.neighborhood $(ARGS)
+
+lint: .venv/installed .venv/linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: .venv/linters
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+clean:
+	rm -rf .venv
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+	  || { echo "jax_na needs Python 3.11 or newer; try make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
+
+# Editable, because from this folder the source tree would hide an installed copy.
+.venv/installed: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/python
+	@echo "Installing jax_na into .venv; compiling the kernels takes a few minutes."
+	$(BIN)/python -m pip install --quiet --editable '.[examples,test$(GPU_EXTRA)]' $(PIP_ARGS)
+	touch $@
+
+.venv/linters: requirements-lint.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --requirement requirements-lint.txt
+	touch $@

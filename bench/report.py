@@ -1,0 +1,30 @@
+"""Prints a benchmark's tables, and saves them with the figures behind them."""
+
+import json
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+
+def table(title: str, header: str, lines: Sequence[Sequence[str]]) -> str:
+    rule = "---" + " | ---:" * header.count("|")
+    rows = [header, rule, *(" | ".join(line) for line in lines)]
+    return f"## {title}\n\n" + "\n".join(f"| {row} |" for row in rows)
+
+
+def publish(name: str, rows: dict[str, Any], tables: str, save: bool) -> None:
+    card = jax.devices()[0].device_kind
+    text = (
+        f"# Benchmark: {name}\n\nWritten by `python -m bench.{name}` on an {card} with jax "
+        f"{jax.__version__}. Milliseconds of GPU kernel time in bfloat16: the median, after a "
+        f"warm-up. Training is forward plus backward.\n\n{tables}\n"
+    )
+    print(text)
+    if save:
+        folder = pathlib.Path(__file__).with_name("results")
+        folder.mkdir(exist_ok=True)
+        figures = {"card": card, "jax": jax.__version__, "milliseconds": rows}
+        (folder / f"{name}.json").write_text(json.dumps(figures, indent=1) + "\n")
+        (folder / f"{name}.md").write_text(text)

@@ -1,0 +1,156 @@
+"""Times many tilings of each patch kernel, and fits the cost model's weights to those times.
+
+    python -m bench.tune measure times.pkl [workload ...]    # on a GPU; about 4 s a workload
+    python -m bench.tune fit times.pkl [more.pkl ...]        # anywhere
+
+Copy the weights that `fit` prints into jax_na/_neighborhood/patch/cost.py.
+"""
+
+import argparse
+import dataclasses
+import math
+import pathlib
+import pickle
+import random
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import optimize
+
+from bench import timer, workloads
+from jax_na._core import device
+from jax_na._neighborhood.arguments import window_axes
+from jax_na._neighborhood.patch import cost
+from jax_na._neighborhood.patch.kernels import Kernels
+from jax_na._neighborhood.patch.plan import Plan, make_plan
+from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling
+from jax_na._neighborhood.patch.tiling import candidates, choose_tiling
+from jax_na._neighborhood.window import Axis
+
+Times = dict[tuple[str, Problem], dict[Tiling, float]]
+
+_BEST_RATED, _SAMPLED = 20, 20
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tiled(Kernels):
+    tiling: Tiling
+
+    def plan(self, kind: Pass) -> Plan:
+        return make_plan(self.problem(kind), self.tiling)
+
+
+def _tilings(problem: Problem) -> list[Tiling]:
+    """The rule's choice, the best-rated of a wider search, and a sample of the plausible rest."""
+    rating = {t: cost.estimate(problem, t, cost.count(problem, t)) for t in candidates(problem, 2)}
+    ranked = sorted(rating, key=rating.__getitem__)
+    rest = [t for t in ranked[_BEST_RATED:] if rating[t] < 1.6 * rating[ranked[0]]]
+    sample = random.Random(0).sample(rest, min(len(rest), _SAMPLED))
+    return list(dict.fromkeys([choose_tiling(problem), *ranked[:_BEST_RATED], *sample]))
+
+
+def _measure(workload: workloads.Workload, card: device.Card) -> Times:
+    axes = window_axes(workload.grid, **workload.window)
+    axes = (Axis(),) * (3 - len(axes)) + axes
+    *arrays, table = workload.random_arrays()
+    query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]) for x in arrays)
+    inputs = query, key, value, table, jnp.float32(workload.head_dim**-0.5)
+    kernels = Kernels(axes, card, *inputs)
+    out, lse = kernels.forward(True)
+    saved = out, lse, d_out, kernels.query_gradient(out, lse, d_out, None, False)[1]
+
+    def one_after_another(kind: Pass, tilings: Sequence[Tiling]) -> Any:
+        def run(inputs: Any, saved: Any) -> jax.Array:
+            query, key, value, table, scale = inputs
+            out, lse, d_out, statistics = saved
+            for tiling in tilings:
+                tiled = _Tiled(axes, card, query, key, value, table, scale, tiling)
+                if kind is Pass.FORWARD:
+                    result = tiled.forward(False)[0]
+                elif kind is Pass.KEY_GRADIENT:
+                    result = tiled.key_gradient(d_out, statistics)[0]
+                else:
+                    result = tiled.query_gradient(out, lse, d_out, None, bool(tiling.summed_steps))[
+                        0
+                    ]
+                scale += 0 * result[0, 0, 0]  # fixes the order of the launches
+            return jnp.asarray(scale)
+
+        return jax.jit(run).lower(inputs, saved)
+
+    tilings = {kind: _tilings(kernels.problem(kind)) for kind in Pass}
+    with ThreadPoolExecutor() as pool:
+        compiled = [pool.submit(one_after_another(*pair).compile) for pair in tilings.items()]
+    times: Times = {}
+    for kind, function in zip(Pass, compiled, strict=True):
+        each, so_far = [], 0.0
+        for name, milliseconds in timer.kernel_times(function.result(), inputs, saved, repeats=3)[
+            1
+        ]:
+            so_far += milliseconds * ("jax_na" in name)
+            if f"{kind.value}_kernel" in name:
+                each.append(so_far)
+                so_far = 0.0
+        times[workload.name, kernels.problem(kind)] = dict(zip(tilings[kind], each, strict=True))
+        print(f"{workload.name:18} {kind.value:8} rule {each[0]:.4f} ms, best {min(each):.4f} ms")
+    return times
+
+
+def _fit(times: Times) -> None:
+    counts = {key: [cost.count(key[1], t) for t in measured] for key, measured in times.items()}
+
+    def estimates(key: tuple[str, Problem], weights: cost.Weights) -> Any:
+        pairs = zip(times[key], counts[key], strict=True)
+        return np.array([cost.estimate(key[1], t, c, weights) for t, c in pairs])
+
+    def residuals(logarithms: Any) -> Any:
+        """Only the ranking within a launch matters, and most of all among its fast tilings."""
+        weights, parts = cost.Weights(*np.exp(logarithms).tolist()), []
+        for key, measured in times.items():
+            actual = np.array(list(measured.values()))
+            error = np.log(estimates(key, weights) / actual)
+            importance = (actual.min() / actual) ** 2
+            parts.append(importance * (error - np.average(error, weights=importance**2)))
+        return np.concatenate([*parts, 0.03 * (logarithms - start)])
+
+    start = np.log(cost.Weights())
+    fitted = optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.05, max_nfev=40)
+    weights = cost.Weights(*np.exp(fitted.x).tolist())
+    losses = []
+    for key, measured in times.items():
+        actual = list(measured.values())
+        losses.append(actual[int(np.argmin(estimates(key, weights)))] / min(actual))
+        print(f"{key[0]:18} {key[1].kind.value:8} {losses[-1]:.2f} times the best measured")
+    print(f"geometric mean {math.exp(np.mean(np.log(losses))):.3f}")
+    for name, weight in weights._asdict().items():
+        print(f"    {name}: float = {weight:.3g}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("action", choices=("measure", "fit"))
+    parser.add_argument("file", type=pathlib.Path)
+    parser.add_argument("more", nargs="*", help="workloads to measure, or more files to fit")
+    args = parser.parse_args()
+    times: Times = {}
+    if args.action == "fit":
+        for path in [args.file, *map(pathlib.Path, args.more)]:
+            for key, measured in pickle.loads(path.read_bytes()).items():
+                times.setdefault(key, {}).update(measured)
+        return _fit(times)
+    card = device.kernel_card()
+    if isinstance(card, str):
+        raise SystemExit(f"Cannot measure: {card}.")
+    for workload in workloads.load(args.more or ["small", "other"]):
+        times |= _measure(workload, card)
+        args.file.write_bytes(pickle.dumps(times))
+
+
+if __name__ == "__main__":
+    main()

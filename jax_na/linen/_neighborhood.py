@@ -1,0 +1,72 @@
+"""Neighborhood self-attention as a linen module."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+
+from jax_na._core.router import Implementation
+from jax_na._neighborhood import layer
+from jax_na._neighborhood.arguments import BoolPerAxis, IntPerAxis
+
+
+class NeighborhoodAttention(linen.Module):
+    """Neighborhood self-attention on `[batch, *grid, features]`, at any resolution.
+
+    The attributes and the parameters `qkv`, `rpb` and `out` are those of
+    `jax_na.nnx.NeighborhoodAttention`. The input gives the rank and the number of features.
+    """
+
+    num_heads: int
+    kernel_size: IntPerAxis
+    stride: IntPerAxis = 1
+    dilation: IntPerAxis = 1
+    is_causal: BoolPerAxis = False
+    qkv_features: int | None = None
+    out_features: int | None = None
+    num_kv_heads: int | None = None
+    use_rpb: bool = True
+    use_bias: bool = True
+    dropout_rate: float = 0.0
+    deterministic: bool | None = None
+    scale: float | None = None
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: Any = None
+    kernel_init: Initializer = layer.default_kernel_init
+    out_kernel_init: Initializer | None = None
+    bias_init: Initializer = jax.nn.initializers.zeros
+    rpb_init: Initializer = layer.default_rpb_init
+    implementation: Implementation | None = None
+
+    @linen.compact
+    def __call__(self, x: jax.Array, *, deterministic: bool | None = None) -> jax.Array:
+        layer.check_dropout_rate(self.dropout_rate)
+        window = self.kernel_size, self.stride, self.dilation, self.is_causal
+        rank = layer.rank_of_input(x, layer.rank_of_window(*window))
+        qkv_features = x.shape[-1] if self.qkv_features is None else self.qkv_features
+        out_features = x.shape[-1] if self.out_features is None else self.out_features
+        sizes = layer.projection_sizes(self.num_heads, self.num_kv_heads, qkv_features)
+        dense = functools.partial(
+            linen.Dense,
+            use_bias=self.use_bias,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            precision=self.precision,
+            bias_init=self.bias_init,
+        )
+        qkv = dense(layer.fused_features(sizes), kernel_init=self.kernel_init, name="qkv")(x)
+        table = None
+        if self.use_rpb:
+            shape = layer.table_shape(self.num_heads, self.kernel_size, rank)
+            table = self.param("rpb", self.rpb_init, shape, self.param_dtype)
+        out = dense(out_features, kernel_init=self.out_kernel_init or self.kernel_init, name="out")
+        y = out(layer.attend(self, qkv, sizes, table))
+        if not self.dropout_rate:
+            return y
+        deterministic = linen.merge_param("deterministic", self.deterministic, deterministic)
+        return linen.Dropout(self.dropout_rate)(y, deterministic=deterministic)

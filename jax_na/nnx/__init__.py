@@ -1,0 +1,9 @@
+"""Layers for `flax.nnx`."""
+
+from jax_na._core.flax_extra import require_flax
+
+require_flax(__name__)
+
+from jax_na.nnx._neighborhood import NeighborhoodAttention  # noqa: E402
+
+__all__ = ["NeighborhoodAttention"]

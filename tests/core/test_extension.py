@@ -1,0 +1,70 @@
+"""The native module loads anywhere, and a GPU that it cannot serve gets one warning."""
+
+import subprocess
+import sys
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_na
+from jax_na._core import device, extension
+
+
+def test_the_native_module_is_built_and_suits_this_jax():
+    native = extension.native()
+    if native.cuda_version:
+        assert extension.register_cuda_handlers() is None
+        assert "jax_na_patch_forward" in native.cuda_handlers()
+    else:
+        assert "no CUDA kernels" in extension.register_cuda_handlers()
+
+
+def test_importing_starts_no_backend_and_imports_no_flax():
+    code = (
+        "import sys, jax, jax_na; assert 'flax' not in sys.modules; "
+        "jax.config.update('jax_num_cpu_devices', 3); assert len(jax.devices('cpu')) == 3"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def fail_to_describe(ordinal):
+    raise RuntimeError("CUDA driver version is insufficient")
+
+
+def module(**changes):
+    fields = {"cuda_version": 13000, "jaxlib_version": "0.10.2", "cuda_handlers": dict}
+    return types.SimpleNamespace(**(fields | changes))
+
+
+@pytest.mark.parametrize(
+    ("loaded", "message"),
+    [
+        (ImportError("no such module"), r"did not load \(no such module\).*pip install"),
+        (module(cuda_version=0), "no CUDA kernels.*JAX_NA_CUDA=ON"),
+        (module(jaxlib_version="99.0.0"), "jaxlib 99.0.0.*Upgrade jax"),
+        (module(describe_card=fail_to_describe), "insufficient.*CUDACXX"),
+        (module(describe_card=lambda _: (7, 5, 40, 65536)), "capability 7.5.*Ampere"),
+    ],
+)
+def test_unserved_gpu_warns_once_with_the_remedy(loaded, message, monkeypatch, request):
+    def forget():
+        device._present_card.cache_clear()
+        extension.register_cuda_handlers.cache_clear()
+
+    forget()
+    request.addfinalizer(forget)
+    gpu = types.SimpleNamespace(device_kind="Some GPU", local_hardware_id=0)
+    monkeypatch.setattr(device, "cuda_devices", lambda: [gpu])
+    monkeypatch.setattr(extension, "_load", lambda: loaded)
+    x = jnp.ones((1, 8, 1, 8), jnp.bfloat16)
+
+    with pytest.warns(RuntimeWarning, match=message):
+        assert jnp.array_equal(jax_na.na1d(x, x, x, 3), x)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        jax.eval_shape(lambda x: jax_na.na1d(x, x, x, 5), x)
+        with pytest.raises(NotImplementedError, match=message):
+            jax_na.na1d(x, x, x, 3, implementation="fused")

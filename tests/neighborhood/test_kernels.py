@@ -1,0 +1,126 @@
+"""What only the CUDA kernels promise."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bench import workloads
+from jax_na._core import device
+from jax_na._neighborhood.patch import kernels
+from jax_na._neighborhood.patch.problem import Pass
+from jax_na._neighborhood.window import Axis
+from tests.cards import RTX_4090
+from tests.neighborhood.cases import CASES, Case, check
+from tests.neighborhood.tilings import random_tiling
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "name", ["1d_causal_dilated", "2d", "2d_13", "2d_dim_64", "2d_large", "3d", "3d_everything"]
+)
+def test_any_tiling(name, seed, monkeypatch):
+    used = []
+    monkeypatch.setattr(
+        kernels, "choose_tiling", lambda p: used.append(p.kind) or random_tiling(p, seed)
+    )
+    # A card of its own, so that jit cannot reuse a trace with another tiling.
+    with device.assume_card(dataclasses.replace(device.kernel_card(), name=f"tiling {seed}")):
+        check(CASES[name], "fused", "float16")
+    assert {Pass.FORWARD, Pass.TABLE_GRADIENT, Pass.KEY_GRADIENT} <= set(used)
+
+
+@pytest.mark.parametrize("name", ["1d_large_causal", "2d_13", "2d_large", "3d", "3d_11"])
+def test_plans_for_a_card_with_99_kb(name):
+    device.kernel_card()  # registers the handlers
+    with device.assume_card(RTX_4090):
+        check(CASES[name], "fused", "bfloat16")
+
+
+@pytest.mark.parametrize("workload", workloads.load(["small"]), ids=lambda w: w.name)
+def test_full_size_matches_the_decomposed_route_and_repeats_its_bits(workload):
+    window = {n: tuple(x) if isinstance(x, list) else x for n, x in workload.window.items()}
+    case = Case(tuple(workload.grid), **window)
+    query, key, value, d_out, table = workload.random_arrays()
+    inputs = {"query": query, "key": key, "value": value, "rpb": table}
+    cotangents = d_out, d_out[..., 0].astype("float32")
+    run = jax.jit(case.results, static_argnums=2)
+    found, expected = (run(inputs, cotangents, route) for route in ("fused", "xla"))
+
+    @jax.jit
+    def worst_row(found, expected):
+        """Relative to a typical row's length plus the row's own."""
+        found, expected = found.astype("float32"), expected.astype("float32")
+        length = jnp.linalg.norm(expected, axis=-1)
+        return (jnp.linalg.norm(found - expected, axis=-1) / (length + length.mean())).max()
+
+    for name in found:
+        assert worst_row(found[name], expected[name]) < 0.04, name
+    for _ in range(3):
+        again = run(inputs, cotangents, "fused")
+        assert all(jnp.array_equal(found[name], again[name]) for name in found)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_table_gradient_keeps_its_precision_at_any_magnitude(size):
+    case = CASES["2d"]
+    inputs, (d_out, d_lse) = case.inputs("bfloat16"), case.cotangents("bfloat16")
+    factor = 2.0 ** round(np.log2(size))
+    scaled = (d_out.astype("float32") * factor).astype(d_out.dtype), d_lse * np.float32(factor)
+    plain, found = (case.results(inputs, c, "fused")["d_rpb"] for c in ((d_out, d_lse), scaled))
+    np.testing.assert_allclose(np.float64(found) / factor, plain, rtol=1e-5, atol=1e-5)
+
+
+def test_nan_reaches_the_table_gradient_and_no_other_image():
+    case = CASES["2d"]
+    inputs = case.inputs("bfloat16")
+    inputs["query"][0, 10, 10, 0, 0] = np.nan
+    found = case.results(inputs, case.cotangents("bfloat16"), "fused")
+    assert np.isnan(found["d_rpb"][0]).any()
+    assert np.isfinite(found["d_rpb"][1]).all()
+    assert np.isnan(np.float32(found["out"])).any(-1).sum() == 1
+    assert all(np.isfinite(np.float32(found[name][1])).all() for name in ("d_key", "d_value"))
+
+
+def test_runs_inside_a_cuda_graph(tmp_path):
+    case = CASES["2d_additional"]
+    run = jax.jit(
+        lambda *x: case.results(*x, "fused"),
+        compiler_options={
+            "xla_gpu_graph_min_graph_size": 1,
+            "xla_dump_to": str(tmp_path),
+        },
+    )
+    for seed in range(3):  # new buffers each time, so that the graph is updated and replayed
+        other = dataclasses.replace(case, seed=seed)
+        arguments = other.inputs("bfloat16"), other.cotangents("bfloat16")
+        found, direct = run(*arguments), case.results(*arguments, "fused")
+        assert all(jnp.array_equal(found[name], direct[name]) for name in found)
+    dumps = {path.name: path.read_text() for path in tmp_path.glob("*thunk_sequence*.txt")}
+    calls = [line for text in dumps.values() for line in text.splitlines() if "kCustomCall" in line]
+    assert len(calls) >= 6, dumps
+    assert all(line.startswith((" ", "\t")) for line in calls), dumps
+    assert all("kCommandBuffer" in text for text in dumps.values()), dumps
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"key": np.ones((39, 2, 32), jnp.bfloat16)}, "key has 2496 elements, not 2560"),
+        ({"value": np.ones((40, 2, 32), jnp.float16)}, "value has the wrong dtype"),
+        ({"table": np.ones((2, 3), "float32")}, "table has 6 elements, not 10"),
+        ({"key": np.ones((40, 3, 32), jnp.bfloat16)}, "key heads do not divide"),
+        ({"query": np.ones((40, 2, 32), jnp.float32)}, "not float16 or bfloat16"),
+    ],
+)
+def test_handler_checks_its_buffers(change, message):
+    x = jnp.ones((40, 2, 32), "bfloat16")
+    axes = Axis(), Axis(), Axis(40, 3)
+    good = kernels.Kernels(axes, device.kernel_card(), x, x, x, jnp.ones((2, 5)), jnp.float32(1))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(dataclasses.replace(good, **change).forward(True))
+    np.testing.assert_array_equal(np.float32(good.forward(False)[0]).round(1), 1)

@@ -1,0 +1,93 @@
+"""Which route a call takes and what it lowers to, for CUDA, on any machine."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_na
+from jax_na._core import device
+from tests.cards import A100, H100, RTX_4090, T4
+from tests.neighborhood.cases import Case
+
+
+def abstract_inputs(case, dtype):
+    return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in case.shapes.items()}
+
+
+def custom_calls(function, inputs, platform="cuda"):
+    with device.assume_card(H100):
+        text = jax.jit(function).trace(inputs).lower(lowering_platforms=(platform,)).as_text()
+    return re.findall(r"custom_call @jax_na_patch_(\w+)", text)
+
+
+@pytest.mark.parametrize("card", [H100, A100, RTX_4090], ids=lambda card: card.name)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_is_fused(card, dtype):
+    case = Case((9, 9), 3, dim=12, value_dim=128)
+    with device.assume_card(card):
+        (call,) = jax_na.explain(case.attend, abstract_inputs(case, dtype), None)
+    assert (call.route, call.refusals) == ("fused", {})
+
+
+@pytest.mark.parametrize(
+    ("card", "case", "dtype", "reason"),
+    [
+        (H100, Case((9,), 3), "float32", "float16 or bfloat16, and the inputs are float32"),
+        (H100, Case((9,), 3, dim=136), "bfloat16", "query's head size is 136"),
+        (H100, Case((9,), 3, value_dim=384), "bfloat16", "value's head size is 384"),
+        (H100, Case((64,), 3, batch=2**24, dim=8), "bfloat16", r"2\^31 vectors"),
+        (T4, Case((9,), 3), "float16", "compute capability 7.5"),
+    ],
+)
+def test_refusal_is_explained_and_strict_when_named(card, case, dtype, reason):
+    inputs = abstract_inputs(case, dtype)
+    with device.assume_card(card):
+        (call,) = jax_na.explain(case.attend, inputs, None)
+        assert call.route == "xla"
+        assert re.search(reason, call.refusals["fused"])
+        with pytest.raises(NotImplementedError, match=reason):
+            jax_na.explain(case.attend, inputs, "fused")
+
+
+@pytest.mark.parametrize(
+    ("varied", "expected"),
+    [
+        ((), ["forward"]),
+        (("query",), ["forward", "query_gradient"]),
+        (("rpb",), ["forward", "query_gradient"]),
+        (("query", "key", "value", "rpb"), ["forward", "query_gradient", "key_gradient"]),
+    ],
+)
+def test_only_the_needed_kernels_run(varied, expected):
+    case = Case((20, 20), 5)
+
+    def step(inputs):
+        def loss(some):
+            return case.attend(inputs | some, None).astype("float32").sum()
+
+        return jax.value_and_grad(loss)({name: inputs[name] for name in varied})
+
+    assert sorted(custom_calls(step, abstract_inputs(case, "bfloat16"))) == sorted(expected)
+    assert custom_calls(step, abstract_inputs(case, "bfloat16"), "cpu") == []
+
+
+def test_no_attention_weights_are_saved_for_the_backward():
+    case = Case((64, 64), 13, heads=4)
+    inputs = abstract_inputs(case, "bfloat16")
+    with device.assume_card(H100):
+        pull_back = jax.eval_shape(lambda x: jax.vjp(lambda x: case.attend(x, None), x)[1], inputs)
+    saved = sum(x.size for x in jax.tree.leaves(pull_back))
+    assert saved < 4.1 * inputs["query"].size  # query, key, value, out, and the log-sum-exp
+
+
+@pytest.mark.gpu
+def test_arrays_on_the_cpu_of_a_machine_with_a_gpu():
+    case = Case((9,), 3)
+    on_cpu = jax.device_put(case.inputs("bfloat16"), jax.devices("cpu")[0])
+    expected = case.attend(on_cpu, "xla")
+    assert jnp.array_equal(case.attend(on_cpu, None), expected)
+    assert jnp.array_equal(jax.jit(lambda x: case.attend(x, None))(on_cpu), expected)
+    with pytest.raises(NotImplementedError, match="on a CPU"):
+        case.attend(on_cpu, "fused")
