@@ -19,7 +19,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import optimize
+from scipy import optimize, special
 
 from bench import timer, workloads
 from jax_na._core import device
@@ -33,7 +33,8 @@ from jax_na._neighborhood.window import Axis
 
 Times = dict[tuple[str, Problem], dict[Tiling, float]]
 
-_BEST_RATED, _SAMPLED = 20, 20
+_BEST_RATED, _SAMPLED = 24, 12
+_SOFTNESS = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ class _Tiled(Kernels):
 
 def _tilings(problem: Problem) -> list[Tiling]:
     """The rule's choice, the best-rated of a wider search, and a sample of the plausible rest."""
-    rating = {t: cost.estimate(problem, t, cost.count(problem, t)) for t in candidates(problem, 2)}
+    rating = {t: cost.estimate(problem, t, cost.count(problem, t)) for t in candidates(problem, 3)}
     ranked = sorted(rating, key=rating.__getitem__)
     rest = [t for t in ranked[_BEST_RATED:] if rating[t] < 1.6 * rating[ranked[0]]]
     sample = random.Random(0).sample(rest, min(len(rest), _SAMPLED))
@@ -107,18 +108,18 @@ def _fit(times: Times) -> None:
         pairs = zip(times[key], counts[key], strict=True)
         return np.array([cost.estimate(key[1], t, c, weights) for t, c in pairs])
 
-    def residuals(logarithms: Any) -> Any:
-        """Only the ranking within a launch matters, and most of all among its fast tilings."""
-        weights, parts = cost.Weights(*np.exp(logarithms).tolist()), []
+    def loss(logarithms: Any) -> float:
+        """How slow the tilings are that would be chosen, softened so that it has a gradient."""
+        weights, total = cost.Weights(*np.exp(logarithms).tolist()), 0.0
         for key, measured in times.items():
-            actual = np.array(list(measured.values()))
-            error = np.log(estimates(key, weights) / actual)
-            importance = (actual.min() / actual) ** 2
-            parts.append(importance * (error - np.average(error, weights=importance**2)))
-        return np.concatenate([*parts, 0.03 * (logarithms - start)])
+            actual, rated = np.log(list(measured.values())), np.log(estimates(key, weights))
+            chosen = special.softmax(-rated / _SOFTNESS)
+            # The variance keeps the model honest about tilings that it does not choose.
+            total += chosen @ (actual - actual.min()) + np.var(rated - actual)
+        return float(total / len(times) + 1e-3 * np.sum((logarithms - start) ** 2))
 
     start = np.log(cost.Weights())
-    fitted = optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.05, max_nfev=40)
+    fitted = optimize.minimize(loss, start, method="BFGS", options={"maxiter": 40})
     weights = cost.Weights(*np.exp(fitted.x).tolist())
     losses = []
     for key, measured in times.items():

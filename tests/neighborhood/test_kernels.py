@@ -100,7 +100,7 @@ def test_runs_inside_a_cuda_graph(tmp_path):
         arguments = other.inputs("bfloat16"), other.cotangents("bfloat16")
         found, direct = run(*arguments), case.results(*arguments, "fused")
         assert all(jnp.array_equal(found[name], direct[name]) for name in found)
-    dumps = {path.name: path.read_text() for path in tmp_path.glob("*thunk_sequence*.txt")}
+    dumps = {path.name: path.read_text() for path in tmp_path.glob("*after_thunk_passes.txt")}
     calls = [line for text in dumps.values() for line in text.splitlines() if "kCustomCall" in line]
     assert len(calls) >= 6, dumps
     assert all(line.startswith((" ", "\t")) for line in calls), dumps

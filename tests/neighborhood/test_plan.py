@@ -176,7 +176,7 @@ def test_plan_fits_the_card_and_stays_small(case, kind, card):
         assert plan.record.most_steps <= tiling.summed_steps
         assert tiling.warps * 32 * (plan.record.diagonals | 1) < card.shared_bytes
     assert plan.words.nbytes < 2 << 20
-    assert 4 * plan.pattern_floats <= 32 << 20
+    assert 4 * plan.pattern_floats <= 64 << 20
 
 
 @pytest.mark.parametrize("width", [14, 18, 22, 23, 34])

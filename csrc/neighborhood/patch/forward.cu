@@ -28,7 +28,7 @@ class ForwardPass {
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     const Inputs& in = w_.inputs;
     if (stage.opens_item()) w_.rows.fetch(0, in.query, w_.head, w_.job.rows(stage.item));
-    w_.slabs.fetch(w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
+    w_.slabs.fetch(0, w_.slabs.runs(), w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {

@@ -188,7 +188,7 @@ class BlockJob {
         inside &= row < tile[a].rows;
         token += row * schedule_.plan.axis[a].row_step;
       }
-      row_offset_[half] = inside ? token : -1;
+      row_offset_[half] = inside ? static_cast<int>(token) : -1;
     }
   }
 

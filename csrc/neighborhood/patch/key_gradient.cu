@@ -33,8 +33,8 @@ class KeyPass {
       w_.rows.fetch(kValue, in.value, w_.head, rows);
     }
     const uint32_t head = query_head(stage);
-    w_.slabs.template fetch<true>(w_.job.extent(stage), buffer, in.query, arrays_.d_out, head,
-                                  arrays_.statistics + head * in.query_tokens);
+    w_.slabs.template fetch<true>(0, w_.slabs.runs(), w_.job.extent(stage), buffer, in.query,
+                                  arrays_.d_out, head, arrays_.statistics + head * in.query_tokens);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
@@ -47,9 +47,9 @@ class KeyPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    ColumnCursor<kDim> cursor(w_.visit, buffer);
-#pragma unroll(kDim == 32 ? 2 : 1)
-    for (int step = 0; step < w_.visit.steps; ++step) backpropagate(cursor.next(), step);
+    w_.template for_each_step<kDim == 32 ? 2 : 1>(
+        buffer,
+        [this](const StepColumns& columns, const Scores& bias) { backpropagate(columns, bias); });
     if (!next(stage).opens_item()) return;
     const RowTokens rows = w_.job.rows(stage.item);
     const float scale = w_.scale * kLn2;
@@ -62,9 +62,8 @@ class KeyPass {
     return w_.head * members_ + stage.member;
   }
 
-  __device__ __forceinline__ void backpropagate(const StepColumns& columns, int step) {
+  __device__ __forceinline__ void backpropagate(const StepColumns& columns, Scores shift) {
     constexpr int kVector = W::L::kVector;
-    Scores shift = w_.bias(step);
     Scores weights = {}, gradient = {};
     // Statistics belong to columns here. A product with a row of -1 and 0 spreads them down the
     // tile for one load, where reading them lane by lane would take four.

@@ -20,7 +20,7 @@ class QueryPass {
 
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     if (stage.opens_item()) patch_.fetch_rows(stage.item);
-    patch_.fetch_columns(stage, buffer);
+    patch_.fetch_columns(stage, buffer, 0, w_.slabs.runs());
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
@@ -31,10 +31,12 @@ class QueryPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    ColumnCursor<V::kDim> cursor(w_.visit, buffer);
-#pragma unroll 2
-    for (int step = 0; step < w_.visit.steps; ++step) patch_.backpropagate(cursor.next(), step);
-    if (next(stage).opens_item()) patch_.store(stage.item);
+    w_.template for_each_step<2>(buffer, [this](const StepColumns& columns, const Scores& bias) {
+      patch_.backpropagate(columns, bias);
+    });
+    if (!next(stage).opens_item()) return;
+    patch_.store_gradient(stage.item);
+    patch_.store_statistics(stage.item);
   }
 
  private:

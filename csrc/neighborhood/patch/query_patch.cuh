@@ -21,29 +21,43 @@ class QueryPatch {
         arrays_(arrays),
         kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {}
 
-  __device__ __forceinline__ void fetch_columns(const Stage& stage, uint32_t buffer) const {
+  __device__ __forceinline__ void fetch_columns(const Stage& stage, uint32_t buffer, int begin,
+                                                int end) const {
     const Inputs& in = w_.inputs;
-    w_.slabs.fetch(w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
+    w_.slabs.fetch(begin, end, w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
   }
 
-  __device__ __forceinline__ void fetch_rows(int item) const {
+  // `again`: this block has stored the rows' statistics before, so the output is not needed.
+  __device__ __forceinline__ void fetch_rows(int item, bool again = false) const {
     const RowTokens rows = w_.job.rows(item);
     w_.rows.fetch(kQuery, w_.inputs.query, w_.head, rows);
     w_.rows.fetch(kDOut, arrays_.d_out, w_.head, rows);
+    const OwnRow own(rows);
+    if (again) {
+      copy_async(w_.rows.statistics(own.half), reinterpret_cast<const uint4*>(statistics(own)),
+                 own.inside, own.word == 0);
+      return;
+    }
     w_.rows.fetch(kOut, arrays_.out, w_.head, rows);
-    // A quad's four lanes copy lse and d_lse of its two rows.
-    const int half = lane_index() / 2 % 2, word = lane_index() % 2;
-    const uint32_t token = half ? rows.token[1] : rows.token[0];
-    const bool inside = half ? rows.inside[1] : rows.inside[0];
-    const float* array = word ? arrays_.d_lse : arrays_.lse;
-    copy_async(w_.rows.statistics(half) + 4 * word, array + (token * w_.inputs.heads + w_.head),
-               inside && array);
+    const float* array = own.word ? arrays_.d_lse : arrays_.lse;
+    copy_async(w_.rows.statistics(own.half) + 4 * own.word,
+               array + (own.token * w_.inputs.heads + w_.head), own.inside && array);
   }
 
-  __device__ __forceinline__ void load_rows() {
-    Operand<T, kDim> out;
+  __device__ __forceinline__ void load_rows(bool again = false) {
     w_.rows.load(kQuery, queries_);
     w_.rows.load(kDOut, d_out_);
+    if (again) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float terms[4];
+        load_shared(terms, w_.rows.statistics(half));
+        lse_[half] = terms[0] + terms[1];
+        delta_[half] = terms[2] + terms[3];
+      }
+      return;
+    }
+    Operand<T, kDim> out;
     w_.rows.load(kOut, out);
     dot_rows(delta_, d_out_, out);
 #pragma unroll
@@ -58,8 +72,7 @@ class QueryPatch {
   }
 
   // Adds one step's share to dQ and returns the gradient of its logits.
-  __device__ __forceinline__ Scores backpropagate(const StepColumns& columns, int step) {
-    const Scores bias = w_.bias(step);
+  __device__ __forceinline__ Scores backpropagate(const StepColumns& columns, const Scores& bias) {
     Scores scores = {}, gradient;
 #pragma unroll
     for (int i = 0; i < 8; ++i) gradient.at[i / 4][i % 4] = -delta_[i % 4 / 2];
@@ -74,24 +87,41 @@ class QueryPatch {
     return gradient;
   }
 
-  __device__ __forceinline__ void store(int item) const {
-    const RowTokens rows = w_.job.rows(item);
+  __device__ __forceinline__ void store_gradient(int item) const {
     const float scale = w_.scale * kLn2;
-    store_rows<T>(d_query, {scale, scale}, arrays_.d_query, w_.head, rows);
-    // Two of a quad's lanes write the statistics of its two rows.
-    const int half = lane_index() % 2;
-    const float lse = half ? lse_[1] : lse_[0], delta = half ? delta_[1] : delta_[0];
-    const uint32_t token = half ? rows.token[1] : rows.token[0];
-    const bool inside = half ? rows.inside[1] : rows.inside[0];
-    if (inside && lane_index() % 4 < 2) {
-      arrays_.statistics[token + static_cast<uint32_t>(w_.head) * w_.inputs.query_tokens] = {
-          {to_tf32(lse), lse - to_tf32(lse)}, {to_tf32(delta), delta - to_tf32(delta)}};
+    store_rows<T>(d_query, {scale, scale}, arrays_.d_query, w_.head, w_.job.rows(item));
+  }
+
+  __device__ __forceinline__ void store_statistics(int item) const {
+    const OwnRow own(w_.job.rows(item));
+    const float lse = own.half ? lse_[1] : lse_[0], delta = own.half ? delta_[1] : delta_[0];
+    if (own.inside && own.word == 0) {
+      *statistics(own) = {{to_tf32(lse), lse - to_tf32(lse)},
+                          {to_tf32(delta), delta - to_tf32(delta)}};
     }
   }
 
   Accumulator<kDim> d_query;
 
  private:
+  // For scalars, a quad's four lanes split up its two rows and two words of each.
+  struct OwnRow {
+    __device__ __forceinline__ explicit OwnRow(const RowTokens& rows)
+        : half(lane_index() / 2 % 2),
+          word(lane_index() % 2),
+          token(half ? rows.token[1] : rows.token[0]),
+          inside(half ? rows.inside[1] : rows.inside[0]) {}
+
+    int half, word;
+    uint32_t token;
+    bool inside;
+  };
+
+  __device__ __forceinline__ QueryStatistics* statistics(const OwnRow& row) const {
+    return arrays_.statistics +
+           (row.token + static_cast<uint32_t>(w_.head) * w_.inputs.query_tokens);
+  }
+
   const W& w_;
   const QueryGradientArrays& arrays_;
   const int kv_head_;

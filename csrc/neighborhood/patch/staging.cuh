@@ -122,18 +122,21 @@ class SlabLoader {
     __syncwarp();
   }
 
-  // Copies one head of two arrays, and of `statistics`, which is indexed by token.
+  __device__ __forceinline__ int runs() const { return runs_; }
+
+  // Copies runs `begin` to `end` of one head of two arrays, and of `statistics`, which is indexed
+  // by token.
   template <bool kWithStatistics = false>
-  __device__ __forceinline__ void fetch(const SlabExtent& slab, uint32_t buffer,
+  __device__ __forceinline__ void fetch(int begin, int end, const SlabExtent& slab, uint32_t buffer,
                                         const Vectors& first, const Vectors& second, int head,
                                         const QueryStatistics* statistics = nullptr) const {
     const int hop = blockDim.x / 32 * kSlabTokensPerWarp;
     const uint32_t first_origin = opaque(unit_index(first, slab.first_token, head, unit_));
     const uint32_t second_origin = opaque(unit_index(second, slab.first_token, head, unit_));
-    uint32_t listed = list_;
-    uint32_t to = buffer + slot_ * L::kColumnPitch + 16 * unit_;
+    uint32_t listed = list_ + begin * hop * sizeof(int2);
+    uint32_t to = buffer + (slot_ + begin * hop) * L::kColumnPitch + 16 * unit_;
 #pragma unroll 1
-    for (int run = 0; run < runs_;
+    for (int run = begin; run < end;
          ++run, listed += hop * sizeof(int2), to += hop * L::kColumnPitch) {
       uint2 tokens[kTogether];
 #pragma unroll

@@ -51,14 +51,20 @@ class TablePass {
     return stage;
   }
 
-  __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
-    patch_.fetch_rows(stage.item);
+  // A warp that starts many copies at once stalls until most have arrived, and this pass has too
+  // few warps to hide that. So it leaves some of a prefetched slab's runs to compute().
+  __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) {
+    patch_.fetch_rows(stage.item, stage.slab > 0);
     if (stage.slab > 0) {
       for_each_parked(stage.item, [this](int half, int k, float4* parked, bool inside) {
         copy_async(unparked(half, k), reinterpret_cast<const uint4*>(parked), inside);
       });
     }
-    patch_.fetch_columns(stage, buffer);
+    const bool ahead = stage.item > 0 && w_.schedule.plan.buffers == 2;
+    const int gaps = ahead ? max(w_.visit.steps / 2 - 1, 0) : 0;
+    fetched_runs_ = max(w_.slabs.runs() - gaps, min(w_.slabs.runs(), 1));
+    fetched_buffer_ = buffer;
+    patch_.fetch_columns(stage, buffer, 0, fetched_runs_);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
@@ -71,7 +77,7 @@ class TablePass {
         for (int i = 0; i < 4; ++i) patch_.d_query.at[2 * k + i / 2][2 * half + i % 2] = four[i];
       });
     }
-    patch_.load_rows();
+    patch_.load_rows(stage.slab > 0);
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
@@ -82,12 +88,17 @@ class TablePass {
       if (step + 1 < w_.visit.steps) {
         add_step(cursor.next(), step);
         add_step(cursor.next(), step + 1);
+        if (fetched_runs_ < w_.slabs.runs()) {
+          patch_.fetch_columns(next(stage), fetched_buffer_, fetched_runs_, fetched_runs_ + 1);
+          ++fetched_runs_;
+        }
       } else if (step < w_.visit.steps) {
         add_step(cursor.next(), step);
       }
     }
+    if (stage.slab == 0) patch_.store_statistics(stage.item);
     if (stage.slab + 1 == w_.job.slabs) {
-      patch_.store(stage.item);
+      patch_.store_gradient(stage.item);
     } else {
       for_each_parked(stage.item, [this](int half, int k, float4* parked, bool inside) {
         const float* left = &patch_.d_query.at[2 * k][2 * half];
@@ -147,7 +158,7 @@ class TablePass {
 
  private:
   __device__ __forceinline__ void add_step(const StepColumns& columns, int step) {
-    const Scores gradient = patch_.backpropagate(columns, step);
+    const Scores gradient = patch_.backpropagate(columns, w_.bias(step));
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums_[step].at[i / 4][i % 4] += gradient.at[i / 4][i % 4];
   }
@@ -194,6 +205,8 @@ class TablePass {
   QueryPatch<V> patch_;
   const TableGradientArrays& table_;
   const uint32_t unparked_;
+  int fetched_runs_;
+  uint32_t fetched_buffer_;
   Scores sums_[kSteps];
 };
 

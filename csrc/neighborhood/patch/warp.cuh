@@ -26,6 +26,19 @@ struct Warp {
     return visit.bias.read(schedule, inputs, step);
   }
 
+  // Calls act(columns, bias) for each step of the visit, with the next step's bias on its way.
+  template <int kUnroll, typename Action>
+  __device__ __forceinline__ void for_each_step(uint32_t buffer, Action act) const {
+    ColumnCursor<V::kDim> cursor(visit, buffer);
+    Scores ahead = bias(0);
+#pragma unroll kUnroll
+    for (int step = 0; step < visit.steps; ++step) {
+      const Scores now = ahead;
+      ahead = bias(min(step + 1, visit.steps - 1));
+      act(cursor.next(), now);
+    }
+  }
+
   const Schedule& schedule;
   const Inputs& inputs;
   const int head;

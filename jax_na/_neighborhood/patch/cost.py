@@ -10,6 +10,7 @@ from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling, row_window
 from jax_na._neighborhood.window import AnyAxis
 
 _SAMPLED_TILES = 24
+_LEAST_CACHE_BYTES = 28 << 10  # L1 is what shared memory leaves, and at least this
 
 
 class _Stages(NamedTuple):
@@ -50,12 +51,13 @@ class Counts(NamedTuple):
     row_loads: float  # times that a block copies its rows
     slabs: float  # of the largest halo
     blocks: float  # at once
-    shared_fraction: float  # of the memory that is otherwise L1 cache, where patterns live
+    rounds: float  # of blocks, at least: no job mixes tile classes
+    crowding: float  # the resident blocks' patterns, as a share of the L1 cache that is left
 
 
 def count(problem: Problem, tiling: Tiling) -> Counts:
     items = stages = boxes = longest = visited = columns = 1.0
-    slabs = 1
+    slabs = classes = 1
     for axis, p, n, slab in zip(
         problem.axes, tiling.patch, tiling.patches, tiling.slab, strict=True
     ):
@@ -64,6 +66,8 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         items *= halos.runs
         columns *= halos.total
         slabs *= -(-halos.widest // slab)
+        border_tiles = -(-(halos.widest - p * n) // (2 * p * n))
+        classes *= min(halos.in_a_group, 1 + 2 * max(border_tiles, 0))
         visited *= spans(axis, problem.rows_are_keys, p).total
         stages *= staged.stages
         boxes *= staged.boxes
@@ -73,37 +77,45 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
     share = problem.batch * problem.heads / busy
     items *= problem.batch * problem.row_heads / busy
     blocks = min(tiling.resident_blocks(problem), items)
+    steps = (visited / 16 + boxes / 2) * share
+    row_loads = stages * share if tiling.summed_steps else items
+    pattern_bytes = 1024 * steps / (row_loads * tiling.warps)
+    cache = problem.card.shared_bytes + _LEAST_CACHE_BYTES - blocks * tiling.shared_bytes(problem)
     return Counts(
         tokens=math.prod(axis.length for axis in problem.axes) * share,
         stages=stages * share,
-        steps=(visited / 16 + boxes / 2) * share,
+        steps=steps,
         longest_steps=(longest / 16 + stages / 2) * share,
         columns=columns * share,
-        row_loads=stages * share if tiling.summed_steps else items,
+        row_loads=row_loads,
         slabs=slabs,
         blocks=blocks,
-        shared_fraction=blocks * tiling.shared_bytes(problem) / problem.card.shared_bytes,
+        rounds=1 + classes * problem.row_heads / (busy * blocks),
+        crowding=blocks * pattern_bytes / cache,
     )
 
 
 class Weights(NamedTuple):
     """Relative costs, fitted to times on an H100 by `python -m bench.tune`. A step costs 1."""
 
-    step_at_any_size: float = 2.89
-    lookup: float = 0.379
-    crowded_cache: float = 0.414
-    row_issue: float = 1.82
-    memory: float = 0.0824
-    column_traffic: float = 0.0618
-    row_traffic: float = 0.0389
-    parked_traffic: float = 10.4
-    step_latency: float = 10.4
-    stage_latency: float = 18.9
-    unbuffered_latency: float = 13.2
-    unbuffered_traffic: float = 0.443
-    row_latency: float = 4.98
-    table_flush: float = 55.3
-    overlap: float = 2.23
+    step_at_any_size: float = 1.95
+    lookup: float = 1.55
+    crowded_cache: float = 1.46
+    cache_knee: float = 0.0562
+    row_issue: float = 2.03
+    memory: float = 0.0184
+    column_traffic: float = 0.116
+    row_traffic: float = 1.12
+    parked_traffic: float = 16.1
+    step_latency: float = 15
+    stage_latency: float = 10.8
+    unbuffered_latency: float = 149
+    unbuffered_traffic: float = 0.437
+    row_latency: float = 13.7
+    table_flush: float = 84.8
+    buffered_wait: float = 0.491
+    hiding: float = 1.74
+    overlap: float = 1.46
 
 
 def estimate(problem: Problem, tiling: Tiling, c: Counts, w: Weights = Weights()) -> float:  # noqa: B008
@@ -111,7 +123,7 @@ def estimate(problem: Problem, tiling: Tiling, c: Counts, w: Weights = Weights()
     size = problem.kernel_dim / 32
     products = {Pass.FORWARD: 2, Pass.KEY_GRADIENT: 4}.get(problem.kind, 3)
     looks_up = c.slabs > tiling.most_listed_slabs
-    bias = w.lookup if looks_up else w.crowded_cache * c.shared_fraction**4
+    bias = w.lookup if looks_up else w.crowded_cache * c.crowding / (c.crowding + w.cache_knee)
     step = (w.step_at_any_size + products * size / 3) / (w.step_at_any_size + 1) + bias
     rows = c.row_loads * (problem.row_vectors + 1) * size
     parked = c.stages * size * (c.slabs - 1) / c.slabs if tiling.summed_steps else 0
@@ -123,8 +135,10 @@ def estimate(problem: Problem, tiling: Tiling, c: Counts, w: Weights = Weights()
     # What one block does in sequence, which only the other resident blocks can hide.
     chain = c.longest_steps * step * w.step_latency + c.stages * w.stage_latency
     chain += rows * w.row_latency
+    # With one buffer a block waits for every copy; with two, only for a place in the queue.
+    waiting = traffic * w.buffered_wait
     if tiling.buffers == 1:
-        chain += c.stages * w.unbuffered_latency + traffic * w.unbuffered_traffic
+        waiting = c.stages * w.unbuffered_latency + traffic * w.unbuffered_traffic
     limits = issue**w.overlap + traffic**w.overlap + (chain / c.blocks) ** w.overlap
-    flushes = c.slabs * tiling.summed_steps / 8 * w.table_flush
-    return float(limits ** (1 / w.overlap) + flushes)
+    flushes = c.slabs * c.rounds * w.table_flush if tiling.summed_steps else 0
+    return float(limits ** (1 / w.overlap) + waiting / c.blocks**w.hiding + flushes)

@@ -20,7 +20,7 @@ from jax_na._neighborhood.patch.jobs import choose_jobs, deal_jobs
 from jax_na._neighborhood.patch.problem import SLAB_TOKENS_PER_WARP, Problem, Tiling, row_windows
 
 _MOST_BOXES_FOR_PATTERNS = 2048  # along one axis; bounds the planning time
-_MOST_PATTERN_BYTES = 32 << 20
+_MOST_PATTERN_BYTES = 63 << 20  # which also keeps a pattern's number within 16 bits
 _LEAST_USES_OF_A_PATTERN = 4
 
 

@@ -20,6 +20,7 @@ from jax_na._neighborhood.patch.problem import (
 
 _PATCH_SHAPES = [p for p in itertools.product((1, 2, 4, 8, 16), repeat=3) if math.prod(p) == 16]
 _PATCHES_ALONG_AN_AXIS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
+_WASTE_OF_A_PATCH = 1.06  # the most steps worth trying, over those of the best shape
 
 
 class _Tile(NamedTuple):
@@ -37,14 +38,23 @@ def choose_tiling(problem: Problem) -> Tiling:
     )
 
 
-def candidates(problem: Problem, breadth: int = 1) -> Iterator[Tiling]:
+def candidates(problem: Problem, breadth: int = 2) -> Iterator[Tiling]:
     """Tilings that fit the card and are worth comparing. `breadth` widens the search."""
+    longest_sums = max(problem.summed_step_options)
     for summed_steps in problem.summed_step_options:
         resident_warps = problem.resident_warps(summed_steps)
+        # The longest sums leave registers for so few warps that nothing would hide a wait.
+        buffer_options = (2,) if summed_steps == 16 else (1, 2)
         for tile in _compact_tiles(problem, resident_warps, breadth):
+            if math.prod(tile.span) > 16 * summed_steps and summed_steps < longest_sums:
+                continue  # longer sums would park dQ less often
             warps = math.prod(tile.patches)
             seen = set()
-            for blocks, buffers in itertools.product(range(1, resident_warps // warps + 1), (1, 2)):
+            for blocks, buffers in itertools.product(
+                range(1, resident_warps // warps + 1), buffer_options
+            ):
+                if buffers == 1 and 2 * warps > resident_warps and problem.kernel_dim == 32:
+                    continue  # one block with one buffer overlaps nothing, and here two fit
                 room = problem.card.shared_bytes_for(blocks) - JOB_STATE_BYTES
                 for slab in _slabs(problem, tile, room, buffers, summed_steps):
                     if (slab, buffers) not in seen:
@@ -65,7 +75,7 @@ def _compact_tiles(problem: Problem, most_warps: int, breadth: int) -> Iterator[
 
     shapes = sorted(_PATCH_SHAPES, key=lambda patch: (steps(patch), patch))
     for patch in shapes[: 2 + breadth]:
-        if steps(patch) > 1.25 * steps(shapes[0]):
+        if steps(patch) > _WASTE_OF_A_PATCH * steps(shapes[0]):
             break
         boxes = along(patch, (1, 1, 1))
         options = [[n for n in _PATCHES_ALONG_AN_AXIS if n <= box.in_a_group] for box in boxes]
