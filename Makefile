@@ -26,7 +26,8 @@ test: .venv/installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 bench: .venv/installed
-	$(BIN)/python -m bench.neighborhood $(ARGS)
+	$(BIN)/python -m bench.neighborhood
+	$(BIN)/python -m bench.dense
 
 lint: .venv/installed .venv/linters
 	$(BIN)/ruff check .

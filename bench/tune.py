@@ -29,7 +29,7 @@ from jax_na._neighborhood.patch.kernels import Kernels
 from jax_na._neighborhood.patch.plan import Plan, make_plan
 from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling
 from jax_na._neighborhood.patch.tiling import candidates, choose_tiling
-from jax_na._neighborhood.window import Axis
+from jax_na._neighborhood.window import three_axes
 
 Times = dict[tuple[str, Problem], dict[Tiling, float]]
 
@@ -55,8 +55,7 @@ def _tilings(problem: Problem) -> list[Tiling]:
 
 
 def _measure(workload: workloads.Workload, card: device.Card) -> Times:
-    axes = window_axes(workload.grid, **workload.window)
-    axes = (Axis(),) * (3 - len(axes)) + axes
+    axes = three_axes(window_axes(workload.grid, **workload.window))
     *arrays, table = workload.random_arrays()
     query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]) for x in arrays)
     inputs = query, key, value, table, jnp.float32(workload.head_dim**-0.5)

@@ -1,4 +1,4 @@
-"""Neighborhood attention and its gradients in float64 NumPy, straight from the definition.
+"""Attention and its gradients in float64 NumPy, straight from the definition.
 
 Imports nothing from jax_na. Next to every result it gives a `size`: the sum of the magnitudes of
 the terms behind each element, which is what rounding errors are proportional to.
@@ -37,59 +37,106 @@ def table_indices(grid, kernel_size, stride, dilation, is_causal):
 
 def attention(inputs, window, scale, d_out, d_lse):
     """({name: value}, {name: size}) for out, lse, and "d_" + each input's name and "scale"."""
-    x = {name: np.asarray(array).astype(np.float64) for name, array in inputs.items()}
+    x = {name: _float64(array) for name, array in inputs.items()}
     batch, *grid, heads, _ = x["query"].shape
-    kv_heads = x["key"].shape[-2]
     index = table_indices(grid, **window)
     tokens = len(index)
+    flat = {n: x[n].reshape(batch, tokens, *x[n].shape[-2:]) for n in ("query", "key", "value")}
+    bias = np.where(index < 0, -np.inf, x["rpb"].reshape(heads, -1)[:, index] if "rpb" in x else 0)
+    if "additional_keys" in x:
+        for name in ("key", "value"):
+            flat[name] = np.concatenate([flat[name], x[f"additional_{name}s"]], 1)
+        bias = np.concatenate(
+            [bias, np.zeros((*bias.shape[:-1], x["additional_keys"].shape[1]))], -1
+        )
 
-    def flat(array):
-        return np.asarray(array).astype(np.float64).reshape(batch, tokens, heads, -1)
+    both = _attention(**flat, bias=bias, scale=scale, d_out=d_out, d_lse=d_lse)
+    for found in both:
+        found["out"] = found["out"].reshape(batch, *grid, heads, -1)
+        found["lse"] = found["lse"].reshape(batch, *grid, heads)
+        for name in ("query", "key", "value"):
+            found[f"d_additional_{name}s"] = found[f"d_{name}"][:, tokens:]
+            found[f"d_{name}"] = found[f"d_{name}"][:, :tokens].reshape(x[name].shape)
+        if "rpb" in x:
+            pairs = found["d_logits"][..., :tokens].sum(0)[:, index >= 0]
+            entries = [np.bincount(index[index >= 0], head, x["rpb"][0].size) for head in pairs]
+            found["d_rpb"] = np.reshape(entries, x["rpb"].shape)
+    return both
 
-    def with_additional(name):
-        own = x[name].reshape(batch, tokens, kv_heads, -1)
-        if f"additional_{name}s" in x:
-            own = np.concatenate([own, x[f"additional_{name}s"]], 1)
-        return np.repeat(own, heads // kv_heads, 2).swapaxes(1, 2)
 
-    q, d_out, d_lse = (flat(array).swapaxes(1, 2) for array in (x["query"], d_out, d_lse))
-    k, v = with_additional("key"), with_additional("value")
-    logits = scale * q @ k.swapaxes(2, 3)
-    bias = x["rpb"].reshape(heads, -1)[:, index] if "rpb" in x else 0.0
-    logits[..., :tokens] += np.where(index < 0, -np.inf, bias)
+def dense_attention(
+    inputs,
+    scale,
+    d_out,
+    d_lse,
+    mask=None,
+    is_causal=False,
+    local_window_size=None,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+):
+    """The same for `dot_product_attention`. A bias has four axes."""
+    x = {name: _float64(array) for name, array in inputs.items()}
+    batch, queries, heads, _ = x["query"].shape
+    seen = np.ones((batch, heads, queries, x["key"].shape[1]), bool) & (
+        True if mask is None else mask
+    )
+    if is_causal:
+        seen = np.tril(seen)
+    if local_window_size is not None:
+        seen = np.triu(np.tril(seen, local_window_size[1]), -local_window_size[0])
+    for b in range(batch):
+        if query_seq_lengths is not None:
+            seen[b, :, query_seq_lengths[b] :] = False
+        if key_value_seq_lengths is not None:
+            seen[b, :, :, key_value_seq_lengths[b] :] = False
+
+    bias = np.where(seen, x.get("bias", 0), -np.inf)
+    both = _attention(x["query"], x["key"], x["value"], bias, scale, d_out, d_lse)
+    if "bias" in x:
+        shared = tuple(axis for axis, size in enumerate(x["bias"].shape) if size == 1)
+        for found in both:
+            found["d_bias"] = found["d_logits"].sum(shared, keepdims=True)
+    return both
+
+
+def _float64(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def _attention(query, key, value, bias, scale, d_out, d_lse):
+    """On [batch, tokens, heads, dim], with a bias that is -inf where a key is hidden."""
+    batch, queries, heads, _ = query.shape
+    kv_heads = key.shape[2]
+    q, d_out, d_lse = (
+        _float64(x).reshape(batch, queries, heads, -1).swapaxes(1, 2) for x in (query, d_out, d_lse)
+    )
+    k, v = (np.repeat(x, heads // kv_heads, 2).swapaxes(1, 2) for x in (key, value))
+    logits = scale * q @ k.swapaxes(2, 3) + bias
     top = logits.max(-1, keepdims=True)
     empty = np.isneginf(top)
     weights = np.exp(logits - np.where(empty, 0, top))
     total = weights.sum(-1, keepdims=True) + empty
     weights /= total
-    lse = top + np.log(total)
+
+    def over_groups(x):
+        return x.reshape(batch, kv_heads, -1, *x.shape[2:]).sum(2).swapaxes(1, 2)
 
     def results(q, k, v, d_out, d_lse, scale, sign):
         out = weights @ v
         delta = (d_out * out).sum(-1, keepdims=True)
         d_logits = weights * (d_out @ v.swapaxes(2, 3) + sign * delta + d_lse)
-        found = {
-            "out": out.swapaxes(1, 2).reshape(batch, *grid, heads, -1),
-            "d_query": (scale * d_logits @ k).swapaxes(1, 2).reshape(x["query"].shape),
+        return {
+            "out": out.swapaxes(1, 2),
+            "d_logits": d_logits,
+            "d_query": (scale * d_logits @ k).swapaxes(1, 2),
+            "d_key": over_groups(scale * d_logits.swapaxes(2, 3) @ q),
+            "d_value": over_groups(weights.swapaxes(2, 3) @ d_out),
             "d_scale": (d_logits * (q @ k.swapaxes(2, 3))).sum(),
         }
-        columns = {
-            "key": scale * d_logits.swapaxes(2, 3) @ q,
-            "value": weights.swapaxes(2, 3) @ d_out,
-        }
-        for name, each_head in columns.items():
-            summed = each_head.reshape(batch, kv_heads, -1, *each_head.shape[2:]).sum(2)
-            summed = summed.swapaxes(1, 2)
-            found[f"d_{name}"] = summed[:, :tokens].reshape(x[name].shape)
-            found[f"d_additional_{name}s"] = summed[:, tokens:]
-        if "rpb" in x:
-            pairs = d_logits[..., :tokens].sum(0)[:, index >= 0]
-            entries = [np.bincount(index[index >= 0], head, x["rpb"][0].size) for head in pairs]
-            found["d_rpb"] = np.reshape(entries, x["rpb"].shape)
-        return found
 
     values = results(q, k, v, d_out, d_lse, scale, -1)
     sizes = results(*map(np.abs, (q, k, v, d_out, d_lse, scale)), 1)
-    values["lse"] = lse.swapaxes(1, 2).reshape(batch, *grid, heads)
+    values["lse"] = (top + np.log(total))[..., 0].swapaxes(1, 2)
     sizes["lse"] = 1 + np.abs(np.nan_to_num(values["lse"], neginf=0))
     return values, sizes

@@ -1,6 +1,7 @@
 """Checks and conversions of the arguments that every operation takes."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,15 +9,36 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def float_array(name: str, value: Any) -> jax.Array:
+def any_array(name: str, value: Any) -> jax.Array:
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array.")
-    array = jnp.asarray(value)
+    return jnp.asarray(value)
+
+
+def float_array(name: str, value: Any) -> jax.Array:
+    array = any_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(
             f"{name} has dtype {array.dtype}; cast it to a float dtype such as float32 or bfloat16."
         )
     return array
+
+
+def check_heads(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> None:
+    """Takes the shapes of arrays that end in [heads, dim]."""
+    if key[-1] != query[-1] or query[-1] == 0:
+        raise ValueError(
+            f"key has shape {key} and query has shape {query}; their head sizes must be equal, "
+            "and at least 1."
+        )
+    if value[-2] != key[-2]:
+        raise ValueError(
+            f"value has shape {value} and key has shape {key}; they must have equally many heads."
+        )
+    if key[-2] == 0 or query[-2] % key[-2]:
+        raise ValueError(
+            f"key has {key[-2]} heads and query has {query[-2]}; key's heads must divide query's."
+        )
 
 
 def scale_or_default(scale: Any, dim: int) -> float | jax.Array:
@@ -57,5 +79,7 @@ def checked_precision(precision: Any) -> Any:
     return precision
 
 
-def describe(x: jax.Array) -> str:
-    return f"{x.dtype}[{','.join(map(str, x.shape))}]"
+def pad_head_size(x: jax.Array, size: int) -> jax.Array:
+    """Zeros up to at least `size`, and to a multiple of 8: kernels read 16 bytes at a time."""
+    missing = size + -size % 8 - x.shape[-1]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import warnings
 from collections.abc import Iterator
 
@@ -50,8 +51,29 @@ def kernel_card() -> Card | str:
     """The card that this library's CUDA kernels would run on, or why they cannot run."""
     card: Card | str = _assumed_card.value or _present_card()
     if isinstance(card, Card) and card.capability < _OLDEST_CAPABILITY:
-        return _too_old(card)
+        return _too_old(card.name, card.capability)
     return card
+
+
+def capability() -> tuple[int, int] | str:
+    """The oldest GPU's compute capability, or why it has no fused attention. Needs no extension."""
+    if card := _assumed_card.value:
+        cards = [(card.capability, card.name)]
+    else:
+        cards = [(_parse(d.compute_capability), d.device_kind) for d in cuda_devices()]
+    if not cards:
+        return _no_gpu()
+    oldest, name = min(cards)
+    return _too_old(name, oldest) if oldest < _OLDEST_CAPABILITY else oldest
+
+
+def _parse(capability: str) -> tuple[int, int]:
+    major, minor = re.findall(r"\d+", capability)[:2]
+    return int(major), int(minor)
+
+
+def _no_gpu() -> str:
+    return f"it needs an NVIDIA GPU, and JAX's backend is {jax.default_backend()}"
 
 
 def why_not_on_gpu(*arrays: object) -> str | None:
@@ -72,7 +94,7 @@ def _present_card() -> Card | str:
     """Cached, so a GPU that cannot be served is reported once."""
     devices = cuda_devices()
     if not devices:
-        return f"the kernels need an NVIDIA GPU, and JAX's backend is {jax.default_backend()}"
+        return _no_gpu()
     card = extension.register_cuda_handlers() or _least_capable(devices)
     if isinstance(card, str):
         warnings.warn(f"jax_na cannot run its kernels on this GPU: {card}.", RuntimeWarning, 2)
@@ -94,13 +116,13 @@ def _least_capable(devices: list[jax.Device]) -> Card | str:
             )
         cards.append(Card(device.device_kind, (major, minor), processors, shared))
         if cards[-1].capability < _OLDEST_CAPABILITY:
-            return _too_old(cards[-1])
+            return _too_old(device.device_kind, (major, minor))
     return min(cards, key=lambda card: card.shared_bytes)
 
 
-def _too_old(card: Card) -> str:
-    major, minor = card.capability
+def _too_old(name: str, capability: tuple[int, int]) -> str:
+    major, minor = capability
     return (
-        f"{card.name} has compute capability {major}.{minor} and the kernels need 8.0. Use an "
+        f"{name} has compute capability {major}.{minor} and the kernels need 8.0. Use an "
         "Ampere or newer card, or pass implementation='xla'"
     )

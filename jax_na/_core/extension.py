@@ -26,6 +26,17 @@ def native() -> ModuleType:
     return module
 
 
+def describe() -> str:
+    module = _load()
+    if isinstance(module, ImportError):
+        return f"did not load: {module}"
+    version = f"{module.cuda_version // 1000}.{module.cuda_version % 1000 // 10}"
+    kernels = (
+        f"CUDA {version} kernels for sm80, sm90a and PTX" if module.cuda_version else "no CUDA"
+    )
+    return f"{kernels}, built against jaxlib {module.jaxlib_version}"
+
+
 @functools.cache
 def register_cuda_handlers() -> str | None:
     """Registers the CUDA handlers, or says why that cannot be done and what would help."""

@@ -1,7 +1,7 @@
 """Makes one differentiable function of a forward and a backward CUDA kernel."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -97,10 +97,16 @@ def vary_over(axes: frozenset[Any], x: Array) -> Array:
 
 
 def call_kernel(
-    target: str, results: Sequence[jax.ShapeDtypeStruct], *operands: Any, **attributes: Any
+    target: str,
+    results: Sequence[jax.ShapeDtypeStruct],
+    *operands: Any,
+    options: Mapping[str, Any] | None = None,
+    **attributes: Any,
 ) -> list[Array]:
     """An FFI call whose results vary over the same mesh axes as its first operand."""
     varying = varying_axes(operands[0])
     given = (vary_over(varying, jnp.asarray(x)) for x in operands)
-    outputs = jax.ffi.ffi_call(target, results, vmap_method="sequential")(*given, **attributes)
+    outputs = jax.ffi.ffi_call(target, results, vmap_method="sequential", **(options or {}))(
+        *given, **attributes
+    )
     return [vary_over(varying, x) for x in outputs]

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 
@@ -18,6 +18,7 @@ class Decision:
 
     operation: str
     arguments: str
+    dtype: Any  # of the query
     route: Implementation
     named: bool  # by the caller, so no other route may stand in
     refusals: Mapping[Implementation, str]  # of the faster routes
@@ -31,6 +32,27 @@ class _Log:
 
 
 _log = jax.make_user_context(default_value=None)
+_default = jax.make_user_context(default_value=None)
+_trial = jax.make_user_context(default_value=None)
+
+
+@contextlib.contextmanager
+def use_implementation(implementation: Implementation | None) -> Iterator[None]:
+    """Makes `implementation` the default of every attention call that is traced inside.
+
+    It is as strict as the argument: a call that the route cannot take raises. None restores the
+    automatic choice. The setting belongs to the thread and is part of jit's cache key.
+    """
+    check_implementation(implementation)
+    with _default(implementation):
+        yield
+
+
+@contextlib.contextmanager
+def try_route(route: Implementation) -> Iterator[None]:
+    """Sends every call that `route` accepts there, and the rest to "xla", whatever they name."""
+    with _trial(route):
+        yield
 
 
 @contextlib.contextmanager
@@ -48,12 +70,17 @@ def check_implementation(implementation: object) -> None:
 
 def choose_route(
     operation: str,
-    arguments: str,
+    query: jax.Array,
+    details: str,
     routes: Mapping[Implementation, WhyNot],
     implementation: Implementation | None,
 ) -> Decision:
     """`routes` lists the operation's routes, fastest first. The last one accepts every call."""
     check_implementation(implementation)
+    implementation = implementation or _default.value
+    if _trial.value:
+        implementation = None
+        routes = {name: routes[name] for name in (_trial.value, "xla") if name in routes}
     if implementation is not None and implementation not in routes:
         raise NotImplementedError(
             f"{operation} has no {implementation!r} route; use None or one of {tuple(routes)}."
@@ -62,7 +89,10 @@ def choose_route(
     for route in [implementation] if implementation else routes:
         reason = routes[route]()
         if reason is None:
-            decision = Decision(operation, arguments, route, implementation is not None, refusals)
+            arguments = f"{query.dtype}[{','.join(map(str, query.shape))}] {details}"
+            decision = Decision(
+                operation, arguments, query.dtype, route, implementation is not None, refusals
+            )
             if _log.value is not None:
                 _log.value.decisions.append(decision)
             return decision

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_na._core import router
-from jax_na._core.arguments import checked_precision, describe, scale_or_default
+from jax_na._core.arguments import checked_precision, scale_or_default
 from jax_na._core.router import Implementation
-from jax_na._neighborhood import arguments, decomposed, fused
+from jax_na._neighborhood import arguments, as_dense, decomposed, fused
 from jax_na._neighborhood.arguments import BoolPerAxis, IntPerAxis
-from jax_na._neighborhood.window import Axis
+from jax_na._neighborhood.window import three_axes
 
 Array = jax.Array
 
@@ -55,7 +55,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
             `(key - query) // dilation + kernel_size - 1`.
           precision: As in `jnp.dot`.
           return_lse: Also return the float32 log-sum-exp `[batch, *grid, heads]`.
-          implementation: "fused", "xla", or None for the fastest that accepts the call.
+          implementation: "fused", "cudnn", "xla", or None for the fastest that accepts the call.
 
         Returns:
           `[batch, *grid, heads, value_dim]`, and the log-sum-exp if asked for.
@@ -74,20 +74,27 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         scale = scale_or_default(scale, dim)
         precision = checked_precision(precision)
 
-        decision = router.choose_route(
-            name,
-            f"{describe(operands['query'])} window {'x'.join(str(x.kernel_size) for x in axes)}",
-            {"fused": lambda: fused.why_not(operands), "xla": lambda: None},
-            implementation,
-        )
+        details = f"window {'x'.join(str(x.kernel_size) for x in axes)}"
+        axes = three_axes(axes)
+        routes: dict[Implementation, router.WhyNot] = {
+            "fused": lambda: fused.why_not(operands),
+            "cudnn": lambda: as_dense.why_not(operands, axes),
+            "xla": lambda: None,
+        }
+        if as_dense.beats_fused(operands, axes):
+            routes = {"cudnn": routes["cudnn"], **routes}
+        decision = router.choose_route(name, operands["query"], details, routes, implementation)
         out_shape = (*operands["query"].shape[:-1], operands["value"].shape[-1])
-        axes = (Axis(),) * (3 - len(axes)) + axes
         if operands["query"].size == 0:
             out = jnp.zeros(out_shape, operands["query"].dtype)
             lse: Array | None = jnp.zeros(out_shape[:-1], jnp.float32)
         elif decision.route == "fused":
             fallback = None if decision.named else decomposed.attend
             out, lse = fused.attend(operands, scale, axes, precision, bool(return_lse), fallback)
+        elif decision.route == "cudnn":
+            out, lse = as_dense.attend(
+                operands, scale, axes, precision, bool(return_lse), decision.named
+            )
         else:
             out, lse = decomposed.attend(operands, scale, axes, precision)
         return (out, lse) if return_lse else out

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._core.arguments import float_array
+from jax_na._core.arguments import check_heads, float_array
 from jax_na._core.kernel_pair import Operands
 from jax_na._neighborhood.window import Axis
 
@@ -107,19 +107,7 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
                 f"{name} has shape {shapes[name]} and query has shape {query}; their batch and "
                 "grid axes must be equal. Keys from another grid can go in additional_keys."
             )
-    if key[-1] != query[-1] or query[-1] == 0:
-        raise ValueError(
-            f"key has shape {key} and query has shape {query}; their head sizes must be equal, "
-            "and at least 1."
-        )
-    if value[-2] != key[-2]:
-        raise ValueError(
-            f"value has shape {value} and key has shape {key}; they must have equally many heads."
-        )
-    if key[-2] == 0 or query[-2] % key[-2]:
-        raise ValueError(
-            f"key has {key[-2]} heads and query has {query[-2]}; key's heads must divide query's."
-        )
+    check_heads(query, key, value)
     if "additional_keys" in shapes:
         count = shapes["additional_keys"][1:2] if len(shapes["additional_keys"]) == 4 else ("n",)
         for name, like in (("additional_keys", key), ("additional_values", value)):

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._core.kernel_pair import Operands
+from jax_na._core.softmax import compute_dtype, softmax_parts
 from jax_na._neighborhood.blocks import Blocks, Chunk, cut, from_blocks, pad_ends, take, to_blocks
 from jax_na._neighborhood.window import Axis
 
@@ -67,7 +68,7 @@ def attend(
     query = operands["query"]
     batch, *_, heads, dim = query.shape
     *_, kv_heads, value_dim = operands["value"].shape
-    dtype = jnp.dtype(jnp.float64 if query.dtype == jnp.float64 else jnp.float32)
+    dtype = compute_dtype(query)
     blocks, chunks = _plan(operands, axes, dtype.itemsize)
     count, tokens = math.prod(len(b.origin) for b in blocks), math.prod(x.length for x in axes)
     einsum = functools.partial(jnp.einsum, precision=precision)
@@ -96,18 +97,8 @@ def attend(
             logits = einsum("cbhgqd,bkhd->cbhgqk", queries, wide["additional_keys"])
             parts.append((logits, "cbhgqk,bkhd->cbhgqd", wide["additional_values"]))
 
-        top = functools.reduce(jnp.maximum, (x.max(-1, keepdims=True) for x, _, _ in parts))
-        top = jax.lax.stop_gradient(top)
-        empty = top == -jnp.inf
-        top = jnp.where(empty, 0, top)
-        out, total = jnp.zeros((), dtype), empty.astype(dtype)
-        for logits, product, values in parts:
-            weights = jnp.exp(logits - top)
-            out, total = (
-                out + einsum(product, weights, values),
-                total + weights.sum(-1, keepdims=True),
-            )
-        lse = jnp.where(empty, -jnp.inf, top + jnp.log(total))
+        weights, total, lse = softmax_parts([logits for logits, _, _ in parts])
+        out = sum(einsum(product, w, v) for w, (_, product, v) in zip(weights, parts, strict=True))
         shape = chunk[0].shape[:-1]
         out = (out / total).astype(query.dtype).reshape(*shape, value_dim)
         return out, lse.astype(jnp.float32).reshape(*shape, 1)

@@ -14,14 +14,15 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._core import device
+from jax_na._core.arguments import pad_head_size
 from jax_na._core.kernel_pair import KernelPair, Operands
 from jax_na._neighborhood.patch.kernels import Kernels
 from jax_na._neighborhood.patch.problem import KERNEL_DIMS
-from jax_na._neighborhood.window import Axis, DenseAxis
+from jax_na._neighborhood.window import AnyAxis, Axis, DenseAxis
 
 Array = jax.Array
 # (operands, scale, axes, precision) -> out, lse
-Reference = Callable[[Operands, Array, tuple[Axis, ...], Any], tuple[Array, Array]]
+Reference = Callable[[Operands, Array, Any, Any], tuple[Array, Array]]
 
 
 def why_not(operands: Operands) -> str | None:
@@ -47,7 +48,7 @@ def why_not(operands: Operands) -> str | None:
 def attend(
     operands: Operands,
     scale: float | Array,
-    axes: tuple[Axis, ...],
+    axes: tuple[AnyAxis, ...],
     precision: Any,
     with_lse: bool,
     fallback: Reference | None,
@@ -64,7 +65,7 @@ def _attend(
     operands: Operands,
     constant_scale: Array | None,
     varying_scale: Array | None,
-    axes: tuple[Axis, ...],
+    axes: tuple[AnyAxis, ...],
     precision: Any,
     with_lse: bool,
     fallback: Reference | None,
@@ -101,15 +102,14 @@ def _move_scale_gradient(query: Array, scale: Array) -> tuple[Array, Array]:
 
 def _flatten(x: Array) -> Array:
     """[batch, ..., heads, dim] to [tokens, heads, dim], with rows of whole 16-byte units."""
-    x = x.reshape(-1, *x.shape[-2:])
-    return jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 8)]) if x.shape[2] % 8 else x
+    return pad_head_size(x.reshape(-1, *x.shape[-2:]), x.shape[-1])
 
 
 def _restore(x: Array, shape: Sequence[int]) -> Array:
     return x[..., : shape[-1]].reshape(shape)
 
 
-def _window_kernels(axes: tuple[Axis, ...], card: device.Card, operands: Operands) -> Kernels:
+def _window_kernels(axes: tuple[AnyAxis, ...], card: device.Card, operands: Operands) -> Kernels:
     query, key, value = (_flatten(operands[name]) for name in ("query", "key", "value"))
     return Kernels(axes, card, query, key, value, operands.get("rpb"), operands["scale"])
 
@@ -126,7 +126,7 @@ def _additional_kernels(window: Kernels, operands: Operands, copies: int = 1) ->
 
 
 def _forward(
-    axes: tuple[Axis, ...], card: device.Card, operands: Operands, with_lse: bool
+    axes: tuple[AnyAxis, ...], card: device.Card, operands: Operands, with_lse: bool
 ) -> tuple[Array, Array | None]:
     window = _window_kernels(axes, card, operands)
     out, lse = window.forward(with_lse or "additional_keys" in operands)
@@ -143,7 +143,7 @@ def _forward(
 
 
 def _backward(
-    axes: tuple[Axis, ...],
+    axes: tuple[AnyAxis, ...],
     card: device.Card,
     operands: Operands,
     out: Array,

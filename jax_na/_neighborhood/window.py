@@ -1,7 +1,7 @@
 """Which keys each query sees along one axis. Every route takes its geometry from here."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -70,14 +70,11 @@ class DenseAxis:
     length: int
     keys: int
     dilation: int = 1
+    table_size: ClassVar[int] = 1
 
     @property
     def key_length(self) -> int:
         return self.keys * self.dilation
-
-    @property
-    def table_size(self) -> int:
-        return 1
 
     def groups(self) -> list[Groups]:
         return [
@@ -86,7 +83,32 @@ class DenseAxis:
         ]
 
 
-AnyAxis = Axis | DenseAxis
+@dataclasses.dataclass(frozen=True)
+class BandAxis:
+    """Query `i` sees those of keys `i - left` to `i + right` that exist, with no position bias."""
+
+    length: int
+    left: int
+    right: int
+    dilation: ClassVar[int] = 1
+    table_size: ClassVar[int] = 1
+
+    @property
+    def key_length(self) -> int:
+        return self.length
+
+    def groups(self) -> list[Groups]:
+        index = np.arange(self.length)
+        start, end = np.clip([index - self.left, index + self.right + 1], 0, self.length)
+        return [Groups(range(1), self.length, start, end)]
+
+
+AnyAxis = Axis | DenseAxis | BandAxis
+
+
+def three_axes(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    """Routes work in three dimensions; a lower rank gets leading axes of length 1."""
+    return (Axis(),) * (3 - len(axes)) + axes
 
 
 def _group_sizes(length: int, dilation: int) -> list[tuple[range, int]]:

@@ -4,6 +4,7 @@ from jax_na._core.flax_extra import require_flax
 
 require_flax(__name__)
 
+from jax_na.nnx._dense import attention_fn  # noqa: E402
 from jax_na.nnx._neighborhood import NeighborhoodAttention  # noqa: E402
 
-__all__ = ["NeighborhoodAttention"]
+__all__ = ["NeighborhoodAttention", "attention_fn"]

@@ -14,7 +14,7 @@ def test_lists_every_call_even_in_a_function_that_is_already_compiled():
     model(x)
     for _ in range(2):
         first, second = explanation = jax_na.explain(model, x)
-        assert (first.route, list(first.refusals)) == ("xla", ["fused"])
+        assert (first.route, list(first.refusals)) == ("xla", ["fused", "cudnn"])
         assert (second.route, second.named) == ("xla", True)
     assert "float32[1,8,1,4] window 5" in str(explanation)
 

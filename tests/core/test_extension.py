@@ -56,7 +56,9 @@ def test_unserved_gpu_warns_once_with_the_remedy(loaded, message, monkeypatch, r
 
     forget()
     request.addfinalizer(forget)
-    gpu = types.SimpleNamespace(device_kind="Some GPU", local_hardware_id=0)
+    gpu = types.SimpleNamespace(
+        device_kind="Some GPU", local_hardware_id=0, compute_capability="9.0"
+    )
     monkeypatch.setattr(device, "cuda_devices", lambda: [gpu])
     monkeypatch.setattr(extension, "_load", lambda: loaded)
     x = jnp.ones((1, 8, 1, 8), jnp.bfloat16)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import jax_na
 from tests import oracle
+from tests.closeness import assert_close, assert_close_overall
 
 ROUTES = [
     pytest.param("xla", "float32", id="xla-float32"),
@@ -92,32 +93,6 @@ class Case:
     def expected(self, inputs, cotangents):
         scale = self.dim**-0.5 if self.scale is None else self.scale
         return oracle.attention(inputs, self.window, scale, *cotangents)
-
-
-def assert_close(found, values, sizes, dtype):
-    """Each element is within a few roundings, in `dtype`, of the terms that it sums."""
-    info = jnp.finfo(dtype)
-    # Logits and sums are float32 on every route, and exp magnifies the logits' rounding.
-    float32_share = 64 * float(jnp.finfo("float32").eps)
-    for name, array in found.items():
-        got, want = np.asarray(array).astype(np.float64), values[name]
-        assert got.shape == want.shape, name
-        np.testing.assert_array_equal(np.isneginf(got), np.isneginf(want), name)
-        share = float32_share + (0 if name == "lse" else 1.5 * float(info.eps))
-        allowed = share * sizes[name] + 16 * max(float(info.smallest_subnormal), 1e-37)
-        got, want = (np.where(np.isneginf(want), 0, x) for x in (got, want))
-        excess = np.abs(got - want) / allowed
-        worst = np.unravel_index(np.argmax(excess), excess.shape)
-        assert excess.max() <= 1, f"{name}{list(worst)} is {got[worst]}, not {want[worst]}"
-
-
-def assert_close_overall(found, values, sizes, dtype):
-    """Independent roundings mostly cancel, so on random inputs the whole array is closer still."""
-    eps = max(float(jnp.finfo(dtype).eps), 16 * float(jnp.finfo("float32").eps))
-    for name in found.keys() - {"lse"}:
-        error = np.linalg.norm(np.asarray(found[name]).astype(np.float64) - values[name])
-        allowed = eps * (np.linalg.norm(values[name]) + np.linalg.norm(sizes[name]) / 16)
-        assert error <= allowed, f"{name} is off by {error:.2e} in norm; {allowed:.2e} is allowed"
 
 
 def check(case, implementation, dtype, **replaced):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jax_na
-from tests.neighborhood.cases import ROUTES, Case, assert_close, check
+from tests.closeness import assert_close
+from tests.neighborhood.cases import ROUTES, Case, check
 
 HALF_ROUTES = [("xla", "bfloat16"), *ROUTES[1:]]
 

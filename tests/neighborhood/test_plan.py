@@ -12,7 +12,7 @@ from jax_na._neighborhood.patch.columns import PADDING_COLUMN, box_columns
 from jax_na._neighborhood.patch.plan import ClassRecord, make_plan
 from jax_na._neighborhood.patch.problem import KERNEL_DIMS, MAX_JOB_LENGTH, Pass, Problem
 from jax_na._neighborhood.patch.tiling import choose_tiling
-from jax_na._neighborhood.window import Axis, DenseAxis
+from jax_na._neighborhood.window import Axis, BandAxis, DenseAxis, three_axes
 from tests import oracle
 from tests.cards import A100, H100, RTX_4090
 from tests.neighborhood.cases import CASES, Case, cases
@@ -20,10 +20,9 @@ from tests.neighborhood.tilings import random_tiling
 
 
 def problem_of(case, kind, card=H100):
-    axes = tuple(map(Axis, case.grid, *case.window.values()))
+    axes = three_axes(tuple(map(Axis, case.grid, *case.window.values())))
     dim = min(size for size in KERNEL_DIMS if size >= case.dim)
     has_table = case.table or kind is Pass.TABLE_GRADIENT
-    axes = (Axis(),) * (3 - len(axes)) + axes
     return Problem(
         kind, axes, case.batch, case.heads, case.kv_heads or case.heads, dim, has_table, card
     )
@@ -149,6 +148,14 @@ def test_dense_plan_visits_each_pair_once(queries, keys, copies, kind):
     )
     same_group = np.arange(queries)[:, None] % copies == np.arange(keys * copies) % copies
     assert_visits_each_pair_once(problem, choose_tiling(problem), np.where(same_group, 0, -1))
+
+
+@pytest.mark.parametrize("kind", [Pass.FORWARD, Pass.KEY_GRADIENT])
+@pytest.mark.parametrize(("left", "right"), [(0, 0), (3, 0), (20, 170), (400, 400)])
+def test_band_plan_visits_each_pair_once(left, right, kind):
+    problem = Problem(kind, (Axis(), Axis(), BandAxis(333, left, right)), 2, 2, 1, 32, False, H100)
+    seen = np.triu(np.tril(np.ones((333, 333), bool), right), -left)
+    assert_visits_each_pair_once(problem, choose_tiling(problem), np.where(seen, 0, -1))
 
 
 @pytest.mark.parametrize("card", [H100, A100, RTX_4090], ids=lambda card: card.name)

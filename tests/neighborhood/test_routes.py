@@ -5,7 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.neighborhood.cases import CASES, ROUTES, Case, assert_close, cases, check
+from tests.closeness import assert_close
+from tests.neighborhood.cases import CASES, ROUTES, Case, cases, check
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ROUTES)

@@ -11,7 +11,8 @@ from jax.test_util import check_grads
 
 from jax_na._core import device
 from tests.cards import H100
-from tests.neighborhood.cases import ROUTES, Case, assert_close
+from tests.closeness import assert_close
+from tests.neighborhood.cases import ROUTES, Case
 
 CASE = Case((6, 7), 3, batch=2, additional=2)
 

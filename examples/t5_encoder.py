@@ -1,0 +1,141 @@
+"""Runs the encoder of T5-small, with its position bias and a padded batch, through jax_na.
+
+Downloads google-t5/t5-small (242 MB) from Hugging Face. Needs `pip install -e ".[t5]"`.
+"""
+
+import argparse
+import functools
+import json
+import math
+import pathlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from huggingface_hub import hf_hub_download
+from safetensors import safe_open
+from tokenizers import Tokenizer
+
+import jax_na
+
+Array = jax.Array
+Weights = dict[str, Array]
+
+MODEL = "google-t5/t5-small"
+SENTENCES = [
+    "translate English to German: The house is wonderful.",
+    "summarize: Attention lets every token of a sentence look at every other one, and a learned "
+    "bias tells it how far away each of them is, so the model needs no absolute positions.",
+    "Hello!",
+]
+POSITION_TABLE = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+
+
+def load(model: str) -> tuple[dict[str, Any], Weights, Tokenizer]:
+    """`model` is a name on Hugging Face or a folder."""
+
+    def file(name: str) -> str:
+        local = pathlib.Path(model, name)
+        return str(local) if local.parent.is_dir() else hf_hub_download(model, name)
+
+    config = json.loads(pathlib.Path(file("config.json")).read_text())
+    if config.get("model_type") != "t5" or config.get("feed_forward_proj", "relu") != "relu":
+        raise SystemExit(f"{model} is not a T5 with ReLU feed-forward layers, such as {MODEL}.")
+    with safe_open(file("model.safetensors"), "numpy") as stored:
+        names = [n for n in stored.keys() if n.startswith(("encoder.", "shared."))]  # noqa: SIM118
+        weights = {name: jnp.asarray(stored.get_tensor(name)) for name in names}
+    return config, weights, Tokenizer.from_file(file("tokenizer.json"))
+
+
+def position_bias(table: Array, length: int, farthest: int) -> Array:
+    """[heads, length, length]. Near distances have a bucket each; far ones share wider buckets."""
+    each_way = len(table) // 2
+    near = each_way // 2
+    offset = np.arange(length) - np.arange(length)[:, None]
+    distance = np.abs(offset)
+    octaves = np.log(np.maximum(distance, 1) / near) / math.log(farthest / near)
+    far = np.minimum(near + (octaves * (each_way - near) + 1e-9).astype(int), each_way - 1)
+    return table[np.where(distance < near, distance, far) + each_way * (offset > 0)].transpose(
+        2, 0, 1
+    )
+
+
+def encode(
+    config: dict[str, Any], dtype: Any, weights: Weights, tokens: Array, valid: Array
+) -> Array:
+    """The last hidden states. Attention runs in `dtype`, and the rest in float32."""
+
+    def normalize(x: Array, name: str) -> Array:
+        size = jnp.mean(x**2, -1, keepdims=True) + config["layer_norm_epsilon"]
+        return x * jax.lax.rsqrt(size) * weights[f"{name}.weight"]
+
+    def linear(x: Array, name: str) -> Array:
+        return x @ weights[f"{name}.weight"].T
+
+    farthest = config.get("relative_attention_max_distance", 128)
+    bias = position_bias(weights[POSITION_TABLE], tokens.shape[1], farthest)
+    x = weights["shared.weight"][tokens]
+    for block in range(config["num_layers"]):
+        first, second = (f"encoder.block.{block}.layer.{n}" for n in (0, 1))
+        y = normalize(x, f"{first}.layer_norm")
+        query, key, value = (
+            linear(y, f"{first}.SelfAttention.{n}")
+            .reshape(*tokens.shape, config["num_heads"], -1)
+            .astype(dtype)
+            for n in "qkv"
+        )
+        y = jax_na.dot_product_attention(query, key, value, bias, valid[:, None, None], scale=1.0)
+        x += linear(y.reshape(*tokens.shape, -1), f"{first}.SelfAttention.o")
+        y = linear(normalize(x, f"{second}.layer_norm"), f"{second}.DenseReluDense.wi")
+        x += linear(jax.nn.relu(y), f"{second}.DenseReluDense.wo")
+    return normalize(x, "encoder.final_layer_norm")
+
+
+def hugging_face_states(model: str, tokens: Any, valid: Any) -> Any:
+    try:
+        import torch
+        from transformers import T5EncoderModel
+    except ImportError as error:
+        raise SystemExit(f"--check needs torch and transformers: {error}.") from None
+    with torch.no_grad():
+        encoder = T5EncoderModel.from_pretrained(model).eval()
+        return encoder(torch.tensor(tokens), torch.tensor(valid)).last_hidden_state.numpy()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sentences", nargs="*", default=SENTENCES)
+    parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
+    parser.add_argument("--check", action="store_true", help="compare with transformers' own model")
+    args = parser.parse_args()
+    try:
+        config, weights, tokenizer = load(args.model)
+    except Exception as error:  # the hub, the file system and safetensors each have their own kinds
+        raise SystemExit(f"Cannot load {args.model}: {error}") from None
+    sentences = [list(tokenizer.encode(sentence).ids) for sentence in args.sentences]
+    lengths = np.array([len(ids) for ids in sentences])
+    valid = np.arange(lengths.max()) < lengths[:, None]
+    tokens = np.full(valid.shape, config["pad_token_id"])
+    tokens[valid] = np.concatenate(sentences)
+    print(f"{len(tokens)} sentences of {lengths.tolist()} tokens, padded to {tokens.shape[1]}.\n")
+
+    in_bfloat16 = functools.partial(encode, config, jnp.bfloat16)
+    print(jax_na.explain(in_bfloat16, weights, tokens, valid), end="\n\n")
+    print(jax_na.compare(in_bfloat16, weights, tokens, valid), end="\n\n")
+
+    with jax.default_matmul_precision("highest"):
+        states = np.asarray(
+            jax.jit(functools.partial(encode, config, jnp.float32))(weights, tokens, valid)
+        )
+    print(f"Hidden states {states.shape} in float32; the first begins {states[0, 0, :4]}.")
+    if args.check:
+        difference = np.abs(states - hugging_face_states(args.model, tokens, valid))[valid].max()
+        print(
+            f"Largest difference from transformers: {difference:.1e}, "
+            f"in values up to {np.abs(states).max():.2f}."
+        )
+
+
+if __name__ == "__main__":
+    main()

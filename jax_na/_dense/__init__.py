@@ -1,0 +1,1 @@
+"""Dense attention: its interface and its routes."""

@@ -1,0 +1,94 @@
+"""Checks a dense call's arguments and brings them into the one form that the routes take."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_na._core.arguments import any_array, check_heads, float_array
+from jax_na._core.kernel_pair import Operands
+from jax_na._dense.masks import Band
+
+
+def vectors(query: Any, key: Any, value: Any) -> Operands:
+    """Query, key and value as [batch, length, heads, dim], in one dtype."""
+    given = {"query": query, "key": key, "value": value}
+    arrays = {name: float_array(name, x) for name, x in given.items()}
+    for name, x in arrays.items():
+        if x.ndim not in (3, 4):
+            raise ValueError(
+                f"{name} has shape {x.shape}; it must be [batch, length, heads, dim] or "
+                "[length, heads, dim]."
+            )
+    dtype = jnp.result_type(*arrays.values())
+    batched = {name: (x if x.ndim == 4 else x[None]).astype(dtype) for name, x in arrays.items()}
+    query, key, value = (x.shape for x in arrays.values())
+    if batched["key"].shape[0] != batched["query"].shape[0]:
+        raise ValueError(f"key has shape {key} and query has shape {query}; their batches differ.")
+    if batched["value"].shape[:2] != batched["key"].shape[:2]:
+        raise ValueError(
+            f"value has shape {value} and key has shape {key}; their batches or lengths differ."
+        )
+    check_heads(query, key, value)
+    return batched
+
+
+def per_pair(name: str, x: jax.Array, full: tuple[int, ...]) -> jax.Array:
+    """`x` with as many axes as `full`, to which it must broadcast."""
+    shape = (1,) * (len(full) - x.ndim) + x.shape
+    if len(shape) > len(full) or any(a not in (1, b) for a, b in zip(shape, full, strict=True)):
+        raise ValueError(
+            f"{name} has shape {x.shape}; it must broadcast to [batch, heads, query length, key "
+            f"length], here {full}."
+        )
+    return x.reshape(shape)
+
+
+def bias_and_mask(operands: Operands, bias: Any, mask: Any) -> Operands:
+    batch, queries, heads, _ = operands["query"].shape
+    arrays = {}
+    if bias is not None:
+        bias = any_array("bias", jnp.asarray(bias) if np.isscalar(bias) else bias)
+        integers = jnp.issubdtype(bias.dtype, jnp.integer)
+        arrays["bias"] = bias.astype(jnp.float32) if integers else float_array("bias", bias)
+    if mask is not None:
+        arrays["mask"] = any_array("mask", mask)
+        if arrays["mask"].dtype != jnp.bool_:
+            raise TypeError(
+                f"mask has dtype {arrays['mask'].dtype}; pass bool, True where a key is visible, "
+                "or pass an additive mask as bias."
+            )
+    full = batch, heads, queries, operands["key"].shape[1]
+    return {name: per_pair(name, x, full) for name, x in arrays.items()}
+
+
+def lengths(name: str, value: Any, batch: int) -> jax.Array:
+    array = jnp.asarray(value) if isinstance(value, list | tuple) else any_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {array.dtype}; pass integers.")
+    if array.shape != (batch,):
+        raise ValueError(f"{name} has shape {array.shape}; it must be [batch], here ({batch},).")
+    return array.astype(jnp.int32)
+
+
+def band(operands: Operands, local_window_size: Any, is_causal: Any) -> Band:
+    if not isinstance(is_causal, bool | np.bool_):
+        raise TypeError(f"is_causal is {is_causal!r}; pass True or False, as a static value.")
+    window = None
+    if local_window_size is not None:
+        sides = local_window_size
+        sides = tuple(sides) if isinstance(sides, tuple | list) else (sides, sides)
+        if len(sides) != 2 or any(
+            isinstance(x, bool) or not isinstance(x, int | np.integer) for x in sides
+        ):
+            raise TypeError(
+                f"local_window_size is {local_window_size!r}; pass an integer or (left, right)."
+            )
+        if min(sides) < 0:
+            raise ValueError(
+                f"local_window_size is {local_window_size!r}; it must not be negative. For no "
+                "bound on one side, pass the sequence's length."
+            )
+        window = int(sides[0]), int(sides[1])
+    return Band.of(window, bool(is_causal), operands["query"].shape[1], operands["key"].shape[1])

@@ -1,0 +1,102 @@
+"""The decomposed route: plain jnp for any dtype and platform, differentiable to any order.
+
+Long sequences go through in rematerialized chunks of queries, so that memory does not grow with
+the product of the lengths.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._core.kernel_pair import Operands
+from jax_na._core.softmax import compute_dtype, softmax_parts
+from jax_na._dense.masks import LOWEST_LIVE_LSE, Band, visible
+
+Array = jax.Array
+
+# One chunk's logits may take so many times the query's bytes, plus so many bytes.
+_CHUNK_QUERIES, _CHUNK_BYTES = 2, 32 << 20
+# Arrays that broadcast to [batch, heads, queries, keys].
+_PER_PAIR = ("bias", "mask", "keep")
+
+
+def _softmax(
+    operands: Operands, positions: Array, scale: Any, band: Band, precision: Any
+) -> tuple[Array, Array, Array]:
+    """Unnormalized weights [batch, heads, queries, keys], their sum, and the log-sum-exp."""
+    query, key = operands["query"], operands["key"]
+    batch, queries, heads, dim = query.shape
+    dtype = compute_dtype(query)
+    grouped = query.astype(dtype).reshape(batch, queries, key.shape[2], -1, dim)
+    logits = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, key.astype(dtype), precision=precision)
+    logits = logits.reshape(batch, heads, queries, -1) * jnp.asarray(scale, dtype)
+    if "bias" in operands:
+        logits += operands["bias"].astype(dtype)
+    if (seen := visible(operands, band, positions)) is not None:
+        logits = jnp.where(seen, logits, -jnp.inf)
+    (weights,), total, lse = softmax_parts([logits])
+    return weights, total, lse
+
+
+def _attend_to_rows(
+    operands: Operands, positions: Array, scale: Any, band: Band, precision: Any
+) -> tuple[Array, Array]:
+    weights, total, lse = _softmax(operands, positions, scale, band, precision)
+    if "keep" in operands:
+        weights = jnp.where(operands["keep"], weights, 0)
+    batch, heads, queries, keys = weights.shape
+    value = operands["value"].astype(weights.dtype)
+    grouped = weights.reshape(batch, value.shape[2], -1, queries, keys)
+    out = jnp.einsum("bhgqk,bkhd->bhgqd", grouped, value, precision=precision)
+    out = out.reshape(batch, heads, queries, value.shape[3]) / total
+    if "keep" in operands:
+        out /= operands["keep_rate"]
+    if "bias" in operands:
+        out, lse = (
+            jnp.where(lse < LOWEST_LIVE_LSE, jax.lax.stop_gradient(x), x) for x in (out, lse)
+        )
+    out = out.swapaxes(1, 2).astype(operands["query"].dtype)
+    return out, lse[..., 0].swapaxes(1, 2).astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnames=("band", "precision"))
+def attend(operands: Operands, scale: Any, band: Band, precision: Any) -> tuple[Array, Array]:
+    """The output and the log-sum-exp. Where `keep` is False, weights are dropped."""
+    query = operands["query"]
+    batch, queries, heads, _ = query.shape
+    dtype = compute_dtype(query)
+    row_bytes = batch * heads * operands["key"].shape[1] * dtype.itemsize
+    chunks = -(-queries // max((_CHUNK_QUERIES * query.nbytes + _CHUNK_BYTES) // row_bytes, 1))
+    if chunks == 1:
+        return _attend_to_rows(operands, jnp.arange(queries), scale, band, precision)
+    rows = -(-queries // chunks)
+
+    def in_chunks(x: Array, axis: int) -> Array:
+        x = jnp.pad(x, [(0, (chunks * rows - queries) * (i == axis)) for i in range(x.ndim)])
+        return jnp.moveaxis(x.reshape(*x.shape[:axis], chunks, rows, *x.shape[axis + 1 :]), axis, 0)
+
+    split = {n: in_chunks(x, 2) for n, x in operands.items() if n in _PER_PAIR and x.shape[2] > 1}
+    split["query"] = in_chunks(query, 1)
+    # Widened here rather than in the loop, so that their gradients add up in full precision.
+    shared = {
+        name: x.astype(dtype) if name in ("key", "value", "bias") else x
+        for name, x in operands.items()
+        if name not in split
+    }
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def attend_to_chunk(chunk: tuple[Operands, Array]) -> tuple[Array, Array]:
+        return _attend_to_rows(shared | chunk[0], chunk[1], scale, band, precision)
+
+    results = jax.lax.map(attend_to_chunk, (split, jnp.arange(chunks * rows).reshape(chunks, rows)))
+    out, lse = (jax.lax.collapse(jnp.moveaxis(x, 0, 1), 1, 3)[:, :queries] for x in results)
+    return out, lse
+
+
+def attention_weights(operands: Operands, scale: Any, band: Band, precision: Any) -> Array:
+    """[batch, heads, queries, keys], before dropout."""
+    query = operands["query"]
+    weights, total, _ = _softmax(operands, jnp.arange(query.shape[1]), scale, band, precision)
+    return (weights / total).astype(query.dtype)

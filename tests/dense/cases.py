@@ -1,0 +1,154 @@
+"""Dense cases, and their comparison with the oracle."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_na
+from tests import oracle
+from tests.closeness import assert_close, assert_close_overall
+
+XLA = pytest.param("xla", "float32", id="xla-float32")
+CUDNN = [
+    pytest.param("cudnn", dtype, id=f"cudnn-{dtype}", marks=pytest.mark.gpu)
+    for dtype in ("bfloat16", "float16")
+]
+ROUTES = [XLA, *CUDNN]
+ONE_DTYPE = [XLA, CUDNN[0]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`bias` and `mask` spell shapes: a letter of "BHTS" for a full axis, "1" for a shared one."""
+
+    batch: int = 2
+    queries: int = 64
+    keys: int | None = None
+    heads: int = 4
+    kv_heads: int | None = None
+    dim: int = 32
+    value_dim: int | None = None
+    bias: str | None = None
+    bias_dtype: str | None = None
+    mask: str | None = None
+    is_causal: bool = False
+    window: tuple | None = None
+    query_lengths: tuple | None = None
+    key_lengths: tuple | None = None
+    scale: float | None = None
+    with_lse: bool = False
+
+    def shape(self, spelling):
+        full = self.batch, self.heads, self.queries, self.keys or self.queries
+        return tuple(
+            1 if letter == "1" else size for letter, size in zip(spelling, full, strict=True)
+        )
+
+    def inputs(self, dtype):
+        rng = np.random.default_rng(0)
+        batch, heads, queries, keys = self.shape("BHTS")
+        shapes = {
+            "query": (batch, queries, heads, self.dim),
+            "key": (batch, keys, self.kv_heads or heads, self.dim),
+            "value": (batch, keys, self.kv_heads or heads, self.value_dim or self.dim),
+        }
+        inputs = {n: rng.standard_normal(s).astype(jnp.dtype(dtype)) for n, s in shapes.items()}
+        if self.bias:
+            bias = rng.standard_normal(self.shape(self.bias))
+            inputs["bias"] = bias.astype(jnp.dtype(self.bias_dtype or dtype))
+        return inputs
+
+    @property
+    def masks(self):
+        masks = {"is_causal": self.is_causal, "local_window_size": self.window}
+        if self.mask:
+            mask = np.random.default_rng(1).random(self.shape(self.mask)) < 0.7
+            mask[:, :, 3:5] = False  # rows with no visible key, if the mask has rows
+            masks["mask"] = mask
+        for name, lengths in (("query", self.query_lengths), ("key_value", self.key_lengths)):
+            if lengths is not None:
+                masks[f"{name}_seq_lengths"] = np.int32(lengths)
+        return masks
+
+    def cotangents(self, dtype):
+        rng, rows = np.random.default_rng(2), (self.batch, self.queries, self.heads)
+        d_out = rng.standard_normal((*rows, self.value_dim or self.dim)).astype(jnp.dtype(dtype))
+        return d_out, np.float32(rng.standard_normal(rows) * self.with_lse)
+
+    def attend(self, inputs, implementation, **options):
+        options = self.masks | {"scale": self.scale, "precision": "highest"} | options
+        return jax_na.dot_product_attention(**inputs, **options, implementation=implementation)
+
+    def results(self, inputs, cotangents, implementation):
+        def attend(inputs):
+            out, lse = self.attend(inputs, implementation, return_lse=True)
+            return ((out, lse) if self.with_lse else (out,)), lse
+
+        (out, *_), pull_back, lse = jax.vjp(attend, inputs, has_aux=True)
+        (gradients,) = pull_back(tuple(cotangents[: 1 + self.with_lse]))
+        return {"out": out, "lse": lse} | {f"d_{name}": g for name, g in gradients.items()}
+
+    def expected(self, inputs, cotangents):
+        scale = self.dim**-0.5 if self.scale is None else self.scale
+        return oracle.dense_attention(inputs, scale, *cotangents, **self.masks)
+
+
+def check(case, implementation, dtype, **replaced):
+    inputs, cotangents = case.inputs(dtype) | replaced, case.cotangents(dtype)
+    # Memory that was used before shows up any element that a kernel leaves unwritten.
+    jax.block_until_ready([jnp.full(1 << size, jnp.nan) for size in range(8, 22)])
+    found = jax.jit(lambda *x: case.results(*x, implementation))(inputs, cotangents)
+    assert (found["out"].dtype, found["lse"].dtype) == (dtype, jnp.float32)
+    assert all(found[f"d_{name}"].dtype == x.dtype for name, x in inputs.items())
+    expected = case.expected(inputs, cotangents)
+    assert_close(found, *expected, dtype)
+    if not replaced:
+        assert_close_overall(found, *expected, dtype)
+    return found
+
+
+CASES = {
+    "plain": Case(),
+    "causal_with_lse": Case(queries=130, is_causal=True, with_lse=True),
+    "bias_causal": Case(queries=200, bias="1HTS", is_causal=True),
+    "bias_lengths": Case(
+        3, 160, 200, bias="1HTS", query_lengths=(160, 33, 90), key_lengths=(7, 200, 0)
+    ),
+    "bias_mask_with_lse": Case(bias="1HTS", mask="B1TS", with_lse=True),
+    "bias_grouped_cross": Case(queries=40, keys=150, kv_heads=2, bias="BHTS"),
+    "float32_bias": Case(8, 128, bias="1HTS", bias_dtype="float32"),
+    "mask_with_empty_rows": Case(mask="BHTS"),
+    "odd_49": Case(queries=49, bias="1HTS"),
+    "dim_72": Case(dim=72, bias="1HTS"),
+}
+
+# These exercise the same code in either half precision.
+MORE_CASES = {
+    "odd_197": Case(queries=197, bias="1HTS"),
+    "odd_1024_77": Case(1, 1024, 77, bias="1HTS"),
+    "dim_256": Case(dim=256, bias="1HTS", is_causal=True),
+    "dim_12": Case(dim=12, with_lse=True),
+    "other_value_dim": Case(dim=20, value_dim=43, kv_heads=1),
+    "padding_mask": Case(4, 32, dim=16, mask="B11S"),
+    "query_mask": Case(mask="B1T1"),
+    "shared_mask_causal": Case(mask="11TS", is_causal=True),
+    "causal_more_queries": Case(queries=150, keys=40, is_causal=True),
+    "causal_more_keys": Case(queries=40, keys=300, is_causal=True, bias="BHTS"),
+    "causal_lengths": Case(
+        3, 140, is_causal=True, query_lengths=(0, 140, 99), key_lengths=(9, 50, 999)
+    ),
+    "key_lengths_with_lse": Case(key_lengths=(0, 17), bias="BHTS", with_lse=True),
+    "query_lengths": Case(queries=300, query_lengths=(1, 129), kv_heads=2),
+    "one_query": Case(queries=1, keys=77, mask="B11S", kv_heads=2),
+    "window_left": Case(queries=300, window=(3, 0)),
+    "window_causal": Case(queries=300, keys=400, window=(140, 9), is_causal=True),
+    "window_both_sides": Case(queries=150, window=(20, 7)),
+    "window_past_the_keys": Case(queries=150, keys=40, window=(5, 0)),
+    "window_bias_lengths": Case(window=(9, 0), bias="1HTS", key_lengths=(20, 64)),
+    "float32_padding_bias": Case(bias="B11S", bias_dtype="float32"),
+    "zero_scale": Case(scale=0.0, bias="1HTS"),
+    "negative_scale": Case(scale=-0.3, is_causal=True),
+}

@@ -1,0 +1,72 @@
+"""The interface: a drop-in for jax.nn's, with errors that name the argument."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_na
+from tests.dense.cases import Case
+
+INPUTS = Case(2, 6, 9, kv_heads=2, dim=8).inputs("float32")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True, "scale": 0.5},
+        {"local_window_size": 2},
+        {"local_window_size": (1, 3), "bias": np.arange(9, dtype="float32")},
+        {"mask": np.arange(9) % 3 > 0, "bias": np.arange(24).reshape(4, 6, 1)},
+        {"query_seq_lengths": np.int32([6, 2]), "key_value_seq_lengths": np.int32([3, 9])},
+    ],
+)
+def test_means_the_same_as_jax_nn(options):
+    with jax.default_matmul_precision("highest"):
+        found = jax_na.dot_product_attention(**INPUTS, **options)
+        expected = jax.nn.dot_product_attention(**INPUTS, **options)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_no_batch_axis_and_jax_nns_name_for_the_log_sum_exp():
+    single = {name: x[0] for name, x in INPUTS.items()}
+    with jax.default_matmul_precision("highest"):
+        found = jax_na.dot_product_attention(**single, return_residual=True)
+        expected = jax.nn.dot_product_attention(**single, return_residual=True)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
+def test_empty_axes(batch, queries, keys):
+    key = jnp.ones((batch, keys, 1, 8))
+    out, lse = jax_na.dot_product_attention(
+        jnp.ones((batch, queries, 2, 8)), key, key, return_lse=True
+    )
+    np.testing.assert_array_equal(out, np.zeros((batch, queries, 2, 8)))
+    np.testing.assert_array_equal(lse, np.full((batch, queries, 2), -np.inf))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"query": np.ones((6, 8))}, ValueError, r"query has shape \(6, 8\)"),
+        ({"key": np.ones((3, 9, 2, 8))}, ValueError, "batches differ"),
+        ({"value": np.ones((2, 8, 2, 8))}, ValueError, r"value has shape \(2, 8, 2, 8\)"),
+        ({"query": np.ones((2, 6, 3, 8))}, ValueError, "key has 2 heads and query has 3"),
+        ({"bias": np.ones((2, 4, 9, 6))}, ValueError, r"bias has shape.*\(2, 4, 6, 9\)"),
+        ({"bias": np.ones((6, 9), bool)}, TypeError, "bias has dtype bool"),
+        ({"mask": np.ones((2, 9), bool)}, ValueError, r"mask has shape \(2, 9\)"),
+        ({"mask": np.ones((6, 9), "float32")}, TypeError, "mask has dtype float32.*as bias"),
+        ({"query_seq_lengths": np.int32([1])}, ValueError, r"query_seq_lengths.*\(2,\)"),
+        ({"key_value_seq_lengths": np.ones(2)}, TypeError, "key_value_seq_lengths has dtype"),
+        ({"local_window_size": (1, 2, 3)}, TypeError, "local_window_size"),
+        ({"local_window_size": (-1, 0)}, ValueError, "local_window_size.*negative"),
+        ({"is_causal": "yes"}, TypeError, "is_causal is 'yes'"),
+        ({"implementation": "cudnn"}, NotImplementedError, "cannot use implementation='cudnn'"),
+    ],
+)
+def test_bad_argument(change, error, message):
+    with pytest.raises(error, match=message):
+        jax_na.dot_product_attention(**(INPUTS | change))

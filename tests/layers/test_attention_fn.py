@@ -1,0 +1,120 @@
+"""attention_fn inside Flax's own multi-head attention, against Flax's own function."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+import jax_na
+import jax_na.linen
+import jax_na.nnx
+
+X = np.random.default_rng(0).standard_normal((2, 3, 10, 16)).astype(np.float32)
+VALID = np.arange(10) < np.array([[10, 7, 4], [9, 10, 1]])[..., None]
+PADDING = np.float32(VALID)[:, :, None, None]
+CAUSAL = np.asarray(linen.make_causal_mask(X[..., 0]))
+
+DTYPES = ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)]
+
+
+def layer(library, ours, dtype, **options):
+    """A function of the input and the call's options, which returns the output and sown weights."""
+    options |= {"num_heads": 2, "dtype": dtype, "precision": "highest"}
+    if ours:
+        options["attention_fn"] = getattr(jax_na, library).attention_fn
+
+    def in_nnx(x, **call):
+        module = nnx.MultiHeadAttention(
+            in_features=16, decode=False, deterministic=False, rngs=nnx.Rngs(0), **options
+        )
+        return module(x, **call), jax.tree.leaves(nnx.state(module, nnx.Intermediate))
+
+    def in_linen(x, **call):
+        module = linen.MultiHeadDotProductAttention(deterministic=False, **options)
+        keys = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
+        out, state = module.apply(
+            module.init(keys, X), x, **call, rngs=keys, mutable="intermediates"
+        )
+        return out, jax.tree.leaves(state)
+
+    return in_nnx if library == "nnx" else in_linen
+
+
+def assert_near(found, expected, dtype):
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        assert ours.dtype == dtype
+        error = np.linalg.norm(np.float32(ours) - theirs) / np.linalg.norm(theirs)
+        assert error < 4 * float(jnp.finfo(dtype).eps) + 1e-5
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("library", ["nnx", "linen"])
+@pytest.mark.parametrize(
+    ("options", "call"),
+    [
+        ({}, {"mask": PADDING * CAUSAL}),
+        ({"dropout_rate": 0.3}, {"mask": PADDING * CAUSAL}),
+        ({"dropout_rate": 0.3, "broadcast_dropout": False}, {"sow_weights": True}),
+        ({}, {"mask": PADDING * CAUSAL, "sow_weights": True}),
+    ],
+)
+def test_matches_flax(options, call, library, dtype):
+    with jax.default_matmul_precision("highest"):
+        expected = layer(library, False, "float32", **options)(X, **call)
+    assert len(expected[1]) == call.get("sow_weights", False)
+    assert_near(layer(library, True, dtype, **options)(X, **call), expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("options", "call"), [({}, {}), ({"dropout_rate": 0.2}, {}), ({}, {"sow_weights": True})]
+)
+def test_causality_and_padding_survive_a_change_of_route(options, call, dtype):
+    attend = functools.partial(
+        layer("nnx", True, dtype, **options), mask=PADDING, is_causal=True, **call
+    )
+    (decision,) = jax_na.explain(attend, X)
+    assert decision.route == ("cudnn" if dtype == "bfloat16" and not options else "xla")
+    gradient = jax.grad(lambda x: attend(x)[0][:, :, 5].astype("float32").sum())(X)
+    reached = np.asarray(gradient).any(-1)
+    may_reach = VALID & (np.arange(10) <= 5) | (np.arange(10) == 5)
+    assert not (reached & ~may_reach).any()
+    assert reached[0, 0, :6].sum() >= 4
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("library", ["nnx", "linen"])
+def test_decoding_equals_one_causal_pass(library, dtype):
+    x, steps = X[0], []
+    options = {"num_heads": 2, "dtype": dtype, "precision": "highest"}
+    options["attention_fn"] = getattr(jax_na, library).attention_fn
+    if library == "nnx":
+        module = nnx.MultiHeadAttention(in_features=16, rngs=nnx.Rngs(0), **options)
+        whole = module(x, decode=False, is_causal=True)
+        module.init_cache(x.shape, jnp.dtype(dtype))
+        steps = [module(x[:, t : t + 1], decode=True) for t in range(10)]
+    else:
+        module = linen.MultiHeadDotProductAttention(decode=True, **options)
+        variables = module.init(jax.random.key(0), x)
+        whole = module.clone(decode=False).apply({"params": variables["params"]}, x, mask=CAUSAL[0])
+        for t in range(10):
+            out, cache = module.apply(variables, x[:, t : t + 1], mutable="cache")
+            variables |= cache
+            steps.append(out)
+    assert_near(jnp.concatenate(steps, 1), np.float32(whole), dtype)
+
+
+def test_bound_options_and_no_batch_axis():
+    q, bias = X[0, 0].reshape(10, 2, 8), X[1, :2, :, :10]
+    options = {"bias": bias, "scale": 1.0, "local_window_size": 2, "is_causal": True}
+    found = jax_na.linen.attention_fn(q, q, q, **options)
+    np.testing.assert_array_equal(found, jax_na.dot_product_attention(q, q, q, **options))
+
+
+def test_bound_causality_is_refused_when_decoding():
+    q = X[0].reshape(3, 10, 2, 8)
+    with pytest.raises(ValueError, match="when decoding"):
+        jax_na.linen.attention_fn(q[:, :1], q, q, is_causal=True)
