@@ -32,7 +32,7 @@ SENTENCES = [
 POSITION_TABLE = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 
 
-def load(model: str) -> tuple[dict[str, Any], Weights, Tokenizer]:
+def load(model: str) -> tuple[dict[str, Any], Weights, Any]:
     """`model` is a name on Hugging Face or a folder."""
 
     def file(name: str) -> str:
@@ -45,7 +45,9 @@ def load(model: str) -> tuple[dict[str, Any], Weights, Tokenizer]:
     with safe_open(file("model.safetensors"), "numpy") as stored:
         names = [n for n in stored.keys() if n.startswith(("encoder.", "shared."))]  # noqa: SIM118
         weights = {name: jnp.asarray(stored.get_tensor(name)) for name in names}
-    return config, weights, Tokenizer.from_file(file("tokenizer.json"))
+    tokenizer = Tokenizer.from_file(file("tokenizer.json"))
+    # From tokenizers 1.0, only a compiled tokenizer encodes.
+    return config, weights, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def position_bias(table: Array, length: int, farthest: int) -> Array:

@@ -8,8 +8,9 @@ from jax_na._core.kernel_pair import Operands
 from jax_na._dense.masks import Band
 from jax_na._neighborhood.window import Axis, BandAxis
 
-# cuDNN skips the keys outside a causal window, in tiles of 128. Narrower windows waste them.
-WIDEST_CAUSAL_WINDOW = 128
+# cuDNN skips the keys outside a causal window, in tiles of 128. Narrower windows waste them;
+# bench/dense.py shows where the two routes cross.
+WIDEST_CAUSAL_WINDOW = 96
 
 _ARGUMENT_NAMES = {"keep": "dropout", "query_lengths": "lengths", "key_lengths": "lengths"}
 
