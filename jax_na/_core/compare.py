@@ -11,8 +11,8 @@ import numpy as np
 from jax_na._core.explain import explain, format_table, split_arrays
 from jax_na._core.router import Implementation, try_route
 
-# A route may be so many times as far off as "xla" is in the same dtypes, plus so many roundings.
-_TIMES_XLA, _ROUNDINGS = 5, 2
+# A route may be so many times as far off as rounding alone makes "xla", plus so many roundings.
+_TIMES_XLA, _ROUNDINGS = 3, 2
 _ROWS_SHOWN = 6  # of each route
 
 
@@ -60,14 +60,14 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     Each route takes every call that it accepts, whatever the call names, and "xla" takes the rest.
     The gradients are those of every float array among the arguments, and in `fn` if it is an nnx
     module, for a fixed random cotangent. An array is marked wrong if it is several times further
-    off than it is on "xla" in the same dtypes, or has NaN or infinities in other places.
+    off than rounding explains, or has NaN or infinities in other places.
     """
     arrays, call = split_arrays(fn, args, kwargs)
     floats = {name: x for name, x in arrays.items() if _is_float(x)}
     others = {name: x for name, x in arrays.items() if name not in floats}
 
-    def run(route: Implementation, floats: dict[str, Any]) -> dict[str, Any]:
-        with try_route(route):
+    def run(route: Implementation, floats: dict[str, Any], jitter: bool = False) -> dict[str, Any]:
+        with try_route(route, jitter):
             return dict(jax.device_get(jax.jit(lambda *x: _evaluate(call, *x))(floats, others)))
 
     calls: dict[Implementation, int] = {}
@@ -86,14 +86,16 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     with jax.default_matmul_precision("highest"):
         reference = run("xla", wide)
     found = {route: run(route, floats) for route in calls}
+    baselines = found["xla"], run("xla", floats, jitter=True)
     rounding = max(float(jnp.finfo(decision.dtype).eps) for decision in decisions)
 
     errors = []
     for route, results in found.items():
         for name in sorted(reference, key=lambda name: not name.startswith("output")):
-            own, usual = (_errors(x[name], reference[name]) for x in (results, found["xla"]))
+            own, *usual = (_errors(x[name], reference[name]) for x in (results, *baselines))
             ok = (
-                np.isfinite(own).all() and (own <= _TIMES_XLA * usual + _ROUNDINGS * rounding).all()
+                np.isfinite(own).all()
+                and (own <= _TIMES_XLA * np.max(usual, 0) + _ROUNDINGS * rounding).all()
             )
             errors.append(Error(route, name, float(own[0]), float(own[1]), bool(ok)))
     return Comparison(tuple(errors), calls, refusals)

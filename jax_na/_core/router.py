@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, get_args
 
 import jax
+import jax.numpy as jnp
 
 Implementation = Literal["fused", "cudnn", "xla"]
 # Returns the reason why a route cannot take the call, or None if it can.
@@ -34,6 +35,7 @@ class _Log:
 _log = jax.make_user_context(default_value=None)
 _default = jax.make_user_context(default_value=None)
 _trial = jax.make_user_context(default_value=None)
+_jitter = jax.make_user_context(default_value=False)
 
 
 @contextlib.contextmanager
@@ -49,10 +51,26 @@ def use_implementation(implementation: Implementation | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def try_route(route: Implementation) -> Iterator[None]:
+def try_route(route: Implementation, jitter: bool = False) -> Iterator[None]:
     """Sends every call that `route` accepts there, and the rest to "xla", whatever they name."""
-    with _trial(route):
+    with _trial(route), _jitter(jitter):
         yield
+
+
+def jittered(operands: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Unchanged, except in a trial with jitter, where a quarter of the values move by a rounding.
+
+    That shows how far off a model gets through the rounding that any route does.
+    """
+    if not _jitter.value:
+        return operands
+    moved = dict(operands)
+    for seed, name in enumerate(("query", "key", "value")):
+        x = operands[name]
+        draw = jax.random.randint(jax.random.key(seed), x.shape, 0, 8)
+        sign = (draw == 0).astype(x.dtype) - (draw == 1).astype(x.dtype)
+        moved[name] = x + x * sign * float(jnp.finfo(x.dtype).eps)
+    return moved
 
 
 @contextlib.contextmanager

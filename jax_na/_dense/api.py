@@ -92,6 +92,7 @@ def attend(
 ) -> tuple[Array, Array | None]:
     """Routes a call whose arrays have been checked."""
     precision = checked_precision(precision)
+    operands = router.jittered(operands)
     query, key = operands["query"], operands["key"]
     routes: dict[Implementation, router.WhyNot] = {
         "cudnn": lambda: cudnn.why_not(operands, band),

@@ -73,6 +73,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
             operands["rpb"] = arguments.position_table(rpb, heads, axes)
         scale = scale_or_default(scale, dim)
         precision = checked_precision(precision)
+        operands = router.jittered(operands)
 
         details = f"window {'x'.join(str(x.kernel_size) for x in axes)}"
         axes = three_axes(axes)

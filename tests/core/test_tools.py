@@ -83,6 +83,21 @@ def test_compare_passes_every_real_route():
     assert comparison.calls == {"fused": 1, "cudnn": 1, "xla": 1}
 
 
+@pytest.mark.gpu
+def test_compare_raises_no_false_alarm_on_a_deep_model_with_sharp_attention():
+    def deep(weights, x):
+        for w in weights:
+            q, k, v = jnp.einsum("bthd,nde->nbthe", x, w).astype(jnp.bfloat16)
+            x += jax_na.dot_product_attention(q, k, v, scale=0.5)
+        return x
+
+    rng = np.random.default_rng(0)
+    weights, x = (np.float32(rng.standard_normal(s)) for s in ((6, 3, 32, 32), (2, 50, 2, 32)))
+    comparison = jax_na.compare(deep, weights / 6, x)
+    assert comparison.ok, comparison
+    assert comparison.calls == {"fused": 6, "cudnn": 6, "xla": 6}
+
+
 def scale_gradient(x, factor):
     return x + (factor - 1) * (x - jax.lax.stop_gradient(x))
 
