@@ -15,17 +15,15 @@ HANDLERS = glob(["xla_ffi/*.cc"])
 
 NVCC = "nvcc -std=c++17 -O3 -DNDEBUG -Icsrc -Xcompiler -fPIC,-fvisibility=hidden "
 
-TARGETS = " ".join([
-    "-gencode=arch=compute_80,code=sm_80",
-    "-gencode=arch=compute_80,code=compute_80",
-    "-gencode=arch=compute_90a,code=sm_90a",
-])
+HOPPER = "-gencode=arch=compute_90a,code=sm_90a"
+
+EVERY_CARD = HOPPER + " -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80"
 
 [genrule(
     name = source + "_object",
     srcs = [source] + HEADERS,
     outs = [source + ".o"],
-    cmd = NVCC + TARGETS + " -c $(location %s) -o $@" % source,
+    cmd = NVCC + (HOPPER if "/box/" in source else EVERY_CARD) + " -c $(location %s) -o $@" % source,
 ) for source in KERNELS]
 
 LINKED = HANDLERS + [source + ".o" for source in KERNELS]

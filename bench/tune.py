@@ -24,8 +24,8 @@ from scipy import optimize, special
 from bench import timer, workloads
 from jax_na._core import device
 from jax_na._neighborhood.arguments import window_axes
+from jax_na._neighborhood.kernels import Kernels
 from jax_na._neighborhood.patch import cost
-from jax_na._neighborhood.patch.kernels import Kernels
 from jax_na._neighborhood.patch.plan import Plan, make_plan
 from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling
 from jax_na._neighborhood.patch.tiling import candidates, choose_tiling

@@ -1,5 +1,6 @@
 """How close to the oracle a result must be. One rule serves every route and case."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -28,3 +29,11 @@ def assert_close_overall(found, values, sizes, dtype):
         error = np.linalg.norm(np.asarray(found[name]).astype(np.float64) - values[name])
         allowed = eps * (np.linalg.norm(values[name]) + np.linalg.norm(sizes[name]) / 16)
         assert error <= allowed, f"{name} is off by {error:.2e} in norm; {allowed:.2e} is allowed"
+
+
+@jax.jit
+def worst_row(found, expected):
+    """The largest error of a row, between two routes. Relative to its length plus the mean."""
+    found, expected = found.astype("float32"), expected.astype("float32")
+    length = jnp.linalg.norm(expected, axis=-1)
+    return (jnp.linalg.norm(found - expected, axis=-1) / (length + length.mean())).max()

@@ -12,6 +12,9 @@ struct Handler {
   XLA_FFI_Handler* function;
 };
 
-std::vector<Handler> neighborhood_cuda_handlers();
+namespace neighborhood {
+std::vector<Handler> patch_handlers();
+std::vector<Handler> box_handlers();
+}  // namespace neighborhood
 
 }  // namespace jax_na

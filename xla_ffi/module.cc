@@ -16,8 +16,11 @@ namespace {
 
 nb::dict cuda_handlers() {
   nb::dict capsules;
-  for (const jax_na::Handler& handler : jax_na::neighborhood_cuda_handlers()) {
-    capsules[handler.name] = nb::capsule(reinterpret_cast<void*>(handler.function));
+  for (const auto& handlers :
+       {jax_na::neighborhood::patch_handlers(), jax_na::neighborhood::box_handlers()}) {
+    for (const jax_na::Handler& handler : handlers) {
+      capsules[handler.name] = nb::capsule(reinterpret_cast<void*>(handler.function));
+    }
   }
   return capsules;
 }

@@ -35,10 +35,15 @@ struct Operand {
 
 using Scores = Accumulator<16>;
 
-template <typename T>
-__device__ __forceinline__ Operand<T, 16> round_to(const Scores& s) {
-  return {{{round_pair<T>(s.at[0][0], s.at[0][1]), round_pair<T>(s.at[0][2], s.at[0][3]),
-            round_pair<T>(s.at[1][0], s.at[1][1]), round_pair<T>(s.at[1][2], s.at[1][3])}}};
+template <typename T, int kColumns>
+__device__ __forceinline__ Operand<T, kColumns> round_to(const Accumulator<kColumns>& tile) {
+  Operand<T, kColumns> rounded;
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; ++i) {
+    const float* pair = &tile.at[i / 2][i % 2 * 2];
+    rounded.at[i / 4][i % 4] = round_pair<T>(pair[0], pair[1]);
+  }
+  return rounded;
 }
 
 // scores += the dot product of each row with each of 16 vectors in shared memory. `vectors`: the

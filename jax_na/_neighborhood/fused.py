@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax_na._core import device
 from jax_na._core.arguments import pad_head_size
 from jax_na._core.kernel_pair import KernelPair, Operands
-from jax_na._neighborhood.patch.kernels import Kernels
+from jax_na._neighborhood.kernels import Kernels
 from jax_na._neighborhood.patch.problem import KERNEL_DIMS
 from jax_na._neighborhood.window import AnyAxis, Axis, DenseAxis
 
@@ -168,7 +168,7 @@ def _backward(
             window, operands, d_out, statistics
         )
     gradients = {name: _restore(x, operands[name].shape) for name, x in flat.items()}
-    if "rpb" in wanted:
+    if d_table is not None:
         gradients["rpb"] = d_table.reshape(operands["rpb"].shape)
     return gradients
 

@@ -1,6 +1,7 @@
 """Which keys each query sees along one axis. Every route takes its geometry from here."""
 
 import dataclasses
+import functools
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -104,6 +105,12 @@ class BandAxis:
 
 
 AnyAxis = Axis | DenseAxis | BandAxis
+
+
+@functools.lru_cache(maxsize=16)
+def row_windows(axis: AnyAxis, rows_are_keys: bool) -> list[Groups]:
+    """The columns that each row visits."""
+    return [groups.transposed() if rows_are_keys else groups for groups in axis.groups()]
 
 
 def three_axes(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:

@@ -9,10 +9,11 @@ import pytest
 
 from bench import workloads
 from jax_na._core import device
-from jax_na._neighborhood.patch import kernels
+from jax_na._neighborhood import kernels
 from jax_na._neighborhood.patch.problem import Pass
 from jax_na._neighborhood.window import Axis
 from tests.cards import RTX_4090
+from tests.closeness import worst_row
 from tests.neighborhood.cases import CASES, Case, check
 from tests.neighborhood.tilings import random_tiling
 
@@ -50,13 +51,6 @@ def test_full_size_matches_the_decomposed_route_and_repeats_its_bits(workload):
     cotangents = d_out, d_out[..., 0].astype("float32")
     run = jax.jit(case.results, static_argnums=2)
     found, expected = (run(inputs, cotangents, route) for route in ("fused", "xla"))
-
-    @jax.jit
-    def worst_row(found, expected):
-        """Relative to a typical row's length plus the row's own."""
-        found, expected = found.astype("float32"), expected.astype("float32")
-        length = jnp.linalg.norm(expected, axis=-1)
-        return (jnp.linalg.norm(found - expected, axis=-1) / (length + length.mean())).max()
 
     for name in found:
         assert worst_row(found[name], expected[name]) < 0.04, name

@@ -44,7 +44,8 @@ class ForwardPass {
     int step = 0;
     for (; step + kChunk <= w_.visit.steps; step += kChunk) attend<kChunk>(cursor, step);
     attend_to_rest<kChunk - 1>(cursor, step);
-    if (next(stage).opens_item()) store(stage.item);
+    if (!next(stage).opens_item()) return;
+    store_attention<T>(out_, softmax_, arrays_, w_.inputs.heads, w_.head, w_.job.rows(stage.item));
   }
 
  private:
@@ -77,20 +78,6 @@ class ForwardPass {
       attend<kMostSteps>(cursor, first_step);
     } else if constexpr (kMostSteps > 1) {
       attend_to_rest<kMostSteps - 1>(cursor, first_step);
-    }
-  }
-
-  __device__ __forceinline__ void store(int item) const {
-    const float total[2] = {softmax_.total(0), softmax_.total(1)};
-    const float normalizer[2] = {inverse_or_zero(total[0]), inverse_or_zero(total[1])};
-    const RowTokens rows = w_.job.rows(item);
-    store_rows<T>(out_, normalizer, arrays_.out, w_.head, rows);
-    if (!arrays_.lse) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t row = rows.token[half] * w_.inputs.heads + w_.head;
-      const float lse = softmax_.log_sum_exp(half, total[half]);
-      if (rows.inside[half] && lane_index() % 4 == 0) arrays_.lse[row] = lse;
     }
   }
 

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "neighborhood/patch/bias.cuh"
+#include "neighborhood/rows.cuh"
 
 namespace jax_na::neighborhood::patch {
 
@@ -33,12 +34,6 @@ struct Stage {
   int item, member, slab;
 
   __device__ __forceinline__ bool opens_item() const { return (member | slab) == 0; }
-};
-
-// This lane's two rows. The token of a row outside the grid means nothing.
-struct RowTokens {
-  uint32_t token[2];
-  bool inside[2];
 };
 
 // A warp's visit to one slab: where each step's columns lie, and their bias.

@@ -96,8 +96,7 @@ class QueryPatch {
     const OwnRow own(w_.job.rows(item));
     const float lse = own.half ? lse_[1] : lse_[0], delta = own.half ? delta_[1] : delta_[0];
     if (own.inside && own.word == 0) {
-      *statistics(own) = {{to_tf32(lse), lse - to_tf32(lse)},
-                          {to_tf32(delta), delta - to_tf32(delta)}};
+      *statistics(own) = split_statistics(lse, delta);
     }
   }
 

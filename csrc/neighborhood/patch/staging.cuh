@@ -6,11 +6,6 @@
 
 namespace jax_na::neighborhood::patch {
 
-__device__ __forceinline__ uint32_t unit_index(const Vectors& array, uint32_t token, int head,
-                                               int unit) {
-  return token * array.token_units + (head * array.head_units + unit);
-}
-
 // Shared memory holds one or two slabs, 16 rows for each warp, and the list of a slab's tokens. A
 // token's vectors lie side by side, followed by 16 bytes for its statistics. Those also make the
 // pitch an odd number of 16-byte units, so that ldmatrix reads tokens that differ modulo 8 without
@@ -77,18 +72,6 @@ class RowBuffer {
  private:
   uint32_t own_, operand_;
 };
-
-// Writes `factor` times this warp's rows.
-template <typename T, int kDim>
-__device__ __forceinline__ void store_rows(const Accumulator<kDim>& tile, const float (&factor)[2],
-                                           const Vectors& to, int head, const RowTokens& rows) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    store_half<T>(tile, half, factor[half],
-                  to.data + unit_index(to, rows.token[half], head, lane_index() % 4),
-                  rows.inside[half] ? to.head_units : 0);
-  }
-}
 
 // The whole block copies slabs together, each warp a run of tokens at a time.
 template <int kDim>

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling, row_windows, spans
-from jax_na._neighborhood.window import AnyAxis
+from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling, spans
+from jax_na._neighborhood.window import AnyAxis, row_windows
 
 _SAMPLED_TILES = 24
 _LEAST_CACHE_BYTES = 28 << 10  # L1 is what shared memory leaves, and at least this

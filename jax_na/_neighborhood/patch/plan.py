@@ -17,7 +17,8 @@ from jax_na._neighborhood.patch.columns import (
     lane_addresses,
 )
 from jax_na._neighborhood.patch.jobs import choose_jobs, deal_jobs
-from jax_na._neighborhood.patch.problem import SLAB_TOKENS_PER_WARP, Problem, Tiling, row_windows
+from jax_na._neighborhood.patch.problem import SLAB_TOKENS_PER_WARP, Problem, Tiling
+from jax_na._neighborhood.window import row_windows
 
 _MOST_BOXES_FOR_PATTERNS = 2048  # along one axis; bounds the planning time
 _MOST_PATTERN_BYTES = 63 << 20  # which also keeps a pattern's number within 16 bits

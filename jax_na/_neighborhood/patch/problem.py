@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_na._core.device import Card
-from jax_na._neighborhood.window import AnyAxis, Groups
+from jax_na._neighborhood.window import AnyAxis, row_windows
 
 # These mirror csrc/neighborhood/patch/plan.h. The handlers refuse a plan that exceeds them.
 KERNEL_DIMS = (32, 64, 128)
@@ -122,12 +122,6 @@ class Tiling:
     def resident_blocks(self, problem: Problem) -> int:
         by_memory = problem.card.blocks_that_fit(self.shared_bytes(problem))
         return min(by_memory, problem.resident_warps(self.summed_steps) // self.warps)
-
-
-@functools.lru_cache(maxsize=16)
-def row_windows(axis: AnyAxis, rows_are_keys: bool) -> list[Groups]:
-    """The columns that each row visits."""
-    return [groups.transposed() if rows_are_keys else groups for groups in axis.groups()]
 
 
 class Spans(NamedTuple):

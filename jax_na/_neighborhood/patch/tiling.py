@@ -18,7 +18,7 @@ from jax_na._neighborhood.patch.problem import (
     spans,
 )
 
-_PATCH_SHAPES = [p for p in itertools.product((1, 2, 4, 8, 16), repeat=3) if math.prod(p) == 16]
+PATCH_SHAPES = [p for p in itertools.product((1, 2, 4, 8, 16), repeat=3) if math.prod(p) == 16]
 _PATCHES_ALONG_AN_AXIS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _WASTE_OF_A_PATCH = 1.06  # the most steps worth trying, over those of the best shape
 
@@ -73,7 +73,7 @@ def _compact_tiles(problem: Problem, most_warps: int, breadth: int) -> Iterator[
         count = math.prod(s.runs for s in along(patch, (1, 1, 1)))
         return count * (math.prod(s.total for s in along(patch, (1, 1, 1))) / count / 16 + 2)
 
-    shapes = sorted(_PATCH_SHAPES, key=lambda patch: (steps(patch), patch))
+    shapes = sorted(PATCH_SHAPES, key=lambda patch: (steps(patch), patch))
     for patch in shapes[: 2 + breadth]:
         if steps(patch) > _WASTE_OF_A_PATCH * steps(shapes[0]):
             break

@@ -1,4 +1,7 @@
-"""Calls the three patch kernels on arrays of shape [tokens, heads, dim]."""
+"""Calls the CUDA kernels on arrays of shape [tokens, heads, dim].
+
+The patch and box kernels exchange the same arrays, so each pass takes whichever is faster.
+"""
 
 import dataclasses
 import math
@@ -9,6 +12,8 @@ import jax.numpy as jnp
 
 from jax_na._core.device import Card
 from jax_na._core.kernel_pair import call_kernel
+from jax_na._neighborhood.box import plan as box
+from jax_na._neighborhood.choice import prefers_box
 from jax_na._neighborhood.patch.plan import Plan, make_plan
 from jax_na._neighborhood.patch.problem import KERNEL_DIMS, Pass, Problem
 from jax_na._neighborhood.patch.tiling import choose_tiling
@@ -39,33 +44,36 @@ class Kernels:
             Shape((tokens, heads, self.value.shape[2]), self.query.dtype),
             Shape((tokens * with_lse, heads), jnp.float32),
         ]
-        out, lse = self._call("forward", self.plan(Pass.FORWARD), results)
+        out, lse = self._call("forward", Pass.FORWARD, results)
         return out, lse
 
     def query_gradient(
         self, out: Array, lse: Array, d_out: Array, d_lse: Array | None, with_table: bool
-    ) -> tuple[Array, Array, Array]:
+    ) -> tuple[Array, Array, Array | None]:
         """d_query, the statistics that `key_gradient` needs, and the flat d_table if asked for."""
         tokens, heads, _ = self.query.shape
-        plan = self.plan(Pass.TABLE_GRADIENT if with_table else Pass.QUERY_GRADIENT)
-        entries = heads * plan.record.table_size * with_table
-        parks = with_table and plan.record.most_slabs > 1
         results = [
             Shape(self.query.shape, self.query.dtype),
             Shape((heads, tokens, 4), jnp.float32),
-            Shape((entries,), jnp.float32),
-            Shape((_COUNTER_WORDS * entries,), jnp.uint32),
-            Shape((tokens * parks, heads, plan.record.kernel_dim), jnp.float32),
         ]
-        d_query, statistics, d_table, _, _ = self._call(
-            "query_gradient", plan, results, out, lse, d_out, _or_empty(d_lse)
-        )
-        return d_query, statistics, d_table
+        kind = Pass.TABLE_GRADIENT if with_table else Pass.QUERY_GRADIENT
+        if not prefers_box(self.problem(kind), self._head_sizes):
+            record = self.plan(kind).record
+            entries, parks = (
+                heads * record.table_size * with_table,
+                with_table and record.most_slabs > 1,
+            )
+            results += [
+                Shape((entries,), jnp.float32),
+                Shape((_COUNTER_WORDS * entries,), jnp.uint32),
+                Shape((tokens * parks, heads, record.kernel_dim), jnp.float32),
+            ]
+        found = self._call("query_gradient", kind, results, out, lse, d_out, _or_empty(d_lse))
+        return found[0], found[1], found[2] if with_table else None
 
     def key_gradient(self, d_out: Array, statistics: Array) -> tuple[Array, Array]:
         results = [Shape(x.shape, x.dtype) for x in (self.key, self.value)]
-        plan = self.plan(Pass.KEY_GRADIENT)
-        d_key, d_value = self._call("key_gradient", plan, results, d_out, statistics)
+        d_key, d_value = self._call("key_gradient", Pass.KEY_GRADIENT, results, d_out, statistics)
         return d_key, d_value
 
     def problem(self, kind: Pass) -> Problem:
@@ -86,11 +94,21 @@ class Kernels:
         problem = self.problem(kind)
         return make_plan(problem, choose_tiling(problem))
 
-    def _call(self, name: str, plan: Plan, results: Sequence[Shape], *more: Array) -> list[Array]:
-        patterns = Shape((plan.pattern_floats,), jnp.float32)
-        inputs = self.query, self.key, self.value, _or_empty(self.table), self.scale, plan.words
-        target = f"jax_na_patch_{name}"
-        return call_kernel(target, [patterns, *results], *inputs, *more, plan=plan.attribute)[1:]
+    @property
+    def _head_sizes(self) -> tuple[int, int]:
+        return self.query.shape[2], self.value.shape[2]
+
+    def _call(self, name: str, kind: Pass, results: Sequence[Shape], *more: Array) -> list[Array]:
+        problem, inputs = self.problem(kind), (self.query, self.key, self.value, self.scale)
+        if prefers_box(problem, self._head_sizes):
+            record, windows = box.make_plan(self.axes, problem.rows_are_keys, problem.batch)
+            return call_kernel(f"jax_na_box_{name}", results, *inputs, windows, *more, plan=record)
+        plan = self.plan(kind)
+        with_patterns = [Shape((plan.pattern_floats,), jnp.float32), *results]
+        operands = *inputs, plan.words, _or_empty(self.table), *more
+        return call_kernel(f"jax_na_patch_{name}", with_patterns, *operands, plan=plan.attribute)[
+            1:
+        ]
 
 
 def _or_empty(x: Array | None) -> Array:

@@ -1,0 +1,158 @@
+// Wrappers around Hopper's barriers, tensor copies and warpgroup products. Needs sm90a.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/tiles.cuh"
+
+namespace jax_na {
+
+// An mbarrier in shared memory.
+struct Barrier {
+  uint32_t at;
+
+  __device__ __forceinline__ void initialize(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(at), "r"(arrivals));
+  }
+
+  __device__ __forceinline__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void wait(int parity) const {
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra again;}" ::"r"(at),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ __forceinline__ void sync_named(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void arrive_named(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Copies the map's box at a coordinate, innermost axis first. Outside the array it gives zeros.
+__device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, Barrier arrived,
+                                         int channel, int x, int y, int z, int batch) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%3,%4,%5,%6,%7}], [%2];" ::"r"(to),
+      "l"(&map), "r"(arrived.at), "r"(channel), "r"(x), "r"(y), "r"(z), "r"(batch)
+      : "memory");
+}
+
+// Vectors in shared memory lie in panels of 64 channels, each [tokens][128 bytes] and swizzled.
+constexpr int kPanelChannels = 64;
+constexpr int kPanelPitch = 128;
+
+template <int kTokens>
+__device__ __forceinline__ uint64_t describe_panels(uint32_t at) {
+  constexpr uint64_t kPanel = kTokens * kPanelPitch >> 4, kEightTokens = 8 * kPanelPitch >> 4;
+  constexpr uint64_t kSwizzle128 = 1;
+  return at >> 4 | kPanel << 16 | kEightTokens << 32 | kSwizzle128 << 62;
+}
+
+// Keeps the compiler from moving uses of a tile across the waits for its products.
+template <int kColumns>
+__device__ __forceinline__ void pin(Accumulator<kColumns>& tile) {
+#pragma unroll
+  for (auto& four : tile.at) {
+    asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])::"memory");
+  }
+}
+
+// Until at most `kPending` of the most recent groups of products are unfinished.
+template <int kPending>
+__device__ __forceinline__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// clang-format off
+#define JAX_NA_4(c, n) "+f"(c.at[n][0]), "+f"(c.at[n][1]), "+f"(c.at[n][2]), "+f"(c.at[n][3])
+#define JAX_NA_16(c, n) JAX_NA_4(c, n), JAX_NA_4(c, n + 1), JAX_NA_4(c, n + 2), JAX_NA_4(c, n + 3)
+#define JAX_NA_32(c, n) JAX_NA_16(c, n), JAX_NA_16(c, n + 4)
+#define JAX_NA_FIRST_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+                        "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAX_NA_NEXT_32 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+                       "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define JAX_NA_N64(type) "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
+                         " {" JAX_NA_FIRST_32 "},"
+#define JAX_NA_N128(type) "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type \
+                          " {" JAX_NA_FIRST_32 "," JAX_NA_NEXT_32 "},"
+#define JAX_NA_PRODUCTS(T, type)                                                                  \
+  __device__ __forceinline__ void wgmma(T, Accumulator<64>& c, uint64_t a, uint64_t b, int add) { \
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;" JAX_NA_N64(type)                     \
+                 "%32, %33, add, 1, 1, 0, 0;}" : JAX_NA_32(c, 0) : "l"(a), "l"(b), "r"(add));     \
+  }                                                                                               \
+  __device__ __forceinline__ void wgmma(T, Accumulator<128>& c, uint64_t a, uint64_t b, int add) {\
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;" JAX_NA_N128(type)                    \
+                 "%64, %65, add, 1, 1, 0, 0;}"                                                    \
+                 : JAX_NA_32(c, 0), JAX_NA_32(c, 8) : "l"(a), "l"(b), "r"(add));                  \
+  }                                                                                               \
+  __device__ __forceinline__ void wgmma(T, Accumulator<64>& c, const uint32_t (&a)[4], uint64_t b) { \
+    asm volatile(JAX_NA_N64(type) "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;" : JAX_NA_32(c, 0)         \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                           \
+  }                                                                                               \
+  __device__ __forceinline__ void wgmma(T, Accumulator<128>& c, const uint32_t (&a)[4], uint64_t b) { \
+    asm volatile(JAX_NA_N128(type) "{%64,%65,%66,%67}, %68, 1, 1, 1, 1;"                          \
+                 : JAX_NA_32(c, 0), JAX_NA_32(c, 8)                                               \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                           \
+  }
+JAX_NA_PRODUCTS(__half, "f16")
+JAX_NA_PRODUCTS(__nv_bfloat16, "bf16")
+// clang-format on
+
+// Starts scores = the dot product of each of the warpgroup's 64 rows with each of kColumns
+// vectors. The rows lie in panels of kRows tokens.
+template <typename T, int kDim, int kRows, int kColumns>
+__device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores, uint32_t rows,
+                                                   uint32_t columns) {
+  const uint64_t a = describe_panels<kRows>(rows), b = describe_panels<kColumns>(columns);
+  pin(scores);
+  asm volatile("wgmma.fence.sync.aligned;");
+#pragma unroll
+  for (int k = 0; k < kDim / 16; ++k) {
+    const int panel = k / 4 * kPanelPitch / 16, within = k % 4 * 2;
+    wgmma(T{}, scores, a + panel * kRows + within, b + panel * kColumns + within, k);
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;");
+}
+
+// Starts sum += each row's weighted sum of kColumns vectors.
+template <typename T, int kDim, int kColumns>
+__device__ __forceinline__ void start_weighted_sum(Accumulator<kDim>& sum,
+                                                   const Operand<T, kColumns>& weights,
+                                                   uint32_t columns) {
+  const uint64_t b = describe_panels<kColumns>(columns);
+  pin(sum);
+  asm volatile("wgmma.fence.sync.aligned;");
+#pragma unroll
+  for (int k = 0; k < kColumns / 16; ++k) wgmma(T{}, sum, weights.at[k], b + k * kPanelPitch);
+  asm volatile("wgmma.commit_group.sync.aligned;");
+}
+
+}  // namespace jax_na

@@ -1,0 +1,126 @@
+// The forward pass: two warpgroups of 64 queries take turns on the tensor cores, and each works
+// out one box's weights while the previous box's values are being summed.
+#include <cfloat>
+#include <cmath>
+
+#include "common/online_softmax.cuh"
+#include "neighborhood/box/launch.cuh"
+
+namespace jax_na::neighborhood::box {
+namespace {
+
+// As OnlineSoftmax, but it saves a multiplication for each score by keeping maxima unscaled, and
+// leaves the rescaling of the output until that is out of the tensor cores.
+struct BoxSoftmax {
+  OnlineSoftmax state = {{-1e30f, -1e30f}};
+  float shrink[2];
+
+  // `scale` is positive.
+  __device__ __forceinline__ void weigh(Accumulator<kKeysInBox>& scores, float scale) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float high = state.top[half];
+#pragma unroll
+      for (int n = 0; n < kKeysInBox / 8; ++n) {
+        high = fmaxf(high, fmaxf(scores.at[n][2 * half], scores.at[n][2 * half + 1]));
+      }
+      high = fmaxf(high, __shfl_xor_sync(kAllLanes, high, 1));
+      high = fmaxf(high, __shfl_xor_sync(kAllLanes, high, 2));
+      shrink[half] = fast_exp2((state.top[half] - high) * scale);
+      state.top[half] = high;
+      state.sum[half] *= shrink[half];
+      const float shift = -high * scale;
+#pragma unroll
+      for (int i = 0; i < kKeysInBox / 4; ++i) {
+        float& score = scores.at[i / 2][2 * half + i % 2];
+        score = fast_exp2(fmaf(score, scale, shift));
+        state.sum[half] += score;
+      }
+    }
+  }
+};
+
+template <typename T, int kDim>
+struct ForwardPass {
+  using Memory = Pipeline<kDim, 1, kKeysInBox, kDim == 64 ? 4 : 2>;
+  using Shared = MaskWords<kKeysInBox>;
+  enum { kKey, kValue };
+
+  __device__ __forceinline__ static void produce(const Schedule& schedule, const Inputs& inputs,
+                                                 const ForwardArrays&, const Maps& maps,
+                                                 const Tile& tile, const Memory& pipeline,
+                                                 Shared&) {
+    produce_keys(schedule, inputs, maps, tile, pipeline);
+  }
+
+  __device__ __forceinline__ static void consume(const Schedule& schedule, const Inputs& inputs,
+                                                 const ForwardArrays& arrays, const Tile& tile,
+                                                 const Memory& pipeline, Shared& words) {
+    Masks<kKeysInBox> masks(schedule, tile, words);
+    const float given_scale = __ldg(inputs.scale) * kLog2E;
+    const bool scale_first = !(given_scale > 1e-20f && given_scale < 1e6f);
+    const float scale = scale_first ? 1 : given_scale;
+    const int group = uniform(threadIdx.x / 128 - 1), boxes = tile.box_count();
+    Accumulator<kKeysInBox> scores;
+    Accumulator<kDim> out = {};
+    Operand<T, kKeysInBox> weights;
+    BoxSoftmax softmax;
+
+    const auto start_scores = [&](int n) {
+      start_dot_products<T, kDim, kTileRows>(scores, pipeline.rows(0), pipeline.box(n, kKey));
+    };
+    const auto start_values = [&](int n) {
+      out.scale(softmax.shrink);
+      start_weighted_sum(out, weights, pipeline.wait_for_box(n, kValue));
+    };
+    const auto weigh = [&](int n) {
+      pipeline.release(n, kKey);
+      pin(scores);
+      if (scale_first) scores.scale({given_scale, given_scale});
+      masks.apply(scores, -INFINITY);
+      softmax.weigh(scores, scale);
+    };
+
+    if (group == 1) arrive_named(1, kConsumers);  // the first turn is group 0's
+    pipeline.wait_for_rows();
+    pipeline.wait_for_box(0, kKey);
+    start_scores(0);
+    masks.advance();
+    wait_for_products<0>();
+    weigh(0);
+    weights = round_to<T>(scores);
+    for (int n = 1; n < boxes; ++n) {
+      pipeline.wait_for_box(n, kKey);
+      sync_named(1 + group, kConsumers);
+      start_scores(n);
+      start_values(n - 1);
+      arrive_named(2 - group, kConsumers);
+      masks.advance();
+      wait_for_products<1>();
+      weigh(n);
+      wait_for_products<0>();
+      pin(out);
+      pipeline.release(n - 1, kValue);
+      weights = round_to<T>(scores);
+    }
+    if (group == 0) sync_named(1, kConsumers);
+    start_values(boxes - 1);
+    wait_for_products<0>();
+    pin(out);
+
+    softmax.state.top[0] *= scale;
+    softmax.state.top[1] *= scale;
+    store_attention<T>(out, softmax.state, arrays, inputs.heads, blockIdx.y,
+                       tile.row_tokens(schedule.plan));
+  }
+};
+
+}  // namespace
+
+cudaError_t launch_forward(const Schedule& schedule, const Inputs& inputs,
+                           const ForwardArrays& arrays, cudaStream_t stream) {
+  return launch<ForwardPass>(schedule, inputs, arrays, {inputs.query}, {inputs.key, inputs.value},
+                             stream);
+}
+
+}  // namespace jax_na::neighborhood::box

@@ -1,0 +1,148 @@
+// A block's tile, the boxes that cover its windows, and each row's mask in each box.
+#pragma once
+
+#include "common/hopper.cuh"
+#include "neighborhood/box/plan.h"
+#include "neighborhood/rows.cuh"
+
+namespace jax_na::neighborhood::box {
+
+constexpr int kConsumers = 256;  // threads: two warpgroups, after the producers' one
+constexpr int kThreads = 128 + kConsumers;
+
+// The coordinate along `axis` of token `index` of a tile or box, whose extents are powers of two.
+template <int32_t AxisPlan::* kLog>
+__device__ __forceinline__ int coordinate(const Plan& plan, int index, int axis) {
+#pragma unroll
+  for (int inner = axis + 1; inner < kAxes; ++inner) index >>= plan.axis[inner].*kLog;
+  return index & ((1 << plan.axis[axis].*kLog) - 1);
+}
+
+// Blocks are (tile, head, batch item). Boxes start where the tile's first window starts, so none
+// is spent on alignment.
+struct Tile {
+  int first[kAxes];   // row
+  int origin[kAxes];  // column
+  int boxes[kAxes];
+
+  __device__ __forceinline__ explicit Tile(const Schedule& schedule) {
+#pragma unroll
+    for (int a = kAxes - 1, rest = blockIdx.x; a >= 0; --a) {
+      const AxisPlan& axis = schedule.plan.axis[a];
+      const int tiles = ((axis.rows - 1) >> axis.log_tile) + 1;
+      first[a] = rest % tiles << axis.log_tile;
+      rest /= tiles;
+      const int last = min(first[a] + (1 << axis.log_tile), axis.rows) - 1;
+      origin[a] = schedule.windows[axis.first_window + first[a]].x;
+      boxes[a] =
+          ((schedule.windows[axis.first_window + last].y - origin[a] - 1) >> axis.log_box) + 1;
+    }
+  }
+
+  __device__ __forceinline__ int box_count() const { return boxes[0] * boxes[1] * boxes[2]; }
+
+  __device__ __forceinline__ int3 box_corner(const Plan& plan, int box) const {
+    const int line = box / boxes[2], plane = line / boxes[1];
+    return make_int3(origin[2] + (box - line * boxes[2] << plan.axis[2].log_box),
+                     origin[1] + (line - plane * boxes[1] << plan.axis[1].log_box),
+                     origin[0] + (plane << plan.axis[0].log_box));
+  }
+
+  // Along `axis`, this consumer thread's row in the given half. It may lie past the grid.
+  __device__ __forceinline__ int row(const Plan& plan, int half, int axis) const {
+    const int index = (warp_index() - 4) * 16 + lane_index() / 4 + 8 * half;
+    return first[axis] + coordinate<&AxisPlan::log_tile>(plan, index, axis);
+  }
+
+  __device__ __forceinline__ RowTokens row_tokens(const Plan& plan) const {
+    RowTokens rows = {{blockIdx.z, blockIdx.z}, {true, true}};
+#pragma unroll
+    for (int i = 0; i < 2 * kAxes; ++i) {
+      const int half = i / kAxes, a = i % kAxes, at = row(plan, half, a);
+      rows.token[half] = rows.token[half] * plan.axis[a].rows + at;
+      rows.inside[half] &= at < plan.axis[a].rows;
+    }
+    return rows;
+  }
+};
+
+// [axis][c][lane % 4]: which of a lane's columns lie before coordinate c of the box.
+template <int kColumns>
+using MaskWords = uint32_t[kAxes][kColumns + 1][4];
+
+// A window is a product of ranges, so a row's mask is the AND of one word for each axis.
+template <int kColumns>
+class Masks {
+  static constexpr int kBits = kColumns / 4;
+
+ public:
+  // All consumers construct this together.
+  __device__ __forceinline__ Masks(const Schedule& schedule, const Tile& tile,
+                                   MaskWords<kColumns>& words)
+      : plan_(schedule.plan), tile_(tile), words_(words) {
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      const AxisPlan& axis = plan_.axis[a];
+      for (int c = (threadIdx.x - 128) / 4; c <= 1 << axis.log_box; c += kConsumers / 4) {
+        uint32_t bits = 0;
+        for (int i = 0; i < kBits; ++i) {
+          const int column = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+          bits |= uint32_t{coordinate<&AxisPlan::log_box>(plan_, column, a) < c} << i;
+        }
+        words[a][c][lane_index() % 4] = bits;
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int2 window =
+            schedule.windows[axis.first_window + min(tile.row(plan_, half, a), axis.rows - 1)];
+        window_[half][a] = make_int2(window.x - tile.origin[a], window.y - tile.origin[a]);
+      }
+    }
+    sync_named(3, kConsumers);
+  }
+
+  // Moves to the next box, and from the last back to the first.
+  __device__ __forceinline__ void advance() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (at_[2] == 0) outer_[half] = inside(half, 0) & inside(half, 1);
+      keep_[half] = outer_[half] & inside(half, 2);
+    }
+    if (++at_[2] < tile_.boxes[2]) return;
+    at_[2] = 0;
+    if (++at_[1] < tile_.boxes[1]) return;
+    at_[1] = 0;
+    if (++at_[0] == tile_.boxes[0]) at_[0] = 0;
+  }
+
+  // Sets the entries outside the rows' windows to `hidden`.
+  __device__ __forceinline__ void apply(Accumulator<kColumns>& scores, float hidden) const {
+    if (__all_sync(kAllLanes, (keep_[0] & keep_[1]) == ~0u >> (32 - kBits))) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < kBits; ++i) {
+        float& score = scores.at[i / 2][2 * half + i % 2];
+        score = keep_[half] & 1u << i ? score : hidden;
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t inside(int half, int a) const {
+    const int log = plan_.axis[a].log_box;
+    const auto before = [&](int column) {
+      return words_[a][__vimin_s32_relu(column - (at_[a] << log), 1 << log)][lane_index() % 4];
+    };
+    return before(window_[half][a].y) & ~before(window_[half][a].x);
+  }
+
+  const Plan& plan_;
+  const Tile& tile_;
+  const MaskWords<kColumns>& words_;
+  int2 window_[2][kAxes];  // from the first box's corner
+  int at_[kAxes] = {0, 0, 0};
+  uint32_t outer_[2], keep_[2];
+};
+
+}  // namespace jax_na::neighborhood::box

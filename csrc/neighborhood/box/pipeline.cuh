@@ -1,0 +1,129 @@
+// Shared memory of a box kernel: its tile's rows, and a ring of boxes that producers keep full.
+#pragma once
+
+#include "neighborhood/box/geometry.cuh"
+
+namespace jax_na::neighborhood::box {
+
+// The arrays that rows and columns come from: for example (query, d_out) and (key, value).
+struct Maps {
+  CUtensorMap rows[2];
+  CUtensorMap columns[2];
+};
+
+// A stage holds one box of both column arrays, each with barriers of its own. Producer warp s
+// fills stage s. `kExtraArrivals` lets it add something to the first array's box.
+template <int kDim, int kRowArrays, int kColumns, int kStages, int kExtraArrivals = 0>
+class Pipeline {
+  static constexpr int kRowBytes = kTileRows * 2 * kDim, kBoxBytes = kColumns * 2 * kDim;
+  static constexpr int kAlignment = 1024;  // of the swizzle
+
+ public:
+  static constexpr int kBytes = kRowArrays * kRowBytes + 2 * kStages * kBoxBytes + kAlignment;
+  using Barriers = uint64_t[1 + 4 * kStages];
+
+  // The whole block constructs this together.
+  __device__ __forceinline__ Pipeline(const void* memory, Barriers& barriers)
+      : memory_((shared_address(memory) + kAlignment - 1) / kAlignment * kAlignment),
+        barriers_(shared_address(barriers)) {
+    if (threadIdx.x == 0) {
+      rows_full().initialize(1);
+      for (int i = 0; i < 2 * kStages; ++i) {
+        full(i / 2, i % 2).initialize(1 + (i % 2 ? 0 : kExtraArrivals));
+        vacant(i / 2, i % 2).initialize(2);
+      }
+      publish_barriers();
+    }
+    __syncthreads();
+  }
+
+  // For the producers. They load each box for `heads` consecutive heads of the columns, and call
+  // extra(stage, corner, head) while the stage is theirs.
+  template <typename Extra>
+  __device__ __forceinline__ void produce(const Plan& plan, const Tile& tile, const Maps& maps,
+                                          int first_head, int heads, Extra extra) const {
+    const int stage = warp_index(), count = tile.box_count();
+    if (threadIdx.x == 0) {
+      rows_full().arrive_expecting(kRowArrays * kRowBytes);
+      const int3 corner = make_int3(tile.first[2], tile.first[1], tile.first[0]);
+      for (int array = 0; array < kRowArrays; ++array) {
+        copy<kTileRows>(memory_ + array * kRowBytes, maps.rows[array], rows_full(), blockIdx.y,
+                        corner);
+      }
+    }
+    if (stage >= kStages) return;
+    for (int n = stage; n < heads * count; n += kStages) {
+      const int head = first_head + n / count;
+      const int3 corner = tile.box_corner(plan, n % count);
+#pragma unroll
+      for (int array = 0; array < 2; ++array) {
+        if (lane_index() == 0) {
+          vacant(stage, array).wait(parity(n) ^ 1);
+          full(stage, array).arrive_expecting(kBoxBytes);
+          copy<kColumns>(box(n, array), maps.columns[array], full(stage, array), head, corner);
+        }
+      }
+      __syncwarp();
+      if constexpr (kExtraArrivals) {
+        extra(stage, corner, head);
+        __syncwarp();
+        if (lane_index() == 0) full(stage, 0).arrive();
+      }
+    }
+  }
+
+  // The rest is for the consumers. This warpgroup's rows of one array:
+  __device__ __forceinline__ uint32_t rows(int array) const {
+    return memory_ + array * kRowBytes + (threadIdx.x / 128 - 1) * 64 * kPanelPitch;
+  }
+
+  __device__ __forceinline__ void wait_for_rows() const { rows_full().wait(0); }
+
+  __device__ __forceinline__ uint32_t box(int n, int array) const {
+    return memory_ + kRowArrays * kRowBytes + (2 * stage_of(n) + array) * kBoxBytes;
+  }
+
+  __device__ __forceinline__ uint32_t wait_for_box(int n, int array) const {
+    full(stage_of(n), array).wait(parity(n));
+    return box(n, array);
+  }
+
+  // After the warpgroup's products that read the box have finished.
+  __device__ __forceinline__ void release(int n, int array) const {
+    if (threadIdx.x % 128 == 0) vacant(stage_of(n), array).arrive();
+  }
+
+  __device__ __forceinline__ static int stage_of(uint32_t n) { return n % kStages; }
+
+ private:
+  __device__ __forceinline__ static int parity(uint32_t n) { return n / kStages % 2; }
+
+  __device__ __forceinline__ Barrier rows_full() const { return {barriers_}; }
+
+  __device__ __forceinline__ Barrier full(int stage, int array) const {
+    return {barriers_ + 8 * (1 + 4 * stage + array)};
+  }
+
+  __device__ __forceinline__ Barrier vacant(int stage, int array) const {
+    return {barriers_ + 8 * (3 + 4 * stage + array)};
+  }
+
+  template <int kTokens>
+  __device__ __forceinline__ static void copy(uint32_t to, const CUtensorMap& map, Barrier arrived,
+                                              int head, int3 corner) {
+#pragma unroll
+    for (int panel = 0; panel < kDim / kPanelChannels; ++panel) {
+      copy_box(to + panel * kTokens * kPanelPitch, map, arrived,
+               head * kDim + panel * kPanelChannels, corner.x, corner.y, corner.z, blockIdx.z);
+    }
+  }
+
+  uint32_t memory_, barriers_;
+};
+
+__device__ __forceinline__ bool is_producer() { return uniform(threadIdx.x / 128) == 0; }
+
+// 3 x 168 registers for each thread of a lane, moved to where the accumulators are.
+constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+
+}  // namespace jax_na::neighborhood::box

@@ -1,0 +1,95 @@
+// Handlers for the box kernels: check the buffers against the plan, then launch.
+#include "handlers.h"
+#include "neighborhood/box/plan.h"
+#include "neighborhood_call.h"
+
+namespace jax_na::neighborhood {
+namespace {
+
+struct BoxCall : Call {
+  BoxCall(Rows rows, Array query, Array key, Array value, Array scale, Array windows, Words plan) {
+    if (!read_plan(plan, schedule.plan)) return;
+    int64_t row_tokens = schedule.plan.batch, column_tokens = row_tokens, window_count = 0;
+    int64_t tile_rows = 1, box_columns = 1;
+    for (const box::AxisPlan& axis : schedule.plan.axis) {
+      checks.require(axis.rows >= 1 && axis.columns >= 1 && axis.first_window == window_count &&
+                         std::min(axis.log_tile, axis.log_box) >= 0 &&
+                         std::max(axis.log_tile, axis.log_box) <= 7,
+                     "the plan's axes are out of range");
+      if (!checks.ok()) return;
+      row_tokens *= axis.rows;
+      column_tokens *= axis.columns;
+      window_count += axis.rows;
+      tile_rows <<= axis.log_tile;
+      box_columns <<= axis.log_box;
+    }
+    checks.require(tile_rows == box::kTileRows &&
+                       box_columns == (rows == Rows::kKeys ? box::kQueriesInBox : box::kKeysInBox),
+                   "the plan's tiles have the wrong size");
+    read_inputs(rows, row_tokens, column_tokens, query, key, value, scale);
+    const uint32_t dim = 8 * inputs.query.head_units;
+    checks.require((dim == 64 || dim == 128) && 8 * inputs.value.head_units == dim,
+                   "the head sizes are not both 64 or both 128");
+    schedule.windows = checks.array<int2>("the windows", windows, ffi::S32, 2 * window_count);
+  }
+
+  box::Schedule schedule = {};
+};
+
+ffi::Error forward(cudaStream_t stream, Array query, Array key, Array value, Array scale,
+                   Array windows, Words plan, Result out, Result lse) {
+  BoxCall call(Rows::kQueries, query, key, value, scale, windows, plan);
+  const ForwardArrays arrays = call.forward_arrays(*out, *lse);
+  return call.launch(box::launch_forward, stream, call.schedule, arrays);
+}
+
+ffi::Error query_gradient(cudaStream_t stream, Array query, Array key, Array value, Array scale,
+                          Array windows, Words plan, Array out, Array lse, Array d_out, Array d_lse,
+                          Result d_query, Result statistics) {
+  BoxCall call(Rows::kQueries, query, key, value, scale, windows, plan);
+  const QueryGradientArrays arrays =
+      call.query_gradient_arrays(out, lse, d_out, d_lse, *d_query, *statistics);
+  return call.launch(box::launch_query_gradient, stream, call.schedule, arrays);
+}
+
+ffi::Error key_gradient(cudaStream_t stream, Array query, Array key, Array value, Array scale,
+                        Array windows, Words plan, Array d_out, Array statistics, Result d_key,
+                        Result d_value) {
+  BoxCall call(Rows::kKeys, query, key, value, scale, windows, plan);
+  const KeyGradientArrays arrays = call.key_gradient_arrays(d_out, statistics, *d_key, *d_value);
+  return call.launch(box::launch_key_gradient, stream, call.schedule, arrays);
+}
+
+XLA_FFI_DEFINE_HANDLER(kForward, forward,
+                       bind_inputs()
+                           .Ret<Array>()   // out
+                           .Ret<Array>(),  // lse
+                       {ffi::Traits::kCmdBufferCompatible});
+
+XLA_FFI_DEFINE_HANDLER(kQueryGradient, query_gradient,
+                       bind_inputs()
+                           .Arg<Array>()   // out
+                           .Arg<Array>()   // lse
+                           .Arg<Array>()   // d_out
+                           .Arg<Array>()   // d_lse
+                           .Ret<Array>()   // d_query
+                           .Ret<Array>(),  // statistics
+                       {ffi::Traits::kCmdBufferCompatible});
+
+XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient,
+                       bind_inputs()
+                           .Arg<Array>()   // d_out
+                           .Arg<Array>()   // statistics
+                           .Ret<Array>()   // d_key
+                           .Ret<Array>(),  // d_value
+                       {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace
+
+std::vector<Handler> box_handlers() {
+  return {{"jax_na_box_forward", kForward},
+          {"jax_na_box_query_gradient", kQueryGradient},
+          {"jax_na_box_key_gradient", kKeyGradient}};
+}
+
+}  // namespace jax_na::neighborhood

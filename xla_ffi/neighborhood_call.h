@@ -1,0 +1,141 @@
+// The buffers of a neighborhood attention call, checked and put into the kernels' structs.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <string>
+
+#include "checks.h"
+#include "neighborhood/params.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_na::neighborhood {
+
+namespace ffi = xla::ffi;
+using Array = ffi::AnyBuffer;
+using Result = ffi::Result<ffi::AnyBuffer>;
+using Words = ffi::Span<const int32_t>;
+
+enum class Rows { kQueries, kKeys };
+
+class Call {
+ public:
+  template <typename Plan>
+  bool read_plan(Words words, Plan& plan) {
+    checks.require(words.size() * sizeof(int32_t) == sizeof plan,
+                   "the plan is from another version; reinstall jax_na");
+    if (checks.ok()) std::memcpy(&plan, words.begin(), sizeof plan);
+    return checks.ok();
+  }
+
+  // Query, key and value are [tokens, heads, dim]. The counts of tokens come from the plan.
+  void read_inputs(Rows rows, int64_t row_tokens, int64_t column_tokens, Array query, Array key,
+                   Array value, Array scale) {
+    type_ = query.element_type();
+    checks.require(type_ == ffi::F16 || type_ == ffi::BF16, "query is not float16 or bfloat16");
+    for (const Array& array : {query, key, value}) {
+      checks.require(array.dimensions().size() == 3, "query, key and value must have rank 3");
+    }
+    if (!checks.ok()) return;
+    const int64_t queries = rows == Rows::kKeys ? column_tokens : row_tokens;
+    key_tokens_ = rows == Rows::kKeys ? row_tokens : column_tokens;
+    const int64_t heads = query.dimensions()[1], kv_heads = key.dimensions()[1];
+    const int64_t dim = query.dimensions()[2], value_dim = value.dimensions()[2];
+    checks.require(kv_heads >= 1 && heads >= 1 && heads % kv_heads == 0,
+                   "key heads do not divide query heads");
+    checks.require(key.dimensions()[2] == dim && value.dimensions()[1] == kv_heads,
+                   "key and value do not match query");
+    checks.require(dim >= 8 && dim % 8 == 0 && value_dim >= 8 && value_dim % 8 == 0,
+                   "a head size is not a multiple of 8");
+    const int64_t most_vectors = std::max(queries * heads, key_tokens_ * kv_heads);
+    checks.require(
+        most_vectors <= std::numeric_limits<int32_t>::max() &&
+            most_vectors * (std::max(dim, value_dim) / 8) <= std::numeric_limits<uint32_t>::max(),
+        "an array has 2^31 vectors or 64 GiB");
+    if (!checks.ok()) return;
+    inputs = {type_ == ffi::F16 ? Element::kFloat16 : Element::kBfloat16,
+              static_cast<int>(queries),
+              static_cast<int>(heads),
+              static_cast<int>(kv_heads),
+              vectors("query", query, queries, heads, dim),
+              vectors("key", key, key_tokens_, kv_heads, dim),
+              vectors("value", value, key_tokens_, kv_heads, value_dim),
+              nullptr,
+              checks.array<float>("scale", scale, ffi::F32, 1)};
+  }
+
+  int64_t query_rows() const { return int64_t{inputs.query_tokens} * inputs.heads; }
+
+  ForwardArrays forward_arrays(Array out, Array lse) {
+    return {per_query("out", out, inputs.value),
+            checks.optional_array<float>("lse", lse, ffi::F32, query_rows())};
+  }
+
+  QueryGradientArrays query_gradient_arrays(Array out, Array lse, Array d_out, Array d_lse,
+                                            Array d_query, Array statistics) {
+    return {per_query("out", out, inputs.value),
+            checks.array<float>("lse", lse, ffi::F32, query_rows()),
+            per_query("d_out", d_out, inputs.value),
+            checks.optional_array<float>("d_lse", d_lse, ffi::F32, query_rows()),
+            per_query("d_query", d_query, inputs.query),
+            query_statistics(statistics)};
+  }
+
+  KeyGradientArrays key_gradient_arrays(Array d_out, Array statistics, Array d_key, Array d_value) {
+    return {per_query("d_out", d_out, inputs.value), query_statistics(statistics),
+            per_key("d_key", d_key, inputs.key), per_key("d_value", d_value, inputs.value)};
+  }
+
+  template <typename Launcher, typename Schedule, typename... Arrays>
+  ffi::Error launch(Launcher launcher, cudaStream_t stream, const Schedule& schedule,
+                    const Arrays&... arrays) const {
+    if (!checks.ok()) return checks.error();
+    const cudaError_t error = launcher(schedule, inputs, arrays..., stream);
+    if (!error) return ffi::Error::Success();
+    return ffi::Error::Internal(std::string("jax_na: the kernel did not launch: ") +
+                                cudaGetErrorString(error));
+  }
+
+  Checks checks;
+  Inputs inputs = {};
+
+ private:
+  Vectors vectors(const char* name, Array array, int64_t tokens, int64_t heads, int64_t dim) {
+    return {checks.array<uint4>(name, array, type_, tokens * heads * dim),
+            static_cast<uint32_t>(heads * dim / 8), static_cast<uint32_t>(dim / 8)};
+  }
+
+  // An array with a vector as long as `like`'s for each query, or for each key.
+  Vectors per_query(const char* name, Array array, const Vectors& like) {
+    return vectors(name, array, inputs.query_tokens, inputs.heads, 8 * like.head_units);
+  }
+
+  Vectors per_key(const char* name, Array array, const Vectors& like) {
+    return vectors(name, array, key_tokens_, inputs.kv_heads, 8 * like.head_units);
+  }
+
+  QueryStatistics* query_statistics(Array array) {
+    constexpr int kFloats = sizeof(QueryStatistics) / sizeof(float);
+    return checks.array<QueryStatistics>("statistics", array, ffi::F32, kFloats * query_rows());
+  }
+
+  ffi::DataType type_ = ffi::F16;
+  int64_t key_tokens_ = 0;
+};
+
+// The arguments that every handler starts with.
+inline auto bind_inputs() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<cudaStream_t>>()
+      .Arg<Array>()  // query
+      .Arg<Array>()  // key
+      .Arg<Array>()  // value
+      .Arg<Array>()  // scale
+      .Arg<Array>()  // the plan's tables
+      .Attr<Words>("plan");
+}
+
+}  // namespace jax_na::neighborhood
