@@ -28,6 +28,7 @@ test: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m bench.neighborhood
 	$(BIN)/python -m bench.dense
+	$(BIN)/python -m bench.sweep
 
 lint: .venv/installed .venv/linters
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ import jax
 
 import jax_na
 from bench import report, timer, workloads
+from jax_na._neighborhood.choice import force_kernel
 
 Row = dict[str, Any]
 
@@ -38,13 +39,18 @@ def measure(workload: workloads.Workload) -> Row:
     (call,) = jax_na.explain(forward, query, key, value, table)
     if call.route == "xla":
         raise SystemExit(f"There is no kernel to time: {call.refusals['fused']}.")
-    return {
+    row = {
         "regime": workload.regime,
         "forward": time(forward, query, key, value, table),
         "training": time(training, d_out, query, key, value, table),
         "forward_no_table": time(forward, query, key, value, None),
         "training_no_table": time(training, d_out, query, key, value, None),
     }
+    if workload.regime == "large":
+        with jax_na.use_implementation("fused"), force_kernel("patch"):
+            row["forward_patch"] = time(forward, query, key, value, None)
+            row["training_patch"] = time(training, d_out, query, key, value, None)
+    return row
 
 
 def tables(rows: dict[str, Row]) -> str:
@@ -67,6 +73,21 @@ def tables(rows: dict[str, Row]) -> str:
             lines.append(["geometric mean", *(f"| | {mean}" for mean in means), ""])
             header = "Workload | Forward | NATTEN | Speed-up | Training | NATTEN | Speed-up"
             sections.append(report.table(title, f"{header} | Table adds", lines))
+    streamed = [
+        [
+            name,
+            *(
+                f"{row[part]:.3g}"
+                for part in ("forward_patch", "training_patch", "forward", "training")
+            ),
+        ]
+        for name, row in rows.items()
+        if row["regime"] == "large"
+    ]
+    if streamed:
+        title = "Large windows on the patch kernels, which serve other cards and tables"
+        header = "Workload | Forward | Training | Forward, table | Training, table"
+        sections.append(report.table(title, header, streamed))
     others = [
         [name, f"{row['forward']:.3g}", f"{row['training']:.3g}", _table_cost(row)]
         for name, row in rows.items()

@@ -37,3 +37,23 @@ def worst_row(found, expected):
     found, expected = found.astype("float32"), expected.astype("float32")
     length = jnp.linalg.norm(expected, axis=-1)
     return (jnp.linalg.norm(found - expected, axis=-1) / (length + length.mean())).max()
+
+
+def check(case, implementation, dtype, **replaced):
+    """Runs a case, with any inputs replaced, forward and backward against the oracle."""
+    inputs, cotangents = case.inputs(dtype) | replaced, case.cotangents(dtype)
+    # Memory that held NaN before shows up any element that a kernel leaves unwritten.
+    jax.block_until_ready(_nans())
+    found = jax.jit(lambda *x: case.results(*x, implementation))(inputs, cotangents)
+    assert (found["out"].dtype, found["lse"].dtype) == (dtype, jnp.float32)
+    assert all(found[f"d_{name}"].dtype == x.dtype for name, x in inputs.items())
+    expected = case.expected(inputs, cotangents)
+    assert_close(found, *expected, dtype)
+    if not replaced:
+        assert_close_overall(found, *expected, dtype)
+    return found
+
+
+@jax.jit
+def _nans():
+    return [jnp.full(1 << size, jnp.nan, "bfloat16") for size in range(8, 23)]

@@ -17,6 +17,10 @@ struct BoxCall : Call {
                          std::max(axis.log_tile, axis.log_box) <= 7,
                      "the plan's axes are out of range");
       if (!checks.ok()) return;
+      checks.require(axis.dilation >= 1 &&
+                         axis.dilation <= std::min(box::kMaxDilation, axis.rows) &&
+                         axis.dilation << std::max(axis.log_tile, axis.log_box) <= box::kMaxSpan,
+                     "the plan's dilation is out of range");
       row_tokens *= axis.rows;
       column_tokens *= axis.columns;
       window_count += axis.rows;
@@ -28,8 +32,8 @@ struct BoxCall : Call {
                    "the plan's tiles have the wrong size");
     read_inputs(rows, row_tokens, column_tokens, query, key, value, scale);
     const uint32_t dim = 8 * inputs.query.head_units;
-    checks.require((dim == 64 || dim == 128) && 8 * inputs.value.head_units == dim,
-                   "the head sizes are not both 64 or both 128");
+    checks.require((dim == 32 || dim == 64 || dim == 128) && 8 * inputs.value.head_units == dim,
+                   "the head sizes differ, or are not 32, 64 or 128");
     schedule.windows = checks.array<int2>("the windows", windows, ffi::S32, 2 * window_count);
   }
 
@@ -60,28 +64,13 @@ ffi::Error key_gradient(cudaStream_t stream, Array query, Array key, Array value
   return call.launch(box::launch_key_gradient, stream, call.schedule, arrays);
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, forward,
-                       bind_inputs()
-                           .Ret<Array>()   // out
-                           .Ret<Array>(),  // lse
+XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_forward(bind_inputs()),
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(kQueryGradient, query_gradient,
-                       bind_inputs()
-                           .Arg<Array>()   // out
-                           .Arg<Array>()   // lse
-                           .Arg<Array>()   // d_out
-                           .Arg<Array>()   // d_lse
-                           .Ret<Array>()   // d_query
-                           .Ret<Array>(),  // statistics
+XLA_FFI_DEFINE_HANDLER(kQueryGradient, query_gradient, bind_query_gradient(bind_inputs()),
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient,
-                       bind_inputs()
-                           .Arg<Array>()   // d_out
-                           .Arg<Array>()   // statistics
-                           .Ret<Array>()   // d_key
-                           .Ret<Array>(),  // d_value
+XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient, bind_key_gradient(bind_inputs()),
                        {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace

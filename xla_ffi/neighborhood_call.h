@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <string>
+#include <utility>
 
 #include "checks.h"
 #include "neighborhood/params.h"
@@ -136,6 +137,33 @@ inline auto bind_inputs() {
       .Arg<Array>()  // scale
       .Arg<Array>()  // the plan's tables
       .Attr<Words>("plan");
+}
+
+template <typename Binding>
+auto bind_forward(Binding inputs) {
+  return std::move(inputs)
+      .template Ret<Array>()   // out
+      .template Ret<Array>();  // lse
+}
+
+template <typename Binding>
+auto bind_query_gradient(Binding inputs) {
+  return std::move(inputs)
+      .template Arg<Array>()   // out
+      .template Arg<Array>()   // lse
+      .template Arg<Array>()   // d_out
+      .template Arg<Array>()   // d_lse
+      .template Ret<Array>()   // d_query
+      .template Ret<Array>();  // statistics
+}
+
+template <typename Binding>
+auto bind_key_gradient(Binding inputs) {
+  return std::move(inputs)
+      .template Arg<Array>()   // d_out
+      .template Arg<Array>()   // statistics
+      .template Ret<Array>()   // d_key
+      .template Ret<Array>();  // d_value
 }
 
 }  // namespace jax_na::neighborhood

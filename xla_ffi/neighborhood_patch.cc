@@ -99,31 +99,17 @@ auto bind_call() {
       .Ret<Array>();  // patterns
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, forward,
-                       bind_call()
-                           .Ret<Array>()   // out
-                           .Ret<Array>(),  // lse
+XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_forward(bind_call()),
                        {ffi::Traits::kCmdBufferCompatible});
 
 XLA_FFI_DEFINE_HANDLER(kQueryGradient, query_gradient,
-                       bind_call()
-                           .Arg<Array>()   // out
-                           .Arg<Array>()   // lse
-                           .Arg<Array>()   // d_out
-                           .Arg<Array>()   // d_lse
-                           .Ret<Array>()   // d_query
-                           .Ret<Array>()   // statistics
+                       bind_query_gradient(bind_call())
                            .Ret<Array>()   // d_table
                            .Ret<Array>()   // counters
                            .Ret<Array>(),  // partial_d_query
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient,
-                       bind_call()
-                           .Arg<Array>()   // d_out
-                           .Arg<Array>()   // statistics
-                           .Ret<Array>()   // d_key
-                           .Ret<Array>(),  // d_value
+XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient, bind_key_gradient(bind_call()),
                        {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace

@@ -11,8 +11,9 @@ from jax_na._neighborhood.box import plan as box
 from jax_na._neighborhood.patch.problem import Problem, spans
 from jax_na._neighborhood.patch.tiling import PATCH_SHAPES
 
-# What a pair costs on the patch kernels, where it costs 1 on the box kernels.
-_PATCH_PAIR = 3.0
+# What a pair costs on the patch kernels, by head size, where it costs 1 on the box kernels.
+# bench/sweep.py shows where the two cross.
+_PATCH_PAIR = {32: 1.9, 64: 2.8, 128: 4.2}
 _START_OF_A_PATCH = 64  # in columns
 
 _forced = jax.make_user_context(default_value=None)
@@ -25,18 +26,14 @@ def force_kernel(name: Literal["patch", "box"]) -> Iterator[None]:
         yield
 
 
-def prefers_box(problem: Problem, head_sizes: tuple[int, int]) -> bool:
-    possible = (
-        problem.card.capability == (9, 0)
-        and head_sizes[0] == head_sizes[1] in box.HEAD_SIZES
-        and not problem.has_table
-        and all(axis.dilation == 1 for axis in problem.axes)
-        and max(problem.batch, problem.heads) <= box.MOST_BLOCKS
-    )
-    if not possible or _forced.value:
-        return possible and _forced.value == "box"
-    box_pairs = box.choose_shapes(problem.axes, problem.rows_are_keys).pairs
-    return box_pairs < _PATCH_PAIR * min(_patch_pairs(problem, patch) for patch in PATCH_SHAPES)
+def prefers_box(problem: Problem) -> bool:
+    if problem.card.capability != (9, 0) or problem.has_table or _forced.value == "patch":
+        return False
+    shapes = box.choose_shapes(problem.axes, problem.rows_are_keys)
+    if shapes is None or max(problem.batch, problem.heads) > box.MOST_BLOCKS:
+        return False
+    patch_pairs = min(_patch_pairs(problem, patch) for patch in PATCH_SHAPES)
+    return _forced.value == "box" or shapes.pairs < _PATCH_PAIR[problem.kernel_dim] * patch_pairs
 
 
 def _patch_pairs(problem: Problem, patch: tuple[int, ...]) -> int:

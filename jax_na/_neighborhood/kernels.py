@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_na._core.arguments import pad_head_size
 from jax_na._core.device import Card
 from jax_na._core.kernel_pair import call_kernel
 from jax_na._neighborhood.box import plan as box
@@ -57,7 +58,7 @@ class Kernels:
             Shape((heads, tokens, 4), jnp.float32),
         ]
         kind = Pass.TABLE_GRADIENT if with_table else Pass.QUERY_GRADIENT
-        if not prefers_box(self.problem(kind), self._head_sizes):
+        if not prefers_box(self.problem(kind)):
             record = self.plan(kind).record
             entries, parks = (
                 heads * record.table_size * with_table,
@@ -94,21 +95,37 @@ class Kernels:
         problem = self.problem(kind)
         return make_plan(problem, choose_tiling(problem))
 
-    @property
-    def _head_sizes(self) -> tuple[int, int]:
-        return self.query.shape[2], self.value.shape[2]
-
     def _call(self, name: str, kind: Pass, results: Sequence[Shape], *more: Array) -> list[Array]:
         problem, inputs = self.problem(kind), (self.query, self.key, self.value, self.scale)
-        if prefers_box(problem, self._head_sizes):
-            record, windows = box.make_plan(self.axes, problem.rows_are_keys, problem.batch)
-            return call_kernel(f"jax_na_box_{name}", results, *inputs, windows, *more, plan=record)
+        if prefers_box(problem):
+            return _call_box(name, problem, results, inputs, more)
         plan = self.plan(kind)
         with_patterns = [Shape((plan.pattern_floats,), jnp.float32), *results]
         operands = *inputs, plan.words, _or_empty(self.table), *more
         return call_kernel(f"jax_na_patch_{name}", with_patterns, *operands, plan=plan.attribute)[
             1:
         ]
+
+
+def _call_box(
+    name: str,
+    problem: Problem,
+    results: Sequence[Shape],
+    inputs: Sequence[Array],
+    more: Sequence[Array],
+) -> list[Array]:
+    """The box kernels take only the head sizes that they are compiled for, so others are padded."""
+    dtype, dim = inputs[0].dtype, problem.kernel_dim
+
+    def padded(arrays: Sequence[Array]) -> list[Array]:
+        return [pad_head_size(x, dim) if x.dtype == dtype else x for x in arrays]
+
+    record, windows = box.make_plan(problem.axes, problem.rows_are_keys, problem.batch)
+    wide = [Shape((*x.shape[:2], dim), dtype) if x.dtype == dtype else x for x in results]
+    found = call_kernel(
+        f"jax_na_box_{name}", wide, *padded(inputs), windows, *padded(more), plan=record
+    )
+    return [x[..., : like.shape[-1]] for x, like in zip(found, results, strict=True)]
 
 
 def _or_empty(x: Array | None) -> Array:

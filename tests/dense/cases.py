@@ -9,7 +9,6 @@ import pytest
 
 import jax_na
 from tests import oracle
-from tests.closeness import assert_close, assert_close_overall
 
 XLA = pytest.param("xla", "float32", id="xla-float32")
 CUDNN = [
@@ -94,20 +93,6 @@ class Case:
     def expected(self, inputs, cotangents):
         scale = self.dim**-0.5 if self.scale is None else self.scale
         return oracle.dense_attention(inputs, scale, *cotangents, **self.masks)
-
-
-def check(case, implementation, dtype, **replaced):
-    inputs, cotangents = case.inputs(dtype) | replaced, case.cotangents(dtype)
-    # Memory that was used before shows up any element that a kernel leaves unwritten.
-    jax.block_until_ready([jnp.full(1 << size, jnp.nan) for size in range(8, 22)])
-    found = jax.jit(lambda *x: case.results(*x, implementation))(inputs, cotangents)
-    assert (found["out"].dtype, found["lse"].dtype) == (dtype, jnp.float32)
-    assert all(found[f"d_{name}"].dtype == x.dtype for name, x in inputs.items())
-    expected = case.expected(inputs, cotangents)
-    assert_close(found, *expected, dtype)
-    if not replaced:
-        assert_close_overall(found, *expected, dtype)
-    return found
 
 
 CASES = {

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.closeness import assert_close
-from tests.dense.cases import CASES, MORE_CASES, ONE_DTYPE, ROUTES, Case, check
+from tests.closeness import assert_close, check
+from tests.dense.cases import CASES, MORE_CASES, ONE_DTYPE, ROUTES, Case
 
 FUSED = pytest.param("fused", "bfloat16", marks=pytest.mark.gpu)
 

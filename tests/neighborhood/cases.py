@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import jax_na
 from tests import oracle
-from tests.closeness import assert_close, assert_close_overall
 
 ROUTES = [
     pytest.param("xla", "float32", id="xla-float32"),
@@ -93,22 +92,6 @@ class Case:
     def expected(self, inputs, cotangents):
         scale = self.dim**-0.5 if self.scale is None else self.scale
         return oracle.attention(inputs, self.window, scale, *cotangents)
-
-
-def check(case, implementation, dtype, **replaced):
-    """Runs the case, with any inputs replaced, forward and backward against the oracle."""
-    inputs, cotangents = case.inputs(dtype) | replaced, case.cotangents(dtype)
-    found = jax.jit(lambda *x: case.results(*x, implementation))(inputs, cotangents)
-    assert found["out"].dtype == dtype
-    assert found["lse"].dtype == jnp.float32
-    assert {name: found[f"d_{name}"].dtype for name in inputs} == {
-        name: x.dtype for name, x in inputs.items()
-    }
-    expected = case.expected(inputs, cotangents)
-    assert_close(found, *expected, dtype)
-    if not replaced:
-        assert_close_overall(found, *expected, dtype)
-    return found
 
 
 CASES = {

@@ -6,7 +6,8 @@ import pytest
 import jax_na
 from jax_na._core import device, router
 from tests.cards import H100
-from tests.neighborhood.cases import Case, check
+from tests.closeness import check
+from tests.neighborhood.cases import Case
 
 DENSE_IN_DISGUISE = {
     "whole_grid": Case((14, 15), (14, 15), stride=(1, 4), kv_heads=1, additional=5, table=False),

@@ -1,7 +1,6 @@
 """The box kernels, which serve large windows on Hopper."""
 
 import dataclasses
-import itertools
 import re
 
 import hypothesis
@@ -18,12 +17,14 @@ from jax_na._neighborhood.box.plan import make_plan
 from jax_na._neighborhood.window import Axis, three_axes
 from tests import oracle
 from tests.cards import A100, H100
-from tests.closeness import worst_row
-from tests.neighborhood.cases import CASES, Case, cases, check
+from tests.closeness import check, worst_row
+from tests.neighborhood.cases import CASES, Case, cases
 
 
-def for_box(case, dim):
-    return dataclasses.replace(case, dilation=1, table=False, dim=dim, value_dim=None)
+def for_box(case):
+    """Within what the box kernels take: no table, and dilation up to 8."""
+    dilation = tuple(min(d, 8) for d in case.window["dilation"])
+    return dataclasses.replace(case, dilation=dilation, table=False)
 
 
 def kernels_of(case, card):
@@ -48,30 +49,18 @@ def check_on_box(case, dtype, card):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("name", "dim", "dtype"),
-    [
-        (name, *variant)
-        for name, variant in zip(
-            CASES,
-            itertools.cycle(
-                [(128, "bfloat16"), (64, "float16"), (128, "float16"), (64, "bfloat16")]
-            ),
-            strict=False,
-        )
-    ],
-)
-def test_shared_cases(name, dim, dtype, hopper):
-    check_on_box(for_box(CASES[name], dim), dtype, hopper)
+@pytest.mark.parametrize("name", CASES)
+def test_shared_cases(name, hopper):
+    check_on_box(for_box(CASES[name]), "bfloat16", hopper)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [32, 64, 128])
 def test_random_cases(dim, hopper):
     @hypothesis.settings(max_examples=8, phases=[hypothesis.Phase.generate])
     @hypothesis.given(cases())
     def holds(case):
-        check_on_box(for_box(case, dim), "float16", hopper)
+        check_on_box(dataclasses.replace(for_box(case), dim=dim, value_dim=None), "float16", hopper)
 
     holds()
 
@@ -108,8 +97,8 @@ def test_full_size_matches_the_patch_kernels_and_repeats_its_bits(workload, hopp
         *((case_of(w), H100, "patch") for w in workloads.load(["small"])),
         (Case((256, 256), 80, dim=128, table=False), A100, "patch"),
         (Case((256, 256), 80, dim=128), H100, "patch"),
-        (Case((256, 256), 80, dilation=2, dim=128, table=False), H100, "patch"),
-        (Case((256, 256), 80, dim=96, table=False), H100, "patch"),
+        (Case((256, 256), 80, dilation=2, dim=96, table=False), H100, "box"),
+        (Case((32768,), 2048, dilation=9, dim=128, table=False), H100, "patch"),
     ],
 )
 def test_choice_of_kernel(case, card, kernel):
@@ -117,20 +106,29 @@ def test_choice_of_kernel(case, card, kernel):
 
 
 @hypothesis.given(cases(), st.booleans())
-def test_boxes_cover_every_window(case, rows_are_keys):
-    case = for_box(case, 64)
+def test_plan_lists_every_window(case, rows_are_keys):
+    case = for_box(case)
     seen = oracle.table_indices(case.grid, **case.window) >= 0
     record, bounds = make_plan(
         three_axes(tuple(map(Axis, case.grid, *case.window.values()))), rows_are_keys, 1
     )
-    axes = record[:-1].reshape(3, 5)
-    assert axes[:, 2:4].sum(0).tolist() == [7, 6 if rows_are_keys else 7]
+    axes = record[:-1].reshape(3, 6)
+    assert axes[:, 3:5].sum(0).tolist() == [7, 6 if rows_are_keys else 7]
     covered = np.ones((1, 1), bool)
-    for rows, columns, log_tile, _, first in axes:
+    for rows, columns, dilation, log_tile, log_box, first in axes:
+        assert dilation << max(log_tile, log_box) <= 256
         start, end = bounds[first : first + rows].T[..., None]
-        tile_first = np.arange(rows) >> log_tile << log_tile
-        tile_last = np.minimum(tile_first + (1 << log_tile), rows) - 1
-        column = np.arange(columns)
-        visited = (start[tile_first] <= column) & (column < end[tile_last])
-        covered = np.kron(covered, visited & (start <= column) & (column < end))
+        member, group = np.divmod(np.arange(columns), dilation)
+        same_group = np.arange(rows)[:, None] % dilation == group
+        covered = np.kron(covered, same_group & (start <= member) & (member < end))
     np.testing.assert_array_equal(covered, seen.T if rows_are_keys else seen)
+
+
+@pytest.mark.parametrize("workload", workloads.load(["large"]), ids=lambda w: w.name)
+@pytest.mark.gpu
+def test_training_needs_little_memory_beyond_its_arguments(workload, hopper):
+    case = case_of(workload)
+    inputs = {name: jax.ShapeDtypeStruct(shape, "bfloat16") for name, shape in case.shapes.items()}
+    cotangents = inputs["query"], jax.ShapeDtypeStruct(workload.shape[:-1], "float32")
+    compiled = jax.jit(lambda *x: case.results(*x, "fused")).lower(inputs, cotangents).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 3 * 2 * inputs["query"].size

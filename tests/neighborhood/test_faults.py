@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jax_na
-from tests.closeness import assert_close
-from tests.neighborhood.cases import ROUTES, Case, check
+from tests.closeness import assert_close, check
+from tests.neighborhood.cases import ROUTES, Case
 
 HALF_ROUTES = [("xla", "bfloat16"), *ROUTES[1:]]
 

@@ -13,8 +13,8 @@ from jax_na._neighborhood import kernels
 from jax_na._neighborhood.patch.problem import Pass
 from jax_na._neighborhood.window import Axis
 from tests.cards import RTX_4090
-from tests.closeness import worst_row
-from tests.neighborhood.cases import CASES, Case, check
+from tests.closeness import check, worst_row
+from tests.neighborhood.cases import CASES, Case
 from tests.neighborhood.tilings import random_tiling
 
 pytestmark = pytest.mark.gpu

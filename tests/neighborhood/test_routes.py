@@ -5,8 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.closeness import assert_close
-from tests.neighborhood.cases import CASES, ROUTES, Case, cases, check
+from tests.closeness import assert_close, check
+from tests.neighborhood.cases import CASES, ROUTES, Case, cases
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ROUTES)

@@ -42,7 +42,7 @@ struct BoxSoftmax {
 
 template <typename T, int kDim>
 struct ForwardPass {
-  using Memory = Pipeline<kDim, 1, kKeysInBox, kDim == 64 ? 4 : 2>;
+  using Memory = Pipeline<kDim, 1, kKeysInBox, kDim <= 64 ? 4 : 2>;
   using Shared = MaskWords<kKeysInBox>;
   enum { kKey, kValue };
 
@@ -62,7 +62,7 @@ struct ForwardPass {
     const float scale = scale_first ? 1 : given_scale;
     const int group = uniform(threadIdx.x / 128 - 1), boxes = tile.box_count();
     Accumulator<kKeysInBox> scores;
-    Accumulator<kDim> out = {};
+    Accumulator<kPanelWidth<kDim>> out = {};
     Operand<T, kKeysInBox> weights;
     BoxSoftmax softmax;
 

@@ -18,47 +18,62 @@ __device__ __forceinline__ int coordinate(const Plan& plan, int index, int axis)
   return index & ((1 << plan.axis[axis].*kLog) - 1);
 }
 
+// Of this consumer thread's row in the given half.
+__device__ __forceinline__ int row_coordinate(const Plan& plan, int half, int axis) {
+  const int index = (warp_index() - 4) * 16 + lane_index() / 4 + 8 * half;
+  return coordinate<&AxisPlan::log_tile>(plan, index, axis);
+}
+
+// Along one axis, in all dilation groups.
+__host__ __device__ inline int tile_count(const AxisPlan& axis) {
+  return (((axis.rows - 1) / axis.dilation >> axis.log_tile) + 1) * axis.dilation;
+}
+
 // Blocks are (tile, head, batch item). Boxes start where the tile's first window starts, so none
 // is spent on alignment.
 struct Tile {
-  int first[kAxes];   // row
-  int origin[kAxes];  // column
+  int first[kAxes];   // position of the first row
+  int origin[kAxes];  // the first column, counted within the tile's dilation group
   int boxes[kAxes];
 
   __device__ __forceinline__ explicit Tile(const Schedule& schedule) {
 #pragma unroll
     for (int a = kAxes - 1, rest = blockIdx.x; a >= 0; --a) {
       const AxisPlan& axis = schedule.plan.axis[a];
-      const int tiles = ((axis.rows - 1) >> axis.log_tile) + 1;
-      first[a] = rest % tiles << axis.log_tile;
-      rest /= tiles;
-      const int last = min(first[a] + (1 << axis.log_tile), axis.rows) - 1;
-      origin[a] = schedule.windows[axis.first_window + first[a]].x;
-      boxes[a] =
-          ((schedule.windows[axis.first_window + last].y - origin[a] - 1) >> axis.log_box) + 1;
+      const int tile = rest % tile_count(axis), group = tile % axis.dilation;
+      rest /= tile_count(axis);
+      first[a] = (tile / axis.dilation << axis.log_tile) * axis.dilation + group;
+      origin[a] = window(schedule, a, 0).x;
+      const int end = window(schedule, a, (1 << axis.log_tile) - 1).y;
+      boxes[a] = ((end - origin[a] - 1) >> axis.log_box) + 1;
     }
+  }
+
+  // Of the tile's row with this coordinate. Rows past the grid borrow their group's last window.
+  __device__ __forceinline__ int2 window(const Schedule& schedule, int a, int coordinate) const {
+    const AxisPlan& axis = schedule.plan.axis[a];
+    const int last = axis.rows - 1 - (axis.rows - 1 - first[a] % axis.dilation) % axis.dilation;
+    return schedule.windows[axis.first_window + min(first[a] + coordinate * axis.dilation, last)];
   }
 
   __device__ __forceinline__ int box_count() const { return boxes[0] * boxes[1] * boxes[2]; }
 
   __device__ __forceinline__ int3 box_corner(const Plan& plan, int box) const {
     const int line = box / boxes[2], plane = line / boxes[1];
-    return make_int3(origin[2] + (box - line * boxes[2] << plan.axis[2].log_box),
-                     origin[1] + (line - plane * boxes[1] << plan.axis[1].log_box),
-                     origin[0] + (plane << plan.axis[0].log_box));
-  }
-
-  // Along `axis`, this consumer thread's row in the given half. It may lie past the grid.
-  __device__ __forceinline__ int row(const Plan& plan, int half, int axis) const {
-    const int index = (warp_index() - 4) * 16 + lane_index() / 4 + 8 * half;
-    return first[axis] + coordinate<&AxisPlan::log_tile>(plan, index, axis);
+    const auto position = [&](int a, int index) {
+      const AxisPlan& axis = plan.axis[a];
+      return (origin[a] + (index << axis.log_box)) * axis.dilation + first[a] % axis.dilation;
+    };
+    return make_int3(position(2, box - line * boxes[2]), position(1, line - plane * boxes[1]),
+                     position(0, plane));
   }
 
   __device__ __forceinline__ RowTokens row_tokens(const Plan& plan) const {
     RowTokens rows = {{blockIdx.z, blockIdx.z}, {true, true}};
 #pragma unroll
     for (int i = 0; i < 2 * kAxes; ++i) {
-      const int half = i / kAxes, a = i % kAxes, at = row(plan, half, a);
+      const int half = i / kAxes, a = i % kAxes,
+                at = first[a] + row_coordinate(plan, half, a) * plan.axis[a].dilation;
       rows.token[half] = rows.token[half] * plan.axis[a].rows + at;
       rows.inside[half] &= at < plan.axis[a].rows;
     }
@@ -93,8 +108,7 @@ class Masks {
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int2 window =
-            schedule.windows[axis.first_window + min(tile.row(plan_, half, a), axis.rows - 1)];
+        const int2 window = tile.window(schedule, a, row_coordinate(plan_, half, a));
         window_[half][a] = make_int2(window.x - tile.origin[a], window.y - tile.origin[a]);
       }
     }

@@ -30,7 +30,8 @@ struct KeyPass {
         bool inside = true;
 #pragma unroll
         for (int a = 0; a < kAxes; ++a) {
-          const int at = corners[a] + coordinate<&AxisPlan::log_box>(plan, column, a);
+          const int at =
+              corners[a] + coordinate<&AxisPlan::log_box>(plan, column, a) * plan.axis[a].dilation;
           token = token * plan.axis[a].columns + at;
           inside &= at < plan.axis[a].columns;
         }
@@ -51,7 +52,7 @@ struct KeyPass {
     const float scale = __ldg(inputs.scale) * kLog2E;
     const int boxes = tile.box_count() * (inputs.heads / inputs.kv_heads);
     Accumulator<kQueriesInBox> weights, gradient;
-    Accumulator<kDim> d_key = {}, d_value = {};
+    Accumulator<kPanelWidth<kDim>> d_key = {}, d_value = {};
 
     // Calls act(n, i, term) for each entry [n][i] of a tile, with its column's term.
     const auto with_columns = [](const float* terms, auto act) {

@@ -24,16 +24,17 @@ inline cudaError_t describe_array(CUtensorMap& map, const Plan& plan, const Vect
   }();
   if (!encode) return cudaErrorInsufficientDriver;
   cuuint64_t sizes[5] = {8ull * array.token_units}, strides[4];
-  cuuint32_t extents[5] = {kPanelChannels, 1, 1, 1, 1};
+  cuuint32_t extents[5] = {kPanelChannels, 1, 1, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
   for (int i = 1; i <= 4; ++i) {
     strides[i - 1] = (i == 1 ? 2 : strides[i - 2]) * sizes[i - 1];
     sizes[i] = i == 4 ? plan.batch : plan.axis[kAxes - i].*length;
-    if (i < 4) extents[i] = 1u << plan.axis[kAxes - i].*log_extent;
+    if (i == 4) break;
+    steps[i] = plan.axis[kAxes - i].dilation;
+    extents[i] = steps[i] << plan.axis[kAxes - i].*log_extent;
   }
-  const cuuint32_t every_element[5] = {1, 1, 1, 1, 1};
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, array.data, sizes, strides, extents,
-             every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, array.data, sizes, strides, extents, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -75,7 +76,7 @@ cudaError_t launch(const Schedule& schedule, const Inputs& inputs, const Arrays&
       return error;
   }
   dim3 blocks(1, rows.begin()->token_units / rows.begin()->head_units, plan.batch);
-  for (const AxisPlan& axis : plan.axis) blocks.x *= ((axis.rows - 1) >> axis.log_tile) + 1;
+  for (const AxisPlan& axis : plan.axis) blocks.x *= tile_count(axis);
 
   const auto run = [&](auto pass) {
     using Chosen = decltype(pass);
@@ -87,10 +88,12 @@ cudaError_t launch(const Schedule& schedule, const Inputs& inputs, const Arrays&
     kernel<<<blocks, kThreads, kBytes, stream>>>(schedule, inputs, arrays, maps);
     return cudaGetLastError();
   };
-  const bool wide = 8 * inputs.query.head_units == 128;
-  if (inputs.element == Element::kFloat16)
-    return wide ? run(Pass<__half, 128>{}) : run(Pass<__half, 64>{});
-  return wide ? run(Pass<__nv_bfloat16, 128>{}) : run(Pass<__nv_bfloat16, 64>{});
+  const auto run_with = [&](auto element) {
+    using T = decltype(element);
+    const int dim = 8 * inputs.query.head_units;
+    return dim == 32 ? run(Pass<T, 32>{}) : dim == 64 ? run(Pass<T, 64>{}) : run(Pass<T, 128>{});
+  };
+  return inputs.element == Element::kFloat16 ? run_with(__half{}) : run_with(__nv_bfloat16{});
 }
 
 // The producers of the two passes whose columns are keys.

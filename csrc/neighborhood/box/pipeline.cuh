@@ -5,6 +5,11 @@
 
 namespace jax_na::neighborhood::box {
 
+// A head of 32 brings its neighbour along to fill the panel. Dot products stop before it, and
+// the sums over it are not stored.
+template <int kDim>
+constexpr int kPanelWidth = kDim < kPanelChannels ? kPanelChannels : kDim;
+
 // The arrays that rows and columns come from: for example (query, d_out) and (key, value).
 struct Maps {
   CUtensorMap rows[2];
@@ -15,7 +20,8 @@ struct Maps {
 // fills stage s. `kExtraArrivals` lets it add something to the first array's box.
 template <int kDim, int kRowArrays, int kColumns, int kStages, int kExtraArrivals = 0>
 class Pipeline {
-  static constexpr int kRowBytes = kTileRows * 2 * kDim, kBoxBytes = kColumns * 2 * kDim;
+  static constexpr int kRowBytes = kTileRows * 2 * kPanelWidth<kDim>,
+                       kBoxBytes = kColumns * 2 * kPanelWidth<kDim>;
   static constexpr int kAlignment = 1024;  // of the swizzle
 
  public:
@@ -112,7 +118,7 @@ class Pipeline {
   __device__ __forceinline__ static void copy(uint32_t to, const CUtensorMap& map, Barrier arrived,
                                               int head, int3 corner) {
 #pragma unroll
-    for (int panel = 0; panel < kDim / kPanelChannels; ++panel) {
+    for (int panel = 0; panel < kPanelWidth<kDim> / kPanelChannels; ++panel) {
       copy_box(to + panel * kTokens * kPanelPitch, map, arrived,
                head * kDim + panel * kPanelChannels, corner.x, corner.y, corner.z, blockIdx.z);
     }

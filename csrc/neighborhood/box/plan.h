@@ -15,8 +15,13 @@ constexpr int kTileRows = 128;
 constexpr int kKeysInBox = 128;    // forward, and in the query pass
 constexpr int kQueriesInBox = 64;  // in the key pass, whose registers hold two gradients
 
+// The copy engine's limits on the step between a box's tokens, and on the length that it spans.
+constexpr int kMaxDilation = 8;
+constexpr int kMaxSpan = 256;
+
 struct AxisPlan {
   int32_t rows, columns;  // lengths
+  int32_t dilation;
   int32_t log_tile, log_box;
   int32_t first_window;  // of this axis, in Schedule::windows
 };
@@ -28,10 +33,10 @@ struct Plan {
 
 struct Schedule {
   Plan plan;
-  const int2* windows;  // each row's first column and end, axis after axis
+  const int2* windows;  // each row's first column and end in its dilation group, axis after axis
 };
 
-// Query, key and value have one head size, 64 or 128, and there is no table.
+// Query, key and value have one head size, 32, 64 or 128, and there is no table.
 cudaError_t launch_forward(const Schedule&, const Inputs&, const ForwardArrays&, cudaStream_t);
 cudaError_t launch_query_gradient(const Schedule&, const Inputs&, const QueryGradientArrays&,
                                   cudaStream_t);

@@ -24,7 +24,7 @@ __device__ __forceinline__ float dot_share(const Vectors& a, const Vectors& b, u
 
 template <typename T, int kDim>
 struct QueryPass {
-  using Memory = Pipeline<kDim, 2, kKeysInBox, kDim == 64 ? 4 : 2>;
+  using Memory = Pipeline<kDim, 2, kKeysInBox, kDim <= 64 ? 4 : 2>;
   using Shared = MaskWords<kKeysInBox>;
   enum { kQuery, kDOut };
   enum { kKey, kValue };
@@ -45,7 +45,7 @@ struct QueryPass {
     Masks<kKeysInBox> masks(schedule, tile, words);
     const float scale = __ldg(inputs.scale) * kLog2E;
     Accumulator<kKeysInBox> weights, gradient;
-    Accumulator<kDim> d_query = {};
+    Accumulator<kPanelWidth<kDim>> d_query = {};
 
     pipeline.wait_for_rows();
     for (int n = 0; n < tile.box_count(); ++n) {

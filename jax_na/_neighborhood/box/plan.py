@@ -8,11 +8,11 @@ import math
 import numpy as np
 import numpy.typing as npt
 
-from jax_na._neighborhood.window import AnyAxis, Groups, row_windows
+from jax_na._neighborhood.window import AnyAxis, row_windows
 
-HEAD_SIZES = (64, 128)
 MOST_BLOCKS = 65535  # along the launch's axes for heads and for the batch
 
+_MAX_DILATION, _MAX_SPAN = 8, 256  # the copy engine's limits
 _LOG_TILE = 7
 _LOG_KEYS_IN_BOX, _LOG_QUERIES_IN_BOX = 7, 6
 _START_OF_A_TILE = 3 * 128  # in columns: filling the pipeline and writing the results
@@ -28,20 +28,25 @@ class Shapes:
 
 
 @functools.lru_cache(maxsize=256)
-def choose_shapes(axes: tuple[AnyAxis, ...], rows_are_keys: bool) -> Shapes:
-    """Those that visit the fewest boxes. Ties go to the longest lines of memory."""
-    windows = [_windows(axis, rows_are_keys) for axis in axes]
+def choose_shapes(axes: tuple[AnyAxis, ...], rows_are_keys: bool) -> Shapes | None:
+    """Those that visit the fewest boxes, or None if the copy engine cannot take the dilation."""
+    if any(axis.dilation > _MAX_DILATION for axis in axes):
+        return None
     log_columns = _LOG_QUERIES_IN_BOX if rows_are_keys else _LOG_KEYS_IN_BOX
-    visited = [_boxes_visited(groups) for groups in windows]
+    counts = [_count_along(axis, rows_are_keys) for axis in axes]
+
+    def splits(total: int) -> list[tuple[int, ...]]:
+        logs = [range((_MAX_SPAN // axis.dilation).bit_length()) for axis in axes]
+        return [split for split in itertools.product(*logs) if sum(split) == total]
 
     def rate(log_tile: tuple[int, ...], log_box: tuple[int, ...]) -> Shapes:
-        tiles = math.prod(-(-len(w.start) >> t) for w, t in zip(windows, log_tile, strict=True))
-        boxes = math.prod(v[t][b] for v, t, b in zip(visited, log_tile, log_box, strict=True))
-        return Shapes(
-            log_tile, log_box, (boxes << log_columns) + tiles * _START_OF_A_TILE << _LOG_TILE
-        )
+        tiles = math.prod(c[t][0] for c, t in zip(counts, log_tile, strict=True))
+        boxes = math.prod(c[t][1][b] for c, t, b in zip(counts, log_tile, log_box, strict=True))
+        columns = (boxes << log_columns) + tiles * _START_OF_A_TILE
+        return Shapes(log_tile, log_box, columns << _LOG_TILE)
 
-    options = itertools.starmap(rate, itertools.product(_splits(_LOG_TILE), _splits(log_columns)))
+    options = itertools.starmap(rate, itertools.product(splits(_LOG_TILE), splits(log_columns)))
+    # Ties go to the longest lines of memory.
     return min(options, key=lambda shapes: (shapes.pairs, shapes.log_box, shapes.log_tile))
 
 
@@ -50,31 +55,28 @@ def make_plan(
 ) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
     """The bytes of `struct Plan`, and each row's window."""
     shapes = choose_shapes(axes, rows_are_keys)
-    windows = [_windows(axis, rows_are_keys) for axis in axes]
-    rows = [len(groups.start) for groups in windows]
-    columns = [groups.keys for groups in windows]
-    record = np.column_stack(
-        [rows, columns, shapes.log_tile, shapes.log_box, np.cumsum(rows) - rows]
-    )
-    bounds = np.concatenate([np.stack([groups.start, groups.end], 1) for groups in windows])
-    return np.append(record, batch).astype(np.int32), bounds.astype(np.int32)
+    assert shapes is not None
+    record, tables, first = [], [], 0
+    for axis, log_tile, log_box in zip(axes, shapes.log_tile, shapes.log_box, strict=True):
+        rows, columns = (axis.length, axis.key_length)[:: -1 if rows_are_keys else 1]
+        windows = np.empty((rows, 2), np.int32)
+        for groups in row_windows(axis, rows_are_keys):
+            for group in groups.numbers:
+                windows[group :: axis.dilation] = np.stack([groups.start, groups.end], 1)
+        record += [rows, columns, axis.dilation, log_tile, log_box, first]
+        tables.append(windows)
+        first += rows
+    return np.array([*record, batch], np.int32), np.concatenate(tables)
 
 
-def _windows(axis: AnyAxis, rows_are_keys: bool) -> Groups:
-    (groups,) = row_windows(axis, rows_are_keys)  # there is no dilation
-    return groups
-
-
-def _splits(total: int) -> list[tuple[int, ...]]:
-    return [s for s in itertools.product(range(total + 1), repeat=3) if sum(s) == total]
-
-
-def _boxes_visited(groups: Groups) -> list[list[int]]:
-    """[log of the tile's extent][log of the box's], summed over an axis's tiles."""
-    table = []
+def _count_along(axis: AnyAxis, rows_are_keys: bool) -> list[tuple[int, list[int]]]:
+    """For each log of the tile's extent: tiles, and their boxes for each log of the box's."""
+    groups = row_windows(axis, rows_are_keys)[0]  # the longest, which the others follow
+    counts = []
     for log_tile in range(_LOG_TILE + 1):
         first = np.arange(0, len(groups.start), 1 << log_tile)
         last = np.minimum(first + (1 << log_tile), len(groups.start)) - 1
         width = groups.end[last] - groups.start[first]
-        table.append([int(-(-width >> log_box).sum()) for log_box in range(_LOG_KEYS_IN_BOX + 1)])
-    return table
+        boxes = [int(-(-width >> log_box).sum()) for log_box in range(_LOG_KEYS_IN_BOX + 1)]
+        counts.append((len(first) * axis.dilation, [n * axis.dilation for n in boxes]))
+    return counts

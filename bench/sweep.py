@@ -1,0 +1,61 @@
+"""Times every way to run a sweep of window sizes, to show how close the chosen one is to the best.
+
+    python -m bench.sweep
+
+Rewrites bench/results/sweep.{json,md}.
+"""
+
+import contextlib
+import functools
+from typing import Any
+
+import jax
+
+import jax_na
+from bench import report, timer
+from bench.workloads import Workload
+from jax_na._neighborhood.choice import force_kernel
+
+WINDOWS = {(96, 96): (3, 7, 13, 21, 31, 49, 96), (24, 24, 24): (3, 5, 7, 11, 17, 24)}
+HEAD_SIZES = (32, 64, 128)
+WAYS: tuple[Any, ...] = ("chosen", "patch", "box")
+
+
+def measure(workload: Workload) -> dict[str, float]:
+    query, key, value, d_out, _ = workload.random_arrays()
+
+    def training(implementation: Any, d_out: jax.Array, *inputs: jax.Array) -> Any:
+        window = workload.window | {"implementation": implementation}
+        out, pull_back = jax.vjp(
+            functools.partial(jax_na.neighborhood_attention, **window), *inputs
+        )
+        return out, pull_back(d_out)
+
+    times = {}
+    for way in WAYS:
+        step = jax.jit(functools.partial(training, None if way == "chosen" else "fused"))
+        with contextlib.nullcontext() if way == "chosen" else force_kernel(way):
+            times[way] = round(timer.total_time(step, d_out, query, key, value, repeats=5), 4)
+    return times
+
+
+def main() -> None:
+    rows = {
+        f"{' x '.join(map(str, grid))}, window {size}, head size {dim}": measure(
+            Workload("", "", 1, grid, 16, dim, (size,) * len(grid))
+        )
+        for dim in HEAD_SIZES
+        for grid, sizes in WINDOWS.items()
+        for size in sizes
+    }
+    lines = [
+        [name, *(f"{row[way]:.3g}" for way in WAYS), f"{row['chosen'] / min(row.values()):.2f}"]
+        for name, row in rows.items()
+    ]
+    title = "Training with 16 heads and no table; a window of the whole grid is sent to cuDNN"
+    table = report.table(title, "Shape | Chosen | Patch | Box | Chosen over best", lines)
+    report.publish("sweep", rows, table, save=True)
+
+
+if __name__ == "__main__":
+    main()
