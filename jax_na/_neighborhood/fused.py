@@ -1,6 +1,6 @@
 """The fused CUDA route.
 
-Additional keys go through the same kernels in a second launch, as one window that every query
+Additional keys go through the kernels in a second launch, as one window that every query
 shares. The two results merge by their log-sum-exps; the backward needs only the merged ones.
 """
 
@@ -137,9 +137,8 @@ def _forward(
         near, far = (x.astype(jnp.float32) * jnp.exp(part - shift)[..., None] for x, part in parts)
         out = (near + far).astype(out.dtype)
     rows = operands["query"].shape[:-1]
-    return _restore(out, (*rows, operands["value"].shape[-1])), lse.reshape(
-        rows
-    ) if with_lse else None
+    out = _restore(out, (*rows, operands["value"].shape[-1]))
+    return out, lse.reshape(rows) if with_lse else None
 
 
 def _backward(

@@ -60,10 +60,8 @@ class Kernels:
         kind = Pass.TABLE_GRADIENT if with_table else Pass.QUERY_GRADIENT
         if not prefers_box(self.problem(kind)):
             record = self.plan(kind).record
-            entries, parks = (
-                heads * record.table_size * with_table,
-                with_table and record.most_slabs > 1,
-            )
+            entries = heads * record.table_size * with_table
+            parks = with_table and record.most_slabs > 1
             results += [
                 Shape((entries,), jnp.float32),
                 Shape((_COUNTER_WORDS * entries,), jnp.uint32),
@@ -102,9 +100,8 @@ class Kernels:
         plan = self.plan(kind)
         with_patterns = [Shape((plan.pattern_floats,), jnp.float32), *results]
         operands = *inputs, plan.words, _or_empty(self.table), *more
-        return call_kernel(f"jax_na_patch_{name}", with_patterns, *operands, plan=plan.attribute)[
-            1:
-        ]
+        found = call_kernel(f"jax_na_patch_{name}", with_patterns, *operands, plan=plan.attribute)
+        return found[1:]
 
 
 def _call_box(
