@@ -120,7 +120,7 @@ def main() -> None:
     valid = np.arange(lengths.max()) < lengths[:, None]
     tokens = np.full(valid.shape, config["pad_token_id"])
     tokens[valid] = np.concatenate(sentences)
-    print(f"{len(tokens)} sentences of {lengths.tolist()} tokens, padded to {tokens.shape[1]}.\n")
+    print(f"{len(tokens)} sentences of {lengths.tolist()} tokens, padded to {lengths.max()}.\n")
 
     in_bfloat16 = functools.partial(encode, config, jnp.bfloat16)
     print(jax_na.explain(in_bfloat16, weights, tokens, valid), end="\n\n")
