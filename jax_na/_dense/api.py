@@ -12,7 +12,7 @@ from jax_na._core.arguments import checked_precision, scale_or_default
 from jax_na._core.kernel_pair import Operands
 from jax_na._core.router import Implementation
 from jax_na._dense import arguments, cudnn, decomposed, local
-from jax_na._dense.masks import Band
+from jax_na._dense.masks import Band, has_lengths
 from jax_na._neighborhood import fused
 
 Array = jax.Array
@@ -127,7 +127,7 @@ def _decomposed_on_axes(
 def _describe(operands: Operands, band: Band) -> str:
     parts = [f"{operands['key'].shape[1]} keys"]
     parts += [name for name in ("bias", "mask") if name in operands]
-    parts += ["lengths"] * ("query_lengths" in operands or "key_lengths" in operands)
+    parts += ["lengths"] * has_lengths(operands)
     parts += ["dropout"] * ("keep" in operands)
     if band != Band():
         parts.append("causal" if band == Band(None, 0) else f"window ({band.left}, {band.right})")

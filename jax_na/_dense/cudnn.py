@@ -17,7 +17,7 @@ from jax_na._core import device
 from jax_na._core.arguments import pad_head_size
 from jax_na._core.kernel_pair import KernelPair, Operands
 from jax_na._dense.fmha import Fmha
-from jax_na._dense.masks import LOWEST_LIVE_LSE, Band, visible
+from jax_na._dense.masks import LOWEST_LIVE_LSE, Band, has_lengths, visible
 
 Array = jax.Array
 # (operands, scale, band, precision) -> out, lse
@@ -83,7 +83,7 @@ def _problem(operands: Operands, scale: float, band: Band, always_lengths: bool 
         bias = jnp.broadcast_to(bias if seen is None else jnp.where(seen, bias, -jnp.inf), shape)
 
     lengths: tuple[Array, ...] = ()
-    if always_lengths or _has_lengths(operands):
+    if always_lengths or has_lengths(operands):
         # At least 1, or cuDNN leaves results unwritten. `_within_lengths` restores the meaning.
         lengths = tuple(
             jnp.broadcast_to(jnp.clip(operands.get(name, size), 1, size), batch).astype(jnp.int32)
@@ -95,13 +95,9 @@ def _problem(operands: Operands, scale: float, band: Band, always_lengths: bool 
     return Fmha(query, key, value, bias, lengths, scale, band.right == 0, window)
 
 
-def _has_lengths(operands: Operands) -> bool:
-    return "query_lengths" in operands or "key_lengths" in operands
-
-
 def _within_lengths(operands: Operands, name: str, x: Array, fill: float = 0) -> Array:
     """`x` [batch, queries or keys, ...], with `fill` for tokens that the lengths leave out."""
-    if not _has_lengths(operands):
+    if not has_lengths(operands):
         return x
     own, other = (
         f"{n}_lengths" for n in (("query", "key") if name == "query" else ("key", "query"))
@@ -137,7 +133,7 @@ def _backward(
     problem = _problem(operands, scale, band, always_lengths=keys % 128 == 64 or queries == 1)
     out, d_out = (pad_head_size(x, problem.value.shape[3]) for x in (out, d_out))
     lse = lse.swapaxes(1, 2)
-    if problem.bias is not None or _has_lengths(operands):
+    if problem.bias is not None or has_lengths(operands):
         lse = jnp.where(lse < LOWEST_LIVE_LSE, -LOWEST_LIVE_LSE, lse)  # which zeroes the weights
     names = ["query", "key", "value"] + ["bias"] * ("bias" in wanted)
     gradients = dict(zip(names, problem.backward(out, lse, d_out, "bias" in wanted), strict=True))

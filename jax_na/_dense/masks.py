@@ -30,6 +30,10 @@ class Band:
         return Band(left if left < queries - 1 else None, right if right < keys - 1 else None)
 
 
+def has_lengths(operands: Operands) -> bool:
+    return "query_lengths" in operands or "key_lengths" in operands
+
+
 def visible(operands: Operands, band: Band, positions: Array) -> Array | None:
     """Broadcastable to [batch, heads, queries at `positions`, keys]; None if all are visible."""
     query = positions.reshape(1, 1, -1, 1)
