@@ -73,20 +73,17 @@ def tables(rows: dict[str, Row]) -> str:
             lines.append(["geometric mean", *(f"| | {mean}" for mean in means), ""])
             header = "Workload | Forward | NATTEN | Speed-up | Training | NATTEN | Speed-up"
             sections.append(report.table(title, f"{header} | Table adds", lines))
+    parts = ("forward", "training", "forward_patch", "training_patch")
     streamed = [
-        [
-            name,
-            *(
-                f"{row[part]:.3g}"
-                for part in ("forward_patch", "training_patch", "forward", "training")
-            ),
-        ]
+        [name, *(f"{row[part]:.3g}" for part in parts)]
         for name, row in rows.items()
         if row["regime"] == "large"
     ]
     if streamed:
-        title = "Large windows on the patch kernels, which serve other cards and tables"
-        header = "Workload | Forward | Training | Forward, table | Training, table"
+        title = (
+            "Large windows with a table, and without one on the patch kernels, as on other cards"
+        )
+        header = "Workload | Forward, table | Training, table | Forward, patch | Training, patch"
         sections.append(report.table(title, header, streamed))
     others = [
         [name, f"{row['forward']:.3g}", f"{row['training']:.3g}", _table_cost(row)]

@@ -21,29 +21,29 @@ HEAD_SIZES = (32, 64, 128)
 WAYS: tuple[Any, ...] = ("chosen", "patch", "box")
 
 
-def measure(workload: Workload) -> dict[str, float]:
-    query, key, value, d_out, _ = workload.random_arrays()
+def measure(workload: Workload, with_table: bool) -> dict[str, float]:
+    query, key, value, d_out, table = workload.random_arrays()
+    inputs = {"query": query, "key": key, "value": value, "rpb": table if with_table else None}
 
-    def training(implementation: Any, d_out: jax.Array, *inputs: jax.Array) -> Any:
+    def training(implementation: Any, d_out: jax.Array, inputs: Any) -> Any:
         window = workload.window | {"implementation": implementation}
-        out, pull_back = jax.vjp(
-            functools.partial(jax_na.neighborhood_attention, **window), *inputs
-        )
+        out, pull_back = jax.vjp(lambda x: jax_na.neighborhood_attention(**x, **window), inputs)
         return out, pull_back(d_out)
 
     times = {}
     for way in WAYS:
         step = jax.jit(functools.partial(training, None if way == "chosen" else "fused"))
         with contextlib.nullcontext() if way == "chosen" else force_kernel(way):
-            times[way] = round(timer.total_time(step, d_out, query, key, value, repeats=5), 4)
+            times[way] = round(timer.total_time(step, d_out, inputs, repeats=5), 4)
     return times
 
 
 def main() -> None:
     rows = {
-        f"{' x '.join(map(str, grid))}, window {size}, head size {dim}": measure(
-            Workload("", "", 1, grid, 16, dim, (size,) * len(grid))
+        f"{' x '.join(map(str, grid))}, window {size}, head size {dim}{', table' * table}": measure(
+            Workload("", "", 1, grid, 16, dim, (size,) * len(grid)), table
         )
+        for table in (False, True)
         for dim in HEAD_SIZES
         for grid, sizes in WINDOWS.items()
         for size in sizes
@@ -52,7 +52,7 @@ def main() -> None:
         [name, *(f"{row[way]:.3g}" for way in WAYS), f"{row['chosen'] / min(row.values()):.2f}"]
         for name, row in rows.items()
     ]
-    title = "Training with 16 heads and no table; a window of the whole grid is sent to cuDNN"
+    title = "Training with 16 heads; a window of the whole grid with no table is sent to cuDNN"
     table = report.table(title, "Shape | Chosen | Patch | Box | Chosen over best", lines)
     report.publish("sweep", rows, table, save=True)
 

@@ -7,17 +7,21 @@ the terms behind each element, which is what rounding errors are proportional to
 import numpy as np
 
 
-def axis_window(position, length, kernel, stride, dilation, causal):
-    """[(key position, table index)] for one query along one axis."""
-    group = list(range(position % dilation, length, dilation))
-    index = group.index(position)
+def axis_members(position, length, kernel, stride, dilation, causal):
+    """The members of its dilation group that one query sees along one axis."""
+    size, index = len(range(position % dilation, length, dilation)), position // dilation
     block = index - index % stride
     if causal:
-        members = range(max(min(block + stride, len(group)) - kernel, 0), index + 1)
-    else:
-        first = min(max(block + stride // 2 - kernel // 2, 0), len(group) - kernel)
-        members = range(first, first + kernel)
-    return [(group[j], j - index + kernel - 1) for j in members]
+        return range(max(min(block + stride, size) - kernel, 0), index + 1)
+    first = min(max(block + stride // 2 - kernel // 2, 0), size - kernel)
+    return range(first, first + kernel)
+
+
+def axis_window(position, length, kernel, stride, dilation, *rest):
+    """[(key position, table index)] for one query along one axis."""
+    index, group = divmod(position, dilation)
+    members = axis_members(position, length, kernel, stride, dilation, *rest)
+    return [(j * dilation + group, j - index + kernel - 1) for j in members]
 
 
 def table_indices(grid, kernel_size, stride, dilation, is_causal):

@@ -7,20 +7,20 @@ namespace jax_na::neighborhood {
 namespace {
 
 struct BoxCall : Call {
-  BoxCall(Rows rows, Array query, Array key, Array value, Array scale, Array windows, Words plan) {
+  BoxCall(Rows rows, Array query, Array key, Array value, Array scale, Array windows, Words plan,
+          Array table) {
     if (!read_plan(plan, schedule.plan)) return;
     int64_t row_tokens = schedule.plan.batch, column_tokens = row_tokens, window_count = 0;
-    int64_t tile_rows = 1, box_columns = 1;
+    int64_t tile_rows = 1, box_columns = 1, last_group = 0;
     for (const box::AxisPlan& axis : schedule.plan.axis) {
       checks.require(axis.rows >= 1 && axis.columns >= 1 && axis.first_window == window_count &&
                          std::min(axis.log_tile, axis.log_box) >= 0 &&
                          std::max(axis.log_tile, axis.log_box) <= 7,
                      "the plan's axes are out of range");
       if (!checks.ok()) return;
-      checks.require(axis.dilation >= 1 &&
-                         axis.dilation <= std::min(box::kMaxDilation, axis.rows) &&
-                         axis.dilation << std::max(axis.log_tile, axis.log_box) <= box::kMaxSpan,
+      checks.require(axis.dilation >= 1 && axis.dilation <= std::min(axis.rows, axis.columns),
                      "the plan's dilation is out of range");
+      last_group = last_group * std::max(axis.rows, axis.columns) + axis.dilation - 1;
       row_tokens *= axis.rows;
       column_tokens *= axis.columns;
       window_count += axis.rows;
@@ -35,33 +35,53 @@ struct BoxCall : Call {
     checks.require((dim == 32 || dim == 64 || dim == 128) && 8 * inputs.value.head_units == dim,
                    "the head sizes differ, or are not 32, 64 or 128");
     schedule.windows = checks.array<int2>("the windows", windows, ffi::S32, 2 * window_count);
+    checks.require((last_group + 1) * dim * inputs.heads <= std::numeric_limits<int32_t>::max(),
+                   "the dilation groups lie too far apart");
+    read_table(table, schedule.plan.table.size);
+    if (inputs.table) check_table_plan(schedule.plan.table);
+  }
+
+  // These numbers address shared memory.
+  void check_table_plan(const box::TablePlan& plan) {
+    const auto [least_warp, most_warp] =
+        std::minmax_element(std::begin(plan.warp_shift), std::end(plan.warp_shift));
+    const auto [least_run, most_run] =
+        std::minmax_element(std::begin(plan.run_shift), std::end(plan.run_shift));
+    bool fits = std::min(*least_warp, *least_run) >= 0 &&
+                int64_t{*most_warp} + *most_run + 4 < plan.shifts && plan.shifts <= box::kMaxShifts;
+    for (const auto& blocks : plan.blocks) {
+      for (const uint8_t block : blocks) fits &= block <= box::kNoBlock;
+    }
+    checks.require(fits, "the plan's shifts are out of range");
   }
 
   box::Schedule schedule = {};
 };
 
 ffi::Error forward(cudaStream_t stream, Array query, Array key, Array value, Array scale,
-                   Array windows, Words plan, Result out, Result lse) {
-  BoxCall call(Rows::kQueries, query, key, value, scale, windows, plan);
+                   Array windows, Words plan, Array table, Result out, Result lse) {
+  BoxCall call(Rows::kQueries, query, key, value, scale, windows, plan, table);
   const ForwardArrays arrays = call.forward_arrays(*out, *lse);
   return call.launch(box::launch_forward, stream, call.schedule, arrays);
 }
 
 ffi::Error query_gradient(cudaStream_t stream, Array query, Array key, Array value, Array scale,
-                          Array windows, Words plan, Array out, Array lse, Array d_out, Array d_lse,
-                          Result d_query, Result statistics) {
-  BoxCall call(Rows::kQueries, query, key, value, scale, windows, plan);
+                          Array windows, Words plan, Array table, Array out, Array lse, Array d_out,
+                          Array d_lse, Result d_query, Result statistics) {
+  BoxCall call(Rows::kQueries, query, key, value, scale, windows, plan, table);
   const QueryGradientArrays arrays =
       call.query_gradient_arrays(out, lse, d_out, d_lse, *d_query, *statistics);
   return call.launch(box::launch_query_gradient, stream, call.schedule, arrays);
 }
 
 ffi::Error key_gradient(cudaStream_t stream, Array query, Array key, Array value, Array scale,
-                        Array windows, Words plan, Array d_out, Array statistics, Result d_key,
-                        Result d_value) {
-  BoxCall call(Rows::kKeys, query, key, value, scale, windows, plan);
+                        Array windows, Words plan, Array table, Array d_out, Array statistics,
+                        Result d_key, Result d_value, Result d_table, Result counters) {
+  BoxCall call(Rows::kKeys, query, key, value, scale, windows, plan, table);
   const KeyGradientArrays arrays = call.key_gradient_arrays(d_out, statistics, *d_key, *d_value);
-  return call.launch(box::launch_key_gradient, stream, call.schedule, arrays);
+  const TableGradientArrays table_arrays = call.table_gradient_arrays(
+      *d_table, *counters, d_table->element_count() ? call.schedule.plan.table.size : 0);
+  return call.launch(box::launch_key_gradient, stream, call.schedule, arrays, table_arrays);
 }
 
 XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_forward(bind_inputs()),
@@ -70,7 +90,11 @@ XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_forward(bind_inputs()),
 XLA_FFI_DEFINE_HANDLER(kQueryGradient, query_gradient, bind_query_gradient(bind_inputs()),
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient, bind_key_gradient(bind_inputs()),
+XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient,
+                       bind_key_gradient(bind_inputs())
+                           .Ret<Array>()   // d_table
+                           .Ret<Array>(),  // counters
+
                        {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace

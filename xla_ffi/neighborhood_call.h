@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "checks.h"
+#include "common/exact_sum.h"
 #include "neighborhood/params.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -90,6 +91,20 @@ class Call {
             per_key("d_key", d_key, inputs.key), per_key("d_value", d_value, inputs.value)};
   }
 
+  void read_table(Array table, int64_t size) {
+    checks.require(size >= 0 && inputs.heads * size <= std::numeric_limits<int32_t>::max(),
+                   "the table has 2^31 entries");
+    inputs.table = checks.array<float>("table", table, ffi::F32, inputs.heads * size);
+  }
+
+  TableGradientArrays table_gradient_arrays(Array d_table, Array counters, int64_t size) {
+    const int64_t entries = inputs.heads * size;
+    return {checks.array<float>("d_table", d_table, ffi::F32, entries),
+            checks.array<unsigned long long>("counters", counters, ffi::U32,
+                                             2 * kExactSumBins * entries),
+            nullptr};
+  }
+
   template <typename Launcher, typename Schedule, typename... Arrays>
   ffi::Error launch(Launcher launcher, cudaStream_t stream, const Schedule& schedule,
                     const Arrays&... arrays) const {
@@ -136,7 +151,8 @@ inline auto bind_inputs() {
       .Arg<Array>()  // value
       .Arg<Array>()  // scale
       .Arg<Array>()  // the plan's tables
-      .Attr<Words>("plan");
+      .Attr<Words>("plan")
+      .Arg<Array>();  // the position table
 }
 
 template <typename Binding>

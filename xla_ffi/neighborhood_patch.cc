@@ -1,5 +1,4 @@
 // Handlers for the patch kernels: check the buffers against the plan, then launch.
-#include "common/exact_sum.h"
 #include "handlers.h"
 #include "neighborhood/patch/plan.h"
 #include "neighborhood_call.h"
@@ -19,12 +18,11 @@ struct PatchCall : Call {
     checks.require(
         8 * int64_t{std::max(inputs.query.head_units, inputs.value.head_units)} <= plan.kernel_dim,
         "a head size exceeds the plan's");
-    checks.require(
-        heads * std::max(plan.table_size, plan.jobs) <= std::numeric_limits<int32_t>::max(),
-        "there are 2^31 table entries or blocks");
+    checks.require(heads * plan.jobs <= std::numeric_limits<int32_t>::max(),
+                   "there are 2^31 blocks");
     const int64_t pattern_steps =
         int64_t{plan.patterns} * plan.most_steps * (plan.table_size ? heads : 1);
-    inputs.table = checks.array<float>("table", table, ffi::F32, heads * plan.table_size);
+    read_table(table, plan.table_size);
     schedule.words = checks.array<int32_t>("the plan's tables", words, ffi::S32, plan.words);
     schedule.patterns = checks.array<float>("the pattern workspace", patterns, ffi::F32,
                                             pattern_steps * patch::kPatternFloatsPerStep);
@@ -74,13 +72,11 @@ ffi::Error query_gradient(cudaStream_t stream, Array query, Array key, Array val
   Checks& checks = call.checks;
   checks.require(plan.table_size >= 1 && plan.most_steps <= plan.summed_steps,
                  "the plan cannot give the table's gradient");
-  const int64_t entries = int64_t{call.inputs.heads} * plan.table_size;
-  const TableGradientArrays table_arrays = {
-      checks.array<float>("d_table", *d_table, ffi::F32, entries),
-      checks.array<unsigned long long>("counters", *counters, ffi::U32,
-                                       2 * kExactSumBins * entries),
+  TableGradientArrays table_arrays =
+      call.table_gradient_arrays(*d_table, *counters, plan.table_size);
+  table_arrays.partial_d_query =
       checks.array<float>("partial d_query", *partial_d_query, ffi::F32,
-                          plan.most_slabs > 1 ? call.query_rows() * plan.kernel_dim : 0)};
+                          plan.most_slabs > 1 ? call.query_rows() * plan.kernel_dim : 0);
   return call.launch(patch::launch_query_and_table_gradient, stream, call.schedule, arrays,
                      table_arrays);
 }
@@ -94,9 +90,7 @@ ffi::Error key_gradient(cudaStream_t stream, Array query, Array key, Array value
 }
 
 auto bind_call() {
-  return bind_inputs()
-      .Arg<Array>()   // table
-      .Ret<Array>();  // patterns
+  return bind_inputs().Ret<Array>();  // patterns
 }
 
 XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_forward(bind_call()),

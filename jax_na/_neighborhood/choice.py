@@ -8,12 +8,14 @@ from typing import Literal
 import jax
 
 from jax_na._neighborhood.box import plan as box
-from jax_na._neighborhood.patch.problem import Problem, spans
+from jax_na._neighborhood.patch.problem import Pass, Problem, spans
 from jax_na._neighborhood.patch.tiling import PATCH_SHAPES
 
 # What a pair costs on the patch kernels, by head size, where it costs 1 on the box kernels.
 # bench/sweep.py shows where the two cross.
 _PATCH_PAIR = {32: 1.9, 64: 2.8, 128: 4.2}
+# Factors on that. A table slows the box kernels more, and its gradient the patch kernels.
+_WITH_TABLE, _WITH_TABLE_GRADIENT = 0.85, 1.3
 _START_OF_A_PATCH = 64  # in columns
 
 _forced = jax.make_user_context(default_value=None)
@@ -27,13 +29,22 @@ def force_kernel(name: Literal["patch", "box"]) -> Iterator[None]:
 
 
 def prefers_box(problem: Problem) -> bool:
-    if problem.card.capability != (9, 0) or problem.has_table or _forced.value == "patch":
+    if (
+        problem.card.capability != (9, 0)
+        or max(problem.batch, problem.heads) > box.MOST_BLOCKS
+        or not box.can_reach_groups(problem.axes, problem.heads * problem.kernel_dim)
+    ):
         return False
-    shapes = box.choose_shapes(problem.axes, problem.rows_are_keys)
-    if shapes is None or max(problem.batch, problem.heads) > box.MOST_BLOCKS:
-        return False
-    patch_pairs = min(_patch_pairs(problem, patch) for patch in PATCH_SHAPES)
-    return _forced.value == "box" or shapes.pairs < _PATCH_PAIR[problem.kernel_dim] * patch_pairs
+    if _forced.value:
+        return bool(_forced.value == "box")
+    patch_cost = _PATCH_PAIR[problem.kernel_dim] * min(
+        _patch_pairs(problem, p) for p in PATCH_SHAPES
+    )
+    if problem.has_table:
+        patch_cost *= _WITH_TABLE_GRADIENT if problem.kind is Pass.TABLE_GRADIENT else _WITH_TABLE
+    return (
+        box.choose_shapes(problem.axes, problem.rows_are_keys, problem.has_table).pairs < patch_cost
+    )
 
 
 def _patch_pairs(problem: Problem, patch: tuple[int, ...]) -> int:

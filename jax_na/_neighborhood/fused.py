@@ -157,9 +157,12 @@ def _backward(
     given = _flatten(out), lse.reshape(rows), d_out, None if d_lse is None else d_lse.reshape(rows)
 
     flat: Operands = {}
-    flat["query"], statistics, d_table = window.query_gradient(*given, "rpb" in wanted)
-    if "key" in wanted or "value" in wanted:
-        flat["key"], flat["value"] = window.key_gradient(d_out, statistics)
+    by_keys = "rpb" in wanted and window.sums_table_by_keys
+    by_queries = "rpb" in wanted and not by_keys
+    flat["query"], statistics, d_table = window.query_gradient(*given, by_queries)
+    if "key" in wanted or "value" in wanted or by_keys:
+        flat["key"], flat["value"], from_keys = window.key_gradient(d_out, statistics, by_keys)
+        d_table = from_keys if by_keys else d_table
     if "additional_keys" in operands:
         flat["query"] += _additional_kernels(window, operands).query_gradient(*given, False)[0]
     if "additional_keys" in wanted or "additional_values" in wanted:
@@ -180,7 +183,7 @@ def _additional_gradients(
     warps = batch * kv_heads * -(-keys // 16)
     queries = len(d_out) // batch
     copies = max(min(16 * window.card.processors // warps, queries // 256), 1)
-    parts = _additional_kernels(window, operands, copies).key_gradient(d_out, statistics)
+    parts = _additional_kernels(window, operands, copies).key_gradient(d_out, statistics, False)[:2]
     return [
         x.reshape(-1, copies, *x.shape[1:]).sum(1, dtype=jnp.float32).astype(x.dtype) for x in parts
     ]

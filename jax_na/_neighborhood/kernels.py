@@ -1,6 +1,7 @@
 """Calls the CUDA kernels on arrays of shape [tokens, heads, dim].
 
-The patch and box kernels exchange the same arrays, so each pass takes whichever is faster.
+The patch and box kernels exchange the same arrays, so each pass takes whichever is faster. The
+table's gradient comes from the query pass of the first or the key pass of the second.
 """
 
 import dataclasses
@@ -45,8 +46,14 @@ class Kernels:
             Shape((tokens, heads, self.value.shape[2]), self.query.dtype),
             Shape((tokens * with_lse, heads), jnp.float32),
         ]
-        out, lse = self._call("forward", Pass.FORWARD, results)
+        call = self._call_box if prefers_box(self.problem(Pass.FORWARD)) else self._call_patch
+        out, lse = call("forward", Pass.FORWARD, results)
         return out, lse
+
+    @property
+    def sums_table_by_keys(self) -> bool:
+        """Whether to ask `key_gradient` for the table's gradient, and not `query_gradient`."""
+        return prefers_box(self.problem(Pass.TABLE_GRADIENT))
 
     def query_gradient(
         self, out: Array, lse: Array, d_out: Array, d_lse: Array | None, with_table: bool
@@ -57,23 +64,28 @@ class Kernels:
             Shape(self.query.shape, self.query.dtype),
             Shape((heads, tokens, 4), jnp.float32),
         ]
+        given = out, lse, d_out, _or_empty(d_lse)
         kind = Pass.TABLE_GRADIENT if with_table else Pass.QUERY_GRADIENT
-        if not prefers_box(self.problem(kind)):
-            record = self.plan(kind).record
-            entries = heads * record.table_size * with_table
-            parks = with_table and record.most_slabs > 1
-            results += [
-                Shape((entries,), jnp.float32),
-                Shape((_COUNTER_WORDS * entries,), jnp.uint32),
-                Shape((tokens * parks, heads, record.kernel_dim), jnp.float32),
-            ]
-        found = self._call("query_gradient", kind, results, out, lse, d_out, _or_empty(d_lse))
+        if not with_table and prefers_box(self.problem(kind)):
+            d_query, statistics = self._call_box("query_gradient", kind, results, *given)
+            return d_query, statistics, None
+        record = self.plan(kind).record
+        parks = with_table and record.most_slabs > 1
+        results += self._table_sums(with_table)
+        results.append(Shape((tokens * parks, heads, record.kernel_dim), jnp.float32))
+        found = self._call_patch("query_gradient", kind, results, *given)
         return found[0], found[1], found[2] if with_table else None
 
-    def key_gradient(self, d_out: Array, statistics: Array) -> tuple[Array, Array]:
+    def key_gradient(
+        self, d_out: Array, statistics: Array, with_table: bool
+    ) -> tuple[Array, Array, Array | None]:
+        """d_key, d_value, and the flat d_table if asked for."""
         results = [Shape(x.shape, x.dtype) for x in (self.key, self.value)]
-        d_key, d_value = self._call("key_gradient", Pass.KEY_GRADIENT, results, d_out, statistics)
-        return d_key, d_value
+        call = self._call_patch
+        if with_table or prefers_box(self.problem(Pass.KEY_GRADIENT)):
+            call, results = self._call_box, results + self._table_sums(with_table)
+        found = call("key_gradient", Pass.KEY_GRADIENT, results, d_out, statistics)
+        return found[0], found[1], found[2] if with_table else None
 
     def problem(self, kind: Pass) -> Problem:
         tokens, heads, dim = self.query.shape
@@ -93,36 +105,35 @@ class Kernels:
         problem = self.problem(kind)
         return make_plan(problem, choose_tiling(problem))
 
-    def _call(self, name: str, kind: Pass, results: Sequence[Shape], *more: Array) -> list[Array]:
-        problem, inputs = self.problem(kind), (self.query, self.key, self.value, self.scale)
-        if prefers_box(problem):
-            return _call_box(name, problem, results, inputs, more)
+    def _table_sums(self, wanted: bool) -> list[Shape]:
+        """The table's gradient and its workspace."""
+        entries = self.table.size if wanted and self.table is not None else 0
+        return [Shape((entries,), jnp.float32), Shape((_COUNTER_WORDS * entries,), jnp.uint32)]
+
+    def _call_patch(
+        self, name: str, kind: Pass, results: Sequence[Shape], *more: Array
+    ) -> list[Array]:
         plan = self.plan(kind)
         with_patterns = [Shape((plan.pattern_floats,), jnp.float32), *results]
-        operands = *inputs, plan.words, _or_empty(self.table), *more
-        found = call_kernel(f"jax_na_patch_{name}", with_patterns, *operands, plan=plan.attribute)
-        return found[1:]
+        inputs = self.query, self.key, self.value, self.scale, plan.words, _or_empty(self.table)
+        target = f"jax_na_patch_{name}"
+        return call_kernel(target, with_patterns, *inputs, *more, plan=plan.attribute)[1:]
 
-
-def _call_box(
-    name: str,
-    problem: Problem,
-    results: Sequence[Shape],
-    inputs: Sequence[Array],
-    more: Sequence[Array],
-) -> list[Array]:
-    """The box kernels take only the head sizes that they are compiled for, so others are padded."""
-    dtype, dim = inputs[0].dtype, problem.kernel_dim
-
-    def padded(arrays: Sequence[Array]) -> list[Array]:
-        return [pad_head_size(x, dim) if x.dtype == dtype else x for x in arrays]
-
-    record, windows = box.make_plan(problem.axes, problem.rows_are_keys, problem.batch)
-    wide = [Shape((*x.shape[:2], dim), dtype) if x.dtype == dtype else x for x in results]
-    found = call_kernel(
-        f"jax_na_box_{name}", wide, *padded(inputs), windows, *padded(more), plan=record
-    )
-    return [x[..., : like.shape[-1]] for x, like in zip(found, results, strict=True)]
+    def _call_box(
+        self, name: str, kind: Pass, results: Sequence[Shape], *more: Array
+    ) -> list[Array]:
+        """These kernels take only the head sizes that they are compiled for; others are padded."""
+        problem, dtype = self.problem(kind), self.query.dtype
+        dim = problem.kernel_dim
+        record, windows = box.make_plan(
+            self.axes, problem.rows_are_keys, problem.has_table, problem.batch
+        )
+        table = _or_empty(self.table) * math.log2(math.e)
+        operands = self.query, self.key, self.value, self.scale, jnp.asarray(windows), table, *more
+        padded = (pad_head_size(x, dim) if x.dtype == dtype else x for x in operands)
+        wide = [Shape((*x.shape[:2], dim), dtype) if x.dtype == dtype else x for x in results]
+        found = call_kernel(f"jax_na_box_{name}", wide, *padded, plan=record)
+        return [x[..., : like.shape[-1]] for x, like in zip(found, results, strict=True)]
 
 
 def _or_empty(x: Array | None) -> Array:

@@ -1,6 +1,7 @@
 """The box kernels, which serve large windows on Hopper."""
 
 import dataclasses
+import itertools
 import re
 
 import hypothesis
@@ -14,17 +15,13 @@ from bench import workloads
 from jax_na._core import device
 from jax_na._neighborhood import choice
 from jax_na._neighborhood.box.plan import make_plan
+from jax_na._neighborhood.box.table import RECORD_WORDS, count_shifts, table_record
 from jax_na._neighborhood.window import Axis, three_axes
 from tests import oracle
 from tests.cards import A100, H100
-from tests.closeness import check, worst_row
+from tests.closeness import assert_close, check, worst_row
 from tests.neighborhood.cases import CASES, Case, cases
-
-
-def for_box(case):
-    """Within what the box kernels take: no table, and dilation up to 8."""
-    dilation = tuple(min(d, 8) for d in case.window["dilation"])
-    return dataclasses.replace(case, dilation=dilation, table=False)
+from tests.neighborhood.sampled import check_sampled_rows
 
 
 def kernels_of(case, card):
@@ -49,9 +46,31 @@ def check_on_box(case, dtype, card):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("table", [False, True], ids=["plain", "table"])
 @pytest.mark.parametrize("name", CASES)
-def test_shared_cases(name, hopper):
-    check_on_box(for_box(CASES[name]), "bfloat16", hopper)
+def test_shared_cases(name, table, hopper):
+    check_on_box(dataclasses.replace(CASES[name], table=table), "bfloat16", hopper)
+
+
+@pytest.mark.gpu
+def test_table_that_hides_whole_rows(hopper):
+    case = Case((20, 24), (9, 11), is_causal=True)
+    table = case.inputs("bfloat16")["rpb"]
+    table[:, 8, 8:] = -np.inf  # all that the first three tokens see
+    with choice.force_kernel("box"):
+        found = check(case, "fused", "bfloat16", rpb=table)
+    assert np.isneginf(found["lse"][0, 0, :3]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["query", "rpb"])
+def test_one_gradient_alone(name, hopper):
+    case = CASES["2d_large"]
+    inputs, (d_out, d_lse) = case.inputs("bfloat16"), case.cotangents("bfloat16")
+    with choice.force_kernel("box"):
+        _, pull_back = jax.vjp(lambda x: case.attend(inputs | {name: x}, "fused"), inputs[name])
+        found = {f"d_{name}": pull_back(d_out)[0]}
+    assert_close(found, *case.expected(inputs, (d_out, 0 * d_lse)), "bfloat16")
 
 
 @pytest.mark.gpu
@@ -60,33 +79,34 @@ def test_random_cases(dim, hopper):
     @hypothesis.settings(max_examples=8, phases=[hypothesis.Phase.generate])
     @hypothesis.given(cases())
     def holds(case):
-        check_on_box(dataclasses.replace(for_box(case), dim=dim, value_dim=None), "float16", hopper)
+        check_on_box(dataclasses.replace(case, dim=dim, value_dim=None), "float16", hopper)
 
     holds()
 
 
-def case_of(workload):
+def case_of(workload, table=False):
     window = {n: tuple(x) if isinstance(x, list) else x for n, x in workload.window.items()}
     sizes = {"batch": workload.batch, "heads": workload.heads, "dim": workload.head_dim}
-    return Case(tuple(workload.grid), **window, **sizes, table=False)
+    return Case(tuple(workload.grid), **window, **sizes, table=table)
 
 
 @pytest.mark.gpu
 @pytest.mark.large
+@pytest.mark.parametrize("table", [False, True], ids=["plain", "table"])
 @pytest.mark.parametrize("workload", workloads.load(["large"]), ids=lambda w: w.name)
-def test_full_size_matches_the_patch_kernels_and_repeats_its_bits(workload, hopper):
-    case = dataclasses.replace(case_of(workload), heads=3)
-    query, key, value, d_out, _ = dataclasses.replace(workload, heads=3).random_arrays()
-    arguments = (
-        {"query": query, "key": key, "value": value},
-        (d_out, d_out[..., 0].astype("float32")),
-    )
+def test_full_size_has_right_rows_and_repeats_its_bits(workload, table, hopper):
+    case = case_of(workload, table)
+    query, key, value, d_out, rpb = workload.random_arrays()
+    inputs = {"query": query, "key": key, "value": value} | ({"rpb": rpb} if table else {})
+    cotangents = d_out, d_out[..., 0].astype("float32")
     run = jax.jit(lambda *x: case.results(*x, "fused"))
-    found, again = run(*arguments), run(*arguments)
+    found, again = run(inputs, cotangents), run(inputs, cotangents)
+    assert all(jnp.array_equal(found[name], again[name]) for name in found)
+    del again
+    check_sampled_rows(case, inputs, cotangents, found)
     with choice.force_kernel("patch"):
-        expected = run(*arguments)
+        expected = run(inputs, cotangents)
     for name in found:
-        assert jnp.array_equal(found[name], again[name]), name
         assert worst_row(found[name], expected[name]) < 0.02, name
 
 
@@ -94,11 +114,15 @@ def test_full_size_matches_the_patch_kernels_and_repeats_its_bits(workload, hopp
     ("case", "card", "kernel"),
     [
         *((case_of(w), H100, "box") for w in workloads.load(["large"])),
-        *((case_of(w), H100, "patch") for w in workloads.load(["small"])),
+        *(
+            (case_of(w, table), H100, "patch")
+            for w in workloads.load(["small"])
+            for table in (0, 1)
+        ),
         (Case((256, 256), 80, dim=128, table=False), A100, "patch"),
-        (Case((256, 256), 80, dim=128), H100, "patch"),
+        (Case((256, 256), 80, dim=128), H100, "box"),
         (Case((256, 256), 80, dilation=2, dim=96, table=False), H100, "box"),
-        (Case((32768,), 2048, dilation=9, dim=128, table=False), H100, "patch"),
+        (Case((32768,), 2048, dilation=9, dim=128, table=False), H100, "box"),
     ],
 )
 def test_choice_of_kernel(case, card, kernel):
@@ -107,16 +131,14 @@ def test_choice_of_kernel(case, card, kernel):
 
 @hypothesis.given(cases(), st.booleans())
 def test_plan_lists_every_window(case, rows_are_keys):
-    case = for_box(case)
     seen = oracle.table_indices(case.grid, **case.window) >= 0
     record, bounds = make_plan(
-        three_axes(tuple(map(Axis, case.grid, *case.window.values()))), rows_are_keys, 1
+        three_axes(tuple(map(Axis, case.grid, *case.window.values()))), rows_are_keys, case.table, 1
     )
-    axes = record[:-1].reshape(3, 6)
+    axes = record[RECORD_WORDS:-2].reshape(3, 6)
     assert axes[:, 3:5].sum(0).tolist() == [7, 6 if rows_are_keys else 7]
     covered = np.ones((1, 1), bool)
-    for rows, columns, dilation, log_tile, log_box, first in axes:
-        assert dilation << max(log_tile, log_box) <= 256
+    for rows, columns, dilation, _, _, first in axes:
         start, end = bounds[first : first + rows].T[..., None]
         member, group = np.divmod(np.arange(columns), dilation)
         same_group = np.arange(rows)[:, None] % dilation == group
@@ -124,11 +146,50 @@ def test_plan_lists_every_window(case, rows_are_keys):
     np.testing.assert_array_equal(covered, seen.T if rows_are_keys else seen)
 
 
-@pytest.mark.parametrize("workload", workloads.load(["large"]), ids=lambda w: w.name)
+@pytest.mark.parametrize("rows_are_keys", [False, True])
+def test_shifts_give_each_pair_its_table_entry(rows_are_keys):
+    axes = Axis(200, 130), Axis(200, 140), Axis(200, 150)
+    logs = list(itertools.product(range(8), repeat=3))
+    tiles, boxes = ([x for x in logs if sum(x) == n] for n in (7, 7 - rows_are_keys))
+    shapes = [pair for pair in itertools.product(tiles, boxes) if count_shifts(*pair)]
+    assert len(shapes) > 20
+    for pair in shapes:
+        record = table_record(axes, *pair, rows_are_keys)
+        blocks, entry, warps, runs, (shifts, *step, origin, _) = np.split(
+            record, [128, 192, 200, 204]
+        )
+        rows, columns = (np.indices(1 << np.array(x)).reshape(3, -1) for x in pair)
+        offset = (columns[:, None] - rows[..., None]) * (-1 if rows_are_keys else 1)
+        expected = np.ravel_multi_index(
+            np.add(offset, [[[129]], [[139]], [[149]]]), (259, 279, 299)
+        )
+
+        row, column = np.indices(expected.shape)
+        shift = warps[row // 16] + runs[column // 32] + column // 8 % 4 + 1 - row // 8 % 2
+        assert shift.max() < shifts
+        found = origin + entry[shift] + (column % 8 - row % 8) * step[2]
+        np.testing.assert_array_equal(found, expected)
+        if rows_are_keys:
+            listed = blocks.view(np.uint8).reshape(64, 8)
+            assert sorted(listed[listed < 128]) == list(range(128))
+            assert (listed[shift] == (row // 8 * 8 + column // 8)[..., None]).any(-1).all()
+
+
 @pytest.mark.gpu
-def test_training_needs_little_memory_beyond_its_arguments(workload, hopper):
-    case = case_of(workload)
+@pytest.mark.parametrize("table", [False, True], ids=["plain", "table"])
+@pytest.mark.parametrize("workload", workloads.load(["large"]), ids=lambda w: w.name)
+def test_training_needs_little_memory_beyond_its_arguments(workload, table, hopper):
+    case = case_of(workload, table)
     inputs = {name: jax.ShapeDtypeStruct(shape, "bfloat16") for name, shape in case.shapes.items()}
     cotangents = inputs["query"], jax.ShapeDtypeStruct(workload.shape[:-1], "float32")
     compiled = jax.jit(lambda *x: case.results(*x, "fused")).lower(inputs, cotangents).compile()
     assert compiled.memory_analysis().temp_size_in_bytes <= 3 * 2 * inputs["query"].size
+
+
+def test_the_sampled_oracle_accepts_the_decomposed_route_and_no_other_table():
+    case = Case((20, 23), (6, 7), stride=(2, 1), dilation=(1, 2), is_causal=(False, True))
+    inputs, cotangents = case.inputs("float32"), case.cotangents("float32")
+    found = case.results(inputs, cotangents, "xla")
+    check_sampled_rows(case, inputs, cotangents, found)
+    with pytest.raises(AssertionError):
+        check_sampled_rows(case, inputs | {"rpb": inputs["rpb"][:, ::-1]}, cotangents, found)

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "common/online_softmax.cuh"
-#include "neighborhood/box/launch.cuh"
+#include "neighborhood/box/key_boxes.cuh"
 
 namespace jax_na::neighborhood::box {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 // As OnlineSoftmax, but it saves a multiplication for each score by keeping maxima unscaled, and
 // leaves the rescaling of the output until that is out of the tensor cores.
 struct BoxSoftmax {
-  OnlineSoftmax state = {{-1e30f, -1e30f}};
+  OnlineSoftmax state;
   float shrink[2];
 
   // `scale` is positive.
@@ -40,31 +40,26 @@ struct BoxSoftmax {
   }
 };
 
-template <typename T, int kDim>
-struct ForwardPass {
-  using Memory = Pipeline<kDim, 1, kKeysInBox, kDim <= 64 ? 4 : 2>;
-  using Shared = MaskWords<kKeysInBox>;
-  enum { kKey, kValue };
-
-  __device__ __forceinline__ static void produce(const Schedule& schedule, const Inputs& inputs,
-                                                 const ForwardArrays&, const Maps& maps,
-                                                 const Tile& tile, const Memory& pipeline,
-                                                 Shared&) {
-    produce_keys(schedule, inputs, maps, tile, pipeline);
-  }
+template <typename T, int kDim, bool kTable>
+struct ForwardPass : KeyBoxes<kDim, 1, kTable> {
+  using Base = KeyBoxes<kDim, 1, kTable>;
+  using Base::kKey, Base::kValue, typename Base::Memory, typename Base::Shared;
 
   __device__ __forceinline__ static void consume(const Schedule& schedule, const Inputs& inputs,
                                                  const ForwardArrays& arrays, const Tile& tile,
-                                                 const Memory& pipeline, Shared& words) {
-    Masks<kKeysInBox> masks(schedule, tile, words);
+                                                 const Memory& pipeline, Shared& shared) {
+    Masks<kKeysInBox> masks(schedule, tile, shared.words);
+    const TablePlan& table = schedule.plan.table;
+    const int own_bias = BoxBias::own_offset(table);
     const float given_scale = __ldg(inputs.scale) * kLog2E;
-    const bool scale_first = !(given_scale > 1e-20f && given_scale < 1e6f);
+    const bool scale_first = kTable || !(given_scale > 1e-20f && given_scale < 1e6f);
     const float scale = scale_first ? 1 : given_scale;
     const int group = uniform(threadIdx.x / 128 - 1), boxes = tile.box_count();
     Accumulator<kKeysInBox> scores;
     Accumulator<kPanelWidth<kDim>> out = {};
     Operand<T, kKeysInBox> weights;
     BoxSoftmax softmax;
+    if (!kTable) softmax.state = {{-1e30f, -1e30f}};  // which stays finite when it is scaled
 
     const auto start_scores = [&](int n) {
       start_dot_products<T, kDim, kTileRows>(scores, pipeline.rows(0), pipeline.box(n, kKey));
@@ -74,9 +69,15 @@ struct ForwardPass {
       start_weighted_sum(out, weights, pipeline.wait_for_box(n, kValue));
     };
     const auto weigh = [&](int n) {
-      pipeline.release(n, kKey);
-      pin(scores);
-      if (scale_first) scores.scale({given_scale, given_scale});
+      if constexpr (kTable) {
+        pin(scores);
+        shared.bias[Memory::stage_of(n)].apply(table, own_bias, scores, given_scale);
+        pipeline.release(n, kKey);
+      } else {
+        pipeline.release(n, kKey);
+        pin(scores);
+        if (scale_first) scores.scale({given_scale, given_scale});
+      }
       masks.apply(scores, -INFINITY);
       softmax.weigh(scores, scale);
     };

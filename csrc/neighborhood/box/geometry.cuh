@@ -24,56 +24,74 @@ __device__ __forceinline__ int row_coordinate(const Plan& plan, int half, int ax
   return coordinate<&AxisPlan::log_tile>(plan, index, axis);
 }
 
-// Along one axis, in all dilation groups.
-__host__ __device__ inline int tile_count(const AxisPlan& axis) {
-  return (((axis.rows - 1) / axis.dilation >> axis.log_tile) + 1) * axis.dilation;
+__host__ __device__ inline int group_size(int length, int dilation, int group) {
+  return (length - 1 - group) / dilation + 1;
+}
+
+// Along one axis, in each dilation group of a launch.
+__host__ __device__ inline int tile_count(const Schedule& schedule, int a) {
+  const AxisPlan& axis = schedule.plan.axis[a];
+  return ((group_size(axis.rows, axis.dilation, schedule.first_group[a]) - 1) >> axis.log_tile) + 1;
 }
 
 // Blocks are (tile, head, batch item). Boxes start where the tile's first window starts, so none
-// is spent on alignment.
+// is spent on alignment. Rows and columns are counted within the tile's dilation group.
 struct Tile {
-  int first[kAxes];   // position of the first row
-  int origin[kAxes];  // the first column, counted within the tile's dilation group
+  int group[kAxes];
+  int first[kAxes];   // row
+  int origin[kAxes];  // the first column
   int boxes[kAxes];
 
   __device__ __forceinline__ explicit Tile(const Schedule& schedule) {
+    uint32_t rest = blockIdx.x;
 #pragma unroll
-    for (int a = kAxes - 1, rest = blockIdx.x; a >= 0; --a) {
+    for (int a = kAxes - 1; a >= 0; rest /= tile_count(schedule, a), --a) {
+      first[a] = rest % tile_count(schedule, a) << schedule.plan.axis[a].log_tile;
+    }
+#pragma unroll
+    for (int a = kAxes - 1; a >= 0; rest /= schedule.groups[a], --a) {
       const AxisPlan& axis = schedule.plan.axis[a];
-      const int tile = rest % tile_count(axis), group = tile % axis.dilation;
-      rest /= tile_count(axis);
-      first[a] = (tile / axis.dilation << axis.log_tile) * axis.dilation + group;
+      group[a] = schedule.first_group[a] + rest % schedule.groups[a];
       origin[a] = window(schedule, a, 0).x;
       const int end = window(schedule, a, (1 << axis.log_tile) - 1).y;
       boxes[a] = ((end - origin[a] - 1) >> axis.log_box) + 1;
     }
   }
 
+  __device__ __forceinline__ int position(const Plan& plan, int a, int member) const {
+    return member * plan.axis[a].dilation + group[a];
+  }
+
   // Of the tile's row with this coordinate. Rows past the grid borrow their group's last window.
   __device__ __forceinline__ int2 window(const Schedule& schedule, int a, int coordinate) const {
     const AxisPlan& axis = schedule.plan.axis[a];
-    const int last = axis.rows - 1 - (axis.rows - 1 - first[a] % axis.dilation) % axis.dilation;
-    return schedule.windows[axis.first_window + min(first[a] + coordinate * axis.dilation, last)];
+    const int row = min(first[a] + coordinate, group_size(axis.rows, axis.dilation, group[a]) - 1);
+    return schedule.windows[axis.first_window + position(schedule.plan, a, row)];
   }
 
   __device__ __forceinline__ int box_count() const { return boxes[0] * boxes[1] * boxes[2]; }
 
-  __device__ __forceinline__ int3 box_corner(const Plan& plan, int box) const {
-    const int line = box / boxes[2], plane = line / boxes[1];
-    const auto position = [&](int a, int index) {
-      const AxisPlan& axis = plan.axis[a];
-      return (origin[a] + (index << axis.log_box)) * axis.dilation + first[a] % axis.dilation;
+  // Innermost axis first, as the copy engine takes it.
+  __device__ __forceinline__ int3 box_corner(const Plan& plan, uint32_t box) const {
+    const uint32_t line = box / boxes[2], plane = line / boxes[1];
+    const auto along = [&](int a, int index) {
+      return origin[a] + (index << plan.axis[a].log_box);
     };
-    return make_int3(position(2, box - line * boxes[2]), position(1, line - plane * boxes[1]),
-                     position(0, plane));
+    return make_int3(along(2, box - line * boxes[2]), along(1, line - plane * boxes[1]),
+                     along(0, plane));
+  }
+
+  // The token of the group's first member, in a grid with these lengths.
+  __device__ __forceinline__ int group_token(const Plan& plan, int32_t AxisPlan::* length) const {
+    return (group[0] * plan.axis[1].*length + group[1]) * plan.axis[2].*length + group[2];
   }
 
   __device__ __forceinline__ RowTokens row_tokens(const Plan& plan) const {
     RowTokens rows = {{blockIdx.z, blockIdx.z}, {true, true}};
 #pragma unroll
     for (int i = 0; i < 2 * kAxes; ++i) {
-      const int half = i / kAxes, a = i % kAxes,
-                at = first[a] + row_coordinate(plan, half, a) * plan.axis[a].dilation;
+      const int half = i / kAxes, a = i % kAxes;
+      const int at = position(plan, a, first[a] + row_coordinate(plan, half, a));
       rows.token[half] = rows.token[half] * plan.axis[a].rows + at;
       rows.inside[half] &= at < plan.axis[a].rows;
     }
@@ -113,6 +131,14 @@ class Masks {
       }
     }
     sync_named(3, kConsumers);
+  }
+
+  __device__ __forceinline__ void hide_rows_past_the_grid() {
+    const RowTokens rows = tile_.row_tokens(plan_);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!rows.inside[half]) window_[half][0] = {0, 0};
+    }
   }
 
   // Moves to the next box, and from the last back to the first.

@@ -1,54 +1,95 @@
 // The second backward pass: a tile of keys goes through the queries that see it, so dK and dV
-// need no atomics.
+// need no atomics. Its producers also sum the table's gradient.
 #include "neighborhood/box/launch.cuh"
+#include "neighborhood/box/table.cuh"
 
 namespace jax_na::neighborhood::box {
 namespace {
 
-template <typename T, int kDim>
+struct KeyPassArrays : KeyGradientArrays {
+  ExactSums table_sums;  // without counters if the table is not differentiated
+};
+
+template <typename T, int kDim, bool kTable>
 struct KeyPass {
-  static constexpr int kStages = 4;
-  using Memory = Pipeline<kDim, 2, kQueriesInBox, kStages, 1>;
+  static constexpr int kStages = kTable && kDim == 128 ? 3 : 4,
+                       kProducerRegisters = kTable ? 56 : 40;
+  using Memory = Pipeline<kDim, 2, kQueriesInBox, kStages, true>;
   enum { kKey, kValue };
   enum { kQuery, kDOut };
 
   struct Shared {
-    alignas(8) float lse[kStages][kQueriesInBox], delta[kStages][kQueriesInBox];
+    BoxGradient<T> gradient[kTable ? kStages : 1];
+    BoxBias bias[kTable ? kStages : 1];
+    float lse[kStages][kQueriesInBox], delta[kStages][kQueriesInBox];
     MaskWords<kQueriesInBox> words;
   };
 
+  // The boxes of each query head that shares the tile's head follow each other.
   __device__ __forceinline__ static void produce(const Schedule& schedule, const Inputs& inputs,
-                                                 const KeyGradientArrays& arrays, const Maps& maps,
+                                                 const KeyPassArrays& arrays, const Maps& maps,
                                                  const Tile& tile, const Memory& pipeline,
                                                  Shared& shared) {
     const Plan& plan = schedule.plan;
-    const auto copy_statistics = [&](int stage, int3 corner, uint32_t head) {
-      const int corners[kAxes] = {corner.z, corner.y, corner.x};
-#pragma unroll
-      for (int column = lane_index(); column < kQueriesInBox; column += 32) {
-        uint32_t token = blockIdx.z;
-        bool inside = true;
-#pragma unroll
-        for (int a = 0; a < kAxes; ++a) {
-          const int at =
-              corners[a] + coordinate<&AxisPlan::log_box>(plan, column, a) * plan.axis[a].dilation;
-          token = token * plan.axis[a].columns + at;
-          inside &= at < plan.axis[a].columns;
-        }
-        const QueryStatistics terms =
-            inside ? arrays.statistics[head * inputs.query_tokens + token] : QueryStatistics{};
-        shared.lse[stage][column] = terms.lse[0] + terms.lse[1];
-        shared.delta[stage][column] = terms.delta[0] + terms.delta[1];
-      }
+    const uint32_t stage = warp_index(), count = tile.box_count();
+    const uint32_t members = inputs.heads / inputs.kv_heads;
+    if (stage >= kStages) return;
+    if (kTable) shared.gradient[stage].prepare();
+    int earlier_head = -1, earlier_entry = 0;  // of the box whose gradient the stage holds
+    const auto sum_gradient = [&] {
+      if (!kTable || !arrays.table_sums.counters || earlier_head < 0) return;
+      shared.gradient[stage].add_to(arrays.table_sums, earlier_head * plan.table.size, plan.table,
+                                    earlier_entry);
     };
-    const int members = inputs.heads / inputs.kv_heads;
-    pipeline.produce(plan, tile, maps, blockIdx.y * members, members, copy_statistics);
+
+    uint32_t n = stage;
+    for (; n < members * count; n += kStages) {
+      const uint32_t head = blockIdx.y * members + n / count;
+      const int3 corner = tile.box_corner(plan, n % count);
+      pipeline.load_box(n, kQuery, plan, tile, maps, head, corner);
+      pipeline.load_box(n, kDOut, plan, tile, maps, head, corner);
+      const int entry = corner_entry(plan.table, tile, corner);
+      if (kTable)
+        shared.bias[stage].fetch(plan.table, inputs.table + head * plan.table.size, entry);
+      copy_statistics(plan, tile, corner, arrays.statistics + head * inputs.query_tokens, shared);
+      pipeline.finish_extras(n);
+      sum_gradient();
+      if (kTable) pipeline.finish_draining(n);
+      earlier_head = head, earlier_entry = entry;
+    }
+    if (!kTable) return;
+    pipeline.wait_for_room(n, kQuery);
+    sum_gradient();
+  }
+
+  __device__ __forceinline__ static void copy_statistics(const Plan& plan, const Tile& tile,
+                                                         int3 corner, const QueryStatistics* from,
+                                                         Shared& shared) {
+    const int corners[kAxes] = {corner.z, corner.y, corner.x};
+#pragma unroll
+    for (int column = lane_index(); column < kQueriesInBox; column += 32) {
+      uint32_t token = blockIdx.z;
+      bool inside = true;
+#pragma unroll
+      for (int a = 0; a < kAxes; ++a) {
+        const int at =
+            tile.position(plan, a, corners[a] + coordinate<&AxisPlan::log_box>(plan, column, a));
+        token = token * plan.axis[a].columns + at;
+        inside &= at < plan.axis[a].columns;
+      }
+      const QueryStatistics terms = inside ? from[token] : QueryStatistics{};
+      shared.lse[warp_index()][column] = terms.lse[0] + terms.lse[1];
+      shared.delta[warp_index()][column] = terms.delta[0] + terms.delta[1];
+    }
   }
 
   __device__ __forceinline__ static void consume(const Schedule& schedule, const Inputs& inputs,
-                                                 const KeyGradientArrays& arrays, const Tile& tile,
+                                                 const KeyPassArrays& arrays, const Tile& tile,
                                                  const Memory& pipeline, Shared& shared) {
     Masks<kQueriesInBox> masks(schedule, tile, shared.words);
+    if (kTable) masks.hide_rows_past_the_grid();
+    const TablePlan& table = schedule.plan.table;
+    const int own_bias = BoxBias::own_offset(table);
     const float scale = __ldg(inputs.scale) * kLog2E;
     const int boxes = tile.box_count() * (inputs.heads / inputs.kv_heads);
     Accumulator<kQueriesInBox> weights, gradient;
@@ -73,18 +114,24 @@ struct KeyPass {
       masks.advance();
       wait_for_products<1>();
       pin(weights);
-      with_columns(shared.lse[Memory::stage_of(box)], [&](int n, int i, float lse) {
-        weights.at[n][i] = fast_exp2(fmaf(weights.at[n][i], scale, -lse));
+      const int stage = Memory::stage_of(box);
+      if (kTable) shared.bias[stage].apply(table, own_bias, weights, scale);
+      with_columns(shared.lse[stage], [&](int n, int i, float lse) {
+        weights.at[n][i] = fast_exp2(fmaf(weights.at[n][i], kTable ? 1 : scale, -lse));
       });
       masks.apply(weights, 0);
       wait_for_products<0>();
       pin(gradient);
-      with_columns(shared.delta[Memory::stage_of(box)], [&](int n, int i, float delta) {
+      with_columns(shared.delta[stage], [&](int n, int i, float delta) {
         gradient.at[n][i] = weights.at[n][i] * (gradient.at[n][i] - delta);
       });
       const auto rounded_weights = round_to<T>(weights), rounded_gradient = round_to<T>(gradient);
       start_weighted_sum(d_value, rounded_weights, d_out);
       start_weighted_sum(d_key, rounded_gradient, queries);
+      if constexpr (kTable) {
+        pipeline.wait_until_drained(box);
+        shared.gradient[stage].store(table, rounded_gradient);
+      }
       wait_for_products<0>();
       pin(d_key);
       pin(d_value);
@@ -101,9 +148,15 @@ struct KeyPass {
 }  // namespace
 
 cudaError_t launch_key_gradient(const Schedule& schedule, const Inputs& inputs,
-                                const KeyGradientArrays& arrays, cudaStream_t stream) {
-  return launch<KeyPass>(schedule, inputs, arrays, {inputs.key, inputs.value},
-                         {inputs.query, arrays.d_out}, stream);
+                                const KeyGradientArrays& arrays, const TableGradientArrays& table,
+                                cudaStream_t stream) {
+  const ExactSums sums = {table.counters,
+                          static_cast<uint32_t>(inputs.heads * schedule.plan.table.size)};
+  const auto run = [&] {
+    return launch<KeyPass>(schedule, inputs, KeyPassArrays{arrays, sums},
+                           {inputs.key, inputs.value}, {inputs.query, arrays.d_out}, stream);
+  };
+  return table.counters ? sum_exactly(sums, table.d_table, stream, run) : run();
 }
 
 }  // namespace jax_na::neighborhood::box

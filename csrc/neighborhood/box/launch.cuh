@@ -3,14 +3,16 @@
 
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "neighborhood/box/pipeline.cuh"
 
 namespace jax_na::neighborhood::box {
 
-// [batch, *grid, heads * dim], read in panels of one tile or one box.
-inline cudaError_t describe_array(CUtensorMap& map, const Plan& plan, const Vectors& array,
+// The launch's dilation groups of [batch, *grid, heads * dim], read in panels of one tile or one
+// box. A step along the grid stays in the group; the channel's coordinate selects the group.
+inline cudaError_t describe_array(CUtensorMap& map, const Schedule& schedule, const Vectors& array,
                                   int32_t AxisPlan::* length, int32_t AxisPlan::* log_extent) {
   // Looked up at run time, so that the module links and loads without a driver.
   static const auto encode = [] {
@@ -23,15 +25,19 @@ inline cudaError_t describe_array(CUtensorMap& map, const Plan& plan, const Vect
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   if (!encode) return cudaErrorInsufficientDriver;
-  cuuint64_t sizes[5] = {8ull * array.token_units}, strides[4];
+  cuuint64_t channels = 8ull * array.token_units;  // from one position to the next
+  cuuint64_t sizes[5] = {channels}, strides[4];
   cuuint32_t extents[5] = {kPanelChannels, 1, 1, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
-  for (int i = 1; i <= 4; ++i) {
-    strides[i - 1] = (i == 1 ? 2 : strides[i - 2]) * sizes[i - 1];
-    sizes[i] = i == 4 ? plan.batch : plan.axis[kAxes - i].*length;
-    if (i == 4) break;
-    steps[i] = plan.axis[kAxes - i].dilation;
-    extents[i] = steps[i] << plan.axis[kAxes - i].*log_extent;
+  for (int i = 1, a = kAxes - 1; a >= 0; ++i, --a) {
+    const AxisPlan& axis = schedule.plan.axis[a];
+    sizes[0] += (schedule.first_group[a] + schedule.groups[a] - 1) * channels;
+    sizes[i] = group_size(axis.*length, axis.dilation, schedule.first_group[a]);
+    strides[i - 1] = 2 * channels * axis.dilation;
+    extents[i] = 1 << axis.*log_extent;
+    channels *= axis.*length;
   }
+  sizes[4] = schedule.plan.batch;
+  strides[3] = 2 * channels;
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, array.data, sizes, strides, extents, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
@@ -39,70 +45,98 @@ inline cudaError_t describe_array(CUtensorMap& map, const Plan& plan, const Vect
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-// `Pass<T, kDim>` has a type `Memory`, its Pipeline, and the functions produce() and consume().
+// A pass has the types `Memory`, its Pipeline, and `Shared`, and the functions produce() and
+// consume().
 template <typename Pass, typename Arrays>
 __global__ __launch_bounds__(kThreads, 1) void box_kernel(const __grid_constant__ Schedule schedule,
                                                           const __grid_constant__ Inputs inputs,
                                                           const __grid_constant__ Arrays arrays,
                                                           const __grid_constant__ Maps maps) {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(128) uint4 memory[];
   __shared__ typename Pass::Memory::Barriers barriers;
-  __shared__ typename Pass::Shared shared;
+  auto& shared = *reinterpret_cast<typename Pass::Shared*>(memory);
   const Tile tile(schedule);
-  const typename Pass::Memory pipeline(memory, barriers);
+  const typename Pass::Memory pipeline(&shared + 1, barriers);
+  // Each warpgroup starts with 168 registers a thread; these move to where the accumulators are.
   if (is_producer()) {
-    shrink_registers<kProducerRegisters>();
+    shrink_registers<Pass::kProducerRegisters>();
+    if (threadIdx.x == 0) pipeline.load_rows(schedule.plan, tile, maps);
     Pass::produce(schedule, inputs, arrays, maps, tile, pipeline, shared);
   } else {
-    grow_registers<kConsumerRegisters>();
+    grow_registers<(3 * 168 - Pass::kProducerRegisters) / 2>();
     Pass::consume(schedule, inputs, arrays, tile, pipeline, shared);
   }
 }
 
-template <template <typename, int> class Pass, typename Arrays>
-cudaError_t launch(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
-                   std::initializer_list<Vectors> rows, std::initializer_list<Vectors> columns,
-                   cudaStream_t stream) {
-  const Plan& plan = schedule.plan;
+using ArrayList = std::initializer_list<Vectors>;
+
+template <typename Pass, typename Arrays>
+cudaError_t launch_groups(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
+                          ArrayList rows, ArrayList columns, cudaStream_t stream) {
   Maps maps = {};
+  maps.row_channels = 8 * rows.begin()->token_units;
+  maps.column_channels = 8 * columns.begin()->token_units;
   CUtensorMap* map = maps.rows;
   for (const Vectors& array : rows) {
-    if (auto error = describe_array(*map++, plan, array, &AxisPlan::rows, &AxisPlan::log_tile))
+    if (auto error = describe_array(*map++, schedule, array, &AxisPlan::rows, &AxisPlan::log_tile))
       return error;
   }
   map = maps.columns;
   for (const Vectors& array : columns) {
-    if (auto error = describe_array(*map++, plan, array, &AxisPlan::columns, &AxisPlan::log_box))
+    if (auto error =
+            describe_array(*map++, schedule, array, &AxisPlan::columns, &AxisPlan::log_box))
       return error;
   }
-  dim3 blocks(1, rows.begin()->token_units / rows.begin()->head_units, plan.batch);
-  for (const AxisPlan& axis : plan.axis) blocks.x *= tile_count(axis);
+  dim3 blocks(1, rows.begin()->token_units / rows.begin()->head_units, schedule.plan.batch);
+  for (int a = 0; a < kAxes; ++a) blocks.x *= tile_count(schedule, a) * schedule.groups[a];
 
-  const auto run = [&](auto pass) {
-    using Chosen = decltype(pass);
-    constexpr int kBytes = Chosen::Memory::kBytes;
-    const auto kernel = box_kernel<Chosen, Arrays>;
-    if (auto error =
-            cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes))
-      return error;
-    kernel<<<blocks, kThreads, kBytes, stream>>>(schedule, inputs, arrays, maps);
-    return cudaGetLastError();
-  };
-  const auto run_with = [&](auto element) {
-    using T = decltype(element);
-    const int dim = 8 * inputs.query.head_units;
-    return dim == 32 ? run(Pass<T, 32>{}) : dim == 64 ? run(Pass<T, 64>{}) : run(Pass<T, 128>{});
-  };
-  return inputs.element == Element::kFloat16 ? run_with(__half{}) : run_with(__nv_bfloat16{});
+  constexpr int kBytes = sizeof(typename Pass::Shared) + Pass::Memory::kBytes;
+  const auto kernel = box_kernel<Pass, Arrays>;
+  if (auto error =
+          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes))
+    return error;
+  kernel<<<blocks, kThreads, kBytes, stream>>>(schedule, inputs, arrays, maps);
+  return cudaGetLastError();
 }
 
-// The producers of the two passes whose columns are keys.
-template <typename Memory>
-__device__ __forceinline__ void produce_keys(const Schedule& schedule, const Inputs& inputs,
-                                             const Maps& maps, const Tile& tile,
-                                             const Memory& pipeline) {
-  const int kv_head = blockIdx.y / (inputs.heads / inputs.kv_heads);
-  pipeline.produce(schedule.plan, tile, maps, kv_head, 1, nullptr);
+// The copy engine must know where a group ends. So along an axis that the dilation does not
+// divide, the longer and the shorter groups get a launch each.
+template <typename Pass, typename... Rest>
+cudaError_t launch_parts(Schedule schedule, const Rest&... rest) {
+  for (int part = 0; part < 1 << kAxes; ++part) {
+    bool exists = true;
+    for (int a = 0; a < kAxes; ++a) {
+      const AxisPlan& axis = schedule.plan.axis[a];
+      const int longer = std::max(axis.rows % axis.dilation, axis.columns % axis.dilation);
+      schedule.first_group[a] = part >> a & 1 ? longer : 0;
+      schedule.groups[a] = part >> a & 1 ? axis.dilation - longer : longer;
+      exists &= schedule.groups[a] > 0;
+    }
+    if (!exists) continue;
+    if (auto error = launch_groups<Pass>(schedule, rest...)) return error;
+  }
+  return cudaSuccess;
+}
+
+template <template <typename, int, bool> class Pass, typename Arrays>
+cudaError_t launch(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
+                   ArrayList rows, ArrayList columns, cudaStream_t stream) {
+  const auto run = [&](auto pass) {
+    return launch_parts<decltype(pass)>(schedule, inputs, arrays, rows, columns, stream);
+  };
+  const auto with_dim = [&](auto element, auto table) {
+    using T = decltype(element);
+    constexpr bool kTable = decltype(table)::value;
+    const int dim = 8 * inputs.query.head_units;
+    return dim == 32   ? run(Pass<T, 32, kTable>{})
+           : dim == 64 ? run(Pass<T, 64, kTable>{})
+                       : run(Pass<T, 128, kTable>{});
+  };
+  const auto with_table = [&](auto element) {
+    return inputs.table ? with_dim(element, std::true_type{})
+                        : with_dim(element, std::false_type{});
+  };
+  return inputs.element == Element::kFloat16 ? with_table(__half{}) : with_table(__nv_bfloat16{});
 }
 
 }  // namespace jax_na::neighborhood::box

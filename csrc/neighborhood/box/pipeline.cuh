@@ -14,11 +14,12 @@ constexpr int kPanelWidth = kDim < kPanelChannels ? kPanelChannels : kDim;
 struct Maps {
   CUtensorMap rows[2];
   CUtensorMap columns[2];
+  int row_channels, column_channels;  // of one token
 };
 
 // A stage holds one box of both column arrays, each with barriers of its own. Producer warp s
-// fills stage s. `kExtraArrivals` lets it add something to the first array's box.
-template <int kDim, int kRowArrays, int kColumns, int kStages, int kExtraArrivals = 0>
+// fills stage s. With `kExtras` it adds data of its own to the first array's box.
+template <int kDim, int kRowArrays, int kColumns, int kStages, bool kExtras>
 class Pipeline {
   static constexpr int kRowBytes = kTileRows * 2 * kPanelWidth<kDim>,
                        kBoxBytes = kColumns * 2 * kPanelWidth<kDim>;
@@ -26,7 +27,7 @@ class Pipeline {
 
  public:
   static constexpr int kBytes = kRowArrays * kRowBytes + 2 * kStages * kBoxBytes + kAlignment;
-  using Barriers = uint64_t[1 + 4 * kStages];
+  using Barriers = uint64_t[1 + 5 * kStages];
 
   // The whole block constructs this together.
   __device__ __forceinline__ Pipeline(const void* memory, Barriers& barriers)
@@ -35,47 +36,55 @@ class Pipeline {
     if (threadIdx.x == 0) {
       rows_full().initialize(1);
       for (int i = 0; i < 2 * kStages; ++i) {
-        full(i / 2, i % 2).initialize(1 + (i % 2 ? 0 : kExtraArrivals));
-        vacant(i / 2, i % 2).initialize(2);
+        full(i / 2, i % 2).initialize(1 + (kExtras && i % 2 == 0));
+        vacant(i / 2, i % 2).initialize(kExtras ? kConsumers / 32 : 2);
       }
+      for (int stage = 0; stage < kStages; ++stage) drained(stage).initialize(1);
       publish_barriers();
     }
     __syncthreads();
   }
 
-  // For the producers. They load each box for `heads` consecutive heads of the columns, and call
-  // extra(stage, corner, head) while the stage is theirs.
-  template <typename Extra>
-  __device__ __forceinline__ void produce(const Plan& plan, const Tile& tile, const Maps& maps,
-                                          int first_head, int heads, Extra extra) const {
-    const int stage = warp_index(), count = tile.box_count();
-    if (threadIdx.x == 0) {
-      rows_full().arrive_expecting(kRowArrays * kRowBytes);
-      const int3 corner = make_int3(tile.first[2], tile.first[1], tile.first[0]);
-      for (int array = 0; array < kRowArrays; ++array) {
-        copy<kTileRows>(memory_ + array * kRowBytes, maps.rows[array], rows_full(), blockIdx.y,
-                        corner);
-      }
+  // For one thread of the producers.
+  __device__ __forceinline__ void load_rows(const Plan& plan, const Tile& tile,
+                                            const Maps& maps) const {
+    rows_full().arrive_expecting(kRowArrays * kRowBytes);
+    const int channel = tile.group_token(plan, &AxisPlan::rows) * maps.row_channels;
+    for (int array = 0; array < kRowArrays; ++array) {
+      copy<kTileRows>(memory_ + array * kRowBytes, maps.rows[array], rows_full(),
+                      channel + blockIdx.y * kDim,
+                      make_int3(tile.first[2], tile.first[1], tile.first[0]));
     }
-    if (stage >= kStages) return;
-    for (int n = stage; n < heads * count; n += kStages) {
-      const int head = first_head + n / count;
-      const int3 corner = tile.box_corner(plan, n % count);
-#pragma unroll
-      for (int array = 0; array < 2; ++array) {
-        if (lane_index() == 0) {
-          vacant(stage, array).wait(parity(n) ^ 1);
-          full(stage, array).arrive_expecting(kBoxBytes);
-          copy<kColumns>(box(n, array), maps.columns[array], full(stage, array), head, corner);
-        }
-      }
-      __syncwarp();
-      if constexpr (kExtraArrivals) {
-        extra(stage, corner, head);
-        __syncwarp();
-        if (lane_index() == 0) full(stage, 0).arrive();
-      }
+  }
+
+  // For a producer warp: until the consumers have released the box that came before box n.
+  __device__ __forceinline__ void wait_for_room(int n, int array) const {
+    if (lane_index() == 0) vacant(stage_of(n), array).wait(parity(n) ^ 1);
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void load_box(int n, int array, const Plan& plan, const Tile& tile,
+                                           const Maps& maps, int head, int3 corner) const {
+    const int channel = tile.group_token(plan, &AxisPlan::columns) * maps.column_channels;
+    wait_for_room(n, array);
+    if (lane_index() == 0) {
+      full(stage_of(n), array).arrive_expecting(kBoxBytes);
+      copy<kColumns>(box(n, array), maps.columns[array], full(stage_of(n), array),
+                     channel + head * kDim, corner);
     }
+  }
+
+  // Makes the warp's stores and asynchronous copies so far a part of box n.
+  __device__ __forceinline__ void finish_extras(int n) const {
+    full(stage_of(n), 0).expect_copies();
+    __syncwarp();
+    if (lane_index() == 0) full(stage_of(n), 0).arrive();
+  }
+
+  // The warp has read what the consumers left in the stage before box n.
+  __device__ __forceinline__ void finish_draining(int n) const {
+    __syncwarp();
+    if (lane_index() == 0) drained(stage_of(n)).arrive();
   }
 
   // The rest is for the consumers. This warpgroup's rows of one array:
@@ -94,9 +103,15 @@ class Pipeline {
     return box(n, array);
   }
 
-  // After the warpgroup's products that read the box have finished.
+  __device__ __forceinline__ void wait_until_drained(int n) const {
+    drained(stage_of(n)).wait(parity(n));
+  }
+
+  // After the warpgroup's products that read the box have finished. Each warp answers for its own
+  // use of the extras.
   __device__ __forceinline__ void release(int n, int array) const {
-    if (threadIdx.x % 128 == 0) vacant(stage_of(n), array).arrive();
+    if (kExtras) __syncwarp();
+    if (threadIdx.x % (kExtras ? 32 : 128) == 0) vacant(stage_of(n), array).arrive();
   }
 
   __device__ __forceinline__ static int stage_of(uint32_t n) { return n % kStages; }
@@ -114,13 +129,17 @@ class Pipeline {
     return {barriers_ + 8 * (3 + 4 * stage + array)};
   }
 
+  __device__ __forceinline__ Barrier drained(int stage) const {
+    return {barriers_ + 8 * (1 + 4 * kStages + stage)};
+  }
+
   template <int kTokens>
   __device__ __forceinline__ static void copy(uint32_t to, const CUtensorMap& map, Barrier arrived,
-                                              int head, int3 corner) {
+                                              int channel, int3 corner) {
 #pragma unroll
     for (int panel = 0; panel < kPanelWidth<kDim> / kPanelChannels; ++panel) {
-      copy_box(to + panel * kTokens * kPanelPitch, map, arrived,
-               head * kDim + panel * kPanelChannels, corner.x, corner.y, corner.z, blockIdx.z);
+      copy_box(to + panel * kTokens * kPanelPitch, map, arrived, channel + panel * kPanelChannels,
+               corner.x, corner.y, corner.z, blockIdx.z);
     }
   }
 
@@ -128,8 +147,5 @@ class Pipeline {
 };
 
 __device__ __forceinline__ bool is_producer() { return uniform(threadIdx.x / 128) == 0; }
-
-// 3 x 168 registers for each thread of a lane, moved to where the accumulators are.
-constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 
 }  // namespace jax_na::neighborhood::box

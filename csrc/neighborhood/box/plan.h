@@ -15,9 +15,8 @@ constexpr int kTileRows = 128;
 constexpr int kKeysInBox = 128;    // forward, and in the query pass
 constexpr int kQueriesInBox = 64;  // in the key pass, whose registers hold two gradients
 
-// The copy engine's limits on the step between a box's tokens, and on the length that it spans.
-constexpr int kMaxDilation = 8;
-constexpr int kMaxSpan = 256;
+constexpr int kMaxShifts = 64;
+constexpr int kNoBlock = kTileRows / 8 * kQueriesInBox / 8;
 
 struct AxisPlan {
   int32_t rows, columns;  // lengths
@@ -26,21 +25,38 @@ struct AxisPlan {
   int32_t first_window;  // of this axis, in Schedule::windows
 };
 
+// In the terms of table.cuh. A warp's upper line of rows has the shift warp_shift + run_shift + i
+// against line i of a run of four lines of columns, and its lower line has one more.
+struct alignas(8) TablePlan {
+  uint8_t blocks[kMaxShifts][8];  // in the key pass: those with each shift, then kNoBlock
+  int32_t entry[kMaxShifts];      // each shift's term of the table index
+  int32_t warp_shift[kTileRows / 16];
+  int32_t run_shift[kKeysInBox / 32];
+  int32_t shifts;
+  int32_t step[kAxes];  // change of the table index from one column to the next
+  int32_t origin;       // table index of the first row and the first column
+  int32_t size;         // for each head; 0 without a table
+};
+
 struct Plan {
+  TablePlan table;
   AxisPlan axis[kAxes];
   int32_t batch;
+  int32_t padding;
 };
 
 struct Schedule {
   Plan plan;
   const int2* windows;  // each row's first column and end in its dilation group, axis after axis
+  int32_t first_group[kAxes], groups[kAxes];  // that one launch covers; set by the launcher
 };
 
-// Query, key and value have one head size, 32, 64 or 128, and there is no table.
+// Query, key and value have one head size, 32, 64 or 128, and the table is in base 2.
 cudaError_t launch_forward(const Schedule&, const Inputs&, const ForwardArrays&, cudaStream_t);
 cudaError_t launch_query_gradient(const Schedule&, const Inputs&, const QueryGradientArrays&,
                                   cudaStream_t);
+// Also gives the table's gradient, unless its arrays are null.
 cudaError_t launch_key_gradient(const Schedule&, const Inputs&, const KeyGradientArrays&,
-                                cudaStream_t);
+                                const TableGradientArrays&, cudaStream_t);
 
 }  // namespace jax_na::neighborhood::box

@@ -1,5 +1,5 @@
 // The first backward pass: dQ, and the statistics of each query.
-#include "neighborhood/box/launch.cuh"
+#include "neighborhood/box/key_boxes.cuh"
 
 namespace jax_na::neighborhood::box {
 namespace {
@@ -22,27 +22,21 @@ __device__ __forceinline__ float dot_share(const Vectors& a, const Vectors& b, u
   return sum;
 }
 
-template <typename T, int kDim>
-struct QueryPass {
-  using Memory = Pipeline<kDim, 2, kKeysInBox, kDim <= 64 ? 4 : 2>;
-  using Shared = MaskWords<kKeysInBox>;
+template <typename T, int kDim, bool kTable>
+struct QueryPass : KeyBoxes<kDim, 2, kTable> {
+  using Base = KeyBoxes<kDim, 2, kTable>;
+  using Base::kKey, Base::kValue, typename Base::Memory, typename Base::Shared;
   enum { kQuery, kDOut };
-  enum { kKey, kValue };
-
-  __device__ __forceinline__ static void produce(const Schedule& schedule, const Inputs& inputs,
-                                                 const QueryGradientArrays&, const Maps& maps,
-                                                 const Tile& tile, const Memory& pipeline,
-                                                 Shared&) {
-    produce_keys(schedule, inputs, maps, tile, pipeline);
-  }
 
   __device__ __forceinline__ static void consume(const Schedule& schedule, const Inputs& inputs,
                                                  const QueryGradientArrays& arrays,
                                                  const Tile& tile, const Memory& pipeline,
-                                                 Shared& words) {
+                                                 Shared& shared) {
     float lse[2], delta[2];
     share_statistics(inputs, arrays, tile.row_tokens(schedule.plan), lse, delta);
-    Masks<kKeysInBox> masks(schedule, tile, words);
+    Masks<kKeysInBox> masks(schedule, tile, shared.words);
+    const TablePlan& table = schedule.plan.table;
+    const int own_bias = BoxBias::own_offset(table);
     const float scale = __ldg(inputs.scale) * kLog2E;
     Accumulator<kKeysInBox> weights, gradient;
     Accumulator<kPanelWidth<kDim>> d_query = {};
@@ -56,10 +50,11 @@ struct QueryPass {
       masks.advance();
       wait_for_products<1>();
       pin(weights);
+      if (kTable) shared.bias[Memory::stage_of(n)].apply(table, own_bias, weights, scale);
 #pragma unroll
       for (int i = 0; i < kKeysInBox / 2; ++i) {
         float& weight = weights.at[i / 4][i % 4];
-        weight = fast_exp2(fmaf(weight, scale, -lse[i % 4 / 2]));
+        weight = fast_exp2(fmaf(weight, kTable ? 1 : scale, -lse[i % 4 / 2]));
       }
       masks.apply(weights, 0);
       wait_for_products<0>();
@@ -91,8 +86,10 @@ struct QueryPass {
       float sum = dot_share<T, kDim>(arrays.out, arrays.d_out, token);
       sum += __shfl_xor_sync(kAllLanes, sum, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
-      lse[half] = arrays.lse[row] * kLog2E;
-      delta[half] = sum - (arrays.d_lse ? arrays.d_lse[row] : 0);
+      // A row with no visible key has only -inf logits; any finite shift keeps its weights zero.
+      const bool empty = arrays.lse[row] == -INFINITY;
+      lse[half] = empty ? 0 : arrays.lse[row] * kLog2E;
+      delta[half] = empty ? 0 : sum - (arrays.d_lse ? arrays.d_lse[row] : 0);
       if (rows.inside[half] && lane_index() % 4 == 0) {
         arrays.statistics[blockIdx.y * inputs.query_tokens + token] =
             split_statistics(lse[half], delta[half]);

@@ -137,7 +137,8 @@ class TablePass {
     }
     __syncwarp();
 
-    const ExactSums exact = {table_.counters, int64_t{w_.inputs.heads} * plan.table_size};
+    const ExactSums exact = {table_.counters,
+                             static_cast<uint32_t>(w_.inputs.heads * plan.table_size)};
     for (int diagonal = lane_index(); diagonal < diagonals; diagonal += 32) {
       float sum = 0;
 #pragma unroll
@@ -227,22 +228,14 @@ __global__ __launch_bounds__(32 * TablePass<V, kSteps>::kWarps, 1) void table_ke
   }
 }
 
-__global__ void round_sums_kernel(const ExactSums sums, float* out) {
-  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (index < sums.count) out[index] = sums.read(index);
-}
-
 }  // namespace
 
 cudaError_t launch_query_and_table_gradient(const Schedule& schedule, const Inputs& inputs,
                                             const QueryGradientArrays& arrays,
                                             const TableGradientArrays& table, cudaStream_t stream) {
   const Plan& plan = schedule.plan;
-  const ExactSums sums = {table.counters, int64_t{inputs.heads} * plan.table_size};
-  cudaError_t error =
-      cudaMemsetAsync(sums.counters, 0, kExactSumBins * sums.count * sizeof(int64_t), stream);
-  if (error) return error;
-  error = with_variant(schedule, inputs, stream, [&](auto variant) {
+  const ExactSums sums = {table.counters, static_cast<uint32_t>(inputs.heads * plan.table_size)};
+  const auto launch_variant = [&](auto variant) {
     using V = decltype(variant);
     const int warps = warps_per_block(plan);
     const int parked = plan.most_slabs > 1 ? kParkedBytes<V::kDim> : 0;
@@ -257,12 +250,9 @@ cudaError_t launch_query_and_table_gradient(const Schedule& schedule, const Inpu
       if (plan.summed_steps == 16) return launch(table_kernel<V, 16>);
     }
     return cudaErrorInvalidValue;
-  });
-  if (error) return error;
-  constexpr int kThreads = 128;
-  round_sums_kernel<<<(sums.count + kThreads - 1) / kThreads, kThreads, 0, stream>>>(sums,
-                                                                                     table.d_table);
-  return cudaGetLastError();
+  };
+  return sum_exactly(sums, table.d_table, stream,
+                     [&] { return with_variant(schedule, inputs, stream, launch_variant); });
 }
 
 }  // namespace jax_na::neighborhood::patch

@@ -8,11 +8,11 @@ import math
 import numpy as np
 import numpy.typing as npt
 
+from jax_na._neighborhood.box import table
 from jax_na._neighborhood.window import AnyAxis, row_windows
 
 MOST_BLOCKS = 65535  # along the launch's axes for heads and for the batch
 
-_MAX_DILATION, _MAX_SPAN = 8, 256  # the copy engine's limits
 _LOG_TILE = 7
 _LOG_KEYS_IN_BOX, _LOG_QUERIES_IN_BOX = 7, 6
 _START_OF_A_TILE = 3 * 128  # in columns: filling the pipeline and writing the results
@@ -28,16 +28,13 @@ class Shapes:
 
 
 @functools.lru_cache(maxsize=256)
-def choose_shapes(axes: tuple[AnyAxis, ...], rows_are_keys: bool) -> Shapes | None:
-    """Those that visit the fewest boxes, or None if the copy engine cannot take the dilation."""
-    if any(axis.dilation > _MAX_DILATION for axis in axes):
-        return None
+def choose_shapes(axes: tuple[AnyAxis, ...], rows_are_keys: bool, has_table: bool) -> Shapes:
+    """Those that visit the fewest boxes."""
     log_columns = _LOG_QUERIES_IN_BOX if rows_are_keys else _LOG_KEYS_IN_BOX
     counts = [_count_along(axis, rows_are_keys) for axis in axes]
 
     def splits(total: int) -> list[tuple[int, ...]]:
-        logs = [range((_MAX_SPAN // axis.dilation).bit_length()) for axis in axes]
-        return [split for split in itertools.product(*logs) if sum(split) == total]
+        return [s for s in itertools.product(range(total + 1), repeat=3) if sum(s) == total]
 
     def rate(log_tile: tuple[int, ...], log_box: tuple[int, ...]) -> Shapes:
         tiles = math.prod(c[t][0] for c, t in zip(counts, log_tile, strict=True))
@@ -45,17 +42,31 @@ def choose_shapes(axes: tuple[AnyAxis, ...], rows_are_keys: bool) -> Shapes | No
         columns = (boxes << log_columns) + tiles * _START_OF_A_TILE
         return Shapes(log_tile, log_box, columns << _LOG_TILE)
 
-    options = itertools.starmap(rate, itertools.product(splits(_LOG_TILE), splits(log_columns)))
-    # Ties go to the longest lines of memory.
-    return min(options, key=lambda shapes: (shapes.pairs, shapes.log_box, shapes.log_tile))
+    pairs = itertools.product(splits(_LOG_TILE), splits(log_columns))
+    shifts = {pair: table.count_shifts(*pair) if has_table else 1 for pair in pairs}
+    options = (rate(*pair) for pair in shifts if shifts[pair])
+    # Ties go to the fewest table entries, then to the longest lines of memory.
+    return min(
+        options, key=lambda s: (s.pairs, shifts[s.log_tile, s.log_box], s.log_box, s.log_tile)
+    )
+
+
+def can_reach_groups(axes: tuple[AnyAxis, ...], channels: int) -> bool:
+    """The copy engine selects a dilation group through a 32-bit coordinate."""
+    last_group = 0
+    for axis in axes:
+        last_group = last_group * max(axis.length, axis.key_length) + axis.dilation - 1
+    return (last_group + 1) * channels < 2**31
 
 
 def make_plan(
-    axes: tuple[AnyAxis, ...], rows_are_keys: bool, batch: int
+    axes: tuple[AnyAxis, ...], rows_are_keys: bool, has_table: bool, batch: int
 ) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
     """The bytes of `struct Plan`, and each row's window."""
-    shapes = choose_shapes(axes, rows_are_keys)
-    assert shapes is not None
+    shapes = choose_shapes(axes, rows_are_keys, has_table)
+    table_record = np.zeros(table.RECORD_WORDS, np.int32)
+    if has_table:
+        table_record = table.table_record(axes, shapes.log_tile, shapes.log_box, rows_are_keys)
     record, tables, first = [], [], 0
     for axis, log_tile, log_box in zip(axes, shapes.log_tile, shapes.log_box, strict=True):
         rows, columns = (axis.length, axis.key_length)[:: -1 if rows_are_keys else 1]
@@ -66,7 +77,7 @@ def make_plan(
         record += [rows, columns, axis.dilation, log_tile, log_box, first]
         tables.append(windows)
         first += rows
-    return np.array([*record, batch], np.int32), np.concatenate(tables)
+    return np.array([*table_record, *record, batch, 0], np.int32), np.concatenate(tables)
 
 
 def _count_along(axis: AnyAxis, rows_are_keys: bool) -> list[tuple[int, list[int]]]:
