@@ -11,7 +11,10 @@ HEADERS = glob([
     "xla_ffi/*.h",
 ])
 
-HANDLERS = glob(["xla_ffi/*.cc"])
+HOST_SOURCES = glob([
+    "csrc/**/*.cc",
+    "xla_ffi/*.cc",
+])
 
 NVCC = "nvcc -std=c++17 -O3 -DNDEBUG -Icsrc -Xcompiler -fPIC,-fvisibility=hidden "
 
@@ -26,7 +29,7 @@ EVERY_CARD = HOPPER + " -gencode=arch=compute_80,code=sm_80 -gencode=arch=comput
     cmd = NVCC + (HOPPER if "/box/" in source else EVERY_CARD) + " -c $(location %s) -o $@" % source,
 ) for source in KERNELS]
 
-LINKED = HANDLERS + [source + ".o" for source in KERNELS]
+LINKED = HOST_SOURCES + [source + ".o" for source in KERNELS]
 
 genrule(
     name = "native",
@@ -37,7 +40,7 @@ genrule(
       jaxlib=$$(folder jaxlib) nanobind=$$(folder nanobind)
       version=$$(python -c 'import jaxlib.version as v; print(v.__version__)')
       python_headers=$$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
-      """ + NVCC + """-shared -Xcompiler -fno-strict-aliasing -DJAX_NA_WITH_CUDA \
+      """ + NVCC + """-shared -Xcompiler -fno-strict-aliasing,-ffp-contract=fast -DJAX_NA_WITH_CUDA \
         "-DJAX_NA_JAXLIB_VERSION=\\"$$version\\"" -I"$$python_headers" -isystem "$$jaxlib/include" \
         -I"$$nanobind/include" -I"$$nanobind/ext/robin_map/include" \
         "$$nanobind/src/nb_combined.cpp" -o $@ """ +

@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(jax_na LANGUAGES CXX)
 
 set(JAX_NA_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if there is an nvcc)")
+option(JAX_NA_SANITIZE "Build the C++ with AddressSanitizer and UBSan" OFF)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
 
@@ -14,10 +15,20 @@ execute_process(
 list(GET jaxlib 0 jaxlib_version)
 list(GET jaxlib 1 jaxlib_folder)
 
-nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS xla_ffi/module.cc)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/neighborhood/cpu/*.cc)
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+  xla_ffi/module.cc xla_ffi/neighborhood_cpu.cc ${cpu_sources})
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE "${jaxlib_folder}/include")
 target_compile_definitions(_native PRIVATE JAX_NA_JAXLIB_VERSION="${jaxlib_version}")
 install(TARGETS _native LIBRARY DESTINATION jax_na)
+
+if(JAX_NA_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(_native PRIVATE ${sanitizers} -O1 -g)
+  target_link_options(_native PRIVATE ${sanitizers})
+endif()
 
 # The compiler is the one that the user names, else PyPI's, else the one on PATH.
 if(NOT JAX_NA_CUDA STREQUAL "OFF")

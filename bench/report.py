@@ -2,6 +2,8 @@
 
 import json
 import pathlib
+import platform
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +16,25 @@ def table(title: str, header: str, lines: Sequence[Sequence[str]]) -> str:
     return f"## {title}\n\n" + "\n".join(f"| {row} |" for row in rows)
 
 
-def publish(name: str, rows: dict[str, Any], tables: str, save: bool) -> None:
-    card = jax.devices()[0].device_kind
+def processor() -> str:
+    info = pathlib.Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return named[1] if named else platform.machine()
+
+
+def publish(
+    name: str,
+    rows: dict[str, Any],
+    tables: str,
+    save: bool,
+    machine: str | None = None,
+    method: str = "GPU kernel time in bfloat16: the median",
+) -> None:
+    card = machine or jax.devices()[0].device_kind
     text = (
         f"# Benchmark: {name}\n\nWritten by `python -m bench.{name}` on an {card} with jax "
-        f"{jax.__version__}. Milliseconds of GPU kernel time in bfloat16: the median, after a "
-        f"warm-up. Training is forward plus backward.\n\n{tables}\n"
+        f"{jax.__version__}. Milliseconds of {method}, after a warm-up. Training is forward plus "
+        f"backward.\n\n{tables}\n"
     )
     print(text)
     if save:

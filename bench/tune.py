@@ -24,7 +24,8 @@ from scipy import optimize, special
 from bench import timer, workloads
 from jax_na._core import device
 from jax_na._neighborhood.arguments import window_axes
-from jax_na._neighborhood.kernels import Kernels
+from jax_na._neighborhood.cuda import CudaKernels
+from jax_na._neighborhood.kernels import Machine
 from jax_na._neighborhood.patch import cost
 from jax_na._neighborhood.patch.plan import Plan, make_plan
 from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling
@@ -38,7 +39,7 @@ _SOFTNESS = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tiled(Kernels):
+class _Tiled(CudaKernels):
     tiling: Tiling
 
     def plan(self, kind: Pass) -> Plan:
@@ -58,8 +59,8 @@ def _measure(workload: workloads.Workload, card: device.Card) -> Times:
     axes = three_axes(window_axes(workload.grid, **workload.window))
     *arrays, table = workload.random_arrays()
     query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]) for x in arrays)
-    inputs = query, key, value, table, jnp.float32(workload.head_dim**-0.5)
-    kernels = Kernels(axes, card, *inputs)
+    inputs = query, key, value, table[None], jnp.full(1, workload.head_dim**-0.5, jnp.float32)
+    kernels = CudaKernels(axes, Machine(card), *inputs)
     out, lse = kernels.forward(True)
     saved = out, lse, d_out, kernels.query_gradient(out, lse, d_out, None, False)[1]
 
@@ -68,15 +69,14 @@ def _measure(workload: workloads.Workload, card: device.Card) -> Times:
             query, key, value, table, scale = inputs
             out, lse, d_out, statistics = saved
             for tiling in tilings:
-                tiled = _Tiled(axes, card, query, key, value, table, scale, tiling)
+                tiled = _Tiled(axes, Machine(card), query, key, value, table, scale, tiling)
                 if kind is Pass.FORWARD:
                     result = tiled.forward(False)[0]
                 elif kind is Pass.KEY_GRADIENT:
-                    result = tiled.key_gradient(d_out, statistics)[0]
+                    result = tiled.key_gradient(d_out, statistics, False)[0]
                 else:
-                    result = tiled.query_gradient(out, lse, d_out, None, bool(tiling.summed_steps))[
-                        0
-                    ]
+                    with_table = bool(tiling.summed_steps)
+                    result = tiled.query_gradient(out, lse, d_out, None, with_table)[0]
                 scale += 0 * result[0, 0, 0]  # fixes the order of the launches
             return jnp.asarray(scale)
 

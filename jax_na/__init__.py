@@ -1,7 +1,10 @@
 """Fused attention for JAX. Flax layers are in `jax_na.nnx` and `jax_na.linen`."""
 
+from jax_na._core import extension as _extension
 from jax_na._core.compare import compare
+from jax_na._core.derivatives import RESIDUAL_NAME
 from jax_na._core.explain import explain
+from jax_na._core.export import export_checks
 from jax_na._core.router import use_implementation
 from jax_na._dense.api import dot_product_attention
 from jax_na._neighborhood.api import na1d, na2d, na3d, neighborhood_attention
@@ -9,12 +12,16 @@ from jax_na._neighborhood.api import na1d, na2d, na3d, neighborhood_attention
 __version__ = "0.1.0"
 
 __all__ = [
+    "RESIDUAL_NAME",
     "compare",
     "dot_product_attention",
     "explain",
+    "export_checks",
     "na1d",
     "na2d",
     "na3d",
     "neighborhood_attention",
     "use_implementation",
 ]
+
+_extension.register_handlers()

@@ -1,10 +1,12 @@
+import contextlib
 import os
 
-# Before JAX starts: two CPU devices for the sharding tests, and a GPU that workers can share.
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# Before JAX starts: eight CPU devices for the sharding tests, and a GPU that workers can share.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hypothesis
+import jax
 import pytest
 
 from jax_na._core import device
@@ -17,6 +19,13 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu_if_marked(request):
+    on_cpu = request.node.get_closest_marker("cpu")
+    with jax.default_device(jax.devices("cpu")[0]) if on_cpu else contextlib.nullcontext():
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <string>
 
 #include "xla/ffi/api/ffi.h"
@@ -10,6 +11,8 @@ namespace jax_na {
 
 class Checks {
  public:
+  explicit Checks(int alignment = 16) : alignment_(alignment) {}
+
   void require(bool holds, const char* complaint) {
     if (!holds && ok()) fault_ = complaint;
   }
@@ -25,8 +28,8 @@ class Checks {
     } else if (given != elements) {
       fault_ = std::string(name) + " has " + std::to_string(given) + " elements, not " +
                std::to_string(elements);
-    } else if (elements && reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16) {
-      fault_ = std::string(name) + " is not aligned to 16 bytes";
+    } else if (elements && reinterpret_cast<uintptr_t>(buffer.untyped_data()) % alignment_) {
+      fault_ = std::string(name) + " is not aligned to " + std::to_string(alignment_) + " bytes";
     }
     return ok() && elements ? static_cast<T*>(buffer.untyped_data()) : nullptr;
   }
@@ -38,10 +41,20 @@ class Checks {
     return array<T>(name, buffer, type, buffer.element_count() ? elements : 0);
   }
 
+  // Fills a struct from the words of an attribute.
+  template <typename Record>
+  bool record(xla::ffi::Span<const int32_t> words, Record& to) {
+    require(words.size() * sizeof(int32_t) == sizeof to,
+            "the plan is from another version; reinstall jax_na");
+    if (ok()) std::memcpy(&to, words.begin(), sizeof to);
+    return ok();
+  }
+
   bool ok() const { return fault_.empty(); }
   xla::ffi::Error error() const { return xla::ffi::Error::InvalidArgument("jax_na: " + fault_); }
 
  private:
+  int alignment_;
   std::string fault_;
 };
 

@@ -13,6 +13,7 @@ struct Handler {
 };
 
 namespace neighborhood {
+std::vector<Handler> cpu_handlers();
 std::vector<Handler> patch_handlers();
 std::vector<Handler> box_handlers();
 }  // namespace neighborhood

@@ -1,28 +1,34 @@
 // jax_na._native: hands the FFI handlers to Python, which registers them.
 #include <nanobind/nanobind.h>
 
-#ifdef JAX_NA_WITH_CUDA
-#include <cuda_runtime_api.h>
-
+#include <initializer_list>
 #include <stdexcept>
 
-#include "handlers.h"
+#ifdef JAX_NA_WITH_CUDA
+#include <cuda_runtime_api.h>
 #endif
 
-namespace nb = nanobind;
+#include "handlers.h"
+#include "neighborhood/cpu/plan.h"
 
-#ifdef JAX_NA_WITH_CUDA
+namespace nb = nanobind;
+namespace neighborhood = jax_na::neighborhood;
+
 namespace {
 
-nb::dict cuda_handlers() {
-  nb::dict capsules;
-  for (const auto& handlers :
-       {jax_na::neighborhood::patch_handlers(), jax_na::neighborhood::box_handlers()}) {
+nb::dict capsules(std::initializer_list<std::vector<jax_na::Handler>> lists) {
+  nb::dict by_name;
+  for (const auto& handlers : lists) {
     for (const jax_na::Handler& handler : handlers) {
-      capsules[handler.name] = nb::capsule(reinterpret_cast<void*>(handler.function));
+      by_name[handler.name] = nb::capsule(reinterpret_cast<void*>(handler.function));
     }
   }
-  return capsules;
+  return by_name;
+}
+
+#ifdef JAX_NA_WITH_CUDA
+nb::dict cuda_handlers() {
+  return capsules({neighborhood::patch_handlers(), neighborhood::box_handlers()});
 }
 
 nb::tuple describe_card(int ordinal) {
@@ -38,12 +44,14 @@ nb::tuple describe_card(int ordinal) {
       read(cudaDevAttrComputeCapabilityMajor), read(cudaDevAttrComputeCapabilityMinor),
       read(cudaDevAttrMultiProcessorCount), read(cudaDevAttrMaxSharedMemoryPerBlockOptin));
 }
+#endif
 
 }  // namespace
-#endif
 
 NB_MODULE(_native, module) {
   module.attr("jaxlib_version") = JAX_NA_JAXLIB_VERSION;
+  module.attr("cpu_instructions") = static_cast<int>(neighborhood::cpu::widest_instructions());
+  module.def("cpu_handlers", [] { return capsules({neighborhood::cpu_handlers()}); });
 #ifdef JAX_NA_WITH_CUDA
   module.attr("cuda_version") = CUDART_VERSION;
   module.def("cuda_handlers", cuda_handlers, "Capsules by custom call target.");

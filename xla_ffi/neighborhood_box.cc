@@ -9,7 +9,7 @@ namespace {
 struct BoxCall : Call {
   BoxCall(Rows rows, Array query, Array key, Array value, Array scale, Array windows, Words plan,
           Array table) {
-    if (!read_plan(plan, schedule.plan)) return;
+    if (!checks.record(plan, schedule.plan)) return;
     int64_t row_tokens = schedule.plan.batch, column_tokens = row_tokens, window_count = 0;
     int64_t tile_rows = 1, box_columns = 1, last_group = 0;
     for (const box::AxisPlan& axis : schedule.plan.axis) {
@@ -31,6 +31,8 @@ struct BoxCall : Call {
                        box_columns == (rows == Rows::kKeys ? box::kQueriesInBox : box::kKeysInBox),
                    "the plan's tiles have the wrong size");
     read_inputs(rows, row_tokens, column_tokens, query, key, value, scale);
+    checks.require(int64_t{schedule.plan.batch_of_copy} * inputs.copies == schedule.plan.batch,
+                   "the plan is for another number of scales");
     const uint32_t dim = 8 * inputs.query.head_units;
     checks.require((dim == 32 || dim == 64 || dim == 128) && 8 * inputs.value.head_units == dim,
                    "the head sizes differ, or are not 32, 64 or 128");
@@ -84,14 +86,14 @@ ffi::Error key_gradient(cudaStream_t stream, Array query, Array key, Array value
   return call.launch(box::launch_key_gradient, stream, call.schedule, arrays, table_arrays);
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_forward(bind_inputs()),
+XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_forward(bind_cuda_inputs()),
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(kQueryGradient, query_gradient, bind_query_gradient(bind_inputs()),
+XLA_FFI_DEFINE_HANDLER(kQueryGradient, query_gradient, bind_query_gradient(bind_cuda_inputs()),
                        {ffi::Traits::kCmdBufferCompatible});
 
 XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient,
-                       bind_key_gradient(bind_inputs())
+                       bind_key_gradient(bind_cuda_inputs())
                            .Ret<Array>()   // d_table
                            .Ret<Array>(),  // counters
 

@@ -1,57 +1,35 @@
-// The buffers of a neighborhood attention call, checked and put into the kernels' structs.
+// The buffers of a neighborhood attention call on a GPU, checked and put into the kernels' structs.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
 #include <string>
-#include <utility>
 
 #include "checks.h"
 #include "common/exact_sum.h"
 #include "neighborhood/params.h"
-#include "xla/ffi/api/ffi.h"
+#include "neighborhood_arguments.h"
 
 namespace jax_na::neighborhood {
-
-namespace ffi = xla::ffi;
-using Array = ffi::AnyBuffer;
-using Result = ffi::Result<ffi::AnyBuffer>;
-using Words = ffi::Span<const int32_t>;
 
 enum class Rows { kQueries, kKeys };
 
 class Call {
  public:
-  template <typename Plan>
-  bool read_plan(Words words, Plan& plan) {
-    checks.require(words.size() * sizeof(int32_t) == sizeof plan,
-                   "the plan is from another version; reinstall jax_na");
-    if (checks.ok()) std::memcpy(&plan, words.begin(), sizeof plan);
-    return checks.ok();
-  }
-
-  // Query, key and value are [tokens, heads, dim]. The counts of tokens come from the plan.
+  // The counts of tokens come from the plan.
   void read_inputs(Rows rows, int64_t row_tokens, int64_t column_tokens, Array query, Array key,
                    Array value, Array scale) {
     type_ = query.element_type();
     checks.require(type_ == ffi::F16 || type_ == ffi::BF16, "query is not float16 or bfloat16");
-    for (const Array& array : {query, key, value}) {
-      checks.require(array.dimensions().size() == 3, "query, key and value must have rank 3");
-    }
+    const auto [heads, kv_heads, dim, value_dim] = read_head_sizes(checks, query, key, value);
+    const int64_t copies = scale.element_count();
+    checks.require(copies >= 1 && copies <= 65535, "there are no scales, or over 65535");
     if (!checks.ok()) return;
     const int64_t queries = rows == Rows::kKeys ? column_tokens : row_tokens;
     key_tokens_ = rows == Rows::kKeys ? row_tokens : column_tokens;
-    const int64_t heads = query.dimensions()[1], kv_heads = key.dimensions()[1];
-    const int64_t dim = query.dimensions()[2], value_dim = value.dimensions()[2];
-    checks.require(kv_heads >= 1 && heads >= 1 && heads % kv_heads == 0,
-                   "key heads do not divide query heads");
-    checks.require(key.dimensions()[2] == dim && value.dimensions()[1] == kv_heads,
-                   "key and value do not match query");
-    checks.require(dim >= 8 && dim % 8 == 0 && value_dim >= 8 && value_dim % 8 == 0,
-                   "a head size is not a multiple of 8");
+    checks.require(dim % 8 == 0 && value_dim % 8 == 0, "a head size is not a multiple of 8");
     const int64_t most_vectors = std::max(queries * heads, key_tokens_ * kv_heads);
     checks.require(
         most_vectors <= std::numeric_limits<int32_t>::max() &&
@@ -60,15 +38,17 @@ class Call {
     if (!checks.ok()) return;
     inputs = {type_ == ffi::F16 ? Element::kFloat16 : Element::kBfloat16,
               static_cast<int>(queries),
-              static_cast<int>(heads),
-              static_cast<int>(kv_heads),
+              heads,
+              kv_heads,
+              static_cast<int>(copies),
               vectors("query", query, queries, heads, dim),
               vectors("key", key, key_tokens_, kv_heads, dim),
               vectors("value", value, key_tokens_, kv_heads, value_dim),
               nullptr,
-              checks.array<float>("scale", scale, ffi::F32, 1)};
+              checks.array<float>("scale", scale, ffi::F32, copies)};
   }
 
+  int64_t table_heads() const { return int64_t{inputs.copies} * inputs.heads; }
   int64_t query_rows() const { return int64_t{inputs.query_tokens} * inputs.heads; }
 
   ForwardArrays forward_arrays(Array out, Array lse) {
@@ -92,13 +72,13 @@ class Call {
   }
 
   void read_table(Array table, int64_t size) {
-    checks.require(size >= 0 && inputs.heads * size <= std::numeric_limits<int32_t>::max(),
+    checks.require(size >= 0 && table_heads() * size <= std::numeric_limits<int32_t>::max(),
                    "the table has 2^31 entries");
-    inputs.table = checks.array<float>("table", table, ffi::F32, inputs.heads * size);
+    inputs.table = checks.array<float>("table", table, ffi::F32, table_heads() * size);
   }
 
   TableGradientArrays table_gradient_arrays(Array d_table, Array counters, int64_t size) {
-    const int64_t entries = inputs.heads * size;
+    const int64_t entries = table_heads() * size;
     return {checks.array<float>("d_table", d_table, ffi::F32, entries),
             checks.array<unsigned long long>("counters", counters, ffi::U32,
                                              2 * kExactSumBins * entries),
@@ -142,44 +122,8 @@ class Call {
   int64_t key_tokens_ = 0;
 };
 
-// The arguments that every handler starts with.
-inline auto bind_inputs() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<cudaStream_t>>()
-      .Arg<Array>()  // query
-      .Arg<Array>()  // key
-      .Arg<Array>()  // value
-      .Arg<Array>()  // scale
-      .Arg<Array>()  // the plan's tables
-      .Attr<Words>("plan")
-      .Arg<Array>();  // the position table
-}
-
-template <typename Binding>
-auto bind_forward(Binding inputs) {
-  return std::move(inputs)
-      .template Ret<Array>()   // out
-      .template Ret<Array>();  // lse
-}
-
-template <typename Binding>
-auto bind_query_gradient(Binding inputs) {
-  return std::move(inputs)
-      .template Arg<Array>()   // out
-      .template Arg<Array>()   // lse
-      .template Arg<Array>()   // d_out
-      .template Arg<Array>()   // d_lse
-      .template Ret<Array>()   // d_query
-      .template Ret<Array>();  // statistics
-}
-
-template <typename Binding>
-auto bind_key_gradient(Binding inputs) {
-  return std::move(inputs)
-      .template Arg<Array>()   // d_out
-      .template Arg<Array>()   // statistics
-      .template Ret<Array>()   // d_key
-      .template Ret<Array>();  // d_value
+inline auto bind_cuda_inputs() {
+  return bind_inputs(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>());
 }
 
 }  // namespace jax_na::neighborhood

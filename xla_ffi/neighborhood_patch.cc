@@ -10,18 +10,19 @@ struct PatchCall : Call {
   PatchCall(Rows rows, Array query, Array key, Array value, Array scale, Array words,
             Words plan_words, Array table, Array patterns) {
     const patch::Plan& plan = schedule.plan;
-    if (!read_plan(plan_words, schedule.plan)) return;
+    if (!checks.record(plan_words, schedule.plan)) return;
     check_plan();
-    read_inputs(rows, int64_t{plan.batch} * plan.rows, int64_t{plan.batch} * plan.columns, query,
-                key, value, scale);
+    const int64_t batch = plan.batch * scale.element_count();
+    read_inputs(rows, batch * plan.rows, batch * plan.columns, query, key, value, scale);
     const int64_t heads = inputs.heads;
+    checks.require(heads == plan.heads, "the plan is for another number of heads");
     checks.require(
         8 * int64_t{std::max(inputs.query.head_units, inputs.value.head_units)} <= plan.kernel_dim,
         "a head size exceeds the plan's");
     checks.require(heads * plan.jobs <= std::numeric_limits<int32_t>::max(),
                    "there are 2^31 blocks");
     const int64_t pattern_steps =
-        int64_t{plan.patterns} * plan.most_steps * (plan.table_size ? heads : 1);
+        int64_t{plan.patterns} * plan.most_steps * (plan.table_size ? table_heads() : 1);
     read_table(table, plan.table_size);
     schedule.words = checks.array<int32_t>("the plan's tables", words, ffi::S32, plan.words);
     schedule.patterns = checks.array<float>("the pattern workspace", patterns, ffi::F32,
@@ -90,7 +91,7 @@ ffi::Error key_gradient(cudaStream_t stream, Array query, Array key, Array value
 }
 
 auto bind_call() {
-  return bind_inputs().Ret<Array>();  // patterns
+  return bind_cuda_inputs().Ret<Array>();  // patterns
 }
 
 XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_forward(bind_call()),

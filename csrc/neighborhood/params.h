@@ -21,9 +21,10 @@ struct Inputs {
   Element element;
   int query_tokens;
   int heads, kv_heads;
+  int copies;  // equal parts of the batch, each with a table and a scale of its own
   Vectors query, key, value;
-  const float* table;  // [heads, table size], or null
-  const float* scale;  // one value
+  const float* table;  // [copies, heads, table size], or null
+  const float* scale;  // [copies]
 };
 
 struct ForwardArrays {
@@ -49,7 +50,7 @@ struct QueryGradientArrays {
 
 struct TableGradientArrays {
   float* d_table;
-  unsigned long long* counters;  // workspace [kExactSumBins, heads, table size]
+  unsigned long long* counters;  // workspace [kExactSumBins, copies, heads, table size]
   float* partial_d_query;        // workspace [tokens, heads, kernel dim] if a halo has many slabs
 };
 

@@ -17,6 +17,10 @@ __device__ __forceinline__ uint32_t unit_index(const Vectors& array, uint32_t to
   return token * array.token_units + (head * array.head_units + unit);
 }
 
+__host__ __device__ inline uint32_t table_entries(const Inputs& inputs, int table_size) {
+  return inputs.copies * inputs.heads * table_size;
+}
+
 // Writes `factor` times this warp's rows.
 template <typename T, int kDim>
 __device__ __forceinline__ void store_rows(const Accumulator<kDim>& tile, const float (&factor)[2],

@@ -62,6 +62,13 @@ def scale_or_default(scale: Any, dim: int) -> float | jax.Array:
     return float(scale)
 
 
+def scale_as_operand(
+    operands: dict[str, jax.Array], scale: float | jax.Array
+) -> tuple[dict[str, jax.Array], float | None]:
+    """The operands, with the scale among them unless it is a constant; and that constant."""
+    return (operands, scale) if isinstance(scale, float) else (operands | {"scale": scale}, None)
+
+
 def checked_precision(precision: Any) -> Any:
     """`precision`, hashable, if `jnp.dot` accepts it."""
     if precision is None:

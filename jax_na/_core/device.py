@@ -76,6 +76,15 @@ def _no_gpu() -> str:
     return f"it needs an NVIDIA GPU, and JAX's backend is {jax.default_backend()}"
 
 
+def expects_cpu(*arrays: object) -> bool:
+    """Whether a call will run on a CPU, as far as tracing can tell."""
+    if _assumed_card.value:
+        return False
+    return why_not_on_gpu(*arrays) is not None or (
+        jax.default_backend() == "cpu" and not cuda_devices()
+    )
+
+
 def why_not_on_gpu(*arrays: object) -> str | None:
     """Says so if a call is known to run elsewhere. Under jit, only lowering knows for certain."""
     if _assumed_card.value:
@@ -95,7 +104,7 @@ def _present_card() -> Card | str:
     devices = cuda_devices()
     if not devices:
         return _no_gpu()
-    card = extension.register_cuda_handlers() or _least_capable(devices)
+    card = extension.why_no_cuda() or _least_capable(devices)
     if isinstance(card, str):
         warnings.warn(f"jax_na cannot run its kernels on this GPU: {card}.", RuntimeWarning, 2)
     return card

@@ -26,30 +26,28 @@ def native() -> ModuleType:
     return module
 
 
+def cpu_instructions() -> str:
+    """The widest that the CPU kernels can use here."""
+    return str(("portable", "AVX2", "AVX-512")[native().cpu_instructions])
+
+
 def describe() -> str:
     module = _load()
     if isinstance(module, ImportError):
         return f"did not load: {module}"
     version = f"{module.cuda_version // 1000}.{module.cuda_version % 1000 // 10}"
-    kernels = (
-        f"CUDA {version} kernels for sm80, sm90a and PTX" if module.cuda_version else "no CUDA"
-    )
-    return f"{kernels}, built against jaxlib {module.jaxlib_version}"
+    cuda = f"CUDA {version} kernels for sm80, sm90a and PTX" if module.cuda_version else "no CUDA"
+    return f"{cpu_instructions()} CPU kernels, {cuda}, built against jaxlib {module.jaxlib_version}"
 
 
-@functools.cache
-def register_cuda_handlers() -> str | None:
-    """Registers the CUDA handlers, or says why that cannot be done and what would help."""
+def why_not_loaded() -> str | None:
+    """Why no kernel can run, and what would help."""
     module = _load()
     if isinstance(module, ImportError):
         folder = pathlib.Path(__file__).parents[1]
         return (
             f"the native module in {folder} did not load ({module}). {_REBUILD}; in a checkout, "
             "use `pip install -e .`, because the source folder hides an installed copy"
-        )
-    if not module.cuda_version:
-        return (
-            f"this build has no CUDA kernels. {_REBUILD}, adding `-C cmake.define.JAX_NA_CUDA=ON`"
         )
     # A handler built against a newer header than the runtime's would stop the whole backend.
     running = jax.lib.__version__
@@ -58,9 +56,31 @@ def register_cuda_handlers() -> str | None:
             f"the native module was built against jaxlib {module.jaxlib_version}, which is newer "
             f"than the running {running}. Upgrade jax, or rebuild jax_na with pip's defaults"
         )
-    for name, handler in module.cuda_handlers().items():
-        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
     return None
+
+
+def why_no_cuda() -> str | None:
+    if (reason := why_not_loaded()) or native().cuda_version:
+        return reason
+    return f"this build has no CUDA kernels. {_REBUILD}, adding `-C cmake.define.JAX_NA_CUDA=ON`"
+
+
+def _handlers() -> dict[str, dict[str, object]]:
+    return {
+        "cpu": {} if why_not_loaded() else native().cpu_handlers(),
+        "CUDA": {} if why_no_cuda() else native().cuda_handlers(),
+    }
+
+
+def targets() -> list[str]:
+    return [name for handlers in _handlers().values() for name in handlers]
+
+
+def register_handlers() -> None:
+    """Starts no backend. Done on import, because an exported program runs without being traced."""
+    for platform, handlers in _handlers().items():
+        for name, handler in handlers.items():
+            jax.ffi.register_ffi_target(name, handler, platform=platform)
 
 
 def _release(version: str) -> tuple[int, ...]:

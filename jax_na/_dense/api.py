@@ -8,12 +8,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_na._core import router
-from jax_na._core.arguments import checked_precision, scale_or_default
-from jax_na._core.kernel_pair import Operands
+from jax_na._core.arguments import checked_precision, scale_as_operand, scale_or_default
+from jax_na._core.execution import execute
+from jax_na._core.operation import Operands
 from jax_na._core.router import Implementation
-from jax_na._dense import arguments, cudnn, decomposed, local
+from jax_na._dense import arguments, cudnn, local
 from jax_na._dense.masks import Band, has_lengths
+from jax_na._dense.operation import Dense
 from jax_na._neighborhood import fused
+from jax_na._neighborhood.choice import present_machine
 
 Array = jax.Array
 
@@ -108,20 +111,12 @@ def attend(
     if query.size == 0 or key.size == 0:
         out = jnp.zeros((*query.shape[:3], operands["value"].shape[3]), query.dtype)
         return out, jnp.full(query.shape[:3], -jnp.inf, jnp.float32)
-    if decision.route == "cudnn":
-        fallback = None if decision.named else decomposed.attend
-        return cudnn.attend(operands, scale, band, precision, with_lse, fallback)
-    if decision.route == "fused":
-        axes = local.as_axes(band, query.shape[1])
-        elsewhere = None if decision.named else _decomposed_on_axes
-        return fused.attend(operands, scale, axes, precision, with_lse, elsewhere)
-    return decomposed.attend(operands, scale, band, precision)
-
-
-def _decomposed_on_axes(
-    operands: Operands, scale: Array, axes: tuple[Any, ...], precision: Any
-) -> tuple[Array, Array]:
-    return decomposed.attend(operands, scale, local.as_band(axes, operands["query"]), precision)
+    if decision.route == "cudnn" and operands.get("bias", query).dtype != query.dtype:
+        operands = operands | {"bias": operands["bias"].astype(jnp.float32)}
+    absorb = {"cudnn": cudnn.absorb_scale, "fused": fused.absorb_scale, "xla": scale_as_operand}
+    operands, constant = absorb[decision.route](operands, scale)
+    operation = Dense(decision.route, decision.named, constant, precision, band, present_machine())
+    return execute(operation, operands, with_lse)
 
 
 def _describe(operands: Operands, band: Band) -> str:

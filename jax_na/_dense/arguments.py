@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._core.arguments import any_array, check_heads, float_array
-from jax_na._core.kernel_pair import Operands
+from jax_na._core.operation import Operands
 from jax_na._dense.masks import Band
 
 

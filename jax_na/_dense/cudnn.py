@@ -7,21 +7,18 @@ a word. So the limits live here, and so do the ways around them.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jax_na._core import device
 from jax_na._core.arguments import pad_head_size
-from jax_na._core.kernel_pair import KernelPair, Operands
+from jax_na._core.operation import KernelPair, Operands
 from jax_na._dense.fmha import Fmha
 from jax_na._dense.masks import LOWEST_LIVE_LSE, Band, has_lengths, visible
 
 Array = jax.Array
-# (operands, scale, band, precision) -> out, lse
-Reference = Callable[[Operands, Any, Band, Any], tuple[Array, Array]]
 
 _MOST_BLOCKS = 65535  # cuDNN gives batch and heads an axis of its launch grid each
 _MOST_BIAS_ENTRIES = 2**31 - 1
@@ -42,13 +39,18 @@ def why_not(operands: Operands, band: Band) -> str | None:
         return "cuDNN's dropout cannot take a random key"
     if key.shape[1] == 1:
         return "cuDNN has no backward for a single key"
+    return why_too_large(operands, band) or device.why_not_on_gpu(*operands.values())
+
+
+def why_too_large(operands: Operands, band: Band) -> str | None:
+    query = operands["query"]
     if max(query.shape[0], query.shape[2]) > _MOST_BLOCKS:
         return (
             f"query has shape {query.shape}, and cuDNN takes a batch and heads up to {_MOST_BLOCKS}"
         )
     if (shape := _bias_shape(operands, band)) and math.prod(shape) > _MOST_BIAS_ENTRIES:
         return f"bias, mask and window would make one array of shape {shape}, 2^31 entries or more"
-    return device.why_not_on_gpu(*operands.values())
+    return None
 
 
 def has_native_band(operands: Operands, band: Band) -> bool:
@@ -162,38 +164,19 @@ def _backward(
     return gradients
 
 
-def attend(
-    operands: Operands,
-    scale: float | Array,
-    band: Band,
-    precision: Any,
-    with_lse: bool,
-    fallback: Reference | None,
-) -> tuple[Array, Array | None]:
-    """`fallback` runs if the call turns out to be compiled for another platform."""
-    query = operands["query"]
-    if not isinstance(scale, float) or scale <= 0:
-        # cuDNN takes a positive constant, so the query takes the rest.
-        constant = (abs(scale) or 1.0) if isinstance(scale, float) else query.shape[3] ** -0.5
-        rest = jnp.asarray(scale, jnp.float32) / constant
-        operands, scale = operands | {"query": (query * rest).astype(query.dtype)}, constant
-    return _attend(operands, scale, band, precision, with_lse, fallback)
-
-
-@functools.partial(jax.jit, static_argnums=range(1, 6))
-def _attend(
-    operands: Operands,
-    scale: float,
-    band: Band,
-    precision: Any,
-    with_lse: bool,
-    fallback: Reference | None,
-) -> tuple[Array, Array | None]:
-    if "bias" in operands and operands["bias"].dtype != operands["query"].dtype:
-        operands = operands | {"bias": operands["bias"].astype(jnp.float32)}
-    pair = KernelPair(
-        functools.partial(_forward, scale, band),
-        functools.partial(_backward, scale, band),
-        (lambda operands: fallback(operands, scale, band, precision)) if fallback else None,
+def kernels(scale: float | None, band: Band) -> KernelPair:
+    """For a scale from `absorb_scale`."""
+    assert scale is not None
+    return KernelPair(
+        functools.partial(_forward, scale, band), functools.partial(_backward, scale, band)
     )
-    return pair(operands, with_lse)
+
+
+def absorb_scale(operands: Operands, scale: float | Array) -> tuple[Operands, float]:
+    """cuDNN takes a positive constant, so the query takes the rest."""
+    if isinstance(scale, float) and scale > 0:
+        return operands, scale
+    query = operands["query"]
+    constant = (abs(scale) or 1.0) if isinstance(scale, float) else query.shape[-1] ** -0.5
+    rest = jnp.asarray(scale, jnp.float32) / constant
+    return operands | {"query": (query * rest).astype(query.dtype)}, constant

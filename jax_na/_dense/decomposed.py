@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.kernel_pair import Operands
+from jax_na._core.operation import Operands
 from jax_na._core.softmax import compute_dtype, softmax_parts
 from jax_na._dense.masks import LOWEST_LIVE_LSE, Band, visible
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.kernel_pair import call_kernel
+from jax_na._core.custom_call import call_kernel
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_na._core.arguments import any_array, float_array, scale_or_default
-from jax_na._core.kernel_pair import Operands
+from jax_na._core.operation import Operands
 from jax_na._core.router import Implementation
 from jax_na._dense import api, arguments, decomposed
 

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import jax
-
-from jax_na._core.kernel_pair import Operands
+from jax_na._core.operation import Operands
 from jax_na._dense.masks import Band
 from jax_na._neighborhood.window import Axis, BandAxis
 
@@ -33,7 +31,3 @@ def beats_cudnn(band: Band, length: int, cudnn_skips_keys: bool) -> bool:
 def as_axes(band: Band, length: int) -> tuple[Any, ...]:
     left, right = (length if side is None else side for side in (band.left, band.right))
     return Axis(), Axis(), BandAxis(length, left, right)
-
-
-def as_band(axes: tuple[Any, ...], query: jax.Array) -> Band:
-    return Band.of((axes[2].left, axes[2].right), False, query.shape[1], query.shape[1])

@@ -6,7 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.kernel_pair import Operands
+from jax_na._core.operation import Operands
 
 Array = jax.Array
 

@@ -1,5 +1,6 @@
 """The public neighborhood attention functions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -7,11 +8,16 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_na._core import router
-from jax_na._core.arguments import checked_precision, scale_or_default
+from jax_na._core.arguments import checked_precision, scale_as_operand, scale_or_default
+from jax_na._core.execution import execute
+from jax_na._core.operation import Operands, Split
 from jax_na._core.router import Implementation
-from jax_na._neighborhood import arguments, as_dense, decomposed, fused
+from jax_na._dense import cudnn
+from jax_na._neighborhood import arguments, as_dense, fused
 from jax_na._neighborhood.arguments import BoolPerAxis, IntPerAxis
-from jax_na._neighborhood.window import three_axes
+from jax_na._neighborhood.choice import present_machine
+from jax_na._neighborhood.operation import Neighborhood, grid_label
+from jax_na._neighborhood.window import Axis, three_axes
 
 Array = jax.Array
 
@@ -34,6 +40,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         precision: jax.lax.PrecisionLike = None,
         return_lse: bool = False,
         implementation: Implementation | None = None,
+        grid_axis_names: Sequence[Any] | None = None,
     ) -> Any:
         """Attention from each token to a window of its neighbours on a grid of {rank}.
 
@@ -56,6 +63,8 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
           precision: As in `jnp.dot`.
           return_lse: Also return the float32 log-sum-exp `[batch, *grid, heads]`.
           implementation: "fused", "cudnn", "xla", or None for the fastest that accepts the call.
+          grid_axis_names: Only inside `shard_map`: for each grid axis, the mesh axis or axes that
+            split it, or None. Windows then reach into the neighbouring shards.
 
         Returns:
           `[batch, *grid, heads, value_dim]`, and the log-sum-exp if asked for.
@@ -68,36 +77,20 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
             query, key, value, additional_keys, additional_values, rank
         )
         _, *grid, heads, dim = operands["query"].shape
+        mesh_axes = arguments.mesh_axes(grid_axis_names, len(grid))
+        grid = [
+            size * jax.lax.axis_size(names) for size, names in zip(grid, mesh_axes, strict=True)
+        ]
         axes = arguments.window_axes(grid, kernel_size, stride, dilation, is_causal)
         if rpb is not None:
             operands["rpb"] = arguments.position_table(rpb, heads, axes)
         scale = scale_or_default(scale, dim)
-        precision = checked_precision(precision)
-        operands = router.jittered(operands)
-
-        details = f"window {'x'.join(str(x.kernel_size) for x in axes)}"
-        axes = three_axes(axes)
-        routes: dict[Implementation, router.WhyNot] = {
-            "fused": lambda: fused.why_not(operands),
-            "cudnn": lambda: as_dense.why_not(operands, axes),
-            "xla": lambda: None,
+        manual = {
+            grid_label(3 - len(grid) + a): names for a, names in enumerate(mesh_axes) if names
         }
-        if as_dense.beats_fused(operands, axes):
-            routes = {"cudnn": routes["cudnn"], **routes}
-        decision = router.choose_route(name, operands["query"], details, routes, implementation)
-        out_shape = (*operands["query"].shape[:-1], operands["value"].shape[-1])
-        if operands["query"].size == 0:
-            out = jnp.zeros(out_shape, operands["query"].dtype)
-            lse: Array | None = jnp.zeros(out_shape[:-1], jnp.float32)
-        elif decision.route == "fused":
-            fallback = None if decision.named else decomposed.attend
-            out, lse = fused.attend(operands, scale, axes, precision, bool(return_lse), fallback)
-        elif decision.route == "cudnn":
-            out, lse = as_dense.attend(
-                operands, scale, axes, precision, bool(return_lse), decision.named
-            )
-        else:
-            out, lse = decomposed.attend(operands, scale, axes, precision)
+        out, lse = _route(
+            name, operands, axes, scale, precision, bool(return_lse), implementation, manual
+        )
         return (out, lse) if return_lse else out
 
     attend.__name__ = attend.__qualname__ = name
@@ -105,6 +98,44 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
     axes = {None: "1 to 3 axes", 1: "1 axis"}.get(rank, f"{rank} axes")
     attend.__doc__ = (attend.__doc__ or "").replace("{rank}", axes)
     return attend
+
+
+def _route(
+    name: str,
+    operands: Operands,
+    window: tuple[Axis, ...],
+    scale: float | Array,
+    precision: Any,
+    with_lse: bool,
+    implementation: Implementation | None,
+    manual: Split,
+) -> tuple[Array, Array | None]:
+    precision = checked_precision(precision)
+    operands = router.jittered(operands)
+    query, axes = operands["query"], three_axes(window)
+    routes: dict[Implementation, router.WhyNot] = {
+        "fused": lambda: fused.why_not(operands),
+        "cudnn": lambda: (
+            "cuDNN needs the whole grid" if manual else as_dense.why_not(operands, axes)
+        ),
+        "xla": lambda: None,
+    }
+    if as_dense.beats_fused(operands, axes):
+        routes = {"cudnn": routes["cudnn"], **routes}
+    details = f"window {'x'.join(str(x.kernel_size) for x in window)}"
+    decision = router.choose_route(name, query, details, routes, implementation)
+    if query.size == 0:
+        out = jnp.zeros((*query.shape[:-1], operands["value"].shape[-1]), query.dtype)
+        return out, jnp.zeros(query.shape[:-1], jnp.float32)
+
+    if decision.route != "xla" and "rpb" in operands:
+        operands = operands | {"rpb": operands["rpb"].astype(jnp.float32)}
+    absorb = {"cudnn": cudnn.absorb_scale, "fused": fused.absorb_scale, "xla": scale_as_operand}
+    operands, constant = absorb[decision.route](operands, scale)
+    operation = Neighborhood(
+        decision.route, decision.named, constant, precision, axes, len(window), present_machine()
+    )
+    return execute(operation, operands, with_lse, manual)
 
 
 neighborhood_attention = _for_rank("neighborhood_attention", None)

@@ -1,5 +1,6 @@
 """Checks a call's arguments and brings them into the one form that the routes take."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._core.arguments import check_heads, float_array
-from jax_na._core.kernel_pair import Operands
+from jax_na._core.operation import Operands
 from jax_na._neighborhood.window import Axis
 
 IntPerAxis = int | Sequence[int]
@@ -71,6 +72,25 @@ def window_axes(
                 "input, or reduce kernel_size or dilation."
             )
     return axes
+
+
+def mesh_axes(grid_axis_names: Any, rank: int) -> list[tuple[Any, ...]]:
+    """For each grid axis, the axes of the caller's shard_map that split it."""
+    if grid_axis_names is None:
+        return [()] * rank
+    if not isinstance(grid_axis_names, tuple | list) or len(grid_axis_names) != rank:
+        raise ValueError(
+            f"grid_axis_names is {grid_axis_names!r}; pass a mesh axis or None for each of the "
+            f"{rank} grid axes."
+        )
+    names = [x if isinstance(x, tuple) else () if x is None else (x,) for x in grid_axis_names]
+    every, manual = list(itertools.chain(*names)), jax.sharding.get_abstract_mesh().manual_axes
+    if len(set(every)) < len(every) or not set(every) <= set(manual):
+        raise ValueError(
+            f"grid_axis_names is {grid_axis_names!r}; it takes different axes of an enclosing "
+            f"shard_map, here {manual}. Under plain jit, sharded grids need no argument."
+        )
+    return names
 
 
 def attention_operands(

@@ -3,17 +3,17 @@
 Those are windows that cover the whole grid, and causal windows in one dimension.
 """
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_na._core import device
-from jax_na._core.kernel_pair import Operands
-from jax_na._dense import cudnn, decomposed, local
+from jax_na._core.operation import KernelPair, Operands
+from jax_na._dense import cudnn, local
 from jax_na._dense.masks import Band
 from jax_na._neighborhood.window import Axis
 
@@ -63,28 +63,43 @@ def _dense_operands(operands: Operands, axes: Sequence[Axis]) -> Operands:
         for name in ("key", "value"):
             dense[name] = jnp.concatenate([dense[name], operands[f"additional_{name}s"]], 1)
     if "rpb" in operands:
-        table = operands["rpb"].astype(jnp.float32).reshape(len(operands["rpb"]), -1)
+        table = operands["rpb"].reshape(
+            -1, operands["query"].shape[-2], math.prod(x.table_size for x in axes)
+        )
         coordinates = np.indices([x.length for x in axes]).reshape(3, -1)
         place = np.ravel_multi_index(coordinates, [2 * x.length - 1 for x in axes])
-        entry = jnp.subtract(place, np.expand_dims(place, 1)) + table.shape[1] // 2
-        bias = jnp.take(table, entry, axis=1, mode="clip")
-        dense["bias"] = jnp.pad(bias, [(0, 0), (0, 0), (0, dense["key"].shape[1] - tokens)])[None]
+        entry = jnp.subtract(place, np.expand_dims(place, 1)) + table.shape[2] // 2
+        bias = jnp.take(table.astype(jnp.float32), entry, axis=2, mode="clip")
+        bias = jnp.pad(bias, [(0, 0)] * 3 + [(0, dense["key"].shape[1] - tokens)])
+        dense["bias"] = bias if len(bias) == 1 else jnp.repeat(bias, batch // len(bias), 0)
     return dense
 
 
-def attend(
-    operands: Operands,
-    scale: float | Array,
-    axes: Sequence[Axis],
-    precision: Any,
-    with_lse: bool,
-    named: bool,
-) -> tuple[Array, Array | None]:
+def kernels(operands: Operands, scale: float | None, axes: Sequence[Axis]) -> KernelPair | str:
     band = _band(operands, axes)
     assert band is not None
-    fallback = None if named else decomposed.attend
-    out, lse = cudnn.attend(
-        _dense_operands(operands, axes), scale, band, precision, with_lse, fallback
-    )
-    rows = operands["query"].shape[:-1]
-    return out.reshape(*rows, -1), None if lse is None else lse.reshape(rows)
+    dense, to_dense = cudnn.kernels(scale, band), functools.partial(_dense_operands, axes=axes)
+
+    def forward(operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
+        out, lse = dense.forward(to_dense(operands), with_lse)
+        rows = operands["query"].shape[:-1]
+        return out.reshape(*rows, -1), None if lse is None else lse.reshape(rows)
+
+    def backward(
+        operands: Operands,
+        out: Array,
+        lse: Array,
+        d_out: Array,
+        d_lse: Array | None,
+        wanted: Sequence[str],
+    ) -> Operands:
+        arrays, pull_back = jax.vjp(to_dense, operands)
+        rows = arrays["query"].shape[:-1]
+        out, d_out = (x.reshape(*rows, -1) for x in (out, d_out))
+        d_lse = None if d_lse is None else d_lse.reshape(rows)
+        with_bias = ["bias"] * ("rpb" in wanted)
+        found = dense.backward(arrays, out, lse.reshape(rows), d_out, d_lse, with_bias)
+        return dict(pull_back({n: found.get(n, jnp.zeros_like(x)) for n, x in arrays.items()})[0])
+
+    reason = cudnn.why_too_large(jax.eval_shape(to_dense, operands), band)
+    return reason or KernelPair(forward, backward)

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._neighborhood.window import Axis, Indices
+from jax_na._neighborhood.window import Axis, Indices, ShardAxis
 
 Array = jax.Array
+WindowAxis = Axis | ShardAxis
 
 
 class Blocks(NamedTuple):
@@ -24,13 +25,13 @@ class Blocks(NamedTuple):
     window: Indices  # [blocks, size, 2]: each query's first key and end, in the box
 
 
-def cut(axis: Axis, size: int) -> Blocks:
+def cut(axis: WindowAxis, size: int) -> Blocks:
     count = -(-axis.length // (axis.dilation * size))
     rows = np.arange(count * size).reshape(count, size)
     bounds = np.empty((count, axis.dilation, size, 2), np.int64)
     for groups in axis.groups():
         # Rows past the group's end repeat its last window, and are dropped from the result.
-        window = np.stack([groups.start, groups.end], 1)[np.minimum(rows, groups.keys - 1)]
+        window = np.stack([groups.start, groups.end], 1)[np.minimum(rows, len(groups.start) - 1)]
         bounds[:, groups.numbers.start : groups.numbers.stop] = window[:, None]
     origin = bounds[:, :, 0, 0]
     window = (bounds - origin[..., None, None]).reshape(-1, size, 2)
@@ -41,7 +42,7 @@ def cut(axis: Axis, size: int) -> Blocks:
 _BLOCKED_ORDER = (1, 3, 4, 6, 7, 9, 0, 10, 2, 5, 8, 11)
 
 
-def _split_grid(axes: Sequence[Axis], blocks: Sequence[Blocks]) -> list[tuple[int, int, int]]:
+def _split_grid(axes: Sequence[WindowAxis], blocks: Sequence[Blocks]) -> list[tuple[int, int, int]]:
     pairs = zip(axes, blocks, strict=True)
     return [(len(b.origin) // x.dilation, b.size, x.dilation) for x, b in pairs]
 
@@ -50,7 +51,7 @@ def pad_ends(x: Array, amounts: Sequence[int]) -> Array:
     return jax.lax.pad(x, np.zeros((), x.dtype), [(0, amount, 0) for amount in amounts])
 
 
-def to_blocks(x: Array, axes: Sequence[Axis], blocks: Sequence[Blocks]) -> Array:
+def to_blocks(x: Array, axes: Sequence[WindowAxis], blocks: Sequence[Blocks]) -> Array:
     """[batch, *grid, heads, dim] to [blocks, batch, heads, rows, dim]."""
     batch, *_, heads, dim = x.shape
     split = _split_grid(axes, blocks)
@@ -61,7 +62,7 @@ def to_blocks(x: Array, axes: Sequence[Axis], blocks: Sequence[Blocks]) -> Array
     return x.reshape(math.prod(x.shape[:6]), batch, heads, math.prod(x.shape[8:11]), dim)
 
 
-def from_blocks(x: Array, axes: Sequence[Axis], blocks: Sequence[Blocks]) -> Array:
+def from_blocks(x: Array, axes: Sequence[WindowAxis], blocks: Sequence[Blocks]) -> Array:
     _, batch, heads, _, dim = x.shape
     split = _split_grid(axes, blocks)
     shape = (batch, *itertools.chain(*split), heads, dim)
@@ -91,7 +92,9 @@ def take(x: Any, index: Array) -> Array:
 class Chunk:
     """The geometry of some blocks. The three axes are stacked, which keeps the trace short."""
 
-    def __init__(self, axes: Sequence[Axis], blocks: Sequence[Blocks], numbers: Array) -> None:
+    def __init__(
+        self, axes: Sequence[WindowAxis], blocks: Sequence[Blocks], numbers: Array
+    ) -> None:
         self.axes, self.blocks = axes, blocks
         counts = np.array([len(b.origin) for b in blocks])
         along = numbers[:, None] // np.array([counts[1] * counts[2], counts[2], 1]) % counts
@@ -109,7 +112,7 @@ class Chunk:
             b.origin * x.dilation + np.arange(len(b.origin)) % x.dilation
             for x, b in zip(self.axes, self.blocks, strict=True)
         )
-        lengths = [x.length for x in self.axes]
+        lengths = [x.key_length for x in self.axes]
         position = first + self.keys * _column(x.dilation for x in self.axes)
         tokens: Array = _flat(jnp.where(position < _column(lengths), position, first), lengths)
         return tokens
@@ -131,7 +134,7 @@ class Chunk:
         sizes = [x.table_size for x in self.axes]
         reach = _column(b.size - 1 for b in self.blocks)
         diagonals = [b.box + b.size - 1 for b in self.blocks]
-        offset = _coordinates(diagonals) - reach + _column(sizes) // 2
+        offset = _coordinates(diagonals) - reach + _column(x.table_origin for x in self.axes)
         entry = jnp.clip(self._look_up(b.lead for b in self.blocks) + offset, 0, _column(sizes) - 1)
         nearby = take(table, _flat(entry, sizes).T)
         pairs = jnp.subtract(

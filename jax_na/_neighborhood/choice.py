@@ -7,9 +7,11 @@ from typing import Literal
 
 import jax
 
+from jax_na._core import device
 from jax_na._neighborhood.box import plan as box
-from jax_na._neighborhood.patch.problem import Pass, Problem, spans
-from jax_na._neighborhood.patch.tiling import PATCH_SHAPES
+from jax_na._neighborhood.kernels import Machine
+from jax_na._neighborhood.patch.problem import Pass, Problem
+from jax_na._neighborhood.window import PATCH_SHAPES, spans
 
 # What a pair costs on the patch kernels, by head size, where it costs 1 on the box kernels.
 # bench/sweep.py shows where the two cross.
@@ -22,21 +24,25 @@ _forced = jax.make_user_context(default_value=None)
 
 
 @contextlib.contextmanager
-def force_kernel(name: Literal["patch", "box"]) -> Iterator[None]:
+def force_kernel(name: Literal["patch", "box", "portable", "avx2"]) -> Iterator[None]:
     """For tests and benchmarks: every pass that these kernels can take goes to them."""
     with _forced(name):
         yield
 
 
-def prefers_box(problem: Problem) -> bool:
+def present_machine() -> Machine:
+    return Machine(device.kernel_card(), _forced.value)
+
+
+def prefers_box(problem: Problem, forced: str | None) -> bool:
     if (
         problem.card.capability != (9, 0)
-        or max(problem.batch, problem.heads) > box.MOST_BLOCKS
+        or max(problem.batch * problem.copies, problem.heads) > box.MOST_BLOCKS
         or not box.can_reach_groups(problem.axes, problem.heads * problem.kernel_dim)
     ):
         return False
-    if _forced.value:
-        return bool(_forced.value == "box")
+    if forced in ("patch", "box"):
+        return forced == "box"
     patch_cost = _PATCH_PAIR[problem.kernel_dim] * min(
         _patch_pairs(problem, p) for p in PATCH_SHAPES
     )

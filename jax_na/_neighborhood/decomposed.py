@@ -14,9 +14,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.kernel_pair import Operands
+from jax_na._core.operation import Operands
 from jax_na._core.softmax import compute_dtype, softmax_parts
-from jax_na._neighborhood.blocks import Blocks, Chunk, cut, from_blocks, pad_ends, take, to_blocks
+from jax_na._neighborhood.blocks import (
+    Blocks,
+    Chunk,
+    WindowAxis,
+    cut,
+    from_blocks,
+    pad_ends,
+    take,
+    to_blocks,
+)
 from jax_na._neighborhood.window import Axis
 
 Array = jax.Array
@@ -35,17 +44,23 @@ def _block_bytes(operands: Operands, size: int, box: int, itemsize: int) -> int:
     return itemsize * (scores + 4 * batch * (kv_heads * box + heads * size) * (dim + value_dim))
 
 
-def _plan(operands: Operands, axes: Sequence[Axis], itemsize: int) -> tuple[list[Blocks], int]:
+def _plan(
+    operands: Operands, axes: Sequence[WindowAxis], itemsize: int
+) -> tuple[list[Blocks], int]:
     """Blocks that waste the least work, and how many chunks they need."""
     budget = _CHUNK_QUERIES * operands["query"].nbytes + _CHUNK_BYTES
     groups = [-(-x.length // x.dilation) for x in axes]
+    wholes = [x if isinstance(x, Axis) else x.whole for x in axes]
 
     def cost(sizes: tuple[int, ...]) -> tuple[bool, int]:
         size = math.prod(sizes)
         count = math.prod(-(-n // b) for n, b in zip(groups, sizes, strict=True))
         box = math.prod(
-            min(x.kernel_size + -(-(b - math.gcd(b, x.stride)) // x.stride) * x.stride, n)
-            for x, n, b in zip(axes, groups, sizes, strict=True)
+            min(
+                x.kernel_size + -(-(b - math.gcd(b, x.stride)) // x.stride) * x.stride,
+                -(-x.length // x.dilation),
+            )
+            for x, b in zip(wholes, sizes, strict=True)
         )
         too_large = size > 1 and _block_bytes(operands, size, box, itemsize) > budget
         return too_large, count * (box + 8) * (size + 24)  # gathering a key costs about 24 scores
@@ -62,7 +77,7 @@ def _plan(operands: Operands, axes: Sequence[Axis], itemsize: int) -> tuple[list
 
 @functools.partial(jax.jit, static_argnames=("axes", "precision"))
 def attend(
-    operands: Operands, scale: float | Array, axes: tuple[Axis, ...], precision: Any
+    operands: Operands, scale: float | Array, axes: tuple[WindowAxis, ...], precision: Any
 ) -> tuple[Array, Array]:
     """The output and the log-sum-exp. `axes` has three entries."""
     query = operands["query"]
@@ -70,7 +85,7 @@ def attend(
     *_, kv_heads, value_dim = operands["value"].shape
     dtype = compute_dtype(query)
     blocks, chunks = _plan(operands, axes, dtype.itemsize)
-    count, tokens = math.prod(len(b.origin) for b in blocks), math.prod(x.length for x in axes)
+    count, tokens = math.prod(len(b.origin) for b in blocks), math.prod(x.key_length for x in axes)
     einsum = functools.partial(jnp.einsum, precision=precision)
 
     # Widened here rather than in the loop, so that their gradients add up in full precision.

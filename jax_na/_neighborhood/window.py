@@ -2,12 +2,17 @@
 
 import dataclasses
 import functools
+import itertools
+import math
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 Indices = npt.NDArray[np.int64]
+
+# The ways to arrange 16 rows on three axes.
+PATCH_SHAPES = [p for p in itertools.product((1, 2, 4, 8, 16), repeat=3) if math.prod(p) == 16]
 
 
 class Groups(NamedTuple):
@@ -47,13 +52,18 @@ class Axis:
     def table_size(self) -> int:
         return 2 * self.kernel_size - 1
 
+    @property
+    def table_origin(self) -> int:
+        """The table's entry for the first query and the first key."""
+        return self.kernel_size - 1
+
     def groups(self) -> list[Groups]:
         return [
-            Groups(numbers, size, *self._bounds(size))
+            Groups(numbers, size, *self.bounds(size))
             for numbers, size in _group_sizes(self.length, self.dilation)
         ]
 
-    def _bounds(self, size: int) -> tuple[Indices, Indices]:
+    def bounds(self, size: int) -> tuple[Indices, Indices]:
         index = np.arange(size)
         block = index // self.stride * self.stride
         if self.is_causal:
@@ -65,6 +75,50 @@ class Axis:
 
 
 @dataclasses.dataclass(frozen=True)
+class ShardAxis:
+    """A run of an axis's queries. Each group's keys start and end so many members further out."""
+
+    whole: Axis
+    first: int
+    length: int
+    before: int
+    after: int
+
+    @property
+    def dilation(self) -> int:
+        """A run that is shorter than the dilation leaves out the groups that it does not meet."""
+        return min(self.whole.dilation, self.length)
+
+    @property
+    def key_length(self) -> int:
+        return self.length + (self.before + self.after) * self.dilation
+
+    @property
+    def table_size(self) -> int:
+        return self.whole.table_size
+
+    @property
+    def table_origin(self) -> int:
+        return self.whole.table_origin - self.before
+
+    def groups(self) -> list[Groups]:
+        step = self.whole.dilation
+        changes = (end % step for end in (-self.first, self.whole.length - self.first, self.length))
+        cuts = sorted({0, self.dilation} | {cut for cut in changes if cut < self.dilation})
+        found = []
+        for begin, end in itertools.pairwise(cuts):
+            skipped, group = divmod(self.first + begin, step)
+            rows = len(range(begin, self.length, step))
+            bounds = self.whole.bounds(len(range(group, self.whole.length, step)))
+            own = (x[skipped : skipped + rows] - skipped + self.before for x in bounds)
+            found.append(Groups(range(begin, end), self.before + rows + self.after, *own))
+        return found
+
+    def signature(self) -> bytes:
+        return window_table(self, False).tobytes()
+
+
+@dataclasses.dataclass(frozen=True)
 class DenseAxis:
     """Every query sees all `keys` keys of its dilation group, with no position bias."""
 
@@ -72,6 +126,7 @@ class DenseAxis:
     keys: int
     dilation: int = 1
     table_size: ClassVar[int] = 1
+    table_origin: ClassVar[int] = 0
 
     @property
     def key_length(self) -> int:
@@ -93,6 +148,7 @@ class BandAxis:
     right: int
     dilation: ClassVar[int] = 1
     table_size: ClassVar[int] = 1
+    table_origin: ClassVar[int] = 0
 
     @property
     def key_length(self) -> int:
@@ -104,13 +160,43 @@ class BandAxis:
         return [Groups(range(1), self.length, start, end)]
 
 
-AnyAxis = Axis | DenseAxis | BandAxis
+AnyAxis = Axis | ShardAxis | DenseAxis | BandAxis
 
 
 @functools.lru_cache(maxsize=16)
 def row_windows(axis: AnyAxis, rows_are_keys: bool) -> list[Groups]:
     """The columns that each row visits."""
     return [groups.transposed() if rows_are_keys else groups for groups in axis.groups()]
+
+
+def window_table(axis: AnyAxis, rows_are_keys: bool) -> npt.NDArray[np.int32]:
+    """[position, 2]: each row's first column and end, in its group."""
+    table = np.empty((axis.key_length if rows_are_keys else axis.length, 2), np.int32)
+    for groups in row_windows(axis, rows_are_keys):
+        positions = np.arange(len(groups.start))[:, None] * axis.dilation + groups.numbers
+        table[positions] = np.stack([groups.start, groups.end], 1)[:, None]
+    return table
+
+
+class Spans(NamedTuple):
+    """The columns that runs of consecutive rows see, along one axis."""
+
+    runs: int
+    in_a_group: int
+    total: int
+    widest: int
+
+
+@functools.lru_cache(maxsize=4096)
+def spans(axis: AnyAxis, rows_are_keys: bool, rows: int) -> Spans:
+    count = total = widest = in_a_group = 0
+    for groups in row_windows(axis, rows_are_keys):
+        start, end = groups.start[::rows], groups.end[rows - 1 :: rows]
+        width = np.append(end, groups.end[-1])[: len(start)] - start
+        count += len(groups.numbers) * len(width)
+        total += len(groups.numbers) * int(width.sum())
+        widest, in_a_group = max(widest, int(width.max())), max(in_a_group, len(width))
+    return Spans(count, in_a_group, total, widest)
 
 
 def three_axes(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:

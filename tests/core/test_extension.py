@@ -15,11 +15,12 @@ from jax_na._core import device, extension
 
 def test_the_native_module_is_built_and_suits_this_jax():
     native = extension.native()
+    assert "jax_na_cpu_forward" in extension.targets()
     if native.cuda_version:
-        assert extension.register_cuda_handlers() is None
+        assert extension.why_no_cuda() is None
         assert "jax_na_patch_forward" in native.cuda_handlers()
     else:
-        assert "no CUDA kernels" in extension.register_cuda_handlers()
+        assert "no CUDA kernels" in extension.why_no_cuda()
 
 
 def test_importing_starts_no_backend_and_imports_no_flax():
@@ -52,7 +53,6 @@ def module(**changes):
 def test_unserved_gpu_warns_once_with_the_remedy(loaded, message, monkeypatch, request):
     def forget():
         device._present_card.cache_clear()
-        extension.register_cuda_handlers.cache_clear()
 
     forget()
     request.addfinalizer(forget)

@@ -14,6 +14,8 @@ from tests import oracle
 
 ROUTES = [
     pytest.param("xla", "float32", id="xla-float32"),
+    pytest.param("fused", "float32", id="cpu-float32", marks=pytest.mark.cpu),
+    pytest.param("fused", "bfloat16", id="cpu-bfloat16", marks=pytest.mark.cpu),
     pytest.param("fused", "bfloat16", id="fused-bfloat16", marks=pytest.mark.gpu),
     pytest.param("fused", "float16", id="fused-float16", marks=pytest.mark.gpu),
 ]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import re
 
 import hypothesis
 import jax
@@ -22,13 +21,14 @@ from tests.cards import A100, H100
 from tests.closeness import assert_close, check, worst_row
 from tests.neighborhood.cases import CASES, Case, cases
 from tests.neighborhood.sampled import check_sampled_rows
+from tests.programs import custom_calls
 
 
 def kernels_of(case, card):
     inputs = {name: jax.ShapeDtypeStruct(shape, "bfloat16") for name, shape in case.shapes.items()}
     step = jax.value_and_grad(lambda x: case.attend(x, "fused").astype("float32").sum())
     with device.assume_card(card):
-        return re.findall(r"target_name=jax_na_(patch|box)_", str(jax.make_jaxpr(step)(inputs)))
+        return [name.split("_")[2] for name in custom_calls(step, inputs)]
 
 
 @pytest.fixture

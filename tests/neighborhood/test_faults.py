@@ -11,7 +11,7 @@ import jax_na
 from tests.closeness import assert_close, check
 from tests.neighborhood.cases import ROUTES, Case
 
-HALF_ROUTES = [("xla", "bfloat16"), *ROUTES[1:]]
+HALF_ROUTES = [("xla", "bfloat16"), *ROUTES[2:]]
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), HALF_ROUTES)

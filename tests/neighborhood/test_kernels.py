@@ -9,7 +9,7 @@ import pytest
 
 from bench import workloads
 from jax_na._core import device
-from jax_na._neighborhood import kernels
+from jax_na._neighborhood import choice, cuda
 from jax_na._neighborhood.patch.problem import Pass
 from jax_na._neighborhood.window import Axis
 from tests.cards import RTX_4090
@@ -27,17 +27,19 @@ pytestmark = pytest.mark.gpu
 def test_any_tiling(name, seed, monkeypatch):
     used = []
     monkeypatch.setattr(
-        kernels, "choose_tiling", lambda p: used.append(p.kind) or random_tiling(p, seed)
+        cuda, "choose_tiling", lambda p: used.append(p.kind) or random_tiling(p, seed)
     )
     # A card of its own, so that jit cannot reuse a trace with another tiling.
-    with device.assume_card(dataclasses.replace(device.kernel_card(), name=f"tiling {seed}")):
+    with (
+        device.assume_card(dataclasses.replace(device.kernel_card(), name=f"tiling {seed}")),
+        choice.force_kernel("patch"),
+    ):
         check(CASES[name], "fused", "float16")
     assert {Pass.FORWARD, Pass.TABLE_GRADIENT, Pass.KEY_GRADIENT} <= set(used)
 
 
 @pytest.mark.parametrize("name", ["1d_large_causal", "2d_13", "2d_large", "3d", "3d_11"])
 def test_plans_for_a_card_with_99_kb(name):
-    device.kernel_card()  # registers the handlers
     with device.assume_card(RTX_4090):
         check(CASES[name], "fused", "bfloat16")
 
@@ -114,7 +116,9 @@ def test_runs_inside_a_cuda_graph(tmp_path):
 def test_handler_checks_its_buffers(change, message):
     x = jnp.ones((40, 2, 32), "bfloat16")
     axes = Axis(), Axis(), Axis(40, 3)
-    good = kernels.Kernels(axes, device.kernel_card(), x, x, x, jnp.ones((2, 5)), jnp.float32(1))
+    good = cuda.CudaKernels(
+        axes, choice.present_machine(), x, x, x, jnp.ones((1, 2, 5)), jnp.ones(1)
+    )
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         jax.block_until_ready(dataclasses.replace(good, **change).forward(True))
     np.testing.assert_array_equal(np.float32(good.forward(False)[0]).round(1), 1)

@@ -8,6 +8,7 @@ import pytest
 
 import jax_na
 from jax_na._core import device
+from tests import programs
 from tests.cards import A100, H100, RTX_4090, T4
 from tests.neighborhood.cases import Case
 
@@ -18,8 +19,10 @@ def abstract_inputs(case, dtype):
 
 def custom_calls(function, inputs, platform="cuda"):
     with device.assume_card(H100):
-        text = jax.jit(function).trace(inputs).lower(lowering_platforms=(platform,)).as_text()
-    return re.findall(r"custom_call @jax_na_patch_(\w+)", text)
+        names = programs.custom_calls(function, inputs, platform=platform)
+    return [
+        name.removeprefix(f"jax_na_{'cpu' if platform == 'cpu' else 'patch'}_") for name in names
+    ]
 
 
 @pytest.mark.parametrize("card", [H100, A100, RTX_4090], ids=lambda card: card.name)
@@ -69,8 +72,15 @@ def test_only_the_needed_kernels_run(varied, expected):
 
         return jax.value_and_grad(loss)({name: inputs[name] for name in varied})
 
-    assert sorted(custom_calls(step, abstract_inputs(case, "bfloat16"))) == sorted(expected)
-    assert custom_calls(step, abstract_inputs(case, "bfloat16"), "cpu") == []
+    inputs = abstract_inputs(case, "bfloat16")
+    assert custom_calls(step, inputs) == custom_calls(step, inputs, "cpu") == expected
+    assert custom_calls(step, inputs, "tpu") == []
+
+
+def test_a_named_route_refuses_to_compile_for_another_platform():
+    case = Case((9,), 3)
+    with pytest.raises(NotImplementedError, match="need a CPU or an NVIDIA GPU"):
+        custom_calls(lambda x: case.attend(x, "fused"), abstract_inputs(case, "bfloat16"), "tpu")
 
 
 def test_no_attention_weights_are_saved_for_the_backward():
@@ -86,8 +96,7 @@ def test_no_attention_weights_are_saved_for_the_backward():
 def test_arrays_on_the_cpu_of_a_machine_with_a_gpu():
     case = Case((9,), 3)
     on_cpu = jax.device_put(case.inputs("bfloat16"), jax.devices("cpu")[0])
-    expected = case.attend(on_cpu, "xla")
+    expected = case.attend(on_cpu, "fused")
+    assert expected.devices() == {jax.devices("cpu")[0]}
     assert jnp.array_equal(case.attend(on_cpu, None), expected)
     assert jnp.array_equal(jax.jit(lambda x: case.attend(x, None))(on_cpu), expected)
-    with pytest.raises(NotImplementedError, match="on a CPU"):
-        case.attend(on_cpu, "fused")

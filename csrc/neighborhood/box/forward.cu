@@ -51,7 +51,7 @@ struct ForwardPass : KeyBoxes<kDim, 1, kTable> {
     Masks<kKeysInBox> masks(schedule, tile, shared.words);
     const TablePlan& table = schedule.plan.table;
     const int own_bias = BoxBias::own_offset(table);
-    const float given_scale = __ldg(inputs.scale) * kLog2E;
+    const float given_scale = __ldg(inputs.scale + copy_index(schedule.plan)) * kLog2E;
     const bool scale_first = kTable || !(given_scale > 1e-20f && given_scale < 1e6f);
     const float scale = scale_first ? 1 : given_scale;
     const int group = uniform(threadIdx.x / 128 - 1), boxes = tile.box_count();

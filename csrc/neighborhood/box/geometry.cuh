@@ -24,6 +24,10 @@ __device__ __forceinline__ int row_coordinate(const Plan& plan, int half, int ax
   return coordinate<&AxisPlan::log_tile>(plan, index, axis);
 }
 
+__device__ __forceinline__ int copy_index(const Plan& plan) {
+  return blockIdx.z / plan.batch_of_copy;
+}
+
 __host__ __device__ inline int group_size(int length, int dilation, int group) {
   return (length - 1 - group) / dilation + 1;
 }

@@ -28,7 +28,8 @@ struct KeyBoxes {
       const int3 corner = tile.box_corner(plan, n);
       pipeline.load_box(n, kKey, plan, tile, maps, kv_head, corner);
       if constexpr (kTable) {
-        shared.bias[warp_index()].fetch(plan.table, inputs.table + blockIdx.y * plan.table.size,
+        shared.bias[warp_index()].fetch(plan.table,
+                                        inputs.table + first_entry(plan, inputs, blockIdx.y),
                                         corner_entry(plan.table, tile, corner));
         pipeline.finish_extras(n);
       }

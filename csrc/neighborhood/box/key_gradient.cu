@@ -35,11 +35,10 @@ struct KeyPass {
     const uint32_t members = inputs.heads / inputs.kv_heads;
     if (stage >= kStages) return;
     if (kTable) shared.gradient[stage].prepare();
-    int earlier_head = -1, earlier_entry = 0;  // of the box whose gradient the stage holds
+    int earlier_first = -1, earlier_entry = 0;  // of the box whose gradient the stage holds
     const auto sum_gradient = [&] {
-      if (!kTable || !arrays.table_sums.counters || earlier_head < 0) return;
-      shared.gradient[stage].add_to(arrays.table_sums, earlier_head * plan.table.size, plan.table,
-                                    earlier_entry);
+      if (!kTable || !arrays.table_sums.counters || earlier_first < 0) return;
+      shared.gradient[stage].add_to(arrays.table_sums, earlier_first, plan.table, earlier_entry);
     };
 
     uint32_t n = stage;
@@ -48,14 +47,14 @@ struct KeyPass {
       const int3 corner = tile.box_corner(plan, n % count);
       pipeline.load_box(n, kQuery, plan, tile, maps, head, corner);
       pipeline.load_box(n, kDOut, plan, tile, maps, head, corner);
-      const int entry = corner_entry(plan.table, tile, corner);
-      if (kTable)
-        shared.bias[stage].fetch(plan.table, inputs.table + head * plan.table.size, entry);
+      const int first = first_entry(plan, inputs, head),
+                entry = corner_entry(plan.table, tile, corner);
+      if (kTable) shared.bias[stage].fetch(plan.table, inputs.table + first, entry);
       copy_statistics(plan, tile, corner, arrays.statistics + head * inputs.query_tokens, shared);
       pipeline.finish_extras(n);
       sum_gradient();
       if (kTable) pipeline.finish_draining(n);
-      earlier_head = head, earlier_entry = entry;
+      earlier_first = first, earlier_entry = entry;
     }
     if (!kTable) return;
     pipeline.wait_for_room(n, kQuery);
@@ -90,7 +89,7 @@ struct KeyPass {
     if (kTable) masks.hide_rows_past_the_grid();
     const TablePlan& table = schedule.plan.table;
     const int own_bias = BoxBias::own_offset(table);
-    const float scale = __ldg(inputs.scale) * kLog2E;
+    const float scale = __ldg(inputs.scale + copy_index(schedule.plan)) * kLog2E;
     const int boxes = tile.box_count() * (inputs.heads / inputs.kv_heads);
     Accumulator<kQueriesInBox> weights, gradient;
     Accumulator<kPanelWidth<kDim>> d_key = {}, d_value = {};
@@ -150,8 +149,7 @@ struct KeyPass {
 cudaError_t launch_key_gradient(const Schedule& schedule, const Inputs& inputs,
                                 const KeyGradientArrays& arrays, const TableGradientArrays& table,
                                 cudaStream_t stream) {
-  const ExactSums sums = {table.counters,
-                          static_cast<uint32_t>(inputs.heads * schedule.plan.table.size)};
+  const ExactSums sums = {table.counters, table_entries(inputs, schedule.plan.table.size)};
   const auto run = [&] {
     return launch<KeyPass>(schedule, inputs, KeyPassArrays{arrays, sums},
                            {inputs.key, inputs.value}, {inputs.query, arrays.d_out}, stream);

@@ -41,8 +41,7 @@ struct alignas(8) TablePlan {
 struct Plan {
   TablePlan table;
   AxisPlan axis[kAxes];
-  int32_t batch;
-  int32_t padding;
+  int32_t batch, batch_of_copy;
 };
 
 struct Schedule {

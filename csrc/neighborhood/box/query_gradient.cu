@@ -37,7 +37,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kTable> {
     Masks<kKeysInBox> masks(schedule, tile, shared.words);
     const TablePlan& table = schedule.plan.table;
     const int own_bias = BoxBias::own_offset(table);
-    const float scale = __ldg(inputs.scale) * kLog2E;
+    const float scale = __ldg(inputs.scale + copy_index(schedule.plan)) * kLog2E;
     Accumulator<kKeysInBox> weights, gradient;
     Accumulator<kPanelWidth<kDim>> d_query = {};
 

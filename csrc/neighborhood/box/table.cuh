@@ -12,6 +12,10 @@ namespace jax_na::neighborhood::box {
 
 constexpr int kMainDiagonal = 7;
 
+__device__ __forceinline__ int first_entry(const Plan& plan, const Inputs& inputs, int head) {
+  return (copy_index(plan) * inputs.heads + head) * plan.table.size;
+}
+
 // The table index of the pair that a tile's first row and a box's first column form.
 __device__ __forceinline__ int corner_entry(const TablePlan& table, const Tile& tile, int3 corner) {
   return table.origin + (corner.z - tile.first[0]) * table.step[0] +

@@ -21,7 +21,7 @@ class LookedUpBias {
     for (int half = 0; half < 2; ++half) {
       from_[half] = kGuards;
       to_[half] = kGuards - kOnes;
-      entry_[half] = head * plan.table_size + plan.table_size / 2;
+      entry_[half] = table_head(plan, head) * plan.table_size + plan.table_size / 2;
 #pragma unroll
       for (int a = 0; a < kAxes; ++a) {
         const int row = row_coordinate(plan, half, a);
@@ -65,7 +65,8 @@ class LookedUpBias {
 // This lane's first four terms of a pattern. Those of each next 8 columns lie 32 float4 later.
 __device__ __forceinline__ float4* pattern_terms(const Schedule& schedule, int head, int pattern) {
   const Plan& plan = schedule.plan;
-  const int first_step = ((plan.table_size ? head : 0) * plan.patterns + pattern) * plan.most_steps;
+  const int first_step =
+      ((plan.table_size ? table_head(plan, head) : 0) * plan.patterns + pattern) * plan.most_steps;
   return reinterpret_cast<float4*>(schedule.patterns) + (64 * first_step + lane_index());
 }
 

@@ -42,6 +42,11 @@ __device__ __forceinline__ TileClass read_class(const Schedule& schedule, int ax
   return reinterpret_cast<const TileClass*>(first)[index];
 }
 
+// The launch's second axis runs over the copies.
+__device__ __forceinline__ int table_head(const Plan& plan, int head) {
+  return blockIdx.y * plan.heads + head;
+}
+
 // The coordinate, within its patch, of this lane's row in the given half.
 __device__ __forceinline__ int row_coordinate(const Plan& plan, int half, int axis) {
   int row = lane_index() / 4 + 8 * half;

@@ -153,6 +153,7 @@ class BlockJob {
         origin.x += part.x;
         origin.y += part.y;
       }
+      rest += blockIdx.y * plan.batch;
       state_.origins[item] = make_int2(origin.x + rest * plan.rows, origin.y + rest * plan.columns);
     }
   }

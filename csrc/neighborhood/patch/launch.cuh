@@ -47,10 +47,11 @@ inline int warps_per_block(const Plan& plan) {
   return plan.axis[0].patches * plan.axis[1].patches * plan.axis[2].patches;
 }
 
-// Launches one block for each job and head. Heads vary fastest, since they share cache lines.
+// Launches one block for each job, head and copy. Heads vary fastest, since they share cache lines.
 template <typename Kernel, typename... Arguments>
 cudaError_t launch_jobs(Kernel kernel, int heads, int shared_bytes, cudaStream_t stream,
-                        const Schedule& schedule, const Arguments&... arguments) {
+                        const Schedule& schedule, const Inputs& inputs,
+                        const Arguments&... arguments) {
   // Always ask for the card's whole allowance: a limit fitted to this launch could be lowered by
   // another host thread before the launch happens.
   int device, allowance;
@@ -65,8 +66,9 @@ cudaError_t launch_jobs(Kernel kernel, int heads, int shared_bytes, cudaStream_t
   }
   if (error) return error;
   const Plan& plan = schedule.plan;
-  kernel<<<plan.jobs * heads, 32 * warps_per_block(plan), shared_bytes, stream>>>(schedule,
-                                                                                  arguments...);
+  const dim3 blocks(plan.jobs * heads, inputs.copies);
+  kernel<<<blocks, 32 * warps_per_block(plan), shared_bytes, stream>>>(schedule, inputs,
+                                                                       arguments...);
   return cudaGetLastError();
 }
 

@@ -15,7 +15,7 @@ __global__ __launch_bounds__(32 *
   // What follows is a chain of dependent loads. Fetching their lines at once shortens it.
   const int word = 32 * threadIdx.x;
   if (word < plan.jobs_at) touch(schedule.words + word);
-  if (word < plan.table_size) touch(inputs.table + head * plan.table_size + word);
+  if (word < plan.table_size) touch(inputs.table + table_head(plan, head) * plan.table_size + word);
 
   Patch patch;
   SlabIndex slab;
@@ -41,7 +41,8 @@ __global__ __launch_bounds__(32 *
 }  // namespace
 
 cudaError_t build_patterns(const Schedule& schedule, const Inputs& inputs, cudaStream_t stream) {
-  const int blocks = schedule.plan.patterns * (inputs.table ? inputs.heads : 1);
+  const dim3 blocks(schedule.plan.patterns * (inputs.table ? inputs.heads : 1),
+                    inputs.table ? inputs.copies : 1);
   pattern_kernel<<<blocks, 32 * kWarps, 0, stream>>>(schedule, inputs);
   return cudaGetLastError();
 }

@@ -39,7 +39,8 @@ struct AxisPlan {
 
 struct Plan {
   AxisPlan axis[kAxes];
-  int32_t batch;
+  int32_t batch;          // of each copy
+  int32_t heads;          // of queries
   int32_t rows, columns;  // tokens in one batch item
   int32_t kernel_dim;     // head size that the kernel is compiled for
   int32_t buffers;        // slabs in shared memory at once: 1 or 2

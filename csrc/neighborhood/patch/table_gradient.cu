@@ -137,8 +137,7 @@ class TablePass {
     }
     __syncwarp();
 
-    const ExactSums exact = {table_.counters,
-                             static_cast<uint32_t>(w_.inputs.heads * plan.table_size)};
+    const ExactSums exact = {table_.counters, table_entries(w_.inputs, plan.table_size)};
     for (int diagonal = lane_index(); diagonal < diagonals; diagonal += 32) {
       float sum = 0;
 #pragma unroll
@@ -152,7 +151,7 @@ class TablePass {
       }
       // Masked pairs sum to zero unless an input is NaN, and they can lie outside the table.
       if (entry >= 0 && entry < plan.table_size) {
-        exact.add(w_.head * plan.table_size + entry, sum);
+        exact.add(table_head(plan, w_.head) * plan.table_size + entry, sum);
       }
     }
   }
@@ -234,7 +233,7 @@ cudaError_t launch_query_and_table_gradient(const Schedule& schedule, const Inpu
                                             const QueryGradientArrays& arrays,
                                             const TableGradientArrays& table, cudaStream_t stream) {
   const Plan& plan = schedule.plan;
-  const ExactSums sums = {table.counters, static_cast<uint32_t>(inputs.heads * plan.table_size)};
+  const ExactSums sums = {table.counters, table_entries(inputs, plan.table_size)};
   const auto launch_variant = [&](auto variant) {
     using V = decltype(variant);
     const int warps = warps_per_block(plan);

@@ -15,7 +15,7 @@ struct Warp {
       : schedule(schedule),
         inputs(inputs),
         head(blockIdx.x % heads),
-        scale(__ldg(inputs.scale) * kLog2E),
+        scale(__ldg(inputs.scale + blockIdx.y) * kLog2E),
         job(schedule, state, blockIdx.x / heads),
         rows(schedule.plan, memory),
         slabs(schedule.plan, shared_address(memory) + L::list_at(schedule.plan, blockDim.x / 32)) {

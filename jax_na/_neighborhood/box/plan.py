@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jax_na._neighborhood.box import table
-from jax_na._neighborhood.window import AnyAxis, row_windows
+from jax_na._neighborhood.window import AnyAxis, row_windows, window_table
 
 MOST_BLOCKS = 65535  # along the launch's axes for heads and for the batch
 
@@ -60,7 +60,7 @@ def can_reach_groups(axes: tuple[AnyAxis, ...], channels: int) -> bool:
 
 
 def make_plan(
-    axes: tuple[AnyAxis, ...], rows_are_keys: bool, has_table: bool, batch: int
+    axes: tuple[AnyAxis, ...], rows_are_keys: bool, has_table: bool, batch: int, copies: int = 1
 ) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
     """The bytes of `struct Plan`, and each row's window."""
     shapes = choose_shapes(axes, rows_are_keys, has_table)
@@ -70,14 +70,12 @@ def make_plan(
     record, tables, first = [], [], 0
     for axis, log_tile, log_box in zip(axes, shapes.log_tile, shapes.log_box, strict=True):
         rows, columns = (axis.length, axis.key_length)[:: -1 if rows_are_keys else 1]
-        windows = np.empty((rows, 2), np.int32)
-        for groups in row_windows(axis, rows_are_keys):
-            for group in groups.numbers:
-                windows[group :: axis.dilation] = np.stack([groups.start, groups.end], 1)
         record += [rows, columns, axis.dilation, log_tile, log_box, first]
-        tables.append(windows)
+        tables.append(window_table(axis, rows_are_keys))
         first += rows
-    return np.array([*table_record, *record, batch, 0], np.int32), np.concatenate(tables)
+    return np.array([*table_record, *record, batch * copies, batch], np.int32), np.concatenate(
+        tables
+    )
 
 
 def _count_along(axis: AnyAxis, rows_are_keys: bool) -> list[tuple[int, list[int]]]:

@@ -40,8 +40,8 @@ def table_record(
     tile, box = np.array(_in_lines(log_tile)), np.array(_in_lines(log_box))
     extents, reach = tuple(tile + box - 1), tile[:, None] - 1
     rows, columns = (np.indices(tuple(lines)).reshape(3, -1) for lines in (tile, box))
-    of_row = np.ravel_multi_index(tuple(reach - rows), extents)
-    of_column = np.ravel_multi_index(tuple(columns), extents)
+    weights = np.array([extents[1] * extents[2], extents[2], 1])
+    of_row, of_column = weights @ (reach - rows), weights @ columns
 
     blocks = np.full((MOST_SHIFTS, 8), _NO_BLOCK, np.uint8)
     if rows_are_keys:
@@ -57,6 +57,6 @@ def table_record(
         np.pad(entries, (0, MOST_SHIFTS - len(entries))),
         of_row[1::2],
         np.resize(of_column[::4], 4),
-        [len(entries), *steps, math.prod(sizes) // 2, math.prod(sizes)],
+        [len(entries), *steps, strides @ [x.table_origin for x in axes], math.prod(sizes)],
     ]
     return np.concatenate(parts).astype(np.int32)

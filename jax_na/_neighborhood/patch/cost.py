@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling, spans
-from jax_na._neighborhood.window import AnyAxis, row_windows
+from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling
+from jax_na._neighborhood.window import AnyAxis, row_windows, spans
 
 _SAMPLED_TILES = 24
 _LEAST_CACHE_BYTES = 28 << 10  # L1 is what shared memory leaves, and at least this
@@ -74,7 +74,7 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         longest *= staged.longest
     # A launch too small to fill the card takes as long as one block does.
     busy = min(problem.card.processors, items * problem.batch * problem.row_heads)
-    share = problem.batch * problem.heads / busy
+    share = problem.batch * problem.copies * problem.heads / busy
     items *= problem.batch * problem.row_heads / busy
     blocks = min(tiling.resident_blocks(problem), items)
     steps = (visited / 16 + boxes / 2) * share

@@ -18,7 +18,6 @@ from jax_na._neighborhood.patch.columns import (
 )
 from jax_na._neighborhood.patch.jobs import choose_jobs, deal_jobs
 from jax_na._neighborhood.patch.problem import SLAB_TOKENS_PER_WARP, Problem, Tiling
-from jax_na._neighborhood.window import row_windows
 
 _MOST_BOXES_FOR_PATTERNS = 2048  # along one axis; bounds the planning time
 _MOST_PATTERN_BYTES = 63 << 20  # which also keeps a pattern's number within 16 bits
@@ -40,6 +39,7 @@ class AxisRecord(NamedTuple):
 
 class PlanRecord(NamedTuple):
     batch: int
+    heads: int
     rows: int
     columns: int
     kernel_dim: int
@@ -112,15 +112,13 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     token_steps = token_strides * [[x.dilation] for x in axes]
 
     classes = [
-        tiles.tile_classes(
-            row_windows(x, problem.rows_are_keys), x.dilation, patch, patches, problem.has_table
-        )
+        tiles.tile_classes(x, problem.rows_are_keys, patch, patches, problem.has_table)
         for x, patch, patches in zip(axes, tiling.patch, tiling.patches, strict=True)
     ]
     extents = [tiles.box_extents(*pair) for pair in zip(classes, slab, strict=True)]
     widest = [int(extent[-1]) for extent in extents]
     most_steps = -(-math.prod(widest) // 16)
-    pattern_floats = 256 * most_steps * (problem.heads if problem.has_table else 1)
+    pattern_floats = 256 * most_steps * (problem.copies * problem.heads if problem.has_table else 1)
     shapes = [box_columns(e, slab) for e in itertools.product(*(e.tolist() for e in extents))]
     steps = np.array([len(shape) // 16 for shape in shapes])
     columns = np.concatenate(shapes)
@@ -175,6 +173,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
 
     record = PlanRecord(
         batch=problem.batch,
+        heads=problem.heads,
         rows=math.prod(row_lengths),
         columns=math.prod(column_lengths),
         kernel_dim=problem.kernel_dim,

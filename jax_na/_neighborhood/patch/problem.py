@@ -2,15 +2,11 @@
 
 import dataclasses
 import enum
-import functools
 import math
 import operator
-from typing import NamedTuple
-
-import numpy as np
 
 from jax_na._core.device import Card
-from jax_na._neighborhood.window import AnyAxis, row_windows
+from jax_na._neighborhood.window import AnyAxis, spans
 
 # These mirror csrc/neighborhood/patch/plan.h. The handlers refuse a plan that exceeds them.
 KERNEL_DIMS = (32, 64, 128)
@@ -35,12 +31,13 @@ class Pass(enum.Enum):
 class Problem:
     kind: Pass
     axes: tuple[AnyAxis, ...]  # three
-    batch: int
+    batch: int  # of each copy
     heads: int
     kv_heads: int
     kernel_dim: int
     has_table: bool
     card: Card
+    copies: int = 1  # parts of the batch, each with a table of its own
 
     @property
     def rows_are_keys(self) -> bool:
@@ -48,7 +45,8 @@ class Problem:
 
     @property
     def row_heads(self) -> int:
-        return self.kv_heads if self.rows_are_keys else self.heads
+        """Over all copies."""
+        return self.copies * (self.kv_heads if self.rows_are_keys else self.heads)
 
     @property
     def column_pitch(self) -> int:
@@ -122,24 +120,3 @@ class Tiling:
     def resident_blocks(self, problem: Problem) -> int:
         by_memory = problem.card.blocks_that_fit(self.shared_bytes(problem))
         return min(by_memory, problem.resident_warps(self.summed_steps) // self.warps)
-
-
-class Spans(NamedTuple):
-    """The columns that runs of consecutive rows see, along one axis."""
-
-    runs: int
-    in_a_group: int
-    total: int
-    widest: int
-
-
-@functools.lru_cache(maxsize=4096)
-def spans(axis: AnyAxis, rows_are_keys: bool, rows: int) -> Spans:
-    count = total = widest = in_a_group = 0
-    for groups in row_windows(axis, rows_are_keys):
-        start, end = groups.start[::rows], groups.end[rows - 1 :: rows]
-        width = np.append(end, groups.end[-1])[: len(start)] - start
-        count += len(groups.numbers) * len(width)
-        total += len(groups.numbers) * int(width.sum())
-        widest, in_a_group = max(widest, int(width.max())), max(in_a_group, len(width))
-    return Spans(count, in_a_group, total, widest)

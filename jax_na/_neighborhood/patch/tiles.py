@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from jax_na._neighborhood.window import Groups, Indices
+from jax_na._neighborhood.window import AnyAxis, Indices, row_windows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +37,14 @@ class TileClass:
 
 
 def tile_classes(
-    windows: list[Groups], dilation: int, patch: int, patches: int, has_table: bool
+    axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, has_table: bool
 ) -> list[TileClass]:
     """The classes of one axis. Without a table, the lead has no effect and is left at zero."""
-    size = patch * patches
+    size, dilation = patch * patches, axis.dilation
+    # The kernels count from the table's middle, where a shard's first query does not lie.
+    shift = (axis.table_origin - axis.table_size // 2) * (-1 if rows_are_keys else 1)
     found: dict[bytes, tuple[Indices, list[Indices]]] = {}
-    for groups in windows:
+    for groups in row_windows(axis, rows_are_keys):
         length = len(groups.start)
         first_row = np.arange(0, length, size)
         first_column = groups.start[first_row]
@@ -51,7 +53,7 @@ def tile_classes(
         signatures = np.column_stack(
             [
                 np.minimum(length - first_row, size),
-                (first_column - first_row) * has_table,
+                (first_column - first_row + shift) * has_table,
                 np.maximum(bounds.reshape(len(first_row), -1) - first_column[:, None], 0),
             ]
         )

@@ -12,13 +12,11 @@ from jax_na._neighborhood.patch.problem import (
     MAX_SLAB_EXTENT,
     SLAB_TOKENS_PER_WARP,
     Problem,
-    Spans,
     Tiling,
     Triple,
-    spans,
 )
+from jax_na._neighborhood.window import PATCH_SHAPES, Spans, spans
 
-PATCH_SHAPES = [p for p in itertools.product((1, 2, 4, 8, 16), repeat=3) if math.prod(p) == 16]
 _PATCHES_ALONG_AN_AXIS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _WASTE_OF_A_PATCH = 1.06  # the most steps worth trying, over those of the best shape
 

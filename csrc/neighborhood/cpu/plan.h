@@ -1,0 +1,82 @@
+// What the CPU kernels are given. jax_na/_neighborhood/cpu.py writes the plan.
+//
+// Rows are queries and columns are keys, except in the key pass, where they swap.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace jax_na::neighborhood::cpu {
+
+constexpr int kAxes = 3;
+constexpr int kLanes = 16;  // rows of a patch
+
+struct AxisPlan {
+  int32_t rows, columns;  // lengths
+  int32_t dilation;
+  int32_t log_patch;
+  int32_t first_window;  // of this axis, in Call::windows
+  int32_t table_size;
+  int32_t table_origin;  // the entry of the first query and the first key
+};
+
+struct Plan {
+  AxisPlan axis[kAxes];
+  int32_t batch;  // of each copy
+  int32_t heads;  // of rows, in one job
+  int32_t jobs;   // for each copy and each such set of heads
+};
+
+// A row's first column and end, in its dilation group.
+struct Window {
+  int32_t start, end;
+};
+
+// A dense [tokens, heads, dim] array of float32 or bfloat16.
+struct Vectors {
+  void* data;
+  int heads, dim;
+};
+
+enum class Pass { kForward, kQueryGradient, kKeyGradient };
+
+// What the key pass needs of each query. delta = out . d_out - d_lse.
+struct QueryStatistics {
+  float lse, delta;
+};
+
+// The batch consists of `copies` equal parts, each with a table and a scale of its own.
+struct Call {
+  Pass pass;
+  Plan plan;
+  const Window* windows;  // axis after axis
+  bool is_bfloat16;
+  int copies;
+  Vectors query, key, value, out, d_out, d_query, d_key, d_value;
+  const float* scale;           // [copies]
+  const float* table;           // [copies, heads, table size], or null
+  float* lse;                   // [tokens, heads]; may be null in the forward pass
+  const float* d_lse;           // or null for zeros
+  QueryStatistics* statistics;  // [tokens, heads]
+  float* d_table;               // or null
+  float* partial_d_table;       // workspace [copies, heads, plan.jobs, table size]
+
+  int row_heads() const { return pass == Pass::kKeyGradient ? key.heads : query.heads; }
+  int64_t job_count() const { return int64_t{copies} * (row_heads() / plan.heads) * plan.jobs; }
+  int64_t table_size() const {
+    return int64_t{plan.axis[0].table_size} * plan.axis[1].table_size * plan.axis[2].table_size;
+  }
+};
+
+// Does jobs until `next` has passed the last. No result depends on which thread does a job.
+using Worker = void(const Call&, std::atomic<int64_t>& next);
+
+enum class Instructions { kPortable, kAvx2, kAvx512 };
+
+Instructions widest_instructions();
+Worker* worker_for(Instructions);
+
+// After the last job of the query pass.
+void add_up_table_gradient(const Call&);
+
+}  // namespace jax_na::neighborhood::cpu

@@ -1,0 +1,124 @@
+"""What an attention operation tells the code that differentiates, maps and shards it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+Array = jax.Array
+# An operation's arrays by name. Absent ones are left out.
+Operands = dict[str, Array]
+# For each axis of an array, what it counts; None if the kernels need it whole.
+Labels = tuple[str | None, ...]
+# The mesh axes over which each label is sharded.
+Split = Mapping[str, tuple[Any, ...]]
+
+
+class KernelPair(NamedTuple):
+    """forward(operands, with_lse) -> out, lse or None
+    backward(operands, out, lse, d_out, d_lse or None, wanted) -> a gradient for each wanted name
+
+    An operand without a batch axis comes with a leading axis of copies, each of which belongs to
+    an equal part of the batch.
+    """
+
+    forward: Callable[[Operands, bool], tuple[Array, Array | None]]
+    backward: Callable[[Operands, Array, Array, Array, Array | None, Sequence[str]], Operands]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """The static part of a call, once it has a route."""
+
+    route: str
+    named: bool  # by the caller, so no other route may stand in
+    scale: float | None  # None: it is the operand "scale"
+    precision: Any
+
+    # Operands that the kernels can share over the batch.
+    broadcasts: ClassVar[tuple[str, ...]] = ()
+
+    def labels(self, name: str) -> Labels:
+        raise NotImplementedError
+
+    def reference(self, operands: Operands) -> tuple[Array, Array]:
+        """The output and the log-sum-exp, on the decomposed route."""
+        raise NotImplementedError
+
+    def kernels(self, platform: str, operands: Operands) -> KernelPair | str:
+        """Or why there are none. Reads only shapes and dtypes."""
+        raise NotImplementedError
+
+    def exchange(self, operands: Operands, split: Split) -> Operands:
+        """Adds to one shard's operands what it needs of the other shards'."""
+        return operands
+
+    def on_shards(self, split: Split) -> tuple[Sequence["Operation"], Array | int]:
+        """What the shards do with those operands, and which of that this shard does."""
+        return [self], 0
+
+    def without_scale(self, operands: Operands) -> tuple[Operands, Any]:
+        rest = {name: x for name, x in operands.items() if name != "scale"}
+        return rest, operands.get("scale", self.scale)
+
+
+_GIVEN_TO_BACKWARD = ("out", "lse", "d_out", "d_lse")
+
+
+@dataclasses.dataclass(frozen=True)
+class Direction:
+    """An operation's forward or backward, as a function from named arrays to named arrays.
+
+    The backward takes "out", "lse", "d_out" and perhaps "d_lse" besides the operands. Every array
+    starts with `depth` axes from `vmap`, which have size 1 where it is shared.
+    """
+
+    operation: Operation
+    results: tuple[str, ...]  # "out" and perhaps "lse"; or "d_" before some operands' names
+    depth: int = 0
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        return tuple(name[2:] for name in self.results if name.startswith("d_"))
+
+    @property
+    def never_shared(self) -> tuple[str, ...]:
+        return ("query", *_GIVEN_TO_BACKWARD, *self.wanted)
+
+    def operands(self, arrays: Operands) -> Operands:
+        return {name: x for name, x in arrays.items() if name not in _GIVEN_TO_BACKWARD}
+
+    def labels(self, name: str) -> Labels:
+        name = name.removeprefix("d_")
+        own = self.operation.labels("query" if name in ("out", "lse") else name)
+        mapped = tuple(f"mapped{i}" for i in range(self.depth))
+        return mapped + (own[:-1] if name == "lse" else own)
+
+    def result_types(self, arrays: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+        query, value = arrays["query"], arrays["value"]
+        types = {f"d_{name}": (arrays[name].shape, arrays[name].dtype) for name in self.wanted}
+        types["out"] = (*query.shape[:-1], value.shape[-1]), query.dtype
+        types["lse"] = query.shape[:-1], jnp.float32
+        return {name: jax.ShapeDtypeStruct(*types[name]) for name in self.results}
+
+    def reference(self, arrays: Operands) -> Operands:
+        operands = self.operands(arrays)
+        attend = functools.partial(mapped_reference, self.operation, self.depth)
+        if not self.wanted:
+            return dict(zip(self.results, attend(operands), strict=False))
+        varied = {name: operands[name] for name in self.wanted}
+        (_, lse), pull_back = jax.vjp(lambda varied: attend(operands | varied), varied)
+        (gradients,) = pull_back((arrays["d_out"], arrays.get("d_lse", jnp.zeros_like(lse))))
+        return {f"d_{name}": x for name, x in gradients.items()}
+
+
+def mapped_reference(operation: Operation, depth: int, operands: Operands) -> tuple[Array, Array]:
+    if depth == 0:
+        return operation.reference(operands)
+    size = len(operands["query"])
+    shared = {name: x[0] for name, x in operands.items() if len(x) != size}
+    mapped = {name: x for name, x in operands.items() if name not in shared}
+    return jax.vmap(lambda x: mapped_reference(operation, depth - 1, shared | x))(mapped)

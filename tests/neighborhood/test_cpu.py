@@ -1,0 +1,95 @@
+"""What only the CPU kernels promise. The shared suite runs on them too."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_na
+from jax_na._core import extension
+from jax_na._neighborhood import choice, cpu
+from jax_na._neighborhood.window import Axis
+from tests.closeness import check
+from tests.neighborhood.cases import CASES, Case
+
+pytestmark = pytest.mark.cpu
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_is_the_default(dtype):
+    case = CASES["2d_additional"]
+    (call,) = jax_na.explain(case.attend, case.inputs(dtype), None)
+    assert call.route == "fused"
+    check(case, None, dtype)
+
+
+def test_float64_takes_the_decomposed_route():
+    case = Case((9,), 3)
+    with jax.enable_x64():
+        (call,) = jax_na.explain(case.attend, case.inputs("float64"), None)
+    assert call.route == "xla"
+    assert "float64" in call.refusals["fused"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["1d_audio", "2d_odd_head_sizes", "2d_13", "3d_everything"])
+@pytest.mark.parametrize("instructions", cpu.INSTRUCTIONS)
+def test_each_instruction_set(instructions, name, dtype):
+    if cpu.INSTRUCTIONS.index(instructions) > extension.native().cpu_instructions:
+        pytest.skip(f"needs a processor with {instructions}")
+    with choice.force_kernel(instructions):
+        check(CASES[name], "fused", dtype)
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    code = """
+import hashlib, os, numpy as np
+from tests.neighborhood.cases import Case
+case = Case((60, 70), 7, batch=2, additional=5)
+found = case.results(case.inputs("float32"), case.cotangents("float32"), "fused")
+print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in found.values())).hexdigest())
+print(len(os.listdir("/proc/self/task")) if os.path.exists("/proc") else os.environ["PJRT_NPROC"])
+"""
+
+    def run(threads):
+        settings = {"PJRT_NPROC": threads, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+        command = [sys.executable, "-c", code]
+        return subprocess.check_output(command, env=os.environ | settings, text=True).split()
+
+    (alone, few), (together, many) = run("1"), run("7")
+    assert int(many) >= int(few) + 6
+    assert alone == together
+
+
+def test_bfloat16_keeps_nan_in_its_own_batch_item():
+    case = CASES["2d"]
+    inputs = case.inputs("bfloat16")
+    inputs["query"][0, 10, 10, 0, 0] = np.nan
+    found = case.results(inputs, case.cotangents("bfloat16"), "fused")
+    assert np.isnan(np.float32(found["out"])).any(-1).sum() == 1
+    assert np.isnan(found["d_rpb"][0]).any()
+    assert np.isfinite(np.float32(found["d_key"][1])).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"key": np.ones((39, 2, 4), "float32")}, "key has 312 elements, not 320"),
+        ({"value": np.ones((40, 2, 4), jnp.bfloat16)}, "value has the wrong dtype"),
+        ({"table": np.ones((1, 2, 3), "float32")}, "table has 6 elements, not 10"),
+        ({"key": np.ones((40, 3, 4), "float32")}, "key heads do not divide"),
+        ({"query": np.ones((40, 2, 4), "int32")}, "not float32 or bfloat16"),
+        ({"axes": (Axis(), Axis(), Axis(40, 41)), "table": None}, "outside the grid"),
+    ],
+)
+def test_handler_checks_its_buffers(change, message):
+    x, axes = jnp.ones((40, 2, 4)), (Axis(), Axis(), Axis(40, 3))
+    good = cpu.CpuKernels(axes, choice.present_machine(), x, x, x, jnp.ones((1, 2, 5)), jnp.ones(1))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(dataclasses.replace(good, **change).forward(True))
+    np.testing.assert_allclose(good.forward(False)[0], 1, rtol=1e-6)
