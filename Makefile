@@ -17,13 +17,25 @@ endif
 
 NATIVE_SOURCES := $(shell find csrc xla_ffi -type f)
 
-.PHONY: demo test bench lint format clean
+.PHONY: demo test sanitize bench bench-cpu lint format clean
 
 demo: .venv/installed
 	$(BIN)/python examples/denoise.py $(ARGS)
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+# The CPU kernels' tests, on a second build with AddressSanitizer and UBSan. Needs GCC on Linux.
+sanitize: .venv/installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .build/sanitized . \
+	  --config-settings cmake.define.JAX_NA_CUDA=OFF --config-settings cmake.define.JAX_NA_SANITIZE=ON
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -p tests.sanitized \
+	  -n auto --maxprocesses 8 --capture sys -m cpu tests/neighborhood \
+	  -k "test_cpu or test_case or test_faults or pieces" $(ARGS)
+
+bench-cpu: .venv/installed
+	$(BIN)/python -m bench.cpu
 
 bench: .venv/installed
 	$(BIN)/python -m bench.neighborhood

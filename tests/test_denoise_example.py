@@ -1,5 +1,6 @@
 """The denoising example, run as a user would."""
 
+import os
 import pathlib
 import re
 import subprocess
@@ -53,3 +54,12 @@ def test_says_why_it_cannot_use_a_folder(tmp_path, folder, message):
     assert result.returncode != 0
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_learns_on_a_mesh():
+    command = [sys.executable, SCRIPT.with_name("sharded.py"), "--steps", "60"]
+    text = subprocess.check_output(command, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    first, *_, last = map(float, re.findall(r"([\d.]+) dB", text))
+    assert "'batch': 2, 'rows': 4" in text
+    assert "all-gather" not in text
+    assert last > first + 3

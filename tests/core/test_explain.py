@@ -1,9 +1,11 @@
 import jax
 import jax.numpy as jnp
+import pytest
 
 import jax_na
 
 
+@pytest.mark.cpu
 def test_lists_every_call_even_in_a_function_that_is_already_compiled():
     @jax.jit
     def model(x):
@@ -14,7 +16,7 @@ def test_lists_every_call_even_in_a_function_that_is_already_compiled():
     model(x)
     for _ in range(2):
         first, second = explanation = jax_na.explain(model, x)
-        assert (first.route, list(first.refusals)) == ("xla", ["fused", "cudnn"])
+        assert (first.route, list(first.refusals)) == ("fused", [])
         assert (second.route, second.named) == ("xla", True)
     assert "float32[1,8,1,4] window 5" in str(explanation)
 

@@ -12,7 +12,7 @@ from flax import nnx
 import jax_na
 import jax_na.nnx
 from jax_na._core import device
-from jax_na._dense import cudnn, decomposed
+from jax_na._dense import api, cudnn
 from tests.cards import H100
 
 X = jnp.asarray(np.random.default_rng(0).standard_normal((2, 12, 2, 8)), jnp.bfloat16)
@@ -69,7 +69,7 @@ def test_a_whole_model_is_explained_and_compared_without_being_changed():
     comparison = jax_na.compare(model, x)
     assert comparison.ok, comparison
     assert comparison.calls == (
-        {"fused": 2, "cudnn": 1, "xla": 2} if device.cuda_devices() else {"xla": 2}
+        {"fused": 2, "cudnn": 1, "xla": 2} if device.cuda_devices() else {"fused": 2, "xla": 2}
     )
     arrays = {error.array for error in comparison.errors}
     assert {"output", "gradient of args.0", "gradient of fn.local.rpb.value"} <= arrays
@@ -112,12 +112,12 @@ def scale_gradient(x, factor):
     ],
 )
 def test_compare_flags_a_route_that_is_wrong_on_purpose(spoil, wrong, monkeypatch):
-    def spoiled(operands, scale, band, precision, *_):
-        out, lse = decomposed.attend(operands, scale, band, precision)
-        return spoil(out), lse
+    def spoiled(operation, operands, with_lse):
+        out, lse = operation.reference(operands)
+        return spoil(out) if operation.route == "cudnn" else out, lse
 
     monkeypatch.setattr(cudnn, "why_not", lambda *_: None)
-    monkeypatch.setattr(cudnn, "attend", spoiled)
+    monkeypatch.setattr(api, "execute", spoiled)
     comparison = jax_na.compare(attend, X, implementation="xla")
     assert {(e.route, e.array) for e in comparison.errors if not e.ok} == {
         ("cudnn", w) for w in wrong

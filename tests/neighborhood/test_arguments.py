@@ -58,7 +58,7 @@ EXTRA = {"additional_keys": shaped(2, 5, 4, 16), "additional_values": shaped(2, 
         (EXTRA | {"additional_keys": shaped(2, 5, 16)}, ValueError, r"_keys.*\(2, n, 4, 16\)"),
         ({"precision": "best"}, ValueError, "precision is 'best'"),
         ({"implementation": "triton"}, ValueError, "implementation is 'triton'.*'fused'"),
-        ({"implementation": "fused"}, NotImplementedError, "cannot use implementation='fused'"),
+        ({"implementation": "cudnn"}, NotImplementedError, "cannot use implementation='cudnn'"),
     ],
 )
 def test_bad_argument(change, error, message):
