@@ -5,9 +5,12 @@ from jax_na._core.compare import compare
 from jax_na._core.derivatives import RESIDUAL_NAME
 from jax_na._core.explain import explain
 from jax_na._core.export import export_checks
+from jax_na._core.merge import merge_attentions
 from jax_na._core.router import use_implementation
 from jax_na._dense.api import dot_product_attention
 from jax_na._neighborhood.api import na1d, na2d, na3d, neighborhood_attention
+from jax_na._neighborhood.parts.api import neighbor_indices, neighborhood_apply, neighborhood_logits
+from jax_na._neighborhood.weights import resize_rpb
 
 __version__ = "0.1.0"
 
@@ -17,10 +20,15 @@ __all__ = [
     "dot_product_attention",
     "explain",
     "export_checks",
+    "merge_attentions",
     "na1d",
     "na2d",
     "na3d",
+    "neighbor_indices",
+    "neighborhood_apply",
     "neighborhood_attention",
+    "neighborhood_logits",
+    "resize_rpb",
     "use_implementation",
 ]
 

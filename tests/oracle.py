@@ -7,46 +7,89 @@ the terms behind each element, which is what rounding errors are proportional to
 import numpy as np
 
 
-def axis_members(position, length, kernel, stride, dilation, causal):
-    """The members of its dilation group that one query sees along one axis."""
+def axis_slots(position, length, kernel, stride, dilation, causal, boundary):
+    """Along one axis: one query's first slot, and the members of its dilation group that it sees.
+
+    Both are counted before any wrapping.
+    """
     size, index = len(range(position % dilation, length, dilation)), position // dilation
     block = index - index % stride
+    first = block + stride // 2 - kernel // 2
     if causal:
-        return range(max(min(block + stride, size) - kernel, 0), index + 1)
-    first = min(max(block + stride // 2 - kernel // 2, 0), size - kernel)
-    return range(first, first + kernel)
+        first, size = max(min(block + stride, size) - kernel, 0), index + 1
+    elif boundary == "shift":
+        first = min(max(first, 0), size - kernel)
+    if boundary == "circular":
+        return first, range(first, first + kernel)
+    return first, range(max(first, 0), min(first + kernel, size))
 
 
 def axis_window(position, length, kernel, stride, dilation, *rest):
-    """[(key position, table index)] for one query along one axis."""
+    """[(key position, table index, slot)] for one query along one axis."""
     index, group = divmod(position, dilation)
-    members = axis_members(position, length, kernel, stride, dilation, *rest)
-    return [(j * dilation + group, j - index + kernel - 1) for j in members]
+    first, members = axis_slots(position, length, kernel, stride, dilation, *rest)
+    return [((j * dilation + group) % length, j - index + kernel - 1, j - first) for j in members]
 
 
-def table_indices(grid, kernel_size, stride, dilation, is_causal):
+def table_indices(grid, **window):
     """[queries, keys]: the flat table index of each pair, or -1 where the key is not visible."""
+    return _pair_indices(grid, **window, of_slots=False)
+
+
+def slot_indices(grid, **window):
+    """The same for the flat slot."""
+    return _pair_indices(grid, **window, of_slots=True)
+
+
+def _pair_indices(grid, kernel_size, stride, dilation, is_causal, boundary, of_slots):
     index = np.zeros((1, 1), np.int64)
-    for axis in zip(grid, kernel_size, stride, dilation, is_causal, strict=True):
-        length, kernel = axis[:2]
+    for axis in zip(grid, kernel_size, stride, dilation, is_causal, boundary, strict=True):
+        length, size = axis[0], axis[1] if of_slots else 2 * axis[1] - 1
         own = np.full((length, length), -1)
         for position in range(length):
-            for key, entry in axis_window(position, *axis):
-                own[position, key] = entry
+            for key, entry, slot in axis_window(position, *axis):
+                own[position, key] = slot if of_slots else entry
         outer, inner = index[:, None, :, None], own[None, :, None, :]
-        index = np.where((outer < 0) | (inner < 0), -1, outer * (2 * kernel - 1) + inner)
+        index = np.where((outer < 0) | (inner < 0), -1, outer * size + inner)
         index = index.reshape(len(index) * length, -1)
     return index
 
 
-def attention(inputs, window, scale, d_out, d_lse):
-    """({name: value}, {name: size}) for out, lse, and "d_" + each input's name and "scale"."""
+def slots_to_pairs(x, rows, window):
+    """[batch, heads, queries, keys] from what broadcasts to [*rows, *kernel_size]."""
+    batch, *grid, heads = rows
+    slots = slot_indices(grid, **window)
+    x = np.broadcast_to(x, (*rows, *window["kernel_size"])).reshape(batch, len(slots), heads, -1)
+    return np.where(slots < 0, 0, np.take_along_axis(x.swapaxes(1, 2), slots[None, None], -1))
+
+
+def pairs_to_slots(x, rows, window, empty=0.0):
+    """The other way."""
+    batch, *grid, heads = rows
+    slots = slot_indices(grid, **window)
+    query, key = np.nonzero(slots >= 0)
+    found = np.full((batch, heads, len(slots), np.prod(window["kernel_size"])), empty)
+    found[:, :, query, slots[query, key]] = x[:, :, query, key]
+    return found.swapaxes(1, 2).reshape(*rows, *window["kernel_size"])
+
+
+def attention(inputs, window, scale, d_out, d_lse, key_mask=None, mask=None, kept=1.0):
+    """({name: value}, {name: size}) for out, lse, and "d_" + each input's name and "scale".
+
+    `kept` [batch, heads, queries, keys] multiplies the weights.
+    """
     x = {name: _float64(array) for name, array in inputs.items()}
-    batch, *grid, heads, _ = x["query"].shape
+    batch, *grid, heads = rows = x["query"].shape[:-1]
     index = table_indices(grid, **window)
     tokens = len(index)
     flat = {n: x[n].reshape(batch, tokens, *x[n].shape[-2:]) for n in ("query", "key", "value")}
     bias = np.where(index < 0, -np.inf, x["rpb"].reshape(heads, -1)[:, index] if "rpb" in x else 0)
+    if "bias" in x:
+        bias = bias + slots_to_pairs(x["bias"], rows, window)
+    if mask is not None:
+        bias = np.where(slots_to_pairs(mask, rows, window), bias, -np.inf)
+    if key_mask is not None:
+        bias = np.where(key_mask.reshape(batch, 1, 1, tokens), bias, -np.inf)
     if "additional_keys" in x:
         for name in ("key", "value"):
             flat[name] = np.concatenate([flat[name], x[f"additional_{name}s"]], 1)
@@ -54,7 +97,7 @@ def attention(inputs, window, scale, d_out, d_lse):
             [bias, np.zeros((*bias.shape[:-1], x["additional_keys"].shape[1]))], -1
         )
 
-    both = _attention(**flat, bias=bias, scale=scale, d_out=d_out, d_lse=d_lse)
+    both = _attention(**flat, bias=bias, scale=scale, d_out=d_out, d_lse=d_lse, kept=kept)
     for found in both:
         found["out"] = found["out"].reshape(batch, *grid, heads, -1)
         found["lse"] = found["lse"].reshape(batch, *grid, heads)
@@ -65,6 +108,11 @@ def attention(inputs, window, scale, d_out, d_lse):
             pairs = found["d_logits"][..., :tokens].sum(0)[:, index >= 0]
             entries = [np.bincount(index[index >= 0], head, x["rpb"][0].size) for head in pairs]
             found["d_rpb"] = np.reshape(entries, x["rpb"].shape)
+        if "bias" in x:
+            full = pairs_to_slots(found["d_logits"], rows, window)
+            shape = (1,) * (full.ndim - x["bias"].ndim) + x["bias"].shape
+            shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
+            found["d_bias"] = full.sum(shared).reshape(x["bias"].shape)
     return both
 
 
@@ -108,7 +156,7 @@ def _float64(array):
     return np.asarray(array).astype(np.float64)
 
 
-def _attention(query, key, value, bias, scale, d_out, d_lse):
+def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0):
     """On [batch, tokens, heads, dim], with a bias that is -inf where a key is hidden."""
     batch, queries, heads, _ = query.shape
     kv_heads = key.shape[2]
@@ -127,15 +175,15 @@ def _attention(query, key, value, bias, scale, d_out, d_lse):
         return x.reshape(batch, kv_heads, -1, *x.shape[2:]).sum(2).swapaxes(1, 2)
 
     def results(q, k, v, d_out, d_lse, scale, sign):
-        out = weights @ v
+        out = (weights * kept) @ v
         delta = (d_out * out).sum(-1, keepdims=True)
-        d_logits = weights * (d_out @ v.swapaxes(2, 3) + sign * delta + d_lse)
+        d_logits = weights * (d_out @ v.swapaxes(2, 3) * kept + sign * delta + d_lse)
         return {
             "out": out.swapaxes(1, 2),
             "d_logits": d_logits,
             "d_query": (scale * d_logits @ k).swapaxes(1, 2),
             "d_key": over_groups(scale * d_logits.swapaxes(2, 3) @ q),
-            "d_value": over_groups(weights.swapaxes(2, 3) @ d_out),
+            "d_value": over_groups((weights * kept).swapaxes(2, 3) @ d_out),
             "d_scale": (d_logits * (q @ k.swapaxes(2, 3))).sum(),
         }
 

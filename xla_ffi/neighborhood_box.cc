@@ -7,9 +7,8 @@ namespace jax_na::neighborhood {
 namespace {
 
 struct BoxCall : Call {
-  BoxCall(Rows rows, Array query, Array key, Array value, Array scale, Array windows, Words plan,
-          Array table) {
-    if (!checks.record(plan, schedule.plan)) return;
+  BoxCall(Rows rows, const Operands& given) {
+    if (!checks.record(given.plan, schedule.plan)) return;
     int64_t row_tokens = schedule.plan.batch, column_tokens = row_tokens, window_count = 0;
     int64_t tile_rows = 1, box_columns = 1, last_group = 0;
     for (const box::AxisPlan& axis : schedule.plan.axis) {
@@ -30,16 +29,18 @@ struct BoxCall : Call {
     checks.require(tile_rows == box::kTileRows &&
                        box_columns == (rows == Rows::kKeys ? box::kQueriesInBox : box::kKeysInBox),
                    "the plan's tiles have the wrong size");
-    read_inputs(rows, row_tokens, column_tokens, query, key, value, scale);
+    read_inputs(rows, row_tokens, column_tokens, given);
+    checks.require(inputs.element != Element::kFloat32 && !inputs.pairs.depend_on_queries(),
+                   "the box kernels take no float32, slots or dropout");
     checks.require(int64_t{schedule.plan.batch_of_copy} * inputs.copies == schedule.plan.batch,
                    "the plan is for another number of scales");
     const uint32_t dim = 8 * inputs.query.head_units;
     checks.require((dim == 32 || dim == 64 || dim == 128) && 8 * inputs.value.head_units == dim,
                    "the head sizes differ, or are not 32, 64 or 128");
-    schedule.windows = checks.array<int2>("the windows", windows, ffi::S32, 2 * window_count);
+    schedule.windows = checks.array<int2>("the windows", given.words, ffi::S32, 2 * window_count);
     checks.require((last_group + 1) * dim * inputs.heads <= std::numeric_limits<int32_t>::max(),
                    "the dilation groups lie too far apart");
-    read_table(table, schedule.plan.table.size);
+    read_table(given.table, schedule.plan.table.size);
     if (inputs.table) check_table_plan(schedule.plan.table);
   }
 
@@ -60,43 +61,41 @@ struct BoxCall : Call {
   box::Schedule schedule = {};
 };
 
-ffi::Error forward(cudaStream_t stream, Array query, Array key, Array value, Array scale,
-                   Array windows, Words plan, Array table, Result out, Result lse) {
-  BoxCall call(Rows::kQueries, query, key, value, scale, windows, plan, table);
+ffi::Error forward(cudaStream_t stream, const Operands& given, Result out, Result lse) {
+  BoxCall call(Rows::kQueries, given);
   const ForwardArrays arrays = call.forward_arrays(*out, *lse);
   return call.launch(box::launch_forward, stream, call.schedule, arrays);
 }
 
-ffi::Error query_gradient(cudaStream_t stream, Array query, Array key, Array value, Array scale,
-                          Array windows, Words plan, Array table, Array out, Array lse, Array d_out,
-                          Array d_lse, Result d_query, Result statistics) {
-  BoxCall call(Rows::kQueries, query, key, value, scale, windows, plan, table);
+ffi::Error query_gradient(cudaStream_t stream, const Operands& given, Array out, Array lse,
+                          Array d_out, Array d_lse, Result d_query, Result statistics,
+                          Result d_slots) {
+  BoxCall call(Rows::kQueries, given);
   const QueryGradientArrays arrays =
-      call.query_gradient_arrays(out, lse, d_out, d_lse, *d_query, *statistics);
+      call.query_gradient_arrays(given, out, lse, d_out, d_lse, *d_query, *statistics, *d_slots);
   return call.launch(box::launch_query_gradient, stream, call.schedule, arrays);
 }
 
-ffi::Error key_gradient(cudaStream_t stream, Array query, Array key, Array value, Array scale,
-                        Array windows, Words plan, Array table, Array d_out, Array statistics,
+ffi::Error key_gradient(cudaStream_t stream, const Operands& given, Array d_out, Array statistics,
                         Result d_key, Result d_value, Result d_table, Result counters) {
-  BoxCall call(Rows::kKeys, query, key, value, scale, windows, plan, table);
+  BoxCall call(Rows::kKeys, given);
   const KeyGradientArrays arrays = call.key_gradient_arrays(d_out, statistics, *d_key, *d_value);
   const TableGradientArrays table_arrays = call.table_gradient_arrays(
       *d_table, *counters, d_table->element_count() ? call.schedule.plan.table.size : 0);
   return call.launch(box::launch_key_gradient, stream, call.schedule, arrays, table_arrays);
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_forward(bind_cuda_inputs()),
+XLA_FFI_DEFINE_HANDLER(kForward, Unpacked<forward>::call, bind_forward(bind_cuda_inputs()),
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(kQueryGradient, query_gradient, bind_query_gradient(bind_cuda_inputs()),
+XLA_FFI_DEFINE_HANDLER(kQueryGradient, Unpacked<query_gradient>::call,
+                       bind_query_gradient(bind_cuda_inputs()),
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient,
+XLA_FFI_DEFINE_HANDLER(kKeyGradient, Unpacked<key_gradient>::call,
                        bind_key_gradient(bind_cuda_inputs())
                            .Ret<Array>()   // d_table
                            .Ret<Array>(),  // counters
-
                        {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace

@@ -19,10 +19,11 @@ enum class Rows { kQueries, kKeys };
 class Call {
  public:
   // The counts of tokens come from the plan.
-  void read_inputs(Rows rows, int64_t row_tokens, int64_t column_tokens, Array query, Array key,
-                   Array value, Array scale) {
+  void read_inputs(Rows rows, int64_t row_tokens, int64_t column_tokens, const Operands& given) {
+    const Array &query = given.query, &key = given.key, &value = given.value, &scale = given.scale;
     type_ = query.element_type();
-    checks.require(type_ == ffi::F16 || type_ == ffi::BF16, "query is not float16 or bfloat16");
+    checks.require(type_ == ffi::F16 || type_ == ffi::BF16 || type_ == ffi::F32,
+                   "query is not float16, bfloat16 or float32");
     const auto [heads, kv_heads, dim, value_dim] = read_head_sizes(checks, query, key, value);
     const int64_t copies = scale.element_count();
     checks.require(copies >= 1 && copies <= 65535, "there are no scales, or over 65535");
@@ -31,12 +32,14 @@ class Call {
     key_tokens_ = rows == Rows::kKeys ? row_tokens : column_tokens;
     checks.require(dim % 8 == 0 && value_dim % 8 == 0, "a head size is not a multiple of 8");
     const int64_t most_vectors = std::max(queries * heads, key_tokens_ * kv_heads);
-    checks.require(
-        most_vectors <= std::numeric_limits<int32_t>::max() &&
-            most_vectors * (std::max(dim, value_dim) / 8) <= std::numeric_limits<uint32_t>::max(),
-        "an array has 2^31 vectors or 64 GiB");
+    checks.require(most_vectors <= std::numeric_limits<int32_t>::max() &&
+                       most_vectors * (std::max(dim, value_dim) / per_unit()) <=
+                           std::numeric_limits<uint32_t>::max(),
+                   "an array has 2^31 vectors or 64 GiB");
     if (!checks.ok()) return;
-    inputs = {type_ == ffi::F16 ? Element::kFloat16 : Element::kBfloat16,
+    inputs = {type_ == ffi::F16    ? Element::kFloat16
+              : type_ == ffi::BF16 ? Element::kBfloat16
+                                   : Element::kFloat32,
               static_cast<int>(queries),
               heads,
               kv_heads,
@@ -46,8 +49,10 @@ class Call {
               vectors("value", value, key_tokens_, kv_heads, value_dim),
               nullptr,
               checks.array<float>("scale", scale, ffi::F32, copies)};
+    inputs.pairs = read_pairs(checks, given, query_rows(), key_tokens_);
   }
 
+  int64_t per_unit() const { return type_ == ffi::F32 ? 4 : 8; }  // elements in 16 bytes
   int64_t table_heads() const { return int64_t{inputs.copies} * inputs.heads; }
   int64_t query_rows() const { return int64_t{inputs.query_tokens} * inputs.heads; }
 
@@ -56,14 +61,16 @@ class Call {
             checks.optional_array<float>("lse", lse, ffi::F32, query_rows())};
   }
 
-  QueryGradientArrays query_gradient_arrays(Array out, Array lse, Array d_out, Array d_lse,
-                                            Array d_query, Array statistics) {
+  QueryGradientArrays query_gradient_arrays(const Operands& given, Array out, Array lse,
+                                            Array d_out, Array d_lse, Array d_query,
+                                            Array statistics, Array d_slots) {
     return {per_query("out", out, inputs.value),
             checks.array<float>("lse", lse, ffi::F32, query_rows()),
             per_query("d_out", d_out, inputs.value),
             checks.optional_array<float>("d_lse", d_lse, ffi::F32, query_rows()),
             per_query("d_query", d_query, inputs.query),
-            query_statistics(statistics)};
+            query_statistics(statistics),
+            read_slot_gradient(checks, given, d_slots)};
   }
 
   KeyGradientArrays key_gradient_arrays(Array d_out, Array statistics, Array d_key, Array d_value) {
@@ -101,16 +108,17 @@ class Call {
  private:
   Vectors vectors(const char* name, Array array, int64_t tokens, int64_t heads, int64_t dim) {
     return {checks.array<uint4>(name, array, type_, tokens * heads * dim),
-            static_cast<uint32_t>(heads * dim / 8), static_cast<uint32_t>(dim / 8)};
+            static_cast<uint32_t>(heads * dim / per_unit()),
+            static_cast<uint32_t>(dim / per_unit())};
   }
 
   // An array with a vector as long as `like`'s for each query, or for each key.
   Vectors per_query(const char* name, Array array, const Vectors& like) {
-    return vectors(name, array, inputs.query_tokens, inputs.heads, 8 * like.head_units);
+    return vectors(name, array, inputs.query_tokens, inputs.heads, per_unit() * like.head_units);
   }
 
   Vectors per_key(const char* name, Array array, const Vectors& like) {
-    return vectors(name, array, key_tokens_, inputs.kv_heads, 8 * like.head_units);
+    return vectors(name, array, key_tokens_, inputs.kv_heads, per_unit() * like.head_units);
   }
 
   QueryStatistics* query_statistics(Array array) {

@@ -16,24 +16,24 @@ namespace {
 
 class CpuCall : public cpu::Call {
  public:
-  CpuCall(cpu::Pass which, Array given_query, Array given_key, Array given_value, Array given_scale,
-          Array given_windows, Words words, Array given_table)
-      : cpu::Call{}, type_(given_query.element_type()) {
+  CpuCall(cpu::Pass which, const Operands& given) : cpu::Call{}, type_(given.query.element_type()) {
     pass = which;
     is_bfloat16 = type_ == ffi::BF16;
-    copies = static_cast<int>(given_scale.element_count());
+    copies = static_cast<int>(given.scale.element_count());
     checks.require(is_bfloat16 || type_ == ffi::F32, "query is not float32 or bfloat16");
     checks.require(copies >= 1, "scale is empty");
-    const HeadSizes sizes = read_head_sizes(checks, given_query, given_key, given_value);
-    if (!checks.record(words, plan) || !check_plan()) return;
-    query = vectors("query", given_query, queries_, sizes.heads, sizes.dim);
-    key = vectors("key", given_key, keys_, sizes.kv_heads, sizes.dim);
-    value = vectors("value", given_value, keys_, sizes.kv_heads, sizes.value_dim);
+    const HeadSizes sizes = read_head_sizes(checks, given.query, given.key, given.value);
+    if (!checks.record(given.plan, plan) || !check_plan()) return;
+    query = vectors("query", given.query, queries_, sizes.heads, sizes.dim);
+    key = vectors("key", given.key, keys_, sizes.kv_heads, sizes.dim);
+    value = vectors("value", given.value, keys_, sizes.kv_heads, sizes.value_dim);
     checks.require(plan.heads >= 1 && row_heads() % plan.heads == 0, "the plan's heads do not fit");
-    scale = checks.array<float>("scale", given_scale, ffi::F32, copies);
-    table = checks.optional_array<float>("table", given_table, ffi::F32, table_entries());
+    scale = checks.array<float>("scale", given.scale, ffi::F32, copies);
+    table = checks.optional_array<float>("table", given.table, ffi::F32, table_entries());
+    pairs = read_pairs(checks, given, query_rows(), keys_);
+    checks.require(pairs.slot_type != SlotType::kElement, "the slots are not bool or float32");
     const cpu::AxisPlan& last = plan.axis[cpu::kAxes - 1];
-    windows = checks.array<cpu::Window>("the windows", given_windows, ffi::S32,
+    windows = checks.array<cpu::Window>("the windows", given.words, ffi::S32,
                                         2 * (int64_t{last.first_window} + last.rows));
     if (checks.ok()) check_windows();
   }
@@ -80,11 +80,13 @@ class CpuCall : public cpu::Call {
       const cpu::Window* own = windows + axis.first_window;
       bool right = true;
       for (int row = 0; row < axis.rows; ++row) {
-        const cpu::Window before =
-            row < axis.dilation ? cpu::Window{0, 0} : own[row - axis.dilation];
-        const int64_t last = int64_t{own[row].end - 1} * axis.dilation + row % axis.dilation;
+        const cpu::Window before = own[row < axis.dilation ? row : row - axis.dilation];
+        const auto position = [&](int64_t member) {
+          return member * axis.dilation + row % axis.dilation;
+        };
         right &= before.start <= own[row].start && own[row].start <= own[row].end &&
-                 before.end <= own[row].end && last < axis.columns;
+                 before.end <= own[row].end && position(own[row].start) >= -axis.columns &&
+                 position(own[row].end - int64_t{1}) < 2 * int64_t{axis.columns};
       }
       checks.require(right, "a window is out of order or outside the grid");
     }
@@ -151,20 +153,20 @@ ffi::Future run(const CpuCall& call, int32_t instructions, ffi::ThreadPool& pool
   return future;
 }
 
-ffi::Future forward(ffi::ThreadPool pool, int32_t instructions, Array query, Array key, Array value,
-                    Array scale, Array windows, Words plan, Array table, Result out, Result lse) {
-  CpuCall call(cpu::Pass::kForward, query, key, value, scale, windows, plan, table);
+ffi::Future forward(ffi::ThreadPool pool, const Operands& given, int32_t instructions, Result out,
+                    Result lse) {
+  CpuCall call(cpu::Pass::kForward, given);
   ask_for_huge_pages(*out);
   call.out = call.per_query("out", *out, call.value);
   call.lse = call.checks.optional_array<float>("lse", *lse, ffi::F32, call.query_rows());
   return run(call, instructions, pool);
 }
 
-ffi::Future query_gradient(ffi::ThreadPool pool, int32_t instructions, Array query, Array key,
-                           Array value, Array scale, Array windows, Words plan, Array table,
+ffi::Future query_gradient(ffi::ThreadPool pool, const Operands& given, int32_t instructions,
                            Array out, Array lse, Array d_out, Array d_lse, Result d_query,
-                           Result statistics, Result d_table, Result partial_d_table) {
-  CpuCall call(cpu::Pass::kQueryGradient, query, key, value, scale, windows, plan, table);
+                           Result statistics, Result d_slots, Result d_table,
+                           Result partial_d_table) {
+  CpuCall call(cpu::Pass::kQueryGradient, given);
   Checks& checks = call.checks;
   call.out = call.per_query("out", out, call.value);
   call.d_out = call.per_query("d_out", d_out, call.value);
@@ -173,6 +175,8 @@ ffi::Future query_gradient(ffi::ThreadPool pool, int32_t instructions, Array que
   call.lse = checks.array<float>("lse", lse, ffi::F32, call.query_rows());
   call.d_lse = checks.optional_array<float>("d_lse", d_lse, ffi::F32, call.query_rows());
   call.read_statistics(*statistics);
+  call.d_slots = static_cast<float*>(read_slot_gradient(checks, given, *d_slots));
+  if (call.d_slots) std::fill_n(call.d_slots, call.pairs.slot_count, 0.f);
   call.d_table = checks.optional_array<float>("d_table", *d_table, ffi::F32, call.table_entries());
   call.partial_d_table =
       checks.array<float>("partial d_table", *partial_d_table, ffi::F32,
@@ -180,10 +184,9 @@ ffi::Future query_gradient(ffi::ThreadPool pool, int32_t instructions, Array que
   return run(call, instructions, pool);
 }
 
-ffi::Future key_gradient(ffi::ThreadPool pool, int32_t instructions, Array query, Array key,
-                         Array value, Array scale, Array windows, Words plan, Array table,
+ffi::Future key_gradient(ffi::ThreadPool pool, const Operands& given, int32_t instructions,
                          Array d_out, Array statistics, Result d_key, Result d_value) {
-  CpuCall call(cpu::Pass::kKeyGradient, query, key, value, scale, windows, plan, table);
+  CpuCall call(cpu::Pass::kKeyGradient, given);
   call.d_out = call.per_query("d_out", d_out, call.value);
   ask_for_huge_pages(*d_key);
   ask_for_huge_pages(*d_value);
@@ -193,25 +196,39 @@ ffi::Future key_gradient(ffi::ThreadPool pool, int32_t instructions, Array query
   return run(call, instructions, pool);
 }
 
-auto bind_call() {
-  return bind_inputs(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int32_t>("instructions"));
+ffi::Future part(ffi::ThreadPool pool, const Operands& operands, int32_t instructions,
+                 int32_t number, Result result) {
+  const Part which{number};
+  const Operands given = with_result(operands, which, *result);
+  CpuCall call(which == Part::kSumForKeys ? cpu::Pass::kKeyGradient : cpu::Pass::kForward, given);
+  check_part(call.checks, given, which, ffi::F32);
+  call.part = which;
+  call.d_slots = static_cast<float*>(call.pairs.slots);
+  return run(call, instructions, pool);
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_forward(bind_call()));
+auto bind_call() {
+  return bind_inputs(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()).Attr<int32_t>("instructions");
+}
 
-XLA_FFI_DEFINE_HANDLER(kQueryGradient, query_gradient,
+XLA_FFI_DEFINE_HANDLER(kForward, Unpacked<forward>::call, bind_forward(bind_call()));
+
+XLA_FFI_DEFINE_HANDLER(kQueryGradient, Unpacked<query_gradient>::call,
                        bind_query_gradient(bind_call())
                            .Ret<Array>()    // d_table
                            .Ret<Array>());  // partial_d_table
 
-XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient, bind_key_gradient(bind_call()));
+XLA_FFI_DEFINE_HANDLER(kKeyGradient, Unpacked<key_gradient>::call, bind_key_gradient(bind_call()));
+
+XLA_FFI_DEFINE_HANDLER(kPart, Unpacked<part>::call, bind_call().Attr<int32_t>("part").Ret<Array>());
 
 }  // namespace
 
 std::vector<Handler> cpu_handlers() {
   return {{"jax_na_cpu_forward", kForward},
           {"jax_na_cpu_query_gradient", kQueryGradient},
-          {"jax_na_cpu_key_gradient", kKeyGradient}};
+          {"jax_na_cpu_key_gradient", kKeyGradient},
+          {"jax_na_cpu_part", kPart}};
 }
 
 }  // namespace jax_na::neighborhood

@@ -7,24 +7,24 @@ namespace jax_na::neighborhood {
 namespace {
 
 struct PatchCall : Call {
-  PatchCall(Rows rows, Array query, Array key, Array value, Array scale, Array words,
-            Words plan_words, Array table, Array patterns) {
+  PatchCall(Rows rows, const Operands& given, Array patterns) {
     const patch::Plan& plan = schedule.plan;
-    if (!checks.record(plan_words, schedule.plan)) return;
+    if (!checks.record(given.plan, schedule.plan)) return;
     check_plan();
-    const int64_t batch = plan.batch * scale.element_count();
-    read_inputs(rows, batch * plan.rows, batch * plan.columns, query, key, value, scale);
+    const int64_t batch = plan.batch * given.scale.element_count();
+    read_inputs(rows, batch * plan.rows, batch * plan.columns, given);
     const int64_t heads = inputs.heads;
     checks.require(heads == plan.heads, "the plan is for another number of heads");
     checks.require(
-        8 * int64_t{std::max(inputs.query.head_units, inputs.value.head_units)} <= plan.kernel_dim,
+        per_unit() * std::max(inputs.query.head_units, inputs.value.head_units) <= plan.kernel_dim,
         "a head size exceeds the plan's");
     checks.require(heads * plan.jobs <= std::numeric_limits<int32_t>::max(),
                    "there are 2^31 blocks");
     const int64_t pattern_steps =
         int64_t{plan.patterns} * plan.most_steps * (plan.table_size ? table_heads() : 1);
-    read_table(table, plan.table_size);
-    schedule.words = checks.array<int32_t>("the plan's tables", words, ffi::S32, plan.words);
+    check_extras(rows);
+    read_table(given.table, plan.table_size);
+    schedule.words = checks.array<int32_t>("the plan's tables", given.words, ffi::S32, plan.words);
     schedule.patterns = checks.array<float>("the pattern workspace", patterns, ffi::F32,
                                             pattern_steps * patch::kPatternFloatsPerStep);
   }
@@ -49,23 +49,35 @@ struct PatchCall : Call {
                    "the plan has too many slabs for patterns");
   }
 
+  void check_extras(Rows rows) {
+    const patch::Plan& plan = schedule.plan;
+    const bool masks = inputs.pairs.key_codes && rows == Rows::kQueries;
+    const auto least = masks ? patch::Extras::kKeyMask : patch::Extras::kNone;
+    checks.require(plan.extras == patch::Extras::kAll ||
+                       (plan.extras == least && !inputs.pairs.depend_on_queries()),
+                   "the plan is for other masks");
+    checks.require(!plan.is_exact || (plan.is_exact == 1 && inputs.element == Element::kFloat32),
+                   "the plan is for another dtype");
+  }
+
   patch::Schedule schedule = {};
 };
 
-ffi::Error forward(cudaStream_t stream, Array query, Array key, Array value, Array scale,
-                   Array words, Words plan, Array table, Result patterns, Result out, Result lse) {
-  PatchCall call(Rows::kQueries, query, key, value, scale, words, plan, table, *patterns);
+ffi::Error forward(cudaStream_t stream, const Operands& given, Result patterns, Result out,
+                   Result lse) {
+  PatchCall call(Rows::kQueries, given, *patterns);
   const ForwardArrays arrays = call.forward_arrays(*out, *lse);
   return call.launch(patch::launch_forward, stream, call.schedule, arrays);
 }
 
-ffi::Error query_gradient(cudaStream_t stream, Array query, Array key, Array value, Array scale,
-                          Array words, Words plan_words, Array table, Result patterns, Array out,
+ffi::Error query_gradient(cudaStream_t stream, const Operands& given, Result patterns, Array out,
                           Array lse, Array d_out, Array d_lse, Result d_query, Result statistics,
-                          Result d_table, Result counters, Result partial_d_query) {
-  PatchCall call(Rows::kQueries, query, key, value, scale, words, plan_words, table, *patterns);
+                          Result d_slots, Result d_table, Result counters, Result partial_d_query) {
+  PatchCall call(Rows::kQueries, given, *patterns);
   const QueryGradientArrays arrays =
-      call.query_gradient_arrays(out, lse, d_out, d_lse, *d_query, *statistics);
+      call.query_gradient_arrays(given, out, lse, d_out, d_lse, *d_query, *statistics, *d_slots);
+  // The kernels write the visible slots alone. An error here is reported with the launch's.
+  if (arrays.d_slots) cudaMemsetAsync(arrays.d_slots, 0, d_slots->size_bytes(), stream);
   const patch::Plan& plan = call.schedule.plan;
   if (!plan.summed_steps)
     return call.launch(patch::launch_query_gradient, stream, call.schedule, arrays);
@@ -82,29 +94,40 @@ ffi::Error query_gradient(cudaStream_t stream, Array query, Array key, Array val
                      table_arrays);
 }
 
-ffi::Error key_gradient(cudaStream_t stream, Array query, Array key, Array value, Array scale,
-                        Array words, Words plan, Array table, Result patterns, Array d_out,
+ffi::Error key_gradient(cudaStream_t stream, const Operands& given, Result patterns, Array d_out,
                         Array statistics, Result d_key, Result d_value) {
-  PatchCall call(Rows::kKeys, query, key, value, scale, words, plan, table, *patterns);
+  PatchCall call(Rows::kKeys, given, *patterns);
   const KeyGradientArrays arrays = call.key_gradient_arrays(d_out, statistics, *d_key, *d_value);
   return call.launch(patch::launch_key_gradient, stream, call.schedule, arrays);
+}
+
+ffi::Error part(cudaStream_t stream, const Operands& operands, Result patterns, int32_t number,
+                Result result) {
+  const Part which{number};
+  const Operands given = with_result(operands, which, *result);
+  PatchCall call(which == Part::kSumForKeys ? Rows::kKeys : Rows::kQueries, given, *patterns);
+  check_part(call.checks, given, which, given.query.element_type());
+  return call.launch(patch::launch_part, stream, call.schedule, which);
 }
 
 auto bind_call() {
   return bind_cuda_inputs().Ret<Array>();  // patterns
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_forward(bind_call()),
+XLA_FFI_DEFINE_HANDLER(kForward, Unpacked<forward>::call, bind_forward(bind_call()),
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(kQueryGradient, query_gradient,
+XLA_FFI_DEFINE_HANDLER(kQueryGradient, Unpacked<query_gradient>::call,
                        bind_query_gradient(bind_call())
                            .Ret<Array>()   // d_table
                            .Ret<Array>()   // counters
                            .Ret<Array>(),  // partial_d_query
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient, bind_key_gradient(bind_call()),
+XLA_FFI_DEFINE_HANDLER(kPart, Unpacked<part>::call, bind_call().Attr<int32_t>("part").Ret<Array>(),
+                       {ffi::Traits::kCmdBufferCompatible});
+
+XLA_FFI_DEFINE_HANDLER(kKeyGradient, Unpacked<key_gradient>::call, bind_key_gradient(bind_call()),
                        {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace
@@ -112,7 +135,8 @@ XLA_FFI_DEFINE_HANDLER(kKeyGradient, key_gradient, bind_key_gradient(bind_call()
 std::vector<Handler> patch_handlers() {
   return {{"jax_na_patch_forward", kForward},
           {"jax_na_patch_query_gradient", kQueryGradient},
-          {"jax_na_patch_key_gradient", kKeyGradient}};
+          {"jax_na_patch_key_gradient", kKeyGradient},
+          {"jax_na_patch_part", kPart}};
 }
 
 }  // namespace jax_na::neighborhood

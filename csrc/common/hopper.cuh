@@ -38,7 +38,8 @@ struct Barrier {
   }
 };
 
-__device__ __forceinline__ void publish_barriers() {
+// Shows this thread's stores in shared memory to the copy engine and the warpgroup products.
+__device__ __forceinline__ void publish_stores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

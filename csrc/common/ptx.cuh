@@ -68,6 +68,17 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+__device__ __forceinline__ uint32_t load_shared_word(uint32_t at) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(at));
+  return word;
+}
+
+// Writes 16 bytes: the word, and then zeros.
+__device__ __forceinline__ void store_shared_unit(uint32_t at, uint32_t first) {
+  asm volatile("st.shared.v4.b32 [%0], {%1,0,0,0};" ::"r"(at), "r"(first));
+}
+
 __device__ __forceinline__ uint2 load_shared_pair(uint32_t at) {
   uint2 pair;
   asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];" : "=r"(pair.x), "=r"(pair.y) : "r"(at));
@@ -125,6 +136,15 @@ __device__ __forceinline__ void mma_tf32(float (&c)[4], float a, uint32_t b) {
       "{%0,%1,%2,%3}, {%4,%4}, {%5}, {%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(__float_as_uint(a)), "r"(b));
+}
+
+// The same with any a of 16 x 8, and b 8 x 8.
+__device__ __forceinline__ void mma_tf32(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
+                                         uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 __device__ __forceinline__ float to_tf32(float x) {

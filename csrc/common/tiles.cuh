@@ -3,7 +3,7 @@
 // Lane 4 g + t holds rows g and g + 8 (its two "halves") and, of every 8 columns, 2 t and 2 t + 1.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/tf32.cuh"
 
 namespace jax_na {
 
@@ -24,12 +24,17 @@ struct Accumulator {
 // 16 x kColumns in T, as the left operand of a product.
 template <typename T, int kColumns>
 struct Operand {
-  uint32_t at[kColumns / 16][4];
+  static constexpr int kDepths = kColumns * sizeof(T) / 32;  // products, of 32 bytes each
+  uint32_t at[kDepths][4];
 
   // `address`: of row lane % 16, plus 16 bytes in the upper 16 lanes.
   __device__ __forceinline__ void load(uint32_t address) {
 #pragma unroll
-    for (int k = 0; k < kColumns / 16; ++k) load_matrices(at[k], address + 32 * k);
+    for (int k = 0; k < kDepths; ++k) {
+      load_matrices(at[k], address + 32 * k);
+#pragma unroll
+      for (uint32_t& word : at[k]) word = prepare_factor<T>(word);
+    }
   }
 };
 
@@ -39,11 +44,27 @@ template <typename T, int kColumns>
 __device__ __forceinline__ Operand<T, kColumns> round_to(const Accumulator<kColumns>& tile) {
   Operand<T, kColumns> rounded;
 #pragma unroll
-  for (int i = 0; i < kColumns / 4; ++i) {
-    const float* pair = &tile.at[i / 2][i % 2 * 2];
-    rounded.at[i / 4][i % 4] = round_pair<T>(pair[0], pair[1]);
+  for (int i = 0; i < 4 * rounded.kDepths; ++i) {
+    if constexpr (sizeof(T) == 4) {
+      const float x = tile.at[i / 4][i % 2 * 2 + i % 4 / 2];
+      rounded.at[i / 4][i % 4] = prepare_factor<T>(__float_as_uint(x));
+    } else {
+      const float* pair = &tile.at[i / 2][i % 2 * 2];
+      rounded.at[i / 4][i % 4] = round_pair<T>(pair[0], pair[1]);
+    }
   }
   return rounded;
+}
+
+// c += a b, over 32 bytes of depth.
+template <typename T>
+__device__ __forceinline__ void multiply(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
+                                         uint32_t b1) {
+  if constexpr (sizeof(T) == 4) {
+    mma_float<T>(c, a, b0, b1);
+  } else {
+    mma<T>(c, a, b0, b1);
+  }
 }
 
 // scores += the dot product of each row with each of 16 vectors in shared memory. `vectors`: the
@@ -52,24 +73,57 @@ template <typename T, int kDim>
 __device__ __forceinline__ void add_dot_products(Scores& scores, const Operand<T, kDim>& rows,
                                                  uint32_t vectors) {
 #pragma unroll
-  for (int k = 0; k < kDim / 16; ++k) {
+  for (int k = 0; k < rows.kDepths; ++k) {
     uint32_t b[4];
     load_matrices(b, vectors + 32 * k);
-    mma<T>(scores.at[0], rows.at[k], b[0], b[1]);
-    mma<T>(scores.at[1], rows.at[k], b[2], b[3]);
+    multiply<T>(scores.at[0], rows.at[k], b[0], b[1]);
+    multiply<T>(scores.at[1], rows.at[k], b[2], b[3]);
   }
+}
+
+// Rows too wide for the registers. They stay in shared memory, and each product reads them again.
+template <typename T, int kDim>
+struct SharedOperand {
+  static constexpr int kPiece = 128 / sizeof(T);  // channels
+  uint32_t address;
+
+  __device__ __forceinline__ void load(uint32_t from) { address = from; }
+
+  __device__ __forceinline__ Operand<T, kPiece> piece(int number) const {
+    Operand<T, kPiece> rows;
+    rows.load(address + 128 * number);
+    return rows;
+  }
+};
+
+constexpr int kWidestVectorInRegisters = 256;  // bytes
+
+template <typename T, int kDim>
+using RowOperand = std::conditional_t<kDim * sizeof(T) <= kWidestVectorInRegisters,
+                                      Operand<T, kDim>, SharedOperand<T, kDim>>;
+
+template <typename T, int kDim>
+__device__ __forceinline__ void add_dot_products(Scores& scores, const SharedOperand<T, kDim>& rows,
+                                                 uint32_t vectors) {
+#pragma unroll 1
+  for (int n = 0; n < kDim / rows.kPiece; ++n)
+    add_dot_products(scores, rows.piece(n), vectors + 128 * n);
 }
 
 // sum += each row's weighted sum of 16 vectors in shared memory, addressed as in Operand::load.
 template <typename T, int kDim>
 __device__ __forceinline__ void add_weighted(Accumulator<kDim>& sum, const Operand<T, 16>& weights,
                                              uint32_t vectors) {
+  if constexpr (sizeof(T) == 4) {
+    add_weighted_floats<T>(sum.at, weights.at, vectors);
+  } else {
 #pragma unroll
-  for (int k = 0; k < kDim / 16; ++k) {
-    uint32_t b[4];
-    load_matrices_transposed(b, vectors + 32 * k);
-    mma<T>(sum.at[2 * k], weights.at[0], b[0], b[1]);
-    mma<T>(sum.at[2 * k + 1], weights.at[0], b[2], b[3]);
+    for (int k = 0; k < kDim / 16; ++k) {
+      uint32_t b[4];
+      load_matrices_transposed(b, vectors + 32 * k);
+      mma<T>(sum.at[2 * k], weights.at[0], b[0], b[1]);
+      mma<T>(sum.at[2 * k + 1], weights.at[0], b[2], b[3]);
+    }
   }
 }
 
@@ -82,9 +136,28 @@ __device__ __forceinline__ void dot_rows(float (&by_half)[2], const Operand<T, k
   for (int half = 0; half < 2; ++half) {
     float c[4] = {};
 #pragma unroll
-    for (int k = 0; k < kDim / 16; ++k) mma<T>(c, a.at[k], b.at[k][half], b.at[k][half + 2]);
+    for (int k = 0; k < a.kDepths; ++k) {
+      if constexpr (std::is_same_v<T, Tf32>) {
+        mma_tf32(c, a.at[k], b.at[k][half], b.at[k][half + 2]);  // both are prepared already
+      } else {
+        multiply<T>(c, a.at[k], b.at[k][half], b.at[k][half + 2]);
+      }
+    }
     by_half[half] =
         __shfl_sync(kAllLanes, row % 2 ? c[2 * half + 1] : c[2 * half], 4 * row + row / 2);
+  }
+}
+
+template <typename T, int kDim>
+__device__ __forceinline__ void dot_rows(float (&by_half)[2], const SharedOperand<T, kDim>& a,
+                                         const SharedOperand<T, kDim>& b) {
+  by_half[0] = by_half[1] = 0;
+#pragma unroll 1
+  for (int n = 0; n < kDim / a.kPiece; ++n) {
+    float part[2];
+    dot_rows(part, a.piece(n), b.piece(n));
+    by_half[0] += part[0];
+    by_half[1] += part[1];
   }
 }
 

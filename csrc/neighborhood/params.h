@@ -5,9 +5,11 @@
 
 #include <cstdint>
 
+#include "neighborhood/pairs.h"
+
 namespace jax_na::neighborhood {
 
-enum class Element { kFloat16, kBfloat16 };
+enum class Element { kFloat16, kBfloat16, kFloat32 };
 
 // A dense [tokens, heads, dim] array, where `tokens` runs over the batch and the grid. Sizes count
 // units of 16 bytes, so 32-bit indices reach 64 GiB.
@@ -25,6 +27,7 @@ struct Inputs {
   Vectors query, key, value;
   const float* table;  // [copies, heads, table size], or null
   const float* scale;  // [copies]
+  PairInputs pairs;
 };
 
 struct ForwardArrays {
@@ -34,6 +37,7 @@ struct ForwardArrays {
 
 // What the key pass needs of each query: its log-sum-exp in base 2, and
 // delta = out . d_out - d_lse. Each is split into two TF32 terms, so tensor cores can subtract it.
+// If pairs depend on queries, the second words hold the slot origin and the seed instead.
 struct alignas(16) QueryStatistics {
   float lse[2];
   float delta[2];
@@ -46,6 +50,7 @@ struct QueryGradientArrays {
   const float* d_lse;  // or null for zeros
   Vectors d_query;
   QueryStatistics* statistics;  // [heads, tokens]
+  void* d_slots;                // or null
 };
 
 struct TableGradientArrays {

@@ -27,10 +27,19 @@ __device__ __forceinline__ void store_rows(const Accumulator<kDim>& tile, const 
                                            const Vectors& to, int head, const RowTokens& rows) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    store_half<T>(tile, half, factor[half],
-                  to.data + unit_index(to, rows.token[half], head, lane_index() % 4),
-                  rows.inside[half] ? to.head_units : 0);
+    const int units = rows.inside[half] ? to.head_units : 0;
+    const auto unit = [&](int n) { return to.data + unit_index(to, rows.token[half], head, n); };
+    if constexpr (sizeof(T) == 4) {
+      store_floats(tile.at, half, factor[half], unit(0), units);
+    } else {
+      store_half<T>(tile, half, factor[half], unit(lane_index() % 4), units);
+    }
   }
+}
+
+// Whether this lane's row in the given half is a key that the mask hides.
+__device__ __forceinline__ bool is_hidden(const PairInputs& in, const RowTokens& rows, int half) {
+  return in.key_codes && rows.inside[half] && __ldg(in.key_codes + rows.token[half]) == 0;
 }
 
 // Writes the normalized output, and the log-sum-exp if it is wanted.

@@ -86,6 +86,17 @@ def checked_precision(precision: Any) -> Any:
     return precision
 
 
+def needs_exact_float32(precision: Any) -> bool:
+    """Whether `precision`, or JAX's default in its place, rules out TF32."""
+    vector = jax.ShapeDtypeStruct((1,), jnp.float32)
+    program = jax.make_jaxpr(lambda x: jax.lax.dot(x, x, precision=precision))(vector)
+    chosen = program.eqns[-1].params["precision"]
+    if isinstance(chosen, tuple) and all(isinstance(x, jax.lax.Precision) for x in chosen):
+        return jax.lax.Precision.HIGHEST in chosen
+    presets = jax.lax.DotAlgorithmPreset
+    return chosen not in (None, presets.DEFAULT, presets.TF32_TF32_F32)
+
+
 def pad_head_size(x: jax.Array, size: int) -> jax.Array:
     """Zeros up to at least `size`, and to a multiple of 8: kernels read 16 bytes at a time."""
     missing = size + -size % 8 - x.shape[-1]

@@ -39,6 +39,6 @@ def call_kernel(
     return [vary_over(varying, x) for x in outputs]
 
 
-def or_empty(x: Array | None) -> Array:
+def or_empty(x: Array | None, dtype: Any = jnp.float32) -> Array:
     """Handlers take an empty array for an absent one."""
-    return jnp.zeros(0, jnp.float32) if x is None else x
+    return jnp.zeros(0, dtype) if x is None else x

@@ -91,7 +91,7 @@ def _run_folded(kernels: KernelPair, direction: Direction, arrays: Operands) -> 
     given = folded["out"], folded["lse"], folded["d_out"], folded.get("d_lse")
     gradients = kernels.backward(operands, *given, direction.wanted)
     return {
-        f"d_{name}": _sum_to(arrays[name].shape, gradients[name].reshape(shapes[name][0]))
+        f"d_{name}": sum_to(arrays[name].shape, gradients[name].reshape(shapes[name][0]))
         for name in direction.wanted
     }
 
@@ -101,9 +101,9 @@ def _run_in_turn(platform: str, direction: Direction, arrays: Operands) -> Opera
     shared = {name: x[0] for name, x in arrays.items() if len(x) != len(arrays["query"])}
     mapped = {name: x for name, x in arrays.items() if name not in shared}
     found = jax.lax.map(lambda x: run_on(platform, inner, shared | x), mapped)
-    return {n: _sum_to(x.shape, found[n]) for n, x in direction.result_types(arrays).items()}
+    return {n: sum_to(x.shape, found[n]) for n, x in direction.result_types(arrays).items()}
 
 
-def _sum_to(shape: Shape, x: Array) -> Array:
+def sum_to(shape: Shape, x: Array) -> Array:
     repeated = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
     return x.sum(repeated, jnp.float32, keepdims=True).astype(x.dtype) if repeated else x

@@ -44,6 +44,10 @@ class Operation:
     def labels(self, name: str) -> Labels:
         raise NotImplementedError
 
+    def out_size(self, operands: Mapping[str, Any]) -> int:
+        """The output has the query's shape, but for this last axis."""
+        return int(operands["value"].shape[-1])
+
     def reference(self, operands: Operands) -> tuple[Array, Array]:
         """The output and the log-sum-exp, on the decomposed route."""
         raise NotImplementedError
@@ -98,9 +102,9 @@ class Direction:
         return mapped + (own[:-1] if name == "lse" else own)
 
     def result_types(self, arrays: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
-        query, value = arrays["query"], arrays["value"]
+        query = arrays["query"]
         types = {f"d_{name}": (arrays[name].shape, arrays[name].dtype) for name in self.wanted}
-        types["out"] = (*query.shape[:-1], value.shape[-1]), query.dtype
+        types["out"] = (*query.shape[:-1], self.operation.out_size(arrays)), query.dtype
         types["lse"] = query.shape[:-1], jnp.float32
         return {name: jax.ShapeDtypeStruct(*types[name]) for name in self.results}
 

@@ -66,7 +66,8 @@ def jittered(operands: dict[str, jax.Array]) -> dict[str, jax.Array]:
         return operands
     moved = dict(operands)
     for seed, name in enumerate(("query", "key", "value")):
-        x = operands[name]
+        if (x := operands.get(name)) is None:
+            continue
         draw = jax.random.randint(jax.random.key(seed), x.shape, 0, 8)
         sign = (draw == 0).astype(x.dtype) - (draw == 1).astype(x.dtype)
         moved[name] = x + x * sign * float(jnp.finfo(x.dtype).eps)

@@ -115,7 +115,8 @@ def attend(
         operands = operands | {"bias": operands["bias"].astype(jnp.float32)}
     absorb = {"cudnn": cudnn.absorb_scale, "fused": fused.absorb_scale, "xla": scale_as_operand}
     operands, constant = absorb[decision.route](operands, scale)
-    operation = Dense(decision.route, decision.named, constant, precision, band, present_machine())
+    machine = present_machine(precision)
+    operation = Dense(decision.route, decision.named, constant, precision, band, machine)
     return execute(operation, operands, with_lse)
 
 

@@ -13,10 +13,10 @@ from jax_na._core.execution import execute
 from jax_na._core.operation import Operands, Split
 from jax_na._core.router import Implementation
 from jax_na._dense import cudnn
-from jax_na._neighborhood import arguments, as_dense, fused
-from jax_na._neighborhood.arguments import BoolPerAxis, IntPerAxis
+from jax_na._neighborhood import arguments, as_dense, dropout, fused
+from jax_na._neighborhood.arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._neighborhood.choice import present_machine
-from jax_na._neighborhood.operation import Neighborhood, grid_label
+from jax_na._neighborhood.operation import Neighborhood, describe, grid_label
 from jax_na._neighborhood.window import Axis, three_axes
 
 Array = jax.Array
@@ -37,6 +37,12 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         additional_values: ArrayLike | None = None,
         *,
         rpb: ArrayLike | None = None,
+        boundary: BoundaryPerAxis = "shift",
+        key_mask: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        dropout_rate: float = 0.0,
+        dropout_rng: Array | None = None,
         precision: jax.lax.PrecisionLike = None,
         return_lse: bool = False,
         implementation: Implementation | None = None,
@@ -44,8 +50,8 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
     ) -> Any:
         """Attention from each token to a window of its neighbours on a grid of {rank}.
 
-        Windows keep their size at the borders by shifting inwards, as in NATTEN. The four window
-        arguments take one value, or one for each grid axis.
+        `kernel_size`, `stride`, `dilation`, `is_causal` and `boundary` take one value, or one for
+        each grid axis. A query with no visible key gets output 0 and log-sum-exp `-inf`.
 
         Args:
           query: `[batch, *grid, heads, dim]`.
@@ -60,6 +66,14 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
           additional_values: `[batch, n, kv_heads, value_dim]`.
           rpb: Relative position bias `[heads, *(2 * kernel_size - 1)]`, indexed along each axis by
             `(key - query) // dilation + kernel_size - 1`.
+          boundary: At a border, a window moves inwards ("shift", as in NATTEN), loses the keys
+            outside the grid ("truncate"), or continues at the other end ("circular").
+          key_mask: bool `[batch, *grid]`. False hides a token from every query.
+          mask: bool, broadcastable to `[batch, *grid, heads, *kernel_size]`. False hides one slot
+            of one query's window.
+          bias: Added to the logits, and shaped like `mask`.
+          dropout_rate: The share of attention weights to drop. Not traced.
+          dropout_rng: A `jax.random` key. Every route drops the same weights for the same key.
           precision: As in `jnp.dot`.
           return_lse: Also return the float32 log-sum-exp `[batch, *grid, heads]`.
           implementation: "fused", "cudnn", "xla", or None for the fastest that accepts the call.
@@ -81,15 +95,18 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         grid = [
             size * jax.lax.axis_size(names) for size, names in zip(grid, mesh_axes, strict=True)
         ]
-        axes = arguments.window_axes(grid, kernel_size, stride, dilation, is_causal)
+        axes = arguments.window_axes(grid, kernel_size, stride, dilation, is_causal, boundary)
+        operands |= arguments.masks_and_bias(operands["query"], axes, key_mask, mask, bias)
         if rpb is not None:
             operands["rpb"] = arguments.position_table(rpb, heads, axes)
+        if rate := dropout.checked_rate("dropout_rate", dropout_rate):
+            operands |= dropout.draw_seeds(dropout_rng, operands, sum(mesh_axes, ()))
         scale = scale_or_default(scale, dim)
         manual = {
             grid_label(3 - len(grid) + a): names for a, names in enumerate(mesh_axes) if names
         }
         out, lse = _route(
-            name, operands, axes, scale, precision, bool(return_lse), implementation, manual
+            name, operands, axes, scale, rate, precision, bool(return_lse), implementation, manual
         )
         return (out, lse) if return_lse else out
 
@@ -105,6 +122,7 @@ def _route(
     operands: Operands,
     window: tuple[Axis, ...],
     scale: float | Array,
+    dropout_rate: float,
     precision: Any,
     with_lse: bool,
     implementation: Implementation | None,
@@ -122,18 +140,26 @@ def _route(
     }
     if as_dense.beats_fused(operands, axes):
         routes = {"cudnn": routes["cudnn"], **routes}
-    details = f"window {'x'.join(str(x.kernel_size) for x in window)}"
-    decision = router.choose_route(name, query, details, routes, implementation)
+    decision = router.choose_route(name, query, describe(window, operands), routes, implementation)
     if query.size == 0:
         out = jnp.zeros((*query.shape[:-1], operands["value"].shape[-1]), query.dtype)
         return out, jnp.zeros(query.shape[:-1], jnp.float32)
 
     if decision.route != "xla" and "rpb" in operands:
         operands = operands | {"rpb": operands["rpb"].astype(jnp.float32)}
+    if decision.route != "xla" and operands.get("bias", query).dtype != query.dtype:
+        operands = operands | {"bias": operands["bias"].astype(jnp.float32)}
     absorb = {"cudnn": cudnn.absorb_scale, "fused": fused.absorb_scale, "xla": scale_as_operand}
     operands, constant = absorb[decision.route](operands, scale)
     operation = Neighborhood(
-        decision.route, decision.named, constant, precision, axes, len(window), present_machine()
+        decision.route,
+        decision.named,
+        constant,
+        precision,
+        axes,
+        len(window),
+        present_machine(precision),
+        dropout_rate,
     )
     return execute(operation, operands, with_lse, manual)
 

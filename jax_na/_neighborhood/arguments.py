@@ -1,20 +1,24 @@
 """Checks a call's arguments and brings them into the one form that the routes take."""
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._core.arguments import check_heads, float_array
+from jax_na._core.arguments import any_array, check_heads, float_array
 from jax_na._core.operation import Operands
-from jax_na._neighborhood.window import Axis
+from jax_na._neighborhood.window import Axis, Boundary
 
 IntPerAxis = int | Sequence[int]
 BoolPerAxis = bool | Sequence[bool]
+BoundaryPerAxis = Boundary | Sequence[Boundary]
+
+_LONGEST_AXIS = 2**28  # planning holds a few numbers for each position of an axis
 
 
 def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
@@ -43,12 +47,17 @@ def positive_integers(name: str, value: Any, rank: int) -> tuple[int, ...]:
 
 
 def window_axes(
-    grid: Sequence[int], kernel_size: Any, stride: Any, dilation: Any, is_causal: Any
+    grid: Sequence[int], kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, boundary: Any
 ) -> tuple[Axis, ...]:
     rank = len(grid)
     causal = per_axis("is_causal", is_causal, rank)
     if not all(isinstance(x, bool | np.bool_) for x in causal):
         raise TypeError(f"is_causal is {is_causal!r}; pass True or False, or one for each axis.")
+    boundaries = per_axis("boundary", boundary, rank)
+    if not all(isinstance(x, str) and x in get_args(Boundary) for x in boundaries):
+        raise ValueError(
+            f"boundary is {boundary!r}; pass one of {get_args(Boundary)}, or one for each axis."
+        )
     axes = tuple(
         map(
             Axis,
@@ -57,6 +66,7 @@ def window_axes(
             positive_integers("stride", stride, rank),
             positive_integers("dilation", dilation, rank),
             map(bool, causal),
+            map(str, boundaries),
         )
     )
     for number, x in enumerate(axes):
@@ -71,7 +81,19 @@ def window_axes(
                 f"dilation {x.dilation} needs at least {x.kernel_size * x.dilation}; pad the "
                 "input, or reduce kernel_size or dilation."
             )
-    return axes
+        if x.boundary == "circular" and x.is_causal:
+            raise ValueError(
+                f"grid axis {number} is both causal and circular; give is_causal or boundary a "
+                "value for each axis."
+            )
+        if x.boundary == "circular" and x.length % x.dilation:
+            raise ValueError(
+                f"grid axis {number} is circular and has length {x.length}; its dilation, "
+                f"{x.dilation}, must divide that."
+            )
+        if x.length > _LONGEST_AXIS:
+            raise ValueError(f"grid axis {number} has length {x.length}; the limit is 2^28.")
+    return tuple(dataclasses.replace(x, boundary="shift") if x.is_causal else x for x in axes)
 
 
 def mesh_axes(grid_axis_names: Any, rank: int) -> list[tuple[Any, ...]]:
@@ -103,14 +125,14 @@ def attention_operands(
     if additional_keys is not None:
         given |= {"additional_keys": additional_keys, "additional_values": additional_values}
     arrays = {name: float_array(name, x) for name, x in given.items()}
-    _check_shapes({name: x.shape for name, x in arrays.items()}, rank)
+    check_shapes({name: x.shape for name, x in arrays.items()}, rank)
     dtype = jnp.result_type(*arrays.values())
     if additional_keys is not None and arrays["additional_keys"].shape[1] == 0:
         del arrays["additional_keys"], arrays["additional_values"]
     return {name: x.astype(dtype) for name, x in arrays.items()}
 
 
-def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
+def check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
     query, key, value = shapes["query"], shapes["key"], shapes["value"]
     if rank is not None and len(query) != rank + 3:
         raise ValueError(
@@ -137,6 +159,59 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
                     f"{name} has shape {shapes[name]}; it must be [batch, n, kv_heads, dim], "
                     f"here ({', '.join(map(str, expected))})."
                 )
+
+
+def masks_and_bias(
+    query: jax.Array, axes: Sequence[Axis], key_mask: Any, mask: Any, bias: Any
+) -> Operands:
+    """At most one of "mask" and "bias", with all its axes, of which the slots have full size."""
+    found = {}
+    if key_mask is not None:
+        found["key_mask"] = checked_key_mask(key_mask, query.shape[:-2])
+    window = tuple(x.kernel_size for x in axes)
+    if mask is not None:
+        found["mask"] = _per_slot("mask", _bool_array("mask", mask), query, window)
+    if bias is not None:
+        found["bias"] = _per_slot("bias", float_array("bias", bias), query, window)
+    if mask is not None and bias is not None:
+        found["bias"] = jnp.where(found.pop("mask"), found["bias"], -jnp.inf)
+    return found
+
+
+def checked_key_mask(key_mask: Any, tokens: tuple[int, ...]) -> jax.Array:
+    array = _bool_array("key_mask", key_mask)
+    if array.ndim != len(tokens) or not _broadcasts(array.shape, tokens):
+        raise ValueError(
+            f"key_mask has shape {array.shape}; it must be [batch, *grid], here {tokens}."
+        )
+    return jnp.broadcast_to(array, tokens)
+
+
+def _bool_array(name: str, value: Any) -> jax.Array:
+    array = any_array(name, value)
+    if array.dtype != bool:
+        raise TypeError(
+            f"{name} has dtype {array.dtype}; pass bool, where True keeps a key. Terms to add to "
+            "the logits go in bias."
+        )
+    return array
+
+
+def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    return len(shape) <= len(to) and all(
+        size in (1, full) for size, full in zip(shape[::-1], to[::-1], strict=False)
+    )
+
+
+def _per_slot(name: str, x: jax.Array, query: jax.Array, window: tuple[int, ...]) -> jax.Array:
+    full = (*query.shape[:-1], *window)
+    if not _broadcasts(x.shape, full):
+        raise ValueError(
+            f"{name} has shape {x.shape}; it must broadcast to "
+            f"[batch, *grid, heads, *kernel_size], here {full}."
+        )
+    x = jnp.expand_dims(x, range(len(full) - x.ndim))
+    return jnp.broadcast_to(x, (*x.shape[: -len(window)], *window))
 
 
 def position_table(rpb: Any, heads: int, axes: Sequence[Axis]) -> jax.Array:

@@ -25,6 +25,10 @@ _FEWEST_TOKENS = 192
 
 def _band(operands: Operands, axes: Sequence[Axis]) -> Band | None:
     axes = [x for x in axes if x.length > 1]
+    if operands.keys() & {"key_mask", "mask", "bias", "query_seeds"}:
+        return None
+    if any(x.boundary != "shift" for x in axes):
+        return None
     if all(x.kernel_size == x.length and not x.is_causal for x in axes):
         return Band()
     (x, *others) = axes
@@ -39,7 +43,10 @@ def why_not(operands: Operands, axes: Sequence[Axis]) -> str | None:
     if isinstance(capability, str):
         return capability
     if band is None:
-        return "cuDNN takes only a window that covers the grid, or a plain causal one in 1D"
+        return (
+            "cuDNN takes only a window that covers the grid, or a plain causal one in 1D, with no "
+            "other boundary, mask, bias or dropout"
+        )
     shapes = jax.eval_shape(lambda operands: _dense_operands(operands, axes), operands)
     return cudnn.why_not(shapes, band) or device.why_not_on_gpu(*operands.values())
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._neighborhood.window import Axis, Indices, ShardAxis
+from jax_na._neighborhood.slots import slot_steps
+from jax_na._neighborhood.window import Indices, WindowAxis, wraps
 
 Array = jax.Array
-WindowAxis = Axis | ShardAxis
 
 
 class Blocks(NamedTuple):
@@ -114,6 +114,9 @@ class Chunk:
         )
         lengths = [x.key_length for x in self.axes]
         position = first + self.keys * _column(x.dilation for x in self.axes)
+        if any(map(wraps, self.axes)):
+            around = _column(map(wraps, self.axes))
+            position = jnp.where(around, position % _column(lengths), position)
         tokens: Array = _flat(jnp.where(position < _column(lengths), position, first), lengths)
         return tokens
 
@@ -124,6 +127,13 @@ class Chunk:
             for side in (0, 1)
         )
         return ((start <= self.keys[:, None]) & (end > self.keys[:, None])).all(1)
+
+    def slot_offsets(self) -> Array:
+        """[blocks, rows, keys]: a pair's flat slot, counted from the query's own."""
+        middle = _column(x.table_origin - x.table_size // 2 for x in self.axes)
+        steps = _column(slot_steps(self.axes))
+        keys = ((self._look_up(b.lead for b in self.blocks) + middle + self.keys) * steps).sum(1)
+        return keys[:, None] - (self.rows * steps).sum(0)[:, None]
 
     def bias(self, table: Array) -> Array:
         """[blocks, heads, rows, keys] from the flat table [entries, heads].

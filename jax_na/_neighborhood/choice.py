@@ -3,14 +3,15 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 
 from jax_na._core import device
+from jax_na._core.arguments import needs_exact_float32
 from jax_na._neighborhood.box import plan as box
 from jax_na._neighborhood.kernels import Machine
-from jax_na._neighborhood.patch.problem import Pass, Problem
+from jax_na._neighborhood.patch.problem import Element, Pass, Problem
 from jax_na._neighborhood.window import PATCH_SHAPES, spans
 
 # What a pair costs on the patch kernels, by head size, where it costs 1 on the box kernels.
@@ -30,27 +31,32 @@ def force_kernel(name: Literal["patch", "box", "portable", "avx2"]) -> Iterator[
         yield
 
 
-def present_machine() -> Machine:
-    return Machine(device.kernel_card(), _forced.value)
+def present_machine(precision: Any = None) -> Machine:
+    return Machine(device.kernel_card(), _forced.value, needs_exact_float32(precision))
 
 
 def prefers_box(problem: Problem, forced: str | None) -> bool:
     if (
         problem.card.capability != (9, 0)
+        or problem.element is not Element.HALF
+        or problem.kernel_dim not in _PATCH_PAIR
+        or problem.has_slots
+        or problem.has_dropout
         or max(problem.batch * problem.copies, problem.heads) > box.MOST_BLOCKS
         or not box.can_reach_groups(problem.axes, problem.heads * problem.kernel_dim)
     ):
         return False
-    if forced in ("patch", "box"):
-        return forced == "box"
+    if forced == "patch":
+        return False
+    shapes = box.choose_shapes(problem.axes, problem.rows_are_keys, problem.has_table)
+    if forced == "box":
+        return shapes.pairs < box.IMPOSSIBLE
     patch_cost = _PATCH_PAIR[problem.kernel_dim] * min(
         _patch_pairs(problem, p) for p in PATCH_SHAPES
     )
     if problem.has_table:
         patch_cost *= _WITH_TABLE_GRADIENT if problem.kind is Pass.TABLE_GRADIENT else _WITH_TABLE
-    return (
-        box.choose_shapes(problem.axes, problem.rows_are_keys, problem.has_table).pairs < patch_cost
-    )
+    return shapes.pairs < patch_cost
 
 
 def _patch_pairs(problem: Problem, patch: tuple[int, ...]) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ import numpy as np
 from jax_na._core import extension
 from jax_na._core.custom_call import call_kernel, or_empty
 from jax_na._core.operation import Operands
-from jax_na._neighborhood.kernels import Kernels
+from jax_na._neighborhood.kernels import Kernels, Part, QueryGradient, why_too_many_slots
+from jax_na._neighborhood.slots import slot_steps
 from jax_na._neighborhood.window import PATCH_SHAPES, AnyAxis, spans, window_table
 
 Array = jax.Array
@@ -34,7 +36,7 @@ def why_not(operands: Operands) -> str | None:
     for name, x in operands.items():
         if max(x.shape, default=0) >= 2**30:
             return f"{name} has shape {x.shape}, and the CPU kernels take axes shorter than 2^30"
-    return extension.why_not_loaded()
+    return why_too_many_slots(operands) or extension.why_not_loaded()
 
 
 def _columns(axes: Sequence[AnyAxis], rows_are_keys: bool, patch: Sequence[int]) -> int:
@@ -53,17 +55,24 @@ class CpuKernels(Kernels):
         return out, lse
 
     def query_gradient(
-        self, out: Array, lse: Array, d_out: Array, d_lse: Array | None, with_table: bool
-    ) -> tuple[Array, Array, Array | None]:
+        self,
+        out: Array,
+        lse: Array,
+        d_out: Array,
+        d_lse: Array | None,
+        with_table: bool = False,
+        with_slots: bool = False,
+    ) -> QueryGradient:
         entries = or_empty(self.table).size * with_table
         results = [
             Shape(self.query.shape, self.query.dtype),
             Shape((*self.query.shape[:2], 2), jnp.float32),
+            self.slot_gradient(with_slots),
             Shape((entries,), jnp.float32),
             Shape((entries * self._shapes(False)[2],), jnp.float32),
         ]
         found = self._call("query_gradient", results, out, lse, d_out, or_empty(d_lse))
-        return found[0], found[1], found[2] if with_table else None
+        return QueryGradient(found[0], found[1], found[2], found[3] if with_table else None)
 
     def key_gradient(
         self, d_out: Array, statistics: Array, with_table: bool
@@ -71,6 +80,11 @@ class CpuKernels(Kernels):
         results = [Shape(x.shape, x.dtype) for x in (self.key, self.value)]
         d_key, d_value = self._call("key_gradient", results, d_out, statistics)
         return d_key, d_value, None
+
+    def part(self, which: Part, keep_empty_slots: bool) -> Array:
+        operands, attributes = self._plan(which is Part.SUM_FOR_KEYS)
+        found = self.call_part("jax_na_cpu_part", operands, which, keep_empty_slots, **attributes)
+        return found.astype(self.query.dtype)
 
     def _shapes(self, rows_are_keys: bool) -> tuple[tuple[int, ...], int, int]:
         """The patch, the heads of a job, and the jobs for each copy and each such set of heads."""
@@ -86,27 +100,37 @@ class CpuKernels(Kernels):
         jobs = min(-(-_MOST_JOBS // sets), self.batch_of_copy * cost[patch] // least)
         return patch, together, max(jobs, 1)
 
-    def _call(self, name: str, results: Sequence[Shape], *more: Array) -> list[Array]:
-        rows_are_keys = name == "key_gradient"
+    def _plan(self, rows_are_keys: bool) -> tuple[Operands, dict[str, Any]]:
+        """The operands, in the types that the kernels read, and the attributes."""
         patch, heads, jobs = self._shapes(rows_are_keys)
         windows = [window_table(axis, rows_are_keys) for axis in self.axes]
         plan, first = [], 0
-        for axis, extent in zip(self.axes, patch, strict=True):
+        for axis, extent, step in zip(self.axes, patch, slot_steps(self.axes), strict=True):
             rows, columns = (axis.length, axis.key_length)[:: -1 if rows_are_keys else 1]
-            table = (1, 0) if self.table is None else (axis.table_size, axis.table_origin)
+            table = axis.table_size, axis.table_origin, step
             plan += [rows, columns, axis.dilation, extent.bit_length() - 1, first, *table]
             first += rows
         forced = self.machine.forced if self.machine.forced in INSTRUCTIONS else INSTRUCTIONS[-1]
+        record = np.array([*plan, self.batch_of_copy, heads, jobs], np.int32)
+        operands = self.operands(np.concatenate(windows))
+        return (
+            {name: x.astype(_held_as(x.dtype, name == "slots")) for name, x in operands.items()},
+            self.attributes(record) | {"instructions": np.int32(INSTRUCTIONS.index(forced))},
+        )
 
-        def held_as(dtype: jnp.dtype) -> jnp.dtype:
-            return jnp.dtype(jnp.float32) if dtype == jnp.float16 else dtype
-
-        arrays = self.query, self.key, self.value, self.scale, jnp.asarray(np.concatenate(windows))
+    def _call(self, name: str, results: Sequence[Shape], *more: Array) -> list[Array]:
+        operands, attributes = self._plan(name == "key_gradient")
         found = call_kernel(
             f"jax_na_cpu_{name}",
-            [Shape(x.shape, held_as(x.dtype)) for x in results],
-            *(x.astype(held_as(x.dtype)) for x in (*arrays, or_empty(self.table), *more)),
-            plan=np.array([*plan, self.batch_of_copy, heads, jobs], np.int32),
-            instructions=np.int32(INSTRUCTIONS.index(forced)),
+            [Shape(x.shape, _held_as(x.dtype, x.ndim == 1)) for x in results],
+            *operands.values(),
+            *(x.astype(_held_as(x.dtype)) for x in more),
+            **attributes,
         )
         return [x.astype(like.dtype) for x, like in zip(found, results, strict=True)]
+
+
+def _held_as(dtype: jnp.dtype, in_slots: bool = False) -> jnp.dtype:
+    """The kernels read no float16, and bfloat16 only in vectors."""
+    widened = dtype == jnp.float16 or (in_slots and dtype == jnp.bfloat16)
+    return jnp.dtype(jnp.float32) if widened else dtype

@@ -16,39 +16,47 @@ from jax_na._core.device import Card
 from jax_na._core.operation import Operands
 from jax_na._neighborhood.box import plan as box
 from jax_na._neighborhood.choice import prefers_box
-from jax_na._neighborhood.kernels import Kernels
+from jax_na._neighborhood.kernels import Kernels, Part, QueryGradient, why_too_many_slots
 from jax_na._neighborhood.patch.plan import Plan, make_plan
-from jax_na._neighborhood.patch.problem import KERNEL_DIMS, Pass, Problem
+from jax_na._neighborhood.patch.problem import KERNEL_DIMS, Element, Pass, Problem
 from jax_na._neighborhood.patch.tiling import choose_tiling
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
 
 _COUNTER_WORDS = 2 * 17  # for each table entry: kExactSumBins counters of 64 bits
-
-
 _MOST_COPIES = 65535
+_WIDEST_VALUE = 1024  # each slice of it is a launch
+
+
+def widest_value(dim: int) -> int:
+    """That one launch takes, beside queries of this size."""
+    return 128 if dim <= 128 else 256
 
 
 def why_not(operands: Operands, card: Card | str) -> str | None:
     if isinstance(card, str):
         return card
     query, value = operands["query"], operands["value"]
-    if query.dtype not in (jnp.float16, jnp.bfloat16):
-        return f"the kernels take float16 or bfloat16, and the inputs are {query.dtype}"
-    for name, x in (("query", query), ("value", value)):
-        if not 1 <= x.shape[-1] <= KERNEL_DIMS[-1]:
+    if query.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
+        return f"the kernels take float16, bfloat16 or float32, and the inputs are {query.dtype}"
+    for name, x, most in (("query", query, KERNEL_DIMS[-1]), ("value", value, _WIDEST_VALUE)):
+        if not 1 <= x.shape[-1] <= most:
+            return f"{name}'s head size is {x.shape[-1]}, and the kernels take 1 to {most}"
+    widest = max(query.shape[-1], value.shape[-1]) + 7
+    for name in operands.keys() & {"query", "key", "additional_keys"}:
+        shape = operands[name].shape
+        vectors = math.prod(shape[:-1])
+        if vectors >= 2**31 or vectors * widest * query.dtype.itemsize >= 2**36:
+            return f"{name} has shape {shape}; the kernels index 2^31 vectors or 64 GiB at most"
+    for name in operands.keys() & {"rpb", "scale"}:
+        x = operands[name]
+        if x.size >= 2**31 or max(x.shape[:1], default=0) > _MOST_COPIES:
             return (
-                f"{name}'s head size is {x.shape[-1]}, and the kernels take 1 to {KERNEL_DIMS[-1]}"
+                f"{name} has shape {x.shape}; the kernels take {_MOST_COPIES} of them, and "
+                "2^31 entries, at most"
             )
-    out_size = math.prod(query.shape[:-1]) * value.shape[-1]
-    for name, x in operands.items():
-        vectors = x.size if name == "rpb" else math.prod(x.shape[:-1])
-        if vectors >= 2**31 or max(x.size, out_size) + 7 * vectors >= 2**35:
-            return f"{name} has shape {x.shape}; the kernels index 2^31 vectors or 64 GiB at most"
-        if name in ("rpb", "scale") and max(x.shape[:1], default=0) > _MOST_COPIES:
-            return f"{name} has shape {x.shape}, and the kernels take {_MOST_COPIES} of them"
-    return None
+    return why_too_many_slots(operands)
 
 
 class CudaKernels(Kernels):
@@ -73,24 +81,30 @@ class CudaKernels(Kernels):
         return self._prefers_box(Pass.TABLE_GRADIENT)
 
     def query_gradient(
-        self, out: Array, lse: Array, d_out: Array, d_lse: Array | None, with_table: bool
-    ) -> tuple[Array, Array, Array | None]:
+        self,
+        out: Array,
+        lse: Array,
+        d_out: Array,
+        d_lse: Array | None,
+        with_table: bool = False,
+        with_slots: bool = False,
+    ) -> QueryGradient:
         tokens, heads, _ = self.query.shape
         results = [
             Shape(self.query.shape, self.query.dtype),
             Shape((heads, tokens, 4), jnp.float32),
+            self.slot_gradient(with_slots),
         ]
         given = out, lse, d_out, or_empty(d_lse)
         kind = Pass.TABLE_GRADIENT if with_table else Pass.QUERY_GRADIENT
         if not with_table and self._prefers_box(kind):
-            d_query, statistics = self._call_box("query_gradient", kind, results, *given)
-            return d_query, statistics, None
+            return QueryGradient(*self._call_box("query_gradient", kind, results, *given))
         record = self.plan(kind).record
         parks = with_table and record.most_slabs > 1
         results += self._table_sums(with_table)
         results.append(Shape((tokens * parks, heads, record.kernel_dim), jnp.float32))
         found = self._call_patch("query_gradient", kind, results, *given)
-        return found[0], found[1], found[2] if with_table else None
+        return QueryGradient(found[0], found[1], found[2], found[3] if with_table else None)
 
     def key_gradient(
         self, d_out: Array, statistics: Array, with_table: bool
@@ -102,9 +116,21 @@ class CudaKernels(Kernels):
         found = call("key_gradient", Pass.KEY_GRADIENT, results, d_out, statistics)
         return found[0], found[1], found[2] if with_table else None
 
+    def part(self, which: Part, keep_empty_slots: bool) -> Array:
+        plan = self.plan(Pass.KEY_GRADIENT if which is Part.SUM_FOR_KEYS else Pass.FORWARD)
+        return self.call_part(
+            "jax_na_patch_part",
+            self.operands(plan.words),
+            which,
+            keep_empty_slots,
+            [Shape((plan.pattern_floats,), jnp.float32)],
+            **self.attributes(plan.attribute),
+        )
+
     def problem(self, kind: Pass) -> Problem:
         _, heads, dim = self.query.shape
         _, kv_heads, value_dim = self.value.shape
+        element = Element.FLOAT32 if self.machine.exact_float32 else Element.TF32
         return Problem(
             kind=kind,
             axes=self.axes,
@@ -115,6 +141,10 @@ class CudaKernels(Kernels):
             has_table=self.table is not None,
             card=self.card,
             copies=len(self.scale),
+            element=element if self.query.dtype == jnp.float32 else Element.HALF,
+            has_key_codes=self.pairs.key_codes is not None,
+            has_slots=self.pairs.slots is not None,
+            has_dropout=self.pairs.query_seeds is not None,
         )
 
     def plan(self, kind: Pass) -> Plan:
@@ -134,9 +164,10 @@ class CudaKernels(Kernels):
     ) -> list[Array]:
         plan = self.plan(kind)
         with_patterns = [Shape((plan.pattern_floats,), jnp.float32), *results]
-        inputs = self.query, self.key, self.value, self.scale, plan.words, or_empty(self.table)
-        target = f"jax_na_patch_{name}"
-        return call_kernel(target, with_patterns, *inputs, *more, plan=plan.attribute)[1:]
+        operands, attributes = self.operands(plan.words).values(), self.attributes(plan.attribute)
+        return call_kernel(f"jax_na_patch_{name}", with_patterns, *operands, *more, **attributes)[
+            1:
+        ]
 
     def _call_box(
         self, name: str, kind: Pass, results: Sequence[Shape], *more: Array
@@ -147,9 +178,10 @@ class CudaKernels(Kernels):
         record, windows = box.make_plan(
             self.axes, problem.rows_are_keys, problem.has_table, problem.batch, problem.copies
         )
-        table = or_empty(self.table) * math.log2(math.e)
-        operands = self.query, self.key, self.value, self.scale, jnp.asarray(windows), table, *more
-        padded = (pad_head_size(x, dim) if x.dtype == dtype else x for x in operands)
+        operands = self.operands(windows) | {"table": or_empty(self.table) * math.log2(math.e)}
+        padded = (
+            pad_head_size(x, dim) if x.dtype == dtype else x for x in (*operands.values(), *more)
+        )
         wide = [Shape((*x.shape[:2], dim), dtype) if x.dtype == dtype else x for x in results]
-        found = call_kernel(f"jax_na_box_{name}", wide, *padded, plan=record)
+        found = call_kernel(f"jax_na_box_{name}", wide, *padded, **self.attributes(record))
         return [x[..., : like.shape[-1]] for x, like in zip(found, results, strict=True)]

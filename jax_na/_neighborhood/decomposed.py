@@ -8,7 +8,7 @@ rematerialized chunks, so memory stays a small multiple of the inputs.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,17 +16,17 @@ import jax.numpy as jnp
 
 from jax_na._core.operation import Operands
 from jax_na._core.softmax import compute_dtype, softmax_parts
+from jax_na._neighborhood import dropout, slots
 from jax_na._neighborhood.blocks import (
     Blocks,
     Chunk,
-    WindowAxis,
     cut,
     from_blocks,
     pad_ends,
     take,
     to_blocks,
 )
-from jax_na._neighborhood.window import Axis
+from jax_na._neighborhood.window import WindowAxis
 
 Array = jax.Array
 
@@ -50,7 +50,7 @@ def _plan(
     """Blocks that waste the least work, and how many chunks they need."""
     budget = _CHUNK_QUERIES * operands["query"].nbytes + _CHUNK_BYTES
     groups = [-(-x.length // x.dilation) for x in axes]
-    wholes = [x if isinstance(x, Axis) else x.whole for x in axes]
+    wholes = [x.whole for x in axes]
 
     def cost(sizes: tuple[int, ...]) -> tuple[bool, int]:
         size = math.prod(sizes)
@@ -75,57 +75,119 @@ def _plan(
     return blocks, -(-count // max(budget // each, 1))
 
 
-@functools.partial(jax.jit, static_argnames=("axes", "precision"))
+def _per_query(operands: Operands, axes: Sequence[WindowAxis]) -> Operands:
+    """What the chunks take a share of, each [batch, *grid, heads, n]."""
+    query = operands["query"]
+    found = {"query": query}
+    if "query_seeds" in operands:
+        found["seeds"] = operands["query_seeds"][..., None]
+    if (terms := operands.get("bias", operands.get("mask"))) is not None:
+        rank = query.ndim - 3
+        rows = slots.row_numbers(terms, rank), slots.own_slots(axes[-rank:])[None, ..., None]
+        for name, x in zip(("slot_row", "own_slot"), rows, strict=True):
+            found[name] = jnp.broadcast_to(x, query.shape[:-1])[..., None]
+    return found
+
+
+def _per_key(operands: Operands, dtype: jnp.dtype) -> Operands:
+    """What the chunks gather from, each [tokens, batch, ...].
+
+    Widened here rather than in the loop, so that their gradients add up in full precision.
+    """
+    found = {name: operands[name].astype(dtype) for name in ("key", "value")}
+    if "key_mask" in operands:
+        found = {
+            n: jnp.where(operands["key_mask"][..., None, None], x, 0) for n, x in found.items()
+        }
+    found |= {name: operands[name] for name in ("key_mask", "key_seeds") if name in operands}
+    end = operands["key"].ndim - 2
+    return {name: jax.lax.collapse(x, 1, end).swapaxes(0, 1) for name, x in found.items()}
+
+
+@functools.partial(jax.jit, static_argnames=("axes", "precision", "dropout_rate"))
 def attend(
-    operands: Operands, scale: float | Array, axes: tuple[WindowAxis, ...], precision: Any
+    operands: Operands,
+    scale: float | Array,
+    axes: tuple[WindowAxis, ...],
+    precision: Any,
+    dropout_rate: float,
 ) -> tuple[Array, Array]:
     """The output and the log-sum-exp. `axes` has three entries."""
     query = operands["query"]
-    batch, *_, heads, dim = query.shape
+    batch, *_, heads, _ = query.shape
     *_, kv_heads, value_dim = operands["value"].shape
     dtype = compute_dtype(query)
     blocks, chunks = _plan(operands, axes, dtype.itemsize)
-    count, tokens = math.prod(len(b.origin) for b in blocks), math.prod(x.key_length for x in axes)
     einsum = functools.partial(jnp.einsum, precision=precision)
+    per_key, scale = _per_key(operands, dtype), jnp.asarray(scale, dtype)
+    shared = ("rpb", "bias", "additional_keys", "additional_values")
+    wide = {name: operands[name].astype(dtype) for name in shared if name in operands}
 
-    # Widened here rather than in the loop, so that their gradients add up in full precision.
-    wide = {name: x.astype(dtype) for name, x in operands.items() if name != "query"}
-    key = wide["key"].reshape(batch, tokens, kv_heads, dim).swapaxes(0, 1)
-    value = wide["value"].reshape(batch, tokens, kv_heads, value_dim).swapaxes(0, 1)
-    scale = jnp.asarray(scale, dtype)
-
-    @functools.partial(jax.checkpoint, prevent_cse=chunks == 1)
-    def attend_to_chunk(chunk: tuple[Array, Array]) -> tuple[Array, Array]:
-        queries, numbers = chunk
-        geometry = Chunk(axes, blocks, numbers)
-        near = geometry.key_tokens()
-        grouped = (len(numbers), batch, kv_heads, heads // kv_heads, queries.shape[3])
-        queries = queries.astype(dtype).reshape(*grouped, dim) * scale
-
-        logits = einsum("cbhgqd,ckbhd->cbhgqk", queries, take(key, near))
+    def in_window(logits: Array, own: Operands, near: Operands, geometry: Chunk) -> Array:
         if "rpb" in wide:
             bias = geometry.bias(wide["rpb"].reshape(heads, -1).T)
-            logits += bias.reshape(len(numbers), 1, *logits.shape[2:])
-        logits = jnp.where(jnp.expand_dims(geometry.visible(), (1, 2, 3)), logits, -jnp.inf)
-        parts = [(logits, "cbhgqk,ckbhd->cbhgqd", take(value, near))]
-        if "additional_keys" in wide:
-            logits = einsum("cbhgqd,bkhd->cbhgqk", queries, wide["additional_keys"])
-            parts.append((logits, "cbhgqk,bkhd->cbhgqd", wide["additional_values"]))
+            logits += bias.reshape(len(logits), 1, *logits.shape[2:])
+        visible = jnp.expand_dims(geometry.visible(), (1, 2, 3))
+        if "key_mask" in near:
+            visible &= _as_columns(near["key_mask"])
+        if (terms := wide.get("bias", operands.get("mask"))) is not None:
+            slot = own["own_slot"] + jnp.expand_dims(geometry.slot_offsets(), (1, 2, 3))
+            terms = terms.reshape(math.prod(terms.shape[: query.ndim - 1]), -1)
+            terms = terms.at[own["slot_row"], slot].get(mode="clip")
+            logits, visible = (
+                (logits + terms, visible) if "bias" in wide else (logits, visible & terms)
+            )
+        return jnp.where(visible, logits, -jnp.inf)
 
-        weights, total, lse = softmax_parts([logits for logits, _, _ in parts])
-        out = sum(einsum(product, w, v) for w, (_, product, v) in zip(weights, parts, strict=True))
-        shape = chunk[0].shape[:-1]
+    @functools.partial(jax.checkpoint, prevent_cse=chunks == 1)
+    def attend_to_chunk(chunk: tuple[Operands, Array]) -> tuple[Array, Array]:
+        own, numbers = chunk
+        shape = own["query"].shape[:-1]
+        grouped = (len(numbers), batch, kv_heads, heads // kv_heads, shape[-1])
+        own = {name: x.reshape(*grouped, x.shape[-1]) for name, x in own.items()}
+        geometry = Chunk(axes, blocks, numbers)
+        tokens = geometry.key_tokens()
+        near = {name: take(x, tokens) for name, x in per_key.items()}
+        queries = own["query"].astype(dtype) * scale
+
+        products = einsum("cbhgqd,ckbhd->cbhgqk", queries, near["key"])
+        logits = [in_window(products, own, near, geometry)]
+        values = [("cbhgqk,ckbhd->cbhgqd", near["value"])]
+        if "additional_keys" in wide:
+            logits.append(einsum("cbhgqd,bkhd->cbhgqk", queries, wide["additional_keys"]))
+            values.append(("cbhgqk,bkhd->cbhgqd", wide["additional_values"]))
+
+        weights, total, lse = softmax_parts(logits)
+        if dropout_rate:
+            seeds = [near["key_seeds"]]
+            seeds += [operands["additional_seeds"].T[None]] if len(weights) > 1 else []
+            weights = [
+                dropout.drop(w, own["seeds"], _as_columns(of_keys), dropout_rate)
+                for w, of_keys in zip(weights, seeds, strict=True)
+            ]
+        out = sum(einsum(product, w, v) for w, (product, v) in zip(weights, values, strict=True))
         out = (out / total).astype(query.dtype).reshape(*shape, value_dim)
         return out, lse.astype(jnp.float32).reshape(*shape, 1)
 
-    length = -(-count // chunks)
-    queries = to_blocks(query, axes, blocks)
-    queries = pad_ends(queries, [chunks * length - count, 0, 0, 0, 0])
-    numbers = jnp.minimum(jnp.arange(chunks * length), count - 1)
-    if chunks == 1:
-        results = attend_to_chunk((queries, numbers))
-    else:
-        stacked = queries.reshape(chunks, length, *queries.shape[1:]), numbers.reshape(chunks, -1)
-        results = [jax.lax.collapse(x, 0, 2) for x in jax.lax.map(attend_to_chunk, stacked)]
-    out, lse = (from_blocks(x[:count], axes, blocks) for x in results)
+    own = {name: to_blocks(x, axes, blocks) for name, x in _per_query(operands, axes).items()}
+    out, lse = (from_blocks(x, axes, blocks) for x in _in_chunks(attend_to_chunk, own, chunks))
     return out.reshape(*query.shape[:-1], value_dim), lse.reshape(query.shape[:-1])
+
+
+def _as_columns(x: Array) -> Array:
+    """[blocks, keys, batch] to the axes of the logits."""
+    return jnp.expand_dims(x.swapaxes(1, 2), (2, 3, 4))
+
+
+def _in_chunks(function: Callable[..., Any], blocked: Operands, chunks: int) -> list[Array]:
+    """Maps function((some blocks, their numbers)) over all blocks."""
+    count = len(blocked["query"])
+    if chunks == 1:
+        return list(function((blocked, jnp.arange(count))))
+    length = -(-count // chunks)
+    padded = {
+        name: pad_ends(x, [chunks * length - count, 0, 0, 0, 0]) for name, x in blocked.items()
+    }
+    numbers = jnp.minimum(jnp.arange(chunks * length), count - 1)
+    stacked = jax.tree.map(lambda x: x.reshape(chunks, length, *x.shape[1:]), (padded, numbers))
+    return [jax.lax.collapse(x, 0, 2)[:count] for x in jax.lax.map(function, stacked)]

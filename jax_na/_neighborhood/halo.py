@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._neighborhood.window import Axis, ShardAxis
+from jax_na._neighborhood.window import Axis, ShardAxis, wraps
 
 Array = jax.Array
 
@@ -36,7 +36,7 @@ def _places(mesh_axes: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
 
 
 def with_halo(x: Array, axis: int, whole: Axis, mesh_axes: tuple[Any, ...]) -> Array:
-    """This shard's tokens between its neighbours'. Past the grid's ends there are zeros."""
+    """This shard's tokens between its neighbours'. Past an end that does not wrap are zeros."""
     count = jax.lax.axis_size(mesh_axes)
     shard = shard_axes(whole, count)[0]
     member, group = np.divmod(np.arange(shard.key_length), shard.dilation)
@@ -47,7 +47,10 @@ def with_halo(x: Array, axis: int, whole: Axis, mesh_axes: tuple[Any, ...]) -> A
     for begin, end in itertools.pairwise([0, *breaks, len(hops)]):
         hop, first = int(hops[begin]), int(places[begin])
         piece = jax.lax.slice_in_dim(x, first, first + end - begin, axis=axis)
-        pairs = [(place[to + hop], place[to]) for to in range(count) if 0 <= to + hop < count]
+        if wraps(whole):
+            hop %= count
+        senders = ((to + hop) % count if wraps(whole) else to + hop for to in range(count))
+        pairs = [(place[by], place[to]) for to, by in enumerate(senders) if 0 <= by < count]
         if hop:
             piece = (
                 jax.lax.ppermute(piece, in_mesh_order, pairs) if pairs else jnp.zeros_like(piece)

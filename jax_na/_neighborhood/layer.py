@@ -1,13 +1,16 @@
 """The part of the NeighborhoodAttention layer that nnx and linen share. Imports no Flax."""
 
-from typing import Any
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._neighborhood import dropout
 from jax_na._neighborhood.api import neighborhood_attention
-from jax_na._neighborhood.arguments import positive_integers
+from jax_na._neighborhood.arguments import checked_key_mask, positive_integers
 
 Array = jax.Array
 
@@ -35,9 +38,9 @@ def fused_features(sizes: tuple[int, int, int]) -> int:
     return (heads + 2 * kv_heads) * dim
 
 
-def check_dropout_rate(rate: float) -> None:
-    if not 0 <= rate <= 1:
-        raise ValueError(f"dropout_rate is {rate}; it must be between 0 and 1.")
+def check_dropout_rates(after_projection: float, of_weights: float) -> None:
+    dropout.checked_rate("dropout_rate", after_projection)
+    dropout.checked_rate("attention_dropout_rate", of_weights)
 
 
 def rank_of_window(*window: Any) -> int | None:
@@ -59,10 +62,55 @@ def table_shape(num_heads: int, kernel_size: Any, rank: int) -> tuple[int, ...]:
     return (num_heads, *(2 * k - 1 for k in positive_integers("kernel_size", kernel_size, rank)))
 
 
-def attend(layer: Any, qkv: Array, sizes: tuple[int, int, int], rpb: Array | None) -> Array:
-    """Attention on the fused projection [batch, *grid, query, key and value features]."""
+class Masks(NamedTuple):
+    """The arguments of a layer's call that go on to `neighborhood_attention`."""
+
+    key_mask: Any
+    mask: Any
+    bias: Any
+
+
+def _pad_grid(
+    x: Any, amounts: list[int], first_axis: int, grid: tuple[int, ...], value: Any
+) -> Any:
+    """Pads those grid axes that `x` has at full size. `first_axis` counts from its end."""
+    if x is None:
+        return None
+    widths = [[0, 0] for _ in range(jnp.ndim(x))]
+    for axis, amount, length in zip(itertools.count(first_axis), amounts, grid, strict=False):
+        if -axis <= len(widths) and x.shape[axis] == length:
+            widths[axis][1] = amount
+    return jnp.pad(x, widths, constant_values=value)
+
+
+def attend(
+    layer: Any,
+    project: Callable[[Array], Array],
+    x: Array,
+    sizes: tuple[int, int, int],
+    rpb: Array | None,
+    masks: Masks,
+    dropout_rng: Array | None,
+) -> Array:
+    """Everything before the output projection. `project` gives query, key and value features."""
     heads, kv_heads, dim = sizes
-    qkv = qkv.reshape(*qkv.shape[:-1], heads + 2 * kv_heads, dim)
+    grid, rank = x.shape[1:-1], x.ndim - 2
+    if masks.key_mask is not None:
+        masks = masks._replace(key_mask=checked_key_mask(masks.key_mask, x.shape[:-1]))
+        # Hidden tokens are still queries, through which their values would reach the gradients.
+        x = jnp.where(masks.key_mask[..., None], x, 0)
+    if layer.pad_input:
+        window = (
+            positive_integers(n, getattr(layer, n), rank) for n in ("kernel_size", "dilation")
+        )
+        amounts = [max(k * d - length, 0) for k, d, length in zip(*window, grid, strict=True)]
+        x = _pad_grid(x, amounts, -rank - 1, grid, 0)
+        masks = Masks(
+            _pad_grid(masks.key_mask, amounts, -rank, grid, True),
+            _pad_grid(masks.mask, amounts, -2 * rank - 1, grid, True),
+            _pad_grid(masks.bias, amounts, -2 * rank - 1, grid, 0),
+        )
+    qkv = project(x).reshape(*x.shape[:-1], heads + 2 * kv_heads, dim)
     query, key, value = jnp.split(qkv, [heads, heads + kv_heads], axis=-2)
     out: Array = neighborhood_attention(
         query,
@@ -74,7 +122,11 @@ def attend(layer: Any, qkv: Array, sizes: tuple[int, int, int], rpb: Array | Non
         layer.is_causal,
         layer.scale,
         rpb=rpb,
+        boundary=layer.boundary,
+        **masks._asdict(),
+        dropout_rate=0.0 if dropout_rng is None else layer.attention_dropout_rate,
+        dropout_rng=dropout_rng,
         precision=layer.precision,
         implementation=layer.implementation,
     )
-    return out.reshape(*out.shape[:-2], heads * dim)
+    return out[(slice(None), *map(slice, grid))].reshape(len(x), *grid, heads * dim)

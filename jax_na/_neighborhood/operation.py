@@ -15,7 +15,7 @@ from jax_na._neighborhood.window import Axis
 
 Array = jax.Array
 
-_ON_THE_KEYS_GRID = ("key", "value")
+_ON_THE_KEYS_GRID = ("key", "value", "key_mask", "key_seeds")
 
 
 def grid_label(axis: int) -> str:
@@ -23,11 +23,21 @@ def grid_label(axis: int) -> str:
     return f"grid{axis}"
 
 
+def describe(window: Sequence[Axis], operands: Operands) -> str:
+    parts = [f"window {'x'.join(str(x.kernel_size) for x in window)}"]
+    parts += sorted({x.boundary for x in window} - {"shift"})
+    parts += [name for name in ("key_mask", "mask", "bias") if name in operands]
+    return ", ".join(parts + ["dropout"] * ("query_seeds" in operands))
+
+
 @dataclasses.dataclass(frozen=True)
 class Neighborhood(Operation):
     axes: tuple[Any, ...]  # three: Axis, or ShardAxis where the grid is split
     rank: int
     machine: Machine
+    dropout_rate: float = 0.0
+
+    broadcasts = ("bias", "mask")
 
     def labels(self, name: str) -> Labels:
         whole = (None,) * self.rank
@@ -41,12 +51,20 @@ class Neighborhood(Operation):
             "additional_keys": ("batch", None, "kv_heads", None),
             "additional_values": ("batch", None, "kv_heads", None),
             "rpb": ("heads", *whole),
+            "key_mask": ("batch", *grid),
+            "mask": ("batch", *grid, "heads", *whole),
+            "bias": ("batch", *grid, "heads", *whole),
+            "query_seeds": ("batch", *grid, "heads"),
+            "key_seeds": ("batch", *grid),
+            "additional_seeds": ("batch", None),
             "scale": (),
         }
         return table[name]
 
     def reference(self, operands: Operands) -> tuple[Array, Array]:
-        return decomposed.attend(*self.without_scale(operands), self.axes, self.precision)
+        return decomposed.attend(
+            *self.without_scale(operands), self.axes, self.precision, self.dropout_rate
+        )
 
     def kernels(self, platform: str, operands: Operands) -> KernelPair | str:
         if self.route == "cudnn":
@@ -54,13 +72,15 @@ class Neighborhood(Operation):
                 return as_dense.kernels(operands, self.scale, self.axes)
             if self.named:
                 return "cuDNN needs an NVIDIA GPU and the whole grid"
-        return fused.kernels(platform, operands, self.scale, self.axes, self.machine)
+        return fused.kernels(
+            platform, operands, self.scale, self.axes, self.machine, self.dropout_rate
+        )
 
     def exchange(self, operands: Operands, split: Split) -> Operands:
         # One axis after another, which also brings the corners.
         operands = dict(operands)
         for a, name in itertools.product(range(3), _ON_THE_KEYS_GRID):
-            if mesh_axes := split.get(grid_label(a)):
+            if name in operands and (mesh_axes := split.get(grid_label(a))):
                 x = operands[name]
                 axis = x.ndim - len(self.labels(name)) + self.labels(name).index(grid_label(a))
                 operands[name] = halo.with_halo(x, axis, self.axes[a], mesh_axes)

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 Indices = npt.NDArray[np.int64]
+Boundary = Literal["shift", "truncate", "circular"]
 
 # The ways to arrange 16 rows on three axes.
 PATCH_SHAPES = [p for p in itertools.product((1, 2, 4, 8, 16), repeat=3) if math.prod(p) == 16]
@@ -19,19 +20,25 @@ class Groups(NamedTuple):
     """Consecutive dilation groups of equal size, which therefore have the same windows.
 
     Member `i` of group `g` is position `i * dilation + g`. Query `i` sees keys `start[i]` to
-    `end[i] - 1` of its own group, and neither bound ever decreases with `i`.
+    `end[i] - 1` of its own group, and neither bound ever decreases with `i`. Where the group
+    wraps, keys below 0 and from `keys` on are those at its other end.
     """
 
     numbers: range
     keys: int
     start: Indices
     end: Indices
+    wraps: bool = False
 
     def transposed(self) -> "Groups":
         """The same pairs with the roles swapped: for each key, the queries that see it."""
         key = np.arange(self.keys)
-        first = np.searchsorted(self.end, key, side="right")
-        return Groups(self.numbers, len(self.end), first, np.searchsorted(self.start, key, "right"))
+        start, end, skipped = self.start, self.end, 0
+        if self.wraps:
+            laps = self.keys * np.array([[-1], [0], [1]])
+            start, end, skipped = (start + laps).ravel(), (end + laps).ravel(), self.keys
+        first, last = (np.searchsorted(x, key, "right") - skipped for x in (end, start))
+        return Groups(self.numbers, len(self.end), first, last, self.wraps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +50,11 @@ class Axis:
     stride: int = 1
     dilation: int = 1
     is_causal: bool = False
+    boundary: Boundary = "shift"  # which a causal axis always has
+
+    @property
+    def whole(self) -> "Axis":
+        return self
 
     @property
     def key_length(self) -> int:
@@ -59,19 +71,25 @@ class Axis:
 
     def groups(self) -> list[Groups]:
         return [
-            Groups(numbers, size, *self.bounds(size))
+            Groups(numbers, size, *self.bounds(size), wraps(self))
             for numbers, size in _group_sizes(self.length, self.dilation)
         ]
 
-    def bounds(self, size: int) -> tuple[Indices, Indices]:
-        index = np.arange(size)
-        block = index // self.stride * self.stride
+    def first_key(self, member: Any, size: Any, xp: Any = np) -> Any:
+        """What slot 0 stands for, in a group of `size`. `xp` is NumPy or `jnp`."""
+        block = member // self.stride * self.stride
         if self.is_causal:
-            start = np.minimum(block + self.stride, size) - self.kernel_size
-            return np.maximum(start, 0), index + 1
-        start = block + self.stride // 2 - self.kernel_size // 2
-        start = np.clip(start, 0, size - self.kernel_size)
-        return start, start + self.kernel_size
+            return xp.maximum(xp.minimum(block + self.stride, size) - self.kernel_size, 0)
+        first = block + self.stride // 2 - self.kernel_size // 2
+        return xp.clip(first, 0, size - self.kernel_size) if self.boundary == "shift" else first
+
+    def bounds(self, size: int) -> tuple[Indices, Indices]:
+        member = np.arange(size)
+        start = self.first_key(member, size)
+        end = member + 1 if self.is_causal else start + self.kernel_size
+        if self.boundary == "truncate":
+            return np.maximum(start, 0), np.minimum(end, size)
+        return start, end
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,8 +128,8 @@ class ShardAxis:
             skipped, group = divmod(self.first + begin, step)
             rows = len(range(begin, self.length, step))
             bounds = self.whole.bounds(len(range(group, self.whole.length, step)))
-            own = (x[skipped : skipped + rows] - skipped + self.before for x in bounds)
-            found.append(Groups(range(begin, end), self.before + rows + self.after, *own))
+            start, stop = (x[skipped : skipped + rows] - skipped + self.before for x in bounds)
+            found.append(Groups(range(begin, end), self.before + rows + self.after, start, stop))
         return found
 
     def signature(self) -> bytes:
@@ -160,7 +178,13 @@ class BandAxis:
         return [Groups(range(1), self.length, start, end)]
 
 
-AnyAxis = Axis | ShardAxis | DenseAxis | BandAxis
+WindowAxis = Axis | ShardAxis
+AnyAxis = WindowAxis | DenseAxis | BandAxis
+
+
+def wraps(axis: AnyAxis) -> bool:
+    """A shard of a circular axis does not: its halo has come around already."""
+    return isinstance(axis, Axis) and axis.boundary == "circular"
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,17 +1,19 @@
 """Neighborhood self-attention as a linen module."""
 
+import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen
 from jax.nn.initializers import Initializer
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_na._core.router import Implementation
-from jax_na._neighborhood import layer
-from jax_na._neighborhood.arguments import BoolPerAxis, IntPerAxis
+from jax_na._neighborhood import layer, weights
+from jax_na._neighborhood.arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 
 
 class NeighborhoodAttention(linen.Module):
@@ -42,11 +44,26 @@ class NeighborhoodAttention(linen.Module):
     bias_init: Initializer = jax.nn.initializers.zeros
     rpb_init: Initializer = layer.default_rpb_init
     implementation: Implementation | None = None
+    # Keyword-only, because the attributes above may be given by position.
+    _: dataclasses.KW_ONLY
+    boundary: BoundaryPerAxis = "shift"
+    attention_dropout_rate: float = 0.0
+    pad_input: bool = False
 
     @linen.compact
-    def __call__(self, x: jax.Array, *, deterministic: bool | None = None) -> jax.Array:
-        layer.check_dropout_rate(self.dropout_rate)
-        window = self.kernel_size, self.stride, self.dilation, self.is_causal
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        key_mask: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        deterministic: bool | None = None,
+    ) -> jax.Array:
+        layer.check_dropout_rates(self.dropout_rate, self.attention_dropout_rate)
+        if self.dropout_rate or self.attention_dropout_rate:
+            deterministic = linen.merge_param("deterministic", self.deterministic, deterministic)
+        window = self.kernel_size, self.stride, self.dilation, self.is_causal, self.boundary
         rank = layer.rank_of_input(x, layer.rank_of_window(*window))
         qkv_features = x.shape[-1] if self.qkv_features is None else self.qkv_features
         out_features = x.shape[-1] if self.out_features is None else self.out_features
@@ -59,14 +76,29 @@ class NeighborhoodAttention(linen.Module):
             precision=self.precision,
             bias_init=self.bias_init,
         )
-        qkv = dense(layer.fused_features(sizes), kernel_init=self.kernel_init, name="qkv")(x)
+        qkv = dense(layer.fused_features(sizes), kernel_init=self.kernel_init, name="qkv")
         table = None
         if self.use_rpb:
             shape = layer.table_shape(self.num_heads, self.kernel_size, rank)
             table = self.param("rpb", self.rpb_init, shape, self.param_dtype)
         out = dense(out_features, kernel_init=self.out_kernel_init or self.kernel_init, name="out")
-        y = out(layer.attend(self, qkv, sizes, table))
+        drops = self.attention_dropout_rate and not deterministic
+        rng = self.make_rng("dropout") if drops else None
+        y = out(layer.attend(self, qkv, x, sizes, table, layer.Masks(key_mask, mask, bias), rng))
         if not self.dropout_rate:
             return y
-        deterministic = linen.merge_param("deterministic", self.deterministic, deterministic)
         return linen.Dropout(self.dropout_rate)(y, deterministic=deterministic)
+
+    @staticmethod
+    def load_weights(
+        params: Mapping[str, Any],
+        state: Mapping[str, Any],
+        prefix: str = "",
+        *,
+        qkv_bias: bool = True,
+    ) -> dict[str, Any]:
+        """Parameters like `params`, which are one layer's, with the values of a PyTorch layer.
+
+        The other arguments are those of `jax_na.nnx.NeighborhoodAttention.load_weights`.
+        """
+        return weights.convert(linen.meta.unbox(params), state, prefix, qkv_bias)

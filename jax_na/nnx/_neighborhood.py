@@ -1,17 +1,18 @@
 """Neighborhood self-attention as an nnx module."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.nn.initializers import Initializer
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_na._core.router import Implementation, check_implementation
-from jax_na._neighborhood import layer
-from jax_na._neighborhood.arguments import BoolPerAxis, IntPerAxis, per_axis
+from jax_na._neighborhood import layer, weights
+from jax_na._neighborhood.arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis, per_axis
 
 
 class NeighborhoodAttention(nnx.Module):
@@ -22,7 +23,7 @@ class NeighborhoodAttention(nnx.Module):
     Args:
       num_heads: Query heads.
       in_features: Size of the input's last axis.
-      kernel_size, stride, dilation, is_causal: As in `jax_na.neighborhood_attention`.
+      kernel_size, stride, dilation, is_causal, boundary: As in `jax_na.neighborhood_attention`.
       rank: Number of grid axes. Needed for the table if no window argument is a sequence.
       qkv_features: Size of all query heads together; `in_features` by default.
       out_features: Size of the result's last axis; `in_features` by default.
@@ -30,9 +31,12 @@ class NeighborhoodAttention(nnx.Module):
       use_rpb: Learn a relative position bias. It stays in `param_dtype`.
       use_bias: Add a bias in both projections.
       dropout_rate: Of the dropout after the output projection.
-      deterministic: Turns dropout off, as `eval()` does.
+      attention_dropout_rate: Of the dropout on attention weights.
+      pad_input: Pad an axis that is shorter than `kernel_size * dilation` with zeros at its end,
+        and crop the result, as DiNAT does. Queries see the padding.
+      deterministic: Turns both dropouts off, as `eval()` does.
       scale, precision, implementation: As in `jax_na.neighborhood_attention`.
-      dtype: Of the computation. float16 or bfloat16 selects the fused kernels on a GPU.
+      dtype: Of the computation.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class NeighborhoodAttention(nnx.Module):
         dilation: IntPerAxis = 1,
         is_causal: BoolPerAxis = False,
         *,
+        boundary: BoundaryPerAxis = "shift",
         rank: int | None = None,
         qkv_features: int | None = None,
         out_features: int | None = None,
@@ -51,6 +56,8 @@ class NeighborhoodAttention(nnx.Module):
         use_rpb: bool = True,
         use_bias: bool = True,
         dropout_rate: float = 0.0,
+        attention_dropout_rate: float = 0.0,
+        pad_input: bool = False,
         deterministic: bool = False,
         scale: float | None = None,
         dtype: DTypeLike | None = None,
@@ -64,12 +71,13 @@ class NeighborhoodAttention(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         check_implementation(implementation)
-        layer.check_dropout_rate(dropout_rate)
+        layer.check_dropout_rates(dropout_rate, attention_dropout_rate)
         window = {
             "kernel_size": kernel_size,
             "stride": stride,
             "dilation": dilation,
             "is_causal": is_causal,
+            "boundary": boundary,
         }
         if rank is None:
             rank = layer.rank_of_window(*window.values())
@@ -83,7 +91,10 @@ class NeighborhoodAttention(nnx.Module):
                 raise ValueError(f"the window has {rank} axes; a grid has 1, 2 or 3.")
             # As tuples, because nnx hashes static attributes.
             window = {name: per_axis(name, value, rank) for name, value in window.items()}
-        self.kernel_size, self.stride, self.dilation, self.is_causal = window.values()
+        self.kernel_size, self.stride, self.dilation, self.is_causal, self.boundary = (
+            window.values()
+        )
+        self.attention_dropout_rate, self.pad_input = attention_dropout_rate, pad_input
         self.rank, self.in_features = rank, in_features
         self.scale, self.precision, self.implementation = scale, precision, implementation
 
@@ -110,12 +121,25 @@ class NeighborhoodAttention(nnx.Module):
             kernel_init=out_kernel_init or kernel_init,
         )
         self.dropout = nnx.Dropout(
-            dropout_rate, deterministic=deterministic, rngs=rngs if dropout_rate else None
+            dropout_rate,
+            deterministic=deterministic,
+            rngs=rngs if dropout_rate or attention_dropout_rate else None,
         )
 
     def __call__(
-        self, x: jax.Array, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None
+        self,
+        x: jax.Array,
+        *,
+        key_mask: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
     ) -> jax.Array:
+        """The masks and the bias are those of `jax_na.neighborhood_attention`.
+
+        Tokens that `key_mask` hides are read as zeros.
+        """
         layer.rank_of_input(x, self.rank)
         if x.shape[-1] != self.in_features:
             raise ValueError(
@@ -123,5 +147,33 @@ class NeighborhoodAttention(nnx.Module):
                 f"{self.in_features}."
             )
         table = None if self.rpb is None else self.rpb[...]
-        y = self.out(layer.attend(self, self.qkv(x), self.sizes, table))
+        masks, rng = layer.Masks(key_mask, mask, bias), self._dropout_rng(deterministic, rngs)
+        y = self.out(layer.attend(self, self.qkv, x, self.sizes, table, masks, rng))
         return self.dropout(y, deterministic=deterministic, rngs=rngs)
+
+    def _dropout_rng(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> jax.Array | None:
+        if deterministic is None:
+            deterministic = self.dropout.deterministic
+        if deterministic or not self.attention_dropout_rate:
+            return None
+        source: Any = self.dropout.rngs if rngs is None else rngs
+        key: jax.Array = source["dropout"]() if isinstance(source, nnx.Rngs) else source()
+        return key
+
+    def load_weights(
+        self, state: Mapping[str, Any], prefix: str = "", *, qkv_bias: bool = True
+    ) -> None:
+        """Takes over the weights of a NATTEN or a Hugging Face DiNAT attention layer.
+
+        Args:
+          state: Arrays by their PyTorch names, such as `safetensors.numpy.load_file` returns.
+          prefix: What this layer's names start with, such as "levels.0.blocks.1.attn".
+          qkv_bias: False if the original has a bias in its output projection alone.
+
+        Raises:
+          ValueError: Weights are missing, misshapen or left over. The layer is then unchanged.
+        """
+        params = nnx.state(self, nnx.Param)
+        loaded = weights.convert(nnx.to_pure_dict(params), state, prefix, qkv_bias)
+        nnx.replace_by_pure_dict(params, loaded)
+        nnx.update(self, params)

@@ -66,6 +66,20 @@ def neighborhood(q, k, v, term, **options):
     return jax_na.na2d(q, k, v, 3, rpb=term, **extra, **options)
 
 
+def masked(q, k, v, term, **options):
+    """The masks come from the inputs, so that they are mapped with them."""
+    masks = {"key_mask": v[..., 0, 0] < 1, "mask": k[..., :3, None] < 9, "bias": term}
+    dropout = {"dropout_rate": 0.25, "dropout_rng": jax.random.key(0)}
+    return jax_na.na2d(q, k, v, 3, boundary="circular", **masks, **dropout, **options)
+
+
+def unfused(q, k, v, term, return_lse, **options):
+    logits = jax_na.neighborhood_logits(q, k, 3, rpb=term, boundary="truncate", **options)
+    weights = jax.nn.softmax(logits, -1)
+    out = jax_na.neighborhood_apply(weights, v, 3, boundary="truncate", **options)
+    return out, jax.nn.logsumexp(logits, -1)
+
+
 def whole_grid(q, k, v, term, **options):
     return jax_na.na1d(q, k, v, 9, rpb=term, **options)
 
@@ -86,6 +100,10 @@ ON_CPU = Subject(neighborhood, (4, 5), (2, 5, 5), "fused", "float32")
 SUBJECTS = [
     pytest.param(ON_CPU, id="cpu", marks=pytest.mark.cpu),
     subject("cpu-local", "cpu", local, (9,), (), "fused", "float32"),
+    subject("cpu-masked", "cpu", masked, (4, 5), (5, 2, 3, 3), "fused", "float32"),
+    subject("cpu-unfused", "cpu", unfused, (9,), (2, 5), "fused", "float32"),
+    subject("masked", "gpu", masked, (4, 5), (5, 2, 3, 3), "fused", "float16"),
+    subject("unfused", "gpu", unfused, (9,), (2, 5), "fused", "float16"),
     subject("patch", "gpu", neighborhood, (4, 5), (2, 5, 5), "fused", "float16", "patch"),
     subject("box", "gpu", neighborhood, (4, 5), (2, 5, 5), "fused", "float16", "box"),
     subject("patch-local", "gpu", local, (9,), (), "fused", "float16", "patch"),
@@ -249,7 +267,7 @@ def test_a_checkpoint_policy_can_spare_the_second_forward(subject):
     def forwards(policy):
         step = jax.jit(gradient(jax.checkpoint(subject.on(subject.route), policy=policy)))
         text = step.lower(subject.inputs()).compile().as_text()
-        return len(re.findall(r'custom_call_target="\S*(_forward|Softmax)"', text))
+        return len(re.findall(r'custom_call_target="\S*(_forward|_part|Softmax)"', text))
 
     policy = jax.checkpoint_policies.save_only_these_names(jax_na.RESIDUAL_NAME)
     assert forwards(None) == 2 * forwards(policy) > 0

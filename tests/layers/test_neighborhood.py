@@ -58,6 +58,7 @@ def test_output_and_table_gradient_match_the_oracle(library, implementation, dty
         "stride": (1, 2),
         "dilation": (2, 1),
         "is_causal": (True, False),
+        "boundary": ("shift", "circular"),
     }
     normal = jax.nn.initializers.normal(0.5)
     parameters, apply = build(

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jax_na
+from jax_na._neighborhood import dropout
 from tests import oracle
 
 ROUTES = [
@@ -18,6 +19,7 @@ ROUTES = [
     pytest.param("fused", "bfloat16", id="cpu-bfloat16", marks=pytest.mark.cpu),
     pytest.param("fused", "bfloat16", id="fused-bfloat16", marks=pytest.mark.gpu),
     pytest.param("fused", "float16", id="fused-float16", marks=pytest.mark.gpu),
+    pytest.param("fused", "float32", id="fused-float32", marks=pytest.mark.gpu),
 ]
 
 
@@ -37,10 +39,17 @@ class Case:
     table: bool = True
     scale: float | None = None
     seed: int = 0
+    boundary: tuple | str = "shift"
+    key_mask: str | None = None  # "random", or "padding" at the end of each axis
+    # Which axes these have at full size: Batch, Grid, First grid axis alone, Heads, Slots.
+    mask: str | None = None
+    bias: str | None = None
+    bias_dtype: str | None = None  # the query's by default
+    dropout: float = 0.0
 
     @property
     def window(self):
-        names = ("kernel_size", "stride", "dilation", "is_causal")
+        names = ("kernel_size", "stride", "dilation", "is_causal", "boundary")
         values = (getattr(self, name) for name in names)
         return {
             name: value if isinstance(value, tuple) else (value,) * len(self.grid)
@@ -60,14 +69,43 @@ class Case:
             shapes["additional_values"] = (self.batch, self.additional, kv_heads, value_dim)
         if self.table:
             shapes["rpb"] = (self.heads, *(2 * k - 1 for k in self.window["kernel_size"]))
+        if self.bias is not None:
+            shapes["bias"] = self.slot_shape(self.bias)
         return shapes
+
+    def slot_shape(self, axes):
+        grid = (n if "G" in axes or ("F" in axes and not a) else 1 for a, n in enumerate(self.grid))
+        slots = (k if "S" in axes else 1 for k in self.window["kernel_size"])
+        return (self.batch if "B" in axes else 1, *grid, self.heads if "H" in axes else 1, *slots)
+
+    @property
+    def masks(self):
+        rng, masks = np.random.default_rng(self.seed + 2), {}
+        if self.key_mask == "random":
+            masks["key_mask"] = rng.random((self.batch, *self.grid)) < 0.7
+        if self.key_mask == "padding":
+            masks["key_mask"] = np.zeros((self.batch, *self.grid), bool)
+            for item in masks["key_mask"]:
+                item[tuple(slice(rng.integers(n // 2, n) + 1) for n in self.grid)] = True
+        if self.mask is not None:
+            masks["mask"] = rng.random(self.slot_shape(self.mask)) < 0.6
+        return masks
+
+    def kept(self):
+        """[batch, heads, queries, keys]: what dropout multiplies the weights by."""
+        if not self.dropout:
+            return 1.0
+        shapes = {name: np.empty(shape) for name, shape in self.shapes.items()}
+        queries, *keys = dropout.draw_seeds(jax.random.key(self.seed), shapes, ()).values()
+        queries = np.reshape(queries, (self.batch, -1, self.heads, 1)).swapaxes(1, 2)
+        keys = np.concatenate([np.reshape(x, (self.batch, 1, 1, -1)) for x in keys], -1)
+        return dropout.keeps(np.asarray(queries), keys, self.dropout) / (1 - self.dropout)
 
     def inputs(self, dtype):
         rng = np.random.default_rng(self.seed)
+        dtypes = {"rpb": "float32", "bias": self.bias_dtype or dtype}
         return {
-            name: rng.standard_normal(shape).astype(
-                jnp.dtype("float32" if name == "rpb" else dtype)
-            )
+            name: rng.standard_normal(shape).astype(jnp.dtype(dtypes.get(name, dtype)))
             for name, shape in self.shapes.items()
         }
 
@@ -78,22 +116,26 @@ class Case:
         return d_out, rng.standard_normal(rows).astype(np.float32)
 
     def attend(self, inputs, implementation, **options):
-        options = {"scale": self.scale, "precision": "highest"} | options
+        options = {"scale": self.scale, "precision": "highest"} | self.masks | options
+        if self.dropout:
+            options |= {"dropout_rate": self.dropout, "dropout_rng": jax.random.key(self.seed)}
         return jax_na.neighborhood_attention(
             **inputs, **self.window, implementation=implementation, **options
         )
 
-    def results(self, inputs, cotangents, implementation):
+    def results(self, inputs, cotangents, implementation, **options):
         """out, lse and every input's gradient, by the oracle's names."""
         (out, lse), pull_back = jax.vjp(
-            lambda x: self.attend(x, implementation, return_lse=True), inputs
+            lambda x: self.attend(x, implementation, return_lse=True, **options), inputs
         )
         (gradients,) = pull_back(cotangents)
         return {"out": out, "lse": lse} | {f"d_{name}": g for name, g in gradients.items()}
 
     def expected(self, inputs, cotangents):
         scale = self.dim**-0.5 if self.scale is None else self.scale
-        return oracle.attention(inputs, self.window, scale, *cotangents)
+        return oracle.attention(
+            inputs, self.window, scale, *cotangents, **self.masks, kept=self.kept()
+        )
 
 
 CASES = {
@@ -128,31 +170,66 @@ CASES = {
     "3d_everything": Case(
         (7, 9, 10), (3, 4, 3), (1, 2, 3), (2, 2, 3), (False, True, False), 2, 4, 1, additional=3
     ),
+    "1d_truncated": Case((103,), 12, stride=5, dilation=2, boundary="truncate", bias="BGHS"),
+    "1d_circular_whole": Case((37,), 37, stride=3, boundary="circular"),
+    "1d_circular_large": Case(
+        (1300,), 600, boundary="circular", dim=64, heads=1, key_mask="padding"
+    ),
+    "2d_truncated_whole": Case((14, 15), (14, 15), boundary="truncate", table=False),
+    "2d_circular": Case((21, 30), (7, 4), dilation=(1, 3), boundary="circular", batch=2),
+    "2d_circular_large": Case((40, 45), (21, 27), boundary="circular", dim=128, heads=1),
+    "3d_weather": Case((6, 10, 24), (5, 7, 7), boundary=("shift", "truncate", "circular")),
+    "2d_padded": Case((21, 30), 7, batch=5, key_mask="padding"),
+    "2d_key_mask": Case((24, 33), (13, 20), batch=2, dim=128, key_mask="random", additional=2),
+    "2d_mask": Case((13, 18), 5, batch=6, mask="BGHS"),
+    "2d_bias": Case((21, 30), 7, batch=3, bias="BGHS", table=False),
+    "2d_shared_bias": Case((9, 12), (3, 4), batch=2, dim=64, bias="FS", bias_dtype="float32"),
+    "2d_dropout": Case((17, 40), 5, batch=4, dropout=0.3, additional=20),
+    "3d_every_mask": Case(
+        (7, 8, 10),
+        (3, 4, 3),
+        (2, 3, 1),
+        (1, 2, 3),
+        (True, False, False),
+        2,
+        4,
+        2,
+        additional=3,
+        boundary=("shift", "circular", "truncate"),
+        key_mask="random",
+        mask="GS",
+        bias="BHS",
+        dropout=0.2,
+    ),
+    "2d_dim_256": Case((11, 13), 5, dim=256, value_dim=384),
+    "2d_dim_160": Case((9, 20), (3, 9), dim=160, value_dim=24, key_mask="random", table=False),
+    "2d_wide_value": Case((9, 11), 3, value_dim=384, bias="BGHS", additional=2),
 }
 
 
 @st.composite
 def axes(draw, longest):
-    """(length, kernel_size, stride, dilation, is_causal)."""
+    """(length, kernel_size, stride, dilation, is_causal, boundary)."""
     length = draw(st.integers(1, longest) | st.integers(longest // 2, longest))
     kernel_size = draw(st.integers(1, length))
     stride = draw(st.just(1) | st.integers(1, kernel_size))
-    return (
-        length,
-        kernel_size,
-        stride,
-        draw(st.integers(1, length // kernel_size)),
-        draw(st.booleans()),
-    )
+    dilation, is_causal = draw(st.integers(1, length // kernel_size)), draw(st.booleans())
+    boundary = draw(st.sampled_from(["shift", "truncate"] + ["circular"] * 2 * (not is_causal)))
+    if boundary == "circular":
+        length -= length % dilation
+    return length, kernel_size, stride, dilation, is_causal, boundary
 
 
 @st.composite
 def cases(draw):
     rank = draw(st.integers(1, 3))
-    geometry = zip(*(draw(axes(math.floor(700 ** (1 / rank)))) for _ in range(rank)), strict=True)
+    slot_axes = st.none() | st.sampled_from([None, "BGHS", "S", "BFS", "GH", "HS"])
+    *geometry, boundary = zip(
+        *(draw(axes(math.floor(700 ** (1 / rank)))) for _ in range(rank)), strict=True
+    )
     kv_heads, dim = (
         draw(st.integers(1, 2)),
-        draw(st.sampled_from([8, 32, 64, 128]) | st.integers(1, 128)),
+        draw(st.sampled_from([8, 32, 64, 128]) | st.integers(1, 128) | st.integers(1, 256)),
     )
     return Case(
         *geometry,
@@ -160,8 +237,14 @@ def cases(draw):
         heads=kv_heads * draw(st.integers(1, 3)),
         kv_heads=kv_heads,
         dim=dim,
-        value_dim=draw(st.just(dim) | st.integers(1, 128)),
+        value_dim=draw(st.just(dim) | st.integers(1, 128) | st.integers(1, 384)),
         additional=draw(st.just(0) | st.integers(1, 40)),
         table=draw(st.booleans()),
         seed=draw(st.integers(0, 1000)),
+        boundary=boundary,
+        key_mask=draw(st.sampled_from([None, "random", "padding"])),
+        mask=draw(slot_axes),
+        bias=draw(slot_axes),
+        bias_dtype=draw(st.sampled_from([None, "float32"])),
+        dropout=draw(st.sampled_from([0.0, 0.0, 0.4])),
     )

@@ -39,22 +39,21 @@ def _partners(case, position, as_key):
     for at, *axis in zip(position, case.grid, *case.window.values(), strict=True):
         length, kernel = axis[:2]
         pairs = _seen_by(at, *axis) if as_key else oracle.axis_window(at, *axis)
-        own_tokens, own_entries = np.array(pairs).T
+        own_tokens, own_entries = np.array(pairs).T[:2]
         tokens = (tokens[:, None] * length + own_tokens).ravel()
         entries = (entries[:, None] * (2 * kernel - 1) + own_entries).ravel()
     return tokens, entries
 
 
 @functools.cache
-def _seen_by(key, length, kernel, stride, dilation, causal):
+def _seen_by(key, length, kernel, stride, dilation, causal, boundary):
+    assert boundary == "shift"
     near = range(max(key - kernel * dilation, key % dilation), key + kernel * dilation, dilation)
-    windows = (
-        (q, oracle.axis_members(q, length, kernel, stride, dilation, causal))
-        for q in near
-        if q < length
-    )
+    axis = length, kernel, stride, dilation, causal, boundary
     return [
-        (q, (key - q) // dilation + kernel - 1) for q, seen in windows if key // dilation in seen
+        (q, (key - q) // dilation + kernel - 1)
+        for q in near
+        if q < length and key // dilation in oracle.axis_slots(q, *axis)[1]
     ]
 
 

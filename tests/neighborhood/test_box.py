@@ -39,6 +39,12 @@ def hopper():
     return card
 
 
+def for_box(case):
+    """Without what only the patch kernels take."""
+    plain = {"mask": None, "bias": None, "dropout": 0.0}
+    return dataclasses.replace(case, **plain, dim=min(case.dim, 128))
+
+
 def check_on_box(case, dtype, card):
     with choice.force_kernel("box"):
         assert kernels_of(case, card).count("box") >= 3
@@ -47,9 +53,9 @@ def check_on_box(case, dtype, card):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("table", [False, True], ids=["plain", "table"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"1d_circular_whole"}))
 def test_shared_cases(name, table, hopper):
-    check_on_box(dataclasses.replace(CASES[name], table=table), "bfloat16", hopper)
+    check_on_box(dataclasses.replace(for_box(CASES[name]), table=table), "bfloat16", hopper)
 
 
 @pytest.mark.gpu
@@ -79,7 +85,12 @@ def test_random_cases(dim, hopper):
     @hypothesis.settings(max_examples=8, phases=[hypothesis.Phase.generate])
     @hypothesis.given(cases())
     def holds(case):
-        check_on_box(dataclasses.replace(case, dim=dim, value_dim=None), "float16", hopper)
+        case = dataclasses.replace(for_box(case), dim=dim, value_dim=None)
+        with choice.force_kernel("box"):
+            # No box fits some circular axes.
+            hypothesis.assume("circular" not in case.boundary or "box" in kernels_of(case, hopper))
+            assert "box" in kernels_of(case, hopper)
+            check(case, "fused", "float16")
 
     holds()
 
@@ -121,6 +132,9 @@ def test_full_size_has_right_rows_and_repeats_its_bits(workload, table, hopper):
         ),
         (Case((256, 256), 80, dim=128, table=False), A100, "patch"),
         (Case((256, 256), 80, dim=128), H100, "box"),
+        (Case((256, 256), 80, dim=128, boundary="circular", key_mask="padding"), H100, "box"),
+        (Case((256, 256), 80, dim=128, mask="S"), H100, "patch"),
+        (Case((4001,), 4000, dim=128, boundary="circular"), H100, "patch"),
         (Case((256, 256), 80, dilation=2, dim=96, table=False), H100, "box"),
         (Case((32768,), 2048, dilation=9, dim=128, table=False), H100, "box"),
     ],
@@ -135,14 +149,14 @@ def test_plan_lists_every_window(case, rows_are_keys):
     record, bounds = make_plan(
         three_axes(tuple(map(Axis, case.grid, *case.window.values()))), rows_are_keys, case.table, 1
     )
-    axes = record[RECORD_WORDS:-2].reshape(3, 6)
-    assert axes[:, 3:5].sum(0).tolist() == [7, 6 if rows_are_keys else 7]
+    axes = record[RECORD_WORDS:-2].reshape(3, 7)
+    assert axes[:, 4:6].sum(0).tolist() == [7, 6 if rows_are_keys else 7]
     covered = np.ones((1, 1), bool)
-    for rows, columns, dilation, _, _, first in axes:
+    for rows, columns, dilation, period, _, _, first in axes:
         start, end = bounds[first : first + rows].T[..., None]
         member, group = np.divmod(np.arange(columns), dilation)
         same_group = np.arange(rows)[:, None] % dilation == group
-        covered = np.kron(covered, same_group & (start <= member) & (member < end))
+        covered = np.kron(covered, same_group & ((member - start) % period < end - start))
     np.testing.assert_array_equal(covered, seen.T if rows_are_keys else seen)
 
 

@@ -84,7 +84,7 @@ def test_bfloat16_keeps_nan_in_its_own_batch_item():
         ({"table": np.ones((1, 2, 3), "float32")}, "table has 6 elements, not 10"),
         ({"key": np.ones((40, 3, 4), "float32")}, "key heads do not divide"),
         ({"query": np.ones((40, 2, 4), "int32")}, "not float32 or bfloat16"),
-        ({"axes": (Axis(), Axis(), Axis(40, 41)), "table": None}, "outside the grid"),
+        ({"axes": (Axis(), Axis(), Axis(40, 90)), "table": None}, "outside the grid"),
     ],
 )
 def test_handler_checks_its_buffers(change, message):

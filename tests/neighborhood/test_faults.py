@@ -11,7 +11,7 @@ import jax_na
 from tests.closeness import assert_close, check
 from tests.neighborhood.cases import ROUTES, Case
 
-HALF_ROUTES = [("xla", "bfloat16"), *ROUTES[2:]]
+HALF_ROUTES = [("xla", "bfloat16"), *ROUTES[2:5]]
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), HALF_ROUTES)
@@ -129,20 +129,21 @@ def test_causal_outputs_send_no_gradient_to_later_tokens(implementation, dtype):
 
 def check_corner(case, alone, corner):
     """Runs `case` at full size, and checks the part of it that is the problem `alone`."""
-    shape = case.shapes["query"]
+    shape, wide = case.shapes["query"], case.shapes["value"]
     table = dataclasses.replace(alone, heads=case.heads).inputs("bfloat16")["rpb"]
 
     @jax.jit
     def run(key):
         x, y = (jax.random.normal(k, shape, jnp.bfloat16) for k in jax.random.split(key))
-        inputs = {"query": x, "key": y, "value": y, "rpb": table}
-        found = case.results(inputs, (x, jnp.zeros(shape[:-1])), "fused")
+        z = y if wide == shape else jax.random.normal(key, wide, jnp.bfloat16)
+        inputs = {"query": x, "key": y, "value": z, "rpb": table}
+        found = case.results(inputs, (z, jnp.zeros(shape[:-1])), "fused")
         d_table = found.pop("d_rpb")
-        return x[corner], y[corner], {name: a[corner] for name, a in found.items()}, d_table
+        return jax.tree.map(lambda a: a[corner], (x, y, z, found)), d_table
 
-    x, y, found, d_table = run(jax.random.key(0, impl="rbg"))
-    inputs = {"query": x, "key": y, "value": y, "rpb": table[-1:]}
-    assert_close(found, *alone.expected(inputs, (x, np.zeros(x.shape[:-1]))), "bfloat16")
+    (x, y, z, found), d_table = run(jax.random.key(0, impl="rbg"))
+    inputs = {"query": x, "key": y, "value": z, "rpb": table[-1:]}
+    assert_close(found, *alone.expected(inputs, (z, np.zeros(x.shape[:-1]))), "bfloat16")
     assert np.isfinite(d_table).all()
 
 
@@ -159,3 +160,11 @@ def test_more_than_2_to_the_31_elements():
     case = Case((1216, 1216), 15, dilation=32, heads=12, dim=128)
     last_group = (slice(None), slice(31, None, 32), slice(31, None, 32), slice(-1, None))
     check_corner(case, Case((38, 38), 15, heads=1, dim=128), last_group)
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_a_wide_value_of_more_than_2_to_the_31_elements():
+    case = Case((1216, 1216), 15, dilation=16, heads=4, value_dim=384)
+    last_group = (slice(None), slice(15, None, 16), slice(15, None, 16), slice(-1, None))
+    check_corner(case, Case((76, 76), 15, heads=1, value_dim=384), last_group)

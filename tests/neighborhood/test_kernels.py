@@ -10,10 +10,11 @@ import pytest
 from bench import workloads
 from jax_na._core import device
 from jax_na._neighborhood import choice, cuda
+from jax_na._neighborhood.kernels import Pairs
 from jax_na._neighborhood.patch.problem import Pass
 from jax_na._neighborhood.window import Axis
 from tests.cards import RTX_4090
-from tests.closeness import check, worst_row
+from tests.closeness import assert_close, check, worst_row
 from tests.neighborhood.cases import CASES, Case
 from tests.neighborhood.tilings import random_tiling
 
@@ -22,7 +23,19 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(
-    "name", ["1d_causal_dilated", "2d", "2d_13", "2d_dim_64", "2d_large", "3d", "3d_everything"]
+    "name",
+    [
+        "1d_causal_dilated",
+        "2d",
+        "2d_13",
+        "2d_dim_64",
+        "2d_large",
+        "3d",
+        "3d_everything",
+        "2d_circular",
+        "2d_padded",
+        "3d_every_mask",
+    ],
 )
 def test_any_tiling(name, seed, monkeypatch):
     used = []
@@ -38,7 +51,10 @@ def test_any_tiling(name, seed, monkeypatch):
     assert {Pass.FORWARD, Pass.TABLE_GRADIENT, Pass.KEY_GRADIENT} <= set(used)
 
 
-@pytest.mark.parametrize("name", ["1d_large_causal", "2d_13", "2d_large", "3d", "3d_11"])
+@pytest.mark.parametrize(
+    "name",
+    ["1d_large_causal", "2d_13", "2d_large", "3d", "3d_11", "2d_circular_large", "2d_dim_256"],
+)
 def test_plans_for_a_card_with_99_kb(name):
     with device.assume_card(RTX_4090):
         check(CASES[name], "fused", "bfloat16")
@@ -59,6 +75,39 @@ def test_full_size_matches_the_decomposed_route_and_repeats_its_bits(workload):
     for _ in range(3):
         again = run(inputs, cotangents, "fused")
         assert all(jnp.array_equal(found[name], again[name]) for name in found)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "2d",
+        "2d_no_table",
+        "2d_dim_64",
+        "2d_large",
+        "2d_padded",
+        "2d_bias",
+        "2d_dim_256",
+        "3d_every_mask",
+        "2d_odd_head_sizes",
+    ],
+)
+def test_tf32(name):
+    """Inputs that float16 holds are exact in TF32, which then rounds as finely."""
+    case = CASES[name]
+    given = jax.tree.map(np.float32, (case.inputs("float16"), case.cotangents("float16")))
+    found = jax.jit(lambda *x: case.results(*x, "fused", precision=None))(*given)
+    assert found["out"].dtype == jnp.float32
+    assert_close(found, *case.expected(*given), "float16")
+
+
+def test_tf32_rounds_without_bias():
+    case = CASES["2d"]
+    given = case.inputs("float32"), case.cotangents("float32")
+    found, expected = case.results(*given, "fused", precision=None), case.expected(*given)[0]
+    for name in found.keys() - {"lse"}:
+        error, size = np.float64(found[name]) - expected[name], np.linalg.norm(expected[name])
+        assert 1e-5 < np.linalg.norm(error) / size < 1e-3, name
+        assert abs(np.vdot(error, expected[name])) / size**2 < 1e-4, name
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])
@@ -110,7 +159,8 @@ def test_runs_inside_a_cuda_graph(tmp_path):
         ({"value": np.ones((40, 2, 32), jnp.float16)}, "value has the wrong dtype"),
         ({"table": np.ones((2, 3), "float32")}, "table has 6 elements, not 10"),
         ({"key": np.ones((40, 3, 32), jnp.bfloat16)}, "key heads do not divide"),
-        ({"query": np.ones((40, 2, 32), jnp.float32)}, "not float16 or bfloat16"),
+        ({"query": np.ones((40, 2, 32), jnp.int32)}, "not float16, bfloat16 or float32"),
+        ({"pairs": Pairs(key_codes=np.ones(39, "uint32"))}, "key codes has 39 elements"),
     ],
 )
 def test_handler_checks_its_buffers(change, message):

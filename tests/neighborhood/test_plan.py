@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from jax_na._neighborhood.patch.columns import PADDING_COLUMN, box_columns
 from jax_na._neighborhood.patch.plan import ClassRecord, make_plan
-from jax_na._neighborhood.patch.problem import KERNEL_DIMS, MAX_JOB_LENGTH, Pass, Problem
+from jax_na._neighborhood.patch.problem import KERNEL_DIMS, MAX_JOB_LENGTH, Element, Pass, Problem
 from jax_na._neighborhood.patch.tiling import choose_tiling
 from jax_na._neighborhood.window import Axis, BandAxis, DenseAxis, three_axes
 from tests import oracle
@@ -19,12 +19,21 @@ from tests.neighborhood.cases import CASES, Case, cases
 from tests.neighborhood.tilings import random_tiling
 
 
-def problem_of(case, kind, card=H100):
+def problem_of(case, kind, card=H100, element=Element.HALF):
     axes = three_axes(tuple(map(Axis, case.grid, *case.window.values())))
     dim = min(size for size in KERNEL_DIMS if size >= case.dim)
     has_table = case.table or kind is Pass.TABLE_GRADIENT
     return Problem(
-        kind, axes, case.batch, case.heads, case.kv_heads or case.heads, dim, has_table, card
+        kind,
+        axes,
+        case.batch,
+        case.heads,
+        case.kv_heads or case.heads,
+        dim,
+        has_table,
+        card,
+        element=element,
+        has_slots=case.bias is not None,
     )
 
 
@@ -33,7 +42,8 @@ def unpack(packed):
 
 
 class Walker:
-    def __init__(self, plan):
+    def __init__(self, plan, pitch):
+        self.pitch = pitch
         self.axes, self.plan, self.words = plan.axes, plan.record, plan.words.astype(np.int64)
         self.patch = [1 << axis.log_patch for axis in self.axes]
         self.rows = np.indices(self.patch).reshape(3, -1).T
@@ -66,7 +76,7 @@ class Walker:
             visible = visible & (window[:, :1] <= column) & (column < window[:, 1:])
             entry = entry + (tile.lead + begin[a] - row[:, None]) * axis.table_step
         units = self.read(self.plan.addresses_at + 32 * first, steps, 32)[:, :16].ravel() >> 16
-        return corner + units // (self.plan.kernel_dim // 4 + 1), np.where(visible, entry, -1)
+        return corner + units // (self.pitch // 16), np.where(visible, entry, -1)
 
     def pattern(self, classes, slab, patch):
         parts = zip(self.axes, classes, slab, patch, strict=True)
@@ -103,6 +113,11 @@ class Walker:
                 loaded = begin + unpack(slab_tokens[slots, 1]) < [tile.halo for tile in classes]
                 assert loaded.all(), "a box reads shared memory that nothing wrote"
                 columns = begin @ [axis.column_step for axis in self.axes] + slab_tokens[slots, 0]
+                in_halo = begin + unpack(slab_tokens[slots, 1])
+                laps = (in_halo < [t.before for t in classes]) * 1 - (
+                    in_halo >= [t.until for t in classes]
+                )
+                columns = columns + laps @ [axis.period for axis in self.axes]
                 rows = np.multiply(patch, self.patch) + self.rows
                 inside = (rows < [tile.rows for tile in classes]).all(1)
                 assert (entries[~inside] < 0).all()
@@ -119,7 +134,7 @@ def assert_visits_each_pair_once(problem, tiling, index):
     batch = np.arange(problem.batch)[:, None]
     parts = batch * index.shape[0] + row, batch * index.shape[1] + column, index[row, column]
     expected = np.stack(np.broadcast_arrays(*parts), -1).reshape(-1, 3) * [1, 1, problem.has_table]
-    found = Walker(make_plan(problem, tiling)).pairs()
+    found = Walker(make_plan(problem, tiling), problem.column_pitch).pairs()
     np.testing.assert_array_equal(found[np.lexsort((found[:, 1], found[:, 0]))], expected)
 
 
@@ -133,9 +148,11 @@ def test_chosen_plan_visits_each_pair_once(name, kind):
 
 
 @hypothesis.settings(max_examples=150)
-@hypothesis.given(cases(), st.sampled_from(Pass), st.sampled_from([H100, RTX_4090]))
-def test_any_plan_visits_each_pair_once(case, kind, card):
-    problem = problem_of(case, kind, card)
+@hypothesis.given(
+    cases(), st.sampled_from(Pass), st.sampled_from([H100, RTX_4090]), st.sampled_from(Element)
+)
+def test_any_plan_visits_each_pair_once(case, kind, card, element):
+    problem = problem_of(case, kind, card, element)
     index = oracle.table_indices(case.grid, **case.window)
     assert_visits_each_pair_once(problem, random_tiling(problem, case.seed), index)
 
@@ -170,6 +187,7 @@ def test_band_plan_visits_each_pair_once(left, right, kind):
         Case((4096, 2), (2000, 1), dim=128),
         Case((30000,), 5, dilation=2048, dim=12),
         Case((121, 136, 192), 11, dim=64),
+        Case((121, 136, 192), 11, dim=256, boundary="circular", bias="S"),
     ],
     ids=lambda case: f"{case.grid}",
 )

@@ -8,6 +8,7 @@ import pytest
 
 import jax_na
 from jax_na._core import device
+from jax_na._neighborhood import choice
 from tests import programs
 from tests.cards import A100, H100, RTX_4090, T4
 from tests.neighborhood.cases import Case
@@ -26,20 +27,24 @@ def custom_calls(function, inputs, platform="cuda"):
 
 
 @pytest.mark.parametrize("card", [H100, A100, RTX_4090], ids=lambda card: card.name)
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_half_precision_is_fused(card, dtype):
-    case = Case((9, 9), 3, dim=12, value_dim=128)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_every_type_and_size_is_fused(card, dtype):
+    case = Case((9, 9), 3, dim=256, value_dim=384)
+    inputs = abstract_inputs(case, dtype)
+    step = jax.value_and_grad(lambda x: case.attend(x, None).astype("float32").sum())
     with device.assume_card(card):
-        (call,) = jax_na.explain(case.attend, abstract_inputs(case, dtype), None)
+        (call,) = jax_na.explain(case.attend, inputs, None)
+        assert len(programs.custom_calls(step, inputs)) == 6
     assert (call.route, call.refusals) == ("fused", {})
 
 
 @pytest.mark.parametrize(
     ("card", "case", "dtype", "reason"),
     [
-        (H100, Case((9,), 3), "float32", "float16 or bfloat16, and the inputs are float32"),
-        (H100, Case((9,), 3, dim=136), "bfloat16", "query's head size is 136"),
-        (H100, Case((9,), 3, value_dim=384), "bfloat16", "value's head size is 384"),
+        (H100, Case((9,), 3), "float8_e5m2", "float32, and the inputs are float8_e5m2"),
+        (H100, Case((9,), 3, dim=264), "bfloat16", "query's head size is 264"),
+        (H100, Case((9,), 3, value_dim=1032), "bfloat16", "value's head size is 1032"),
+        (H100, Case((2048, 2048), 33, bias="S"), "bfloat16", r"slots, and the kernels index 2\^32"),
         (H100, Case((64,), 3, batch=2**24, dim=8), "bfloat16", r"2\^31 vectors"),
         (T4, Case((9,), 3), "float16", "compute capability 7.5"),
     ],
@@ -75,6 +80,24 @@ def test_only_the_needed_kernels_run(varied, expected):
     inputs = abstract_inputs(case, "bfloat16")
     assert custom_calls(step, inputs) == custom_calls(step, inputs, "cpu") == expected
     assert custom_calls(step, inputs, "tpu") == []
+
+
+@pytest.mark.parametrize(
+    ("precision", "default", "exact"),
+    [
+        (None, None, False),
+        ("high", None, False),
+        ("TF32_TF32_F32", None, False),
+        ("default", "highest", False),
+        ("highest", None, True),
+        ("F32_F32_F32", None, True),
+        (("default", "highest"), None, True),
+        (None, "float32", True),
+    ],
+)
+def test_precision_decides_on_tf32(precision, default, exact):
+    with jax.default_matmul_precision(default):
+        assert choice.present_machine(precision).exact_float32 == exact
 
 
 def test_a_named_route_refuses_to_compile_for_another_platform():

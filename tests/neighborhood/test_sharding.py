@@ -34,6 +34,23 @@ LAYOUTS = {
     "causal": (Case((80,), 9, stride=4, is_causal=True), (8,), P(None, "a")),
     "past_the_next_shard": (Case((24, 3), (17, 3)), (8,), P(None, "a")),
     "dilation_past_the_shard": (Case((24,), 3, dilation=7), (8,), P(None, "a")),
+    "truncated": (Case((24, 5), (7, 3), boundary="truncate", bias="GS"), (4,), P(None, "a")),
+    "circular": (Case((24,), 9, 2, 2, boundary="circular", key_mask="random"), (8,), P(None, "a")),
+    "every_mask": (
+        Case(
+            (6, 12),
+            (3, 12),
+            batch=2,
+            additional=2,
+            boundary="circular",
+            key_mask="padding",
+            mask="BGS",
+            bias="FHS",
+            dropout=0.3,
+        ),
+        (2, 2, 2),
+        P("a", None, "b", "c"),
+    ),
     "everything": (
         Case((4, 10, 5), (3, 2, 3), 1, (1, 2, 1), (True, False, False), 2, 4, 2, additional=2),
         (2, 2, 2),
@@ -55,15 +72,23 @@ def input_specs(case, mesh, spec):
     specs = {"query": spec, "rpb": P(heads)}
     specs |= dict.fromkeys(("key", "value"), P(batch, *grid, kv))
     specs |= dict.fromkeys(("additional_keys", "additional_values"), P(batch, None, kv))
-    return {name: specs[name] for name in case.shapes}, grid
+    shapes = case.shapes | {name: x.shape for name, x in case.masks.items()}
+    for name in shapes.keys() & {"key_mask", "mask", "bias"}:
+        sizes = zip((batch, *grid, heads), shapes[name], strict=False)
+        specs[name] = P(*(axis if size > 1 else None for axis, size in sizes))
+    return {name: specs[name] for name in shapes}, grid
 
 
 def run_sharded(case, mesh, spec, mode, implementation, cotangent_spec=None):
     """Checks the results, and returns the collectives of the compiled program."""
+    if mode == "shard_map":  # where each shard draws seeds of its own
+        case = dataclasses.replace(case, dropout=0.0)
     specs, grid = input_specs(case, mesh, spec)
 
     def attend(inputs, **options):
-        return case.attend(inputs, implementation, return_lse=True, **options)
+        masks = {name: inputs[name] for name in case.masks}
+        inputs = {name: inputs[name] for name in case.shapes}
+        return case.attend(inputs, implementation, return_lse=True, **masks, **options)
 
     def step(inputs, cotangents):
         function = attend
@@ -75,11 +100,15 @@ def run_sharded(case, mesh, spec, mode, implementation, cotangent_spec=None):
                 out_specs=spec,
             )
         (out, lse), pull_back = jax.vjp(function, inputs)
-        return {"out": out, "lse": lse} | {f"d_{n}": x for n, x in pull_back(cotangents)[0].items()}
+        (gradients,) = pull_back(cotangents)
+        return {"out": out, "lse": lse} | {f"d_{name}": gradients[name] for name in case.shapes}
 
     inputs, cotangents = case.inputs("float32"), case.cotangents("float32")
     placed = (
-        {name: jax.device_put(x, NamedSharding(mesh, specs[name])) for name, x in inputs.items()},
+        {
+            name: jax.device_put(x, NamedSharding(mesh, specs[name]))
+            for name, x in (inputs | case.masks).items()
+        },
         jax.device_put(
             cotangents, NamedSharding(mesh, spec if cotangent_spec is None else cotangent_spec)
         ),
@@ -132,7 +161,13 @@ def test_halos_are_as_large_as_documented(mode):
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("batch_and_heads", "auto"), ("everything", "explicit"), ("uneven_groups", "shard_map")],
+    [
+        ("batch_and_heads", "auto"),
+        ("everything", "explicit"),
+        ("uneven_groups", "shard_map"),
+        ("every_mask", "explicit"),
+        ("circular", "shard_map"),
+    ],
 )
 def test_decomposed_route(name, mode):
     case, shape, spec = LAYOUTS[name]
@@ -189,7 +224,8 @@ def borrowed_positions(shard, first):
 
 @hypothesis.given(axes(40), st.integers(2, 8))
 def test_shards_have_the_windows_of_the_whole_axis(axis, count):
-    whole = Axis(-(-axis[0] // count) * count, *axis[1:])
+    unit = math.lcm(count, axis[3]) if axis[5] == "circular" else count
+    whole = Axis(-(-axis[0] // unit) * unit, *axis[1:])
     expected = window_table(whole, False)
     for number, shard in enumerate(halo.shard_axes(whole, count)):
         first = number * shard.length
@@ -212,7 +248,16 @@ def test_shards_have_the_windows_of_the_whole_axis(axis, count):
     ],
 )
 @pytest.mark.parametrize(
-    "name", ["rows", "uneven_groups", "causal", "past_the_next_shard", "dilation_past_the_shard"]
+    "name",
+    [
+        "rows",
+        "uneven_groups",
+        "causal",
+        "past_the_next_shard",
+        "dilation_past_the_shard",
+        "truncated",
+        "circular",
+    ],
 )
 def test_pieces_on_one_device_equal_the_whole(name, family):
     case, (count,), _ = LAYOUTS[name]
@@ -225,9 +270,13 @@ def test_pieces_on_one_device_equal_the_whole(name, family):
         pieces = []
         for number, shard in enumerate(halo.shard_axes(whole, count)):
             first = number * shard.length
-            near = np.clip(borrowed_positions(shard, first), 0, whole.length - 1)
+            near = borrowed_positions(shard, first) % whole.length
             own = {name: inputs[name][:, near].astype("bfloat16") for name in ("key", "value")}
             own["query"] = inputs["query"][:, first : first + shard.length].astype("bfloat16")
+            if case.key_mask:
+                own["key_mask"] = case.masks["key_mask"][:, near]
+            if case.bias:
+                own["bias"] = inputs["bias"][:, first : first + shard.length]
             operation = Neighborhood(
                 "fused",
                 True,

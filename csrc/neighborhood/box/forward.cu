@@ -86,7 +86,7 @@ struct ForwardPass : KeyBoxes<kDim, 1, kTable> {
     pipeline.wait_for_rows();
     pipeline.wait_for_box(0, kKey);
     start_scores(0);
-    masks.advance();
+    Base::advance(masks, shared, 0);
     wait_for_products<0>();
     weigh(0);
     weights = round_to<T>(scores);
@@ -96,7 +96,7 @@ struct ForwardPass : KeyBoxes<kDim, 1, kTable> {
       start_scores(n);
       start_values(n - 1);
       arrive_named(2 - group, kConsumers);
-      masks.advance();
+      Base::advance(masks, shared, n);
       wait_for_products<1>();
       weigh(n);
       wait_for_products<0>();

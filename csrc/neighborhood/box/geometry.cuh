@@ -39,7 +39,8 @@ __host__ __device__ inline int tile_count(const Schedule& schedule, int a) {
 }
 
 // Blocks are (tile, head, batch item). Boxes start where the tile's first window starts, so none
-// is spent on alignment. Rows and columns are counted within the tile's dilation group.
+// is spent on alignment, unless the windows wrap around: then no box may straddle the seam. Rows
+// and columns are counted within the tile's dilation group.
 struct Tile {
   int group[kAxes];
   int first[kAxes];   // row
@@ -58,6 +59,12 @@ struct Tile {
       group[a] = schedule.first_group[a] + rest % schedule.groups[a];
       origin[a] = window(schedule, a, 0).x;
       const int end = window(schedule, a, (1 << axis.log_tile) - 1).y;
+      const int size = axis.period, whole = -1 << axis.log_box;
+      if (origin[a] < 0) {
+        origin[a] &= whole;
+      } else if (end > size) {
+        origin[a] = size + ((origin[a] - size) & whole);
+      }
       boxes[a] = ((end - origin[a] - 1) >> axis.log_box) + 1;
     }
   }
@@ -83,6 +90,31 @@ struct Tile {
     };
     return make_int3(along(2, box - line * boxes[2]), along(1, line - plane * boxes[1]),
                      along(0, plane));
+  }
+
+  // Where that box lies in the grid.
+  __device__ __forceinline__ static int3 wrapped(const Plan& plan, int3 corner) {
+    const auto along = [&](int a, int column) {
+      const int size = plan.axis[a].period;
+      if (column + (1 << plan.axis[a].log_box) <= 0) return column + size;
+      return column >= size ? column - size : column;
+    };
+    return make_int3(along(2, corner.x), along(1, corner.y), along(0, corner.z));
+  }
+
+  // The token of a column of the box with this wrapped corner; negative outside the grid.
+  __device__ __forceinline__ int column_token(const Plan& plan, int3 corner, int column) const {
+    const int corners[kAxes] = {corner.z, corner.y, corner.x};
+    uint32_t token = blockIdx.z;
+    bool inside = true;
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      const uint32_t at =
+          position(plan, a, corners[a] + coordinate<&AxisPlan::log_box>(plan, column, a));
+      token = token * plan.axis[a].columns + at;
+      inside &= at < plan.axis[a].columns;
+    }
+    return inside ? static_cast<int>(token) : -1;
   }
 
   // The token of the group's first member, in a grid with these lengths.
@@ -137,12 +169,12 @@ class Masks {
     sync_named(3, kConsumers);
   }
 
-  __device__ __forceinline__ void hide_rows_past_the_grid() {
-    const RowTokens rows = tile_.row_tokens(plan_);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (!rows.inside[half]) window_[half][0] = {0, 0};
-    }
+  __device__ __forceinline__ void hide_row(int half) { window_[half][0] = {0, 0}; }
+
+  // In the present box, those of this lane's columns whose bit is clear.
+  __device__ __forceinline__ void hide_columns(uint32_t visible) {
+    keep_[0] &= visible;
+    keep_[1] &= visible;
   }
 
   // Moves to the next box, and from the last back to the first.

@@ -15,6 +15,9 @@ struct KeyBoxes {
   struct Shared {
     MaskWords<kKeysInBox> words;
     BoxBias bias[kTable ? kStages : 1];
+    // The key mask of each box, for each lane of a quad. One consumer releases a stage for its
+    // whole warpgroup, so this ring is twice as long.
+    uint32_t visible[2 * kStages][4];
   };
 
   template <typename Arrays>
@@ -24,17 +27,59 @@ struct KeyBoxes {
     const Plan& plan = schedule.plan;
     const int kv_head = blockIdx.y / (inputs.heads / inputs.kv_heads);
     if (warp_index() >= kStages) return;
+    int uses = 0;
     for (int n = warp_index(); n < tile.box_count(); n += kStages) {
       const int3 corner = tile.box_corner(plan, n);
-      pipeline.load_box(n, kKey, plan, tile, maps, kv_head, corner);
+      int3 place = Tile::wrapped(plan, corner);
+      const uint32_t hidden = find_hidden(plan, inputs.pairs.key_codes, tile, place);
+      const bool none_seen = __all_sync(kAllLanes, hidden == 15);
+      const bool in_part = __any_sync(kAllLanes, hidden) && !none_seen;
+      if (none_seen) place.x = -kKeysInBox;  // where the copy engine gives zeros
+
+      const auto load = [&](int array) {
+        if (in_part) {
+          pipeline.load_box_in_part(n, array, plan, tile, maps, kv_head, place, hidden, uses);
+        } else {
+          pipeline.load_box(n, array, plan, tile, maps, kv_head, place);
+        }
+      };
+      pipeline.wait_for_room(n, kKey);
+#pragma unroll
+      for (int t = 0; t < 4; ++t) {
+        const uint32_t word = __ballot_sync(kAllLanes, ~hidden >> t & 1);
+        if (lane_index() == 0) shared.visible[n % (2 * kStages)][t] = word;
+      }
+      load(kKey);
       if constexpr (kTable) {
         shared.bias[warp_index()].fetch(plan.table,
                                         inputs.table + first_entry(plan, inputs, blockIdx.y),
                                         corner_entry(plan.table, tile, corner));
         pipeline.finish_extras(n);
       }
-      pipeline.load_box(n, kValue, plan, tile, maps, kv_head, corner);
+      pipeline.wait_for_room(n, kValue);
+      load(kValue);
     }
+  }
+
+  // For a consumer, once box n has arrived.
+  __device__ __forceinline__ static void advance(Masks<kKeysInBox>& masks, const Shared& shared,
+                                                 uint32_t n) {
+    masks.advance();
+    masks.hide_columns(shared.visible[n % (2 * kStages)][lane_index() % 4]);
+  }
+
+ private:
+  // A bit for each of this lane's own columns.
+  __device__ __forceinline__ static uint32_t find_hidden(const Plan& plan, const uint32_t* codes,
+                                                         const Tile& tile, int3 corner) {
+    uint32_t hidden = 0;
+    if (!codes) return hidden;
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+      const int token = tile.column_token(plan, corner, Memory::own_column(t));
+      hidden |= uint32_t{token >= 0 && __ldg(codes + token) == 0} << t;
+    }
+    return hidden;
   }
 };
 

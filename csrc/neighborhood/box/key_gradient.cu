@@ -45,12 +45,16 @@ struct KeyPass {
     for (; n < members * count; n += kStages) {
       const uint32_t head = blockIdx.y * members + n / count;
       const int3 corner = tile.box_corner(plan, n % count);
-      pipeline.load_box(n, kQuery, plan, tile, maps, head, corner);
-      pipeline.load_box(n, kDOut, plan, tile, maps, head, corner);
+      const int3 place = Tile::wrapped(plan, corner);
+#pragma unroll
+      for (int array : {kQuery, kDOut}) {
+        pipeline.wait_for_room(n, array);
+        pipeline.load_box(n, array, plan, tile, maps, head, place);
+      }
       const int first = first_entry(plan, inputs, head),
                 entry = corner_entry(plan.table, tile, corner);
       if (kTable) shared.bias[stage].fetch(plan.table, inputs.table + first, entry);
-      copy_statistics(plan, tile, corner, arrays.statistics + head * inputs.query_tokens, shared);
+      copy_statistics(plan, tile, place, arrays.statistics + head * inputs.query_tokens, shared);
       pipeline.finish_extras(n);
       sum_gradient();
       if (kTable) pipeline.finish_draining(n);
@@ -64,29 +68,34 @@ struct KeyPass {
   __device__ __forceinline__ static void copy_statistics(const Plan& plan, const Tile& tile,
                                                          int3 corner, const QueryStatistics* from,
                                                          Shared& shared) {
-    const int corners[kAxes] = {corner.z, corner.y, corner.x};
 #pragma unroll
     for (int column = lane_index(); column < kQueriesInBox; column += 32) {
-      uint32_t token = blockIdx.z;
-      bool inside = true;
-#pragma unroll
-      for (int a = 0; a < kAxes; ++a) {
-        const int at =
-            tile.position(plan, a, corners[a] + coordinate<&AxisPlan::log_box>(plan, column, a));
-        token = token * plan.axis[a].columns + at;
-        inside &= at < plan.axis[a].columns;
-      }
-      const QueryStatistics terms = inside ? from[token] : QueryStatistics{};
+      const int token = tile.column_token(plan, corner, column);
+      const QueryStatistics terms = token >= 0 ? from[token] : QueryStatistics{};
       shared.lse[warp_index()][column] = terms.lse[0] + terms.lse[1];
       shared.delta[warp_index()][column] = terms.delta[0] + terms.delta[1];
     }
+  }
+
+  // Keys past the grid or under the mask must add nothing to the table's gradient.
+  __device__ __forceinline__ static void hide_rows(const PairInputs& pairs, const RowTokens& rows,
+                                                   const Memory& pipeline,
+                                                   Masks<kQueriesInBox>& masks) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool hidden = is_hidden(pairs, rows, half);
+      if (hidden) pipeline.erase_row(half);
+      if (hidden || (kTable && !rows.inside[half])) masks.hide_row(half);
+    }
+    if (!pairs.key_codes) return;
+    publish_stores();
+    sync_named(3, kConsumers);
   }
 
   __device__ __forceinline__ static void consume(const Schedule& schedule, const Inputs& inputs,
                                                  const KeyPassArrays& arrays, const Tile& tile,
                                                  const Memory& pipeline, Shared& shared) {
     Masks<kQueriesInBox> masks(schedule, tile, shared.words);
-    if (kTable) masks.hide_rows_past_the_grid();
     const TablePlan& table = schedule.plan.table;
     const int own_bias = BoxBias::own_offset(table);
     const float scale = __ldg(inputs.scale + copy_index(schedule.plan)) * kLog2E;
@@ -105,6 +114,7 @@ struct KeyPass {
     };
 
     pipeline.wait_for_rows();
+    hide_rows(inputs.pairs, tile.row_tokens(schedule.plan), pipeline, masks);
     for (int box = 0; box < boxes; ++box) {
       const uint32_t queries = pipeline.wait_for_box(box, kQuery);
       start_dot_products<T, kDim, kTileRows>(weights, pipeline.rows(kKey), queries);

@@ -40,7 +40,7 @@ class Pipeline {
         vacant(i / 2, i % 2).initialize(kExtras ? kConsumers / 32 : 2);
       }
       for (int stage = 0; stage < kStages; ++stage) drained(stage).initialize(1);
-      publish_barriers();
+      publish_stores();
     }
     __syncthreads();
   }
@@ -63,15 +63,32 @@ class Pipeline {
     __syncwarp();
   }
 
+  // Once there is room. `corner` is wrapped.
   __device__ __forceinline__ void load_box(int n, int array, const Plan& plan, const Tile& tile,
                                            const Maps& maps, int head, int3 corner) const {
-    const int channel = tile.group_token(plan, &AxisPlan::columns) * maps.column_channels;
-    wait_for_room(n, array);
-    if (lane_index() == 0) {
-      full(stage_of(n), array).arrive_expecting(kBoxBytes);
-      copy<kColumns>(box(n, array), maps.columns[array], full(stage_of(n), array),
-                     channel + head * kDim, corner);
+    start_copy(full(stage_of(n), array), box(n, array), plan, tile, maps, array, head, corner);
+  }
+
+  // The same, but with zeros in own_column(t) wherever bit t of `hidden` is set. The copy passes
+  // through the barrier that only the key pass needs for draining; `uses` counts its phases.
+  __device__ __forceinline__ void load_box_in_part(int n, int array, const Plan& plan,
+                                                   const Tile& tile, const Maps& maps, int head,
+                                                   int3 corner, uint32_t hidden, int& uses) const {
+    const Barrier arrived = drained(stage_of(n));
+    start_copy(arrived, box(n, array), plan, tile, maps, array, head, corner);
+    arrived.wait(uses++ % 2);
+#pragma unroll 1
+    for (int t = 0; t < 4; ++t) {
+      if (hidden >> t & 1) erase<kColumns, 1>(box(n, array), own_column(t), lane_index());
     }
+    publish_stores();
+    __syncwarp();
+    if (lane_index() == 0) full(stage_of(n), array).arrive();
+  }
+
+  // A producer lane's four columns, in the order of the bits of the consumers' masks.
+  __device__ __forceinline__ static int own_column(int t) {
+    return lane_index() / 2 * 8 + 2 * t + lane_index() % 2;
   }
 
   // Makes the warp's stores and asynchronous copies so far a part of box n.
@@ -93,6 +110,14 @@ class Pipeline {
   }
 
   __device__ __forceinline__ void wait_for_rows() const { rows_full().wait(0); }
+
+  // A quad of lanes zeroes its row in the given half, of every array.
+  __device__ __forceinline__ void erase_row(int half) const {
+    const int row = warp_index() % 4 * 16 + lane_index() / 4 + 8 * half;
+#pragma unroll
+    for (int array = 0; array < kRowArrays; ++array)
+      erase<kTileRows, 4>(rows(array), row, lane_index());
+  }
 
   __device__ __forceinline__ uint32_t box(int n, int array) const {
     return memory_ + kRowArrays * kRowBytes + (2 * stage_of(n) + array) * kBoxBytes;
@@ -131,6 +156,25 @@ class Pipeline {
 
   __device__ __forceinline__ Barrier drained(int stage) const {
     return {barriers_ + 8 * (1 + 4 * kStages + stage)};
+  }
+
+  __device__ __forceinline__ static void start_copy(Barrier arrived, uint32_t to, const Plan& plan,
+                                                    const Tile& tile, const Maps& maps, int array,
+                                                    int head, int3 corner) {
+    const int channel = tile.group_token(plan, &AxisPlan::columns) * maps.column_channels;
+    if (lane_index() != 0) return;
+    arrived.arrive_expecting(kBoxBytes);
+    copy<kColumns>(to, maps.columns[array], arrived, channel + head * kDim, corner);
+  }
+
+  // Zeroes a token's panels, or a kStep-th of them. `first` spreads the lanes over the banks.
+  template <int kTokens, int kStep>
+  __device__ __forceinline__ static void erase(uint32_t panels, int token, int first) {
+#pragma unroll
+    for (int unit = 0; unit < kPanelWidth<kDim> / 8; unit += kStep) {
+      store_shared_unit(
+          panels + (unit / 8 * kTokens + token) * kPanelPitch + ((first ^ unit) & 7) * 16, 0);
+    }
   }
 
   template <int kTokens>

@@ -21,6 +21,7 @@ constexpr int kNoBlock = kTileRows / 8 * kQueriesInBox / 8;
 struct AxisPlan {
   int32_t rows, columns;  // lengths
   int32_t dilation;
+  int32_t period;  // columns of a dilation group on a circular axis; else more than there are
   int32_t log_tile, log_box;
   int32_t first_window;  // of this axis, in Schedule::windows
 };
@@ -50,7 +51,8 @@ struct Schedule {
   int32_t first_group[kAxes], groups[kAxes];  // that one launch covers; set by the launcher
 };
 
-// Query, key and value have one head size, 32, 64 or 128, and the table is in base 2.
+// Query, key and value have one head size, 32, 64 or 128, and the table is in base 2. Of PairInputs
+// these take the key mask.
 cudaError_t launch_forward(const Schedule&, const Inputs&, const ForwardArrays&, cudaStream_t);
 cudaError_t launch_query_gradient(const Schedule&, const Inputs&, const QueryGradientArrays&,
                                   cudaStream_t);

@@ -47,7 +47,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kTable> {
       start_dot_products<T, kDim, kTileRows>(weights, pipeline.rows(kQuery), keys);
       start_dot_products<T, kDim, kTileRows>(gradient, pipeline.rows(kDOut),
                                              pipeline.wait_for_box(n, kValue));
-      masks.advance();
+      Base::advance(masks, shared, n);
       wait_for_products<1>();
       pin(weights);
       if (kTable) shared.bias[Memory::stage_of(n)].apply(table, own_bias, weights, scale);

@@ -12,6 +12,7 @@ struct Chunk {
   int count;
   int64_t token[kChunk];
   int64_t diagonal[kChunk];  // in a SpreadTable
+  int32_t slot[kChunk];      // from the origin, for the patch's first row
   uint32_t seen_by[kChunk];  // a bit for each lane
 };
 
@@ -38,6 +39,7 @@ class Patch {
         along_[a].lanes[coordinate] |= 1u << lane;
         row_offset_[lane] =
             row_offset_[lane] * call.plan.axis[a].rows + coordinate * call.plan.axis[a].dilation;
+        row_slot_[lane] -= coordinate * slot_step(a);
       }
     }
   }
@@ -55,10 +57,16 @@ class Patch {
       first_row_ = first_row_ * call_.plan.axis[a].rows + along_[a].first_row;
       inside_ &= along_[a].inside;
     }
+    shown_ = inside_;
+    if (call_.pass != Pass::kKeyGradient || !call_.pairs.key_codes) return;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (has_row(lane) && !call_.pairs.key_codes[row_token(lane)]) shown_ ^= 1u << lane;
+    }
   }
 
   bool has_row(int lane) const { return inside_ >> lane & 1; }
   int64_t row_token(int lane) const { return first_row_ + row_offset_[lane]; }
+  int32_t row_slot(int lane) const { return row_slot_[lane]; }
 
   // A column in the far corner of the box, which no earlier patch has needed. -1 if there is none.
   int64_t new_column_token(int lane) const {
@@ -71,10 +79,12 @@ class Patch {
     return token;
   }
 
+  // Leaves out the keys that the mask hides.
   template <typename Action>
   void for_each_chunk(Action act) const {
     const auto& [z, y, x] = along_;
     const AxisPlan* axis = call_.plan.axis;
+    const uint32_t* codes = call_.pass == Pass::kKeyGradient ? nullptr : call_.pairs.key_codes;
     Chunk chunk;
     int count = 0;
     for (const Column& plane : z.columns) {
@@ -87,8 +97,10 @@ class Patch {
             diagonal_count(axis[2]);
         for (const Column& column : x.columns) {
           chunk.token[count] = first_token + column.position;
+          if (codes && !codes[chunk.token[count]]) continue;
+          chunk.slot[count] = plane.slot + line.slot + column.slot;
           chunk.diagonal[count] = first_diagonal + column.diagonal;
-          chunk.seen_by[count] = plane.seen_by & line.seen_by & column.seen_by;
+          chunk.seen_by[count] = shown_ & plane.seen_by & line.seen_by & column.seen_by;
           if (++count < kChunk) continue;
           chunk.count = count;
           act(chunk);
@@ -102,7 +114,7 @@ class Patch {
 
  private:
   struct Column {
-    int position, diagonal;
+    int position, diagonal, slot;
     uint32_t seen_by;
   };
 
@@ -113,6 +125,10 @@ class Patch {
     uint32_t inside;  // lanes
     std::vector<Column> columns;
   };
+
+  int slot_step(int a) const {
+    return (call_.pass == Pass::kKeyGradient ? -1 : 1) * call_.plan.axis[a].slot_step;
+  }
 
   void place(int a, int64_t number) {
     const AxisPlan& axis = call_.plan.axis[a];
@@ -144,8 +160,10 @@ class Patch {
     for (int member = start; member < end; ++member) {
       Column& column = along.columns[member - start];
       seen_by ^= column.seen_by;
-      column = {member * axis.dilation + group,
-                std::clamp(member - first + origin, 0, diagonal_count(axis) - 1), seen_by};
+      const int position = member * axis.dilation + group, entry = member - first + origin;
+      column = {position + axis.columns * ((position < 0) - (position >= axis.columns)),
+                std::clamp(entry, 0, diagonal_count(axis) - 1),
+                (entry - axis.table_size / 2) * slot_step(a), seen_by};
     }
   }
 
@@ -154,7 +172,8 @@ class Patch {
   uint32_t coordinate_[kAxes][kLanes];
   int64_t row_offset_[kLanes] = {};
   int64_t item_, first_row_;
-  uint32_t inside_;
+  int32_t row_slot_[kLanes] = {};
+  uint32_t inside_, shown_;  // lanes; the second without hidden keys
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 // the softmax never sums across lanes and every head size is as good as any other.
 #pragma once
 
+#include "neighborhood/cpu/pairs.h"
 #include "neighborhood/cpu/staging.h"
 #include "neighborhood/cpu/table.h"
 
@@ -15,6 +16,7 @@ class Passes {
   explicit Passes(const Call& call)
       : call_(call),
         members_(call.query.heads / call.key.heads),
+        pairs_(call),
         patches_{Patch(call), Patch(call)},
         rows_(call.query.dim),
         row_values_(call.value.dim),
@@ -49,6 +51,10 @@ class Passes {
       if (n + 1 < end) next.move_to(n + 1);
       for (int i = 0; i < plan.heads; ++i) {
         if (n + 1 < end) prefetch_for(next, first_head + i);
+        if (call_.part) {
+          call_.part == Part::kProducts ? products(first_head + i) : weighted_sum(first_head + i);
+          continue;
+        }
         if (call_.pass == Pass::kForward) forward(first_head + i, i);
         if (call_.pass == Pass::kQueryGradient) query_gradient(first_head + i, i);
         if (call_.pass == Pass::kKeyGradient) key_gradient(first_head + i, i * members_);
@@ -86,7 +92,7 @@ class Passes {
     patch_->for_each_chunk([&](const Chunk& chunk) {
       columns_.fetch(call_.key, head / members_, chunk);
       column_values_.fetch(call_.value, head / members_, chunk);
-      find_logits(chunk, table);
+      find_logits(chunk, head, table);
       for (int part = 0; part < kParts; ++part) {
         Floats high = load(top, part);
         for (int n = 0; n < chunk.count; ++n) {
@@ -105,6 +111,7 @@ class Passes {
         store(factor, part, shrink);
       }
       value_sums_.scale(factor);
+      pairs_.apply_dropout(chunk, weights_);
       column_values_.add_weighted(value_sums_, weights_);
     });
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -125,13 +132,15 @@ class Passes {
     patch_->for_each_chunk([&](const Chunk& chunk) {
       columns_.fetch(call_.key, head / members_, chunk);
       column_values_.fetch(call_.value, head / members_, chunk);
-      find_logits(chunk, table);
+      find_logits(chunk, head, table);
       column_values_.dot(gradient_, row_values_);
+      pairs_.apply_dropout(chunk, gradient_);
       for (int n = 0; n < chunk.count; ++n) {
         for (int part = 0; part < kParts; ++part)
           backpropagate(chunk, n, part, load(lse, part), load(delta, part));
       }
       columns_.add_weighted(sums_, gradient_);
+      if (call_.d_slots) pairs_.store_slots(*patch_, chunk, head, gradient_);
       if (!call_.d_table) return;
       for (int n = 0; n < chunk.count; ++n) {
         Lanes& sum = table_sums_[table][chunk.diagonal[n]];
@@ -155,12 +164,14 @@ class Passes {
         QueryStatistics terms[kChunk];
         for (int n = 0; n < chunk.count; ++n)
           terms[n] = call_.statistics[chunk.token[n] * call_.query.heads + head];
-        find_logits(chunk, first_table + member);
+        find_logits(chunk, head, first_table + member);
         column_values_.dot(gradient_, row_values_);
+        pairs_.apply_dropout(chunk, gradient_);
         for (int n = 0; n < chunk.count; ++n) {
           for (int part = 0; part < kParts; ++part)
             backpropagate(chunk, n, part, all(terms[n].lse), all(terms[n].delta));
         }
+        pairs_.apply_dropout(chunk, weights_);
         column_values_.add_weighted(value_sums_, weights_);
         columns_.add_weighted(sums_, gradient_);
       });
@@ -169,12 +180,39 @@ class Passes {
     value_sums_.put(call_.d_value, kv_head, *patch_);
   }
 
+  void products(int head) {
+    rows_.fetch(call_.query, head, *patch_);
+    Lanes scale;
+    std::fill_n(scale.at, kLanes, scale_);
+    rows_.scale(scale);
+    patch_->for_each_chunk([&](const Chunk& chunk) {
+      columns_.fetch(call_.key, head / members_, chunk);
+      columns_.dot(weights_, rows_);
+      pairs_.store_slots(*patch_, chunk, head, weights_);
+    });
+  }
+
+  void weighted_sum(int row_head) {
+    const bool by_keys = call_.part == Part::kSumForKeys;
+    sums_.clear();
+    for (int member = 0; member < (by_keys ? members_ : 1); ++member) {
+      const int head = by_keys ? row_head * members_ + member : row_head;
+      patch_->for_each_chunk([&](const Chunk& chunk) {
+        columns_.fetch(by_keys ? call_.query : call_.key, by_keys ? head : head / members_, chunk);
+        std::fill_n(weights_, chunk.count, Lanes{});
+        pairs_.add(*patch_, chunk, head, weights_);
+        columns_.add_weighted(sums_, weights_);
+      });
+    }
+    sums_.put(by_keys ? call_.key : call_.query, row_head, *patch_, scale_);
+  }
+
   int64_t row_index(int lane, int head) const {
     return patch_->row_token(lane) * call_.query.heads + head;
   }
 
   // Into weights_; -inf outside the windows.
-  void find_logits(const Chunk& chunk, int index) {
+  void find_logits(const Chunk& chunk, int head, int index) {
     columns_.dot(weights_, rows_);
     const Floats scale = all(scale_);
     Lanes* table = tables_.empty() ? nullptr : &tables_[index][0];
@@ -185,6 +223,7 @@ class Passes {
         store(weights_[n], part, where(chunk.seen_by[n], part, logit, -INFINITY));
       }
     }
+    pairs_.add(*patch_, chunk, head, weights_);
   }
 
   // Turns logits into weights, and the weights' gradients into the logits'.
@@ -217,6 +256,7 @@ class Passes {
 
   const Call& call_;
   const int members_;  // query heads for each key head
+  PairTerms pairs_;
   float scale_ = 0;
   Patch patches_[2];  // the present one and the next
   const Patch* patch_ = nullptr;

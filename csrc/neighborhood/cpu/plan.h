@@ -5,6 +5,9 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
+
+#include "neighborhood/pairs.h"
 
 namespace jax_na::neighborhood::cpu {
 
@@ -18,6 +21,7 @@ struct AxisPlan {
   int32_t first_window;  // of this axis, in Call::windows
   int32_t table_size;
   int32_t table_origin;  // the entry of the first query and the first key
+  int32_t slot_step;     // change of the slot from one key to the next
 };
 
 struct Plan {
@@ -27,7 +31,7 @@ struct Plan {
   int32_t jobs;   // for each copy and each such set of heads
 };
 
-// A row's first column and end, in its dilation group.
+// A row's first column and end, in its dilation group. Columns outside the group wrap around.
 struct Window {
   int32_t start, end;
 };
@@ -48,6 +52,7 @@ struct QueryStatistics {
 // The batch consists of `copies` equal parts, each with a table and a scale of its own.
 struct Call {
   Pass pass;
+  std::optional<Part> part;  // to do instead, with the same rows
   Plan plan;
   const Window* windows;  // axis after axis
   bool is_bfloat16;
@@ -55,6 +60,8 @@ struct Call {
   Vectors query, key, value, out, d_out, d_query, d_key, d_value;
   const float* scale;           // [copies]
   const float* table;           // [copies, heads, table size], or null
+  PairInputs pairs;             // whose slots are bool or float32
+  float* d_slots;               // or null
   float* lse;                   // [tokens, heads]; may be null in the forward pass
   const float* d_lse;           // or null for zeros
   QueryStatistics* statistics;  // [tokens, heads]

@@ -10,70 +10,78 @@ template <typename V>
 class ForwardPass {
   using T = typename V::Element;
   static constexpr int kDim = V::kDim;
-  static constexpr int kChunk = 4;  // steps that share one rescaling of the output
+  // Steps that share one rescaling of the output.
+  static constexpr int kChunk = !V::kTuned ? 1 : V::kAll ? 2 : 4;
 
  public:
   using W = Warp<V, 1>;
-  static constexpr int kWarps = kDim == 32 ? 16 : kDim == 64 ? 12 : 8;
 
   __device__ __forceinline__ ForwardPass(W& warp, const ForwardArrays& arrays)
       : w_(warp),
         arrays_(arrays),
         kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {
-    w_.visit = w_.job.visit(0, w_.head);
+    w_.go_to(0, w_.head);
   }
 
   __device__ __forceinline__ Stage next(const Stage& stage) const { return w_.job.next(stage); }
 
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
-    const Inputs& in = w_.inputs;
-    if (stage.opens_item()) w_.rows.fetch(0, in.query, w_.head, w_.job.rows(stage.item));
-    w_.slabs.fetch(0, w_.slabs.runs(), w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
+    if (stage.opens_item()) w_.fetch_queries(0, w_.job.rows(stage.item));
+    w_.follow_seams(stage.slab);
+    w_.fetch_keys(stage, buffer, kv_head_, 0, w_.slabs.runs());
+  }
+
+  __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) const {
+    w_.erase_hidden_keys(stage, buffer);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
-    if (w_.job.slabs > 1) w_.visit = w_.job.visit(stage.slab, w_.head);
+    if (w_.job.slabs > 1) w_.go_to(stage.slab, w_.head);
     if (!stage.opens_item()) return;
+    w_.open_queries(stage.item);
     w_.rows.load(0, queries_);
     softmax_ = {};
     out_ = {};
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    ColumnCursor<kDim> cursor(w_.visit, buffer);
+    typename W::Cursor cursor(w_.visit, buffer);
     int step = 0;
     for (; step + kChunk <= w_.visit.steps; step += kChunk) attend<kChunk>(cursor, step);
-    attend_to_rest<kChunk - 1>(cursor, step);
+    if constexpr (kChunk > 1) attend_to_rest<kChunk - 1>(cursor, step);
     if (!next(stage).opens_item()) return;
     store_attention<T>(out_, softmax_, arrays_, w_.inputs.heads, w_.head, w_.job.rows(stage.item));
   }
 
  private:
   template <int kSteps>
-  __device__ __forceinline__ void attend(ColumnCursor<kDim>& cursor, int first_step) {
+  __device__ __forceinline__ void attend(typename W::Cursor& cursor, int first_step) {
     StepColumns columns[kSteps];
     Scores scores[kSteps] = {};
+    uint32_t dropped[kSteps];
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) columns[j] = cursor.next();
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
-      const Scores bias = w_.bias(first_step + j);
+      const StepTerms terms = w_.terms(first_step + j, columns[j], w_.bias(first_step + j));
+      dropped[j] = terms.dropped;
       add_dot_products(scores[j], queries_, columns[j].for_products);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float& score = scores[j].at[i / 4][i % 4];
-        score = fmaf(score, w_.scale, bias.at[i / 4][i % 4]);
+        score = fmaf(score, w_.scale, terms.bias.at[i / 4][i % 4]);
       }
     }
     softmax_.weigh(scores, out_);
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
+      if constexpr (V::kAll) apply_dropout(w_.inputs.pairs, dropped[j], scores[j]);
       add_weighted(out_, round_to<T>(scores[j]), columns[j].for_sums + W::L::kVector);
     }
   }
 
   template <int kMostSteps>
-  __device__ __forceinline__ void attend_to_rest(ColumnCursor<kDim>& cursor, int first_step) {
+  __device__ __forceinline__ void attend_to_rest(typename W::Cursor& cursor, int first_step) {
     if (w_.visit.steps - first_step == kMostSteps) {
       attend<kMostSteps>(cursor, first_step);
     } else if constexpr (kMostSteps > 1) {
@@ -84,13 +92,13 @@ class ForwardPass {
   W& w_;
   const ForwardArrays& arrays_;
   const int kv_head_;
-  Operand<T, kDim> queries_;
+  RowOperand<T, kDim> queries_;
   OnlineSoftmax softmax_;
   Accumulator<kDim> out_;
 };
 
 template <typename V>
-__global__ __launch_bounds__(32 * ForwardPass<V>::kWarps,
+__global__ __launch_bounds__(32 * V::kWarps,
                              1) void forward_kernel(const __grid_constant__ Schedule schedule,
                                                     const __grid_constant__ Inputs inputs,
                                                     const __grid_constant__ ForwardArrays arrays) {
@@ -98,7 +106,7 @@ __global__ __launch_bounds__(32 * ForwardPass<V>::kWarps,
   __shared__ JobState state;
   typename ForwardPass<V>::W warp(schedule, inputs, state, memory, inputs.heads);
   ForwardPass<V> pass(warp, arrays);
-  run_stages<V::kDim>(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{}, pass);
 }
 
 }  // namespace

@@ -14,6 +14,11 @@ struct alignas(8) SlabExtent {
   uint32_t last;    // packed coordinates, with the guards set
 };
 
+// Packed coordinates in a slab: tokens outside this range lie across a circular axis's seam.
+struct Seams {
+  uint32_t before, until;
+};
+
 struct alignas(8) ListedVisit {
   uint16_t slot, steps, first_step, pattern;
 };
@@ -107,6 +112,28 @@ class BlockJob {
                               : measure(split(stage.slab, state_.tile), state_.tile);
     slab.first_token += state_.origins[stage.item].y;
     return slab;
+  }
+
+  __device__ __forceinline__ bool wraps() const {
+    bool any = false;
+#pragma unroll
+    for (const TileClass& tile : state_.tile) any |= tile.before > 0 || tile.until < tile.halo;
+    return any;
+  }
+
+  __device__ __forceinline__ Seams seams(int number) const {
+    const SlabIndex slab = split(number, state_.tile);
+    Seams seams = {0, 0};
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      const auto pack = [&](int column) {
+        column -= slab.at[a] * schedule_.plan.axis[a].slab;
+        return min(max(column, 0), kMaxSlabExtent) << coordinate_shift(a);
+      };
+      seams.before += pack(state_.tile[a].before);
+      seams.until += pack(state_.tile[a].until);
+    }
+    return seams;
   }
 
   __device__ __forceinline__ RowTokens rows(int item) const {

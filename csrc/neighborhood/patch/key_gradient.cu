@@ -14,11 +14,10 @@ class KeyPass {
 
  public:
   using W = Warp<V, kVectors>;
-  static constexpr int kWarps = kDim == 32 ? 16 : kDim == 64 ? 12 : 8;
 
   __device__ __forceinline__ KeyPass(W& warp, const KeyGradientArrays& arrays)
       : w_(warp), arrays_(arrays), members_(warp.inputs.heads / warp.inputs.kv_heads) {
-    w_.visit = w_.job.visit(0, query_head(Stage{}));
+    w_.go_to(0, query_head(Stage{}));
   }
 
   __device__ __forceinline__ Stage next(const Stage& stage) const {
@@ -31,15 +30,22 @@ class KeyPass {
       const RowTokens rows = w_.job.rows(stage.item);
       w_.rows.fetch(kKey, in.key, w_.head, rows);
       w_.rows.fetch(kValue, in.value, w_.head, rows);
+      const int half = lane_index() % 2;
+      if (in.pairs.key_codes && (half ? rows.inside[1] : rows.inside[0]))
+        touch(in.pairs.key_codes + (half ? rows.token[1] : rows.token[0]));
     }
+    w_.follow_seams(stage.slab);
     const uint32_t head = query_head(stage);
-    w_.slabs.template fetch<true>(0, w_.slabs.runs(), w_.job.extent(stage), buffer, in.query,
-                                  arrays_.d_out, head, arrays_.statistics + head * in.query_tokens);
+    w_.slabs.template fetch<3>(0, w_.slabs.runs(), w_.job.extent(stage), buffer, in.query,
+                               arrays_.d_out, head, arrays_.statistics + head * in.query_tokens);
   }
 
+  __device__ __forceinline__ void settle(const Stage&, uint32_t) const {}
+
   __device__ __forceinline__ void open(const Stage& stage) {
-    if (w_.job.slabs > 1 || members_ > 1) w_.visit = w_.job.visit(stage.slab, query_head(stage));
+    if (w_.job.slabs > 1 || members_ > 1) w_.go_to(stage.slab, query_head(stage));
     if (!stage.opens_item()) return;
+    if constexpr (V::kAll) w_.pairs.open_keys(w_.inputs.pairs, w_.job.rows(stage.item));
     w_.rows.load(kKey, keys_);
     w_.rows.load(kValue, values_);
     d_key_ = {};
@@ -47,11 +53,17 @@ class KeyPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    w_.template for_each_step<kDim == 32 ? 2 : 1>(
-        buffer,
-        [this](const StepColumns& columns, const Scores& bias) { backpropagate(columns, bias); });
+    w_.template for_each_step<V::kVector == 64 && !V::kAll ? 2 : 1>(
+        buffer, [this](int step, const StepColumns& columns, const Scores& bias) {
+          if constexpr (V::kAll) {
+            backpropagate_with_extras(step, columns, bias);
+          } else {
+            backpropagate(columns, bias);
+          }
+        });
     if (!next(stage).opens_item()) return;
     const RowTokens rows = w_.job.rows(stage.item);
+    if (w_.inputs.pairs.key_codes) erase_hidden(rows);
     const float scale = w_.scale * kLn2;
     store_rows<T>(d_key_, {scale, scale}, arrays_.d_key, w_.head, rows);
     store_rows<T>(d_value_, {1, 1}, arrays_.d_value, w_.head, rows);
@@ -83,19 +95,67 @@ class KeyPass {
       weight = fast_exp2(fmaf(weight, w_.scale, shift.at[i / 4][i % 4]));
       gradient.at[i / 4][i % 4] *= weight;
     }
-    add_weighted(d_value_, round_to<T>(weights), columns.for_sums + kVector);
+    accumulate(columns, weights, gradient);
+  }
+
+  __device__ __forceinline__ void backpropagate_with_extras(int step, const StepColumns& columns,
+                                                            const Scores& bias) {
+    const PairInputs& in = w_.inputs.pairs;
+    float lse[2][2], delta[2][2];
+    uint32_t origins[2][2], seeds[2][2];
+#pragma unroll
+    for (int column = 0; column < 4; ++column) {
+      const int n = column / 2, i = column % 2;
+      float words[4];
+      load_shared(words, of_own_column(columns.for_sums, n, i) + 2 * V::kVector);
+      lse[n][i] = words[0] + (in.depend_on_queries() ? 0 : words[1]);
+      delta[n][i] = words[2] + (in.depend_on_queries() ? 0 : words[3]);
+      origins[n][i] = __float_as_uint(words[1]);
+      seeds[n][i] = __float_as_uint(words[3]);
+    }
+    StepTerms terms = {bias};
+    w_.pairs.add_for_keys(w_.schedule, in, step, origins, seeds, terms);
+    Scores weights = {}, gradient = {};
+    add_dot_products(weights, keys_, columns.for_products);
+    add_dot_products(gradient, values_, columns.for_products + V::kVector);
+    apply_dropout(in, terms.dropped, gradient);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float &weight = weights.at[i / 4][i % 4], &change = gradient.at[i / 4][i % 4];
+      weight =
+          weight_of<true>(fmaf(weight, w_.scale, terms.bias.at[i / 4][i % 4]) - lse[i / 4][i % 2]);
+      change = weight * (change - delta[i / 4][i % 2]);
+    }
+    apply_dropout(in, terms.dropped, weights);
+    accumulate(columns, weights, gradient);
+  }
+
+  __device__ __forceinline__ void accumulate(const StepColumns& columns, const Scores& weights,
+                                             const Scores& gradient) {
+    add_weighted(d_value_, round_to<T>(weights), columns.for_sums + V::kVector);
     add_weighted(d_key_, round_to<T>(gradient), columns.for_sums);
+  }
+
+  // No row affects another, so hidden keys go through the steps like any other.
+  __device__ __forceinline__ void erase_hidden(const RowTokens& rows) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!is_hidden(w_.inputs.pairs, rows, half)) continue;
+#pragma unroll
+      for (int i = 0; i < kDim / 4; ++i)
+        d_key_.at[i / 2][2 * half + i % 2] = d_value_.at[i / 2][2 * half + i % 2] = 0;
+    }
   }
 
   W& w_;
   const KeyGradientArrays& arrays_;
   const int members_;
-  Operand<T, kDim> keys_, values_;
+  RowOperand<T, kDim> keys_, values_;
   Accumulator<kDim> d_key_, d_value_;
 };
 
 template <typename V>
-__global__ __launch_bounds__(32 * KeyPass<V>::kWarps,
+__global__ __launch_bounds__(32 * V::kWarps,
                              1) void key_kernel(const __grid_constant__ Schedule schedule,
                                                 const __grid_constant__ Inputs inputs,
                                                 const __grid_constant__ KeyGradientArrays arrays) {
@@ -103,7 +163,7 @@ __global__ __launch_bounds__(32 * KeyPass<V>::kWarps,
   __shared__ JobState state;
   typename KeyPass<V>::W warp(schedule, inputs, state, memory, inputs.kv_heads);
   KeyPass<V> pass(warp, arrays);
-  run_stages<V::kDim>(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{}, pass);
 }
 
 }  // namespace
@@ -112,8 +172,12 @@ cudaError_t launch_key_gradient(const Schedule& schedule, const Inputs& inputs,
                                 const KeyGradientArrays& arrays, cudaStream_t stream) {
   return with_variant(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
-    const int bytes = KeyPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
-    return launch_jobs(key_kernel<V>, inputs.kv_heads, bytes, stream, schedule, inputs, arrays);
+    if constexpr (V::kExtras == Extras::kKeyMask) {
+      return cudaErrorInvalidValue;
+    } else {
+      const int bytes = KeyPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
+      return launch_jobs(key_kernel<V>, inputs.kv_heads, bytes, stream, schedule, inputs, arrays);
+    }
   });
 }
 

@@ -5,31 +5,39 @@
 
 namespace jax_na::neighborhood::patch {
 
-template <typename T, int kDimension, typename BiasSource>
+template <typename T, int kDimension, typename BiasSource, Extras kExtrasOfPairs>
 struct Variant {
   using Element = T;
   using Bias = BiasSource;
   static constexpr int kDim = kDimension;
+  static constexpr int kVector = kDim * sizeof(T);  // bytes
+  static constexpr Extras kExtras = kExtrasOfPairs;
+  static constexpr bool kAll = kExtras == Extras::kAll;
+  static constexpr int kWarps = kVector == 64 ? 16 : kVector == 128 ? 12 : 8;  // by registers
+
+  // One variant serves every call of each type and size. The others are faster at common calls;
+  // `Problem.extras` in Python knows the same list.
+  static constexpr bool kPatterns = std::is_same_v<Bias, PatternBias>;
+  static constexpr bool kTuned = kVector <= 256 && !std::is_same_v<T, Float32>;
+  static constexpr bool kExists =
+      kPatterns ? kTuned && (!kAll || kVector <= 128)
+                : kAll || (kTuned && sizeof(T) == 2 && kExtras == Extras::kNone);
 };
 
-template <typename T, typename Bias, typename Launch>
-cudaError_t with_dim(int dim, Launch launch) {
-  switch (dim) {
-    case 32:
-      return launch(Variant<T, 32, Bias>{});
-    case 64:
-      return launch(Variant<T, 64, Bias>{});
-    case 128:
-      return launch(Variant<T, 128, Bias>{});
-    default:
-      return cudaErrorInvalidValue;
-  }
+// Calls act(option) for the option with this index.
+template <typename... Options, typename Action>
+cudaError_t with_option(int index, Action act) {
+  cudaError_t error = cudaErrorInvalidValue;
+  ((index-- == 0 && (error = act(Options{}), true)) || ...);
+  return error;
 }
 
-template <typename Bias, typename Launch>
-cudaError_t with_element(Element element, int dim, Launch launch) {
-  return element == Element::kFloat16 ? with_dim<__half, Bias>(dim, launch)
-                                      : with_dim<__nv_bfloat16, Bias>(dim, launch);
+// Calls act(std::integral_constant) for the choice that equals `value`.
+template <auto... kChoices, typename Value, typename Action>
+cudaError_t with_constant(Value value, Action act) {
+  cudaError_t error = cudaErrorInvalidValue;
+  ((value == kChoices && (error = act(std::integral_constant<Value, kChoices>{}), true)) || ...);
+  return error;
 }
 
 // Builds the patterns if the plan has any, then calls `launch` with the Variant that fits.
@@ -37,10 +45,28 @@ template <typename Launch>
 cudaError_t with_variant(const Schedule& schedule, const Inputs& inputs, cudaStream_t stream,
                          Launch launch) {
   const Plan& plan = schedule.plan;
-  if (plan.patterns == 0)
-    return with_element<LookedUpBias>(inputs.element, plan.kernel_dim, launch);
-  if (const cudaError_t error = build_patterns(schedule, inputs, stream)) return error;
-  return with_element<PatternBias>(inputs.element, plan.kernel_dim, launch);
+  if (plan.patterns) {
+    if (const cudaError_t error = build_patterns(schedule, inputs, stream)) return error;
+  }
+  const int type = static_cast<int>(inputs.element) + plan.is_exact;
+  return with_option<__half, __nv_bfloat16, Tf32, Float32>(type, [&](auto element) {
+    return with_option<LookedUpBias, PatternBias>(plan.patterns > 0, [&](auto bias) {
+      return with_constant<32, 64, 128, 256>(plan.kernel_dim, [&](auto dim) {
+        return with_constant<Extras::kNone, Extras::kKeyMask, Extras::kAll>(
+            plan.extras, [&](auto extras) {
+              using V = Variant<decltype(element), decltype(dim)::value, decltype(bias),
+                                decltype(extras)::value>;
+              if constexpr (V::kExists) {
+                if (V::kVector > kWidestVectorInRegisters && plan.buffers > 1)
+                  return cudaErrorInvalidValue;
+                return launch(V{});
+              } else {
+                return cudaErrorInvalidValue;
+              }
+            });
+      });
+    });
+  });
 }
 
 inline int warps_per_block(const Plan& plan) {

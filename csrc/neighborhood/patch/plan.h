@@ -21,8 +21,11 @@ constexpr int kMaxSlabExtent = 511;
 // A warp copies so many tokens at a time; the list of a slab's tokens is padded to a multiple.
 constexpr int kSlabTokensPerWarp = 16;
 // With patterns, a block lists its slabs and its warps' visits to them in shared memory.
-constexpr int kMaxListedSlabs = 32;
+constexpr int kMaxListedSlabs = 30;
 constexpr int kMaxListedVisits = 128;
+
+// What a kernel is compiled to do with PairInputs. In the key pass a key mask alone needs nothing.
+enum class Extras : int32_t { kNone, kKeyMask, kAll };
 
 struct AxisPlan {
   int32_t log_patch;    // a patch has 2^log_patch rows
@@ -31,6 +34,8 @@ struct AxisPlan {
   int32_t row_step;     // tokens between neighbouring rows of a dilation group
   int32_t column_step;  // the same for columns
   int32_t table_step;   // change of the table index from one column to the next
+  int32_t slot_step;    // the same for the slots
+  int32_t period;       // tokens between a column and itself, once around the axis
   int32_t classes_at;   // TileClass[]
   int32_t shapes_at;    // [box extent]: this axis's term of the index into Plan::shapes_at
   int32_t kinds;        // distinct boxes, where there are patterns
@@ -43,7 +48,10 @@ struct Plan {
   int32_t heads;          // of queries
   int32_t rows, columns;  // tokens in one batch item
   int32_t kernel_dim;     // head size that the kernel is compiled for
-  int32_t buffers;        // slabs in shared memory at once: 1 or 2
+  int32_t is_exact;       // float32 is multiplied in full, not as TF32
+  Extras extras;
+  int32_t seams_move;  // a circular axis has several slabs
+  int32_t buffers;     // slabs in shared memory at once: 1 or 2
   int32_t slab_tokens;
   int32_t slab_tokens_at;  // (token offset, packed coordinates)[slab_tokens, then padding]
   int32_t most_slabs;      // of any tile
@@ -51,6 +59,7 @@ struct Plan {
   int32_t addresses_at;    // [step][lane]: two 16-bit ldmatrix offsets from the box's corner
   int32_t coordinates_at;  // [step][column]: its packed coordinates in the box
   int32_t entries_at;      // [step][column]: its term of the table index
+  int32_t slots_at;        // the same for the slots
   int32_t most_steps;      // of any box
   int32_t patterns;        // for each head; 0 if biases are looked up instead
   int32_t table_size;      // for each head; 0 without a table
@@ -66,7 +75,8 @@ struct TileClass {
   int32_t rows;  // that lie in the grid
   int32_t halo;  // columns
   int32_t slabs;
-  int32_t lead;  // first column minus first row
+  int32_t lead;           // first column minus first row
+  int32_t before, until;  // the halo's columns outside this range wrap around
   int32_t tiles;
   int32_t tiles_at;    // (first row's token, first column's token)[tiles]
   int32_t windows_at;  // (first column, end)[row]
@@ -96,5 +106,6 @@ cudaError_t launch_query_and_table_gradient(const Schedule&, const Inputs&,
                                             cudaStream_t);
 cudaError_t launch_key_gradient(const Schedule&, const Inputs&, const KeyGradientArrays&,
                                 cudaStream_t);
+cudaError_t launch_part(const Schedule&, const Inputs&, Part, cudaStream_t);
 
 }  // namespace jax_na::neighborhood::patch

@@ -9,31 +9,36 @@ template <typename V>
 class QueryPass {
  public:
   using W = typename QueryPatch<V>::W;
-  static constexpr int kWarps = V::kDim == 32 ? 16 : V::kDim == 64 ? 12 : 8;
 
   __device__ __forceinline__ QueryPass(W& warp, const QueryGradientArrays& arrays)
       : w_(warp), patch_(warp, arrays) {
-    w_.visit = w_.job.visit(0, w_.head);
+    w_.go_to(0, w_.head);
   }
 
   __device__ __forceinline__ Stage next(const Stage& stage) const { return w_.job.next(stage); }
 
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     if (stage.opens_item()) patch_.fetch_rows(stage.item);
+    w_.follow_seams(stage.slab);
     patch_.fetch_columns(stage, buffer, 0, w_.slabs.runs());
   }
 
+  __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) const {
+    w_.erase_hidden_keys(stage, buffer);
+  }
+
   __device__ __forceinline__ void open(const Stage& stage) {
-    if (w_.job.slabs > 1) w_.visit = w_.job.visit(stage.slab, w_.head);
+    if (w_.job.slabs > 1) w_.go_to(stage.slab, w_.head);
     if (!stage.opens_item()) return;
-    patch_.load_rows();
+    patch_.load_rows(stage.item);
     patch_.d_query = {};
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    w_.template for_each_step<2>(buffer, [this](const StepColumns& columns, const Scores& bias) {
-      patch_.backpropagate(columns, bias);
-    });
+    w_.template for_each_step<V::kTuned && !V::kAll ? 2 : 1>(
+        buffer, [this](int step, const StepColumns& columns, const Scores& bias) {
+          patch_.backpropagate(step, columns, bias);
+        });
     if (!next(stage).opens_item()) return;
     patch_.store_gradient(stage.item);
     patch_.store_statistics(stage.item);
@@ -45,14 +50,14 @@ class QueryPass {
 };
 
 template <typename V>
-__global__ __launch_bounds__(32 * QueryPass<V>::kWarps, 1) void query_kernel(
+__global__ __launch_bounds__(32 * V::kWarps, 1) void query_kernel(
     const __grid_constant__ Schedule schedule, const __grid_constant__ Inputs inputs,
     const __grid_constant__ QueryGradientArrays arrays) {
   extern __shared__ uint4 memory[];
   __shared__ JobState state;
   typename QueryPass<V>::W warp(schedule, inputs, state, memory, inputs.heads);
   QueryPass<V> pass(warp, arrays);
-  run_stages<V::kDim>(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{}, pass);
 }
 
 }  // namespace

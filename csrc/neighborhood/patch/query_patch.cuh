@@ -16,21 +16,20 @@ class QueryPatch {
  public:
   using W = Warp<V, kVectors>;
 
-  __device__ __forceinline__ QueryPatch(const W& warp, const QueryGradientArrays& arrays)
+  __device__ __forceinline__ QueryPatch(W& warp, const QueryGradientArrays& arrays)
       : w_(warp),
         arrays_(arrays),
         kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {}
 
   __device__ __forceinline__ void fetch_columns(const Stage& stage, uint32_t buffer, int begin,
                                                 int end) const {
-    const Inputs& in = w_.inputs;
-    w_.slabs.fetch(begin, end, w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
+    w_.fetch_keys(stage, buffer, kv_head_, begin, end);
   }
 
   // `again`: this block has stored the rows' statistics before, so the output is not needed.
   __device__ __forceinline__ void fetch_rows(int item, bool again = false) const {
     const RowTokens rows = w_.job.rows(item);
-    w_.rows.fetch(kQuery, w_.inputs.query, w_.head, rows);
+    w_.fetch_queries(kQuery, rows);
     w_.rows.fetch(kDOut, arrays_.d_out, w_.head, rows);
     const OwnRow own(rows);
     if (again) {
@@ -44,7 +43,8 @@ class QueryPatch {
                array + (own.token * w_.inputs.heads + w_.head), own.inside && array);
   }
 
-  __device__ __forceinline__ void load_rows(bool again = false) {
+  __device__ __forceinline__ void load_rows(int item, bool again = false) {
+    w_.open_queries(item);
     w_.rows.load(kQuery, queries_);
     w_.rows.load(kDOut, d_out_);
     if (again) {
@@ -52,12 +52,12 @@ class QueryPatch {
       for (int half = 0; half < 2; ++half) {
         float terms[4];
         load_shared(terms, w_.rows.statistics(half));
-        lse_[half] = terms[0] + terms[1];
-        delta_[half] = terms[2] + terms[3];
+        lse_[half] = terms[0] + (has_whole_statistics() ? 0 : terms[1]);
+        delta_[half] = terms[2] + (has_whole_statistics() ? 0 : terms[3]);
       }
       return;
     }
-    Operand<T, kDim> out;
+    RowOperand<T, kDim> out;
     w_.rows.load(kOut, out);
     dot_rows(delta_, d_out_, out);
 #pragma unroll
@@ -72,18 +72,30 @@ class QueryPatch {
   }
 
   // Adds one step's share to dQ and returns the gradient of its logits.
-  __device__ __forceinline__ Scores backpropagate(const StepColumns& columns, const Scores& bias) {
+  __device__ __forceinline__ Scores backpropagate(int step, const StepColumns& columns,
+                                                  const Scores& bias) {
+    const StepTerms terms = w_.terms(step, columns, bias);
     Scores scores = {}, gradient;
+    // Dropout has to come before delta; without it, the product can start from delta.
 #pragma unroll
-    for (int i = 0; i < 8; ++i) gradient.at[i / 4][i % 4] = -delta_[i % 4 / 2];
+    for (int i = 0; i < 8; ++i) gradient.at[i / 4][i % 4] = V::kAll ? 0 : -delta_[i % 4 / 2];
     add_dot_products(scores, queries_, columns.for_products);
     add_dot_products(gradient, d_out_, columns.for_products + W::L::kVector);
+    if constexpr (V::kAll) apply_dropout(w_.inputs.pairs, terms.dropped, gradient);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float logit = fmaf(scores.at[i / 4][i % 4], w_.scale, bias.at[i / 4][i % 4]);
-      gradient.at[i / 4][i % 4] *= fast_exp2(logit - lse_[i % 4 / 2]);
+      const float logit = fmaf(scores.at[i / 4][i % 4], w_.scale, terms.bias.at[i / 4][i % 4]);
+      if constexpr (V::kAll) gradient.at[i / 4][i % 4] -= delta_[i % 4 / 2];
+      gradient.at[i / 4][i % 4] *= weight_of<V::kAll>(logit - lse_[i % 4 / 2]);
     }
     add_weighted(d_query, round_to<T>(gradient), columns.for_sums);
+    if (V::kAll && arrays_.d_slots) {
+      if (sizeof(T) == 4 || w_.inputs.pairs.slot_type == SlotType::kFloat32) {
+        write_slots<float>(arrays_.d_slots, terms, gradient);
+      } else {
+        write_slots<T>(arrays_.d_slots, terms, gradient);
+      }
+    }
     return gradient;
   }
 
@@ -95,9 +107,13 @@ class QueryPatch {
   __device__ __forceinline__ void store_statistics(int item) const {
     const OwnRow own(w_.job.rows(item));
     const float lse = own.half ? lse_[1] : lse_[0], delta = own.half ? delta_[1] : delta_[0];
-    if (own.inside && own.word == 0) {
-      *statistics(own) = split_statistics(lse, delta);
+    QueryStatistics found = split_statistics(lse, delta);
+    if (has_whole_statistics()) {
+      const auto& pairs = w_.pairs;
+      found = {{lse, __uint_as_float(own.half ? pairs.origin[1] : pairs.origin[0])},
+               {delta, __uint_as_float(own.half ? pairs.seed[1] : pairs.seed[0])}};
     }
+    if (own.inside && own.word == 0) *statistics(own) = found;
   }
 
   Accumulator<kDim> d_query;
@@ -116,15 +132,19 @@ class QueryPatch {
     bool inside;
   };
 
+  __device__ __forceinline__ bool has_whole_statistics() const {
+    return V::kAll && w_.inputs.pairs.depend_on_queries();
+  }
+
   __device__ __forceinline__ QueryStatistics* statistics(const OwnRow& row) const {
     return arrays_.statistics +
            (row.token + static_cast<uint32_t>(w_.head) * w_.inputs.query_tokens);
   }
 
-  const W& w_;
+  W& w_;
   const QueryGradientArrays& arrays_;
   const int kv_head_;
-  Operand<T, kDim> queries_, d_out_;
+  RowOperand<T, kDim> queries_, d_out_;
   float lse_[2], delta_[2];
 };
 

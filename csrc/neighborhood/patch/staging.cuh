@@ -7,12 +7,12 @@
 namespace jax_na::neighborhood::patch {
 
 // Shared memory holds one or two slabs, 16 rows for each warp, and the list of a slab's tokens. A
-// token's vectors lie side by side, followed by 16 bytes for its statistics. Those also make the
-// pitch an odd number of 16-byte units, so that ldmatrix reads tokens that differ modulo 8 without
-// a bank conflict.
-template <int kDim, int kRowVectors>
+// token's vectors lie side by side, followed by 16 bytes for its statistics or code. Those also
+// make the pitch an odd number of 16-byte units, so that ldmatrix reads tokens that differ modulo 8
+// without a bank conflict.
+template <int kVectorBytes, int kRowVectors>
 struct Layout {
-  static constexpr int kVector = 2 * kDim;
+  static constexpr int kVector = kVectorBytes;
   static constexpr int kColumnPitch = 2 * kVector + 16;
   static constexpr int kRowPitch = kRowVectors * kVector + 16;
 
@@ -36,7 +36,7 @@ __device__ __forceinline__ int spread(int index) { return index % 8 / 2 + index 
 // A warp's own rows.
 template <typename T, int kDim, int kVectors>
 class RowBuffer {
-  using L = Layout<kDim, kVectors>;
+  using L = Layout<kDim * sizeof(T), kVectors>;
 
  public:
   __device__ __forceinline__ RowBuffer(const Plan& plan, const void* memory) {
@@ -54,14 +54,14 @@ class RowBuffer {
     for (int half = 0; half < 2; ++half) {
       const uint4* own = from.data + unit_index(from, rows.token[half], head, unit);
 #pragma unroll
-      for (int n = 0; n < kDim / 8; n += 4) {
+      for (int n = 0; n < L::kVector / 16; n += 4) {
         copy_async(own_ + 8 * half * L::kRowPitch + vector * L::kVector + 16 * n, own + n,
                    rows.inside[half] && unit + n < from.head_units);
       }
     }
   }
 
-  __device__ __forceinline__ void load(int vector, Operand<T, kDim>& to) const {
+  __device__ __forceinline__ void load(int vector, RowOperand<T, kDim>& to) const {
     to.load(operand_ + vector * L::kVector);
   }
 
@@ -74,11 +74,11 @@ class RowBuffer {
 };
 
 // The whole block copies slabs together, each warp a run of tokens at a time.
-template <int kDim>
+template <int kVector>
 class SlabLoader {
-  using L = Layout<kDim, 0>;
-  static constexpr int kLanes = kDim / 8;      // for each token
-  static constexpr int kTokens = 32 / kLanes;  // in one instruction
+  using L = Layout<kVector, 0>;
+  static constexpr int kLanes = kVector < 512 ? kVector / 16 : 32;  // for each token
+  static constexpr int kTokens = 32 / kLanes;                       // in one instruction
   static constexpr int kTogether = kSlabTokensPerWarp / kTokens;
 
  public:
@@ -92,24 +92,27 @@ class SlabLoader {
 
   // Copies this warp's part of the list of tokens to shared memory. A load from global memory
   // would queue behind the copies that it steers, even if it hit the cache.
-  __device__ __forceinline__ void list_tokens(const Schedule& schedule) const {
-    const int hop = blockDim.x / 32 * kSlabTokensPerWarp;
-    const int2* from = pairs_at(schedule, schedule.plan.slab_tokens_at + 2 * slot_);
-    for (int run = 0; run < runs_; ++run) {
+  __device__ __forceinline__ void list_tokens(const Schedule& schedule, const Seams& seams) const {
+    const Plan& plan = schedule.plan;
+    __syncwarp();
+    for_each_own_token([&](int slot, uint32_t listed) {
+      int2 token = read_pair(schedule, plan.slab_tokens_at + 2 * slot);
 #pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        const int at = run * hop + i * kTokens;
-        if (unit_ == 0) store_shared_pair(list_ + at * sizeof(int2), __ldg(from + at));
+      for (int a = 0; a < kAxes; ++a) {
+        const int at = unpack_coordinate(token.y, a);
+        if (at < unpack_coordinate(seams.before, a)) token.x += plan.axis[a].period;
+        if (at >= unpack_coordinate(seams.until, a)) token.x -= plan.axis[a].period;
       }
-    }
+      store_shared_pair(listed, token);
+    });
     __syncwarp();
   }
 
   __device__ __forceinline__ int runs() const { return runs_; }
 
-  // Copies runs `begin` to `end` of one head of two arrays, and of `statistics`, which is indexed
-  // by token.
-  template <bool kWithStatistics = false>
+  // Copies runs `begin` to `end` of one head of kArrays arrays. The third is `statistics`, which is
+  // indexed by token.
+  template <int kArrays = 2>
   __device__ __forceinline__ void fetch(int begin, int end, const SlabExtent& slab, uint32_t buffer,
                                         const Vectors& first, const Vectors& second, int head,
                                         const QueryStatistics* statistics = nullptr) const {
@@ -129,11 +132,16 @@ class SlabLoader {
       for (int i = 0; i < kTogether; ++i) {
         const bool inside = keeps_guards(slab.last - tokens[i].y);
         const uint32_t token = tokens[i].x, own = to + i * kTokens * L::kColumnPitch;
-        copy_async(own, first.data + (first_origin + token * first.token_units),
-                   unit_ < first.head_units, inside);
-        copy_async(own + L::kVector, second.data + (second_origin + token * second.token_units),
-                   unit_ < second.head_units, inside);
-        if constexpr (kWithStatistics) {
+#pragma unroll
+        for (int n = 0; n < kVector / 16; n += kLanes) {
+          copy_async(own + 16 * n, first.data + (first_origin + token * first.token_units) + n,
+                     unit_ + n < first.head_units, inside);
+          if constexpr (kArrays == 1) continue;
+          copy_async(own + kVector + 16 * n,
+                     second.data + (second_origin + token * second.token_units) + n,
+                     unit_ + n < second.head_units, inside);
+        }
+        if constexpr (kArrays == 3) {
           copy_async(own + 2 * L::kVector,
                      reinterpret_cast<const uint4*>(statistics + (slab.first_token + token)), true,
                      inside && unit_ == 0);
@@ -142,7 +150,46 @@ class SlabLoader {
     }
   }
 
+  // Copies each token's word to the start of its last 16 bytes.
+  __device__ __forceinline__ void fetch_words(const SlabExtent& slab, uint32_t buffer,
+                                              const uint32_t* words, uint32_t stride) const {
+    for_each_own_token([&](int slot, uint32_t listed) {
+      const uint2 token = load_shared_pair(listed);
+      if (!keeps_guards(slab.last - token.y)) return;
+      const uint32_t* from = words + (slab.first_token + token.x) * stride;
+      copy_async(buffer + slot * L::kColumnPitch + 2 * kVector,
+                 reinterpret_cast<const float*>(from), true);
+    });
+  }
+
+  // Zeroes the vectors of the tokens whose word is zero, so that not even a NaN in them has an
+  // effect. kAsTerms: also turns the words into what add_key_mask() reads.
+  template <bool kAsTerms>
+  __device__ __forceinline__ void erase_hidden(const SlabExtent& slab, uint32_t buffer) const {
+    __syncwarp();
+    for_each_own_token([&](int slot, uint32_t listed) {
+      if (!keeps_guards(slab.last - load_shared_pair(listed).y)) return;
+      const uint32_t own = buffer + slot * L::kColumnPitch;
+      const bool hidden = load_shared_word(own + 2 * kVector) == 0;
+      if (kAsTerms) store_shared_unit(own + 2 * kVector, hidden ? __float_as_uint(-INFINITY) : 0);
+      if (!hidden) return;
+#pragma unroll 8
+      for (int at = 0; at < 2 * kVector; at += 16) store_shared_unit(own + at, 0);
+    });
+  }
+
  private:
+  // Calls act(slot, its address in the list) for the tokens of this warp's runs, a lane each.
+  template <typename Action>
+  __device__ __forceinline__ void for_each_own_token(Action act) const {
+    constexpr int kRun = kSlabTokensPerWarp;
+    const uint32_t list = list_ - slot_ * sizeof(int2), hop = blockDim.x / 32 * kRun;
+    uint32_t slot = slot_ / kRun * kRun + lane_index() % kRun + lane_index() / kRun * hop;
+#pragma unroll 1
+    for (int run = lane_index() / kRun; run < runs_; run += 2, slot += 2 * hop)
+      act(slot, list + slot * sizeof(int2));
+  }
+
   uint32_t slot_, unit_, list_;
   int runs_;
 };
@@ -155,12 +202,12 @@ struct StepColumns {
 
 // Walks through a visit's steps. Each step's offsets are read during the one before, which is why
 // the plan's list ends with a spare step.
-template <int kDim>
+template <int kVector>
 class ColumnCursor {
  public:
   template <typename Bias>
   __device__ __forceinline__ ColumnCursor(const Visit<Bias>& visit, uint32_t buffer)
-      : corner_(buffer + visit.slot * Layout<kDim, 0>::kColumnPitch),
+      : corner_(buffer + visit.slot * Layout<kVector, 0>::kColumnPitch),
         addresses_(visit.addresses),
         units_(visit.first_address) {}
 
@@ -181,21 +228,24 @@ class ColumnCursor {
 // Runs a pass over the stages from `stage` to the end of the job. The pass supplies:
 //   next(stage)             the stage after this one
 //   fetch(stage, buffer)    start the stage's copies
-//   open(stage)             take rows out of their buffer, which the next fetch may overwrite
+//   settle(stage, buffer)   amend what this warp has copied, before the others see it
+//   open(stage)             take rows out of their buffer, which with two buffers the next fetch
+//                           may overwrite
 //   compute(stage, buffer)
 // With one buffer, only other blocks on the multiprocessor cover the wait for the copies.
-template <int kDim, typename Pass>
+template <int kVector, typename Pass>
 __device__ __forceinline__ void run_stages(const Plan& plan, int length, const void* memory,
                                            Stage stage, Pass& pass) {
   uint32_t buffer = uniform(shared_address(memory));
   const uint32_t swap =
-      uniform(buffer ^ (buffer + (plan.buffers - 1) * Layout<kDim, 0>::slab_bytes(plan)));
+      uniform(buffer ^ (buffer + (plan.buffers - 1) * Layout<kVector, 0>::slab_bytes(plan)));
   for (bool fetched = false; stage.item < length; stage = pass.next(stage), buffer ^= swap) {
     if (!fetched) {
       __syncthreads();
       pass.fetch(stage, buffer);
     }
     wait_for_copies();
+    pass.settle(stage, buffer);
     __syncthreads();
     pass.open(stage);
     fetched = swap != 0;

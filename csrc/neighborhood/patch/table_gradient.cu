@@ -25,7 +25,7 @@ class TablePass {
 
  public:
   using W = typename QueryPatch<V>::W;
-  static constexpr int kWarps = kDim == 32 && kSteps <= 8 ? 12 : 8;
+  static constexpr int kWarps = V::kVector == 64 && kSteps <= 8 ? 12 : 8;
 
   __device__ __forceinline__ TablePass(W& warp, const QueryGradientArrays& arrays,
                                        const TableGradientArrays& table, const void* memory)
@@ -39,9 +39,9 @@ class TablePass {
     if (slab > 0) {
       // The last slab's sums went through the same shared memory.
       __syncthreads();
-      w_.slabs.list_tokens(w_.schedule);
+      w_.list_tokens(slab);
     }
-    w_.visit = w_.job.visit(slab, w_.head);
+    w_.go_to(slab, w_.head);
 #pragma unroll
     for (Scores& sum : sums_) sum = {};
   }
@@ -60,11 +60,15 @@ class TablePass {
         copy_async(unparked(half, k), reinterpret_cast<const uint4*>(parked), inside);
       });
     }
-    const bool ahead = stage.item > 0 && w_.schedule.plan.buffers == 2;
+    const bool ahead = !V::kAll && stage.item > 0 && w_.schedule.plan.buffers == 2;
     const int gaps = ahead ? max(w_.visit.steps / 2 - 1, 0) : 0;
     fetched_runs_ = max(w_.slabs.runs() - gaps, min(w_.slabs.runs(), 1));
     fetched_buffer_ = buffer;
     patch_.fetch_columns(stage, buffer, 0, fetched_runs_);
+  }
+
+  __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) const {
+    w_.erase_hidden_keys(stage, buffer);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
@@ -77,24 +81,14 @@ class TablePass {
         for (int i = 0; i < 4; ++i) patch_.d_query.at[2 * k + i / 2][2 * half + i % 2] = four[i];
       });
     }
-    patch_.load_rows(stage.slab > 0);
+    patch_.load_rows(stage.item, stage.slab > 0);
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    ColumnCursor<kDim> cursor(w_.visit, buffer);
-    // Steps go in pairs where they can, so that one's latency hides behind the other.
-#pragma unroll
-    for (int step = 0; step < kSteps; step += 2) {
-      if (step + 1 < w_.visit.steps) {
-        add_step(cursor.next(), step);
-        add_step(cursor.next(), step + 1);
-        if (fetched_runs_ < w_.slabs.runs()) {
-          patch_.fetch_columns(next(stage), fetched_buffer_, fetched_runs_, fetched_runs_ + 1);
-          ++fetched_runs_;
-        }
-      } else if (step < w_.visit.steps) {
-        add_step(cursor.next(), step);
-      }
+    if constexpr (V::kAll) {
+      add_steps_in_a_loop(buffer);
+    } else {
+      add_steps_in_pairs(stage, buffer);
     }
     if (stage.slab == 0) patch_.store_statistics(stage.item);
     if (stage.slab + 1 == w_.job.slabs) {
@@ -157,8 +151,39 @@ class TablePass {
   }
 
  private:
-  __device__ __forceinline__ void add_step(const StepColumns& columns, int step) {
-    const Scores gradient = patch_.backpropagate(columns, w_.bias(step));
+  // Steps go in pairs where they can, so that one's latency hides behind the other.
+  __device__ __forceinline__ void add_steps_in_pairs(const Stage& stage, uint32_t buffer) {
+    typename W::Cursor cursor(w_.visit, buffer);
+    const auto add_step = [&](int step) {
+      add_to_sum(step, patch_.backpropagate(step, cursor.next(), w_.bias(step)));
+    };
+#pragma unroll
+    for (int step = 0; step < kSteps; step += 2) {
+      if (step + 1 < w_.visit.steps) {
+        add_step(step);
+        add_step(step + 1);
+        if (fetched_runs_ < w_.slabs.runs()) {
+          patch_.fetch_columns(next(stage), fetched_buffer_, fetched_runs_, fetched_runs_ + 1);
+          ++fetched_runs_;
+        }
+      } else if (step < w_.visit.steps) {
+        add_step(step);
+      }
+    }
+  }
+
+  // For steps whose code is too long to repeat. Registers cannot be indexed, hence the search.
+  __device__ __forceinline__ void add_steps_in_a_loop(uint32_t buffer) {
+    w_.template for_each_step<1>(buffer, [&](int step, const StepColumns& at, const Scores& bias) {
+      const Scores gradient = patch_.backpropagate(step, at, bias);
+#pragma unroll
+      for (int candidate = 0; candidate < kSteps; ++candidate) {
+        if (opaque(step) == candidate) add_to_sum(candidate, gradient);
+      }
+    });
+  }
+
+  __device__ __forceinline__ void add_to_sum(int step, const Scores& gradient) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums_[step].at[i / 4][i % 4] += gradient.at[i / 4][i % 4];
   }
@@ -221,7 +246,7 @@ __global__ __launch_bounds__(32 * TablePass<V, kSteps>::kWarps, 1) void table_ke
   TablePass<V, kSteps> pass(warp, arrays, table, memory);
   for (int slab = 0; slab < warp.job.slabs; ++slab) {
     pass.begin_slab(slab);
-    run_stages<V::kDim>(schedule.plan, warp.job.length, memory, Stage{0, 0, slab}, pass);
+    run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{0, 0, slab}, pass);
     __syncthreads();
     pass.end_slab(slab, reinterpret_cast<float*>(memory));
   }
@@ -243,9 +268,9 @@ cudaError_t launch_query_and_table_gradient(const Schedule& schedule, const Inpu
     const auto launch = [&](auto kernel) {
       return launch_jobs(kernel, inputs.heads, bytes, stream, schedule, inputs, arrays, table);
     };
-    constexpr int kSteps = V::kDim == 64 ? 12 : 8;  // as many as the registers hold
+    constexpr int kSteps = V::kVector == 128 ? 12 : 8;  // as many as the registers hold
     if (plan.summed_steps == kSteps) return launch(table_kernel<V, kSteps>);
-    if constexpr (V::kDim == 32) {
+    if constexpr (V::kVector == 64) {
       if (plan.summed_steps == 16) return launch(table_kernel<V, 16>);
     }
     return cudaErrorInvalidValue;

@@ -1,13 +1,14 @@
 // What a warp keeps in every pass: its job, its rows' buffer and its visit to the current slab.
 #pragma once
 
-#include "neighborhood/patch/staging.cuh"
+#include "neighborhood/patch/pairs.cuh"
 
 namespace jax_na::neighborhood::patch {
 
 template <typename V, int kRowVectors>
 struct Warp {
-  using L = Layout<V::kDim, kRowVectors>;
+  using L = Layout<V::kVector, kRowVectors>;
+  using Cursor = ColumnCursor<V::kVector>;
 
   // Block `blockIdx.x` takes one job for one of `heads` heads of rows.
   __device__ __forceinline__ Warp(const Schedule& schedule, const Inputs& inputs, JobState& state,
@@ -19,24 +20,76 @@ struct Warp {
         job(schedule, state, blockIdx.x / heads),
         rows(schedule.plan, memory),
         slabs(schedule.plan, shared_address(memory) + L::list_at(schedule.plan, blockDim.x / 32)) {
-    slabs.list_tokens(schedule);
+    list_tokens(0);
+  }
+
+  __device__ __forceinline__ void list_tokens(int slab) const {
+    slabs.list_tokens(schedule, job.seams(slab));
+  }
+
+  // Before a slab's copies start.
+  __device__ __forceinline__ void follow_seams(int slab) const {
+    if (schedule.plan.seams_move && job.wraps()) list_tokens(slab);
+  }
+
+  __device__ __forceinline__ void go_to(int slab, int query_head) {
+    visit = job.visit(slab, query_head);
+    if (V::kAll && inputs.pairs.slots) pairs.slots.visit(schedule.plan, job.patch(), job.box(slab));
   }
 
   __device__ __forceinline__ Scores bias(int step) const {
     return visit.bias.read(schedule, inputs, step);
   }
 
-  // Calls act(columns, bias) for each step of the visit, with the next step's bias on its way.
+  // Calls act(step, columns, bias) for each step of the visit, with the next step's bias on its
+  // way.
   template <int kUnroll, typename Action>
   __device__ __forceinline__ void for_each_step(uint32_t buffer, Action act) const {
-    ColumnCursor<V::kDim> cursor(visit, buffer);
+    Cursor cursor(visit, buffer);
     Scores ahead = bias(0);
 #pragma unroll kUnroll
     for (int step = 0; step < visit.steps; ++step) {
       const Scores now = ahead;
       ahead = bias(min(step + 1, visit.steps - 1));
-      act(cursor.next(), now);
+      act(step, cursor.next(), now);
     }
+  }
+
+  // The rest is for the passes whose rows are queries.
+
+  __device__ __forceinline__ void fetch_queries(int vector, const RowTokens& tokens) const {
+    rows.fetch(vector, inputs.query, head, tokens);
+    if constexpr (V::kAll) pairs.prefetch_queries(inputs, tokens, head);
+  }
+
+  __device__ __forceinline__ void open_queries(int item) {
+    if constexpr (V::kAll) pairs.open_queries(inputs, job.rows(item), head);
+  }
+
+  // Starts the copies of runs `begin` to `end` of the keys and values.
+  __device__ __forceinline__ void fetch_keys(const Stage& stage, uint32_t buffer, int kv_head,
+                                             int begin, int end) const {
+    const SlabExtent slab = job.extent(stage);
+    slabs.fetch(begin, end, slab, buffer, inputs.key, inputs.value, kv_head);
+    if (has_key_codes() && begin == 0) slabs.fetch_words(slab, buffer, inputs.pairs.key_codes, 1);
+  }
+
+  // Once this warp's copies have arrived.
+  __device__ __forceinline__ void erase_hidden_keys(const Stage& stage, uint32_t buffer) const {
+    if (has_key_codes()) slabs.template erase_hidden<!V::kAll>(job.extent(stage), buffer);
+  }
+
+  __device__ __forceinline__ StepTerms terms(int step, const StepColumns& columns,
+                                             const Scores& bias) const {
+    StepTerms found = {bias};
+    const uint32_t tails = columns.for_sums + 2 * L::kVector;
+    if constexpr (V::kExtras == Extras::kKeyMask) add_key_mask(found.bias, tails);
+    if constexpr (V::kAll) pairs.add_for_queries(schedule, inputs.pairs, step, tails, found);
+    return found;
+  }
+
+  __device__ __forceinline__ bool has_key_codes() const {
+    return V::kAll ? inputs.pairs.key_codes != nullptr : V::kExtras == Extras::kKeyMask;
   }
 
   const Schedule& schedule;
@@ -45,8 +98,9 @@ struct Warp {
   const float scale;  // into logits in base 2
   const BlockJob<typename V::Bias> job;
   const RowBuffer<typename V::Element, V::kDim, kRowVectors> rows;
-  const SlabLoader<V::kDim> slabs;
+  const SlabLoader<V::kVector> slabs;
   Visit<typename V::Bias> visit;
+  PairTerms<typename V::Element> pairs;  // used with Extras::kAll alone
 };
 
 }  // namespace jax_na::neighborhood::patch

@@ -9,10 +9,12 @@ import numpy as np
 import numpy.typing as npt
 
 from jax_na._neighborhood.box import table
-from jax_na._neighborhood.window import AnyAxis, row_windows, window_table
+from jax_na._neighborhood.window import AnyAxis, Indices, row_windows, window_table, wraps
 
 MOST_BLOCKS = 65535  # along the launch's axes for heads and for the batch
+IMPOSSIBLE = 2**62  # boxes, where some box would have to straddle a seam
 
+_NO_PERIOD = 2**30
 _LOG_TILE = 7
 _LOG_KEYS_IN_BOX, _LOG_QUERIES_IN_BOX = 7, 6
 _START_OF_A_TILE = 3 * 128  # in columns: filling the pipeline and writing the results
@@ -70,7 +72,8 @@ def make_plan(
     record, tables, first = [], [], 0
     for axis, log_tile, log_box in zip(axes, shapes.log_tile, shapes.log_box, strict=True):
         rows, columns = (axis.length, axis.key_length)[:: -1 if rows_are_keys else 1]
-        record += [rows, columns, axis.dilation, log_tile, log_box, first]
+        period = columns // axis.dilation if wraps(axis) else _NO_PERIOD
+        record += [rows, columns, axis.dilation, period, log_tile, log_box, first]
         tables.append(window_table(axis, rows_are_keys))
         first += rows
     return np.array([*table_record, *record, batch * copies, batch], np.int32), np.concatenate(
@@ -85,7 +88,16 @@ def _count_along(axis: AnyAxis, rows_are_keys: bool) -> list[tuple[int, list[int
     for log_tile in range(_LOG_TILE + 1):
         first = np.arange(0, len(groups.start), 1 << log_tile)
         last = np.minimum(first + (1 << log_tile), len(groups.start)) - 1
-        width = groups.end[last] - groups.start[first]
-        boxes = [int(-(-width >> log_box).sum()) for log_box in range(_LOG_KEYS_IN_BOX + 1)]
+        start, end = groups.start[first], groups.end[last]
+        boxes = [_count_boxes(start, end, groups.keys, log) for log in range(_LOG_KEYS_IN_BOX + 1)]
         counts.append((len(first) * axis.dilation, [n * axis.dilation for n in boxes]))
     return counts
+
+
+def _count_boxes(start: Indices, end: Indices, keys: int, log_box: int) -> int:
+    """Over all tiles, as `Tile` in geometry.cuh places them."""
+    below, above, whole = start < 0, end > keys, -1 << log_box
+    if keys & ~whole and (below & above).any():
+        return IMPOSSIBLE
+    origin = np.where(below, start & whole, np.where(above, keys + (start - keys & whole), start))
+    return int(-(origin - end >> log_box).sum())

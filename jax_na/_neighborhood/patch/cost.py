@@ -30,7 +30,7 @@ def _stages(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, slab: 
     tile = (2 * np.arange(sampled) + 1) * tiles // (2 * sampled)
     first = tile[:, None, None] * size + np.arange(0, size, patch)
     begin = groups.start[np.minimum(first, length - 1)]
-    end = np.where(first < length, groups.end[np.minimum(first + patch, length) - 1], 0)
+    end = np.where(first < length, groups.end[np.minimum(first + patch, length) - 1], begin)
     slabs = -(-spans(axis, rows_are_keys, size).widest // slab)
     origin = begin[..., :1] + np.arange(slabs)[:, None] * slab
     extent = np.maximum(np.minimum(end, origin + slab) - np.maximum(begin, origin), 0)
@@ -120,9 +120,9 @@ class Weights(NamedTuple):
 
 def estimate(problem: Problem, tiling: Tiling, c: Counts, w: Weights = Weights()) -> float:  # noqa: B008
     """Time in arbitrary units: a smooth maximum of three limits."""
-    size = problem.kernel_dim / 32
+    size = problem.vector_bytes / 64
     products = {Pass.FORWARD: 2, Pass.KEY_GRADIENT: 4}.get(problem.kind, 3)
-    looks_up = c.slabs > tiling.most_listed_slabs
+    looks_up = c.slabs > tiling.most_listed_slabs or not problem.can_use_patterns
     bias = w.lookup if looks_up else w.crowded_cache * c.crowding / (c.crowding + w.cache_knee)
     step = (w.step_at_any_size + products * size / 3) / (w.step_at_any_size + 1) + bias
     rows = c.row_loads * (problem.row_vectors + 1) * size

@@ -17,7 +17,9 @@ from jax_na._neighborhood.patch.columns import (
     lane_addresses,
 )
 from jax_na._neighborhood.patch.jobs import choose_jobs, deal_jobs
-from jax_na._neighborhood.patch.problem import SLAB_TOKENS_PER_WARP, Problem, Tiling
+from jax_na._neighborhood.patch.problem import SLAB_TOKENS_PER_WARP, Element, Problem, Tiling
+from jax_na._neighborhood.slots import slot_steps
+from jax_na._neighborhood.window import wraps
 
 _MOST_BOXES_FOR_PATTERNS = 2048  # along one axis; bounds the planning time
 _MOST_PATTERN_BYTES = 63 << 20  # which also keeps a pattern's number within 16 bits
@@ -31,6 +33,8 @@ class AxisRecord(NamedTuple):
     row_step: int
     column_step: int
     table_step: int
+    slot_step: int
+    period: int
     classes_at: int
     shapes_at: int
     kinds: int
@@ -43,6 +47,9 @@ class PlanRecord(NamedTuple):
     rows: int
     columns: int
     kernel_dim: int
+    is_exact: int
+    extras: int
+    seams_move: int
     buffers: int
     slab_tokens: int
     slab_tokens_at: int
@@ -51,6 +58,7 @@ class PlanRecord(NamedTuple):
     addresses_at: int
     coordinates_at: int
     entries_at: int
+    slots_at: int
     most_steps: int
     patterns: int
     table_size: int
@@ -66,6 +74,8 @@ class ClassRecord(NamedTuple):
     halo: int
     slabs: int
     lead: int
+    before: int
+    until: int
     tiles: int
     tiles_at: int
     windows_at: int
@@ -106,13 +116,17 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     row_lengths, column_lengths = [x.length for x in axes], [x.key_length for x in axes]
     table_sizes = [x.table_size for x in axes]
     table_steps = np.array(_strides(table_sizes)) * problem.has_table
+    steps_of_slots = np.array(slot_steps(axes)) * problem.has_slots
     if problem.rows_are_keys:
-        row_lengths, column_lengths, table_steps = column_lengths, row_lengths, -table_steps
+        row_lengths, column_lengths = column_lengths, row_lengths
+        table_steps, steps_of_slots = -table_steps, -steps_of_slots
     token_strides = np.array([_strides(row_lengths), _strides(column_lengths)]).T
     token_steps = token_strides * [[x.dilation] for x in axes]
 
     classes = [
-        tiles.tile_classes(x, problem.rows_are_keys, patch, patches, problem.has_table)
+        tiles.tile_classes(
+            x, problem.rows_are_keys, patch, patches, problem.has_table or problem.has_slots
+        )
         for x, patch, patches in zip(axes, tiling.patch, tiling.patches, strict=True)
     ]
     extents = [tiles.box_extents(*pair) for pair in zip(classes, slab, strict=True)]
@@ -122,7 +136,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     shapes = [box_columns(e, slab) for e in itertools.product(*(e.tolist() for e in extents))]
     steps = np.array([len(shape) // 16 for shape in shapes])
     columns = np.concatenate(shapes)
-    most_slabs = math.prod(max(tile.slabs(slab[a]) for tile in classes[a]) for a in range(3))
+    slabs = [max(tile.slabs(slab[a]) for tile in classes[a]) for a in range(3)]
+    most_slabs = math.prod(slabs)
     can_list = most_slabs <= tiling.most_listed_slabs and steps.sum() < 1 << 16
     kinds = _pattern_kinds(problem, tiling, classes, 4 * pattern_floats) if can_list else None
     kind_counts = [len(k.examples) for k in kinds] if kinds else [0, 0, 0]
@@ -135,6 +150,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
                 halo=tile.halo,
                 slabs=tile.slabs(slab[a]),
                 lead=tile.lead,
+                before=tile.before,
+                until=tile.until,
                 tiles=len(tile.origins),
                 tiles_at=words.add(tile.origins * token_strides[a]),
                 windows_at=words.add(tile.windows),
@@ -152,6 +169,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
                 row_step=token_steps[a, 0],
                 column_step=token_steps[a, 1],
                 table_step=table_steps[a],
+                slot_step=steps_of_slots[a],
+                period=column_lengths[a] * token_strides[a, 1],
                 classes_at=words.add(class_records),
                 shapes_at=words.add(shape_term * _strides([len(e) for e in extents])[a]),
                 kinds=kind_counts[a],
@@ -177,6 +196,9 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         rows=math.prod(row_lengths),
         columns=math.prod(column_lengths),
         kernel_dim=problem.kernel_dim,
+        is_exact=problem.element is Element.FLOAT32,
+        extras=problem.extras(kinds is not None),
+        seams_move=any(wraps(x) and count > 1 for x, count in zip(axes, slabs, strict=True)),
         buffers=tiling.buffers,
         slab_tokens=len(slab_tokens),
         slab_tokens_at=words.add(np.concatenate([slab_tokens, padding])),
@@ -187,6 +209,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         ),
         coordinates_at=words.add(columns[:, 1]),
         entries_at=words.add(columns[:, 2:] @ table_steps),
+        slots_at=words.add(columns[:, 2:] @ steps_of_slots if problem.has_slots else []),
         most_steps=most_steps,
         patterns=math.prod(kind_counts),
         table_size=math.prod(table_sizes) * problem.has_table,
@@ -209,7 +232,7 @@ def _pattern_kinds(
     problem: Problem, tiling: Tiling, classes: list[list[tiles.TileClass]], pattern_bytes: int
 ) -> list[tiles.BoxKinds] | None:
     """Each axis's kinds of box, or None if the kernel should look its biases up instead."""
-    if tiling.patterns is False:
+    if tiling.patterns is False or not problem.can_use_patterns:
         return None
     visits = problem.batch * tiling.warps * (1 if problem.has_table else problem.heads)
     kinds = []

@@ -9,10 +9,10 @@ from jax_na._core.device import Card
 from jax_na._neighborhood.window import AnyAxis, spans
 
 # These mirror csrc/neighborhood/patch/plan.h. The handlers refuse a plan that exceeds them.
-KERNEL_DIMS = (32, 64, 128)
+KERNEL_DIMS = (32, 64, 128, 256)
 MAX_JOB_LENGTH = 128
 MAX_SLAB_EXTENT = 511
-MAX_LISTED_SLABS = 32
+MAX_LISTED_SLABS = 30
 MAX_LISTED_VISITS = 128
 JOB_STATE_BYTES = 3584
 SLAB_TOKENS_PER_WARP = 16
@@ -27,6 +27,18 @@ class Pass(enum.Enum):
     KEY_GRADIENT = "key"
 
 
+class Element(enum.Enum):
+    HALF = "float16 or bfloat16"
+    TF32 = "float32, rounded in products"
+    FLOAT32 = "float32"
+
+
+class Extras(enum.IntEnum):
+    NONE = 0
+    KEY_MASK = 1
+    ALL = 2
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     kind: Pass
@@ -38,6 +50,34 @@ class Problem:
     has_table: bool
     card: Card
     copies: int = 1  # parts of the batch, each with a table of its own
+    element: Element = Element.HALF
+    has_key_codes: bool = False
+    has_slots: bool = False
+    has_dropout: bool = False
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.kernel_dim * (2 if self.element is Element.HALF else 4)
+
+    @property
+    def rows_stay_in_shared_memory(self) -> bool:
+        """They are too wide for the registers, so no second buffer may bring the next rows."""
+        return self.vector_bytes > 256
+
+    @property
+    def can_use_patterns(self) -> bool:
+        """This and `extras` follow `Variant::kExists` in launch.cuh."""
+        widest = 128 if self.has_slots or self.has_dropout else 256
+        return self.vector_bytes <= widest and self.element is not Element.FLOAT32
+
+    def extras(self, with_patterns: bool) -> Extras:
+        if self.has_slots or self.has_dropout:
+            return Extras.ALL
+        masks = self.has_key_codes and not self.rows_are_keys
+        if with_patterns:
+            return Extras.KEY_MASK if masks else Extras.NONE
+        is_plain = not masks and self.element is Element.HALF and self.can_use_patterns
+        return Extras.NONE if is_plain else Extras.ALL
 
     @property
     def rows_are_keys(self) -> bool:
@@ -51,7 +91,7 @@ class Problem:
     @property
     def column_pitch(self) -> int:
         """Bytes of shared memory for one token of a slab."""
-        return 4 * self.kernel_dim + 16
+        return 2 * self.vector_bytes + 16
 
     @property
     def row_vectors(self) -> int:
@@ -61,7 +101,7 @@ class Problem:
     @property
     def patch_bytes(self) -> int:
         """Shared memory for one warp's rows."""
-        return 16 * (2 * self.kernel_dim * self.row_vectors + 16)
+        return 16 * (self.vector_bytes * self.row_vectors + 16)
 
     @property
     def parked_bytes(self) -> int:
@@ -73,13 +113,13 @@ class Problem:
         """The compiled capacities of the table gradient's registers."""
         if self.kind is not Pass.TABLE_GRADIENT:
             return (0,)
-        return {32: (8, 16), 64: (12,), 128: (8,)}[self.kernel_dim]
+        return {64: (8, 16), 128: (12,)}.get(self.vector_bytes, (8,))
 
     def resident_warps(self, summed_steps: int) -> int:
         """Warps whose registers fit a multiprocessor: `kWarps` of each pass."""
         if self.kind is Pass.TABLE_GRADIENT:
-            return 12 if (self.kernel_dim, summed_steps) == (32, 8) else 8
-        return {32: 16, 64: 12, 128: 8}[self.kernel_dim]
+            return 12 if (self.vector_bytes, summed_steps) == (64, 8) else 8
+        return {64: 16, 128: 12}.get(self.vector_bytes, 8)
 
 
 @dataclasses.dataclass(frozen=True)

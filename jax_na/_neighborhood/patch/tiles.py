@@ -14,6 +14,8 @@ class TileClass:
 
     rows: int  # that lie in the grid
     lead: int  # first column minus first row
+    before: int  # columns of the halo that wrap around from the other end
+    until: int  # the first that wraps around from the start, or the halo's size
     windows: Indices  # [patches, patch, 2]; empty for rows past the grid
     origins: Indices  # [tiles, 2]: the positions of the first row and the first column
 
@@ -37,9 +39,9 @@ class TileClass:
 
 
 def tile_classes(
-    axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, has_table: bool
+    axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, needs_lead: bool
 ) -> list[TileClass]:
-    """The classes of one axis. Without a table, the lead has no effect and is left at zero."""
+    """The classes of one axis. A lead that is not needed is left at zero."""
     size, dilation = patch * patches, axis.dilation
     # The kernels count from the table's middle, where a shard's first query does not lie.
     shift = (axis.table_origin - axis.table_size // 2) * (-1 if rows_are_keys else 1)
@@ -48,12 +50,15 @@ def tile_classes(
         length = len(groups.start)
         first_row = np.arange(0, length, size)
         first_column = groups.start[first_row]
-        bounds = np.zeros((len(first_row) * size, 2), np.int64)
+        bounds = np.full((len(first_row) * size, 2), groups.start[0])
         bounds[:length, 0], bounds[:length, 1] = groups.start, groups.end
+        last_column = groups.end[np.minimum(first_row + size, length) - 1]
         signatures = np.column_stack(
             [
                 np.minimum(length - first_row, size),
-                (first_column - first_row + shift) * has_table,
+                (first_column - first_row + shift) * needs_lead,
+                np.maximum(-first_column, 0),
+                np.minimum(last_column, groups.keys) - first_column,
                 np.maximum(bounds.reshape(len(first_row), -1) - first_column[:, None], 0),
             ]
         )
@@ -64,7 +69,14 @@ def tile_classes(
             _, members = found.setdefault(signatures[begin].tobytes(), (signatures[begin], []))
             members.append(origins[begin:end].reshape(-1, 2))
     return [
-        TileClass(int(s[0]), int(s[1]), s[2:].reshape(patches, patch, 2), np.concatenate(members))
+        TileClass(
+            int(s[0]),
+            int(s[1]),
+            int(s[2]),
+            int(s[3]),
+            s[4:].reshape(patches, patch, 2),
+            np.concatenate(members),
+        )
         for s, members in found.values()
     ]
 

@@ -42,7 +42,9 @@ def candidates(problem: Problem, breadth: int = 2) -> Iterator[Tiling]:
     for summed_steps in problem.summed_step_options:
         resident_warps = problem.resident_warps(summed_steps)
         # The longest sums leave registers for so few warps that nothing would hide a wait.
-        buffer_options = (2,) if summed_steps == 16 else (1, 2)
+        buffer_options: tuple[int, ...] = (2,) if summed_steps == 16 else (1, 2)
+        if problem.rows_stay_in_shared_memory:
+            buffer_options = (1,)
         for tile in _compact_tiles(problem, resident_warps, breadth):
             if math.prod(tile.span) > 16 * summed_steps and summed_steps < longest_sums:
                 continue  # longer sums would park dQ less often
@@ -51,7 +53,7 @@ def candidates(problem: Problem, breadth: int = 2) -> Iterator[Tiling]:
             for blocks, buffers in itertools.product(
                 range(1, resident_warps // warps + 1), buffer_options
             ):
-                if buffers == 1 and 2 * warps > resident_warps and problem.kernel_dim == 32:
+                if buffers == 1 and 2 * warps > resident_warps and problem.vector_bytes == 64:
                     continue  # one block with one buffer overlaps nothing, and here two fit
                 room = problem.card.shared_bytes_for(blocks) - JOB_STATE_BYTES
                 for slab in _slabs(problem, tile, room, buffers, summed_steps):
@@ -86,7 +88,7 @@ def _compact_tiles(problem: Problem, most_warps: int, breadth: int) -> Iterator[
                 idle = 16 * warps * math.prod(s.runs for s in halos)
                 by_warps.setdefault(warps, []).append((traffic + idle, patches))
         for warps, ranked in by_warps.items():
-            if warps < min(max(by_warps), 2):
+            if warps < min(max(by_warps), 2) and not problem.rows_stay_in_shared_memory:
                 continue
             for _, patches in sorted(ranked)[: breadth + (warps % 4 == 0)]:
                 halo = tuple(s.widest for s in along(patch, patches))

@@ -1,0 +1,164 @@
+"""Times each optional argument of neighborhood attention against the same call without it.
+
+    python -m bench.features [workload or regime ...]
+
+Without names it times the small workloads and two large ones, and rewrites
+bench/results/features.{json,md}.
+"""
+
+import argparse
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_na
+from bench import report, timer, workloads
+
+Row = dict[str, float]
+
+_WORKLOADS = ("small", "long_1d", "flux")
+_OF_LARGE_WINDOWS = ("plain", "circular", "key_mask")
+
+
+def variants(workload: workloads.Workload) -> dict[str, tuple[dict, dict]]:
+    """For each: the static arguments, and the arrays besides query, key and value."""
+    rng = np.random.default_rng(0)
+    padded = np.zeros(workload.shape[:-2], bool)
+    for item in padded:
+        item[tuple(slice(rng.integers(3 * n // 4, n)) for n in workload.grid)] = True
+    found: dict[str, tuple[dict, dict]] = {
+        "plain": ({}, {}),
+        "truncate": ({"boundary": "truncate"}, {}),
+        "circular": ({"boundary": "circular"}, {}),
+        "key_mask": ({}, {"key_mask": jnp.asarray(padded)}),
+    }
+    if workload.regime == "large":
+        return {name: found[name] for name in _OF_LARGE_WINDOWS}
+    slots = jax.random.normal(
+        jax.random.key(0, impl="rbg"), (*workload.shape[:-1], *workload.kernel_size), jnp.bfloat16
+    )
+    return found | {
+        "float32": ({}, {}),
+        "dropout": ({"dropout_rate": 0.1}, {"dropout_rng": jax.random.key(0)}),
+        "mask": ({}, {"mask": slots > 0}),
+        "bias": ({}, {"bias": slots}),
+    }
+
+
+def time_both(forward: Callable[..., Any], d_out: Any, varied: Any, fixed: Any) -> list[float]:
+    def training(d_out: Any, varied: Any, fixed: Any) -> Any:
+        out, pull_back = jax.vjp(lambda x: forward(x, fixed), varied)
+        return out, pull_back(d_out)
+
+    calls = (jax.jit(forward), varied, fixed), (jax.jit(training), d_out, varied, fixed)
+    return [round(timer.total_time(*call, repeats=7), 4) for call in calls]
+
+
+def measure(workload: workloads.Workload) -> Row:
+    query, key, value, d_out, table = workload.random_arrays()
+    row = {}
+    for name, (static, arrays) in variants(workload).items():
+        dtype = jnp.float32 if name == "float32" else jnp.bfloat16
+        varied = jax.tree.map(
+            lambda x, to=dtype: x.astype(to), {"query": query, "key": key, "value": value}
+        )
+        varied |= {"rpb": table} if workload.regime != "large" else {}
+        varied |= {"bias": arrays.pop("bias")} if "bias" in arrays else {}
+
+        def forward(varied: dict, fixed: dict, static: dict = static) -> Any:
+            return jax_na.neighborhood_attention(
+                **varied, **fixed, **static, **workload.window, implementation="fused"
+            )
+
+        row[name], row[f"{name}_training"] = time_both(forward, d_out.astype(dtype), varied, arrays)
+    return row if workload.regime == "large" else row | measure_parts(workload, query, key, value)
+
+
+def measure_parts(workload: workloads.Workload, query: Any, key: Any, value: Any) -> Row:
+    """Also the time that a copy takes for the bytes of the vectors, and of the slots."""
+    logits = jax.jit(lambda q, k: jax_na.neighborhood_logits(q, k, **workload.window))
+    apply = jax.jit(lambda w, v: jax_na.neighborhood_apply(w, v, **workload.window))
+    large = jnp.ones(1 << 28, jnp.bfloat16)
+    per_byte = timer.total_time(jax.jit(jnp.negative), large, repeats=7) / (2 * large.nbytes)
+    slot_bytes = 2 * math.prod((*workload.shape[:-1], *workload.kernel_size))
+    found = {
+        "logits": timer.total_time(logits, query, key, repeats=7),
+        "apply": timer.total_time(apply, logits(query, key), value, repeats=7),
+        "vector_traffic": per_byte * query.nbytes,
+        "slot_traffic": per_byte * slot_bytes,
+    }
+    return {name: round(ms, 4) for name, ms in found.items()}
+
+
+def _ratios(
+    title: str, rows: dict[str, Row], columns: dict[str, Callable[[Row], list[float]]]
+) -> str:
+    ratios = {name: [ratio(row) for ratio in columns.values()] for name, row in rows.items()}
+    by_column = zip(*ratios.values(), strict=True)
+    ratios["geometric mean"] = [
+        list(map(statistics.geometric_mean, zip(*column, strict=True))) for column in by_column
+    ]
+    lines = [
+        [name, *(" / ".join(f"{x:.2f}" for x in cell) for cell in cells)]
+        for name, cells in ratios.items()
+    ]
+    return report.table(title, " | ".join(["Workload", *columns]), lines)
+
+
+def _over_plain(name: str, traffic: tuple[float, float] = (0, 0)) -> Callable[[Row], list[float]]:
+    """`traffic`: how often the slots' bytes are added to the plain time, forward and in training."""
+    return lambda row: [
+        row[name + part] / (row["plain" + part] + times * row.get("slot_traffic", 0))
+        for part, times in zip(("", "_training"), traffic, strict=True)
+    ]
+
+
+def tables(rows: dict[str, Row]) -> str:
+    small = {name: row for name, row in rows.items() if "logits" in row}
+    large = {name: row for name, row in rows.items() if name not in small}
+    sections = [
+        "Each cell is a ratio of times, forward / training; features.json has the milliseconds. "
+        "The key mask hides up to a quarter of each axis. `mask` and `bias` have an entry for each "
+        "query and slot, and the bias is differentiated. Traffic counts at the rate of a copy."
+    ]
+    if small:
+        names = ("truncate", "circular", "key_mask", "float32", "dropout", "mask", "bias")
+        columns = {name: _over_plain(name) for name in names}
+        sections.append(_ratios("Small windows with a table, over the plain call", small, columns))
+        columns = {"mask": _over_plain("mask", (0.5, 1.5)), "bias": _over_plain("bias", (1, 4))}
+        sections.append(
+            _ratios("Over the plain call plus the traffic of the slots", small, columns)
+        )
+        columns = {
+            "logits": lambda r: [r["logits"] / (2 * r["vector_traffic"] + r["slot_traffic"])],
+            "apply": lambda r: [r["apply"] / (2 * r["vector_traffic"] + r["slot_traffic"])],
+            "both": lambda r: [
+                (r["logits"] + r["apply"]) / (4 * r["vector_traffic"] + 2 * r["slot_traffic"])
+            ],
+        }
+        sections.append(_ratios("The parts, forward, over their memory floor", small, columns))
+    if large:
+        columns = {name: _over_plain(name) for name in _OF_LARGE_WINDOWS[1:]}
+        sections.append(
+            _ratios("Large windows without a table, over the plain call", large, columns)
+        )
+    return "\n\n".join(sections)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*")
+    names = parser.parse_args().names
+    rows = {workload.name: measure(workload) for workload in workloads.load(names or _WORKLOADS)}
+    report.publish("features", rows, tables(rows), save=not names)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+// What a call may add to single pairs of a query and a key: a key mask, dropout, and a mask or a
+// bias for each window slot. The CPU and CUDA kernels share these terms.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define JAX_NA_EVERYWHERE __host__ __device__
+#else
+#define JAX_NA_EVERYWHERE
+#endif
+
+namespace jax_na::neighborhood {
+
+enum class SlotType { kBool, kFloat32, kElement };  // the last is the query's type
+
+// The unfused operations between a query, a key and the slots. Each writes one of them, in the
+// order slots, query, key, from the other two.
+enum class Part : int32_t { kProducts, kSumForQueries, kSumForKeys };
+
+// Each array may be null.
+struct PairInputs {
+  const uint32_t* key_codes;    // [key tokens]: zero hides the key, and other values seed dropout
+  const uint32_t* query_seeds;  // [query tokens, heads], with dropout
+  uint32_t least_kept;          // hash
+  float kept_factor;
+  // A pair's entry of `slots` is its query's origin, plus along each axis the plan's slot_step
+  // times the key's index in its dilation group minus the query's.
+  const uint32_t* slot_origins;  // [query tokens, heads]
+  void* slots;
+  uint32_t slot_count;
+  SlotType slot_type;
+
+  JAX_NA_EVERYWHERE bool depend_on_queries() const { return query_seeds || slots; }
+
+  // The same as `dropout.keeps` in Python.
+  JAX_NA_EVERYWHERE bool keeps(uint32_t query_seed, uint32_t key_code) const {
+    uint32_t hash = (query_seed ^ key_code) * 0x21f0aaadu;
+    hash = (hash ^ hash >> 15) * 0x735a2d97u;
+    return hash >= least_kept;
+  }
+};
+
+}  // namespace jax_na::neighborhood

@@ -1,0 +1,48 @@
+"""Attention dropout. A hash of a query's seed and a key's decides each pair, on every route."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_na._core.operation import Operands
+
+Array = jax.Array
+
+
+def checked_rate(name: str, rate: Any) -> float:
+    if isinstance(rate, jax.core.Tracer) or np.ndim(rate) or isinstance(rate, str | None):
+        raise TypeError(f"{name} is {rate!r}; pass a number that is not traced.")
+    if not 0 <= rate <= 1:
+        raise ValueError(f"{name} is {rate}; it must be between 0 and 1.")
+    return float(rate)
+
+
+def draw_seeds(rng: Array | None, operands: Operands, mesh_axes: Sequence[Any]) -> Operands:
+    """`mesh_axes` split the grid in the caller's shard_map. No key's seed is zero."""
+    if rng is None:
+        raise ValueError("dropout_rate is above 0, so dropout_rng must be a jax.random key.")
+    for axis in mesh_axes:
+        # Additional keys are alike on all shards, but their seeds need not be.
+        rng = jax.random.fold_in(rng, jax.lax.axis_index(axis))
+    shapes = {"query_seeds": operands["query"].shape[:-1], "key_seeds": operands["key"].shape[:-2]}
+    if "additional_keys" in operands:
+        shapes["additional_seeds"] = operands["additional_keys"].shape[:2]
+    return {
+        name: jax.random.bits(jax.random.fold_in(rng, number), shape, jnp.uint32) | np.uint32(1)
+        for number, (name, shape) in enumerate(shapes.items())
+    }
+
+
+def keeps(query_seeds: Array, key_seeds: Array, rate: float) -> Array:
+    """The same as `PairInputs::keeps` in csrc/neighborhood/pairs.h."""
+    mixed = (query_seeds ^ key_seeds) * np.uint32(0x21F0AAAD)
+    mixed = (mixed ^ mixed >> 15) * np.uint32(0x735A2D97)
+    return mixed >= np.uint32(min(int(rate * 2**32), 2**32 - 1))
+
+
+def drop(weights: Array, query_seeds: Array, key_seeds: Array, rate: float) -> Array:
+    factor = 1 / (1 - rate) if rate < 1 else 0
+    return jnp.where(keeps(query_seeds, key_seeds, rate), weights * factor, 0)

@@ -1,0 +1,1 @@
+"""The unfused operations: logits for each window slot, and values weighted by slot."""

@@ -1,0 +1,100 @@
+"""Brings weights from PyTorch's neighborhood attention layers into ours. Imports neither Flax nor
+PyTorch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_na._core.arguments import float_array
+from jax_na._neighborhood.arguments import IntPerAxis, positive_integers
+
+Path = tuple[str, ...]
+
+# For each of our parameters, the arrays that are stacked to make it.
+_NATTEN: dict[Path, list[str]] = {
+    ("qkv", "kernel"): ["qkv.weight"],
+    ("qkv", "bias"): ["qkv.bias"],
+    ("rpb",): ["rpb"],
+    ("out", "kernel"): ["proj.weight"],
+    ("out", "bias"): ["proj.bias"],
+}
+_DINAT: dict[Path, list[str]] = {
+    ("qkv", "kernel"): ["self.query.weight", "self.key.weight", "self.value.weight"],
+    ("qkv", "bias"): ["self.query.bias", "self.key.bias", "self.value.bias"],
+    ("rpb",): ["self.rpb"],
+    ("out", "kernel"): ["output.dense.weight"],
+    ("out", "bias"): ["output.dense.bias"],
+}
+
+
+def convert(
+    params: Mapping[str, Any], state: Mapping[str, Any], prefix: str, qkv_bias: bool
+) -> dict[str, Any]:
+    """Arrays with the shapes and dtypes of `params`, from the names that start with `prefix`."""
+    prefix = f"{prefix.rstrip('.')}." if prefix else ""
+    unused = {name for name in state if name.startswith(prefix)}
+    is_dinat = any(name.removeprefix(prefix).startswith(("self.", "output.")) for name in unused)
+    sources, faults = _DINAT if is_dinat else _NATTEN, []
+
+    def read(name: str, shape: tuple[int, ...]) -> Any:
+        unused.discard(name)
+        if name not in state:
+            faults.append(f"{name} is missing")
+        elif tuple(np.shape(state[name])) != shape:
+            hint = " (jax_na.resize_rpb fits a table to another window)" * name.endswith("rpb")
+            faults.append(f"{name} has shape {tuple(np.shape(state[name]))}, not {shape}{hint}")
+        else:
+            return np.asarray(state[name])
+        return np.zeros(shape)
+
+    def load(keys: Any, like: jax.Array) -> jax.Array:
+        path = tuple(key.key for key in keys)
+        if path not in sources:
+            raise ValueError(f"params has {'/'.join(path)}; pass one attention layer's parameters.")
+        if path == ("qkv", "bias") and not qkv_bias:
+            return jnp.zeros_like(like)
+        # PyTorch keeps a projection as [outputs, inputs].
+        is_kernel = path[-1] == "kernel"
+        rows, *rest = like.shape[::-1] if is_kernel else like.shape
+        sizes = [rows]
+        if len(sources[path]) == 3:
+            queries = len(params["out"]["kernel"])
+            sizes = [queries, (rows - queries) // 2, (rows - queries) // 2]
+        parts = zip(sources[path], sizes, strict=True)
+        stacked = np.concatenate([read(prefix + name, (size, *rest)) for name, size in parts])
+        return jnp.asarray(stacked.T if is_kernel else stacked, like.dtype)
+
+    loaded: dict[str, Any] = jax.tree.map_with_path(load, params)
+    left = sorted(unused)
+    faults += [f"{name} has no place in this layer" for name in left[:5]]
+    faults += [f"nor have {len(left) - 5} more; is prefix right?"] * (len(left) > 5)
+    if faults:
+        raise ValueError(f"the weights do not fit the layer: {'; '.join(faults)}.")
+    return loaded
+
+
+def resize_rpb(rpb: ArrayLike, kernel_size: IntPerAxis, method: str = "cubic") -> jax.Array:
+    """Stretches a position table to another window, as a start for fine-tuning.
+
+    Args:
+      rpb: `[heads, *(2 * old_kernel_size - 1)]`.
+      kernel_size: The new size; one value, or one for each axis.
+      method: As in `jax.image.resize`.
+
+    Returns:
+      `[heads, *(2 * kernel_size - 1)]`, with the same entry for the offset zero.
+    """
+    table = float_array("rpb", rpb)
+    if not 2 <= table.ndim <= 4 or any(size % 2 == 0 for size in table.shape[1:]):
+        raise ValueError(
+            f"rpb has shape {table.shape}; it must be [heads, *(2 * kernel_size - 1)], with 1 to 3 "
+            "odd sizes."
+        )
+    sizes = positive_integers("kernel_size", kernel_size, table.ndim - 1)
+    shape = (len(table), *(2 * k - 1 for k in sizes))
+    wide = table.astype(jnp.promote_types(table.dtype, jnp.float32))
+    return jax.image.resize(wide, shape, method, antialias=False).astype(table.dtype)
