@@ -32,13 +32,14 @@ sanitize: .venv/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -p tests.sanitized \
 	  -n auto --maxprocesses 8 --capture sys -m cpu tests/neighborhood \
-	  -k "test_cpu or test_case or test_faults or pieces" $(ARGS)
+	  -k "test_cpu or test_case or test_faults or test_masks or pieces" $(ARGS)
 
 bench-cpu: .venv/installed
 	$(BIN)/python -m bench.cpu
 
 bench: .venv/installed
 	$(BIN)/python -m bench.neighborhood
+	$(BIN)/python -m bench.features
 	$(BIN)/python -m bench.dense
 	$(BIN)/python -m bench.sweep
 

@@ -111,7 +111,7 @@ def _ratios(
 
 
 def _over_plain(name: str, traffic: tuple[float, float] = (0, 0)) -> Callable[[Row], list[float]]:
-    """`traffic`: how often the slots' bytes are added to the plain time, forward and in training."""
+    """`traffic`: how often the slots are read or written, forward and in training."""
     return lambda row: [
         row[name + part] / (row["plain" + part] + times * row.get("slot_traffic", 0))
         for part, times in zip(("", "_training"), traffic, strict=True)
@@ -123,8 +123,8 @@ def tables(rows: dict[str, Row]) -> str:
     large = {name: row for name, row in rows.items() if name not in small}
     sections = [
         "Each cell is a ratio of times, forward / training; features.json has the milliseconds. "
-        "The key mask hides up to a quarter of each axis. `mask` and `bias` have an entry for each "
-        "query and slot, and the bias is differentiated. Traffic counts at the rate of a copy."
+        "The key mask hides up to a quarter of each axis. `mask` and `bias` have an entry for "
+        "each query and slot, and the bias is differentiated. Traffic counts at a copy's rate."
     ]
     if small:
         names = ("truncate", "circular", "key_mask", "float32", "dropout", "mask", "bias")

@@ -86,6 +86,29 @@ def add_noise(clean: Photograph, sigma: float, rng: np.random.Generator) -> Phot
     return np.clip(clean + noise * np.float32(sigma / 255), 0, 1)
 
 
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def train(
+    model: Denoiser,
+    images: list[Photograph],
+    steps: int | None,
+    sigma: float,
+    rng: np.random.Generator,
+) -> None:
+    steps, batch = steps or (2000 if on_gpu() else 400), 64 if on_gpu() else 4
+    schedule = optax.warmup_cosine_decay_schedule(0, 1e-2, steps // 10, steps)
+    update = optax.chain(optax.clip_by_global_norm(1e-2), optax.adam(schedule, b2=0.99))
+    optimizer = nnx.Optimizer(model, update, wrt=nnx.Param)
+    with tqdm(range(steps), "training", unit="step", mininterval=0.5) as progress:
+        for step in progress:
+            crops = random_crops(images, batch, rng)
+            loss = train_step(model, optimizer, add_noise(crops, sigma, rng), crops)
+            if step % 20 == 0:
+                progress.set_postfix_str(f"{-10 * np.log10(float(loss)):.1f} dB", refresh=False)
+
+
 def psnr(image: Photograph, clean: Photograph) -> float:
     return float(-10 * np.log10(np.mean((image - clean) ** 2)))
 
@@ -122,26 +145,15 @@ def main() -> None:
     args = parse_arguments()
     images = photographs.from_folder(args.images, CROP) if args.images else photographs.bundled()
     *training, clean = images
-    on_gpu = jax.default_backend() == "gpu"
-    steps, batch = args.steps or (2000 if on_gpu else 400), 64 if on_gpu else 4
     rng = np.random.default_rng(0)
     noisy = add_noise(clean, args.sigma, rng)
-
-    model = Denoiser(jnp.bfloat16 if on_gpu else jnp.float32, nnx.Rngs(0))
-    schedule = optax.warmup_cosine_decay_schedule(0, 1e-2, steps // 10, steps)
-    update = optax.chain(optax.clip_by_global_norm(1e-2), optax.adam(schedule, b2=0.99))
-    optimizer = nnx.Optimizer(model, update, wrt=nnx.Param)
+    model = Denoiser(jnp.bfloat16 if on_gpu() else jnp.float32, nnx.Rngs(0))
 
     print(f"Training on {CROP} x {CROP} crops of {len(training)} photographs, on the ", end="")
     print(f"{jax.devices()[0].device_kind}. Attention routes:")
-    print(jax_na.explain(model, jnp.zeros((batch, CROP, CROP, 3))), flush=True)
+    print(jax_na.explain(model, jnp.zeros((1, CROP, CROP, 3))), flush=True)
     before = psnr(np.asarray(denoise(model, noisy)), clean)
-    with tqdm(range(steps), "training", unit="step", mininterval=0.5) as progress:
-        for step in progress:
-            crops = random_crops(training, batch, rng)
-            loss = train_step(model, optimizer, add_noise(crops, args.sigma, rng), crops)
-            if step % 20 == 0:
-                progress.set_postfix_str(f"{-10 * np.log10(float(loss)):.1f} dB", refresh=False)
+    train(model, training, args.steps, args.sigma, rng)
 
     denoised = np.asarray(denoise(model, noisy))
     after = psnr(denoised, clean)

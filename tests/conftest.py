@@ -4,6 +4,8 @@ import os
 # Before JAX starts: eight CPU devices for the sharding tests, and a GPU that workers can share.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tests run each program about once, so compiling is most of their time.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
 
 import hypothesis
 import jax

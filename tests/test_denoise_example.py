@@ -56,6 +56,21 @@ def test_says_why_it_cannot_use_a_folder(tmp_path, folder, message):
     assert "Traceback" not in result.stderr
 
 
+def test_pictures_are_drawn(tmp_path):
+    command = [
+        sys.executable,
+        SCRIPT.with_name("pictures.py"),
+        "--steps",
+        "2",
+        "--output",
+        tmp_path,
+    ]
+    subprocess.run(command, check=True)
+    for name in ("windows.png", "attention.png"):
+        with Image.open(tmp_path / name) as picture:
+            assert len(np.unique(picture)) > 3
+
+
 def test_learns_on_a_mesh():
     command = [sys.executable, SCRIPT.with_name("sharded.py"), "--steps", "60"]
     text = subprocess.check_output(command, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})

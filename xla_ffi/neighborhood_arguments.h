@@ -65,16 +65,18 @@ inline PairInputs read_pairs(Checks& checks, const Operands& given, int64_t quer
                  "the slots are not bool, float32 or of the query's type");
   checks.require(slots < std::numeric_limits<uint32_t>::max(), "there are 2^32 slots");
   if (!checks.ok()) return {};
-  const PairInputs pairs = {words("the key codes", given.key_codes, key_tokens),
-                            words("the query seeds", given.query_seeds, query_rows),
-                            static_cast<uint32_t>(std::min(dropout_rate * 0x1p32, 0x1p32 - 1)),
-                            dropout_rate < 1 ? static_cast<float>(1 / (1 - dropout_rate)) : 0,
-                            words("the slot origins", given.slot_origins, slots ? query_rows : 0),
-                            checks.array("the slots", given.slots, type, slots),
-                            static_cast<uint32_t>(slots),
-                            type == ffi::PRED  ? SlotType::kBool
-                            : type == ffi::F32 ? SlotType::kFloat32
-                                               : SlotType::kElement};
+  const PairInputs pairs = {
+      words("the key codes", given.key_codes, key_tokens),
+      words("the query seeds", given.query_seeds, query_rows),
+      static_cast<uint32_t>(std::min(dropout_rate * 0x1p32, 0x1p32 - 1)),
+      dropout_rate < 1 ? static_cast<float>(1 / (1 - dropout_rate)) : 0,
+      words("the slot origins", given.slot_origins, slots ? query_rows : 0),
+      checks.array("the slots", given.slots, type, slots),
+      static_cast<uint32_t>(slots),
+      type == ffi::PRED  ? SlotType::kBool
+      : type == ffi::F32 ? SlotType::kFloat32
+                         : SlotType::kElement,
+      static_cast<uint32_t>(given.slots.size_bytes() / std::max<int64_t>(query_rows, 1))};
   checks.require(!pairs.slots || pairs.slot_origins, "the slots have no origins");
   checks.require(!pairs.query_seeds || pairs.key_codes, "dropout needs key codes");
   return pairs;

@@ -30,6 +30,7 @@ struct PairInputs {
   void* slots;
   uint32_t slot_count;
   SlotType slot_type;
+  uint32_t own_slot_bytes;  // the array's share for each query, to prefetch
 
   JAX_NA_EVERYWHERE bool depend_on_queries() const { return query_seeds || slots; }
 

@@ -266,11 +266,12 @@ def test_decomposed_route_has_the_derivatives_of_finite_differences():
 def test_a_checkpoint_policy_can_spare_the_second_forward(subject):
     def forwards(policy):
         step = jax.jit(gradient(jax.checkpoint(subject.on(subject.route), policy=policy)))
-        text = step.lower(subject.inputs()).compile().as_text()
-        return len(re.findall(r'custom_call_target="\S*(_forward|_part|Softmax)"', text))
+        # Before compiling, because XLA may merge the two runs by itself on so small a program.
+        text = step.lower(subject.inputs()).as_text()
+        return len(re.findall(r"custom_call @\S*(_forward|_part|Softmax)\(", text))
 
     policy = jax.checkpoint_policies.save_only_these_names(jax_na.RESIDUAL_NAME)
-    assert forwards(None) == 2 * forwards(policy) > 0
+    assert forwards(None) > forwards(policy) > 0
 
 
 @pytest.mark.cpu

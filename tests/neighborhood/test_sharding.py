@@ -206,6 +206,8 @@ def test_per_example_gradients_with_the_mapped_axis_and_the_grid_split(mode):
     with jax.set_mesh(mesh):
         compiled = jax.jit(jax.vmap(gradient)).lower(placed).compile()
     np.testing.assert_allclose(compiled(placed), [gradient(x) for x in stacked], atol=2e-4)
+    if mode == "explicit" and jax.__version_info__ < (0, 11):
+        return  # where shard_map itself gathers the mapped axis
     assert {kind for kind, _ in collectives(compiled)} <= {"all-reduce", "collective-permute"}
 
 

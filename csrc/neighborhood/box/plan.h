@@ -43,6 +43,7 @@ struct Plan {
   TablePlan table;
   AxisPlan axis[kAxes];
   int32_t batch, batch_of_copy;
+  int32_t padding;
 };
 
 struct Schedule {

@@ -10,8 +10,11 @@ template <typename V>
 class ForwardPass {
   using T = typename V::Element;
   static constexpr int kDim = V::kDim;
-  // Steps that share one rescaling of the output.
-  static constexpr int kChunk = !V::kTuned ? 1 : V::kAll ? 2 : 4;
+  // Steps that share one rescaling of the output: as many as the registers hold.
+  static constexpr int kChunk = !V::kTuned                       ? 1
+                                : V::kAll                        ? 2
+                                : V::kExtras == Extras::kKeyMask ? 3
+                                                                 : 4;
 
  public:
   using W = Warp<V, 1>;
@@ -28,11 +31,11 @@ class ForwardPass {
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     if (stage.opens_item()) w_.fetch_queries(0, w_.job.rows(stage.item));
     w_.follow_seams(stage.slab);
-    w_.fetch_keys(stage, buffer, kv_head_, 0, w_.slabs.runs());
+    w_.fetch_keys(stage, buffer, kv_head_, w_.slabs.runs());
   }
 
-  __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) const {
-    w_.erase_hidden_keys(stage, buffer);
+  __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) {
+    hidden_ = w_.settle_keys(stage, buffer);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
@@ -45,51 +48,64 @@ class ForwardPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    typename W::Cursor cursor(w_.visit, buffer);
-    int step = 0;
-    for (; step + kChunk <= w_.visit.steps; step += kChunk) attend<kChunk>(cursor, step);
-    if constexpr (kChunk > 1) attend_to_rest<kChunk - 1>(cursor, step);
+    if (V::kExtras == Extras::kKeyMask && hidden_ == Hidden::kSome) {
+      attend_to_slab<true>(buffer);
+    } else if (hidden_ != Hidden::kAll) {
+      attend_to_slab<false>(buffer);
+    }
     if (!next(stage).opens_item()) return;
     store_attention<T>(out_, softmax_, arrays_, w_.inputs.heads, w_.head, w_.job.rows(stage.item));
   }
 
  private:
-  template <int kSteps>
+  template <bool kMasks>
+  __device__ __forceinline__ void attend_to_slab(uint32_t buffer) {
+    typename W::Cursor cursor(w_.visit, buffer);
+    int step = 0;
+    for (; step + kChunk <= w_.visit.steps; step += kChunk) attend<kChunk, kMasks>(cursor, step);
+    if constexpr (kChunk > 1) attend_to_rest<kChunk - 1, kMasks>(cursor, step);
+  }
+
+  template <int kSteps, bool kMasks>
   __device__ __forceinline__ void attend(typename W::Cursor& cursor, int first_step) {
     StepColumns columns[kSteps];
     Scores scores[kSteps] = {};
-    uint32_t dropped[kSteps];
+    StepTerms terms[kSteps];
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) columns[j] = cursor.next();
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
-      const StepTerms terms = w_.terms(first_step + j, columns[j], w_.bias(first_step + j));
-      dropped[j] = terms.dropped;
+      terms[j] = w_.template terms<kMasks>(first_step + j, columns[j], w_.bias(first_step + j));
       add_dot_products(scores[j], queries_, columns[j].for_products);
+    }
+#pragma unroll
+    for (int j = 0; j < kSteps; ++j) {
+      if constexpr (V::kAll) add_slots<T>(w_.inputs.pairs, terms[j]);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float& score = scores[j].at[i / 4][i % 4];
-        score = fmaf(score, w_.scale, terms.bias.at[i / 4][i % 4]);
+        score = fmaf(score, w_.scale, terms[j].bias.at[i / 4][i % 4]);
       }
     }
     softmax_.weigh(scores, out_);
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
-      if constexpr (V::kAll) apply_dropout(w_.inputs.pairs, dropped[j], scores[j]);
+      if constexpr (V::kAll) apply_dropout(w_.inputs.pairs, terms[j].dropped, scores[j]);
       add_weighted(out_, round_to<T>(scores[j]), columns[j].for_sums + W::L::kVector);
     }
   }
 
-  template <int kMostSteps>
+  template <int kMostSteps, bool kMasks>
   __device__ __forceinline__ void attend_to_rest(typename W::Cursor& cursor, int first_step) {
     if (w_.visit.steps - first_step == kMostSteps) {
-      attend<kMostSteps>(cursor, first_step);
+      attend<kMostSteps, kMasks>(cursor, first_step);
     } else if constexpr (kMostSteps > 1) {
-      attend_to_rest<kMostSteps - 1>(cursor, first_step);
+      attend_to_rest<kMostSteps - 1, kMasks>(cursor, first_step);
     }
   }
 
   W& w_;
+  Hidden hidden_;
   const ForwardArrays& arrays_;
   const int kv_head_;
   RowOperand<T, kDim> queries_;

@@ -40,7 +40,7 @@ class KeyPass {
                                arrays_.d_out, head, arrays_.statistics + head * in.query_tokens);
   }
 
-  __device__ __forceinline__ void settle(const Stage&, uint32_t) const {}
+  __device__ __forceinline__ void settle(const Stage&, uint32_t) const { __syncthreads(); }
 
   __device__ __forceinline__ void open(const Stage& stage) {
     if (w_.job.slabs > 1 || members_ > 1) w_.go_to(stage.slab, query_head(stage));
@@ -119,6 +119,7 @@ class KeyPass {
     add_dot_products(weights, keys_, columns.for_products);
     add_dot_products(gradient, values_, columns.for_products + V::kVector);
     apply_dropout(in, terms.dropped, gradient);
+    add_slots<T>(in, terms);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       float &weight = weights.at[i / 4][i % 4], &change = gradient.at[i / 4][i % 4];

@@ -24,20 +24,31 @@ struct Variant {
                 : kAll || (kTuned && sizeof(T) == 2 && kExtras == Extras::kNone);
 };
 
-// Calls act(option) for the option with this index.
-template <typename... Options, typename Action>
-cudaError_t with_option(int index, Action act) {
-  cudaError_t error = cudaErrorInvalidValue;
-  ((index-- == 0 && (error = act(Options{}), true)) || ...);
-  return error;
+template <typename V, typename Launch>
+cudaError_t if_it_exists(const Plan& plan, Launch launch) {
+  if constexpr (V::kExists) {
+    if (V::kVector <= kWidestVectorInRegisters || plan.buffers == 1) return launch(V{});
+  }
+  return cudaErrorInvalidValue;
 }
 
-// Calls act(std::integral_constant) for the choice that equals `value`.
-template <auto... kChoices, typename Value, typename Action>
-cudaError_t with_constant(Value value, Action act) {
-  cudaError_t error = cudaErrorInvalidValue;
-  ((value == kChoices && (error = act(std::integral_constant<Value, kChoices>{}), true)) || ...);
-  return error;
+template <typename T, int kDim, typename Bias, typename Launch>
+cudaError_t with_extras(const Plan& plan, Launch launch) {
+  if (plan.extras == Extras::kNone)
+    return if_it_exists<Variant<T, kDim, Bias, Extras::kNone>>(plan, launch);
+  if (plan.extras == Extras::kKeyMask)
+    return if_it_exists<Variant<T, kDim, Bias, Extras::kKeyMask>>(plan, launch);
+  return if_it_exists<Variant<T, kDim, Bias, Extras::kAll>>(plan, launch);
+}
+
+template <typename T, int kDim = 32, typename Launch>
+cudaError_t with_dim(const Plan& plan, Launch launch) {
+  if (plan.kernel_dim == kDim) {
+    return plan.patterns ? with_extras<T, kDim, PatternBias>(plan, launch)
+                         : with_extras<T, kDim, LookedUpBias>(plan, launch);
+  }
+  if constexpr (kDim < 256) return with_dim<T, 2 * kDim>(plan, launch);
+  return cudaErrorInvalidValue;
 }
 
 // Builds the patterns if the plan has any, then calls `launch` with the Variant that fits.
@@ -48,25 +59,9 @@ cudaError_t with_variant(const Schedule& schedule, const Inputs& inputs, cudaStr
   if (plan.patterns) {
     if (const cudaError_t error = build_patterns(schedule, inputs, stream)) return error;
   }
-  const int type = static_cast<int>(inputs.element) + plan.is_exact;
-  return with_option<__half, __nv_bfloat16, Tf32, Float32>(type, [&](auto element) {
-    return with_option<LookedUpBias, PatternBias>(plan.patterns > 0, [&](auto bias) {
-      return with_constant<32, 64, 128, 256>(plan.kernel_dim, [&](auto dim) {
-        return with_constant<Extras::kNone, Extras::kKeyMask, Extras::kAll>(
-            plan.extras, [&](auto extras) {
-              using V = Variant<decltype(element), decltype(dim)::value, decltype(bias),
-                                decltype(extras)::value>;
-              if constexpr (V::kExists) {
-                if (V::kVector > kWidestVectorInRegisters && plan.buffers > 1)
-                  return cudaErrorInvalidValue;
-                return launch(V{});
-              } else {
-                return cudaErrorInvalidValue;
-              }
-            });
-      });
-    });
-  });
+  if (inputs.element == Element::kFloat16) return with_dim<__half>(plan, launch);
+  if (inputs.element == Element::kBfloat16) return with_dim<__nv_bfloat16>(plan, launch);
+  return plan.is_exact ? with_dim<Float32>(plan, launch) : with_dim<Tf32>(plan, launch);
 }
 
 inline int warps_per_block(const Plan& plan) {

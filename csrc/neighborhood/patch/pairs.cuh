@@ -8,11 +8,14 @@ namespace jax_na::neighborhood::patch {
 // What a step adds to its logits, in base 2, and for Extras::kAll which weights it drops.
 struct StepTerms {
   Scores bias;
-  uint32_t slot[2][4];  // kNoSlot where the pair is hidden
+  uint32_t slot[2][4];  // of the visible pairs
+  uint32_t loaded[8];   // their bits, on the way
   uint32_t dropped;     // bit 4 n + i
-};
 
-constexpr uint32_t kNoSlot = ~0u;
+  __device__ __forceinline__ bool is_visible(int i) const {
+    return bias.at[i / 4][i % 4] != -INFINITY;
+  }
+};
 
 template <typename T>
 __device__ __forceinline__ float read_slot(const void* slots, uint32_t slot) {
@@ -29,7 +32,7 @@ __device__ __forceinline__ void write_slots(void* slots, const StepTerms& terms,
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const uint32_t slot = terms.slot[i / 4][i % 4];
-    if (slot != kNoSlot) static_cast<Stored*>(slots)[slot] = Stored(x.at[i / 4][i % 4]);
+    if (terms.is_visible(i)) static_cast<Stored*>(slots)[slot] = Stored(x.at[i / 4][i % 4]);
   }
 }
 
@@ -49,7 +52,7 @@ class SlotIndex {
     }
   }
 
-  // Of the pairs whose bias is not -inf. origin(n, i) is that of the pair's query.
+  // origin(n, i) is that of the pair's query.
   template <typename Origin>
   __device__ __forceinline__ void find(const Schedule& schedule, int step, StepTerms& terms,
                                        Origin origin) const {
@@ -58,8 +61,7 @@ class SlotIndex {
       const int2 columns = read_pair(schedule, column_ + 16 * step + 8 * n);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t slot = origin(n, i) + corner_[i / 2] + (i % 2 ? columns.y : columns.x);
-        terms.slot[n][i] = terms.bias.at[n][i] == -INFINITY ? kNoSlot : slot;
+        terms.slot[n][i] = origin(n, i) + corner_[i / 2] + (i % 2 ? columns.y : columns.x);
       }
     }
   }
@@ -82,6 +84,10 @@ class PairTerms {
       const uint32_t row = rows.token[half] * inputs.heads + head;
       if (rows.inside[half] && in.slots) touch(in.slot_origins + row);
       if (rows.inside[half] && in.query_seeds) touch(in.query_seeds + row);
+      if (!rows.inside[half]) continue;
+      const char* own = static_cast<const char*>(in.slots) + uint64_t{row} * in.own_slot_bytes;
+      for (uint32_t at = lane_index() % 4 * 64; at < min(in.own_slot_bytes, 512u); at += 256)
+        touch(own + at);
     }
   }
 
@@ -120,7 +126,7 @@ class PairTerms {
     }
     if (!in.slots) return;
     slots.find(schedule, step, terms, [&](int, int i) { return origin[i / 2]; });
-    add_slots(in, terms);
+    load_slots(in, terms);
   }
 
   // Where rows are keys, with the origins and seeds of this lane's columns.
@@ -132,7 +138,7 @@ class PairTerms {
     drop(in, seeds, terms);
     if (!in.slots) return;
     slots.find(schedule, step, terms, [&](int n, int i) { return origins[n][i % 2]; });
-    add_slots(in, terms);
+    load_slots(in, terms);
   }
 
   uint32_t origin[2], seed[2];  // of this lane's rows
@@ -147,24 +153,39 @@ class PairTerms {
     }
   }
 
-  __device__ __forceinline__ static void add_slots(const PairInputs& in, StepTerms& terms) {
-    const auto add = [&](auto read) {
+  __device__ __forceinline__ static void load_slots(const PairInputs& in, StepTerms& terms) {
+    const auto load = [&](auto word) {
+      const auto* slots = static_cast<const decltype(word)*>(in.slots);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const uint32_t slot = terms.slot[i / 4][i % 4];
-        terms.bias.at[i / 4][i % 4] += (slot == kNoSlot ? 0.f : read(slot)) * kLog2E;
-      }
+      for (int i = 0; i < 8; ++i)
+        terms.loaded[i] = terms.is_visible(i) ? __ldg(slots + terms.slot[i / 4][i % 4]) : 0;
     };
     if (in.slot_type == SlotType::kBool) {
-      const auto* mask = static_cast<const uint8_t*>(in.slots);
-      add([&](uint32_t slot) { return __ldg(mask + slot) ? 0.f : -INFINITY; });
+      load(uint8_t{});
     } else if (sizeof(T) == 4 || in.slot_type == SlotType::kFloat32) {
-      add([&](uint32_t slot) { return read_slot<float>(in.slots, slot); });
+      load(uint32_t{});
     } else {
-      add([&](uint32_t slot) { return read_slot<T>(in.slots, slot); });
+      load(uint16_t{});
     }
   }
 };
+
+// Completes the bias. Called as late as possible, because it waits for the slots to arrive.
+template <typename T>
+__device__ __forceinline__ void add_slots(const PairInputs& in, StepTerms& terms) {
+  const auto add = [&](auto decode) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) terms.bias.at[i / 4][i % 4] += decode(terms.loaded[i]) * kLog2E;
+  };
+  if (!in.slots) return;
+  if (in.slot_type == SlotType::kBool) {
+    add([](uint32_t bits) { return bits ? 0.f : -INFINITY; });
+  } else if (sizeof(T) == 4 || in.slot_type == SlotType::kFloat32) {
+    add([](uint32_t bits) { return __uint_as_float(bits); });
+  } else {
+    add([](uint32_t bits) { return widen_pair<T>(bits).x; });
+  }
+}
 
 // Zeroes the dropped entries and scales the others.
 __device__ __forceinline__ void apply_dropout(const PairInputs& in, uint32_t dropped, Scores& x) {

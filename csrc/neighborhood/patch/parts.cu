@@ -38,7 +38,7 @@ class PartPass {
     if (kByKeys) w_.slabs.fetch_words(slab, buffer, in.pairs.slot_origins + head, in.heads);
   }
 
-  __device__ __forceinline__ void settle(const Stage&, uint32_t) const {}
+  __device__ __forceinline__ void settle(const Stage&, uint32_t) const { __syncthreads(); }
 
   __device__ __forceinline__ void open(const Stage& stage) {
     if (w_.job.slabs > 1) w_.go_to(stage.slab, 0);
@@ -61,7 +61,7 @@ class PartPass {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           const uint32_t slot = terms.slot[i / 4][i % 4];
-          if (slot != kNoSlot) x.at[i / 4][i % 4] = read_slot<T>(w_.inputs.pairs.slots, slot);
+          if (terms.is_visible(i)) x.at[i / 4][i % 4] = read_slot<T>(w_.inputs.pairs.slots, slot);
         }
         add_weighted(sums_, round_to<T>(x), at.for_sums);
       }

@@ -20,11 +20,11 @@ class QueryPass {
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     if (stage.opens_item()) patch_.fetch_rows(stage.item);
     w_.follow_seams(stage.slab);
-    patch_.fetch_columns(stage, buffer, 0, w_.slabs.runs());
+    patch_.fetch_columns(stage, buffer, w_.slabs.runs());
   }
 
-  __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) const {
-    w_.erase_hidden_keys(stage, buffer);
+  __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) {
+    hidden_ = w_.settle_keys(stage, buffer);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
@@ -35,10 +35,12 @@ class QueryPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    w_.template for_each_step<V::kTuned && !V::kAll ? 2 : 1>(
-        buffer, [this](int step, const StepColumns& columns, const Scores& bias) {
-          patch_.backpropagate(step, columns, bias);
-        });
+    if (hidden_ != Hidden::kAll) {
+      w_.template for_each_step<V::kTuned && !V::kAll ? 2 : 1>(
+          buffer, [this](int step, const StepColumns& columns, const Scores& bias) {
+            patch_.backpropagate(step, columns, bias);
+          });
+    }
     if (!next(stage).opens_item()) return;
     patch_.store_gradient(stage.item);
     patch_.store_statistics(stage.item);
@@ -46,6 +48,7 @@ class QueryPass {
 
  private:
   W& w_;
+  Hidden hidden_;
   QueryPatch<V> patch_;
 };
 

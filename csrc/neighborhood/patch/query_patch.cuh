@@ -21,9 +21,14 @@ class QueryPatch {
         arrays_(arrays),
         kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {}
 
-  __device__ __forceinline__ void fetch_columns(const Stage& stage, uint32_t buffer, int begin,
-                                                int end) const {
-    w_.fetch_keys(stage, buffer, kv_head_, begin, end);
+  __device__ __forceinline__ void fetch_columns(const Stage& stage, uint32_t buffer,
+                                                int runs) const {
+    w_.fetch_keys(stage, buffer, kv_head_, runs);
+  }
+
+  __device__ __forceinline__ void fetch_run(const Stage& stage, uint32_t buffer, int run) const {
+    const Inputs& in = w_.inputs;
+    w_.slabs.fetch(run, run + 1, w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
   }
 
   // `again`: this block has stored the rows' statistics before, so the output is not needed.
@@ -74,14 +79,17 @@ class QueryPatch {
   // Adds one step's share to dQ and returns the gradient of its logits.
   __device__ __forceinline__ Scores backpropagate(int step, const StepColumns& columns,
                                                   const Scores& bias) {
-    const StepTerms terms = w_.terms(step, columns, bias);
+    StepTerms terms = w_.terms(step, columns, bias);
     Scores scores = {}, gradient;
     // Dropout has to come before delta; without it, the product can start from delta.
 #pragma unroll
     for (int i = 0; i < 8; ++i) gradient.at[i / 4][i % 4] = V::kAll ? 0 : -delta_[i % 4 / 2];
     add_dot_products(scores, queries_, columns.for_products);
     add_dot_products(gradient, d_out_, columns.for_products + W::L::kVector);
-    if constexpr (V::kAll) apply_dropout(w_.inputs.pairs, terms.dropped, gradient);
+    if constexpr (V::kAll) {
+      apply_dropout(w_.inputs.pairs, terms.dropped, gradient);
+      add_slots<T>(w_.inputs.pairs, terms);
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float logit = fmaf(scores.at[i / 4][i % 4], w_.scale, terms.bias.at[i / 4][i % 4]);

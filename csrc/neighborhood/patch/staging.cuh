@@ -73,6 +73,9 @@ class RowBuffer {
   uint32_t own_, operand_;
 };
 
+// How many of a slab's keys the mask hides.
+enum class Hidden { kNone, kSome, kAll };
+
 // The whole block copies slabs together, each warp a run of tokens at a time.
 template <int kVector>
 class SlabLoader {
@@ -163,19 +166,31 @@ class SlabLoader {
   }
 
   // Zeroes the vectors of the tokens whose word is zero, so that not even a NaN in them has an
-  // effect. kAsTerms: also turns the words into what add_key_mask() reads.
+  // effect. kAsTerms: also turns the words into what add_key_mask() reads. Ends with a barrier for
+  // the block.
   template <bool kAsTerms>
-  __device__ __forceinline__ void erase_hidden(const SlabExtent& slab, uint32_t buffer) const {
+  __device__ __forceinline__ Hidden erase_hidden(const SlabExtent& slab, uint32_t buffer) const {
+    bool saw_hidden = false, saw_visible = false;
     __syncwarp();
     for_each_own_token([&](int slot, uint32_t listed) {
       if (!keeps_guards(slab.last - load_shared_pair(listed).y)) return;
       const uint32_t own = buffer + slot * L::kColumnPitch;
       const bool hidden = load_shared_word(own + 2 * kVector) == 0;
       if (kAsTerms) store_shared_unit(own + 2 * kVector, hidden ? __float_as_uint(-INFINITY) : 0);
+      saw_hidden |= hidden;
+      saw_visible |= !hidden;
       if (!hidden) return;
 #pragma unroll 8
       for (int at = 0; at < 2 * kVector; at += 16) store_shared_unit(own + at, 0);
     });
+    // One count answers both questions: the first has one vote for each warp, and the second more
+    // than all of those together.
+    constexpr int kWeight = kMaxWarps + 1;
+    saw_hidden = __any_sync(kAllLanes, saw_hidden);
+    saw_visible = __any_sync(kAllLanes, saw_visible);
+    const int votes = __syncthreads_count(
+        lane_index() == 31 ? saw_hidden : saw_visible && lane_index() < kWeight);
+    return votes < kWeight ? Hidden::kAll : votes % kWeight ? Hidden::kSome : Hidden::kNone;
   }
 
  private:
@@ -228,7 +243,7 @@ class ColumnCursor {
 // Runs a pass over the stages from `stage` to the end of the job. The pass supplies:
 //   next(stage)             the stage after this one
 //   fetch(stage, buffer)    start the stage's copies
-//   settle(stage, buffer)   amend what this warp has copied, before the others see it
+//   settle(stage, buffer)   amend what this warp has copied, then wait for the whole block
 //   open(stage)             take rows out of their buffer, which with two buffers the next fetch
 //                           may overwrite
 //   compute(stage, buffer)
@@ -246,7 +261,6 @@ __device__ __forceinline__ void run_stages(const Plan& plan, int length, const v
     }
     wait_for_copies();
     pass.settle(stage, buffer);
-    __syncthreads();
     pass.open(stage);
     fetched = swap != 0;
     if (const Stage ahead = pass.next(stage); fetched && ahead.item < length) {

@@ -64,11 +64,11 @@ class TablePass {
     const int gaps = ahead ? max(w_.visit.steps / 2 - 1, 0) : 0;
     fetched_runs_ = max(w_.slabs.runs() - gaps, min(w_.slabs.runs(), 1));
     fetched_buffer_ = buffer;
-    patch_.fetch_columns(stage, buffer, 0, fetched_runs_);
+    patch_.fetch_columns(stage, buffer, fetched_runs_);
   }
 
   __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) const {
-    w_.erase_hidden_keys(stage, buffer);
+    w_.settle_keys(stage, buffer);
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
@@ -163,8 +163,7 @@ class TablePass {
         add_step(step);
         add_step(step + 1);
         if (fetched_runs_ < w_.slabs.runs()) {
-          patch_.fetch_columns(next(stage), fetched_buffer_, fetched_runs_, fetched_runs_ + 1);
-          ++fetched_runs_;
+          patch_.fetch_run(next(stage), fetched_buffer_, fetched_runs_++);
         }
       } else if (step < w_.visit.steps) {
         add_step(step);

@@ -66,24 +66,28 @@ struct Warp {
     if constexpr (V::kAll) pairs.open_queries(inputs, job.rows(item), head);
   }
 
-  // Starts the copies of runs `begin` to `end` of the keys and values.
+  // Starts the copies of the first `runs` runs of the keys and values, and of all their codes.
   __device__ __forceinline__ void fetch_keys(const Stage& stage, uint32_t buffer, int kv_head,
-                                             int begin, int end) const {
+                                             int runs) const {
     const SlabExtent slab = job.extent(stage);
-    slabs.fetch(begin, end, slab, buffer, inputs.key, inputs.value, kv_head);
-    if (has_key_codes() && begin == 0) slabs.fetch_words(slab, buffer, inputs.pairs.key_codes, 1);
+    slabs.fetch(0, runs, slab, buffer, inputs.key, inputs.value, kv_head);
+    if (has_key_codes()) slabs.fetch_words(slab, buffer, inputs.pairs.key_codes, 1);
   }
 
-  // Once this warp's copies have arrived.
-  __device__ __forceinline__ void erase_hidden_keys(const Stage& stage, uint32_t buffer) const {
-    if (has_key_codes()) slabs.template erase_hidden<!V::kAll>(job.extent(stage), buffer);
+  // Once this warp's copies have arrived. Waits for the whole block.
+  __device__ __forceinline__ Hidden settle_keys(const Stage& stage, uint32_t buffer) const {
+    if (has_key_codes()) return slabs.template erase_hidden<!V::kAll>(job.extent(stage), buffer);
+    __syncthreads();
+    return Hidden::kNone;
   }
 
+  // Without kMasks, the slab must have no hidden key, or the variant be Extras::kAll.
+  template <bool kMasks = true>
   __device__ __forceinline__ StepTerms terms(int step, const StepColumns& columns,
                                              const Scores& bias) const {
     StepTerms found = {bias};
     const uint32_t tails = columns.for_sums + 2 * L::kVector;
-    if constexpr (V::kExtras == Extras::kKeyMask) add_key_mask(found.bias, tails);
+    if constexpr (kMasks && V::kExtras == Extras::kKeyMask) add_key_mask(found.bias, tails);
     if constexpr (V::kAll) pairs.add_for_queries(schedule, inputs.pairs, step, tails, found);
     return found;
   }

@@ -76,9 +76,8 @@ def make_plan(
         record += [rows, columns, axis.dilation, period, log_tile, log_box, first]
         tables.append(window_table(axis, rows_are_keys))
         first += rows
-    return np.array([*table_record, *record, batch * copies, batch], np.int32), np.concatenate(
-        tables
-    )
+    words = [*table_record, *record, batch * copies, batch, 0]
+    return np.array(words, np.int32), np.concatenate(tables)
 
 
 def _count_along(axis: AnyAxis, rows_are_keys: bool) -> list[tuple[int, list[int]]]:

@@ -1,0 +1,94 @@
+"""Draws the pictures of docs/maps.md: kinds of window, and a trained denoiser's attention."""
+
+import argparse
+import pathlib
+from typing import Any
+
+import denoise
+import jax
+import jax.numpy as jnp
+import numpy as np
+import photographs
+from flax import nnx
+from PIL import Image, ImageDraw
+
+import jax_na
+
+GRID = 12
+TILE = 192  # pixels
+WINDOWS: dict[str, dict[str, Any]] = {
+    "shift": {},
+    "truncate": {"boundary": "truncate"},
+    "circular": {"boundary": "circular"},
+    "shift, circular": {"boundary": ("shift", "circular")},
+    "even size": {"kernel_size": 4},
+    "dilation 2": {"kernel_size": 3, "dilation": 2},
+    "stride 4": {"kernel_size": 4, "stride": 4},
+    "causal": {"is_causal": True},
+}
+QUERIES = {(1, 10): (0.1, 0.4, 0.8), (8, 3): (0.9, 0.45, 0.05)}  # and their colours
+SPOTS = [(114, 155), (100, 185), (128, 300), (245, 250), (60, 60)]  # on the cat
+
+
+def sheet(panels: list[tuple[str, Any]], columns: int) -> Image.Image:
+    """Labelled squares, from RGB arrays in [0, 1]."""
+    width, height = TILE + 12, TILE + 32
+    picture = Image.new("RGB", (columns * width, len(panels) // columns * height), "white")
+    for number, (label, colours) in enumerate(panels):
+        left, top = number % columns * width + 6, number // columns * height
+        panel = Image.fromarray((255 * np.asarray(colours)).round().astype(np.uint8))
+        picture.paste(panel.resize((TILE, TILE), Image.Resampling.NEAREST), (left, top + 26))
+        ImageDraw.Draw(picture).text((left, top + 6), label, "black", font_size=14)
+    return picture
+
+
+def window_panel(options: dict[str, Any]) -> Any:
+    keys = np.asarray(jax_na.neighbor_indices((GRID, GRID), **{"kernel_size": 5, **options}))
+    cells = np.full((GRID, GRID, 3), 0.92)
+    for query, colour in QUERIES.items():
+        cells.reshape(-1, 3)[keys[query][keys[query] >= 0]] = 0.6 + 0.4 * np.array(colour)
+        cells[query] = colour
+    pixels = np.kron(cells, np.ones((TILE // GRID, TILE // GRID, 1)))
+    pixels[:: TILE // GRID] = pixels[:, :: TILE // GRID] = 1
+    return pixels
+
+
+def attention_weights(model: denoise.Denoiser, image: jax.Array) -> jax.Array:
+    """[y, x, heads, 5, 5], of the first block."""
+    block: Any = model.blocks.layers[0]
+    layer, x = block.attention, block.attention_norm(model.embed(4 * (image[None] - 0.5)))
+    query, key, _ = jnp.split(layer.qkv(x).reshape(*x.shape[:-1], 6, -1), 3, axis=-2)
+    logits = jax_na.neighborhood_logits(query, key, layer.kernel_size, rpb=layer.rpb[...])
+    return jax.nn.softmax(logits, axis=(-2, -1))[0]
+
+
+def attention_panels(steps: int | None) -> list[tuple[str, Any]]:
+    *training, clean = photographs.bundled()
+    model, rng = denoise.Denoiser(jnp.float32, nnx.Rngs(0)), np.random.default_rng(0)
+    denoise.train(model, training, steps, 25, rng)
+    weights = np.asarray(attention_weights(model, jnp.asarray(denoise.add_noise(clean, 25, rng))))
+    panels = [(f"around {y}, {x}", clean[y - 24 : y + 25, x - 24 : x + 25]) for y, x in SPOTS]
+    panels += [("its window", clean[y - 2 : y + 3, x - 2 : x + 3]) for y, x in SPOTS]
+    for head in range(2):
+        maps = (weights[y, x, head] for y, x in SPOTS)
+        panels += [
+            (f"head {head}, up to {w.max():.2f}", np.dstack([w / w.max()] * 3)) for w in maps
+        ]
+    return panels
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, help="of training; as in denoise.py")
+    parser.add_argument("--output", type=pathlib.Path, default=pathlib.Path("docs/pictures"))
+    args = parser.parse_args()
+    args.output.mkdir(parents=True, exist_ok=True)
+    windows = [(label, window_panel(options)) for label, options in WINDOWS.items()]
+    sheet(windows, 4).save(args.output / "windows.png", optimize=True)
+    sheet(attention_panels(args.steps), len(SPOTS)).save(
+        args.output / "attention.png", optimize=True
+    )
+
+
+if __name__ == "__main__":
+    main()
