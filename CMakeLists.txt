@@ -54,18 +54,19 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
 
-file(GLOB patch_sources CONFIGURE_DEPENDS csrc/neighborhood/patch/*.cu)
+file(GLOB for_every_card CONFIGURE_DEPENDS csrc/neighborhood/patch/*.cu csrc/triangle/*.cu)
 file(GLOB box_sources CONFIGURE_DEPENDS csrc/neighborhood/box/*.cu)
-add_library(kernels STATIC ${patch_sources} ${box_sources})
+add_library(kernels STATIC ${for_every_card} ${box_sources})
 target_include_directories(kernels PUBLIC csrc)
 # Spelled out, because -arch=sm_90a also makes plain sm90 PTX, which rejects wgmma.
 target_compile_options(kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a)
-set_source_files_properties(${patch_sources} PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(${for_every_card} PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
 set_target_properties(kernels PROPERTIES
   POSITION_INDEPENDENT_CODE ON CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 
-target_sources(_native PRIVATE xla_ffi/neighborhood_patch.cc xla_ffi/neighborhood_box.cc)
+target_sources(_native PRIVATE
+  xla_ffi/neighborhood_patch.cc xla_ffi/neighborhood_box.cc xla_ffi/triangle.cc)
 target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_definitions(_native PRIVATE JAX_NA_WITH_CUDA)
 target_link_libraries(_native PRIVATE kernels)

@@ -41,6 +41,7 @@ bench: .venv/installed
 	$(BIN)/python -m bench.neighborhood
 	$(BIN)/python -m bench.features
 	$(BIN)/python -m bench.dense
+	$(BIN)/python -m bench.triangle
 	$(BIN)/python -m bench.sweep
 
 lint: .venv/installed .venv/linters

@@ -11,6 +11,7 @@ from jax_na._dense.api import dot_product_attention
 from jax_na._neighborhood.api import na1d, na2d, na3d, neighborhood_attention
 from jax_na._neighborhood.parts.api import neighbor_indices, neighborhood_apply, neighborhood_logits
 from jax_na._neighborhood.weights import resize_rpb
+from jax_na._triangle.api import triangle_attention
 
 __version__ = "0.1.0"
 
@@ -29,6 +30,7 @@ __all__ = [
     "neighborhood_attention",
     "neighborhood_logits",
     "resize_rpb",
+    "triangle_attention",
     "use_implementation",
 ]
 

@@ -66,6 +66,7 @@ def samples() -> dict[str, tuple[Callable[..., Any], list[jax.Array]]]:
             arrays((75,), (1, 2, 75, 75)),
         ),
         "dense, local window": (functools.partial(dense, local_window_size=(9, 0)), arrays((75,))),
+        "triangle": (jax_na.triangle_attention, arrays((3, 37), (2, 1, 2, 37, 37))),
     }
 
 

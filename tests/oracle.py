@@ -152,6 +152,24 @@ def dense_attention(
     return both
 
 
+def triangle_attention(inputs, mask, scale, d_out):
+    """The same for `triangle_attention`."""
+    x = {name: _float64(array) for name, array in inputs.items()}
+    shape, d_out = x["value"].shape, _float64(d_out)
+    mask = np.ones(shape[:3], bool) if mask is None else mask
+    empty = ~mask.any(-1)[..., None, None, None]
+    # Equal weights come from zero logits, which a zero query gives without a gradient to the key.
+    flat = {"query": np.where(empty, 0, x["query"]), "key": np.where(empty, 0, x["key"])}
+    flat["bias"] = np.where(empty, 0, np.where(mask[:, :, None, None], x["bias"], -np.inf))
+    flat |= {"value": x["value"], "d_out": d_out, "d_lse": np.zeros(shape[:-1])}
+    both = _attention(**{n: a.reshape(-1, *a.shape[2:]) for n, a in flat.items()}, scale=scale)
+    for found in both:
+        for name in ("out", "d_query", "d_key", "d_value", "d_logits"):
+            found[name] = found[name].reshape(*shape[:2], *found[name].shape[1:])
+        found["d_bias"] = np.where(empty, 0, found["d_logits"]).sum(1, keepdims=True)
+    return both
+
+
 def _float64(array):
     return np.asarray(array).astype(np.float64)
 

@@ -18,4 +18,8 @@ std::vector<Handler> patch_handlers();
 std::vector<Handler> box_handlers();
 }  // namespace neighborhood
 
+namespace triangle {
+std::vector<Handler> handlers();
+}  // namespace triangle
+
 }  // namespace jax_na

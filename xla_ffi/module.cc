@@ -28,7 +28,8 @@ nb::dict capsules(std::initializer_list<std::vector<jax_na::Handler>> lists) {
 
 #ifdef JAX_NA_WITH_CUDA
 nb::dict cuda_handlers() {
-  return capsules({neighborhood::patch_handlers(), neighborhood::box_handlers()});
+  return capsules(
+      {neighborhood::patch_handlers(), neighborhood::box_handlers(), jax_na::triangle::handlers()});
 }
 
 nb::tuple describe_card(int ordinal) {

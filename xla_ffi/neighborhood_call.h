@@ -5,10 +5,9 @@
 
 #include <algorithm>
 #include <limits>
-#include <string>
 
-#include "checks.h"
 #include "common/exact_sum.h"
+#include "cuda_checks.h"
 #include "neighborhood/params.h"
 #include "neighborhood_arguments.h"
 
@@ -21,25 +20,14 @@ class Call {
   // The counts of tokens come from the plan.
   void read_inputs(Rows rows, int64_t row_tokens, int64_t column_tokens, const Operands& given) {
     const Array &query = given.query, &key = given.key, &value = given.value, &scale = given.scale;
-    type_ = query.element_type();
-    checks.require(type_ == ffi::F16 || type_ == ffi::BF16 || type_ == ffi::F32,
-                   "query is not float16, bfloat16 or float32");
+    type_ = VectorType(checks, query);
     const auto [heads, kv_heads, dim, value_dim] = read_head_sizes(checks, query, key, value);
     const int64_t copies = scale.element_count();
     checks.require(copies >= 1 && copies <= 65535, "there are no scales, or over 65535");
     if (!checks.ok()) return;
     const int64_t queries = rows == Rows::kKeys ? column_tokens : row_tokens;
     key_tokens_ = rows == Rows::kKeys ? row_tokens : column_tokens;
-    checks.require(dim % 8 == 0 && value_dim % 8 == 0, "a head size is not a multiple of 8");
-    const int64_t most_vectors = std::max(queries * heads, key_tokens_ * kv_heads);
-    checks.require(most_vectors <= std::numeric_limits<int32_t>::max() &&
-                       most_vectors * (std::max(dim, value_dim) / per_unit()) <=
-                           std::numeric_limits<uint32_t>::max(),
-                   "an array has 2^31 vectors or 64 GiB");
-    if (!checks.ok()) return;
-    inputs = {type_ == ffi::F16    ? Element::kFloat16
-              : type_ == ffi::BF16 ? Element::kBfloat16
-                                   : Element::kFloat32,
+    inputs = {type_.element(),
               static_cast<int>(queries),
               heads,
               kv_heads,
@@ -52,7 +40,7 @@ class Call {
     inputs.pairs = read_pairs(checks, given, query_rows(), key_tokens_);
   }
 
-  int64_t per_unit() const { return type_ == ffi::F32 ? 4 : 8; }  // elements in 16 bytes
+  int64_t per_unit() const { return type_.per_unit(); }
   int64_t table_heads() const { return int64_t{inputs.copies} * inputs.heads; }
   int64_t query_rows() const { return int64_t{inputs.query_tokens} * inputs.heads; }
 
@@ -95,11 +83,7 @@ class Call {
   template <typename Launcher, typename Schedule, typename... Arrays>
   ffi::Error launch(Launcher launcher, cudaStream_t stream, const Schedule& schedule,
                     const Arrays&... arrays) const {
-    if (!checks.ok()) return checks.error();
-    const cudaError_t error = launcher(schedule, inputs, arrays..., stream);
-    if (!error) return ffi::Error::Success();
-    return ffi::Error::Internal(std::string("jax_na: the kernel did not launch: ") +
-                                cudaGetErrorString(error));
+    return launch_if_ok(checks, [&] { return launcher(schedule, inputs, arrays..., stream); });
   }
 
   Checks checks;
@@ -107,9 +91,7 @@ class Call {
 
  private:
   Vectors vectors(const char* name, Array array, int64_t tokens, int64_t heads, int64_t dim) {
-    return {checks.array<uint4>(name, array, type_, tokens * heads * dim),
-            static_cast<uint32_t>(heads * dim / per_unit()),
-            static_cast<uint32_t>(dim / per_unit())};
+    return type_.read(checks, name, array, tokens, heads, dim);
   }
 
   // An array with a vector as long as `like`'s for each query, or for each key.
@@ -126,7 +108,7 @@ class Call {
     return checks.array<QueryStatistics>("statistics", array, ffi::F32, kFloats * query_rows());
   }
 
-  ffi::DataType type_ = ffi::F16;
+  VectorType type_;
   int64_t key_tokens_ = 0;
 };
 

@@ -68,6 +68,14 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+__device__ __forceinline__ void close_group_of_copies() { asm volatile("cp.async.commit_group;"); }
+
+// Until at most `kPending` of the most recent groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void wait_for_groups_of_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 __device__ __forceinline__ uint32_t load_shared_word(uint32_t at) {
   uint32_t word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(at));

@@ -19,6 +19,11 @@ struct Accumulator {
       for (int i = 0; i < 4; ++i) at[n][i] *= by_half[i / 2];
     }
   }
+
+  __device__ __forceinline__ void clear(int half) {
+#pragma unroll
+    for (auto& four : at) four[2 * half] = four[2 * half + 1] = 0;
+  }
 };
 
 // 16 x kColumns in T, as the left operand of a product.

@@ -1,23 +1,12 @@
 // The arrays of one neighborhood attention call, as its kernels receive them.
 #pragma once
 
-#include <vector_types.h>
-
 #include <cstdint>
 
+#include "common/vectors.h"
 #include "neighborhood/pairs.h"
 
 namespace jax_na::neighborhood {
-
-enum class Element { kFloat16, kBfloat16, kFloat32 };
-
-// A dense [tokens, heads, dim] array, where `tokens` runs over the batch and the grid. Sizes count
-// units of 16 bytes, so 32-bit indices reach 64 GiB.
-struct Vectors {
-  uint4* data;
-  uint32_t token_units;
-  uint32_t head_units;
-};
 
 struct Inputs {
   Element element;

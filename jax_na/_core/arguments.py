@@ -24,6 +24,16 @@ def float_array(name: str, value: Any) -> jax.Array:
     return array
 
 
+def bool_array(name: str, value: Any) -> jax.Array:
+    array = any_array(name, value)
+    if array.dtype != bool:
+        raise TypeError(
+            f"{name} has dtype {array.dtype}; pass bool, where True keeps a key. Terms to add to "
+            "the logits go in bias."
+        )
+    return array
+
+
 def check_heads(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> None:
     """Takes the shapes of arrays that end in [heads, dim]."""
     if key[-1] != query[-1] or query[-1] == 0:
@@ -67,6 +77,18 @@ def scale_as_operand(
 ) -> tuple[dict[str, jax.Array], float | None]:
     """The operands, with the scale among them unless it is a constant; and that constant."""
     return (operands, scale) if isinstance(scale, float) else (operands | {"scale": scale}, None)
+
+
+def as_positive_scale(
+    operands: dict[str, jax.Array], scale: float | jax.Array
+) -> tuple[dict[str, jax.Array], float]:
+    """For kernels that take a positive constant. The query takes the rest."""
+    if isinstance(scale, float) and scale > 0:
+        return operands, scale
+    query = operands["query"]
+    constant = (abs(scale) or 1.0) if isinstance(scale, float) else query.shape[-1] ** -0.5
+    rest = jnp.asarray(scale, jnp.float32) / constant
+    return operands | {"query": (query * rest).astype(query.dtype)}, constant
 
 
 def checked_precision(precision: Any) -> Any:

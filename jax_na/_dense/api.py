@@ -8,7 +8,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_na._core import router
-from jax_na._core.arguments import checked_precision, scale_as_operand, scale_or_default
+from jax_na._core.arguments import (
+    as_positive_scale,
+    checked_precision,
+    scale_as_operand,
+    scale_or_default,
+)
 from jax_na._core.execution import execute
 from jax_na._core.operation import Operands
 from jax_na._core.router import Implementation
@@ -113,7 +118,7 @@ def attend(
         return out, jnp.full(query.shape[:3], -jnp.inf, jnp.float32)
     if decision.route == "cudnn" and operands.get("bias", query).dtype != query.dtype:
         operands = operands | {"bias": operands["bias"].astype(jnp.float32)}
-    absorb = {"cudnn": cudnn.absorb_scale, "fused": fused.absorb_scale, "xla": scale_as_operand}
+    absorb = {"cudnn": as_positive_scale, "fused": fused.absorb_scale, "xla": scale_as_operand}
     operands, constant = absorb[decision.route](operands, scale)
     machine = present_machine(precision)
     operation = Dense(decision.route, decision.named, constant, precision, band, machine)

@@ -165,18 +165,8 @@ def _backward(
 
 
 def kernels(scale: float | None, band: Band) -> KernelPair:
-    """For a scale from `absorb_scale`."""
+    """For a scale from `as_positive_scale`."""
     assert scale is not None
     return KernelPair(
         functools.partial(_forward, scale, band), functools.partial(_backward, scale, band)
     )
-
-
-def absorb_scale(operands: Operands, scale: float | Array) -> tuple[Operands, float]:
-    """cuDNN takes a positive constant, so the query takes the rest."""
-    if isinstance(scale, float) and scale > 0:
-        return operands, scale
-    query = operands["query"]
-    constant = (abs(scale) or 1.0) if isinstance(scale, float) else query.shape[-1] ** -0.5
-    rest = jnp.asarray(scale, jnp.float32) / constant
-    return operands | {"query": (query * rest).astype(query.dtype)}, constant

@@ -8,11 +8,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_na._core import router
-from jax_na._core.arguments import checked_precision, scale_as_operand, scale_or_default
+from jax_na._core.arguments import (
+    as_positive_scale,
+    checked_precision,
+    scale_as_operand,
+    scale_or_default,
+)
 from jax_na._core.execution import execute
 from jax_na._core.operation import Operands, Split
 from jax_na._core.router import Implementation
-from jax_na._dense import cudnn
 from jax_na._neighborhood import arguments, as_dense, dropout, fused
 from jax_na._neighborhood.arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._neighborhood.choice import present_machine
@@ -149,7 +153,7 @@ def _route(
         operands = operands | {"rpb": operands["rpb"].astype(jnp.float32)}
     if decision.route != "xla" and operands.get("bias", query).dtype != query.dtype:
         operands = operands | {"bias": operands["bias"].astype(jnp.float32)}
-    absorb = {"cudnn": cudnn.absorb_scale, "fused": fused.absorb_scale, "xla": scale_as_operand}
+    absorb = {"cudnn": as_positive_scale, "fused": fused.absorb_scale, "xla": scale_as_operand}
     operands, constant = absorb[decision.route](operands, scale)
     operation = Neighborhood(
         decision.route,

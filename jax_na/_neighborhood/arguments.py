@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._core.arguments import any_array, check_heads, float_array
+from jax_na._core.arguments import bool_array, check_heads, float_array
 from jax_na._core.operation import Operands
 from jax_na._neighborhood.window import Axis, Boundary
 
@@ -170,7 +170,7 @@ def masks_and_bias(
         found["key_mask"] = checked_key_mask(key_mask, query.shape[:-2])
     window = tuple(x.kernel_size for x in axes)
     if mask is not None:
-        found["mask"] = _per_slot("mask", _bool_array("mask", mask), query, window)
+        found["mask"] = _per_slot("mask", bool_array("mask", mask), query, window)
     if bias is not None:
         found["bias"] = _per_slot("bias", float_array("bias", bias), query, window)
     if mask is not None and bias is not None:
@@ -179,22 +179,12 @@ def masks_and_bias(
 
 
 def checked_key_mask(key_mask: Any, tokens: tuple[int, ...]) -> jax.Array:
-    array = _bool_array("key_mask", key_mask)
+    array = bool_array("key_mask", key_mask)
     if array.ndim != len(tokens) or not _broadcasts(array.shape, tokens):
         raise ValueError(
             f"key_mask has shape {array.shape}; it must be [batch, *grid], here {tokens}."
         )
     return jnp.broadcast_to(array, tokens)
-
-
-def _bool_array(name: str, value: Any) -> jax.Array:
-    array = any_array(name, value)
-    if array.dtype != bool:
-        raise TypeError(
-            f"{name} has dtype {array.dtype}; pass bool, where True keeps a key. Terms to add to "
-            "the logits go in bias."
-        )
-    return array
 
 
 def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:

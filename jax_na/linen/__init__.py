@@ -6,5 +6,6 @@ require_flax(__name__)
 
 from jax_na.linen._dense import attention_fn  # noqa: E402
 from jax_na.linen._neighborhood import NeighborhoodAttention  # noqa: E402
+from jax_na.linen._triangle import TriangleAttention  # noqa: E402
 
-__all__ = ["NeighborhoodAttention", "attention_fn"]
+__all__ = ["NeighborhoodAttention", "TriangleAttention", "attention_fn"]

@@ -80,6 +80,11 @@ def unfused(q, k, v, term, return_lse, **options):
     return out, jax.nn.logsumexp(logits, -1)
 
 
+def triangle(q, k, v, term, return_lse, **options):
+    out = jax_na.triangle_attention(q, k, v, term, v[..., 0, 0] < -0.5, **options)
+    return out, out[..., 0]
+
+
 def whole_grid(q, k, v, term, **options):
     return jax_na.na1d(q, k, v, 9, rpb=term, **options)
 
@@ -104,6 +109,7 @@ SUBJECTS = [
     subject("cpu-unfused", "cpu", unfused, (9,), (2, 5), "fused", "float32"),
     subject("masked", "gpu", masked, (4, 5), (5, 2, 3, 3), "fused", "float16"),
     subject("unfused", "gpu", unfused, (9,), (2, 5), "fused", "float16"),
+    subject("triangle", "gpu", triangle, (3, 5), (2, 1, 2, 5, 5), "fused", "float16", "patch"),
     subject("patch", "gpu", neighborhood, (4, 5), (2, 5, 5), "fused", "float16", "patch"),
     subject("box", "gpu", neighborhood, (4, 5), (2, 5, 5), "fused", "float16", "box"),
     subject("patch-local", "gpu", local, (9,), (), "fused", "float16", "patch"),
@@ -188,9 +194,9 @@ def test_vmap_adds_no_kernel_call_and_no_loop(subject, name):
         alone = custom_calls(step, subject.inputs(), platform=platform)
         assert len(alone) >= 2
         assert custom_calls(mapped, x, platform=platform) == alone
-        assert (
-            "while" not in jax.jit(mapped).trace(x).lower(lowering_platforms=(platform,)).as_text()
-        )
+        programs = jax.jit(mapped).trace(x), jax.jit(step).trace(subject.inputs())
+        loops = (p.lower(lowering_platforms=(platform,)).as_text().count("while") for p in programs)
+        assert len(set(loops)) == 1  # drawing seeds on a CPU has some
 
 
 def test_vmap_past_a_limit_of_the_batch_takes_turns():

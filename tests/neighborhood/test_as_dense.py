@@ -40,7 +40,9 @@ def test_dense_form_means_the_same(name):
         (Case((20, 20), 20), "fused"),
         (Case((600,), 30, is_causal=True, table=False), "fused"),
         (Case((20, 20), (20, 19), table=False), "fused"),
-        (Case((7, 7), 7, dim=256), "cudnn"),
+        (Case((7, 7), 7, dim=256), "fused"),
+        (Case((20, 20), 20, table=False, key_mask="random"), "fused"),
+        (Case((20, 20), 20, table=False, boundary="truncate"), "fused"),
     ],
 )
 def test_routing(case, route):

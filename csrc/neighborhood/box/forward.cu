@@ -111,7 +111,7 @@ struct ForwardPass : KeyBoxes<kDim, 1, kTable> {
 
     softmax.state.top[0] *= scale;
     softmax.state.top[1] *= scale;
-    store_attention<T>(out, softmax.state, arrays, inputs.heads, blockIdx.y,
+    store_attention<T>(out, softmax.state, arrays.out, arrays.lse, inputs.heads, blockIdx.y,
                        tile.row_tokens(schedule.plan));
   }
 };

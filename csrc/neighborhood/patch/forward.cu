@@ -54,7 +54,8 @@ class ForwardPass {
       attend_to_slab<false>(buffer);
     }
     if (!next(stage).opens_item()) return;
-    store_attention<T>(out_, softmax_, arrays_, w_.inputs.heads, w_.head, w_.job.rows(stage.item));
+    store_attention<T>(out_, softmax_, arrays_.out, arrays_.lse, w_.inputs.heads, w_.head,
+                       w_.job.rows(stage.item));
   }
 
  private:

@@ -142,9 +142,8 @@ class KeyPass {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (!is_hidden(w_.inputs.pairs, rows, half)) continue;
-#pragma unroll
-      for (int i = 0; i < kDim / 4; ++i)
-        d_key_.at[i / 2][2 * half + i % 2] = d_value_.at[i / 2][2 * half + i % 2] = 0;
+      d_key_.clear(half);
+      d_value_.clear(half);
     }
   }
 

@@ -1,6 +1,7 @@
 // Picks a kernel's instantiation from the plan and launches it.
 #pragma once
 
+#include "common/launch.cuh"
 #include "neighborhood/patch/bias.cuh"
 
 namespace jax_na::neighborhood::patch {
@@ -73,24 +74,10 @@ template <typename Kernel, typename... Arguments>
 cudaError_t launch_jobs(Kernel kernel, int heads, int shared_bytes, cudaStream_t stream,
                         const Schedule& schedule, const Inputs& inputs,
                         const Arguments&... arguments) {
-  // Always ask for the card's whole allowance: a limit fitted to this launch could be lowered by
-  // another host thread before the launch happens.
-  int device, allowance;
-  cudaFuncAttributes attributes;
-  cudaError_t error = cudaGetDevice(&device);
-  if (!error)
-    error = cudaDeviceGetAttribute(&allowance, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-  if (!error) error = cudaFuncGetAttributes(&attributes, kernel);
-  if (!error) {
-    error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 allowance - static_cast<int>(attributes.sharedSizeBytes));
-  }
-  if (error) return error;
   const Plan& plan = schedule.plan;
   const dim3 blocks(plan.jobs * heads, inputs.copies);
-  kernel<<<blocks, 32 * warps_per_block(plan), shared_bytes, stream>>>(schedule, inputs,
-                                                                       arguments...);
-  return cudaGetLastError();
+  return launch_kernel(kernel, blocks, 32 * warps_per_block(plan), shared_bytes, stream, schedule,
+                       inputs, arguments...);
 }
 
 }  // namespace jax_na::neighborhood::patch

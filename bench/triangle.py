@@ -1,0 +1,98 @@
+"""Times triangle attention on the GPU, beside cuDNN and cuEquivariance's recorded times.
+
+    python -m bench.triangle
+
+Rewrites bench/results/triangle.{json,md}.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+import jax_na
+from bench import report, timer
+
+Row = dict[str, float]
+
+# cuEquivariance 0.13 with a key mask on an H100 80GB HBM3, forward and in training.
+CUEQUIVARIANCE = {384: (0.375, 2.14), 768: (2.84, 15.8)}
+SIZES = (384, 768, 1024, 2048)
+OTHERS = {
+    "head size 16": (16, "bfloat16"),
+    "head size 64": (64, "bfloat16"),
+    "float32": (32, "float32"),
+}
+PASSES = ("forward", "training")
+
+
+def cudnn_without_mask(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> Any:
+    given = (x[0] for x in (query, key, value, bias))
+    return jax.nn.dot_product_attention(*given, implementation="cudnn")[None]
+
+
+def measure(attend: Callable[..., Any], tokens: int, dim: int = 32, dtype: str = "bfloat16") -> Row:
+    """Milliseconds, and megabytes of all arrays at the peak, with 4 heads."""
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 6)
+    shapes = [(1, tokens, tokens, 4, dim)] * 4 + [(1, 1, 4, tokens, tokens)]
+    d_out, *inputs = (jax.random.normal(k, s, dtype) for k, s in zip(keys, shapes, strict=False))
+    mask = jax.random.bernoulli(keys[-1], 0.9, (1, tokens, tokens))
+
+    def training(*arrays: Any) -> Any:
+        out, pull_back = jax.vjp(lambda *x: attend(*x, arrays[4]), *arrays[:4])
+        return out, pull_back(arrays[5])
+
+    row = {}
+    for name, function, more in (("forward", attend, []), ("training", training, [d_out])):
+        compiled = jax.jit(function).lower(*inputs, mask, *more).compile()
+        row[name] = round(timer.total_time(compiled, *inputs, mask, *more, repeats=7), 4)
+        memory: Any = compiled.memory_analysis()
+        sizes = (
+            memory.argument_size_in_bytes,
+            memory.output_size_in_bytes,
+            memory.temp_size_in_bytes,
+        )
+        row[f"{name}_mb"] = round(sum(sizes) / 1e6)
+    return row
+
+
+def tables(rows: dict[str, Row]) -> str:
+    against = []
+    for tokens, recorded in CUEQUIVARIANCE.items():
+        for part, theirs in zip(PASSES, recorded, strict=True):
+            ours, cudnn = rows[str(tokens)][part], rows[f"{tokens}, cuDNN"][part]
+            times = (f"{x:.3g}" for x in (ours, cudnn, theirs))
+            against.append([f"{tokens}, {part}", *times, f"{min(cudnn, theirs) / ours:.2f}x"])
+    every = [
+        [name, *(f"{row[part]:.3g} | {row[f'{part}_mb']}" for part in PASSES)]
+        for name, row in rows.items()
+    ]
+    return "\n\n".join(
+        [
+            "As many rows as tokens, and 4 heads of 32 unless stated. A random tenth of keys is "
+            "hidden, except from cuDNN, which is `jax.nn.dot_product_attention`. cuEquivariance "
+            "0.13 was recorded on an H100 80GB HBM3. MB counts inputs, results and workspace.",
+            report.table(
+                "Against the peers",
+                "Tokens | jax_na | cuDNN | cuEquivariance | Over the faster",
+                against,
+            ),
+            report.table("Time and memory", "Tokens | Forward | MB | Training | MB", every),
+        ]
+    )
+
+
+def main() -> None:
+    def on(route: Any) -> Callable[..., Any]:
+        return functools.partial(jax_na.triangle_attention, implementation=route)
+
+    rows = {str(tokens): measure(on("fused"), tokens) for tokens in SIZES}
+    rows |= {f"{n}, cuDNN": measure(cudnn_without_mask, n) for n in CUEQUIVARIANCE}
+    rows |= {f"384, {name}": measure(on("fused"), 384, *other) for name, other in OTHERS.items()}
+    rows |= {f'384, route "{route}"': measure(on(route), 384) for route in ("cudnn", "xla")}
+    report.publish("triangle", rows, tables(rows), save=True)
+
+
+if __name__ == "__main__":
+    main()

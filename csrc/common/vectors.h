@@ -1,0 +1,20 @@
+// Arrays of vectors, as every CUDA kernel receives them.
+#pragma once
+
+#include <vector_types.h>
+
+#include <cstdint>
+
+namespace jax_na {
+
+enum class Element { kFloat16, kBfloat16, kFloat32 };
+
+// A dense [tokens, heads, dim] array, where `tokens` runs over all leading axes. Sizes count
+// units of 16 bytes, so 32-bit indices reach 64 GiB.
+struct Vectors {
+  uint4* data;
+  uint32_t token_units;
+  uint32_t head_units;
+};
+
+}  // namespace jax_na

@@ -1,0 +1,173 @@
+// A block's share of the work, and how the kernel for a call's types is launched.
+#pragma once
+
+#include <algorithm>
+
+#include "common/launch.cuh"
+#include "triangle/stream.cuh"
+
+namespace jax_na::triangle {
+
+constexpr int kTileTokens = 64;
+constexpr int kSteps = kTileTokens / 16;
+
+__device__ __forceinline__ const float* key_terms(const Problem& problem, uint32_t row) {
+  return problem.key_terms + int64_t{row} * problem.padded;
+}
+
+__device__ __forceinline__ float* statistics(const Problem& problem, const Backward& given,
+                                             uint32_t row, int head) {
+  return given.statistics + (int64_t{row} * problem.heads + head) * 2 * problem.padded;
+}
+
+// A warp's 16 tokens against a run of others.
+class BiasStrip {
+ public:
+  __device__ __forceinline__ BiasStrip(const Problem& problem, int item, int head, int first)
+      : at_(offset(problem, item, head, first) + problem.bias), last_(problem.padded / 16 - 1) {}
+
+  __device__ __forceinline__ static int64_t offset(const Problem& problem, int item, int head,
+                                                   int first) {
+    const int64_t steps = problem.padded / 16;
+    return ((int64_t{item} * problem.heads + head) * steps + first / 16) * steps * 64 +
+           lane_index();
+  }
+
+  __device__ __forceinline__ Scores read(int step) const {
+    const float4* terms = at_ + 64 * min(step, last_);
+    const float4 left = __ldg(terms), right = __ldg(terms + 32);
+    return {{{left.x, left.y, left.z, left.w}, {right.x, right.y, right.z, right.w}}};
+  }
+
+ private:
+  const float4* at_;
+  int last_;
+};
+
+// In the forward, query and key passes a warp has the same 16 tokens in kRows rows, so each piece
+// of the bias that it loads serves them all. kRowBytes: what the registers allow, as the sum of one
+// vector of each row.
+template <typename T, int kDim, int kRowBytes, int kTerms, int kWarpCount, int kResidentCount>
+class Block {
+ public:
+  static constexpr int kVector = kDim * sizeof(T), kWarps = kWarpCount, kResident = kResidentCount;
+  static constexpr int kRows =
+      std::is_same_v<T, Float32> || kVector > kRowBytes ? 1 : kRowBytes / kVector;
+  using RowTile = Tile<kVector, kTileTokens, kTerms>;
+  static constexpr int kBytes = kRows * RowTile::kBytes;
+
+  static int64_t count(const Problem& p) {
+    return int64_t{p.batch} * groups(p) * tiles(p) * p.heads;
+  }
+
+  // Heads vary fastest, since they share cache lines, and then the blocks that share tiles.
+  __device__ __forceinline__ explicit Block(const Problem& problem) : problem_(problem) {
+    const uint32_t place = blockIdx.x / problem.heads, group = place / tiles(problem);
+    head = blockIdx.x % problem.heads;
+    first = (place % tiles(problem) * kWarps + warp_index()) * 16;
+    item = group / groups(problem);
+    first_row_ = group % groups(problem) * kRows;
+  }
+
+  int item, head;
+  int first;  // of this warp's tokens
+
+  __device__ __forceinline__ bool has_tokens() const { return first < problem_.tokens; }
+
+  // Counted over the batch. Rows past the last repeat it, and their results are not stored.
+  __device__ __forceinline__ uint32_t row(int r) const {
+    return item * problem_.rows + min(first_row_ + r, problem_.rows - 1);
+  }
+
+  __device__ __forceinline__ bool has_row(int r) const { return first_row_ + r < problem_.rows; }
+  __device__ __forceinline__ int token(int half) const {
+    return first + lane_index() / 4 + 8 * half;
+  }
+
+  __device__ __forceinline__ RowTokens tokens(int r) const {
+    const uint32_t start = row(r) * problem_.tokens;
+    return {{start + token(0), start + token(1)},
+            {has_row(r) && token(0) < problem_.tokens, has_row(r) && token(1) < problem_.tokens}};
+  }
+
+  __device__ __forceinline__ void load(Operand<T, kDim>& to, const Vectors& from, int r) const {
+    const RowTokens own = tokens(r);
+#pragma unroll
+    for (int i = 0; i < 4 * to.kDepths; ++i) {
+      const auto* unit = reinterpret_cast<const uint32_t*>(
+          from.data + unit_index(from, own.token[i % 2], head, 0) + i / 2);
+      const bool exists = own.inside[i % 2] && i / 2 < from.head_units;
+      to.at[i / 4][i % 4] = prepare_factor<T>(exists ? __ldg(unit + lane_index() % 4) : 0);
+    }
+  }
+
+  // All tokens of the block's rows of two arrays. terms(row) gives where a row's terms start.
+  template <typename Terms>
+  __device__ __forceinline__ auto stream(const void* memory, int buffers, const Vectors& a,
+                                         const Vectors& b, Terms terms) const {
+    const auto fetch = [this, &a, &b, terms](int n, uint32_t buffer) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        tile(buffer, r).template fetch<32 * kWarps>(problem_, a, b, terms(row(r)), row(r), head,
+                                                    n * kTileTokens);
+      }
+    };
+    const int count = (problem_.tokens + kTileTokens - 1) / kTileTokens;
+    return Stream<kBytes, decltype(fetch)>(memory, buffers, count, fetch);
+  }
+
+  __device__ __forceinline__ auto stream_keys(const void* memory, int buffers) const {
+    return stream(memory, buffers, problem_.key, problem_.value,
+                  [this](uint32_t row) { return key_terms(problem_, row); });
+  }
+
+  __device__ __forceinline__ static RowTile tile(uint32_t buffer, int r) {
+    return {buffer + r * RowTile::kBytes};
+  }
+
+ private:
+  __host__ __device__ static int groups(const Problem& p) { return (p.rows - 1) / kRows + 1; }
+  __host__ __device__ static int tiles(const Problem& p) {
+    return (p.tokens - 1) / (16 * kWarps) + 1;
+  }
+
+  const Problem& problem_;
+  int first_row_;
+};
+
+// A pass is a class with the type B, which is like Block, and run(problem, buffers, memory, ...).
+template <typename Pass, typename... Arrays>
+__global__ __launch_bounds__(32 * Pass::B::kWarps, Pass::B::kResident) void triangle_kernel(
+    const __grid_constant__ Problem problem, int buffers,
+    Arrays... arrays) {
+  extern __shared__ uint4 memory[];
+  Pass::run(problem, buffers, memory, arrays...);
+}
+
+template <typename Pass, typename... Arrays>
+cudaError_t launch_pass(const Problem& problem, int copies, cudaStream_t stream,
+                        const Arrays&... arrays) {
+  using B = typename Pass::B;
+  const int buffers = std::clamp(problem.shared_bytes / B::kResident / B::kBytes, 1, 3);
+  return launch_kernel(triangle_kernel<Pass, Arrays...>, dim3(B::count(problem), copies),
+                       32 * B::kWarps, buffers * B::kBytes, stream, problem, buffers, arrays...);
+}
+
+template <template <typename, int> class Pass, typename T, typename... Rest>
+cudaError_t launch_for_type(const Problem& problem, const Rest&... rest) {
+  const int dim = std::max(problem.query.head_units, problem.value.head_units) * 16 / sizeof(T);
+  return dim <= 32 ? launch_pass<Pass<T, 32>>(problem, rest...)
+                   : launch_pass<Pass<T, 64>>(problem, rest...);
+}
+
+// Takes what launch_pass() takes.
+template <template <typename, int> class Pass, typename... Rest>
+cudaError_t launch(const Problem& problem, const Rest&... rest) {
+  if (problem.element == Element::kFloat16) return launch_for_type<Pass, __half>(problem, rest...);
+  if (problem.element == Element::kBfloat16)
+    return launch_for_type<Pass, __nv_bfloat16>(problem, rest...);
+  return problem.is_exact ? launch_for_type<Pass, Float32>(problem, rest...)
+                          : launch_for_type<Pass, Tf32>(problem, rest...);
+}
+
+}  // namespace jax_na::triangle

@@ -1,0 +1,104 @@
+"""The public triangle attention function."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_na._core import device, router
+from jax_na._core.arguments import (
+    as_positive_scale,
+    bool_array,
+    checked_precision,
+    float_array,
+    needs_exact_float32,
+    scale_as_operand,
+    scale_or_default,
+)
+from jax_na._core.execution import execute
+from jax_na._core.operation import Operands
+from jax_na._core.router import Implementation
+from jax_na._triangle import cuda, cudnn
+from jax_na._triangle.operation import Triangle
+
+
+def triangle_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Attention within each row of a pair array, with one bias for all rows, as in AlphaFold.
+
+    A row whose keys are all masked gives the mean of its values, and sends gradient to them alone.
+
+    Args:
+      query, key: `[batch, rows, tokens, heads, dim]`. `rows` may be any slice of the pair array.
+      value: `[batch, rows, tokens, heads, value_dim]`.
+      bias: `[batch, 1, heads, tokens, tokens]`, by query and then by key. It is not scaled.
+      mask: bool `[batch, rows, tokens]`. True keeps a key.
+      scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced.
+      precision: As in `jnp.dot`.
+      implementation: "fused", "cudnn", "xla", or None for the fastest that accepts the call.
+
+    Returns:
+      `[batch, rows, tokens, heads, value_dim]`.
+
+    Raises:
+      ValueError, TypeError: An argument is wrong.
+      NotImplementedError: The named implementation cannot take this call.
+    """
+    operands = router.jittered(_operands(query, key, value, bias, mask))
+    query, value = operands["query"], operands["value"]
+    scale, precision = scale_or_default(scale, query.shape[-1]), checked_precision(precision)
+    card = device.kernel_card()
+    routes: dict[Implementation, router.WhyNot] = {
+        "fused": lambda: cuda.why_not(operands, card) or device.why_not_on_gpu(*operands.values()),
+        "cudnn": lambda: cudnn.why_not(operands) or device.why_not_on_gpu(*operands.values()),
+        "xla": lambda: None,
+    }
+    details = "bias, mask" if "mask" in operands else "bias"
+    decision = router.choose_route("triangle_attention", query, details, routes, implementation)
+    if value.size == 0:
+        return jnp.zeros_like(value)
+    absorb = scale_as_operand if decision.route == "xla" else as_positive_scale
+    operands, constant = absorb(operands, scale)
+    exact = needs_exact_float32(precision)
+    operation = Triangle(decision.route, decision.named, constant, precision, card, exact)
+    return execute(operation, operands, False)[0]
+
+
+def _operands(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> Operands:
+    given = {"query": query, "key": key, "value": value}
+    vectors = {name: float_array(name, x) for name, x in given.items()}
+    dtype, shape = jnp.result_type(*vectors.values()), vectors["query"].shape
+    if len(shape) != 5 or shape[-1] == 0:
+        raise ValueError(f"query has shape {shape}; it must be [batch, rows, tokens, heads, dim].")
+    operands = {name: x.astype(dtype) for name, x in vectors.items()}
+    operands["bias"] = float_array("bias", bias)
+    if mask is not None:
+        operands["mask"] = bool_array("mask", mask)
+    batch, _, tokens, heads, _ = shape
+    expected = {
+        "key": ("[batch, rows, tokens, heads, dim]", shape),
+        "value": (
+            "[batch, rows, tokens, heads, value_dim]",
+            shape[:4] + vectors["value"].shape[-1:],
+        ),
+        "bias": ("[batch, 1, heads, tokens, tokens]", (batch, 1, heads, tokens, tokens)),
+        "mask": ("[batch, rows, tokens]", shape[:3]),
+    }
+    for name, (axes, wanted) in expected.items():
+        if name in operands and operands[name].shape != wanted:
+            hint = " All rows share the bias, so do not expand or slice it." * (name == "bias")
+            raise ValueError(
+                f"{name} has shape {operands[name].shape} and query has shape {shape}; {name} must "
+                f"be {axes}, here {wanted}.{hint}"
+            )
+    return operands

@@ -1,0 +1,135 @@
+"""Lays out the bias and the mask for the kernels of csrc/triangle, and calls them."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_na._core.arguments import pad_head_size
+from jax_na._core.custom_call import call_kernel
+from jax_na._core.device import Card
+from jax_na._core.operation import Operands
+
+Array = jax.Array
+Shape = jax.ShapeDtypeStruct
+
+# These mirror csrc/triangle/params.h.
+_WIDEST_HEAD = 64
+_PADDING = 128
+
+_START_OF_A_SQUARE = 4  # in rows: loading the bias and storing its gradient
+_WORKSPACE_BYTES = 32 << 20  # for the bias's partial gradients, besides the query's size
+
+
+def why_not(operands: Operands, card: Card | str) -> str | None:
+    if isinstance(card, str):
+        return card
+    query, value = operands["query"], operands["value"]
+    if query.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
+        return f"the kernels take float16, bfloat16 or float32, and the inputs are {query.dtype}"
+    dim, vectors = max(query.shape[-1], value.shape[-1]), math.prod(query.shape[:-1])
+    if dim > _WIDEST_HEAD:
+        return f"the head size is {dim}, and the kernels take at most {_WIDEST_HEAD}"
+    if vectors >= 2**31 or vectors * (dim + 7) * query.dtype.itemsize >= 2**36:
+        return f"query has shape {query.shape}; the kernels index 2^31 vectors or 64 GiB at most"
+    return None
+
+
+def to_tiles(bias: Array) -> Array:
+    """[batch, heads, own, other] to padded tiles of 16 x 16, in the order of a warp's registers."""
+    missing = -bias.shape[-1] % _PADDING
+    steps = (bias.shape[-1] + missing) // 16
+    padded = jnp.pad(bias, [(0, 0), (0, 0), (0, missing), (0, missing)])
+    return padded.reshape(-1, steps, 2, 8, steps, 2, 4, 2).transpose(0, 1, 4, 5, 3, 6, 2, 7)
+
+
+def from_tiles(tiles: Array, shape: Sequence[int]) -> Array:
+    side, tokens = 16 * tiles.shape[1], shape[-1]
+    padded = tiles.transpose(0, 1, 6, 4, 2, 3, 5, 7).reshape(-1, side, side)
+    return padded[:, :tokens, :tokens].reshape(shape)
+
+
+def _square(operands: Operands) -> tuple[int, int]:
+    """The side of a block's square in the bias pass, and the blocks on a multiprocessor."""
+    dim = max(operands[name].shape[-1] for name in ("query", "value"))
+    vector_bytes = (32 if dim <= 32 else 64) * operands["query"].dtype.itemsize
+    return 128 if vector_bytes == 64 else 64, 2 if vector_bytes == 128 else 1
+
+
+def choose_parts(operands: Operands, card: Card) -> int:
+    """Into how many runs the bias pass cuts the rows, so that its blocks fill the card evenly."""
+    query, (side, resident) = operands["query"], _square(operands)
+    batch, rows, tokens, heads, _ = query.shape
+    squares, slots = batch * heads * (-(-tokens // side)) ** 2, card.processors * resident
+    part_bytes = 4 * batch * heads * (tokens + -tokens % _PADDING) ** 2
+    room = (query.size * query.dtype.itemsize + _WORKSPACE_BYTES) // part_bytes
+
+    def time(parts: int) -> int:
+        return -(-squares * parts // slots) * (-(-rows // parts) + _START_OF_A_SQUARE)
+
+    return min(range(1, max(min(rows, room, slots), 1) + 1), key=time)
+
+
+@dataclasses.dataclass(frozen=True)
+class Launcher:
+    scale: float
+    card: Card
+    exact_float32: bool
+
+    def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
+        value = operands["value"]
+        results = [_padded(value), Shape(value.shape[:-1] if with_lse else (0,), jnp.float32)]
+        out, lse = self._call("forward", operands, results)
+        return out[..., : value.shape[-1]], lse if with_lse else None
+
+    def backward(
+        self,
+        operands: Operands,
+        out: Array,
+        lse: Array,
+        d_out: Array,
+        _d_lse: Array | None,
+        wanted: Sequence[str],
+    ) -> Operands:
+        query, bias = operands["query"], operands["bias"]
+        batch, rows, tokens, heads, _ = query.shape
+        out, d_out = (pad_head_size(x, x.shape[-1]) for x in (out, d_out))
+        statistics_shape = batch * rows, heads, 2, tokens + -tokens % _PADDING
+        results = [_padded(query), Shape(statistics_shape, jnp.float32)]
+        found: Operands = {}
+        found["query"], statistics = self._call(
+            "query_gradient", operands, results, d_out, out, lse
+        )
+        if "key" in wanted or "value" in wanted:
+            results = [_padded(operands["key"]), _padded(operands["value"])]
+            found["key"], found["value"] = self._call(
+                "key_gradient", operands, results, d_out, statistics
+            )
+        found = {name: x[..., : operands[name].shape[-1]] for name, x in found.items()}
+        if "bias" in wanted:
+            tiles = jax.eval_shape(to_tiles, bias[:, 0]).shape
+            results = [Shape((choose_parts(operands, self.card), math.prod(tiles)), jnp.float32)]
+            (sums,) = self._call("bias_gradient", operands, results, d_out, statistics)
+            found["bias"] = from_tiles(sums.sum(0).reshape(tiles), bias.shape).astype(bias.dtype)
+        return found
+
+    def _call(
+        self, name: str, operands: Operands, results: Sequence[Shape], *more: Array
+    ) -> list[Array]:
+        vectors = [operands[name] for name in ("query", "key", "value")]
+        bias = operands["bias"][:, 0].astype(jnp.float32) * math.log2(math.e)
+        tiles = to_tiles(bias.swapaxes(2, 3) if name == "key_gradient" else bias).ravel()
+        mask = operands.get("mask", jnp.ones(vectors[0].shape[:3], bool))
+        mask = jnp.pad(mask, [(0, 0), (0, 0), (0, -mask.shape[2] % _PADDING)])
+        terms = jnp.where(mask, jnp.float32(0), -jnp.inf)
+        words = [self.exact_float32, "mask" in operands, self.card.shared_bytes]
+        settings = np.array([*words, np.float32(self.scale).view(np.int32)], np.int32)
+        given = *(pad_head_size(x, x.shape[-1]) for x in vectors), tiles, terms, *more
+        return call_kernel(f"jax_na_triangle_{name}", results, *given, settings=settings)
+
+
+def _padded(x: Array) -> Shape:
+    return Shape((*x.shape[:-1], x.shape[-1] + -x.shape[-1] % 8), x.dtype)

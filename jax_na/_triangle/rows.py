@@ -1,0 +1,38 @@
+"""What the routes that are built on dense attention share: chunks of rows, and empty rows."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._core.softmax import compute_dtype
+
+Array = jax.Array
+
+# One chunk's pairs may take so many times the query's bytes, plus so many bytes.
+_CHUNK_QUERIES, _CHUNK_BYTES = 2, 32 << 20
+_MOST_ROWS = 65535  # cuDNN's largest batch
+
+
+def chunk_count(query: Array, bytes_of_a_pair: int) -> int:
+    """`query` is [..., rows, tokens, heads, dim]."""
+    rows, tokens, _, dim = query.shape[-4:]
+    row_bytes = query.size // (rows * dim) * tokens * bytes_of_a_pair
+    fit = (_CHUNK_QUERIES * query.nbytes + _CHUNK_BYTES) // max(row_bytes, 1)
+    return -(-rows // min(max(fit, 1), _MOST_ROWS))
+
+
+def to_chunks(x: Array, chunks: int) -> Array:
+    """[rows, ...] to [chunks, rows of a chunk, ...], padded with zeros."""
+    padded = jnp.pad(x, [(0, -len(x) % chunks)] + [(0, 0)] * (x.ndim - 1))
+    return padded.reshape(chunks, -1, *x.shape[1:])
+
+
+def from_chunks(x: Array, rows: int) -> Array:
+    return jax.lax.collapse(x, 0, 2)[:rows]
+
+
+def mean_in_empty_rows(mask: Array | None, source: Array, otherwise: Array) -> Array:
+    """Of [..., tokens, heads, dim]: in rows that `mask` hides whole, the mean of `source`."""
+    if mask is None:
+        return otherwise
+    mean = source.mean(-3, compute_dtype(source), keepdims=True).astype(otherwise.dtype)
+    return jnp.where(mask.any(-1)[..., None, None, None], otherwise, mean)

@@ -1,0 +1,54 @@
+// What the handlers of all CUDA kernels check and report alike.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+#include "checks.h"
+#include "common/vectors.h"
+
+namespace jax_na {
+
+// The dtype that a call's vectors share.
+class VectorType {
+ public:
+  VectorType() = default;
+
+  VectorType(Checks& checks, const xla::ffi::AnyBuffer& query) : type_(query.element_type()) {
+    checks.require(type_ == xla::ffi::F16 || type_ == xla::ffi::BF16 || type_ == xla::ffi::F32,
+                   "query is not float16, bfloat16 or float32");
+  }
+
+  Element element() const {
+    if (type_ == xla::ffi::F32) return Element::kFloat32;
+    return type_ == xla::ffi::F16 ? Element::kFloat16 : Element::kBfloat16;
+  }
+
+  int64_t per_unit() const { return type_ == xla::ffi::F32 ? 4 : 8; }  // elements in 16 bytes
+
+  Vectors read(Checks& checks, const char* name, const xla::ffi::AnyBuffer& array, int64_t tokens,
+               int64_t heads, int64_t dim) const {
+    checks.require(dim % 8 == 0, "a head size is not a multiple of 8");
+    checks.require(tokens * heads <= INT32_MAX && tokens * heads * (dim / per_unit()) <= UINT32_MAX,
+                   "an array has 2^31 vectors or 64 GiB");
+    return {checks.array<uint4>(name, array, type_, tokens * heads * dim),
+            static_cast<uint32_t>(heads * dim / per_unit()),
+            static_cast<uint32_t>(dim / per_unit())};
+  }
+
+ private:
+  xla::ffi::DataType type_ = xla::ffi::F16;
+};
+
+// Calls `launch`, which gives a cudaError_t, if the checks have passed.
+template <typename Launch>
+xla::ffi::Error launch_if_ok(const Checks& checks, Launch launch) {
+  if (!checks.ok()) return checks.error();
+  const cudaError_t error = launch();
+  if (!error) return xla::ffi::Error::Success();
+  return xla::ffi::Error::Internal(std::string("jax_na: the kernel did not launch: ") +
+                                   cudaGetErrorString(error));
+}
+
+}  // namespace jax_na
