@@ -21,7 +21,12 @@ struct BiasPass {
       return int64_t{p.batch} * sides(p) * sides(p) * p.heads;
     }
   };
-  static constexpr int kSquareSteps = B::kSide / 16;
+  // A warp has so many patches of queries, and so many steps of keys.
+  static constexpr int kPatches = B::kVector == 64 ? 2 : 1, kOwnSteps = B::kSide / 16 / kPatches;
+  using Pairs = Scores[kOwnSteps][kPatches];
+
+  __device__ __forceinline__ static int first_patch() { return warp_index() / kPatches * kPatches; }
+  __device__ __forceinline__ static int first_step() { return warp_index() % kPatches * kOwnSteps; }
 
   // The launch's second axis runs over the parts of the rows.
   __device__ __forceinline__ static void run(const Problem& problem, int buffers,
@@ -31,7 +36,7 @@ struct BiasPass {
     const int sides = B::sides(problem), item = square / sides / sides;
     const int first_key = square % sides * B::kSide,
               first_query = square / sides % sides * B::kSide;
-    const int own = first_query + 16 * warp_index();
+    const int own = first_query + 16 * first_patch(), own_step = first_key / 16 + first_step();
     const auto row_of = [&](int64_t part) {
       return static_cast<int>(problem.rows * part / gridDim.y);
     };
@@ -48,18 +53,23 @@ struct BiasPass {
     const Stream<B::kBytes, decltype(fetch)> rows(
         memory, buffers, row_of(blockIdx.y + 1) - row_of(blockIdx.y), fetch);
     const BiasStrip strip(problem, item, head, own);
-    Scores bias[kSquareSteps], sums[kSquareSteps] = {};
+    Pairs bias, sums = {};
 #pragma unroll
-    for (int step = 0; step < kSquareSteps; ++step) bias[step] = strip.read(first_key / 16 + step);
+    for (int j = 0; j < kOwnSteps; ++j) strip.read(bias[j], own_step + j);
 
     rows.run([&](int, uint32_t buffer) {
       if (own < problem.tokens) add_row(sums, bias, buffer, problem.scale * kLog2E);
     });
-    to += BiasStrip::offset(problem, blockIdx.y * problem.batch + item, head, own) + 4 * first_key;
 #pragma unroll
-    for (int i = 0; i < 2 * kSquareSteps; ++i) {
-      const float* four = sums[i / 2].at[i % 2];
-      to[32 * i] = {four[0], four[1], four[2], four[3]};
+    for (int patch = 0; patch < kPatches; ++patch) {
+      float4* tiles =
+          to + 64 * own_step +
+          BiasStrip::offset(problem, blockIdx.y * problem.batch + item, head, own + 16 * patch);
+#pragma unroll
+      for (int i = 0; i < 2 * kOwnSteps; ++i) {
+        const float* four = sums[i / 2][patch].at[i % 2];
+        tiles[32 * i] = {four[0], four[1], four[2], four[3]};
+      }
     }
   }
 
@@ -70,34 +80,39 @@ struct BiasPass {
     return {buffer + B::Queries::kBytes};
   }
 
-  __device__ __forceinline__ static void add_row(Scores (&sums)[kSquareSteps],
-                                                 const Scores (&bias)[kSquareSteps],
-                                                 uint32_t buffer, float scale) {
+  __device__ __forceinline__ static void add_row(Pairs& sums, const Pairs& bias, uint32_t buffer,
+                                                 float scale) {
     const auto own = queries_in(buffer);
     const auto keys = keys_in(buffer);
-    Operand<T, kDim> queries, d_out;
-    queries.load(own.for_sums(warp_index(), 0));
-    d_out.load(own.for_sums(warp_index(), 1));
-    float shift[2];
-    Scores start;
+    Operand<T, kDim> queries[kPatches], d_out[kPatches];
+    float terms[2][kPatches][2];  // the statistics
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int query = 16 * warp_index() + lane_index() / 4 + 8 * half;
-      shift[half] = __uint_as_float(load_shared_word(own.term(0, query))) * scale;
-      const float delta = __uint_as_float(load_shared_word(own.term(1, query)));
+    for (int patch = 0; patch < kPatches; ++patch) {
+      queries[patch].load(own.for_sums(first_patch() + patch, 0));
+      d_out[patch].load(own.for_sums(first_patch() + patch, 1));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) start.at[i / 2][2 * half + i % 2] = delta;
+      for (int i = 0; i < 4; ++i) {
+        const int query = 16 * (first_patch() + patch) + lane_index() / 4 + i % 2 * 8;
+        terms[i / 2][patch][i % 2] = __uint_as_float(load_shared_word(own.term(i / 2, query)));
+      }
     }
 #pragma unroll
-    for (int step = 0; step < kSquareSteps; ++step) {
-      Scores scores = keys.column_terms(step, 0), gradient = start;
-      add_dot_products(scores, queries, keys.for_products(step, 0));
-      add_dot_products(gradient, d_out, keys.for_products(step, 1));
+    for (int j = 0; j < kOwnSteps; ++j) {
+      Scores logits[kPatches], gradient[kPatches] = {};
+      keys.spread_terms(logits, first_step() + j, 0);
+      add_dot_products(logits, queries, keys.for_products(first_step() + j, 0));
+      add_dot_products(gradient, d_out, keys.for_products(first_step() + j, 1));
+      add_bias(logits, scale, bias[j]);
+      for_each_pair(logits, gradient, [&](int patch, int half, float& logit, float& change) {
+        logit = fast_exp2(fmaf(terms[0][patch][half], scale, logit));
+        change += terms[1][patch][half];
+      });
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float logit = fmaf(scores.at[i / 4][i % 4], scale, bias[step].at[i / 4][i % 4]);
-        sums[step].at[i / 4][i % 4] +=
-            fast_exp2(logit + shift[i % 4 / 2]) * gradient.at[i / 4][i % 4];
+      for (int i = 0; i < 8 * kPatches; ++i) {
+        const auto entry = [i](Scores* tiles) -> float& {
+          return tiles[i / 8].at[i / 4 % 2][i % 4];
+        };
+        entry(sums[j]) += entry(logits) * entry(gradient);
       }
     }
   }

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
+#include "triangle/products.cuh"
 #include "triangle/stream.cuh"
 
 namespace jax_na::triangle {
@@ -20,11 +21,11 @@ __device__ __forceinline__ float* statistics(const Problem& problem, const Backw
   return given.statistics + (int64_t{row} * problem.heads + head) * 2 * problem.padded;
 }
 
-// A warp's 16 tokens against a run of others.
+// A warp's tokens against a run of others.
 class BiasStrip {
  public:
   __device__ __forceinline__ BiasStrip(const Problem& problem, int item, int head, int first)
-      : at_(offset(problem, item, head, first) + problem.bias), last_(problem.padded / 16 - 1) {}
+      : at_(offset(problem, item, head, first) + problem.bias), steps_(problem.padded / 16) {}
 
   __device__ __forceinline__ static int64_t offset(const Problem& problem, int item, int head,
                                                    int first) {
@@ -33,40 +34,57 @@ class BiasStrip {
            lane_index();
   }
 
-  __device__ __forceinline__ Scores read(int step) const {
-    const float4* terms = at_ + 64 * min(step, last_);
-    const float4 left = __ldg(terms), right = __ldg(terms + 32);
-    return {{{left.x, left.y, left.z, left.w}, {right.x, right.y, right.z, right.w}}};
+  template <int kPatches>
+  __device__ __forceinline__ void read(Scores (&to)[kPatches], int step) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kPatches; ++i) {
+      const float4 four = __ldg(at_ + (64 * (i / 2 * steps_ + min(step, steps_ - 1)) + i % 2 * 32));
+      float* entries = to[i / 2].at[i % 2];
+      entries[0] = four.x, entries[1] = four.y, entries[2] = four.z, entries[3] = four.w;
+    }
   }
 
  private:
   const float4* at_;
-  int last_;
+  int steps_;
 };
 
-// In the forward, query and key passes a warp has the same 16 tokens in kRows rows, so each piece
-// of the bias that it loads serves them all. kRowBytes: what the registers allow, as the sum of one
-// vector of each row.
-template <typename T, int kDim, int kRowBytes, int kTerms, int kWarpCount, int kResidentCount>
-class Block {
+// In the forward, query and key passes a block has kPadding tokens of some rows. A warp has the
+// same kPatches times 16 tokens in kRows rows, so each piece of the bias that it loads serves them
+// all. Teams of warps take different rows, and find the others' bias in the L1 cache.
+template <int kPatchCount, int kRowCount, int kTeamCount, int kResidentCount>
+struct Shape {
+  static constexpr int kPatches = kPatchCount, kRows = kRowCount, kTeams = kTeamCount;
+  static constexpr int kTeamWarps = kPadding / 16 / kPatches, kWarps = kTeams * kTeamWarps;
+  static constexpr int kResident = kResidentCount;  // blocks on a multiprocessor
+};
+
+// The shape for vectors of 64 bytes, for those of 128, or else the smallest.
+template <typename T, int kDim, typename Narrow, typename Middle>
+using ShapeFor =
+    std::conditional_t<kDim * sizeof(T) == 64, Narrow,
+                       std::conditional_t<kDim * sizeof(T) == 128 && !std::is_same_v<T, Float32>,
+                                          Middle, Shape<1, 1, 1, 1>>>;
+
+template <typename T, int kDim, int kTerms, typename S>
+class Block : public S {
+  static constexpr int kBlockRows = S::kTeams * S::kRows;
+
  public:
-  static constexpr int kVector = kDim * sizeof(T), kWarps = kWarpCount, kResident = kResidentCount;
-  static constexpr int kRows =
-      std::is_same_v<T, Float32> || kVector > kRowBytes ? 1 : kRowBytes / kVector;
-  using RowTile = Tile<kVector, kTileTokens, kTerms>;
-  static constexpr int kBytes = kRows * RowTile::kBytes;
+  using RowTile = Tile<kDim * sizeof(T), kTileTokens, kTerms>;
+  static constexpr int kBytes = kBlockRows * RowTile::kBytes;
 
   static int64_t count(const Problem& p) {
-    return int64_t{p.batch} * groups(p) * tiles(p) * p.heads;
+    return int64_t{p.batch} * groups(p) * (p.padded / kPadding) * p.heads;
   }
 
   // Heads vary fastest, since they share cache lines, and then the blocks that share tiles.
   __device__ __forceinline__ explicit Block(const Problem& problem) : problem_(problem) {
-    const uint32_t place = blockIdx.x / problem.heads, group = place / tiles(problem);
+    const uint32_t tiles = problem.padded / kPadding, place = blockIdx.x / problem.heads;
     head = blockIdx.x % problem.heads;
-    first = (place % tiles(problem) * kWarps + warp_index()) * 16;
-    item = group / groups(problem);
-    first_row_ = group % groups(problem) * kRows;
+    first = place % tiles * kPadding + warp_index() % S::kTeamWarps * 16 * S::kPatches;
+    item = place / tiles / groups(problem);
+    first_row_ = place / tiles % groups(problem) * kBlockRows;
   }
 
   int item, head;
@@ -74,31 +92,43 @@ class Block {
 
   __device__ __forceinline__ bool has_tokens() const { return first < problem_.tokens; }
 
-  // Counted over the batch. Rows past the last repeat it, and their results are not stored.
-  __device__ __forceinline__ uint32_t row(int r) const {
-    return item * problem_.rows + min(first_row_ + r, problem_.rows - 1);
+  // This warp's rows, counted over the batch. Rows past the last repeat it, and are not stored.
+  __device__ __forceinline__ uint32_t row(int r) const { return block_row(own(r)); }
+  __device__ __forceinline__ bool has_row(int r) const {
+    return first_row_ + own(r) < problem_.rows;
   }
 
-  __device__ __forceinline__ bool has_row(int r) const { return first_row_ + r < problem_.rows; }
-  __device__ __forceinline__ int token(int half) const {
-    return first + lane_index() / 4 + 8 * half;
+  __device__ __forceinline__ int token(int patch, int half) const {
+    return first + 16 * patch + lane_index() / 4 + 8 * half;
   }
 
-  __device__ __forceinline__ RowTokens tokens(int r) const {
-    const uint32_t start = row(r) * problem_.tokens;
-    return {{start + token(0), start + token(1)},
-            {has_row(r) && token(0) < problem_.tokens, has_row(r) && token(1) < problem_.tokens}};
+  __device__ __forceinline__ RowTokens tokens(int r, int patch) const {
+    const uint32_t start = row(r) * problem_.tokens, upper = token(patch, 0),
+                   lower = token(patch, 1);
+    return {{start + upper, start + lower},
+            {has_row(r) && upper < problem_.tokens, has_row(r) && lower < problem_.tokens}};
   }
 
-  __device__ __forceinline__ void load(Operand<T, kDim>& to, const Vectors& from, int r) const {
-    const RowTokens own = tokens(r);
+  __device__ __forceinline__ void load(Operand<T, kDim> (&to)[S::kPatches], const Vectors& from,
+                                       int r) const {
 #pragma unroll
-    for (int i = 0; i < 4 * to.kDepths; ++i) {
-      const auto* unit = reinterpret_cast<const uint32_t*>(
-          from.data + unit_index(from, own.token[i % 2], head, 0) + i / 2);
-      const bool exists = own.inside[i % 2] && i / 2 < from.head_units;
-      to.at[i / 4][i % 4] = prepare_factor<T>(exists ? __ldg(unit + lane_index() % 4) : 0);
+    for (int patch = 0; patch < S::kPatches; ++patch) {
+      const RowTokens own = tokens(r, patch);
+#pragma unroll
+      for (int i = 0; i < 4 * Operand<T, kDim>::kDepths; ++i) {
+        const auto* unit = reinterpret_cast<const uint32_t*>(
+            from.data + unit_index(from, own.token[i % 2], head, 0) + i / 2);
+        const bool exists = own.inside[i % 2] && i / 2 < from.head_units;
+        to[patch].at[i / 4][i % 4] = prepare_factor<T>(exists ? __ldg(unit + lane_index() % 4) : 0);
+      }
     }
+  }
+
+  __device__ __forceinline__ void store(const Accumulator<kDim> (&sums)[S::kPatches], float factor,
+                                        const Vectors& to, int r) const {
+#pragma unroll
+    for (int patch = 0; patch < S::kPatches; ++patch)
+      store_rows<T>(sums[patch], {factor, factor}, to, head, tokens(r, patch));
   }
 
   // All tokens of the block's rows of two arrays. terms(row) gives where a row's terms start.
@@ -106,10 +136,10 @@ class Block {
   __device__ __forceinline__ auto stream(const void* memory, int buffers, const Vectors& a,
                                          const Vectors& b, Terms terms) const {
     const auto fetch = [this, &a, &b, terms](int n, uint32_t buffer) {
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        tile(buffer, r).template fetch<32 * kWarps>(problem_, a, b, terms(row(r)), row(r), head,
-                                                    n * kTileTokens);
+#pragma unroll 1
+      for (int r = 0; r < kBlockRows; ++r) {
+        RowTile{buffer + r * RowTile::kBytes}.template fetch<32 * S::kWarps>(
+            problem_, a, b, terms(block_row(r)), block_row(r), head, n * kTileTokens);
       }
     };
     const int count = (problem_.tokens + kTileTokens - 1) / kTileTokens;
@@ -121,14 +151,39 @@ class Block {
                   [this](uint32_t row) { return key_terms(problem_, row); });
   }
 
+  // Calls act(r, its tile, step, bias) for each of this warp's rows and each step of the stream.
+  template <typename Tiles, typename Action>
+  __device__ __forceinline__ void for_each_step(const Tiles& tiles, Action act) const {
+    const BiasStrip strip(problem_, item, head, first);
+    Scores bias[2][S::kPatches];
+    strip.read(bias[0], 0);
+    tiles.run([&](int n, uint32_t buffer) {
+      if (!has_tokens()) return;
+#pragma unroll 1
+      for (int pair = 0; pair < kSteps; pair += 2) {
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          strip.read(bias[1 - j], n * kSteps + pair + j + 1);
+#pragma unroll
+          for (int r = 0; r < S::kRows; ++r) act(r, tile(buffer, r), pair + j, bias[j]);
+        }
+      }
+    });
+  }
+
   __device__ __forceinline__ static RowTile tile(uint32_t buffer, int r) {
-    return {buffer + r * RowTile::kBytes};
+    return {buffer + own(r) * RowTile::kBytes};
   }
 
  private:
-  __host__ __device__ static int groups(const Problem& p) { return (p.rows - 1) / kRows + 1; }
-  __host__ __device__ static int tiles(const Problem& p) {
-    return (p.tokens - 1) / (16 * kWarps) + 1;
+  __host__ __device__ static int groups(const Problem& p) { return (p.rows - 1) / kBlockRows + 1; }
+
+  __device__ __forceinline__ static int own(int r) {
+    return S::kTeams == 1 ? r : warp_index() / S::kTeamWarps * S::kRows + r;
+  }
+
+  __device__ __forceinline__ uint32_t block_row(int r) const {
+    return item * problem_.rows + min(first_row_ + r, problem_.rows - 1);
   }
 
   const Problem& problem_;
@@ -138,8 +193,7 @@ class Block {
 // A pass is a class with the type B, which is like Block, and run(problem, buffers, memory, ...).
 template <typename Pass, typename... Arrays>
 __global__ __launch_bounds__(32 * Pass::B::kWarps, Pass::B::kResident) void triangle_kernel(
-    const __grid_constant__ Problem problem, int buffers,
-    Arrays... arrays) {
+    const __grid_constant__ Problem problem, int buffers, Arrays... arrays) {
   extern __shared__ uint4 memory[];
   Pass::run(problem, buffers, memory, arrays...);
 }

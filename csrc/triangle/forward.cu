@@ -1,4 +1,4 @@
-// The forward pass: a warp takes 16 queries of a few rows through all keys.
+// The forward pass: a warp takes some queries of a few rows through all keys.
 #include "triangle/block.cuh"
 
 namespace jax_na::triangle {
@@ -6,49 +6,68 @@ namespace {
 
 template <typename T, int kDim>
 struct ForwardPass {
-  using B = Block<T, kDim, 256, 1, 8, 1>;  // TUNE
+  using B = Block<T, kDim, 1, ShapeFor<T, kDim, Shape<2, 2, 2, 1>, Shape<1, 2, 1, 1>>>;
+  static constexpr int kPatches = B::kPatches;
+  static constexpr int kChunk = kSteps / kPatches;  // steps that share one rescaling of the output
+
+  struct Row {
+    Operand<T, kDim> queries[kPatches];
+    Accumulator<kDim> out[kPatches] = {};
+    OnlineSoftmax softmax[kPatches];
+  };
 
   __device__ __forceinline__ static void run(const Problem& problem, int buffers,
                                              const void* memory, const Vectors& to, float* lse) {
     const B block(problem);
     const auto keys = block.stream_keys(memory, buffers);
     const BiasStrip strip(problem, block.item, block.head, block.first);
-    const float scale = problem.scale * kLog2E;
-    Operand<T, kDim> queries[B::kRows];
-    Accumulator<kDim> out[B::kRows] = {};
-    OnlineSoftmax softmax[B::kRows];
-    Scores bias[kSteps];
+    Row rows[B::kRows];
+    Scores bias[kChunk][kPatches];
 #pragma unroll
-    for (int r = 0; r < B::kRows; ++r) block.load(queries[r], problem.query, r);
+    for (int r = 0; r < B::kRows; ++r) block.load(rows[r].queries, problem.query, r);
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) bias[step] = strip.read(step);
+    for (int j = 0; j < kChunk; ++j) strip.read(bias[j], j);
 
     keys.run([&](int n, uint32_t buffer) {
       if (!block.has_tokens()) return;
+#pragma unroll 1
+      for (int step = 0; step < kSteps; step += kChunk) {
 #pragma unroll
-      for (int r = 0; r < B::kRows; ++r) {
-        const auto tile = B::tile(buffer, r);
-        Scores scores[kSteps];
+        for (int r = 0; r < B::kRows; ++r) {
+          const auto tile = B::tile(buffer, r);
+          Scores logits[kChunk][kPatches];
 #pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          scores[step] = tile.column_terms(step, 0);
-          add_dot_products(scores[step], queries[r], tile.for_products(step, 0));
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            float& score = scores[step].at[i / 4][i % 4];
-            score = fmaf(score, scale, bias[step].at[i / 4][i % 4]);
+          for (int j = 0; j < kChunk; ++j) {
+            tile.spread_terms(logits[j], step + j, 0);
+            add_dot_products(logits[j], rows[r].queries, tile.for_products(step + j, 0));
+            add_bias(logits[j], problem.scale * kLog2E, bias[j]);
+            if (r == B::kRows - 1) strip.read(bias[j], n * kSteps + step + kChunk + j);
           }
-          if (r == B::kRows - 1) bias[step] = strip.read((n + 1) * kSteps + step);
-        }
-        softmax[r].weigh(scores, out[r]);
+          weigh(rows[r], logits);
 #pragma unroll
-        for (int step = 0; step < kSteps; ++step)
-          add_weighted(out[r], round_to<T>(scores[step]), tile.for_sums(step, 1));
+          for (int j = 0; j < kChunk; ++j)
+            add_weighted<T>(rows[r].out, logits[j], tile.for_sums(step + j, 1));
+        }
       }
     });
 #pragma unroll
-    for (int r = 0; r < B::kRows; ++r)
-      store_attention<T>(out[r], softmax[r], to, lse, problem.heads, block.head, block.tokens(r));
+    for (int i = 0; i < B::kRows * kPatches; ++i) {
+      const int r = i / kPatches, patch = i % kPatches;
+      store_attention<T>(rows[r].out[patch], rows[r].softmax[patch], to, lse, problem.heads,
+                         block.head, block.tokens(r, patch));
+    }
+  }
+
+  __device__ __forceinline__ static void weigh(Row& row, Scores (&logits)[kChunk][kPatches]) {
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      Scores own[kChunk];
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) own[j] = logits[j][patch];
+      row.softmax[patch].weigh(own, row.out[patch]);
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) logits[j][patch] = own[j];
+    }
   }
 };
 

@@ -38,7 +38,7 @@ cudaError_t launch_query_gradient(const Problem&, const Backward&, const Vectors
                                   const float* lse, const Vectors& d_query, cudaStream_t);
 cudaError_t launch_key_gradient(const Problem&, const Backward&, const Vectors& d_key,
                                 const Vectors& d_value, cudaStream_t);
-// `sums` holds an array like the bias for each of `parts` runs of rows. Its padding is not written.
+// `sums` holds an array like the bias for each of `parts` runs of rows.
 cudaError_t launch_bias_gradient(const Problem&, const Backward&, float4* sums, int parts,
                                  cudaStream_t);
 // In each row with no visible key, sets every token of `to` to the mean of `from`.

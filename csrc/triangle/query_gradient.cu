@@ -11,13 +11,14 @@ constexpr float kLowestLiveLse = -0x1p24f;
 
 template <typename T, int kDim>
 struct QueryPass {
-  using B = Block<T, kDim, 256, 1, 8, 1>;  // TUNE
+  using B = Block<T, kDim, 1, ShapeFor<T, kDim, Shape<2, 2, 2, 1>, Shape<1, 2, 1, 1>>>;
+  static constexpr int kPatches = B::kPatches;
 
   struct Row {
-    Operand<T, kDim> queries, d_out;
-    Accumulator<kDim> d_query = {};
-    float shift[2];  // of the logits, in base 2
-    float delta[2];
+    Operand<T, kDim> queries[kPatches], d_out[kPatches];
+    Accumulator<kDim> d_query[kPatches] = {};
+    float shift[kPatches][2];  // of the logits, in base 2
+    float delta[kPatches][2];
   };
 
   __device__ __forceinline__ static void run(const Problem& problem, int buffers,
@@ -26,65 +27,63 @@ struct QueryPass {
                                              const Vectors& d_query) {
     const B block(problem);
     const auto keys = block.stream_keys(memory, buffers);
-    const BiasStrip strip(problem, block.item, block.head, block.first);
-    Scores ahead = strip.read(0);
     Row rows[B::kRows];
 #pragma unroll
     for (int r = 0; r < B::kRows; ++r) open(rows[r], r, block, problem, given, out, lse);
-
-    keys.run([&](int n, uint32_t buffer) {
-      if (!block.has_tokens()) return;
-#pragma unroll 2
-      for (int step = 0; step < kSteps; ++step) {
-        const Scores bias = ahead;
-        ahead = strip.read(n * kSteps + step + 1);
-#pragma unroll
-        for (int r = 0; r < B::kRows; ++r)
-          backpropagate(rows[r], B::tile(buffer, r), step, bias, problem.scale * kLog2E);
-      }
+    block.for_each_step(keys, [&](int r, auto tile, int step, const auto& bias) {
+      backpropagate(rows[r], tile, step, bias, problem.scale * kLog2E);
     });
 #pragma unroll
     for (int r = 0; r < B::kRows; ++r) {
-      store_rows<T>(rows[r].d_query, {problem.scale, problem.scale}, d_query, block.head,
-                    block.tokens(r));
+      block.store(rows[r].d_query, problem.scale, d_query, r);
+      store_statistics(rows[r], r, block, problem, given);
     }
   }
 
   __device__ __forceinline__ static void open(Row& row, int r, const B& block,
                                               const Problem& problem, const Backward& given,
                                               const Vectors& outs, const float* lses) {
-    Operand<T, kDim> out;
+    Operand<T, kDim> out[kPatches];
     block.load(row.queries, problem.query, r);
     block.load(row.d_out, given.d_out, r);
     block.load(out, outs, r);
-    dot_rows(row.delta, row.d_out, out);
-    const RowTokens own = block.tokens(r);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float lse = own.inside[half]
-                            ? __ldg(lses + (own.token[half] * problem.heads + block.head))
-                            : -INFINITY;
-      const float shift = lse < kLowestLiveLse ? -INFINITY : -lse;
-      row.shift[half] = shift * kLog2E;
-      if (!block.has_row(r) || lane_index() % 4 >= 2) continue;
-      float* to = statistics(problem, given, block.row(r), block.head) + block.token(half);
-      to[lane_index() % 2 * problem.padded] =
-          lane_index() % 2 ? -row.delta[half] : shift / problem.scale;
+    for (int patch = 0; patch < kPatches; ++patch) {
+      dot_rows(row.delta[patch], row.d_out[patch], out[patch]);
+      const RowTokens own = block.tokens(r, patch);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t index = own.token[half] * problem.heads + block.head;
+        const float lse = own.inside[half] ? __ldg(lses + index) : -INFINITY;
+        row.shift[patch][half] = lse < kLowestLiveLse ? -INFINITY : -lse * kLog2E;
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void store_statistics(const Row& row, int r, const B& block,
+                                                          const Problem& problem,
+                                                          const Backward& given) {
+    if (!block.has_row(r) || lane_index() % 4) return;
+#pragma unroll
+    for (int i = 0; i < 2 * kPatches; ++i) {
+      float* to = statistics(problem, given, block.row(r), block.head) + block.token(i / 2, i % 2);
+      to[0] = row.shift[i / 2][i % 2] / (problem.scale * kLog2E);
+      to[problem.padded] = -row.delta[i / 2][i % 2];
     }
   }
 
   __device__ __forceinline__ static void backpropagate(Row& row, typename B::RowTile tile, int step,
-                                                       const Scores& bias, float scale) {
-    Scores scores = tile.column_terms(step, 0), gradient = {};
-    add_dot_products(scores, row.queries, tile.for_products(step, 0));
+                                                       const Scores (&bias)[kPatches],
+                                                       float scale) {
+    Scores logits[kPatches], gradient[kPatches] = {};
+    tile.spread_terms(logits, step, 0);
+    add_dot_products(logits, row.queries, tile.for_products(step, 0));
     add_dot_products(gradient, row.d_out, tile.for_products(step, 1));
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float logit = fmaf(scores.at[i / 4][i % 4], scale, bias.at[i / 4][i % 4]);
-      float& change = gradient.at[i / 4][i % 4];
-      change = fast_exp2(logit + row.shift[i % 4 / 2]) * (change - row.delta[i % 4 / 2]);
-    }
-    add_weighted(row.d_query, round_to<T>(gradient), tile.for_sums(step, 0));
+    add_bias(logits, scale, bias);
+    for_each_pair(logits, gradient, [&](int patch, int half, float logit, float& change) {
+      change = fast_exp2(logit + row.shift[patch][half]) * (change - row.delta[patch][half]);
+    });
+    add_weighted<T>(row.d_query, gradient, tile.for_sums(step, 0));
   }
 };
 

@@ -24,6 +24,7 @@ struct Tile {
     const uint32_t token = row * problem.tokens + first + own, to = at + own * kPitch + 16 * unit;
 #pragma unroll
     for (int i = 0; i < kTokens; i += kTogether) {
+      if (kTogether > kTokens && own >= kTokens) break;
       const bool inside = first + own + i < problem.tokens;
       copy_async(to + i * kPitch, a.data + unit_index(a, token + i, head, unit),
                  inside && unit < a.head_units);
@@ -52,15 +53,15 @@ struct Tile {
   }
 
   // One array of terms, each all the way down its column.
-  __device__ __forceinline__ Scores column_terms(int step, int array) const {
-    Scores terms;
+  template <int kPatches>
+  __device__ __forceinline__ void spread_terms(Scores (&to)[kPatches], int step, int array) const {
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       const uint2 pair = load_shared_pair(term(array, 16 * step + 8 * n + lane_index() % 4 * 2));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) terms.at[n][i] = __uint_as_float(i % 2 ? pair.y : pair.x);
+      for (int i = 0; i < 4 * kPatches; ++i)
+        to[i / 4].at[n][i % 4] = __uint_as_float(i % 2 ? pair.y : pair.x);
     }
-    return terms;
   }
 
  private:
@@ -82,17 +83,21 @@ class Stream {
 
   template <typename Compute>
   __device__ __forceinline__ void run(Compute compute) const {
+    // A warp stalls while it starts copies. With time to spare, half of them do so after their
+    // work, so that each scheduler has a warp that computes.
+    const bool is_late = buffers_ == 3 && warp_index() / 4 % 2;
     int present = 0, spare = buffers_ - 1;
 #pragma unroll 1
     for (int n = 0; n < count_; ++n) {
       buffers_ == 3 ? wait_for_groups_of_copies<1>() : wait_for_groups_of_copies<0>();
       __syncthreads();
-      start(n + buffers_ - 1, spare);
+      if (!is_late) start(n + buffers_ - 1, spare);
       if (buffers_ == 1) {
         wait_for_groups_of_copies<0>();
         __syncthreads();
       }
       compute(n, memory_ + present * kBytes);
+      if (is_late) start(n + 2, spare);
       spare = present;
       present = present + 1 == buffers_ ? 0 : present + 1;
     }
