@@ -18,7 +18,7 @@ Row = dict[str, float]
 
 # cuEquivariance 0.13 with a key mask on an H100 80GB HBM3, forward and in training.
 CUEQUIVARIANCE = {384: (0.375, 2.14), 768: (2.84, 15.8)}
-SIZES = (384, 768, 1024, 2048)
+SIZES = (384, 768, 2048)
 OTHERS = {
     "head size 16": (16, "bfloat16"),
     "head size 64": (64, "bfloat16"),

@@ -49,13 +49,11 @@ class BiasStrip {
   int steps_;
 };
 
-// In the forward, query and key passes a block has kPadding tokens of some rows. A warp has the
-// same kPatches times 16 tokens in kRows rows, so each piece of the bias that it loads serves them
-// all. Teams of warps take different rows, and find the others' bias in the L1 cache.
-template <int kPatchCount, int kRowCount, int kTeamCount, int kResidentCount>
+// In the forward, query and key passes a block has kPadding tokens of kRows rows, and a warp has
+// kPatches times 16 of those tokens. Each piece of the bias that it loads serves all the rows.
+template <int kPatchCount, int kRowCount, int kResidentCount>
 struct Shape {
-  static constexpr int kPatches = kPatchCount, kRows = kRowCount, kTeams = kTeamCount;
-  static constexpr int kTeamWarps = kPadding / 16 / kPatches, kWarps = kTeams * kTeamWarps;
+  static constexpr int kPatches = kPatchCount, kRows = kRowCount, kWarps = kPadding / 16 / kPatches;
   static constexpr int kResident = kResidentCount;  // blocks on a multiprocessor
 };
 
@@ -64,15 +62,13 @@ template <typename T, int kDim, typename Narrow, typename Middle>
 using ShapeFor =
     std::conditional_t<kDim * sizeof(T) == 64, Narrow,
                        std::conditional_t<kDim * sizeof(T) == 128 && !std::is_same_v<T, Float32>,
-                                          Middle, Shape<1, 1, 1, 1>>>;
+                                          Middle, Shape<1, 1, 1>>>;
 
 template <typename T, int kDim, int kTerms, typename S>
 class Block : public S {
-  static constexpr int kBlockRows = S::kTeams * S::kRows;
-
  public:
   using RowTile = Tile<kDim * sizeof(T), kTileTokens, kTerms>;
-  static constexpr int kBytes = kBlockRows * RowTile::kBytes;
+  static constexpr int kBytes = S::kRows * RowTile::kBytes;
 
   static int64_t count(const Problem& p) {
     return int64_t{p.batch} * groups(p) * (p.padded / kPadding) * p.heads;
@@ -82,9 +78,9 @@ class Block : public S {
   __device__ __forceinline__ explicit Block(const Problem& problem) : problem_(problem) {
     const uint32_t tiles = problem.padded / kPadding, place = blockIdx.x / problem.heads;
     head = blockIdx.x % problem.heads;
-    first = place % tiles * kPadding + warp_index() % S::kTeamWarps * 16 * S::kPatches;
+    first = place % tiles * kPadding + warp_index() * 16 * S::kPatches;
     item = place / tiles / groups(problem);
-    first_row_ = place / tiles % groups(problem) * kBlockRows;
+    first_row_ = place / tiles % groups(problem) * S::kRows;
   }
 
   int item, head;
@@ -92,11 +88,11 @@ class Block : public S {
 
   __device__ __forceinline__ bool has_tokens() const { return first < problem_.tokens; }
 
-  // This warp's rows, counted over the batch. Rows past the last repeat it, and are not stored.
-  __device__ __forceinline__ uint32_t row(int r) const { return block_row(own(r)); }
-  __device__ __forceinline__ bool has_row(int r) const {
-    return first_row_ + own(r) < problem_.rows;
+  // Counted over the batch. Rows past the last repeat it, and are not stored.
+  __device__ __forceinline__ uint32_t row(int r) const {
+    return item * problem_.rows + min(first_row_ + r, problem_.rows - 1);
   }
+  __device__ __forceinline__ bool has_row(int r) const { return first_row_ + r < problem_.rows; }
 
   __device__ __forceinline__ int token(int patch, int half) const {
     return first + 16 * patch + lane_index() / 4 + 8 * half;
@@ -137,9 +133,9 @@ class Block : public S {
                                          const Vectors& b, Terms terms) const {
     const auto fetch = [this, &a, &b, terms](int n, uint32_t buffer) {
 #pragma unroll 1
-      for (int r = 0; r < kBlockRows; ++r) {
-        RowTile{buffer + r * RowTile::kBytes}.template fetch<32 * S::kWarps>(
-            problem_, a, b, terms(block_row(r)), block_row(r), head, n * kTileTokens);
+      for (int r = 0; r < S::kRows; ++r) {
+        tile(buffer, r).template fetch<32 * S::kWarps>(problem_, a, b, terms(row(r)), row(r), head,
+                                                       n * kTileTokens);
       }
     };
     const int count = (problem_.tokens + kTileTokens - 1) / kTileTokens;
@@ -151,7 +147,7 @@ class Block : public S {
                   [this](uint32_t row) { return key_terms(problem_, row); });
   }
 
-  // Calls act(r, its tile, step, bias) for each of this warp's rows and each step of the stream.
+  // Calls act(r, its tile, step, bias) for each row and each step of the stream.
   template <typename Tiles, typename Action>
   __device__ __forceinline__ void for_each_step(const Tiles& tiles, Action act) const {
     const BiasStrip strip(problem_, item, head, first);
@@ -172,19 +168,11 @@ class Block : public S {
   }
 
   __device__ __forceinline__ static RowTile tile(uint32_t buffer, int r) {
-    return {buffer + own(r) * RowTile::kBytes};
+    return {buffer + r * RowTile::kBytes};
   }
 
  private:
-  __host__ __device__ static int groups(const Problem& p) { return (p.rows - 1) / kBlockRows + 1; }
-
-  __device__ __forceinline__ static int own(int r) {
-    return S::kTeams == 1 ? r : warp_index() / S::kTeamWarps * S::kRows + r;
-  }
-
-  __device__ __forceinline__ uint32_t block_row(int r) const {
-    return item * problem_.rows + min(first_row_ + r, problem_.rows - 1);
-  }
+  __host__ __device__ static int groups(const Problem& p) { return (p.rows - 1) / S::kRows + 1; }
 
   const Problem& problem_;
   int first_row_;

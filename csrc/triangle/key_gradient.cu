@@ -6,7 +6,7 @@ namespace {
 
 template <typename T, int kDim>
 struct KeyPass {
-  using B = Block<T, kDim, 2, ShapeFor<T, kDim, Shape<2, 1, 2, 1>, Shape<1, 1, 1, 1>>>;
+  using B = Block<T, kDim, 2, ShapeFor<T, kDim, Shape<2, 1, 3>, Shape<1, 1, 1>>>;
   static constexpr int kPatches = B::kPatches;
 
   struct Row {

@@ -11,7 +11,7 @@ constexpr float kLowestLiveLse = -0x1p24f;
 
 template <typename T, int kDim>
 struct QueryPass {
-  using B = Block<T, kDim, 1, ShapeFor<T, kDim, Shape<2, 2, 2, 1>, Shape<1, 2, 1, 1>>>;
+  using B = Block<T, kDim, 1, ShapeFor<T, kDim, Shape<2, 1, 3>, Shape<1, 2, 1>>>;
   static constexpr int kPatches = B::kPatches;
 
   struct Row {

@@ -20,11 +20,11 @@ struct Tile {
                                         const float* terms, uint32_t row, int head,
                                         int first) const {
     constexpr int kUnits = kVector / 16, kTogether = kThreads / kUnits;
+    static_assert(kTokens % kTogether == 0);
     const int unit = threadIdx.x % kUnits, own = threadIdx.x / kUnits;
     const uint32_t token = row * problem.tokens + first + own, to = at + own * kPitch + 16 * unit;
 #pragma unroll
     for (int i = 0; i < kTokens; i += kTogether) {
-      if (kTogether > kTokens && own >= kTokens) break;
       const bool inside = first + own + i < problem.tokens;
       copy_async(to + i * kPitch, a.data + unit_index(a, token + i, head, unit),
                  inside && unit < a.head_units);

@@ -81,7 +81,7 @@ def unfused(q, k, v, term, return_lse, **options):
 
 
 def triangle(q, k, v, term, return_lse, **options):
-    out = jax_na.triangle_attention(q, k, v, term, v[..., 0, 0] < -0.5, **options)
+    out = jax_na.triangle_attention(q, k, v, term, v[..., 0, 0] < 0.5, **options)
     return out, out[..., 0]
 
 
