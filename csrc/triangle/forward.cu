@@ -43,7 +43,7 @@ struct ForwardPass {
             add_bias(logits[j], problem.scale * kLog2E, bias[j]);
             if (r == B::kRows - 1) strip.read(bias[j], n * kSteps + step + kChunk + j);
           }
-          weigh(rows[r], logits);
+          if (!try_old_maxima(rows[r], logits)) weigh(rows[r], logits);
 #pragma unroll
           for (int j = 0; j < kChunk; ++j)
             add_weighted<T>(rows[r].out, logits[j], tile.for_sums(step + j, 1));
@@ -56,6 +56,31 @@ struct ForwardPass {
       store_attention<T>(rows[r].out[patch], rows[r].softmax[patch], to, lse, problem.heads,
                          block.head, block.tokens(r, patch));
     }
+  }
+
+  // Any shift near a row's maximum will do, and after the first keys it seldom has to move. So this
+  // weighs the logits with the present shifts, unless some weight would come out too large.
+  __device__ __forceinline__ static bool try_old_maxima(Row& row,
+                                                        Scores (&logits)[kChunk][kPatches]) {
+    constexpr float kLargestSum = 4096;  // float16 holds it
+    Scores weights[kChunk][kPatches];
+    float sums[kPatches][2] = {}, total = 0;
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) {
+      for_each_pair(weights[j], logits[j], [&](int patch, int half, float& weight, float logit) {
+        weight = fast_exp2(logit - row.softmax[patch].top[half]);
+        sums[patch][half] += weight;
+      });
+    }
+#pragma unroll
+    for (const auto& pair : sums) total += pair[0] + pair[1];
+    if (!__all_sync(kAllLanes, total < kLargestSum)) return false;
+#pragma unroll
+    for (int i = 0; i < 2 * kPatches; ++i) row.softmax[i / 2].sum[i % 2] += sums[i / 2][i % 2];
+#pragma unroll
+    for (int i = 0; i < kChunk * kPatches; ++i)
+      logits[i / kPatches][i % kPatches] = weights[i / kPatches][i % kPatches];
+    return true;
   }
 
   __device__ __forceinline__ static void weigh(Row& row, Scores (&logits)[kChunk][kPatches]) {

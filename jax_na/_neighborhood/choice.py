@@ -17,8 +17,7 @@ from jax_na._neighborhood.window import PATCH_SHAPES, spans
 # What a pair costs on the patch kernels, by head size, where it costs 1 on the box kernels.
 # bench/sweep.py shows where the two cross.
 _PATCH_PAIR = {32: 1.9, 64: 2.8, 128: 4.2}
-# Factors on that. A table slows the box kernels more, and its gradient the patch kernels.
-_WITH_TABLE, _WITH_TABLE_GRADIENT = 0.85, 1.3
+_WITH_TABLE_GRADIENT = 1.3  # a factor on that
 _START_OF_A_PATCH = 64  # in columns
 
 _forced = jax.make_user_context(default_value=None)
@@ -54,8 +53,8 @@ def prefers_box(problem: Problem, forced: str | None) -> bool:
     patch_cost = _PATCH_PAIR[problem.kernel_dim] * min(
         _patch_pairs(problem, p) for p in PATCH_SHAPES
     )
-    if problem.has_table:
-        patch_cost *= _WITH_TABLE_GRADIENT if problem.kind is Pass.TABLE_GRADIENT else _WITH_TABLE
+    if problem.kind is Pass.TABLE_GRADIENT:
+        patch_cost *= _WITH_TABLE_GRADIENT
     return shapes.pairs < patch_cost
 
 

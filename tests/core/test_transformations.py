@@ -121,7 +121,8 @@ every_route = pytest.mark.parametrize("subject", SUBJECTS)
 
 
 def loss(attend):
-    return lambda x: jnp.sum(jnp.sin(attend(x)))
+    # Positive terms, because errors are relative, and a sum of sines can come out near zero.
+    return lambda x: jnp.sum(1 + jnp.sin(attend(x)))
 
 
 def gradient(attend):

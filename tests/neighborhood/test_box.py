@@ -117,6 +117,10 @@ def test_full_size_has_right_rows_and_repeats_its_bits(workload, table, hopper):
     check_sampled_rows(case, inputs, cotangents, found)
     with choice.force_kernel("patch"):
         expected = run(inputs, cotangents)
+    if table:
+        # An entry's terms, and so its rounding error, scale with its exponential even where they
+        # happen to cancel. Dividing by that gives all entries of a row the same weight.
+        found, expected = (x | {"d_rpb": x["d_rpb"] / jnp.exp(rpb)} for x in (found, expected))
     for name in found:
         assert worst_row(found[name], expected[name]) < 0.02, name
 
