@@ -6,7 +6,7 @@ namespace {
 
 template <typename T, int kDim>
 struct ForwardPass {
-  using B = Block<T, kDim, 1, ShapeFor<T, kDim, Shape<2, 2, 2>, Shape<1, 2, 1>>>;
+  using B = Block<T, kDim, 1, ShapeFor<T, kDim, Shape<2, 1, 3>, Shape<1, 2, 1>>>;
   static constexpr int kPatches = B::kPatches;
   static constexpr int kChunk = kSteps / kPatches;  // steps that share one rescaling of the output
 
