@@ -7,6 +7,9 @@ from jax_na._core.explain import explain
 from jax_na._core.export import export_checks
 from jax_na._core.merge import merge_attentions
 from jax_na._core.router import use_implementation
+from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step, l2norm
+from jax_na._delta.conv import causal_conv1d, causal_conv1d_step
+from jax_na._delta.layer import GatedDeltaCache
 from jax_na._dense.api import dot_product_attention
 from jax_na._neighborhood.api import na1d, na2d, na3d, neighborhood_attention
 from jax_na._neighborhood.parts.api import neighbor_indices, neighborhood_apply, neighborhood_logits
@@ -17,10 +20,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "RESIDUAL_NAME",
+    "GatedDeltaCache",
+    "causal_conv1d",
+    "causal_conv1d_step",
     "compare",
     "dot_product_attention",
     "explain",
     "export_checks",
+    "gated_delta_rule",
+    "gated_delta_rule_step",
+    "l2norm",
     "merge_attentions",
     "na1d",
     "na2d",

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_OF_MASKS = " True keeps a key. Terms to add to the logits go in bias."
+
 
 def any_array(name: str, value: Any) -> jax.Array:
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
@@ -28,10 +30,22 @@ def bool_array(name: str, value: Any) -> jax.Array:
     array = any_array(name, value)
     if array.dtype != bool:
         raise TypeError(
-            f"{name} has dtype {array.dtype}; pass bool, where True keeps a key. Terms to add to "
-            "the logits go in bias."
+            f"{name} has dtype {array.dtype}; pass bool." + _OF_MASKS * name.endswith("mask")
         )
     return array
+
+
+def integer_array(name: str, value: Any) -> jax.Array:
+    """Takes a list too."""
+    array = any_array(name, np.asarray(value) if isinstance(value, list | tuple) else value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {array.dtype}; pass integers.")
+    return array
+
+
+def check_shape(name: str, x: jax.Array, axes: str, expected: tuple[int, ...]) -> None:
+    if x.shape != expected:
+        raise ValueError(f"{name} has shape {x.shape}; it must be {axes}, here {expected}.")
 
 
 def check_heads(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> None:

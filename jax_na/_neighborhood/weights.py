@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_na._core.arguments import float_array
+from jax_na._core.pytorch import StateReader
 from jax_na._neighborhood.arguments import IntPerAxis, positive_integers
 
 Path = tuple[str, ...]
@@ -35,21 +36,8 @@ def convert(
     params: Mapping[str, Any], state: Mapping[str, Any], prefix: str, qkv_bias: bool
 ) -> dict[str, Any]:
     """Arrays with the shapes and dtypes of `params`, from the names that start with `prefix`."""
-    prefix = f"{prefix.rstrip('.')}." if prefix else ""
-    unused = {name for name in state if name.startswith(prefix)}
-    is_dinat = any(name.removeprefix(prefix).startswith(("self.", "output.")) for name in unused)
-    sources, faults = _DINAT if is_dinat else _NATTEN, []
-
-    def read(name: str, shape: tuple[int, ...]) -> Any:
-        unused.discard(name)
-        if name not in state:
-            faults.append(f"{name} is missing")
-        elif tuple(np.shape(state[name])) != shape:
-            hint = " (jax_na.resize_rpb fits a table to another window)" * name.endswith("rpb")
-            faults.append(f"{name} has shape {tuple(np.shape(state[name]))}, not {shape}{hint}")
-        else:
-            return np.asarray(state[name])
-        return np.zeros(shape)
+    reader = StateReader(state, prefix)
+    sources = _DINAT if reader.has("self.", "output.") else _NATTEN
 
     def load(keys: Any, like: jax.Array) -> jax.Array:
         path = tuple(key.key for key in keys)
@@ -64,16 +52,13 @@ def convert(
         if len(sources[path]) == 3:
             queries = len(params["out"]["kernel"])
             sizes = [queries, (rows - queries) // 2, (rows - queries) // 2]
+        hint = " (jax_na.resize_rpb fits a table to another window)" * (path == ("rpb",))
         parts = zip(sources[path], sizes, strict=True)
-        stacked = np.concatenate([read(prefix + name, (size, *rest)) for name, size in parts])
+        stacked = np.concatenate([reader.read(name, (size, *rest), hint) for name, size in parts])
         return jnp.asarray(stacked.T if is_kernel else stacked, like.dtype)
 
     loaded: dict[str, Any] = jax.tree.map_with_path(load, params)
-    left = sorted(unused)
-    faults += [f"{name} has no place in this layer" for name in left[:5]]
-    faults += [f"nor have {len(left) - 5} more; is prefix right?"] * (len(left) > 5)
-    if faults:
-        raise ValueError(f"the weights do not fit the layer: {'; '.join(faults)}.")
+    reader.finish()
     return loaded
 
 

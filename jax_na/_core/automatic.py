@@ -1,0 +1,26 @@
+"""Lets XLA partition plain jnp code whose arguments lie on an explicit mesh."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def axes_of(x: jax.Array) -> tuple[Any, ...]:
+    """The explicit mesh axes that split each of its axes."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return spec + (None,) * (x.ndim - len(spec))
+
+
+def call_partitioned(
+    function: Callable[..., Any], results: Sequence[Sequence[Any]], *arguments: Any
+) -> Any:
+    """`function` returns a tuple, and `results` has the mesh axes of each of its arrays."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*arguments)
+    shardings = tuple(NamedSharding(mesh, PartitionSpec(*axes)) for axes in results)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=shardings)(*arguments)

@@ -1,0 +1,180 @@
+"""The public gated delta rule functions."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_na._core import router
+from jax_na._core.arguments import check_shape, float_array, scale_or_default
+from jax_na._core.automatic import axes_of, call_partitioned
+from jax_na._core.custom_call import vary_together
+from jax_na._core.operation import Operands
+from jax_na._core.router import Implementation
+from jax_na._core.softmax import compute_dtype
+from jax_na._delta import decomposed
+from jax_na._delta.ordered import normalized, widened
+from jax_na._delta.packing import checked_offsets
+from jax_na._delta.pool import checked_slots
+
+Array = jax.Array
+
+
+def gated_delta_rule(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    g: ArrayLike,
+    beta: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    initial_state: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
+    qk_l2norm: bool = False,
+    batch_invariant: bool = False,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """Linear attention whose state decays, and is corrected towards each value in turn.
+
+    For each token: `S *= exp(g)`, `S += outer(key, beta * (value - key @ S))`, and the output is
+    `scale * query @ S`.
+
+    Args:
+      query, key: `[batch, length, key_heads, key_dim]`.
+      value: `[batch, length, heads, value_dim]`, where `key_heads` divides `heads`.
+      g: `[batch, length, heads]`: the natural log of each token's decay, at most 0.
+      beta: `[batch, length, heads]`: how much of the correction to apply.
+      scale: `key_dim ** -0.5` by default. May be traced.
+      initial_state: float32 `[sequences, heads, key_dim, value_dim]`; zeros by default.
+      cu_seqlens: Integers `[sequences + 1]`, the offsets of sequences packed into a batch of 1.
+        Tokens after the last offset get zeros.
+      qk_l2norm: Apply `l2norm` to query and key first.
+      batch_invariant: Go token by token, so that a sequence's results have the same bits in any
+        batch or packing, and from `gated_delta_rule_step`.
+      implementation: "xla", or None.
+
+    Returns:
+      The output, shaped like `value`, and the final state.
+
+    Raises:
+      ValueError, TypeError: An argument is wrong.
+      NotImplementedError: The named implementation cannot take this call.
+    """
+    tokens = _tokens(("batch", "length"), query=query, key=key, value=value, g=g, beta=beta)
+    value = tokens["value"]
+    batch, length, heads, value_dim = value.shape
+    key_dim = tokens["key"].shape[-1]
+    offsets = checked_offsets(cu_seqlens, batch, length)
+    shape = (batch if offsets is None else len(offsets) - 1, heads, key_dim, value_dim)
+    if initial_state is None:
+        initial = jnp.zeros(shape, compute_dtype(value))
+    else:
+        initial = _state("initial_state", initial_state, "sequences", shape, value)
+    scale = scale_or_default(scale, key_dim)
+    details = ", ".join(
+        [f"{heads} value heads"]
+        + ["packed"] * (offsets is not None)
+        + ["batch invariant"] * bool(batch_invariant)
+    )
+    router.choose_route(
+        "gated_delta_rule", tokens["query"], details, {"xla": lambda: None}, implementation
+    )
+    if value.size == 0:
+        return jnp.zeros_like(value), initial
+    # Inside shard_map, a loop's state must vary like the tokens from the start.
+    initial = vary_together(tokens | {"state": initial}, ())["state"]
+    run = functools.partial(
+        decomposed.run, qk_l2norm=bool(qk_l2norm), batch_invariant=bool(batch_invariant)
+    )
+    axes = axes_of(value)
+    out, final = call_partitioned(run, (axes, (axes[0], axes[2])), tokens, scale, initial, offsets)
+    return out, final
+
+
+def gated_delta_rule_step(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    g: ArrayLike,
+    beta: ArrayLike,
+    pool: ArrayLike,
+    slots: ArrayLike,
+    *,
+    has_initial_state: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    qk_l2norm: bool = False,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """One token of each sequence, against a pool of states. Donate the pool to update it in place.
+
+    The arguments are those of `gated_delta_rule`, with `[sequences]` for `[batch, length]`, and:
+
+    Args:
+      pool: float32 `[slots, heads, key_dim, value_dim]`.
+      slots: Integers `[sequences]`, all different. One that is negative or past the pool marks
+        padding, which gets output 0 and changes nothing.
+      has_initial_state: bool `[sequences]`. False starts from zeros, whatever the slot held.
+
+    Returns:
+      The output `[sequences, heads, value_dim]`, and the pool.
+    """
+    token = _tokens(("sequences",), query=query, key=key, value=value, g=g, beta=beta)
+    value, pool = token["value"], float_array("pool", pool)
+    sequences, heads, value_dim = value.shape
+    key_dim = token["key"].shape[-1]
+    pool = _state("pool", pool, "slots", (*pool.shape[:1], heads, key_dim, value_dim), value)
+    own, scale = (
+        checked_slots(slots, has_initial_state, sequences, pool),
+        scale_or_default(scale, key_dim),
+    )
+    details = f"{heads} value heads"
+    router.choose_route(
+        "gated_delta_rule_step", token["query"], details, {"xla": lambda: None}, implementation
+    )
+    step = functools.partial(decomposed.step, qk_l2norm=bool(qk_l2norm))
+    out, pool = call_partitioned(step, (axes_of(value), axes_of(pool)), token, scale, pool, own)
+    return out, jnp.asarray(pool)
+
+
+def l2norm(x: ArrayLike, *, eps: float = 1e-6) -> Array:
+    """`x / sqrt(sum(x ** 2) + eps)` along the last axis, computed in float32."""
+    x = float_array("x", x)
+    if x.ndim == 0:
+        raise ValueError("x is a scalar; l2norm needs an axis to normalize along.")
+    return _l2norm(x, eps) if x.size else x
+
+
+@jax.jit
+def _l2norm(x: Array, eps: float) -> Array:
+    return normalized(widened(x, compute_dtype(x)), eps).astype(x.dtype)
+
+
+def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:
+    """Query, key and value in one dtype. The gates keep their own, and do not promote."""
+    tokens = {name: float_array(name, x) for name, x in given.items()}
+    query, value, names = tokens["query"].shape, tokens["value"].shape, ", ".join(leading)
+    if len(query) != len(leading) + 2 or 0 in query[-2:]:
+        raise ValueError(f"query has shape {query}; it must be [{names}, key_heads, key_dim].")
+    if value[:-2] != query[:-2] or value[-2] % query[-2]:
+        raise ValueError(
+            f"value has shape {value} and query has shape {query}; value must be "
+            f"[{names}, heads, value_dim], with a multiple of query's heads."
+        )
+    check_shape("key", tokens["key"], f"[{names}, key_heads, key_dim]", query)
+    for name in ("g", "beta"):
+        check_shape(name, tokens[name], f"[{names}, heads]", value[:-1])
+    vectors = {name: tokens[name] for name in ("query", "key", "value")}
+    dtype = jnp.result_type(*vectors.values())
+    return router.jittered(tokens | {name: x.astype(dtype) for name, x in vectors.items()})
+
+
+def _state(name: str, given: Any, first_axis: str, shape: tuple[int, ...], value: Array) -> Array:
+    state, dtype = float_array(name, given), compute_dtype(value)
+    check_shape(name, state, f"[{first_axis}, heads, key_dim, value_dim]", shape)
+    if state.dtype != dtype:
+        raise TypeError(
+            f"{name} has dtype {state.dtype}; with {value.dtype} inputs, states are {dtype}."
+        )
+    return state

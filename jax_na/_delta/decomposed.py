@@ -1,0 +1,63 @@
+"""The decomposed route: plain jnp for any size, dtype and platform."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._core.operation import Operands
+from jax_na._core.softmax import compute_dtype
+from jax_na._delta import chunked, recurrent
+from jax_na._delta.ordered import normalized, product, widened
+from jax_na._delta.packing import where_rows
+from jax_na._delta.pool import Slots
+
+Array = jax.Array
+
+
+def _prepared(tokens: Operands, scale: Any, qk_l2norm: bool) -> Operands:
+    """Widened, with a query and a key for each value head, and the scale in the query."""
+    dtype = compute_dtype(tokens["value"])
+    wide = {name: widened(x, dtype) for name, x in tokens.items()}
+    for name in ("query", "key"):
+        x = normalized(wide[name]) if qk_l2norm else wide[name]
+        wide[name] = jnp.repeat(x, wide["value"].shape[-2] // x.shape[-2], -2)
+    return wide | {"query": product(wide["query"], jnp.asarray(scale, dtype))}
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _token_by_token(tokens: Operands, initial: Array, offsets: Array | None, precision: Any) -> Any:
+    return recurrent.run(tokens, initial, offsets)
+
+
+@_token_by_token.defjvp
+def _differentiate_in_chunks(precision: Any, primals: Any, tangents: Any) -> Any:
+    """Differentiating the recurrence itself would store a state for every token."""
+    in_chunks = functools.partial(chunked.run, offsets=primals[2], precision=precision)
+    return _token_by_token(*primals, precision), jax.jvp(in_chunks, primals[:2], tangents[:2])[1]
+
+
+@functools.partial(jax.jit, static_argnames=("qk_l2norm", "batch_invariant"))
+def run(
+    tokens: Operands,
+    scale: Any,
+    initial: Array,
+    offsets: Array | None,
+    qk_l2norm: bool,
+    batch_invariant: bool,
+) -> tuple[Array, Array]:
+    dtype = tokens["value"].dtype
+    # TF32 is as fine as a 16-bit input, and float32 inputs are meant to serve as a reference.
+    precision = "highest" if dtype.itemsize > 2 else None
+    rule: Any = _token_by_token if batch_invariant else chunked.run
+    out, final = rule(_prepared(tokens, scale, qk_l2norm), initial, offsets, precision)
+    return out.astype(dtype), final
+
+
+@functools.partial(jax.jit, static_argnames="qk_l2norm")
+def step(
+    token: Operands, scale: Any, pool: Array, slots: Slots, qk_l2norm: bool
+) -> tuple[Array, Array]:
+    states, out = recurrent.advance(slots.read(pool), _prepared(token, scale, qk_l2norm))
+    return where_rows(slots.is_live, out, 0).astype(token["value"].dtype), slots.write(pool, states)

@@ -1,0 +1,168 @@
+"""The part of the GatedDeltaNet layer that nnx and linen share. Imports no Flax."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.nn import initializers
+
+from jax_na._core.operation import Operands
+from jax_na._core.softmax import compute_dtype
+from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
+from jax_na._delta.conv import causal_conv1d, causal_conv1d_step
+from jax_na._delta.packing import checked_offsets
+from jax_na._delta.pool import checked_slots
+
+Array = jax.Array
+
+default_kernel_init = initializers.lecun_normal()
+
+
+class GatedDeltaCache(NamedTuple):
+    """One layer's pools, with a slot for each sequence that is being served."""
+
+    conv: Array  # [slots, conv_width - 1, channels]
+    state: Array  # [slots, value heads, key_dim, value_dim]
+
+
+def _log_of_decay_rate(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jnp.log(jax.random.uniform(key, shape, minval=0.01, maxval=16)).astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @classmethod
+    def of(cls, layer: Any) -> "Sizes":
+        sizes = {field.name: getattr(layer, field.name) for field in dataclasses.fields(cls)}
+        if min(sizes.values()) < 1 or layer.num_value_heads % layer.num_key_heads:
+            raise ValueError(
+                f"the sizes are {sizes}; each must be at least 1, and num_key_heads must divide "
+                "num_value_heads."
+            )
+        return cls(**sizes)
+
+    @property
+    def keys(self) -> int:
+        return self.num_key_heads * self.key_dim
+
+    @property
+    def values(self) -> int:
+        return self.num_value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.keys + self.values
+
+    def projections(self, features: int) -> dict[str, tuple[int, int]]:
+        heads = self.num_value_heads
+        outputs = {"qkv": self.channels, "z": self.values, "b": heads, "a": heads}
+        return {name: (features, n) for name, n in outputs.items()} | {
+            "out": (self.values, features)
+        }
+
+    def arrays(self) -> dict[str, tuple[Any, tuple[int, ...]]]:
+        """The other parameters' initializers and shapes."""
+        return {
+            "conv": (initializers.lecun_normal(1, 0), (self.channels, self.conv_width)),
+            "A_log": (_log_of_decay_rate, (self.num_value_heads,)),
+            "dt_bias": (initializers.ones, (self.num_value_heads,)),
+            "norm": (initializers.ones, (self.value_dim,)),
+        }
+
+    def empty_cache(self, slots: int, dtype: Any) -> GatedDeltaCache:
+        conv = jnp.zeros((slots, self.conv_width - 1, self.channels), dtype)
+        shape = slots, self.num_value_heads, self.key_dim, self.value_dim
+        return GatedDeltaCache(conv, jnp.zeros(shape, compute_dtype(conv)))
+
+
+def check_input(x: Array, axes: tuple[str, ...], features: int | None = None) -> None:
+    if x.ndim != len(axes) + 1 or features not in (None, x.shape[-1]):
+        raise ValueError(
+            f"the input has shape {x.shape}; this call takes "
+            f"[{', '.join(axes)}, {features or 'features'}]."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Bound:
+    """A layer with its parameters: the projections as functions, and the other arrays."""
+
+    layer: Any
+    project: dict[str, Callable[[Array], Array]]
+    arrays: Operands
+
+    def run(
+        self, x: Array, cu_seqlens: Any, initial: Any = (None, None)
+    ) -> tuple[Array, GatedDeltaCache]:
+        qkv, conv = causal_conv1d(
+            *self._conv_inputs(x),
+            activation="silu",
+            initial_state=initial[0],
+            cu_seqlens=cu_seqlens,
+        )
+        out, state = gated_delta_rule(
+            *self._rule_inputs(x, qkv),
+            initial_state=initial[1],
+            cu_seqlens=cu_seqlens,
+            qk_l2norm=True,
+            batch_invariant=self.layer.batch_invariant,
+            implementation=self.layer.implementation,
+        )
+        return self._output(x, out), GatedDeltaCache(conv, state)
+
+    def prefill(
+        self, x: Array, cache: GatedDeltaCache, slots: Any, has_initial_state: Any, cu_seqlens: Any
+    ) -> tuple[Array, GatedDeltaCache]:
+        offsets = checked_offsets(cu_seqlens, *x.shape[:2])
+        sequences = len(x) if offsets is None else len(offsets) - 1
+        own = checked_slots(slots, has_initial_state, sequences, cache.state)
+        y, final = self.run(x, offsets, [own.read(pool) for pool in cache])
+        return y, GatedDeltaCache(*map(own.write, cache, final))
+
+    def decode(
+        self, x: Array, cache: GatedDeltaCache, slots: Any, has_initial_state: Any
+    ) -> tuple[Array, GatedDeltaCache]:
+        paging = {"slots": slots, "has_initial_state": has_initial_state}
+        qkv, conv = causal_conv1d_step(
+            *self._conv_inputs(x), cache.conv, **paging, activation="silu"
+        )
+        out, state = gated_delta_rule_step(
+            *self._rule_inputs(x, qkv),
+            cache.state,
+            **paging,
+            qk_l2norm=True,
+            implementation=self.layer.implementation,
+        )
+        return self._output(x, out), GatedDeltaCache(conv, state)
+
+    def _conv_inputs(self, x: Array) -> tuple[Array, Array]:
+        qkv = self.project["qkv"](x)
+        return qkv, self.arrays["conv"].astype(qkv.dtype)
+
+    def _rule_inputs(self, x: Array, qkv: Array) -> tuple[Array, Array, Array, Array, Array]:
+        sizes, wide = Sizes.of(self.layer), compute_dtype(qkv)
+        query, key, value = jnp.split(qkv, [sizes.keys, 2 * sizes.keys], -1)
+        query, key = (
+            a.reshape(*x.shape[:-1], sizes.num_key_heads, sizes.key_dim) for a in (query, key)
+        )
+        value = value.reshape(*x.shape[:-1], sizes.num_value_heads, sizes.value_dim)
+        a, b = (self.project[name](x).astype(wide) for name in "ab")
+        g = -jnp.exp(self.arrays["A_log"].astype(wide)) * jax.nn.softplus(
+            a + self.arrays["dt_bias"]
+        )
+        return query, key, value, g, jax.nn.sigmoid(b)
+
+    def _output(self, x: Array, out: Array) -> Array:
+        z = self.project["z"](x)
+        y, gate = (a.reshape(out.shape).astype(compute_dtype(out)) for a in (out, z))
+        y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.layer.epsilon)
+        y *= self.arrays["norm"] * jax.nn.silu(gate)
+        return self.project["out"](y.astype(out.dtype).reshape(z.shape))

@@ -1,0 +1,39 @@
+"""Arithmetic whose bits depend neither on the shapes nor on the code around it.
+
+XLA picks the order of a reduction by the array's size. Depending on what it has fused, it also
+skips a cast to 16 bits and back, or merges a product into the sum that follows. It does keep an
+explicit rounding to fewer bits, so these functions give up one bit of float32.
+"""
+
+import jax
+import jax.numpy as jnp
+
+Array = jax.Array
+
+
+def _rounded(x: Array, mantissa_bits: int) -> Array:
+    info = jnp.finfo(x.dtype)
+    return jax.lax.reduce_precision(x, info.nexp, min(mantissa_bits, info.nmant - 1))
+
+
+def widened(x: Array, dtype: jnp.dtype) -> Array:
+    return _rounded(x.astype(dtype), jnp.finfo(x.dtype).nmant)
+
+
+def product(a: Array, b: Array) -> Array:
+    x = a * b
+    return _rounded(x, jnp.finfo(x.dtype).nmant)
+
+
+def ordered_sum(x: Array, axis: int) -> Array:
+    """Adds halves until one term is left. Keeps the axis."""
+    axis %= x.ndim
+    missing = (1 << (x.shape[axis] - 1).bit_length()) - x.shape[axis]
+    x = jnp.pad(x, [(0, missing * (a == axis)) for a in range(x.ndim)])
+    while x.shape[axis] > 1:
+        x = jnp.add(*jnp.split(x, 2, axis))
+    return x
+
+
+def normalized(x: Array, eps: float = 1e-6) -> Array:
+    return product(x, jax.lax.rsqrt(ordered_sum(product(x, x), -1) + eps))

@@ -1,0 +1,39 @@
+"""The rule one token at a time. Decoding and `batch_invariant=True` share this arithmetic."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._core.operation import Operands
+from jax_na._delta import packing
+from jax_na._delta.ordered import ordered_sum, product
+
+Array = jax.Array
+
+
+def advance(state: Array, token: Operands) -> tuple[Array, Array]:
+    """The next state [..., key_dim, value_dim] and the output. The query is scaled already."""
+    key = token["key"][..., None]
+    decayed = product(state, jnp.exp(token["g"])[..., None, None])
+    error = token["value"][..., None, :] - ordered_sum(product(decayed, key), -2)
+    state = decayed + product(key, product(token["beta"][..., None, None], error))
+    return state, ordered_sum(product(state, token["query"][..., None]), -2)[..., 0, :]
+
+
+def run(tokens: Operands, initial: Array, offsets: Array | None) -> tuple[Array, Array]:
+    """The outputs [batch, length, heads, value_dim] and the final states."""
+    tokens = {name: x.swapaxes(0, 1) for name, x in tokens.items()}
+    if offsets is None:
+        final, out = jax.lax.scan(advance, initial, tokens)
+        return out.swapaxes(0, 1), final
+
+    def advance_owner(states: Array, step: tuple[Operands, packing.Owners]) -> tuple[Array, Array]:
+        token, owner = step
+        before = jax.lax.dynamic_slice_in_dim(states, owner.sequence, 1)
+        after, out = advance(before, token)
+        after, out = jnp.where(owner.exists, after, before), jnp.where(owner.exists, out, 0)
+        return jax.lax.dynamic_update_slice_in_dim(states, after, owner.sequence, 0), out
+
+    final, out = jax.lax.scan(
+        advance_owner, initial, (tokens, packing.owners(offsets, len(tokens["g"])))
+    )
+    return out.swapaxes(0, 1), final

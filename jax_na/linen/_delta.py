@@ -1,0 +1,94 @@
+"""The gated delta network of Qwen3-Next and Qwen3.5 as a linen module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from jax.nn.initializers import Initializer
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_na._core.router import Implementation
+from jax_na._delta import layer, weights
+from jax_na._delta.layer import GatedDeltaCache
+
+
+class GatedDeltaNet(linen.Module):
+    """A gated delta network on `[batch, length, features]`.
+
+    The attributes, methods and parameters are those of `jax_na.nnx.GatedDeltaNet`. The input gives
+    the number of features.
+    """
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int = 128
+    value_dim: int = 128
+    conv_width: int = 4
+    epsilon: float = 1e-6
+    batch_invariant: bool = False
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: Any = None
+    kernel_init: Initializer = layer.default_kernel_init
+    implementation: Implementation | None = None
+
+    def __call__(self, x: jax.Array, *, cu_seqlens: ArrayLike | None = None) -> jax.Array:
+        return self._bound(x, "batch", "length").run(x, cu_seqlens)[0]
+
+    @linen.nowrap
+    def init_cache(self, slots: int) -> GatedDeltaCache:
+        dtype = (
+            jnp.promote_types(self.param_dtype, jnp.float32) if self.dtype is None else self.dtype
+        )
+        return layer.Sizes.of(self).empty_cache(slots, dtype)
+
+    def prefill(
+        self,
+        x: jax.Array,
+        cache: GatedDeltaCache,
+        slots: ArrayLike,
+        *,
+        has_initial_state: ArrayLike | None = None,
+        cu_seqlens: ArrayLike | None = None,
+    ) -> tuple[jax.Array, GatedDeltaCache]:
+        bound = self._bound(x, "batch", "length")
+        return bound.prefill(x, cache, slots, has_initial_state, cu_seqlens)
+
+    def decode(
+        self,
+        x: jax.Array,
+        cache: GatedDeltaCache,
+        slots: ArrayLike,
+        *,
+        has_initial_state: ArrayLike | None = None,
+    ) -> tuple[jax.Array, GatedDeltaCache]:
+        return self._bound(x, "sequences").decode(x, cache, slots, has_initial_state)
+
+    @linen.nowrap
+    def load_weights(
+        self, params: Mapping[str, Any], state: Mapping[str, Any], prefix: str = ""
+    ) -> dict[str, Any]:
+        """Parameters like `params`, which are this layer's, with the values of a PyTorch layer."""
+        return weights.convert(linen.meta.unbox(params), layer.Sizes.of(self), state, prefix)
+
+    @linen.compact
+    def _bound(self, x: jax.Array, *axes: str) -> layer.Bound:
+        layer.check_input(x, axes)
+        sizes = layer.Sizes.of(self)
+        options = {
+            "dtype": self.dtype,
+            "param_dtype": self.param_dtype,
+            "precision": self.precision,
+        }
+        projections: dict[str, Any] = {
+            name: linen.Dense(
+                outputs, use_bias=False, kernel_init=self.kernel_init, **options, name=name
+            )
+            for name, (_, outputs) in sizes.projections(x.shape[-1]).items()
+        }
+        arrays = {
+            name: self.param(name, *spec, self.param_dtype) for name, spec in sizes.arrays().items()
+        }
+        return layer.Bound(self, projections, arrays)

@@ -1,0 +1,131 @@
+"""The gated delta network of Qwen3-Next and Qwen3.5 as an nnx module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.nn.initializers import Initializer
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_na._core.router import Implementation, check_implementation
+from jax_na._delta import layer, weights
+from jax_na._delta.layer import GatedDeltaCache
+
+
+class GatedDeltaNet(nnx.Module):
+    """A gated delta network on `[batch, length, features]`.
+
+    The projections `qkv`, `z`, `b` and `a`; the convolution `conv` with SiLU; the rule, with gates
+    from `A_log` and `dt_bias`; an RMS norm `norm` times SiLU(z); the projection `out`.
+
+    Args:
+      in_features: Size of the last axis of the input and the result.
+      num_key_heads: Heads of queries and keys. They divide `num_value_heads`.
+      key_dim, value_dim: Sizes of a head.
+      conv_width: Taps of the convolution.
+      epsilon: Of the RMS norm.
+      batch_invariant, implementation: As in `jax_na.gated_delta_rule`.
+      dtype: Of the computation. Gates and states are float32.
+      precision: Of the projections.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_key_heads: int,
+        num_value_heads: int,
+        key_dim: int = 128,
+        value_dim: int = 128,
+        *,
+        conv_width: int = 4,
+        epsilon: float = 1e-6,
+        batch_invariant: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Any = None,
+        kernel_init: Initializer = layer.default_kernel_init,
+        implementation: Implementation | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_implementation(implementation)
+        self.in_features, self.num_key_heads, self.num_value_heads = (
+            in_features,
+            num_key_heads,
+            num_value_heads,
+        )
+        self.key_dim, self.value_dim, self.conv_width = key_dim, value_dim, conv_width
+        self.epsilon, self.batch_invariant = epsilon, batch_invariant
+        self.dtype, self.param_dtype, self.implementation = dtype, param_dtype, implementation
+        sizes = layer.Sizes.of(self)
+        options = {"dtype": dtype, "param_dtype": param_dtype, "precision": precision}
+        for name, shape in sizes.projections(in_features).items():
+            setattr(
+                self,
+                name,
+                nnx.Linear(*shape, use_bias=False, kernel_init=kernel_init, **options, rngs=rngs),
+            )
+        for name, (init, size) in sizes.arrays().items():
+            setattr(self, name, nnx.Param(init(rngs.params(), size, param_dtype)))
+
+    def __call__(self, x: jax.Array, *, cu_seqlens: ArrayLike | None = None) -> jax.Array:
+        """Whole sequences, as in training. `cu_seqlens` packs several into a batch of 1."""
+        return self._bound(x, "batch", "length").run(x, cu_seqlens)[0]
+
+    def init_cache(self, slots: int) -> GatedDeltaCache:
+        """Pools for so many sequences at a time."""
+        dtype = (
+            jnp.promote_types(self.param_dtype, jnp.float32) if self.dtype is None else self.dtype
+        )
+        return layer.Sizes.of(self).empty_cache(slots, dtype)
+
+    def prefill(
+        self,
+        x: jax.Array,
+        cache: GatedDeltaCache,
+        slots: ArrayLike,
+        *,
+        has_initial_state: ArrayLike | None = None,
+        cu_seqlens: ArrayLike | None = None,
+    ) -> tuple[jax.Array, GatedDeltaCache]:
+        """The next piece of some sequences, and the cache after it.
+
+        `slots` and `has_initial_state` are those of `jax_na.gated_delta_rule_step`.
+        """
+        bound = self._bound(x, "batch", "length")
+        return bound.prefill(x, cache, slots, has_initial_state, cu_seqlens)
+
+    def decode(
+        self,
+        x: jax.Array,
+        cache: GatedDeltaCache,
+        slots: ArrayLike,
+        *,
+        has_initial_state: ArrayLike | None = None,
+    ) -> tuple[jax.Array, GatedDeltaCache]:
+        """The same for one token of each sequence, `[sequences, features]`."""
+        return self._bound(x, "sequences").decode(x, cache, slots, has_initial_state)
+
+    def load_weights(self, state: Mapping[str, Any], prefix: str = "") -> None:
+        """Takes over the weights of a Hugging Face Qwen3-Next or Qwen3.5 layer.
+
+        Args:
+          state: Arrays by their PyTorch names.
+          prefix: What this layer's names start with, such as "model.layers.0.linear_attn".
+
+        Raises:
+          ValueError: Weights are missing, misshapen or left over. The layer is then unchanged.
+        """
+        params = nnx.state(self, nnx.Param)
+        loaded = weights.convert(nnx.to_pure_dict(params), layer.Sizes.of(self), state, prefix)
+        nnx.replace_by_pure_dict(params, loaded)
+        nnx.update(self, params)
+
+    def _bound(self, x: jax.Array, *axes: str) -> layer.Bound:
+        layer.check_input(x, axes, self.in_features)
+        sizes = layer.Sizes.of(self)
+        projections = {name: getattr(self, name) for name in sizes.projections(self.in_features)}
+        return layer.Bound(
+            self, projections, {name: getattr(self, name)[...] for name in sizes.arrays()}
+        )

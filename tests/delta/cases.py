@@ -1,0 +1,114 @@
+"""Inputs for the gated delta rule, and the rule and its gradients in float64 NumPy."""
+
+import dataclasses
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_na
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    length: int
+    batch: int = 1
+    key_heads: int = 1
+    heads: int = 2
+    key_dim: int = 16
+    value_dim: int = 24
+    offsets: tuple | None = None
+    gates: tuple | None = None  # repeated along the sequence; random by default
+    has_state: bool = True
+
+    @property
+    def sequences(self):
+        """(batch item, first token, end)."""
+        if self.offsets is None:
+            return [(item, 0, self.length) for item in range(self.batch)]
+        return [(0, *pair) for pair in itertools.pairwise(self.offsets)]
+
+    @property
+    def state_shape(self):
+        return len(self.sequences), self.heads, self.key_dim, self.value_dim
+
+    def inputs(self, dtype="float32"):
+        rng, tokens = np.random.default_rng(0), (self.batch, self.length)
+        query, key = rng.standard_normal((2, *tokens, self.key_heads, self.key_dim))
+        vectors = {"query": query, "key": key / np.linalg.norm(key, axis=-1, keepdims=True)}
+        vectors["value"] = rng.standard_normal((*tokens, self.heads, self.value_dim))
+        wide = {"g": -rng.exponential(0.1, (*tokens, self.heads))}
+        wide["beta"] = rng.uniform(0, 2, wide["g"].shape)
+        if self.gates:
+            wide["g"][:] = np.resize(self.gates, self.length)[:, None]
+        if self.has_state:
+            wide["initial_state"] = rng.standard_normal(self.state_shape)
+        return {n: x.astype(jnp.dtype(dtype)) for n, x in vectors.items()} | jax.tree.map(
+            np.float32, wide
+        )
+
+    def cotangents(self, dtype="float32"):
+        rng = np.random.default_rng(1)
+        d_out = rng.standard_normal((self.batch, self.length, self.heads, self.value_dim))
+        return d_out.astype(jnp.dtype(dtype)), np.float32(rng.standard_normal(self.state_shape))
+
+    def run(self, inputs, **options):
+        return jax_na.gated_delta_rule(**inputs, **{"cu_seqlens": self.offsets} | options)
+
+    def results(self, inputs, cotangents, **options):
+        (out, final), pull_back = jax.vjp(lambda x: self.run(x, **options), inputs)
+        return {"out": out, "final": final} | {
+            f"d_{n}": x for n, x in pull_back(cotangents)[0].items()
+        }
+
+    def expected(self, inputs, cotangents):
+        x, (d_out, d_final) = jax.tree.map(
+            lambda a: np.asarray(a).astype(np.float64), (inputs, cotangents)
+        )
+        x.setdefault("initial_state", np.zeros(self.state_shape))
+        found = {f"d_{name}": np.zeros_like(a) for name, a in x.items()}
+        found |= {"out": np.zeros_like(d_out), "final": np.zeros_like(d_final)}
+        for (n, (item, first, end)), h in itertools.product(
+            enumerate(self.sequences), range(self.heads)
+        ):
+            places = [
+                ((item, t, h // (self.heads // self.key_heads)), (item, t, h))
+                for t in range(first, end)
+            ]
+            states = [x["initial_state"][n, h]]
+            for shared, own in places:
+                states.append(self._token(x, shared, own, states[-1])[-1])
+                found["out"][own] = x["query"][shared] @ states[-1] / self.key_dim**0.5
+            found["final"][n, h], d_state = states.pop(), d_final[n, h]
+            for shared, own in reversed(places):
+                decayed, error, state = self._token(x, shared, own, states.pop())
+                key, beta, d_read = x["key"][shared], x["beta"][own], d_out[own] / self.key_dim**0.5
+                found["d_query"][shared] += state @ d_read
+                d_state = d_state + np.outer(x["query"][shared], d_read)
+                found["d_beta"][own], found["d_value"][own] = (
+                    key @ d_state @ error,
+                    beta * key @ d_state,
+                )
+                found["d_key"][shared] += beta * d_state @ error - decayed @ found["d_value"][own]
+                d_state = d_state - np.outer(key, found["d_value"][own])
+                found["d_g"][own] = np.vdot(d_state, decayed)
+                d_state = d_state * np.exp(x["g"][own])
+            found["d_initial_state"][n, h] = d_state
+        return found
+
+    @staticmethod
+    def _token(x, shared, own, state):
+        decayed = state * np.exp(x["g"][own])
+        error = x["value"][own] - x["key"][shared] @ decayed
+        return decayed, error, decayed + np.outer(x["key"][shared], x["beta"][own] * error)
+
+
+def assert_close(found, expected, dtype="float32"):
+    """Relative to each whole array: a few roundings of float32, or one of a 16-bit type."""
+    share = max(2e-5, float(jnp.finfo(dtype).eps))
+    for name, array in found.items():
+        allowed = share * np.abs(expected[name]).max(initial=0) + 1e-30
+        np.testing.assert_allclose(
+            np.asarray(array).astype(np.float64), expected[name], 0, allowed, False, name
+        )
