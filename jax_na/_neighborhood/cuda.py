@@ -165,9 +165,8 @@ class CudaKernels(Kernels):
         plan = self.plan(kind)
         with_patterns = [Shape((plan.pattern_floats,), jnp.float32), *results]
         operands, attributes = self.operands(plan.words).values(), self.attributes(plan.attribute)
-        return call_kernel(f"jax_na_patch_{name}", with_patterns, *operands, *more, **attributes)[
-            1:
-        ]
+        found = call_kernel(f"jax_na_patch_{name}", with_patterns, *operands, *more, **attributes)
+        return found[1:]
 
     def _call_box(
         self, name: str, kind: Pass, results: Sequence[Shape], *more: Array
