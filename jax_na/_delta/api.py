@@ -16,7 +16,7 @@ from jax_na._core.router import Implementation
 from jax_na._core.softmax import compute_dtype
 from jax_na._delta import decomposed
 from jax_na._delta.ordered import normalized, widened
-from jax_na._delta.packing import checked_offsets
+from jax_na._delta.packing import checked_offsets, sequence_count
 from jax_na._delta.pool import checked_slots
 
 Array = jax.Array
@@ -67,7 +67,7 @@ def gated_delta_rule(
     batch, length, heads, value_dim = value.shape
     key_dim = tokens["key"].shape[-1]
     offsets = checked_offsets(cu_seqlens, batch, length)
-    shape = (batch if offsets is None else len(offsets) - 1, heads, key_dim, value_dim)
+    shape = (sequence_count(offsets, batch), heads, key_dim, value_dim)
     if initial_state is None:
         initial = jnp.zeros(shape, compute_dtype(value))
     else:

@@ -53,7 +53,7 @@ def causal_conv1d(
         packing.checked_offsets(cu_seqlens, batch, length),
     )
     shape = (
-        batch if offsets is None else len(offsets) - 1,
+        packing.sequence_count(offsets, batch),
         filters["weight"].shape[1] - 1,
         channels,
     )

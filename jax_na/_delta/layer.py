@@ -12,7 +12,7 @@ from jax_na._core.operation import Operands
 from jax_na._core.softmax import compute_dtype
 from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
 from jax_na._delta.conv import causal_conv1d, causal_conv1d_step
-from jax_na._delta.packing import checked_offsets
+from jax_na._delta.packing import checked_offsets, sequence_count
 from jax_na._delta.pool import checked_slots
 
 Array = jax.Array
@@ -91,6 +91,11 @@ def check_input(x: Array, axes: tuple[str, ...], features: int | None = None) ->
         )
 
 
+def init_cache(layer: Any, slots: int) -> GatedDeltaCache:
+    wide = jnp.promote_types(layer.param_dtype, jnp.float32)
+    return Sizes.of(layer).empty_cache(slots, wide if layer.dtype is None else layer.dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class Bound:
     """A layer with its parameters: the projections as functions, and the other arrays."""
@@ -122,7 +127,7 @@ class Bound:
         self, x: Array, cache: GatedDeltaCache, slots: Any, has_initial_state: Any, cu_seqlens: Any
     ) -> tuple[Array, GatedDeltaCache]:
         offsets = checked_offsets(cu_seqlens, *x.shape[:2])
-        sequences = len(x) if offsets is None else len(offsets) - 1
+        sequences = sequence_count(offsets, len(x))
         own = checked_slots(slots, has_initial_state, sequences, cache.state)
         y, final = self.run(x, offsets, [own.read(pool) for pool in cache])
         return y, GatedDeltaCache(*map(own.write, cache, final))

@@ -32,6 +32,10 @@ def checked_offsets(cu_seqlens: Any, batch: int, length: int) -> Array | None:
     return jax.lax.cummax(jnp.clip(offsets.astype(jnp.int32), 0, length))
 
 
+def sequence_count(offsets: Array | None, batch: int) -> int:
+    return batch if offsets is None else len(offsets) - 1
+
+
 class Owners(NamedTuple):
     """Of each of some numbers: the range between offsets in which it lies."""
 

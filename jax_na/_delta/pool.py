@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.arguments import bool_array, integer_array
+from jax_na._core.arguments import bool_array, check_shape, integer_array
 from jax_na._delta.packing import where_rows
 
 Array = jax.Array
@@ -29,10 +29,7 @@ def checked_slots(slots: Any, has_initial_state: Any, sequences: int, pool: Arra
     if has_initial_state is not None:
         given["has_initial_state"] = bool_array("has_initial_state", has_initial_state)
     for name, x in given.items():
-        if x.shape != (sequences,):
-            raise ValueError(
-                f"{name} has shape {x.shape}; it must be [sequences], here ({sequences},)."
-            )
+        check_shape(name, x, "[sequences]", (sequences,))
     if len(pool) == 0:
         raise ValueError(f"pool has shape {pool.shape}; it needs at least one slot.")
     index = given["slots"].astype(jnp.promote_types(given["slots"].dtype, jnp.int32))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._core.arguments import bool_array, check_heads, float_array
+from jax_na._core.arguments import bool_array, check_heads, check_shape, float_array
 from jax_na._core.operation import Operands
 from jax_na._neighborhood.window import Axis, Boundary
 
@@ -125,14 +125,14 @@ def attention_operands(
     if additional_keys is not None:
         given |= {"additional_keys": additional_keys, "additional_values": additional_values}
     arrays = {name: float_array(name, x) for name, x in given.items()}
-    check_shapes({name: x.shape for name, x in arrays.items()}, rank)
+    _check_shapes({name: x.shape for name, x in arrays.items()}, rank)
     dtype = jnp.result_type(*arrays.values())
     if additional_keys is not None and arrays["additional_keys"].shape[1] == 0:
         del arrays["additional_keys"], arrays["additional_values"]
     return {name: x.astype(dtype) for name, x in arrays.items()}
 
 
-def check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
+def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
     query, key, value = shapes["query"], shapes["key"], shapes["value"]
     if rank is not None and len(query) != rank + 3:
         raise ValueError(
@@ -207,9 +207,5 @@ def _per_slot(name: str, x: jax.Array, query: jax.Array, window: tuple[int, ...]
 def position_table(rpb: Any, heads: int, axes: Sequence[Axis]) -> jax.Array:
     table = float_array("rpb", rpb)
     expected = (heads, *(x.table_size for x in axes))
-    if table.shape != expected:
-        raise ValueError(
-            f"rpb has shape {table.shape}; it must be [heads, *(2 * kernel_size - 1)], "
-            f"here {expected}."
-        )
+    check_shape("rpb", table, "[heads, *(2 * kernel_size - 1)]", expected)
     return table

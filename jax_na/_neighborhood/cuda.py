@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax_na._core.arguments import pad_head_size
 from jax_na._core.custom_call import call_kernel, or_empty
 from jax_na._core.device import Card
+from jax_na._core.limits import why_not_dtype, why_too_large
 from jax_na._core.operation import Operands
 from jax_na._neighborhood.box import plan as box
 from jax_na._neighborhood.choice import prefers_box
@@ -38,17 +39,15 @@ def why_not(operands: Operands, card: Card | str) -> str | None:
     if isinstance(card, str):
         return card
     query, value = operands["query"], operands["value"]
-    if query.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
-        return f"the kernels take float16, bfloat16 or float32, and the inputs are {query.dtype}"
+    if reason := why_not_dtype(query):
+        return reason
     for name, x, most in (("query", query, KERNEL_DIMS[-1]), ("value", value, _WIDEST_VALUE)):
         if not 1 <= x.shape[-1] <= most:
             return f"{name}'s head size is {x.shape[-1]}, and the kernels take 1 to {most}"
-    widest = max(query.shape[-1], value.shape[-1]) + 7
+    widest = max(query.shape[-1], value.shape[-1])
     for name in operands.keys() & {"query", "key", "additional_keys"}:
-        shape = operands[name].shape
-        vectors = math.prod(shape[:-1])
-        if vectors >= 2**31 or vectors * widest * query.dtype.itemsize >= 2**36:
-            return f"{name} has shape {shape}; the kernels index 2^31 vectors or 64 GiB at most"
+        if reason := why_too_large(name, operands[name].shape, widest, query.dtype.itemsize):
+            return reason
     for name in operands.keys() & {"rpb", "scale"}:
         x = operands[name]
         if x.size >= 2**31 or max(x.shape[:1], default=0) > _MOST_COPIES:

@@ -11,6 +11,7 @@ import numpy as np
 from jax_na._core.arguments import pad_head_size
 from jax_na._core.custom_call import call_kernel
 from jax_na._core.device import Card
+from jax_na._core.limits import why_not_dtype, why_too_large
 from jax_na._core.operation import Operands
 
 Array = jax.Array
@@ -28,14 +29,12 @@ def why_not(operands: Operands, card: Card | str) -> str | None:
     if isinstance(card, str):
         return card
     query, value = operands["query"], operands["value"]
-    if query.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
-        return f"the kernels take float16, bfloat16 or float32, and the inputs are {query.dtype}"
-    dim, vectors = max(query.shape[-1], value.shape[-1]), math.prod(query.shape[:-1])
+    if reason := why_not_dtype(query):
+        return reason
+    dim = max(query.shape[-1], value.shape[-1])
     if dim > _WIDEST_HEAD:
         return f"the head size is {dim}, and the kernels take at most {_WIDEST_HEAD}"
-    if vectors >= 2**31 or vectors * (dim + 7) * query.dtype.itemsize >= 2**36:
-        return f"query has shape {query.shape}; the kernels index 2^31 vectors or 64 GiB at most"
-    return None
+    return why_too_large("query", query.shape, dim, query.dtype.itemsize)
 
 
 def to_tiles(bias: Array) -> Array:

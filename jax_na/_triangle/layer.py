@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.arguments import bool_array
+from jax_na._core.arguments import bool_array, check_shape
 from jax_na._triangle.api import triangle_attention
 
 Array = jax.Array
@@ -46,10 +46,7 @@ def attend(layer: Any, part: Callable[[str], Any], pair: Array, mask: Any) -> Ar
     pair = pair.reshape(-1, *shape[-3:])
     if mask is not None:
         mask = bool_array("mask", mask)
-        if mask.shape != shape[:-1]:
-            raise ValueError(
-                f"mask has shape {mask.shape}; it must be [..., tokens, tokens], here {shape[:-1]}."
-            )
+        check_shape("mask", mask, "[..., tokens, tokens]", shape[:-1])
         mask = mask.reshape(pair.shape[:-1])
     if is_ending:
         pair, mask = jax.tree.map(lambda x: x.swapaxes(1, 2), (pair, mask))

@@ -39,10 +39,7 @@ class GatedDeltaNet(linen.Module):
 
     @linen.nowrap
     def init_cache(self, slots: int) -> GatedDeltaCache:
-        dtype = (
-            jnp.promote_types(self.param_dtype, jnp.float32) if self.dtype is None else self.dtype
-        )
-        return layer.Sizes.of(self).empty_cache(slots, dtype)
+        return layer.init_cache(self, slots)
 
     def prefill(
         self,

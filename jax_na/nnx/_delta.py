@@ -75,10 +75,7 @@ class GatedDeltaNet(nnx.Module):
 
     def init_cache(self, slots: int) -> GatedDeltaCache:
         """Pools for so many sequences at a time."""
-        dtype = (
-            jnp.promote_types(self.param_dtype, jnp.float32) if self.dtype is None else self.dtype
-        )
-        return layer.Sizes.of(self).empty_cache(slots, dtype)
+        return layer.init_cache(self, slots)
 
     def prefill(
         self,
