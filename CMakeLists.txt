@@ -54,7 +54,7 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
 
-file(GLOB for_every_card CONFIGURE_DEPENDS csrc/neighborhood/patch/*.cu csrc/triangle/*.cu)
+file(GLOB for_every_card CONFIGURE_DEPENDS csrc/neighborhood/patch/*.cu csrc/triangle/*.cu csrc/delta/*.cu)
 file(GLOB box_sources CONFIGURE_DEPENDS csrc/neighborhood/box/*.cu)
 add_library(kernels STATIC ${for_every_card} ${box_sources})
 target_include_directories(kernels PUBLIC csrc)
@@ -66,7 +66,8 @@ set_target_properties(kernels PROPERTIES
   POSITION_INDEPENDENT_CODE ON CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 
 target_sources(_native PRIVATE
-  xla_ffi/neighborhood_patch.cc xla_ffi/neighborhood_box.cc xla_ffi/triangle.cc)
+  xla_ffi/neighborhood_patch.cc xla_ffi/neighborhood_box.cc xla_ffi/triangle.cc xla_ffi/delta.cc
+  xla_ffi/delta_filters.cc)
 target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_definitions(_native PRIVATE JAX_NA_WITH_CUDA)
 target_link_libraries(_native PRIVATE kernels)

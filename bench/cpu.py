@@ -35,20 +35,14 @@ def all_workloads() -> list[Workload]:
 def measure(workload: Workload) -> dict[str, float]:
     query, key, value, d_out, table = (x.astype(jnp.float32) for x in workload.random_arrays())
 
-    def forward(query: Any, key: Any, value: Any, table: Any) -> Any:
-        return jax_na.neighborhood_attention(query, key, value, **workload.window, rpb=table)
-
-    def training(*inputs: Any) -> Any:
-        out, pull_back = jax.vjp(forward, *inputs[:-1])
-        return out, pull_back(inputs[-1])
-
+    forward, training = workload.attend, timer.training_step(workload.attend)
     row = {}
     inputs = query, key, value, table
     for route in ("fused", "xla"):
         with jax_na.use_implementation(route):
-            step = jax.jit(training).lower(*inputs, d_out).compile()
+            step = jax.jit(training).lower(d_out, inputs).compile()
             row[f"forward_{route}"] = timer.wall_time(jax.jit(forward), *inputs)
-            row[f"training_{route}"] = timer.wall_time(step, *inputs, d_out)
+            row[f"training_{route}"] = timer.wall_time(step, d_out, inputs)
         memory: Any = step.memory_analysis()
         row[f"megabytes_{route}"] = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
     row["pair_operations"] = 2 * query.size * math.prod(workload.kernel_size)
@@ -94,8 +88,11 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     rows = {name: measure(known[name]) for name in names or known}
     machine = f"{report.processor()} ({os.cpu_count()} cores, {extension.cpu_instructions()})"
-    method = "wall time in float32: the median of at least 3 calls"
-    report.publish("cpu", rows, tables(rows), not names, machine, method)
+    method = (
+        "Milliseconds of wall time in float32: the median of at least 3 calls, after a warm-up. "
+        + "Training is forward plus backward."
+    )
+    report.publish("cpu", rows, tables(rows), not names, method, machine)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import statistics
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,15 +57,11 @@ def measure(workload: Workload, contenders: dict[str, Attend]) -> dict[str, floa
         else {}
     )
 
-    def training(attend: Attend, d_out: jax.Array, *inputs: jax.Array) -> Any:
-        out, pull_back = jax.vjp(attend, *inputs)
-        return out, pull_back(d_out)
-
     calls = {}
     for name, function in contenders.items():
         attend = functools.partial(function, **window)
         calls[f"{name}_forward"] = jax.jit(attend), inputs
-        calls[f"{name}_training"] = jax.jit(functools.partial(training, attend)), [d_out, *inputs]
+        calls[f"{name}_training"] = jax.jit(timer.training_step(attend)), [d_out, inputs]
     times: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(6):
         for name in sorted(calls, key=lambda name: name.split("_")[::-1], reverse=turn % 2 == 1):

@@ -50,17 +50,8 @@ def variants(workload: workloads.Workload) -> dict[str, tuple[dict, dict]]:
     }
 
 
-def time_both(forward: Callable[..., Any], d_out: Any, varied: Any, fixed: Any) -> list[float]:
-    def training(d_out: Any, varied: Any, fixed: Any) -> Any:
-        out, pull_back = jax.vjp(lambda x: forward(x, fixed), varied)
-        return out, pull_back(d_out)
-
-    calls = (jax.jit(forward), varied, fixed), (jax.jit(training), d_out, varied, fixed)
-    return [round(timer.total_time(*call, repeats=7), 4) for call in calls]
-
-
 def measure(workload: workloads.Workload) -> Row:
-    query, key, value, d_out, table = workload.random_arrays()
+    query, key, value, _, table = workload.random_arrays()
     row = {}
     for name, (static, arrays) in variants(workload).items():
         dtype = jnp.float32 if name == "float32" else jnp.bfloat16
@@ -75,7 +66,8 @@ def measure(workload: workloads.Workload) -> Row:
                 **varied, **fixed, **static, **workload.window, implementation="fused"
             )
 
-        row[name], row[f"{name}_training"] = time_both(forward, d_out.astype(dtype), varied, arrays)
+        times = timer.both_passes(forward, [varied], [arrays])
+        row[name], row[f"{name}_training"] = (times[part] for part in timer.PASSES)
     return row if workload.regime == "large" else row | measure_parts(workload, query, key, value)
 
 

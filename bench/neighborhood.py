@@ -24,13 +24,7 @@ Row = dict[str, Any]
 def measure(workload: workloads.Workload) -> Row:
     """Milliseconds forward and in training, with a learned float32 table and without one."""
     query, key, value, d_out, table = workload.random_arrays()
-
-    def forward(query: Any, key: Any, value: Any, table: Any) -> Any:
-        return jax_na.neighborhood_attention(query, key, value, **workload.window, rpb=table)
-
-    def training(d_out: Any, *inputs: Any) -> Any:
-        out, pull_back = jax.vjp(forward, *inputs)
-        return out, pull_back(d_out)
+    forward, training = workload.attend, timer.training_step(workload.attend)
 
     def time(function: Callable[..., Any], *args: Any) -> float:
         repeats = 3 if workload.regime == "large" else 15
@@ -42,14 +36,14 @@ def measure(workload: workloads.Workload) -> Row:
     row = {
         "regime": workload.regime,
         "forward": time(forward, query, key, value, table),
-        "training": time(training, d_out, query, key, value, table),
+        "training": time(training, d_out, (query, key, value, table)),
         "forward_no_table": time(forward, query, key, value, None),
-        "training_no_table": time(training, d_out, query, key, value, None),
+        "training_no_table": time(training, d_out, (query, key, value, None)),
     }
     if workload.regime == "large":
         with jax_na.use_implementation("fused"), force_kernel("patch"):
             row["forward_patch"] = time(forward, query, key, value, None)
-            row["training_patch"] = time(training, d_out, query, key, value, None)
+            row["training_patch"] = time(training, d_out, (query, key, value, None))
     return row
 
 

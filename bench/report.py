@@ -9,6 +9,12 @@ from typing import Any
 
 import jax
 
+RESULTS = pathlib.Path(__file__).with_name("results")
+KERNEL_TIME = (
+    "Milliseconds of GPU kernel time in bfloat16: the median, after a warm-up. Training is forward "
+    "plus backward."
+)
+
 
 def table(title: str, header: str, lines: Sequence[Sequence[str]]) -> str:
     rule = "---" + " | ---:" * header.count("|")
@@ -27,19 +33,17 @@ def publish(
     rows: dict[str, Any],
     tables: str,
     save: bool,
+    figures: str = KERNEL_TIME,
     machine: str | None = None,
-    method: str = "GPU kernel time in bfloat16: the median",
 ) -> None:
     card = machine or jax.devices()[0].device_kind
     text = (
         f"# Benchmark: {name}\n\nWritten by `python -m bench.{name}` on an {card} with jax "
-        f"{jax.__version__}. Milliseconds of {method}, after a warm-up. Training is forward plus "
-        f"backward.\n\n{tables}\n"
+        f"{jax.__version__}. {figures}\n\n{tables}\n"
     )
     print(text)
     if save:
-        folder = pathlib.Path(__file__).with_name("results")
-        folder.mkdir(exist_ok=True)
-        figures = {"card": card, "jax": jax.__version__, "milliseconds": rows}
-        (folder / f"{name}.json").write_text(json.dumps(figures, indent=1) + "\n")
-        (folder / f"{name}.md").write_text(text)
+        RESULTS.mkdir(exist_ok=True)
+        record = {"card": card, "jax": jax.__version__, "milliseconds": rows}
+        (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+        (RESULTS / f"{name}.md").write_text(text)

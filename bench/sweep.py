@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 
-import jax_na
 from bench import report, timer
 from bench.workloads import Workload
 from jax_na._neighborhood.choice import force_kernel
@@ -23,16 +22,13 @@ WAYS: tuple[Any, ...] = ("chosen", "patch", "box")
 
 def measure(workload: Workload, with_table: bool) -> dict[str, float]:
     query, key, value, d_out, table = workload.random_arrays()
-    inputs = {"query": query, "key": key, "value": value, "rpb": table if with_table else None}
-
-    def training(implementation: Any, d_out: jax.Array, inputs: Any) -> Any:
-        window = workload.window | {"implementation": implementation}
-        out, pull_back = jax.vjp(lambda x: jax_na.neighborhood_attention(**x, **window), inputs)
-        return out, pull_back(d_out)
-
+    inputs = query, key, value, table if with_table else None
     times = {}
     for way in WAYS:
-        step = jax.jit(functools.partial(training, None if way == "chosen" else "fused"))
+        attend = functools.partial(
+            workload.attend, implementation=None if way == "chosen" else "fused"
+        )
+        step = jax.jit(timer.training_step(attend))
         with contextlib.nullcontext() if way == "chosen" else force_kernel(way):
             times[way] = round(timer.total_time(step, d_out, inputs, repeats=5), 4)
     return times

@@ -13,6 +13,7 @@ import jax
 
 import jax_na
 from bench import report, timer
+from bench.timer import PASSES
 
 Row = dict[str, float]
 
@@ -24,7 +25,6 @@ OTHERS = {
     "head size 64": (64, "bfloat16"),
     "float32": (32, "float32"),
 }
-PASSES = ("forward", "training")
 
 
 def cudnn_without_mask(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> Any:
@@ -35,26 +35,10 @@ def cudnn_without_mask(query: Any, key: Any, value: Any, bias: Any, mask: Any) -
 def measure(attend: Callable[..., Any], tokens: int, dim: int = 32, dtype: str = "bfloat16") -> Row:
     """Milliseconds, and megabytes of all arrays at the peak, with 4 heads."""
     keys = jax.random.split(jax.random.key(0, impl="rbg"), 6)
-    shapes = [(1, tokens, tokens, 4, dim)] * 4 + [(1, 1, 4, tokens, tokens)]
-    d_out, *inputs = (jax.random.normal(k, s, dtype) for k, s in zip(keys, shapes, strict=False))
+    shapes = [(1, tokens, tokens, 4, dim)] * 3 + [(1, 1, 4, tokens, tokens)]
+    inputs = [jax.random.normal(k, s, dtype) for k, s in zip(keys, shapes, strict=False)]
     mask = jax.random.bernoulli(keys[-1], 0.9, (1, tokens, tokens))
-
-    def training(*arrays: Any) -> Any:
-        out, pull_back = jax.vjp(lambda *x: attend(*x, arrays[4]), *arrays[:4])
-        return out, pull_back(arrays[5])
-
-    row = {}
-    for name, function, more in (("forward", attend, []), ("training", training, [d_out])):
-        compiled = jax.jit(function).lower(*inputs, mask, *more).compile()
-        row[name] = round(timer.total_time(compiled, *inputs, mask, *more, repeats=7), 4)
-        memory: Any = compiled.memory_analysis()
-        sizes = (
-            memory.argument_size_in_bytes,
-            memory.output_size_in_bytes,
-            memory.temp_size_in_bytes,
-        )
-        row[f"{name}_mb"] = round(sum(sizes) / 1e6)
-    return row
+    return timer.both_passes(attend, inputs, [mask])
 
 
 def tables(rows: dict[str, Row]) -> str:

@@ -9,6 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import jax_na
+
+AGAINST_NATTEN = ("small", "large")
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
@@ -35,9 +39,12 @@ class Workload:
     def window(self) -> dict[str, Any]:
         return {n: getattr(self, n) for n in ("kernel_size", "stride", "dilation", "is_causal")}
 
+    def attend(self, query: Any, key: Any, value: Any, table: Any, **options: Any) -> Any:
+        return jax_na.neighborhood_attention(query, key, value, **self.window, rpb=table, **options)
+
     def random_arrays(self) -> list[jax.Array]:
         """Query, key, value and the output's gradient in bfloat16, and a float32 table."""
-        keys = jax.random.split(jax.random.key(0), 5)
+        keys = jax.random.split(jax.random.key(0, impl="rbg"), 5)
         arrays = [jax.random.normal(key, self.shape, jnp.bfloat16) for key in keys[:4]]
         return [*arrays, jax.random.normal(keys[4], self.table_shape)]
 

@@ -7,9 +7,10 @@ from jax_na._core.explain import explain
 from jax_na._core.export import export_checks
 from jax_na._core.merge import merge_attentions
 from jax_na._core.router import use_implementation
-from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step, l2norm
-from jax_na._delta.conv import causal_conv1d, causal_conv1d_step
+from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
+from jax_na._delta.conv.api import causal_conv1d, causal_conv1d_step
 from jax_na._delta.layer import GatedDeltaCache
+from jax_na._delta.norm import l2norm
 from jax_na._dense.api import dot_product_attention
 from jax_na._neighborhood.api import na1d, na2d, na3d, neighborhood_attention
 from jax_na._neighborhood.parts.api import neighbor_indices, neighborhood_apply, neighborhood_logits

@@ -42,8 +42,7 @@ def worst_row(found, expected):
 def check(case, implementation, dtype, **replaced):
     """Runs a case, with any inputs replaced, forward and backward against the oracle."""
     inputs, cotangents = case.inputs(dtype) | replaced, case.cotangents(dtype)
-    # Memory that held NaN before shows up any element that a kernel leaves unwritten.
-    jax.block_until_ready(_nans())
+    poison_free_memory()
     found = jax.jit(lambda *x: case.results(*x, implementation))(inputs, cotangents)
     assert (found["out"].dtype, found["lse"].dtype) == (dtype, jnp.float32)
     assert all(found[f"d_{name}"].dtype == x.dtype for name, x in inputs.items())
@@ -52,6 +51,11 @@ def check(case, implementation, dtype, **replaced):
     if not replaced:
         assert_close_overall(found, *expected, dtype)
     return found
+
+
+def poison_free_memory():
+    """Memory that held NaN before shows up any element that a kernel leaves unwritten."""
+    jax.block_until_ready(_nans())
 
 
 @jax.jit

@@ -22,4 +22,9 @@ namespace triangle {
 std::vector<Handler> handlers();
 }  // namespace triangle
 
+namespace delta {
+std::vector<Handler> handlers();
+std::vector<Handler> filter_handlers();
+}  // namespace delta
+
 }  // namespace jax_na

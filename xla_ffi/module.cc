@@ -28,8 +28,9 @@ nb::dict capsules(std::initializer_list<std::vector<jax_na::Handler>> lists) {
 
 #ifdef JAX_NA_WITH_CUDA
 nb::dict cuda_handlers() {
-  return capsules(
-      {neighborhood::patch_handlers(), neighborhood::box_handlers(), jax_na::triangle::handlers()});
+  return capsules({neighborhood::patch_handlers(), neighborhood::box_handlers(),
+                   jax_na::triangle::handlers(), jax_na::delta::handlers(),
+                   jax_na::delta::filter_handlers()});
 }
 
 nb::tuple describe_card(int ordinal) {

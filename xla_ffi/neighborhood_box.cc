@@ -10,7 +10,7 @@ struct BoxCall : Call {
   BoxCall(Rows rows, const Operands& given) {
     if (!checks.record(given.plan, schedule.plan)) return;
     int64_t row_tokens = schedule.plan.batch, column_tokens = row_tokens, window_count = 0;
-    int64_t tile_rows = 1, box_columns = 1, last_group = 0;
+    int64_t tile_rows = 1, box_columns = 1, pieces = 1, last_group = 0;
     for (const box::AxisPlan& axis : schedule.plan.axis) {
       checks.require(axis.rows >= 1 && axis.columns >= 1 && axis.first_window == window_count &&
                          std::min(axis.log_tile, axis.log_box) >= 0 &&
@@ -19,13 +19,18 @@ struct BoxCall : Call {
       if (!checks.ok()) return;
       checks.require(axis.dilation >= 1 && axis.dilation <= std::min(axis.rows, axis.columns),
                      "the plan's dilation is out of range");
+      checks.require(axis.log_piece == axis.log_box || (box_columns == 1 && axis.log_piece >= 0 &&
+                                                        axis.log_piece == axis.log_box - 1),
+                     "the plan's copies are not whole or half boxes");
       last_group = last_group * std::max(axis.rows, axis.columns) + axis.dilation - 1;
       row_tokens *= axis.rows;
       column_tokens *= axis.columns;
       window_count += axis.rows;
       tile_rows <<= axis.log_tile;
       box_columns <<= axis.log_box;
+      pieces += axis.log_box != axis.log_piece;
     }
+    checks.require(pieces == schedule.plan.pieces, "the plan's pieces do not make a box");
     checks.require(tile_rows == box::kTileRows &&
                        box_columns == (rows == Rows::kKeys ? box::kQueriesInBox : box::kKeysInBox),
                    "the plan's tiles have the wrong size");

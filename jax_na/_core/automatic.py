@@ -24,3 +24,13 @@ def call_partitioned(
     shardings = tuple(NamedSharding(mesh, PartitionSpec(*axes)) for axes in results)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, out_sharding=shardings)(*arguments)
+
+
+def placed(results: Sequence[jax.Array], axes: Sequence[Sequence[Any]]) -> Any:
+    """The same arrays, split over these explicit mesh axes."""
+    if all(
+        axes_of(x) == (*own, *[None] * (x.ndim - len(own)))
+        for x, own in zip(results, axes, strict=True)
+    ):
+        return results
+    return call_partitioned(lambda *same: same, axes, *results)

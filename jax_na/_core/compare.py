@@ -74,13 +74,15 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     refusals: dict[Implementation, str] = {}
     for route in get_args(Implementation):
         with try_route(route):
-            decisions = explain(fn, *args, **kwargs)
+            explanation = explain(fn, *args, **kwargs)
+        # Helpers take their kernels beside any route but "xla", so they count only on their own.
+        decisions = explanation.calls or explanation.helpers
         if not decisions:
             return Comparison((), {}, {})
         if taken := [decision for decision in decisions if decision.route == route]:
             calls[route] = len(taken)
         else:
-            refusals[route] = decisions.calls[0].refusals.get(route, "there is no such route")
+            refusals[route] = decisions[0].refusals.get(route, "there is no such route")
 
     wide = {n: x if x.dtype.itemsize >= 4 else x.astype(jnp.float32) for n, x in floats.items()}
     with jax.default_matmul_precision("highest"):

@@ -40,8 +40,8 @@ def _kernels_jvp(
     else:
         found = checkpoint_name(lowering.run(_forward_of(direction), arrays), RESIDUAL_NAME)
         backward = dataclasses.replace(direction, results=tuple(f"d_{name}" for name in varied))
-        d_out, d_lse = _bind_tangent(backward, arrays | found, list(varied.values()))
-        changes = {"out": d_out, "lse": d_lse}
+        d_out, d_side = _bind_tangent(backward, arrays | found, list(varied.values()))
+        changes = {"out": d_out, "side": d_side}
     return [found[n] for n in direction.results], [changes[n] for n in direction.results]
 
 
@@ -51,7 +51,7 @@ def _push_forward(direction: Direction, arrays: Operands, tangents: Operands) ->
     return found
 
 
-# Takes the operands, "out" and "lse", then a tangent for each operand that `backward` wants.
+# Takes the operands, "out" and "side", then a tangent for each operand that `backward` wants.
 _tangent = lowering.new_primitive("jax_na_tangent")
 
 
@@ -65,7 +65,7 @@ def _unpack(flat: Sequence[Any], backward: Direction, names: Sequence[str]) -> t
 
 
 def _forward_of(direction: Direction) -> Direction:
-    return dataclasses.replace(direction, results=("out", "lse"))
+    return dataclasses.replace(direction, results=("out", "side"))
 
 
 @_tangent.def_abstract_eval
@@ -75,7 +75,7 @@ def _tangent_avals(*avals: Any, backward: Direction, names: Sequence[str]) -> li
 
 def _evaluate_tangent(*flat: Array, backward: Direction, names: Sequence[str]) -> list[Array]:
     found = _push_forward(_forward_of(backward), *_unpack(flat, backward, names))
-    return [found["out"], found["lse"]]
+    return [found["out"], found["side"]]
 
 
 def _tangent_jvp(flat: Sequence[Array], tangents: Sequence[Any], **parameters: Any) -> Any:
@@ -93,7 +93,7 @@ def _transpose_tangent(
     arrays, tangents = _unpack(flat, backward, names)
     arrays["d_out"] = ad.instantiate_zeros(cotangents[0])
     if not isinstance(cotangents[1], ad.Zero):
-        arrays["d_lse"] = cotangents[1]
+        arrays["d_side"] = cotangents[1]
     results = tuple(f"d_{name}" for name, x in tangents.items() if ad.is_undefined_primal(x))
     gradients = lowering.run(dataclasses.replace(backward, results=results), arrays)
     return [*(None for _ in names), *(gradients.get(f"d_{name}") for name in tangents)]
@@ -111,7 +111,8 @@ def _batch_tangent(
         return list(_tangent.bind(*flat, backward=backward, names=names)), [None, None]
     given, mapped = _unpack(flat, backward, names), _unpack(axes, backward, names)
     # An operand and its tangent keep one shape.
-    whole = {"query", "out", "lse"} | {n for part in mapped for n in part if part[n] is not None}
+    whole = {n for part in mapped for n in part if part[n] is not None}
+    whole |= {"out", "side", *backward.operation.like.values()}
     arrays, tangents = (
         folding.add_mapped_axis(*pair, axis, whole) for pair in zip(given, mapped, strict=True)
     )

@@ -98,6 +98,12 @@ def why_not_on_gpu(*arrays: object) -> str | None:
     return "jax.default_device is a CPU" if on_cpu else None
 
 
+def why_no_kernels(*arrays: object) -> str | None:
+    """Why this library's CUDA kernels cannot run on these arrays, whatever their shapes."""
+    card = kernel_card()
+    return card if isinstance(card, str) else why_not_on_gpu(*arrays)
+
+
 @functools.cache
 def _present_card() -> Card | str:
     """Cached, so a GPU that cannot be served is reported once."""

@@ -15,16 +15,16 @@ Array = jax.Array
 
 
 def execute(
-    operation: Operation, operands: Operands, with_lse: bool, manual: Split | None = None
+    operation: Operation, operands: Operands, with_side: bool, manual: Split | None = None
 ) -> tuple[Array, Array | None]:
-    """The output and the log-sum-exp. `manual` is what the caller's own shard_map has split."""
-    found = _execute(operation, with_lse, tuple((manual or {}).items()), operands)
-    return found["out"], found.get("lse")
+    """The output and the side result. `manual` is what the caller's own shard_map has split."""
+    found = _execute(operation, with_side, tuple((manual or {}).items()), operands)
+    return found["out"], found.get("side")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _execute(operation: Operation, with_lse: bool, manual: Any, operands: Operands) -> Operands:
-    forward = Direction(operation, ("out", "lse")[: 1 + with_lse])
+def _execute(operation: Operation, with_side: bool, manual: Any, operands: Operands) -> Operands:
+    forward = Direction(operation, ("out", "side")[: 1 + with_side])
     shardings = {name: jax.typeof(x).sharding for name, x in operands.items()}
     mesh = next((s.mesh for s in shardings.values() if s.mesh.explicit_axes), None)
     if mesh is None:

@@ -15,6 +15,7 @@ class Explanation:
     """The attention calls of a function, in the order of tracing. Prints as a table."""
 
     calls: tuple[Decision, ...]
+    helpers: tuple[Decision, ...] = ()  # convolutions and norms, which the table lists last
 
     def __iter__(self) -> Iterator[Decision]:
         return iter(self.calls)
@@ -23,10 +24,10 @@ class Explanation:
         return len(self.calls)
 
     def __repr__(self) -> str:
-        if not self.calls:
+        if not self.calls + self.helpers:
             return "No jax_na attention calls."
         rows = [("#", "operation", "arguments", "route", "why no faster route")]
-        for number, call in enumerate(self.calls, 1):
+        for number, call in enumerate(self.calls + self.helpers, 1):
             refusals = _by_reason(call.refusals)
             note = "this one was named" if call.named else refusals
             rows.append((str(number), call.operation, call.arguments, call.route, note))
@@ -59,7 +60,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     with record_decisions() as decisions:
         jax.eval_shape(trace, arrays)
-    return Explanation(tuple(decisions))
+    calls = tuple(decision for decision in decisions if not decision.is_helper)
+    return Explanation(calls, tuple(decision for decision in decisions if decision.is_helper))
 
 
 def split_arrays(

@@ -33,10 +33,11 @@ def run_on(platform: str, direction: Direction, arrays: Operands) -> Operands:
     """One device's work. Without kernels for it, an automatic route gives way to the reference."""
     operation, depth = direction.operation, direction.depth
     kernels = _find_kernels(platform, direction, arrays)
-    if arrays["query"].size == 0:
+    if arrays[direction.lead].size == 0:
         types = direction.result_types(arrays)
         return {
-            name: jnp.zeros_like(arrays["query"], x.dtype, x.shape) for name, x in types.items()
+            name: jnp.zeros_like(arrays[direction.lead], x.dtype, x.shape)
+            for name, x in types.items()
         }
     if isinstance(kernels, KernelPair):
         return _run_folded(kernels, direction, arrays)
@@ -56,7 +57,7 @@ def run_on(platform: str, direction: Direction, arrays: Operands) -> Operands:
 def _shapes(direction: Direction, arrays: Mapping) -> dict[str, tuple[Shape, Shape]]:
     """For each array: the shape that it is broadcast to, and what the kernels then see."""
     depth = direction.depth
-    mapped, batch = arrays["query"].shape[:depth], arrays["query"].shape[depth]
+    mapped, batch = arrays[direction.lead].shape[:depth], arrays[direction.lead].shape[depth]
     unbatched = [n for n in arrays if direction.labels(n)[depth : depth + 1] != ("batch",)]
     differ = any(math.prod(arrays[name].shape[:depth]) != 1 for name in unbatched)
     shapes = {}
@@ -85,10 +86,10 @@ def _run_folded(kernels: KernelPair, direction: Direction, arrays: Operands) -> 
     folded = {n: jnp.broadcast_to(x, shapes[n][0]).reshape(shapes[n][1]) for n, x in arrays.items()}
     operands = direction.operands(folded)
     if not direction.wanted:
-        out, lse = kernels.forward(operands, "lse" in types)
-        found = {"out": out} if lse is None else {"out": out, "lse": lse}
+        out, side = kernels.forward(operands, "side" in types)
+        found = {"out": out} if side is None else {"out": out, "side": side}
         return {name: x.reshape(types[name].shape) for name, x in found.items()}
-    given = folded["out"], folded["lse"], folded["d_out"], folded.get("d_lse")
+    given = folded["out"], folded["side"], folded["d_out"], folded.get("d_side")
     gradients = kernels.backward(operands, *given, direction.wanted)
     return {
         f"d_{name}": sum_to(arrays[name].shape, gradients[name].reshape(shapes[name][0]))
@@ -98,7 +99,7 @@ def _run_folded(kernels: KernelPair, direction: Direction, arrays: Operands) -> 
 
 def _run_in_turn(platform: str, direction: Direction, arrays: Operands) -> Operands:
     inner = dataclasses.replace(direction, depth=direction.depth - 1)
-    shared = {name: x[0] for name, x in arrays.items() if len(x) != len(arrays["query"])}
+    shared = {name: x[0] for name, x in arrays.items() if len(x) != len(arrays[direction.lead])}
     mapped = {name: x for name, x in arrays.items() if name not in shared}
     found = jax.lax.map(lambda x: run_on(platform, inner, shared | x), mapped)
     return {n: sum_to(x.shape, found[n]) for n, x in direction.result_types(arrays).items()}

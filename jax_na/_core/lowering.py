@@ -30,10 +30,12 @@ def new_primitive(name: str) -> Primitive:
 
 
 def result_avals(direction: Direction, avals: Mapping[str, Any]) -> list[Any]:
-    """Each result is sharded like the query, or like the operand whose gradient it is."""
+    """Each result is sharded like the operand that it resembles, or whose gradient it is."""
 
     def aval(name: str, x: jax.ShapeDtypeStruct) -> Any:
-        like = avals[name.removeprefix("d_") if direction.wanted else "query"]
+        like = avals[
+            name.removeprefix("d_") if direction.wanted else direction.operation.like[name]
+        ]
         sharding = like.sharding.update(spec=PartitionSpec(*tuple(like.sharding.spec)[: x.ndim]))
         return like.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding)
 
@@ -46,7 +48,7 @@ kernels = new_primitive("jax_na_kernels")
 def run(direction: Direction, arrays: Operands) -> Operands:
     """derivatives.py makes this differentiable."""
     partitioned = None
-    if partitioning.may_be_sharded_automatically(arrays["query"]):
+    if partitioning.may_be_sharded_automatically(arrays[direction.lead]):
         function = partitioning.partition_automatically(direction, _bind, arrays)
         partitioned = jax.make_jaxpr(function)(*arrays.values())
     return _bind(direction, arrays, partitioned)

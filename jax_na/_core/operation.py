@@ -18,11 +18,12 @@ Split = Mapping[str, tuple[Any, ...]]
 
 
 class KernelPair(NamedTuple):
-    """forward(operands, with_lse) -> out, lse or None
-    backward(operands, out, lse, d_out, d_lse or None, wanted) -> a gradient for each wanted name
+    """forward(operands, with_side) -> out, side or None
+    backward(operands, out, side, d_out, d_side or None, wanted) -> a gradient for each wanted name
 
-    An operand without a batch axis comes with a leading axis of copies, each of which belongs to
-    an equal part of the batch.
+    `side` is the second result: attention's log-sum-exp, or the state of a recurrence. An operand
+    without a batch axis comes with a leading axis of copies, each of which belongs to an equal part
+    of the batch.
     """
 
     forward: Callable[[Operands, bool], tuple[Array, Array | None]]
@@ -40,17 +41,41 @@ class Operation:
 
     # Operands that the kernels can share over the batch.
     broadcasts: ClassVar[tuple[str, ...]] = ()
+    # The operands whose leading axes the results have. The first is the lead: it has every axis
+    # that can be split, and vmap never shares it.
+    like: ClassVar[Mapping[str, str]] = {"out": "query", "side": "query"}
+    side_has_last_axis: ClassVar[bool] = False
 
     def labels(self, name: str) -> Labels:
         raise NotImplementedError
 
     def out_size(self, operands: Mapping[str, Any]) -> int:
-        """The output has the query's shape, but for this last axis."""
+        """The output has the lead's shape, but for this last axis."""
         return int(operands["value"].shape[-1])
 
+    def side_dtype(self, operands: Mapping[str, Any]) -> Any:
+        return operands[self.like["side"]].dtype if self.side_has_last_axis else jnp.float32
+
     def reference(self, operands: Operands) -> tuple[Array, Array]:
-        """The output and the log-sum-exp, on the decomposed route."""
+        """Both results, on the decomposed route."""
         raise NotImplementedError
+
+    def reference_backward(
+        self,
+        operands: Operands,
+        _out: Array,
+        _side: Array,
+        d_out: Array,
+        d_side: Array | None,
+        wanted: Sequence[str],
+    ) -> Operands:
+        """For a pair that has only a forward kernel, and no operand without a batch axis."""
+        varied = {name: operands[name] for name in wanted}
+        (_, side), pull_back = jax.vjp(lambda varied: self.reference(operands | varied), varied)
+        gradients: Operands = pull_back(
+            (d_out, jnp.zeros_like(side) if d_side is None else d_side)
+        )[0]
+        return gradients
 
     def kernels(self, platform: str, operands: Operands) -> KernelPair | str:
         """Or why there are none. Reads only shapes and dtypes."""
@@ -69,19 +94,24 @@ class Operation:
         return rest, operands.get("scale", self.scale)
 
 
-_GIVEN_TO_BACKWARD = ("out", "lse", "d_out", "d_lse")
+def no_side(out: Array) -> tuple[Array, Array]:
+    """For an operation with one result. Nothing reads these zeros, so XLA drops them."""
+    return out, jnp.zeros_like(out, jnp.float32)[..., 0]
+
+
+_GIVEN_TO_BACKWARD = ("out", "side", "d_out", "d_side")
 
 
 @dataclasses.dataclass(frozen=True)
 class Direction:
     """An operation's forward or backward, as a function from named arrays to named arrays.
 
-    The backward takes "out", "lse", "d_out" and perhaps "d_lse" besides the operands. Every array
+    The backward takes "out", "side", "d_out" and perhaps "d_side" besides the operands. Every array
     starts with `depth` axes from `vmap`, which have size 1 where it is shared.
     """
 
     operation: Operation
-    results: tuple[str, ...]  # "out" and perhaps "lse"; or "d_" before some operands' names
+    results: tuple[str, ...]  # "out" and perhaps "side"; or "d_" before some operands' names
     depth: int = 0
 
     @property
@@ -89,23 +119,31 @@ class Direction:
         return tuple(name[2:] for name in self.results if name.startswith("d_"))
 
     @property
+    def lead(self) -> str:
+        return self.operation.like["out"]
+
+    @property
     def never_shared(self) -> tuple[str, ...]:
-        return ("query", *_GIVEN_TO_BACKWARD, *self.wanted)
+        return (*self.operation.like.values(), *_GIVEN_TO_BACKWARD, *self.wanted)
 
     def operands(self, arrays: Operands) -> Operands:
         return {name: x for name, x in arrays.items() if name not in _GIVEN_TO_BACKWARD}
 
     def labels(self, name: str) -> Labels:
         name = name.removeprefix("d_")
-        own = self.operation.labels("query" if name in ("out", "lse") else name)
+        own = self.operation.labels(self.operation.like.get(name, name))
         mapped = tuple(f"mapped{i}" for i in range(self.depth))
-        return mapped + (own[:-1] if name == "lse" else own)
+        return mapped + (own[: self._end_of_side] if name == "side" else own)
+
+    @property
+    def _end_of_side(self) -> int | None:
+        return None if self.operation.side_has_last_axis else -1
 
     def result_types(self, arrays: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
-        query = arrays["query"]
+        lead, side = arrays[self.lead], arrays[self.operation.like["side"]]
         types = {f"d_{name}": (arrays[name].shape, arrays[name].dtype) for name in self.wanted}
-        types["out"] = (*query.shape[:-1], self.operation.out_size(arrays)), query.dtype
-        types["lse"] = query.shape[:-1], jnp.float32
+        types["out"] = (*lead.shape[:-1], self.operation.out_size(arrays)), lead.dtype
+        types["side"] = side.shape[: self._end_of_side], self.operation.side_dtype(arrays)
         return {name: jax.ShapeDtypeStruct(*types[name]) for name in self.results}
 
     def reference(self, arrays: Operands) -> Operands:
@@ -114,15 +152,15 @@ class Direction:
         if not self.wanted:
             return dict(zip(self.results, attend(operands), strict=False))
         varied = {name: operands[name] for name in self.wanted}
-        (_, lse), pull_back = jax.vjp(lambda varied: attend(operands | varied), varied)
-        (gradients,) = pull_back((arrays["d_out"], arrays.get("d_lse", jnp.zeros_like(lse))))
+        (_, side), pull_back = jax.vjp(lambda varied: attend(operands | varied), varied)
+        (gradients,) = pull_back((arrays["d_out"], arrays.get("d_side", jnp.zeros_like(side))))
         return {f"d_{name}": x for name, x in gradients.items()}
 
 
 def mapped_reference(operation: Operation, depth: int, operands: Operands) -> tuple[Array, Array]:
     if depth == 0:
         return operation.reference(operands)
-    size = len(operands["query"])
+    size = len(operands[operation.like["out"]])
     shared = {name: x[0] for name, x in operands.items() if len(x) != size}
     mapped = {name: x for name, x in operands.items() if name not in shared}
     return jax.vmap(lambda x: mapped_reference(operation, depth - 1, shared | x))(mapped)

@@ -56,7 +56,7 @@ def partition_automatically(
 def partition_explicitly(direction: Direction, run: Run, arrays: Operands) -> Operands:
     """For what `vmap` has kept out of the call's own shard_map: a mapped axis that is sharded."""
     shardings = {name: jax.typeof(x).sharding for name, x in arrays.items()}
-    mesh, given = shardings["query"].mesh, {n: tuple(s.spec) for n, s in shardings.items()}
+    mesh, given = shardings[direction.lead].mesh, {n: tuple(s.spec) for n, s in shardings.items()}
     split = shards.choose_split(direction, arrays, given, mesh)
     if not split:
         return run(direction, arrays)
@@ -78,7 +78,7 @@ def _manual(mesh: Any) -> Any:
 def _sharding_rule(direction: Direction, arrays: Operands) -> SdyShardingRule:
     """Axes with one label and one size should be sharded alike."""
     sizes = shards.label_sizes(direction, arrays)
-    same = {"kv_heads": "heads"} if sizes["kv_heads"] == sizes["heads"] else {}
+    same = {"kv_heads": "heads"} if sizes.get("kv_heads") == sizes.get("heads") else {}
 
     def mapping(name: str, x: Any) -> ArrayMapping:
         factors = (

@@ -23,6 +23,7 @@ class Decision:
     route: Implementation
     named: bool  # by the caller, so no other route may stand in
     refusals: Mapping[Implementation, str]  # of the faster routes
+    is_helper: bool = False  # a step around attention, which has no `implementation` of its own
 
 
 class _Log:
@@ -108,15 +109,28 @@ def choose_route(
     for route in [implementation] if implementation else routes:
         reason = routes[route]()
         if reason is None:
-            arguments = f"{query.dtype}[{','.join(map(str, query.shape))}] {details}"
-            decision = Decision(
-                operation, arguments, query.dtype, route, implementation is not None, refusals
-            )
-            if _log.value is not None:
-                _log.value.decisions.append(decision)
-            return decision
+            return _record(operation, query, details, route, implementation is not None, refusals)
         refusals[route] = reason
     raise NotImplementedError(
         f"{operation} cannot use implementation={route!r}: {reason}. "
         "implementation=None picks a route that works."
     )
+
+
+def helper_takes_kernel(operation: str, x: jax.Array, details: str, why_not: WhyNot) -> bool:
+    """It does wherever it can, unless "xla" is the default. No other default is strict here."""
+    if (_trial.value or _default.value) == "xla":
+        _record(operation, x, details, "xla", not _trial.value, {}, True)
+        return False
+    reason = why_not()
+    refusals = {"fused": reason} if reason else {}
+    _record(operation, x, details, "xla" if reason else "fused", False, refusals, True)
+    return not reason
+
+
+def _record(operation: str, x: jax.Array, details: str, *fields: Any) -> Decision:
+    arguments = f"{x.dtype}[{','.join(map(str, x.shape))}] {details}".rstrip()
+    decision = Decision(operation, arguments, x.dtype, *fields)
+    if _log.value is not None:
+        _log.value.decisions.append(decision)
+    return decision

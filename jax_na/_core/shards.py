@@ -14,10 +14,10 @@ from jax_na._core.operation import Direction, Operands, Operation, Split
 def choose_split(
     direction: Direction, arrays: Mapping[str, Any], specs: Mapping[str, Any], mesh: Any
 ) -> Split:
-    """Follows the arrays' own shardings, the query's first, wherever they divide evenly."""
+    """Follows the arrays' own shardings, the lead's first, wherever they divide evenly."""
     sizes = label_sizes(direction, arrays)
     split: dict[str, tuple[Any, ...]] = {}
-    for name in sorted(specs, key=lambda name: name != "query"):
+    for name in sorted(specs, key=lambda name: name != direction.lead):
         for label, entry in zip(direction.labels(name), specs[name], strict=False):
             label = "heads" if label == "kv_heads" else label
             axes = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
@@ -28,7 +28,10 @@ def choose_split(
             if sizes[label] % count == 0 and max(kv_heads, count) % min(kv_heads, count) == 0:
                 split[label] = axes
     # Fewer key heads than shards stay whole, and each shard picks its own.
-    if sizes["kv_heads"] % math.prod(mesh.shape[axis] for axis in split.get("heads", ())) == 0:
+    if (
+        sizes.get("kv_heads", 0) % math.prod(mesh.shape[axis] for axis in split.get("heads", ()))
+        == 0
+    ):
         split["kv_heads"] = split.get("heads", ())
     return {label: axes for label, axes in split.items() if axes}
 
@@ -37,7 +40,8 @@ def label_sizes(direction: Direction, arrays: Mapping[str, Any]) -> dict[str | N
     """An array's axis has its label's size, or size 1 if the array is shared along it."""
     return {
         label: size
-        for name in ("key", "query")
+        for name in ("key", direction.lead)
+        if name in arrays
         for label, size in zip(direction.labels(name), arrays[name].shape, strict=True)
     }
 

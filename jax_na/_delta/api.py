@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_na._core import router
+from jax_na._core import device, router
 from jax_na._core.arguments import check_shape, float_array, scale_or_default
-from jax_na._core.automatic import axes_of, call_partitioned
+from jax_na._core.automatic import axes_of, call_partitioned, placed
 from jax_na._core.custom_call import vary_together
+from jax_na._core.execution import execute
 from jax_na._core.operation import Operands
 from jax_na._core.router import Implementation
 from jax_na._core.softmax import compute_dtype
-from jax_na._delta import decomposed
-from jax_na._delta.ordered import normalized, widened
+from jax_na._delta import cuda, decomposed
+from jax_na._delta.cuda import Mode
+from jax_na._delta.operation import DeltaRule
+from jax_na._delta.ordered import as_float32
 from jax_na._delta.packing import checked_offsets, sequence_count
 from jax_na._delta.pool import checked_slots
 
@@ -53,7 +56,7 @@ def gated_delta_rule(
       qk_l2norm: Apply `l2norm` to query and key first.
       batch_invariant: Go token by token, so that a sequence's results have the same bits in any
         batch or packing, and from `gated_delta_rule_step`.
-      implementation: "xla", or None.
+      implementation: "fused", "xla", or None for the fastest that accepts the call.
 
     Returns:
       The output, shaped like `value`, and the final state.
@@ -78,18 +81,25 @@ def gated_delta_rule(
         + ["packed"] * (offsets is not None)
         + ["batch invariant"] * bool(batch_invariant)
     )
-    router.choose_route(
-        "gated_delta_rule", tokens["query"], details, {"xla": lambda: None}, implementation
-    )
+    decision = _choose_route("gated_delta_rule", tokens, details, implementation)
     if value.size == 0:
         return jnp.zeros_like(value), initial
+    axes = axes_of(value)
+    result_axes = axes, (axes[0], axes[2])
+    if decision.route == "fused":
+        operands = tokens | {"state": initial[:, None]}
+        if offsets is not None:
+            operands |= {"state": initial[None], "offsets": offsets[None]}
+        mode = Mode.TOKEN_BY_TOKEN if batch_invariant else Mode.CHUNKED
+        out, final = _run_kernels(decision, mode, operands, scale, qk_l2norm)
+        out, final = placed((out, final[:, 0] if offsets is None else final[0]), result_axes)
+        return out, final
     # Inside shard_map, a loop's state must vary like the tokens from the start.
     initial = vary_together(tokens | {"state": initial}, ())["state"]
     run = functools.partial(
         decomposed.run, qk_l2norm=bool(qk_l2norm), batch_invariant=bool(batch_invariant)
     )
-    axes = axes_of(value)
-    out, final = call_partitioned(run, (axes, (axes[0], axes[2])), tokens, scale, initial, offsets)
+    out, final = call_partitioned(run, result_axes, tokens, scale, initial, offsets)
     return out, final
 
 
@@ -130,25 +140,42 @@ def gated_delta_rule_step(
         scale_or_default(scale, key_dim),
     )
     details = f"{heads} value heads"
-    router.choose_route(
-        "gated_delta_rule_step", token["query"], details, {"xla": lambda: None}, implementation
-    )
+    decision = _choose_route("gated_delta_rule_step", token, details, implementation)
+    if decision.route == "fused" and value.size:
+        paging = {"state": pool, "slots": own.number.astype(jnp.int32), "has_state": own.has_state}
+        operands = {name: x[None] for name, x in (token | paging).items()}
+        out, updated = _run_kernels(decision, Mode.STEP, operands, scale, qk_l2norm)
+        out, updated = placed((out[0], updated[0]), (axes_of(value), axes_of(pool)))
+        return out, updated
     step = functools.partial(decomposed.step, qk_l2norm=bool(qk_l2norm))
     out, pool = call_partitioned(step, (axes_of(value), axes_of(pool)), token, scale, pool, own)
     return out, jnp.asarray(pool)
 
 
-def l2norm(x: ArrayLike, *, eps: float = 1e-6) -> Array:
-    """`x / sqrt(sum(x ** 2) + eps)` along the last axis, computed in float32."""
-    x = float_array("x", x)
-    if x.ndim == 0:
-        raise ValueError("x is a scalar; l2norm needs an axis to normalize along.")
-    return _l2norm(x, eps) if x.size else x
+def _choose_route(
+    name: str, tokens: Operands, details: str, implementation: Implementation | None
+) -> router.Decision:
+    """The step and the whole rule take the same calls, or their bits could differ."""
+    card = device.kernel_card()
+    routes: dict[Implementation, router.WhyNot] = {
+        "fused": lambda: cuda.why_not(tokens, card) or device.why_not_on_gpu(*tokens.values()),
+        "xla": lambda: None,
+    }
+    return router.choose_route(name, tokens["query"], details, routes, implementation)
 
 
-@jax.jit
-def _l2norm(x: Array, eps: float) -> Array:
-    return normalized(widened(x, compute_dtype(x)), eps).astype(x.dtype)
+def _run_kernels(
+    decision: router.Decision, mode: Mode, operands: Operands, scale: Any, qk_l2norm: bool
+) -> tuple[Array, Array]:
+    operands = operands | {name: as_float32(operands[name]) for name in ("g", "beta")}
+    constant = scale if isinstance(scale, float) else operands["key"].shape[-1] ** -0.5
+    card = device.kernel_card()
+    operation = DeltaRule("fused", decision.named, constant, None, card, mode, bool(qk_l2norm))
+    out, final = execute(operation, operands, True)
+    assert final is not None
+    return out if isinstance(scale, float) else (out * jnp.float32(scale / constant)).astype(
+        out.dtype
+    ), final
 
 
 def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:

@@ -9,11 +9,9 @@ import numpy as np
 
 from jax_na._core.operation import Operands
 from jax_na._delta import packing
-from jax_na._delta.packing import where_rows
+from jax_na._delta.packing import CHUNK, where_rows
 
 Array = jax.Array
-
-CHUNK = 64
 
 _ROW, _COLUMN = np.indices((CHUNK, CHUNK))
 _exact_matmul = functools.partial(jnp.matmul, precision="highest")

@@ -11,7 +11,7 @@ from jax.nn import initializers
 from jax_na._core.operation import Operands
 from jax_na._core.softmax import compute_dtype
 from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
-from jax_na._delta.conv import causal_conv1d, causal_conv1d_step
+from jax_na._delta.conv.api import causal_conv1d, causal_conv1d_step
 from jax_na._delta.packing import checked_offsets, sequence_count
 from jax_na._delta.pool import checked_slots
 

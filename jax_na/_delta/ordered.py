@@ -20,6 +20,11 @@ def widened(x: Array, dtype: jnp.dtype) -> Array:
     return _rounded(x.astype(dtype), jnp.finfo(x.dtype).nmant)
 
 
+def as_float32(x: Array) -> Array:
+    """For a kernel's operand."""
+    return widened(x, jnp.dtype("float32")) if x.dtype.itemsize < 4 else x.astype(jnp.float32)
+
+
 def product(a: Array, b: Array) -> Array:
     x = a * b
     return _rounded(x, jnp.finfo(x.dtype).nmant)

@@ -10,6 +10,8 @@ from jax_na._core.arguments import integer_array
 
 Array = jax.Array
 
+CHUNK = 64  # tokens
+
 
 def checked_offsets(cu_seqlens: Any, batch: int, length: int) -> Array | None:
     """Offsets in order, inside the array. Traced ones cannot be refused, so they are clamped."""
@@ -34,6 +36,11 @@ def checked_offsets(cu_seqlens: Any, batch: int, length: int) -> Array | None:
 
 def sequence_count(offsets: Array | None, batch: int) -> int:
     return batch if offsets is None else len(offsets) - 1
+
+
+def chunk_count(length: int, offsets: Array | None) -> int:
+    """Of each batch item, as `Packing` in csrc/delta/packing.h counts them."""
+    return -(-length // CHUNK) if offsets is None else length // CHUNK + offsets.shape[-1] - 1
 
 
 class Owners(NamedTuple):

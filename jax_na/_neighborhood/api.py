@@ -20,6 +20,7 @@ from jax_na._core.router import Implementation
 from jax_na._neighborhood import arguments, as_dense, dropout, fused
 from jax_na._neighborhood.arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._neighborhood.choice import present_machine
+from jax_na._neighborhood.circles import unwrap_whole_circles
 from jax_na._neighborhood.operation import Neighborhood, describe, grid_label
 from jax_na._neighborhood.window import Axis, three_axes
 
@@ -153,6 +154,8 @@ def _route(
         operands = operands | {"rpb": operands["rpb"].astype(jnp.float32)}
     if decision.route != "xla" and operands.get("bias", query).dtype != query.dtype:
         operands = operands | {"bias": operands["bias"].astype(jnp.float32)}
+    if decision.route == "fused":
+        operands, axes = unwrap_whole_circles(operands, axes)
     absorb = {"cudnn": as_positive_scale, "fused": fused.absorb_scale, "xla": scale_as_operand}
     operands, constant = absorb[decision.route](operands, scale)
     operation = Neighborhood(

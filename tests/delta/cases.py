@@ -104,11 +104,27 @@ class Case:
         return decayed, error, decayed + np.outer(x["key"][shared], x["beta"][own] * error)
 
 
-def assert_close(found, expected, dtype="float32"):
-    """Relative to each whole array: a few roundings of float32, or one of a 16-bit type."""
-    share = max(2e-5, float(jnp.finfo(dtype).eps))
+CASES = {
+    "one_token": Case(1),
+    "whole_chunks": Case(128, batch=2, has_state=False),
+    "grouped_heads": Case(70, key_heads=2, heads=6, key_dim=5, value_dim=3),
+    "packed": Case(210, offsets=(0, 0, 64, 65, 65, 200)),
+    "documents": Case(128, offsets=(0, 37, 88, 128), gates=(-0.01,), has_state=False),
+    "strong_decay": Case(130, key_dim=64, gates=(-27.6,)),
+    "no_decay": Case(130, key_dim=64, gates=(0,)),
+    "alternating_decay": Case(130, key_dim=64, gates=(0, -1)),
+    "weak_decay_after_strong": Case(64, gates=(-3e4,) + (-0.01,) * 40),
+    "resets": Case(100, gates=(-0.1,) * 9 + (-np.inf,)),
+}
+
+
+def assert_close(found, expected, dtype="float32", roundings=1):
+    """Relative to each whole array: a few roundings of float32, or so many of a 16-bit type."""
+    share = max(2e-5, roundings * float(jnp.finfo(dtype).eps))
     for name, array in found.items():
-        allowed = share * np.abs(expected[name]).max(initial=0) + 1e-30
+        allowed = share * np.abs(expected[name]).max(initial=0) + max(
+            1e-30, float(jnp.finfo(dtype).smallest_subnormal)
+        )
         np.testing.assert_allclose(
             np.asarray(array).astype(np.float64), expected[name], 0, allowed, False, name
         )

@@ -10,27 +10,14 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_na
-from tests.delta.cases import Case, assert_close
+from tests.delta.cases import CASES, Case, assert_close
 from tests.neighborhood.test_sharding import MODES, mesh_for
 from tests.programs import collectives
-
-CASES = {
-    "one_token": Case(1),
-    "whole_chunks": Case(128, batch=2, has_state=False),
-    "grouped_heads": Case(70, key_heads=2, heads=6, key_dim=5, value_dim=3),
-    "packed": Case(210, offsets=(0, 0, 64, 65, 65, 200)),
-    "documents": Case(128, offsets=(0, 37, 88, 128), gates=(-0.01,), has_state=False),
-    "strong_decay": Case(130, key_dim=64, gates=(-27.6,)),
-    "no_decay": Case(130, key_dim=64, gates=(0,)),
-    "alternating_decay": Case(130, key_dim=64, gates=(0, -1)),
-    "weak_decay_after_strong": Case(64, gates=(-3e4,) + (-0.01,) * 40),
-    "resets": Case(100, gates=(-0.1,) * 9 + (-np.inf,)),
-}
 
 
 def check(case, dtype="float32", **options):
     given = case.inputs(dtype), case.cotangents(dtype)
-    found = jax.jit(lambda *x: case.results(*x, **options))(*given)
+    found = jax.jit(lambda *x: case.results(*x, implementation="xla", **options))(*given)
     assert (found["out"].dtype, found["final"].dtype) == (dtype, jnp.float32)
     assert all(found[f"d_{name}"].dtype == x.dtype for name, x in given[0].items())
     assert_close(found, case.expected(*given), dtype)

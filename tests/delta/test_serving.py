@@ -15,24 +15,28 @@ from tests.programs import collectives
 SLOTS, HAS_STATE = np.array([3, -1, 0, 5, 2]), np.array([True, True, True, True, False])
 
 
-def token_and_pool(case):
-    inputs = case.inputs()
+ROUTES = [("xla", "float32"), pytest.param("fused", "bfloat16", marks=pytest.mark.gpu)]
+
+
+def token_and_pool(case, dtype="float32"):
+    inputs = case.inputs(dtype)
     pool = inputs.pop("initial_state")
     return {name: x[:, 0] for name, x in inputs.items()}, pool
 
 
-def test_step_leaves_padding_alone_and_ignores_what_a_fresh_slot_held():
+@pytest.mark.parametrize(("route", "dtype"), ROUTES)
+def test_step_leaves_padding_alone_and_ignores_what_a_fresh_slot_held(route, dtype):
     case = Case(1, batch=5)
-    token, pool = token_and_pool(case)
+    token, pool = token_and_pool(case, dtype)
     before = np.where(HAS_STATE[:, None, None, None], pool[SLOTS % 5], 0)
-    expected = case.expected(case.inputs() | {"initial_state": before}, case.cotangents())
+    expected = case.expected(case.inputs(dtype) | {"initial_state": before}, case.cotangents())
     pool[2] = np.nan
     out, updated = jax_na.gated_delta_rule_step(
-        **token, pool=pool, slots=SLOTS, has_initial_state=HAS_STATE
+        **token, pool=pool, slots=SLOTS, has_initial_state=HAS_STATE, implementation=route
     )
     live = np.array([0, 2, 4])
-    found = {"out": out[live], "final": updated[SLOTS[live]]}
-    assert_close(found, {"out": expected["out"][live, 0], "final": expected["final"][live]})
+    assert_close({"out": out[live]}, {"out": expected["out"][live, 0]}, dtype)
+    assert_close({"final": updated[SLOTS[live]]}, {"final": expected["final"][live]})
     assert not np.asarray(out)[[1, 3]].any()
     np.testing.assert_array_equal(np.asarray(updated)[[1, 4]], pool[[1, 4]])
 
@@ -53,11 +57,32 @@ def test_conv_step_does_the_same():
     np.testing.assert_array_equal(updated, [final[2], pool[1], final[4], final[0], pool[4]])
 
 
-def test_a_donated_pool_is_updated_in_place():
-    token, _ = token_and_pool(Case(1, batch=5))
+@pytest.mark.gpu
+def test_fused_step_has_the_gradients_of_the_decomposed_one():
+    def gradients(route):
+        def loss(token, pool):
+            found = jax_na.gated_delta_rule_step(
+                **token, pool=pool, slots=SLOTS, implementation=route
+            )
+            return sum(jnp.sin(x.astype("float32")).sum() for x in found)
+
+        d_token, d_pool = jax.jit(jax.grad(loss, (0, 1)))(
+            *token_and_pool(Case(1, batch=5), "float16")
+        )
+        return d_token | {"pool": d_pool}
+
+    assert_close(gradients("fused"), jax.tree.map(np.float64, gradients("xla")), "float16", 2)
+
+
+@pytest.mark.parametrize(("route", "dtype"), ROUTES)
+def test_a_donated_pool_is_updated_in_place(route, dtype):
+    token, _ = token_and_pool(Case(1, batch=5), dtype)
     pool = jnp.ones((4000, 2, 16, 24))
     step = jax.jit(
-        lambda pool: jax_na.gated_delta_rule_step(**token, pool=pool, slots=SLOTS), donate_argnums=0
+        lambda pool: jax_na.gated_delta_rule_step(
+            **token, pool=pool, slots=SLOTS, implementation=route
+        ),
+        donate_argnums=0,
     )
     memory = step.lower(pool).compile().memory_analysis()
     assert memory.alias_size_in_bytes == pool.nbytes > 20 * memory.temp_size_in_bytes

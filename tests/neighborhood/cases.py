@@ -178,6 +178,7 @@ CASES = {
     "2d_truncated_whole": Case((14, 15), (14, 15), boundary="truncate", table=False),
     "2d_circular": Case((21, 30), (7, 4), dilation=(1, 3), boundary="circular", batch=2),
     "2d_circular_large": Case((40, 45), (21, 27), boundary="circular", dim=128, heads=1),
+    "2d_whole_circles": Case((12, 7), (6, 7), dilation=(2, 1), boundary="circular"),
     "3d_weather": Case((6, 10, 24), (5, 7, 7), boundary=("shift", "truncate", "circular")),
     "2d_padded": Case((21, 30), 7, batch=5, key_mask="padding"),
     "2d_key_mask": Case((24, 33), (13, 20), batch=2, dim=128, key_mask="random", additional=2),

@@ -97,7 +97,7 @@ class Walker:
 
     def pairs(self):
         """[row token, column token, table entry] of every pair that is not masked."""
-        slab_tokens = self.read(self.plan.slab_tokens_at, self.plan.slab_tokens, 2)
+        slab_tokens = self.read(self.plan.slab_tokens_at, self.plan.slab_tokens)
         found = []
         for job in self.read(self.plan.jobs_at, self.plan.jobs, 6):
             classes = [self.tile_class(a, job[a]) for a in range(3)]
@@ -110,10 +110,12 @@ class Walker:
                 if self.plan.patterns:
                     np.testing.assert_array_equal(self.pattern(classes, slab, patch), entries)
                 begin = np.multiply(slab, [axis.slab for axis in self.axes])
-                loaded = begin + unpack(slab_tokens[slots, 1]) < [tile.halo for tile in classes]
+                loaded = begin + unpack(slab_tokens[slots]) < [tile.halo for tile in classes]
                 assert loaded.all(), "a box reads shared memory that nothing wrote"
-                columns = begin @ [axis.column_step for axis in self.axes] + slab_tokens[slots, 0]
-                in_halo = begin + unpack(slab_tokens[slots, 1])
+                columns = (begin + unpack(slab_tokens[slots])) @ [
+                    axis.column_step for axis in self.axes
+                ]
+                in_halo = begin + unpack(slab_tokens[slots])
                 laps = (in_halo < [t.before for t in classes]) * 1 - (
                     in_halo >= [t.until for t in classes]
                 )

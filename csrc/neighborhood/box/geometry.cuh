@@ -39,7 +39,7 @@ __host__ __device__ inline int tile_count(const Schedule& schedule, int a) {
 }
 
 // Blocks are (tile, head, batch item). Boxes start where the tile's first window starts, so none
-// is spent on alignment, unless the windows wrap around: then no box may straddle the seam. Rows
+// is spent on alignment, unless the windows wrap around: then no copy may straddle the seam. Rows
 // and columns are counted within the tile's dilation group.
 struct Tile {
   int group[kAxes];
@@ -59,7 +59,7 @@ struct Tile {
       group[a] = schedule.first_group[a] + rest % schedule.groups[a];
       origin[a] = window(schedule, a, 0).x;
       const int end = window(schedule, a, (1 << axis.log_tile) - 1).y;
-      const int size = axis.period, whole = -1 << axis.log_box;
+      const int size = axis.period, whole = -1 << axis.log_piece;
       if (origin[a] < 0) {
         origin[a] &= whole;
       } else if (end > size) {
@@ -92,25 +92,32 @@ struct Tile {
                      along(0, plane));
   }
 
-  // Where that box lies in the grid.
-  __device__ __forceinline__ static int3 wrapped(const Plan& plan, int3 corner) {
-    const auto along = [&](int a, int column) {
-      const int size = plan.axis[a].period;
-      if (column + (1 << plan.axis[a].log_box) <= 0) return column + size;
-      return column >= size ? column - size : column;
-    };
-    return make_int3(along(2, corner.x), along(1, corner.y), along(0, corner.z));
+  // Where the copy that starts at this column lies in the grid.
+  __device__ __forceinline__ static int wrapped(const AxisPlan& axis, int column) {
+    if (column + (1 << axis.log_piece) <= 0) return column + axis.period;
+    return column >= axis.period ? column - axis.period : column;
   }
 
-  // The token of a column of the box with this wrapped corner; negative outside the grid.
+  // Where the piece that this lane copies lies in the grid.
+  __device__ __forceinline__ static int3 own_piece(const Plan& plan, int3 corner) {
+    const auto along = [&](const AxisPlan& axis, int column) {
+      return wrapped(axis, column + (lane_index() << axis.log_piece & (1 << axis.log_box) - 1));
+    };
+    return make_int3(along(plan.axis[2], corner.x), along(plan.axis[1], corner.y),
+                     along(plan.axis[0], corner.z));
+  }
+
+  // The token of a column of the box with this corner; negative outside the grid.
   __device__ __forceinline__ int column_token(const Plan& plan, int3 corner, int column) const {
     const int corners[kAxes] = {corner.z, corner.y, corner.x};
     uint32_t token = blockIdx.z;
     bool inside = true;
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
+      const int in_box = coordinate<&AxisPlan::log_box>(plan, column, a);
+      const int copy = in_box & -1 << plan.axis[a].log_piece;
       const uint32_t at =
-          position(plan, a, corners[a] + coordinate<&AxisPlan::log_box>(plan, column, a));
+          position(plan, a, wrapped(plan.axis[a], corners[a] + copy) + in_box - copy);
       token = token * plan.axis[a].columns + at;
       inside &= at < plan.axis[a].columns;
     }

@@ -30,8 +30,8 @@ struct KeyBoxes {
     int uses = 0;
     for (int n = warp_index(); n < tile.box_count(); n += kStages) {
       const int3 corner = tile.box_corner(plan, n);
-      int3 place = Tile::wrapped(plan, corner);
-      const uint32_t hidden = find_hidden(plan, inputs.pairs.key_codes, tile, place);
+      const uint32_t hidden = find_hidden(plan, inputs.pairs.key_codes, tile, corner);
+      int3 place = Tile::own_piece(plan, corner);
       const bool none_seen = __all_sync(kAllLanes, hidden == 15);
       const bool in_part = __any_sync(kAllLanes, hidden) && !none_seen;
       if (none_seen) place.x = -kKeysInBox;  // where the copy engine gives zeros

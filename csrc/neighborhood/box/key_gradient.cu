@@ -45,7 +45,7 @@ struct KeyPass {
     for (; n < members * count; n += kStages) {
       const uint32_t head = blockIdx.y * members + n / count;
       const int3 corner = tile.box_corner(plan, n % count);
-      const int3 place = Tile::wrapped(plan, corner);
+      const int3 place = Tile::own_piece(plan, corner);
 #pragma unroll
       for (int array : {kQuery, kDOut}) {
         pipeline.wait_for_room(n, array);
@@ -54,7 +54,7 @@ struct KeyPass {
       const int first = first_entry(plan, inputs, head),
                 entry = corner_entry(plan.table, tile, corner);
       if (kTable) shared.bias[stage].fetch(plan.table, inputs.table + first, entry);
-      copy_statistics(plan, tile, place, arrays.statistics + head * inputs.query_tokens, shared);
+      copy_statistics(plan, tile, corner, arrays.statistics + head * inputs.query_tokens, shared);
       pipeline.finish_extras(n);
       sum_gradient();
       if (kTable) pipeline.finish_draining(n);

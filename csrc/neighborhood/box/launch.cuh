@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "common/launch.cuh"
 #include "neighborhood/box/pipeline.cuh"
 
 namespace jax_na::neighborhood::box {
@@ -84,19 +85,15 @@ cudaError_t launch_groups(const Schedule& schedule, const Inputs& inputs, const 
   map = maps.columns;
   for (const Vectors& array : columns) {
     if (auto error =
-            describe_array(*map++, schedule, array, &AxisPlan::columns, &AxisPlan::log_box))
+            describe_array(*map++, schedule, array, &AxisPlan::columns, &AxisPlan::log_piece))
       return error;
   }
   dim3 blocks(1, rows.begin()->token_units / rows.begin()->head_units, schedule.plan.batch);
   for (int a = 0; a < kAxes; ++a) blocks.x *= tile_count(schedule, a) * schedule.groups[a];
 
   constexpr int kBytes = sizeof(typename Pass::Shared) + Pass::Memory::kBytes;
-  const auto kernel = box_kernel<Pass, Arrays>;
-  if (auto error =
-          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes))
-    return error;
-  kernel<<<blocks, kThreads, kBytes, stream>>>(schedule, inputs, arrays, maps);
-  return cudaGetLastError();
+  return launch_kernel(box_kernel<Pass, Arrays>, blocks, kThreads, kBytes, stream, schedule, inputs,
+                       arrays, maps);
 }
 
 // The copy engine must know where a group ends. So along an axis that the dilation does not

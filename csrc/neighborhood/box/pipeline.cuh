@@ -63,7 +63,7 @@ class Pipeline {
     __syncwarp();
   }
 
-  // Once there is room. `corner` is wrapped.
+  // Once there is room. `corner` is from own_piece().
   __device__ __forceinline__ void load_box(int n, int array, const Plan& plan, const Tile& tile,
                                            const Maps& maps, int head, int3 corner) const {
     start_copy(full(stage_of(n), array), box(n, array), plan, tile, maps, array, head, corner);
@@ -162,9 +162,10 @@ class Pipeline {
                                                     const Tile& tile, const Maps& maps, int array,
                                                     int head, int3 corner) {
     const int channel = tile.group_token(plan, &AxisPlan::columns) * maps.column_channels;
-    if (lane_index() != 0) return;
-    arrived.arrive_expecting(kBoxBytes);
-    copy<kColumns>(to, maps.columns[array], arrived, channel + head * kDim, corner);
+    if (lane_index() == 0) arrived.arrive_expecting(kBoxBytes);
+    if (lane_index() >= plan.pieces) return;
+    copy<kColumns>(to + lane_index() * kColumns / 2 * kPanelPitch, maps.columns[array], arrived,
+                   channel + head * kDim, corner);
   }
 
   // Zeroes a token's panels, or a kStep-th of them. `first` spreads the lanes over the banks.

@@ -23,6 +23,7 @@ struct AxisPlan {
   int32_t dilation;
   int32_t period;  // columns of a dilation group on a circular axis; else more than there are
   int32_t log_tile, log_box;
+  int32_t log_piece;     // of a piece of a box; only its outermost axis may be halved
   int32_t first_window;  // of this axis, in Schedule::windows
 };
 
@@ -43,6 +44,7 @@ struct Plan {
   TablePlan table;
   AxisPlan axis[kAxes];
   int32_t batch, batch_of_copy;
+  int32_t pieces;  // of a box: 1 or 2
   int32_t padding;
 };
 

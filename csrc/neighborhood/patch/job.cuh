@@ -114,10 +114,12 @@ class BlockJob {
     return slab;
   }
 
-  __device__ __forceinline__ bool wraps() const {
+  // From one slab to the next.
+  __device__ __forceinline__ bool seams_move() const {
     bool any = false;
 #pragma unroll
-    for (const TileClass& tile : state_.tile) any |= tile.before > 0 || tile.until < tile.halo;
+    for (const TileClass& tile : state_.tile)
+      any |= tile.slabs > 1 && (tile.before > 0 || tile.until < tile.halo);
     return any;
   }
 

@@ -53,7 +53,7 @@ struct Plan {
   int32_t seams_move;  // a circular axis has several slabs
   int32_t buffers;     // slabs in shared memory at once: 1 or 2
   int32_t slab_tokens;
-  int32_t slab_tokens_at;  // (token offset, packed coordinates)[slab_tokens, then padding]
+  int32_t slab_tokens_at;  // packed coordinates[slab_tokens, then padding]
   int32_t most_slabs;      // of any tile
   int32_t shapes_at;       // (first step, steps)[box shape]
   int32_t addresses_at;    // [step][lane]: two 16-bit ldmatrix offsets from the box's corner

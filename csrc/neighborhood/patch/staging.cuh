@@ -93,16 +93,20 @@ class SlabLoader {
     list_ = keep(list + slot_ * sizeof(int2));
   }
 
-  // Copies this warp's part of the list of tokens to shared memory. A load from global memory
-  // would queue behind the copies that it steers, even if it hit the cache.
+  // Lists this warp's tokens in shared memory: each one's offset and its packed coordinates. A load
+  // from global memory would queue behind the copies that it steers, even if it hit the cache, so
+  // kAgain takes the coordinates from the list.
+  template <bool kAgain>
   __device__ __forceinline__ void list_tokens(const Schedule& schedule, const Seams& seams) const {
     const Plan& plan = schedule.plan;
     __syncwarp();
     for_each_own_token([&](int slot, uint32_t listed) {
-      int2 token = read_pair(schedule, plan.slab_tokens_at + 2 * slot);
+      int2 token = {0, kAgain ? static_cast<int>(load_shared_word(listed + 4))
+                              : read_word(schedule, plan.slab_tokens_at + slot)};
 #pragma unroll
       for (int a = 0; a < kAxes; ++a) {
         const int at = unpack_coordinate(token.y, a);
+        token.x += at * plan.axis[a].column_step;
         if (at < unpack_coordinate(seams.before, a)) token.x += plan.axis[a].period;
         if (at >= unpack_coordinate(seams.until, a)) token.x -= plan.axis[a].period;
       }

@@ -20,16 +20,13 @@ struct Warp {
         job(schedule, state, blockIdx.x / heads),
         rows(schedule.plan, memory),
         slabs(schedule.plan, shared_address(memory) + L::list_at(schedule.plan, blockDim.x / 32)) {
-    list_tokens(0);
-  }
-
-  __device__ __forceinline__ void list_tokens(int slab) const {
-    slabs.list_tokens(schedule, job.seams(slab));
+    slabs.template list_tokens<false>(schedule, job.seams(0));
   }
 
   // Before a slab's copies start.
   __device__ __forceinline__ void follow_seams(int slab) const {
-    if (schedule.plan.seams_move && job.wraps()) list_tokens(slab);
+    if (schedule.plan.seams_move && job.seams_move())
+      slabs.template list_tokens<true>(schedule, job.seams(slab));
   }
 
   __device__ __forceinline__ void go_to(int slab, int query_head) {

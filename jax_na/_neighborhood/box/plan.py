@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -40,7 +41,8 @@ def choose_shapes(axes: tuple[AnyAxis, ...], rows_are_keys: bool, has_table: boo
 
     def rate(log_tile: tuple[int, ...], log_box: tuple[int, ...]) -> Shapes:
         tiles = math.prod(c[t][0] for c, t in zip(counts, log_tile, strict=True))
-        boxes = math.prod(c[t][1][b] for c, t, b in zip(counts, log_tile, log_box, strict=True))
+        logs = zip(counts, log_tile, log_box, log_pieces(axes, log_box), strict=True)
+        boxes = math.prod(c[t][1][box, piece] for c, t, box, piece in logs)
         columns = (boxes << log_columns) + tiles * _START_OF_A_TILE
         return Shapes(log_tile, log_box, columns << _LOG_TILE)
 
@@ -51,6 +53,12 @@ def choose_shapes(axes: tuple[AnyAxis, ...], rows_are_keys: bool, has_table: boo
     return min(
         options, key=lambda s: (s.pairs, shifts[s.log_tile, s.log_box], s.log_box, s.log_tile)
     )
+
+
+def log_pieces(axes: tuple[AnyAxis, ...], log_box: tuple[int, ...]) -> list[int]:
+    """No copy may straddle a seam, so a box comes in halves if its outermost axis has one."""
+    outermost = next(a for a, log in enumerate(log_box) if log)
+    return [log - (a == outermost and wraps(axes[a])) for a, log in enumerate(log_box)]
 
 
 def can_reach_groups(axes: tuple[AnyAxis, ...], channels: int) -> bool:
@@ -70,32 +78,41 @@ def make_plan(
     if has_table:
         table_record = table.table_record(axes, shapes.log_tile, shapes.log_box, rows_are_keys)
     record, tables, first = [], [], 0
-    for axis, log_tile, log_box in zip(axes, shapes.log_tile, shapes.log_box, strict=True):
+    logs = shapes.log_tile, shapes.log_box, log_pieces(axes, shapes.log_box)
+    for axis, *own_logs in zip(axes, *logs, strict=True):
         rows, columns = (axis.length, axis.key_length)[:: -1 if rows_are_keys else 1]
         period = columns // axis.dilation if wraps(axis) else _NO_PERIOD
-        record += [rows, columns, axis.dilation, period, log_tile, log_box, first]
+        record += [rows, columns, axis.dilation, period, *own_logs, first]
         tables.append(window_table(axis, rows_are_keys))
         first += rows
-    words = [*table_record, *record, batch * copies, batch, 0]
+    pieces = 1 + sum(shapes.log_box) - sum(logs[-1])
+    words = [*table_record, *record, batch * copies, batch, pieces, 0]
     return np.array(words, np.int32), np.concatenate(tables)
 
 
-def _count_along(axis: AnyAxis, rows_are_keys: bool) -> list[tuple[int, list[int]]]:
-    """For each log of the tile's extent: tiles, and their boxes for each log of the box's."""
+def _count_along(axis: AnyAxis, rows_are_keys: bool) -> list[tuple[int, dict[Any, int]]]:
+    """For each log of the tile's extent: tiles, and their boxes by logs of box and piece."""
     groups = row_windows(axis, rows_are_keys)[0]  # the longest, which the others follow
+    logs = [
+        (n, n - half)
+        for n in range(_LOG_KEYS_IN_BOX + 1)
+        for half in range(1 + (n > 0 and wraps(axis)))
+    ]
     counts = []
     for log_tile in range(_LOG_TILE + 1):
         first = np.arange(0, len(groups.start), 1 << log_tile)
         last = np.minimum(first + (1 << log_tile), len(groups.start)) - 1
         start, end = groups.start[first], groups.end[last]
-        boxes = [_count_boxes(start, end, groups.keys, log) for log in range(_LOG_KEYS_IN_BOX + 1)]
-        counts.append((len(first) * axis.dilation, [n * axis.dilation for n in boxes]))
+        boxes = {
+            pair: _count_boxes(start, end, groups.keys, *pair) * axis.dilation for pair in logs
+        }
+        counts.append((len(first) * axis.dilation, boxes))
     return counts
 
 
-def _count_boxes(start: Indices, end: Indices, keys: int, log_box: int) -> int:
+def _count_boxes(start: Indices, end: Indices, keys: int, log_box: int, log_piece: int) -> int:
     """Over all tiles, as `Tile` in geometry.cuh places them."""
-    below, above, whole = start < 0, end > keys, -1 << log_box
+    below, above, whole = start < 0, end > keys, -1 << log_piece
     if keys & ~whole and (below & above).any():
         return IMPOSSIBLE
     origin = np.where(below, start & whole, np.where(above, keys + (start - keys & whole), start))

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._core import device
-from jax_na._core.operation import KernelPair, Operands
+from jax_na._core.operation import KernelPair, Operands, no_side
 from jax_na._neighborhood import fused, slots
 from jax_na._neighborhood.choice import present_machine
 from jax_na._neighborhood.kernels import Kernels, Machine, Pairs, Part
@@ -67,7 +67,7 @@ class Unfused(Neighborhood):
         part = functools.partial(self._run_part, family)
 
         def forward(operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
-            out, lse = _with_zeros(self.on_kernels(part, operands["query"], operands["key"]))
+            out, lse = no_side(self.on_kernels(part, operands["query"], operands["key"]))
             return out, lse if with_lse else None
 
         def backward(operands: Operands, _out: Any, _lse: Any, d_out: Array, *_: Any) -> Operands:
@@ -87,10 +87,6 @@ class Unfused(Neighborhood):
         return fused.restore(found, (terms, query, key)[which].shape)
 
 
-def _with_zeros(out: Array) -> tuple[Array, Array]:
-    return out, jnp.zeros_like(out[..., 0], jnp.float32)
-
-
 @dataclasses.dataclass(frozen=True)
 class Logits(Unfused):
     def out_size(self, operands: Mapping[str, Any]) -> int:
@@ -99,7 +95,7 @@ class Logits(Unfused):
     def reference(self, operands: Operands) -> tuple[Array, Array]:
         axes, count = self.axes[-self.rank :], _slot_count(self.axes)
         query, key = operands["query"], operands["key"]
-        return _with_zeros(decomposed.logits(query, key, axes, count, self.scale))
+        return no_side(decomposed.logits(query, key, axes, count, self.scale))
 
     def on_kernels(self, part: RunPart, query: Array, key: Array) -> Array:
         empty = jnp.full_like(query, -jnp.inf, shape=(*query.shape[:-1], _slot_count(self.axes)))
@@ -119,7 +115,7 @@ class Apply(Unfused):
 
     def reference(self, operands: Operands) -> tuple[Array, Array]:
         axes = self.axes[-self.rank :]
-        return _with_zeros(decomposed.apply(operands["query"], operands["key"], axes))
+        return no_side(decomposed.apply(operands["query"], operands["key"], axes))
 
     def on_kernels(self, part: RunPart, query: Array, key: Array) -> Array:
         out = jnp.zeros_like(query, shape=(*query.shape[:-1], key.shape[-1]))

@@ -178,10 +178,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
             )
         )
 
-    slab_tokens = np.indices(slab).reshape(3, -1).T @ np.stack(
-        [token_steps[:, 1], COORDINATE_WEIGHTS], 1
-    )
-    padding = np.tile([0, PADDING_COLUMN], (-len(slab_tokens) % SLAB_TOKENS_PER_WARP, 1))
+    slab_tokens = np.indices(slab).reshape(3, -1).T @ COORDINATE_WEIGHTS
+    padding = np.full(-len(slab_tokens) % SLAB_TOKENS_PER_WARP, PADDING_COLUMN)
 
     counts = [[len(tile.origins) for tile in axis] for axis in classes]
     concurrent = problem.card.processors * tiling.resident_blocks(problem) / problem.row_heads

@@ -1,19 +1,20 @@
-"""The short causal convolution that comes before the rule: one filter for each channel."""
+"""The public convolution functions."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_na._core import device, router
 from jax_na._core.arguments import check_shape, float_array
-from jax_na._core.automatic import axes_of, call_partitioned
+from jax_na._core.automatic import axes_of, call_partitioned, placed
+from jax_na._core.execution import execute
 from jax_na._core.operation import Operands
-from jax_na._core.softmax import compute_dtype
 from jax_na._delta import packing
-from jax_na._delta.ordered import product, widened
+from jax_na._delta.conv import decomposed, operation
+from jax_na._delta.ordered import as_float32
 from jax_na._delta.packing import where_rows
 from jax_na._delta.pool import Slots, checked_slots
 
@@ -63,8 +64,11 @@ def causal_conv1d(
         else float_array("initial_state", initial_state)
     )
     check_shape("initial_state", initial, "[sequences, width - 1, channels]", shape)
-    run, axes = functools.partial(_convolve, activates=activation is not None), axes_of(x)
-    y, final = call_partitioned(run, (axes, (axes[0], None, axes[2])), x, filters, initial, offsets)
+    fused, axes = _takes_kernel("causal_conv1d", x, filters), axes_of(x)
+    y = _outputs(x, filters, initial, offsets, activation is not None, fused)
+    (final,) = call_partitioned(
+        decomposed.final_states, [(axes[0], None, axes[2])], x, initial, offsets
+    )
     return y, final
 
 
@@ -92,7 +96,8 @@ def causal_conv1d_step(
     shape = (*pool.shape[:1], filters["weight"].shape[1] - 1, x.shape[1])
     check_shape("pool", pool, "[slots, width - 1, channels]", shape)
     own = checked_slots(slots, has_initial_state, len(x), pool)
-    step = functools.partial(_step, activates=activation is not None)
+    fused = _takes_kernel("causal_conv1d_step", x, filters)
+    step = functools.partial(_step, activates=activation is not None, fused=fused)
     y, updated = call_partitioned(step, (axes_of(x), axes_of(pool)), x, filters, pool, own)
     return y, updated
 
@@ -109,47 +114,41 @@ def _filters(channels: int, weight: Any, bias: Any, activation: Any) -> Operands
     return filters
 
 
-def _mix(taps: Sequence[Array], filters: Operands, activates: bool) -> Array:
-    """`taps` are the inputs, oldest first. The last is `x` itself."""
-    dtype = jnp.result_type(taps[-1], filters["weight"])
-    wide = compute_dtype(taps[-1].astype(dtype))
-    y = widened(filters["bias"], wide) if "bias" in filters else jnp.zeros((), wide)
-    for j, tap in enumerate(taps):
-        y += product(widened(filters["weight"][:, j], wide), widened(tap, wide))
-    return (jax.nn.silu(y) if activates else y).astype(dtype)
+def _takes_kernel(name: str, x: Array, filters: Operands) -> bool:
+    """The step and the whole convolution take the same calls, or their bits could differ."""
+    weight = filters["weight"]
+
+    def why_not() -> str | None:
+        if reason := device.why_no_kernels(x):
+            return reason
+        if jnp.result_type(x, weight) != x.dtype:
+            return f"the weight's dtype, {weight.dtype}, promotes the result"
+        return operation.why_not(x, weight.shape[1]) if x.size else "x is empty"
+
+    return router.helper_takes_kernel(name, x, f"width {weight.shape[1]}", why_not)
 
 
-@functools.partial(jax.jit, static_argnames="activates")
-def _convolve(
-    x: Array, filters: Operands, initial: Array, offsets: Array | None, activates: bool
-) -> tuple[Array, Array]:
-    length, kept = x.shape[1], initial.shape[1]
-    before = initial if offsets is None else jnp.zeros_like(initial[:1])
-    extended = jnp.concatenate([before, x], 1, jnp.result_type(before, x))
-    taps = [extended[:, j : j + length] for j in range(kept)]
-    if offsets is None:
-        return _mix([*taps, x], filters, activates), extended[:, length:].astype(x.dtype)
-
-    def from_state_where_early(sequence: Array, place: Array, otherwise: Array) -> Array:
-        """`place` counts from the start of the sequence's initial state."""
-        return where_rows(place < kept, initial.at[sequence, place].get(mode="clip"), otherwise)
-
-    own, tail = packing.owners(offsets, length), jnp.arange(kept)
-    taps = [from_state_where_early(own.sequence, own.place + j, t[0]) for j, t in enumerate(taps)]
-    # Tokens after the last offset may hold anything, and must not reach the filters' gradients.
-    y = _mix([where_rows(own.exists, t, 0) for t in (*taps, x[0])], filters, activates)
-    final = initial
-    if kept:
-        sequences, last = jnp.arange(len(initial))[:, None], extended[0, offsets[1:, None] + tail]
-        final = from_state_where_early(sequences, jnp.diff(offsets)[:, None] + tail, last)
-    return where_rows(own.exists, y, 0)[None], final.astype(x.dtype)
+def _outputs(
+    x: Array, filters: Operands, initial: Array, offsets: Array | None, activates: bool, fused: bool
+) -> Array:
+    if not fused:
+        run = functools.partial(decomposed.outputs, activates=activates)
+        return call_partitioned(lambda *a: (run(*a),), [axes_of(x)], x, filters, initial, offsets)[
+            0
+        ]
+    state = initial[:, None] if offsets is None else initial[None]
+    wide = {"bias": jnp.zeros(x.shape[-1], jnp.float32), **filters, "state": state}
+    operands = {"x": x} | {name: as_float32(array) for name, array in wide.items()}
+    operands |= {} if offsets is None else {"offsets": offsets[None]}
+    y, _ = execute(operation.Convolution("fused", False, None, None, activates), operands, False)
+    return placed((y,), [axes_of(x)])[0]
 
 
-@functools.partial(jax.jit, static_argnames="activates")
+@functools.partial(jax.jit, static_argnames=("activates", "fused"))
 def _step(
-    x: Array, filters: Operands, pool: Array, slots: Slots, activates: bool
+    x: Array, filters: Operands, pool: Array, slots: Slots, activates: bool, fused: bool
 ) -> tuple[Array, Array]:
     state = slots.read(pool)
-    y = _mix([*jnp.unstack(state, axis=1), x], filters, activates)
+    y = _outputs(x[:, None], filters, state, None, activates, fused)[:, 0]
     state = jnp.concatenate([state, x[:, None].astype(state.dtype)], 1)[:, 1:]
     return where_rows(slots.is_live, y, 0), slots.write(pool, state)

@@ -1,0 +1,136 @@
+"""Times the gated delta rule, its convolution and its norm on the GPU.
+
+    python -m bench.delta
+
+Rewrites bench/results/delta.{json,md}.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jax_na
+from bench import report, timer
+
+Row = dict[str, float]
+
+KEY_HEADS, HEADS, DIM, CHANNELS = 16, 32, 128, 8192
+SHAPES = ((1, 8192), (4, 4096), (1, 81920))
+DECODED = 256
+# flash-linear-attention 0.6.0 on an H100 80GB HBM3, where its backward refuses to run.
+FLA = {"1 x 8192": 0.682, "4 x 4096": 0.985, "decode": 0.364}
+ROUTES: dict[str, dict[str, Any]] = {
+    "fused": {"implementation": "fused"},
+    "batch_invariant": {"implementation": "fused", "batch_invariant": True},
+    "xla": {"implementation": "xla"},
+}
+
+
+def normal(*shape: int, seed: int = 0) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.bfloat16)
+
+
+def tokens(*leading: int) -> list[jax.Array]:
+    heads = (KEY_HEADS, KEY_HEADS, HEADS)
+    vectors = [normal(*leading, count, DIM, seed=seed) for seed, count in enumerate(heads)]
+    g, beta = normal(2, *leading, HEADS).astype(jnp.float32)
+    return [*vectors, -jnp.abs(g) / 16, jax.nn.sigmoid(beta)]
+
+
+def measure_rule(batch: int, length: int, options: dict[str, Any]) -> Row:
+    def rule(*x: Any) -> Any:
+        return jax_na.gated_delta_rule(*x, qk_l2norm=True, **options)[0]
+
+    return timer.both_passes(rule, tokens(batch, length), repeats=5)
+
+
+def measure_decoding(route: Any) -> float:
+    token, pools = tokens(DECODED), [normal(DECODED, HEADS, DIM, DIM).astype(jnp.float32)]
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(pool: Any, token: Any, slots: Any) -> Any:
+        given = (*token, pool, slots)
+        return jax_na.gated_delta_rule_step(*given, qk_l2norm=True, implementation=route)
+
+    slots = jax.random.permutation(jax.random.key(0), DECODED)
+
+    def advance() -> Any:
+        out, pools[0] = step(pools[0], token, slots)
+        return out
+
+    return round(timer.total_time(advance, repeats=7), 4)
+
+
+def measure_small_steps() -> dict[str, Row]:
+    """The floor is a copy of the input: training reads it twice, and its result's gradient once."""
+    x, weight = normal(1, 8192, CHANNELS), normal(CHANNELS, 4)
+
+    def conv(x: Any, weight: Any, offsets: Any = None) -> Any:
+        return jax_na.causal_conv1d(x, weight, activation="silu", cu_seqlens=offsets)[0]
+
+    offsets = jnp.array([0, 1000, 1003, 5000, 8192])
+    calls: dict[str, tuple[Callable[..., Any], list[Any], list[Any]]] = {
+        "causal_conv1d": (conv, [x, weight], []),
+        "causal_conv1d, packed": (conv, [x, weight], [offsets]),
+        "l2norm": (jax_na.l2norm, [x.reshape(1, 8192, -1, DIM)], []),
+    }
+    copy = timer.total_time(jax.jit(jnp.negative), x, repeats=7)
+    floors = {"forward_floor": round(copy, 4), "training_floor": round(2.5 * copy, 4)}
+    return {name: timer.both_passes(*call) | floors for name, call in calls.items()}
+
+
+def tables(rows: dict[str, Row]) -> str:
+    def cells(name: str, part: str) -> list[str]:
+        keys = (f"{name}, {route}" for route in ROUTES)
+        return [f"{rows[key][part]:.4g}" if key in rows else "" for key in keys]
+
+    names = [f"{batch} x {length}" for batch, length in SHAPES]
+    routes = " | ".join(ROUTES)
+    forward = [[n, *cells(n, "forward"), str(FLA.get(n, ""))] for n in [*names, "decode"]]
+    small = [
+        [name, *(f"{row[p]:.3g} | {row[p] / row[f'{p}_floor']:.2f}" for p in timer.PASSES)]
+        for name, row in rows.items()
+        if "forward_floor" in row
+    ]
+    return "\n\n".join(
+        [
+            f"{KEY_HEADS} key heads and {HEADS} value heads of {DIM}, with `qk_l2norm`. Decoding "
+            f"takes {DECODED} sequences. fla is flash-linear-attention 0.6.0, recorded on an H100 "
+            "80GB HBM3 with events, so its time includes launches.",
+            report.table("Forward", f"Batch x length | {routes} | fla", forward),
+            report.table(
+                "Training",
+                f"Batch x length | {routes}",
+                [[n, *cells(n, "training")] for n in names],
+            ),
+            report.table(
+                "MB in training: inputs, results and workspace",
+                f"Batch x length | {routes}",
+                [[n, *cells(n, "training_mb")] for n in names],
+            ),
+            report.table(
+                f"8192 tokens of {CHANNELS} channels",
+                "Function | Forward | Over a copy's rate | Training | Over a copy's rate",
+                small,
+            ),
+        ]
+    )
+
+
+def main() -> None:
+    rows = {
+        f"{batch} x {length}, {route}": measure_rule(batch, length, options)
+        for batch, length in SHAPES
+        for route, options in ROUTES.items()
+        if route != "xla" or length < 10_000
+    }
+    rows |= {f"decode, {route}": {"forward": measure_decoding(route)} for route in ("fused", "xla")}
+    rows |= measure_small_steps()
+    report.publish("delta", rows, tables(rows), save=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+// A few consecutive elements of any type, moved with one instruction and used as floats.
+#pragma once
+
+#include "common/ptx.cuh"
+#include "common/vectors.h"
+
+namespace jax_na {
+
+template <typename T, int kCount>
+struct alignas(kCount * sizeof(T)) Run {
+  uint32_t words[kCount * sizeof(T) / 4];
+
+  __device__ __forceinline__ float operator[](int i) const {
+    if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(words[i]);
+    } else {
+      const float2 pair = widen_pair<T>(words[i / 2]);
+      return i % 2 ? pair.y : pair.x;
+    }
+  }
+
+  // Element i is make(i), rounded.
+  template <typename Make>
+  __device__ __forceinline__ static Run of(Make make) {
+    Run run;
+#pragma unroll
+    for (int n = 0; n < sizeof(Run) / 4; ++n) {
+      if constexpr (sizeof(T) == 4) {
+        run.words[n] = __float_as_uint(make(n));
+      } else {
+        run.words[n] = round_pair<T>(make(2 * n), make(2 * n + 1));
+      }
+    }
+    return run;
+  }
+};
+
+// Calls launch(a value of the element's type).
+template <typename Launch>
+cudaError_t with_element(Element element, Launch launch) {
+  if (element == Element::kFloat32) return launch(float{});
+  return element == Element::kFloat16 ? launch(__half{}) : launch(__nv_bfloat16{});
+}
+
+}  // namespace jax_na

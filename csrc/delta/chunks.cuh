@@ -1,0 +1,96 @@
+// How chunks reach shared memory.
+#pragma once
+
+#include <algorithm>
+
+#include "common/launch.cuh"
+#include "common/rows.cuh"
+#include "delta/sequences.cuh"
+#include "delta/tiles.cuh"
+
+namespace jax_na::delta {
+
+// kThreads threads, which start copies together.
+template <int kThreads>
+struct Copiers {
+  int thread;
+
+  // Channels from `first_unit` on, with zeros for tokens and channels that do not exist.
+  template <int kChannels>
+  __device__ __forceinline__ void fetch(TokenRows<kChannels>& to, const Vectors& from,
+                                        const Chunk& chunk, int head, int first_unit = 0) const {
+    constexpr int kUnits = kChannels / 8;
+    const int unit = thread % kUnits;
+#pragma unroll
+    for (int n = 0; n < kChunk; n += kThreads / kUnits) {
+      const int row = n + thread / kUnits;
+      copy_async(shared_address(&to.at[row][unit]),
+                 from.data + unit_index(from, chunk.first + row, head, first_unit + unit),
+                 row < chunk.tokens && first_unit + unit < from.head_units);
+    }
+  }
+
+  template <typename Record>
+  __device__ __forceinline__ void fetch(Record& to, const void* from) const {
+#pragma unroll
+    for (int n = 0; n < sizeof(Record) / 16; n += kThreads) {
+      copy_async(shared_address(&to) + 16 * (n + thread),
+                 static_cast<const uint4*>(from) + n + thread, true,
+                 n + thread < sizeof(Record) / 16);
+    }
+  }
+};
+
+// Unlike __syncthreads(), this may be reached by different warps in different branches.
+__device__ __forceinline__ void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+constexpr int kMostStages = 4;
+
+template <typename Stage>
+int stages_that_fit(int bytes) {
+  return std::clamp(bytes / static_cast<int>(sizeof(Stage)), 1, kMostStages);
+}
+
+// Calls fetch(n, stage) as early as the ring allows, and compute(n, stage) once the copies have
+// arrived. Every warp of the block calls this, though it may leave one of the two empty.
+template <typename Stage, typename Fetch, typename Compute>
+__device__ __forceinline__ void run_ring(Stage* ring, int stages, int count, Fetch fetch,
+                                         Compute compute) {
+  int fetched = 0, to = 0;
+  const auto fetch_next = [&] {
+    if (fetched < count) fetch(fetched, ring[to]);
+    close_group_of_copies();
+    ++fetched;
+    to = to + 1 == stages ? 0 : to + 1;
+  };
+#pragma unroll 1
+  while (fetched < max(stages - 1, 1)) fetch_next();
+#pragma unroll 1
+  for (int n = 0, from = 0; n < count; ++n, from = from + 1 == stages ? 0 : from + 1) {
+    if (stages == 4) {
+      wait_for_groups_of_copies<2>();
+    } else if (stages == 3) {
+      wait_for_groups_of_copies<1>();
+    } else {
+      wait_for_groups_of_copies<0>();
+    }
+    sync_block();
+    if (stages > 1) fetch_next();
+    compute(n, ring[from]);
+    if (stages > 1) continue;
+    sync_block();
+    fetch_next();
+  }
+}
+
+// Calls launch(a value of the element type, the key's size in the kernels as a constant).
+template <typename Launch>
+cudaError_t with_types(const Problem& problem, Launch launch) {
+  const auto with_dim = [&](auto element) {
+    return problem.kernel_key_dim() == 64 ? launch(element, std::integral_constant<int, 64>{})
+                                          : launch(element, std::integral_constant<int, 128>{});
+  };
+  return problem.element == Element::kFloat16 ? with_dim(__half{}) : with_dim(__nv_bfloat16{});
+}
+
+}  // namespace jax_na::delta

@@ -1,0 +1,66 @@
+"""The convolution in plain jnp, and the states that every route leaves."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._core.operation import Operands
+from jax_na._core.softmax import compute_dtype
+from jax_na._delta import packing
+from jax_na._delta.ordered import product, widened
+from jax_na._delta.packing import where_rows
+
+Array = jax.Array
+
+
+def _mix(taps: Sequence[Array], filters: Operands, activates: bool) -> Array:
+    """`taps` are the inputs, oldest first. The last is `x` itself."""
+    dtype = jnp.result_type(taps[-1], filters["weight"])
+    wide = compute_dtype(taps[-1].astype(dtype))
+    y = widened(filters["bias"], wide) if "bias" in filters else jnp.zeros((), wide)
+    for j, tap in enumerate(taps):
+        y += product(widened(filters["weight"][:, j], wide), widened(tap, wide))
+    return (jax.nn.silu(y) if activates else y).astype(dtype)
+
+
+def _from_state_where_early(
+    initial: Array, sequence: Array, place: Array, otherwise: Array
+) -> Array:
+    """`place` counts from the start of the sequence's initial state."""
+    return where_rows(
+        place < initial.shape[1], initial.at[sequence, place].get(mode="clip"), otherwise
+    )
+
+
+@functools.partial(jax.jit, static_argnames="activates")
+def outputs(
+    x: Array, filters: Operands, initial: Array, offsets: Array | None, activates: bool
+) -> Array:
+    length, kept = x.shape[1], initial.shape[1]
+    before = initial if offsets is None else jnp.zeros_like(initial[:1])
+    extended = jnp.concatenate([before, x], 1, jnp.result_type(before, x))
+    taps = [extended[:, j : j + length] for j in range(kept)]
+    if offsets is None:
+        return _mix([*taps, x], filters, activates)
+    own = packing.owners(offsets, length)
+    taps = [
+        _from_state_where_early(initial, own.sequence, own.place + j, t[0])
+        for j, t in enumerate(taps)
+    ]
+    # Tokens after the last offset may hold anything, and must not reach the filters' gradients.
+    y = _mix([where_rows(own.exists, t, 0) for t in (*taps, x[0])], filters, activates)
+    return where_rows(own.exists, y, 0)[None]
+
+
+@jax.jit
+def final_states(x: Array, initial: Array, offsets: Array | None) -> tuple[Array]:
+    length, kept, initial = x.shape[1], initial.shape[1], initial.astype(x.dtype)
+    if offsets is None:
+        return (jnp.concatenate([initial[:, length:], x[:, max(length - kept, 0) :]], 1),)
+    if not kept or not length:
+        return (initial,)
+    sequences, tail = jnp.arange(len(initial))[:, None], jnp.arange(kept)
+    last = x[0].at[offsets[1:, None] + tail - kept].get(mode="clip")
+    return (_from_state_where_early(initial, sequences, jnp.diff(offsets)[:, None] + tail, last),)

@@ -1,0 +1,80 @@
+"""The L2 norm of queries and keys."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_na._core import device, router
+from jax_na._core.arguments import float_array
+from jax_na._core.automatic import axes_of
+from jax_na._core.custom_call import call_kernel, or_empty
+from jax_na._core.execution import execute
+from jax_na._core.limits import why_not_dtype, why_too_large
+from jax_na._core.operation import KernelPair, Labels, Operands, Operation, no_side
+from jax_na._core.softmax import compute_dtype
+from jax_na._delta.ordered import normalized, widened
+
+Array = jax.Array
+
+
+def l2norm(x: ArrayLike, *, eps: float = 1e-6) -> Array:
+    """`x / sqrt(sum(x ** 2) + eps)` along the last axis, computed in float32."""
+    array = float_array("x", x)
+    if array.ndim == 0:
+        raise ValueError("x is a scalar; l2norm needs an axis to normalize along.")
+    if array.size == 0:
+        return array
+
+    def why_not() -> str | None:
+        if isinstance(eps, jax.Array) or axes_of(array)[-1]:
+            return "eps is a JAX array, or the last axis is sharded"
+        return device.why_no_kernels(array) or _why_not(array)
+
+    if not router.helper_takes_kernel("l2norm", array, "", why_not):
+        return _decomposed(array, eps)
+    operation = _Norm("fused", False, None, None, float(eps), array.ndim)
+    return execute(operation, {"x": array[None]}, False)[0][0]
+
+
+@jax.jit
+def _decomposed(x: Array, eps: float) -> Array:
+    return normalized(widened(x, compute_dtype(x)), eps).astype(x.dtype)
+
+
+def _why_not(x: Array) -> str | None:
+    if x.shape[-1] % 8:
+        return f"the last axis has size {x.shape[-1]}, and the kernel takes multiples of 8"
+    return why_not_dtype(x) or why_too_large("x", x.shape, x.shape[-1], x.dtype.itemsize)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Norm(Operation):
+    eps: float
+    rank: int  # without the batch
+
+    like: ClassVar[Mapping[str, str]] = {"out": "x", "side": "x"}
+
+    def labels(self, name: str) -> Labels:
+        return ("batch", *(f"rows{axis}" for axis in range(self.rank - 1)), None)
+
+    def out_size(self, operands: Mapping[str, Any]) -> int:
+        return int(operands["x"].shape[-1])
+
+    def reference(self, operands: Operands) -> tuple[Array, Array]:
+        return no_side(_decomposed(operands["x"], self.eps))
+
+    def kernels(self, platform: str, operands: Operands) -> KernelPair | str:
+        if platform != "cuda":
+            return "the kernel needs an NVIDIA GPU"
+        return _why_not(operands["x"]) or KernelPair(
+            lambda given, _: no_side(self._call(given["x"], None)),
+            lambda given, _y, _side, d_y, *_: {"x": self._call(given["x"], d_y)},
+        )
+
+    def _call(self, x: Array, d_y: Array | None) -> Array:
+        result = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
+        return call_kernel("jax_na_norm", result, x, or_empty(d_y), epsilon=np.float32(self.eps))[0]
