@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +58,7 @@ def measure(workload: Workload, contenders: dict[str, Attend]) -> dict[str, floa
         else {}
     )
 
-    calls = {}
+    calls: dict[str, Any] = {}
     for name, function in contenders.items():
         attend = functools.partial(function, **window)
         calls[f"{name}_forward"] = jax.jit(attend), inputs

@@ -56,7 +56,7 @@ def _tilings(problem: Problem) -> list[Tiling]:
 
 
 def _measure(workload: workloads.Workload, card: device.Card) -> Times:
-    axes = three_axes(window_axes(workload.grid, **workload.window))
+    axes = three_axes(window_axes(workload.grid, **workload.window, boundary="shift"))
     *arrays, table = workload.random_arrays()
     query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]) for x in arrays)
     inputs = query, key, value, table[None], jnp.full(1, workload.head_dim**-0.5, jnp.float32)

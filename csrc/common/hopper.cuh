@@ -125,6 +125,11 @@ __device__ __forceinline__ void wait_for_products() {
                  "%64, %65, add, 1, 1, 0, 0;}"                                                    \
                  : JAX_NA_32(c, 0), JAX_NA_32(c, 8) : "l"(a), "l"(b), "r"(add));                  \
   }                                                                                               \
+  __device__ __forceinline__ void wgmma(T, Accumulator<128>& c, const uint32_t (&a)[4], uint64_t b, int add) { \
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %69, 0;" JAX_NA_N128(type)                    \
+                 "{%64,%65,%66,%67}, %68, add, 1, 1, 0;}" : JAX_NA_32(c, 0), JAX_NA_32(c, 8)      \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));                 \
+  }                                                                                               \
   __device__ __forceinline__ void wgmma(T, Accumulator<64>& c, const uint32_t (&a)[4], uint64_t b) { \
     asm volatile(JAX_NA_N64(type) "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;" : JAX_NA_32(c, 0)         \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                           \
@@ -151,6 +156,30 @@ __device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores
     const int panel = k / 4 * kPanelPitch / 16, within = k % 4 * 2;
     wgmma(T{}, scores, a + panel * kRows + within, b + panel * kColumns + within, k);
   }
+  asm volatile("wgmma.commit_group.sync.aligned;");
+}
+
+// This warp's 16 of a warpgroup's rows, which lie in panels of kRows tokens.
+template <int kRows, typename T, int kDim>
+__device__ __forceinline__ void load_panels(Operand<T, kDim>& to, uint32_t rows) {
+  const int row = warp_index() % 4 * 16 + lane_index() % 16;
+#pragma unroll
+  for (int k = 0; k < kDim / 16; ++k) {
+    const int unit = (k % 4 * 2 + lane_index() / 16) ^ row % 8;
+    load_matrices(to.at[k], rows + (k / 4 * kRows + row) * kPanelPitch + 16 * unit);
+  }
+}
+
+// The same products for rows in registers, which spares shared memory a third of its reads.
+template <typename T, int kDim, int kColumns>
+__device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores,
+                                                   const Operand<T, kDim>& rows, uint32_t columns) {
+  const uint64_t b = describe_panels<kColumns>(columns);
+  pin(scores);
+  asm volatile("wgmma.fence.sync.aligned;");
+#pragma unroll
+  for (int k = 0; k < kDim / 16; ++k)
+    wgmma(T{}, scores, rows.at[k], b + k / 4 * kPanelPitch / 16 * kColumns + k % 4 * 2, k);
   asm volatile("wgmma.commit_group.sync.aligned;");
 }
 

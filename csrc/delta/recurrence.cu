@@ -31,8 +31,7 @@ class Recurrence {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       float4 four = {0, 0, 0, 0};
-      if (exists && owns(row))
-        four = __ldcs(reinterpret_cast<const float4*>(states + at(number, row)));
+      if (exists && owns(row)) four = *reinterpret_cast<const float4*>(states + at(number, row));
       state_[row][0] = four.x, state_[row][1] = four.y, state_[row][2] = four.z,
       state_[row][3] = four.w;
     }
@@ -42,7 +41,7 @@ class Recurrence {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const float4 four = {state_[row][0], state_[row][1], state_[row][2], state_[row][3]};
-      if (owns(row)) __stcs(reinterpret_cast<float4*>(states + at(number, row)), four);
+      if (owns(row)) *reinterpret_cast<float4*>(states + at(number, row)) = four;
     }
   }
 

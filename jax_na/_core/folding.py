@@ -87,8 +87,8 @@ def _run_folded(kernels: KernelPair, direction: Direction, arrays: Operands) -> 
     operands = direction.operands(folded)
     if not direction.wanted:
         out, side = kernels.forward(operands, "side" in types)
-        found = {"out": out} if side is None else {"out": out, "side": side}
-        return {name: x.reshape(types[name].shape) for name, x in found.items()}
+        found: dict[str, Any] = {"out": out, "side": side}
+        return {name: found[name].reshape(x.shape) for name, x in types.items()}
     given = folded["out"], folded["side"], folded["d_out"], folded.get("d_side")
     gradients = kernels.backward(operands, *given, direction.wanted)
     return {

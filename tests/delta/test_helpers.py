@@ -124,6 +124,7 @@ def test_shards_exchange_only_the_gradient_of_the_weight(mode):
     placed = jax.device_put(inputs, layout)
     step = jax.jit(jax.grad(lambda x: jnp.sin(both(x)[0]).sum()))
     with device.assume_card(H100):
+        assert custom_calls(both, inputs) == ["jax_na_convolution", "jax_na_norm"]
         assert len(custom_calls(step, inputs)) == 4
         compiled = step.lower(placed).compile()
     assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}

@@ -58,11 +58,12 @@ struct ForwardPass : KeyBoxes<kDim, 1, kTable> {
     Accumulator<kKeysInBox> scores;
     Accumulator<kPanelWidth<kDim>> out = {};
     Operand<T, kKeysInBox> weights;
+    Operand<T, kDim> queries;
     BoxSoftmax softmax;
     if (!kTable) softmax.state = {{-1e30f, -1e30f}};  // which stays finite when it is scaled
 
     const auto start_scores = [&](int n) {
-      start_dot_products<T, kDim, kTileRows>(scores, pipeline.rows(0), pipeline.box(n, kKey));
+      start_dot_products(scores, queries, pipeline.box(n, kKey));
     };
     const auto start_values = [&](int n) {
       out.scale(softmax.shrink);
@@ -84,6 +85,7 @@ struct ForwardPass : KeyBoxes<kDim, 1, kTable> {
 
     if (group == 1) arrive_named(1, kConsumers);  // the first turn is group 0's
     pipeline.wait_for_rows();
+    load_panels<kTileRows>(queries, pipeline.rows(0));
     pipeline.wait_for_box(0, kKey);
     start_scores(0);
     Base::advance(masks, shared, 0);

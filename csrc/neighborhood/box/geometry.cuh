@@ -142,6 +142,32 @@ struct Tile {
   }
 };
 
+// The two warpgroups split the tile's outermost axis, so its first and last boxes may serve only
+// one of them. The other's boxes are consecutive unless an axis further out has several.
+struct OwnBoxes {
+  int first, count;
+
+  __device__ __forceinline__ OwnBoxes(const Schedule& schedule, const Tile& tile)
+      : first(0), count(tile.box_count()) {
+    const int group = threadIdx.x / 128 - 1;
+    int inner = 1;
+#pragma unroll
+    for (int a = kAxes - 1; a >= 0; inner *= tile.boxes[a--]) {
+      const AxisPlan& axis = schedule.plan.axis[a];
+      const auto box_of = [&](int column) { return (column - tile.origin[a]) >> axis.log_box; };
+      if (inner * tile.boxes[a] != tile.box_count() || tile.boxes[a] == 1) continue;
+      const int begin = coordinate<&AxisPlan::log_tile>(schedule.plan, 64 * group, a);
+      const int last = coordinate<&AxisPlan::log_tile>(schedule.plan, 64 * group + 63, a);
+      first = uniform(inner * box_of(tile.window(schedule, a, begin).x));
+      count = uniform(inner * (box_of(tile.window(schedule, a, last).y - 1) + 1) - first);
+    }
+  }
+
+  __device__ __forceinline__ bool has(int box) const {
+    return static_cast<uint32_t>(box - first) < static_cast<uint32_t>(count);
+  }
+};
+
 // [axis][c][lane % 4]: which of a lane's columns lie before coordinate c of the box.
 template <int kColumns>
 using MaskWords = uint32_t[kAxes][kColumns + 1][4];

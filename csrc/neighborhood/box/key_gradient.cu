@@ -113,10 +113,16 @@ struct KeyPass {
       }
     };
 
+    const OwnBoxes own(schedule, tile);
     pipeline.wait_for_rows();
     hide_rows(inputs.pairs, tile.row_tokens(schedule.plan), pipeline, masks);
     for (int box = 0; box < boxes; ++box) {
       const uint32_t queries = pipeline.wait_for_box(box, kQuery);
+      if (!kTable && boxes == tile.box_count() && !own.has(box)) {
+        masks.advance();
+        pipeline.pass_over(box);
+        continue;
+      }
       start_dot_products<T, kDim, kTileRows>(weights, pipeline.rows(kKey), queries);
       const uint32_t d_out = pipeline.wait_for_box(box, kDOut);
       start_dot_products<T, kDim, kTileRows>(gradient, pipeline.rows(kValue), d_out);

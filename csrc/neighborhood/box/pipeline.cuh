@@ -139,6 +139,14 @@ class Pipeline {
     if (threadIdx.x % (kExtras ? 32 : 128) == 0) vacant(stage_of(n), array).arrive();
   }
 
+  // For a warpgroup that does not need the box.
+  __device__ __forceinline__ void pass_over(int n) const {
+    static_assert(kExtras, "or one warp would answer for others that may lag behind");
+    wait_for_box(n, 1);
+    release(n, 0);
+    release(n, 1);
+  }
+
   __device__ __forceinline__ static int stage_of(uint32_t n) { return n % kStages; }
 
  private:

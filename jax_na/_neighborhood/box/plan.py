@@ -43,6 +43,19 @@ def choose_shapes(axes: tuple[AnyAxis, ...], rows_are_keys: bool, has_table: boo
         tiles = math.prod(c[t][0] for c, t in zip(counts, log_tile, strict=True))
         logs = zip(counts, log_tile, log_box, log_pieces(axes, log_box), strict=True)
         boxes = math.prod(c[t][1][box, piece] for c, t, box, piece in logs)
+        split = next(a for a, log in enumerate(log_tile) if log)
+        is_outermost = all(axis.length == 1 for axis in axes[:split])
+        if (
+            rows_are_keys
+            and not has_table
+            and is_outermost
+            and log_box[split] < log_tile[split]
+            and boxes < IMPOSSIBLE
+        ):
+            # A box that only one warpgroup needs, as `OwnBoxes` finds, costs about three quarters.
+            pair = log_box[split], log_pieces(axes, log_box)[split]
+            whole, halves = (counts[split][log_tile[split] - n][1][pair] for n in (0, 1))
+            boxes = boxes * (2 * whole + min(halves, 2 * whole)) // max(4 * whole, 1)
         columns = (boxes << log_columns) + tiles * _START_OF_A_TILE
         return Shapes(log_tile, log_box, columns << _LOG_TILE)
 
