@@ -16,11 +16,19 @@ HOST_SOURCES = glob([
     "xla_ffi/*.cc",
 ])
 
-NVCC = "nvcc -std=c++17 -O3 -DNDEBUG -Icsrc -Xcompiler -fPIC,-fvisibility=hidden "
+NVCC = "nvcc -std=c++17 -O3 -DNDEBUG -Icsrc -Xcompiler -fPIC,-fvisibility=hidden -Xfatbin=-compress-all "
+
+HOST_NVCC = """
+  folder() { python -c "import $$1; print($$1.__path__[0])"; }
+  jaxlib=$$(folder jaxlib) nanobind=$$(folder nanobind)
+  version=$$(python -c 'import jaxlib.version as v; print(v.__version__)')
+  python_headers=$$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+""" + NVCC + """-I"$$python_headers" -I"$$nanobind/include" -I"$$nanobind/ext/robin_map/include" """
 
 HOPPER = "-gencode=arch=compute_90a,code=sm_90a"
 
-EVERY_CARD = HOPPER + " -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80"
+# .bazelrc defines `targets`.
+EVERY_CARD = "$$(printf -- '-gencode=arch=compute_80,code=%s ' $(targets))"
 
 [genrule(
     name = source + "_object",
@@ -29,20 +37,22 @@ EVERY_CARD = HOPPER + " -gencode=arch=compute_80,code=sm_80 -gencode=arch=comput
     cmd = NVCC + (HOPPER if "/box/" in source else EVERY_CARD) + " -c $(location %s) -o $@" % source,
 ) for source in KERNELS]
 
-LINKED = HOST_SOURCES + [source + ".o" for source in KERNELS]
+[genrule(
+    name = source + "_object",
+    srcs = [source] + HEADERS,
+    outs = [source + ".o"],
+    cmd = HOST_NVCC + """-Xcompiler -ffp-contract=fast -DJAX_NA_WITH_BOX \
+        '-DJAX_NA_CUDA_TARGETS="$(targets)"' "-DJAX_NA_JAXLIB_VERSION=\\"$$version\\"" \
+        -isystem "$$jaxlib/include" -c $(location %s) -o $@""" % source,
+) for source in HOST_SOURCES]
 
+OBJECTS = [source + ".o" for source in KERNELS + HOST_SOURCES]
+
+# PyPI's nvcc keeps its libraries in lib/, and looks for them in lib64/.
 genrule(
     name = "native",
-    srcs = LINKED + HEADERS,
+    srcs = OBJECTS,
     outs = ["_native.so"],
-    cmd = """
-      folder() { python -c "import $$1; print($$1.__path__[0])"; }
-      jaxlib=$$(folder jaxlib) nanobind=$$(folder nanobind)
-      version=$$(python -c 'import jaxlib.version as v; print(v.__version__)')
-      python_headers=$$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
-      """ + NVCC + """-shared -Xcompiler -fno-strict-aliasing,-ffp-contract=fast -DJAX_NA_WITH_CUDA \
-        "-DJAX_NA_JAXLIB_VERSION=\\"$$version\\"" -I"$$python_headers" -isystem "$$jaxlib/include" \
-        -I"$$nanobind/include" -I"$$nanobind/ext/robin_map/include" \
-        "$$nanobind/src/nb_combined.cpp" -o $@ """ +
-          " ".join(["$(location %s)" % name for name in LINKED]),
+    cmd = HOST_NVCC + """-shared -Xcompiler -fno-strict-aliasing \
+        -L"$$(dirname "$$(command -v nvcc)")/../lib" "$$nanobind/src/nb_combined.cpp" $(SRCS) -o $@""",
 )

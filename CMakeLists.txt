@@ -2,11 +2,14 @@ cmake_minimum_required(VERSION 3.25)
 project(jax_na LANGUAGES CXX)
 
 set(JAX_NA_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if there is an nvcc)")
+set(JAX_NA_ARCHITECTURES all CACHE STRING
+  "Cards to build for: all, native, or compute capabilities such as 90 or 80,120")
 option(JAX_NA_SANITIZE "Build the C++ with AddressSanitizer and UBSan" OFF)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
@@ -16,7 +19,7 @@ list(GET jaxlib 0 jaxlib_version)
 list(GET jaxlib 1 jaxlib_folder)
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/neighborhood/cpu/*.cc)
-nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   xla_ffi/module.cc xla_ffi/neighborhood_cpu.cc ${cpu_sources})
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 target_include_directories(_native PRIVATE csrc)
@@ -54,20 +57,33 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
 
-file(GLOB for_every_card CONFIGURE_DEPENDS csrc/neighborhood/patch/*.cu csrc/triangle/*.cu csrc/delta/*.cu)
-file(GLOB box_sources CONFIGURE_DEPENDS csrc/neighborhood/box/*.cu)
-add_library(kernels STATIC ${for_every_card} ${box_sources})
+include(cmake/architectures.cmake)
+
+# These use nothing newer than sm80, so one pass of the compiler's front end serves every card.
+file(GLOB for_every_card CONFIGURE_DEPENDS
+  csrc/neighborhood/patch/*.cu csrc/triangle/*.cu csrc/delta/*.cu)
+list(SORT for_every_card ORDER DESCENDING)  # starts the slowest, table_gradient.cu, early
+add_library(kernels STATIC ${for_every_card})
+list(TRANSFORM targets PREPEND -gencode=arch=compute_80,code= OUTPUT_VARIABLE gencodes)
+set_source_files_properties(${for_every_card} PROPERTIES COMPILE_OPTIONS "${gencodes}")
 target_include_directories(kernels PUBLIC csrc)
-# Spelled out, because -arch=sm_90a also makes plain sm90 PTX, which rejects wgmma.
-target_compile_options(kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a)
-set_source_files_properties(${for_every_card} PROPERTIES COMPILE_OPTIONS
-  "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
+target_compile_options(kernels PRIVATE -Xfatbin=-compress-all)
 set_target_properties(kernels PROPERTIES
   POSITION_INDEPENDENT_CODE ON CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-
 target_sources(_native PRIVATE
-  xla_ffi/neighborhood_patch.cc xla_ffi/neighborhood_box.cc xla_ffi/triangle.cc xla_ffi/delta.cc
-  xla_ffi/delta_filters.cc)
+  xla_ffi/neighborhood_patch.cc xla_ffi/triangle.cc xla_ffi/delta.cc xla_ffi/delta_filters.cc)
+
+if(sm_90 IN_LIST targets)
+  file(GLOB box_sources CONFIGURE_DEPENDS csrc/neighborhood/box/*.cu)
+  target_sources(kernels PRIVATE ${box_sources})
+  # Spelled out, because -arch=sm_90a also makes plain sm90 PTX, which rejects wgmma.
+  set_source_files_properties(${box_sources} PROPERTIES COMPILE_OPTIONS
+    -gencode=arch=compute_90a,code=sm_90a)
+  target_sources(_native PRIVATE xla_ffi/neighborhood_box.cc)
+  target_compile_definitions(_native PRIVATE JAX_NA_WITH_BOX)
+endif()
+
+list(JOIN targets " " listed)
 target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_compile_definitions(_native PRIVATE JAX_NA_WITH_CUDA)
+target_compile_definitions(_native PRIVATE JAX_NA_CUDA_TARGETS="${listed}")
 target_link_libraries(_native PRIVATE kernels)

@@ -15,9 +15,12 @@ ifneq ($(DRIVER),)
   endif
 endif
 
+EXTRAS := test,docs$(GPU_EXTRA)
+# Without a GPU, one architecture shows that the CUDA sources compile.
+ARCHITECTURES ?= $(if $(DRIVER),native,90)
 NATIVE_SOURCES := $(shell find csrc xla_ffi -type f)
 
-.PHONY: demo test sanitize bench bench-cpu lint format clean
+.PHONY: demo test sanitize dist docs bench bench-cpu lint format clean
 
 demo: .venv/installed
 	$(BIN)/python examples/denoise.py $(ARGS)
@@ -34,15 +37,22 @@ sanitize: .venv/installed
 	  -n auto --maxprocesses 8 --capture sys -m cpu tests/neighborhood \
 	  -k "test_cpu or test_case or test_faults or test_masks or pieces" $(ARGS)
 
+# The wheel is built from the sdist.
+dist: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet build
+	$(BIN)/python -m build $(ARGS)
+
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict --quiet
+
 bench-cpu: .venv/installed
 	$(BIN)/python -m bench.cpu
+	$(BIN)/python -m bench.pages
 
 bench: .venv/installed
-	$(BIN)/python -m bench.neighborhood
-	$(BIN)/python -m bench.features
-	$(BIN)/python -m bench.dense
-	$(BIN)/python -m bench.triangle
-	$(BIN)/python -m bench.sweep
+	for name in neighborhood features shapes sweep dense triangle delta model pages; do \
+	  $(BIN)/python -m bench.$$name || exit; \
+	done
 
 lint: .venv/installed .venv/linters
 	$(BIN)/ruff check .
@@ -63,10 +73,18 @@ $(BIN)/python:
 	  || { echo "jax_na needs Python 3.11 or newer; try make PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv
 
-# Editable, because from this folder the source tree would hide an installed copy.
+# From this folder the source tree hides an installed copy. So the install is editable, or, given
+# WHEEL=path, that wheel's native module is put into the tree.
 .venv/installed: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/python
+ifdef WHEEL
+	$(BIN)/python -m pip install --quiet '$(WHEEL)[$(EXTRAS)]' $(PIP_ARGS)
+	cp .venv/lib/python*/site-packages/jax_na/_native*.so jax_na/
+else
 	@echo "Installing jax_na into .venv; compiling the kernels takes a few minutes."
-	$(BIN)/python -m pip install --quiet --editable '.[examples,test$(GPU_EXTRA)]' $(PIP_ARGS)
+	rm -f jax_na/_native*.so
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' \
+	  --config-settings cmake.define.JAX_NA_ARCHITECTURES=$(ARCHITECTURES) $(PIP_ARGS)
+endif
 	touch $@
 
 .venv/linters: requirements-lint.txt | $(BIN)/python

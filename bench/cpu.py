@@ -2,7 +2,7 @@
 
     python -m bench.cpu [workload ...]
 
-Without names it times everything and rewrites bench/results/cpu.{json,md}.
+Without names it times everything and rewrites bench/results/cpu.json.
 """
 
 import argparse
@@ -50,6 +50,9 @@ def measure(workload: Workload) -> dict[str, float]:
 
 
 def tables(rows: dict[str, dict[str, float]]) -> str:
+    rows = dict(rows)
+    matmul = rows.pop("ceilings")["matmul"]
+
     def speed_up(row: dict[str, float], part: str) -> float:
         return row[f"{part}_xla"] / row[f"{part}_fused"]
 
@@ -66,8 +69,6 @@ def tables(rows: dict[str, dict[str, float]]) -> str:
     lines.append(["geometric mean", *(f"| | **{mean:.1f}x** |" for mean in means), ""])
     columns = "Decomposed | Speed-up | GFLOP/s"
     header = f"Workload | Forward | {columns} | Training | {columns} | MB"
-    square = jnp.ones((2048, 2048))
-    matmul = 2 * 2048**3 / timer.wall_time(jax.jit(jnp.matmul), square, square) / 1e6
     note = (
         f"`jnp.matmul` on 2048 x 2048 reaches {matmul:.0f} GFLOP/s on the same cores. The rates "
         "below count only the pairs inside the windows. MB is what training allocates, results "
@@ -87,12 +88,15 @@ def main() -> None:
         raise SystemExit(f"Unknown workload {sorted(unknown)}; choose from {list(known)}.")
     jax.config.update("jax_platforms", "cpu")
     rows = {name: measure(known[name]) for name in names or known}
+    square = jnp.ones((2048, 2048))
+    matmul = 2 * 2048**3 / timer.wall_time(jax.jit(jnp.matmul), square, square) / 1e6
+    rows["ceilings"] = {"matmul": round(matmul)}
     machine = f"{report.processor()} ({os.cpu_count()} cores, {extension.cpu_instructions()})"
     method = (
         "Milliseconds of wall time in float32: the median of at least 3 calls, after a warm-up. "
         + "Training is forward plus backward."
     )
-    report.publish("cpu", rows, tables(rows), not names, method, machine)
+    report.publish("cpu", rows, tables, not names, method, machine)
 
 
 if __name__ == "__main__":

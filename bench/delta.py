@@ -2,7 +2,7 @@
 
     python -m bench.delta
 
-Rewrites bench/results/delta.{json,md}.
+Rewrites bench/results/delta.json.
 """
 
 import functools
@@ -129,7 +129,7 @@ def main() -> None:
     }
     rows |= {f"decode, {route}": {"forward": measure_decoding(route)} for route in ("fused", "xla")}
     rows |= measure_small_steps()
-    report.publish("delta", rows, tables(rows), save=True)
+    report.publish("delta", rows, tables, save=True)
 
 
 if __name__ == "__main__":

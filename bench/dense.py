@@ -2,7 +2,7 @@
 
     python -m bench.dense
 
-Rewrites bench/results/dense.{json,md}.
+Rewrites bench/results/dense.json.
 """
 
 import dataclasses
@@ -78,6 +78,27 @@ def lines(rows: dict[str, dict[str, float]], first: str, second: str) -> list[li
     return [[name, *(cells(row, part) for part in PASSES)] for name, row in rows.items()]
 
 
+def tables(rows: dict[str, Any]) -> str:
+    peer, routes = (
+        {n: row for n, row in rows.items() if key in row}
+        for key in ("jax_forward", "fused_forward")
+    )
+    return "\n\n".join(
+        [
+            report.table(
+                "Beside jax.nn on cuDNN",
+                "Query | Forward | jax.nn | Ratio | Training | jax.nn | Ratio",
+                lines(peer, "ours", "jax"),
+            ),
+            report.table(
+                "Where the fused route gives way to cuDNN",
+                "Query | Forward: fused | cudnn | Ratio | Training: fused | cudnn | Ratio",
+                lines(routes, "fused", "cudnn"),
+            ),
+        ]
+    )
+
+
 def main() -> None:
     ours = jax_na.dot_product_attention
     theirs = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
@@ -87,19 +108,7 @@ def main() -> None:
     }
     peer = {w.name: measure(w, {"ours": ours, "jax": theirs}) for w in AGAINST_JAX}
     routes = {w.name: measure(w, named) for w in BETWEEN_ROUTES}
-    tables = [
-        report.table(
-            "Beside jax.nn on cuDNN",
-            "Query | Forward | jax.nn | Ratio | Training | jax.nn | Ratio",
-            lines(peer, "ours", "jax"),
-        ),
-        report.table(
-            "Where the fused route gives way to cuDNN",
-            "Query | Forward: fused | cudnn | Ratio | Training: fused | cudnn | Ratio",
-            lines(routes, "fused", "cudnn"),
-        ),
-    ]
-    report.publish("dense", peer | routes, "\n\n".join(tables), save=True)
+    report.publish("dense", peer | routes, tables, save=True)
 
 
 if __name__ == "__main__":

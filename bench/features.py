@@ -3,7 +3,7 @@
     python -m bench.features [workload or regime ...]
 
 Without names it times the small workloads and two large ones, and rewrites
-bench/results/features.{json,md}.
+bench/results/features.json.
 """
 
 import argparse
@@ -114,7 +114,7 @@ def tables(rows: dict[str, Row]) -> str:
     small = {name: row for name, row in rows.items() if "logits" in row}
     large = {name: row for name, row in rows.items() if name not in small}
     sections = [
-        "Each cell is a ratio of times, forward / training; features.json has the milliseconds. "
+        "Each cell is a ratio of times, forward / training; bench/results has the milliseconds. "
         "The key mask hides up to a quarter of each axis. `mask` and `bias` have an entry for "
         "each query and slot, and the bias is differentiated. Traffic counts at a copy's rate."
     ]
@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*")
     names = parser.parse_args().names
     rows = {workload.name: measure(workload) for workload in workloads.load(names or _WORKLOADS)}
-    report.publish("features", rows, tables(rows), save=not names)
+    report.publish("features", rows, tables, save=not names)
 
 
 if __name__ == "__main__":

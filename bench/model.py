@@ -2,7 +2,7 @@
 
     python -m bench.model
 
-Needs the `examples` extra. Rewrites bench/results/model.{json,md}.
+Needs the `examples` extra. Rewrites bench/results/model.json.
 """
 
 import importlib
@@ -88,4 +88,4 @@ def tables(rows: dict[str, dict[str, Any]]) -> str:
 if __name__ == "__main__":
     measured = measure()
     figures = f"Wall time of the Tiny size in bfloat16, on {BATCH} crops of {SIDE} x {SIDE}."
-    report.publish("model", measured, tables(measured), True, figures)
+    report.publish("model", measured, tables, True, figures)

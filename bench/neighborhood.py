@@ -1,8 +1,9 @@
-"""Times neighborhood attention on the GPU and compares it with NATTEN's recorded times.
+"""Times neighborhood attention on the GPU, beside NATTEN and the floor.
 
     python -m bench.neighborhood [workload or regime ...]
 
-Without names it times everything and rewrites bench/results/neighborhood.{json,md}.
+NATTEN is timed too if it is installed; otherwise its recorded times stand in. Without names this
+times everything and saves the results.
 """
 
 import argparse
@@ -10,15 +11,18 @@ import json
 import pathlib
 import statistics
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 import jax_na
-from bench import report, timer, workloads
+from bench import floors, peer, report, timer, workloads
+from bench.timer import PASSES
 from jax_na._neighborhood.choice import force_kernel
 
 Row = dict[str, Any]
+
+RECORDED = json.loads(pathlib.Path(__file__).with_name("natten_h100.json").read_text())
 
 
 def measure(workload: workloads.Workload) -> Row:
@@ -47,48 +51,80 @@ def measure(workload: workloads.Workload) -> Row:
     return row
 
 
+class Race(NamedTuple):
+    ours: float
+    natten: float
+    floor: float
+
+
+def races(rows: dict[str, Row], regime: str) -> dict[str, list[Race]]:
+    """For each workload and pass. jax_na has a table on the small windows, and NATTEN never."""
+    found = {}
+    for workload in (w for w in workloads.load([regime]) if w.name in rows):
+        row = rows[workload.name]
+        theirs = row.get("natten", RECORDED["milliseconds"][workload.name])
+        found[workload.name] = [
+            Race(
+                row[part + "_no_table" * (regime == "large")],
+                theirs[part],
+                floors.floor(workload, part, rows["ceilings"]),
+            )
+            for part in PASSES
+        ]
+    return found
+
+
+def _against_natten(rows: dict[str, Row], regime: str, title: str) -> str:
+    found = races(rows, regime)
+    lines = [
+        [name, *(f"{a:.3g} | {b:.3g} | {b / a:.2f}x | {floor:.3g}" for a, b, floor in both)]
+        for name, both in found.items()
+    ]
+    by_pass = zip(*found.values(), strict=True)
+    means = [statistics.geometric_mean(r.natten / r.ours for r in each) for each in by_pass]
+    lines.append(["geometric mean", *(f"| | **{mean:.2f}x** |" for mean in means)])
+    header = "Workload | Forward | NATTEN | Speed-up | Floor | Training | NATTEN | Speed-up | Floor"
+    lost = [name for name, both in found.items() if any(r.ours >= r.natten for r in both)]
+    source = "NATTEN was timed in the same run, at its best configuration."
+    if not all("natten" in rows[name] for name in found):
+        source = f"NATTEN's times were recorded on another {RECORDED['card']}: "
+        source += f"{RECORDED['peer']}."
+    verdict = f"jax_na loses on {', '.join(lost) or 'none of these'}."
+    return f"{report.table(title, header, lines)}\n\n{verdict} {source}" if found else ""
+
+
 def tables(rows: dict[str, Row]) -> str:
-    peer = json.loads(pathlib.Path(__file__).with_name("natten_h100.json").read_text())
-    natten = peer["milliseconds"]
-    sections = []
-    for regime, suffix, title in (
-        ("small", "", "Small windows: jax_na with a learned table, NATTEN without"),
-        ("large", "_no_table", "Large windows, neither with a table"),
-    ):
-        lines, ratios = [], []
-        for name, row in rows.items():
-            if row["regime"] == regime:
-                pairs = [(row[p + suffix], natten[name][p]) for p in ("forward", "training")]
-                ratios.append([theirs / ours for ours, theirs in pairs])
-                cells = [f"{a:.3g} | {b:.3g} | {b / a:.2f}x" for a, b in pairs]
-                lines.append([name, *cells, _table_cost(row)])
-        if lines:
-            means = [f"**{statistics.geometric_mean(r):.2f}x**" for r in zip(*ratios, strict=True)]
-            lines.append(["geometric mean", *(f"| | {mean}" for mean in means), ""])
-            header = "Workload | Forward | NATTEN | Speed-up | Training | NATTEN | Speed-up"
-            sections.append(report.table(title, f"{header} | Table adds", lines))
-    parts = ("forward", "training", "forward_patch", "training_patch")
-    streamed = [
-        [name, *(f"{row[part]:.3g}" for part in parts)]
-        for name, row in rows.items()
-        if row["regime"] == "large"
+    def of(*regimes: str) -> list[tuple[str, Row]]:
+        return [(name, row) for name, row in rows.items() if row.get("regime") in regimes]
+
+    cards = {"This run": rows["ceilings"], "NATTEN's recorded times": RECORDED["ceilings"]}
+    ceilings = [[name, *(f"{rate:g}" for rate in own.values())] for name, own in cards.items()]
+    with_table = [
+        [name, *(f"{row[part]:.3g}" for part in PASSES), _table_cost(row)]
+        for name, row in of("large", "other")
     ]
-    if streamed:
-        title = (
-            "Large windows with a table, and without one on the patch kernels, as on other cards"
-        )
-        header = "Workload | Forward, table | Training, table | Forward, patch | Training, patch"
-        sections.append(report.table(title, header, streamed))
-    others = [
-        [name, f"{row['forward']:.3g}", f"{row['training']:.3g}", _table_cost(row)]
-        for name, row in rows.items()
-        if row["regime"] == "other"
-    ]
-    if others:
-        header = "Workload | Forward | Training | Table adds"
-        sections.append(report.table("Other shapes, with a learned table", header, others))
-    note = f"NATTEN's times were recorded on an {peer['card']}: {peer['peer']}."
-    return "\n\n".join([note, *sections])
+    streamed = [[name, *(f"{row[f'{p}_patch']:.3g}" for p in PASSES)] for name, row in of("large")]
+    return "\n\n".join(
+        [
+            _against_natten(
+                rows, "small", "Small windows: jax_na with a learned table, NATTEN without"
+            ),
+            _against_natten(rows, "large", "Large windows, neither with a table"),
+            report.table(
+                "The cards' ceilings", "Card of | Copy, TB/s | Matrix product, TFLOP/s", ceilings
+            ),
+            report.table(
+                "Large windows and other shapes, with a learned table",
+                "Workload | Forward | Training | The table adds",
+                with_table,
+            ),
+            report.table(
+                "Large windows on the patch kernels, as on other cards",
+                "Workload | Forward | Training",
+                streamed,
+            ),
+        ]
+    )
 
 
 def _table_cost(row: Row) -> str:
@@ -101,8 +137,13 @@ def main() -> None:
     )
     parser.add_argument("names", nargs="*")
     names = parser.parse_args().names
-    rows = {workload.name: measure(workload) for workload in workloads.load(names)}
-    report.publish("neighborhood", rows, tables(rows), save=not names)
+    chosen = workloads.load(names)
+    theirs = peer.measure_if_installed(names)  # before JAX takes the card's memory
+    rows: dict[str, Row] = {"ceilings": floors.measure_ceilings()}
+    rows |= {workload.name: measure(workload) for workload in chosen}
+    for name, times in theirs.items():
+        rows[name]["natten"] = times
+    report.publish("neighborhood", rows, tables, save=not names)
 
 
 if __name__ == "__main__":

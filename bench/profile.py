@@ -2,7 +2,7 @@
 
     python -m bench.profile
 
-Needs `ncu` and the right to read counters. Rewrites bench/results/profile.{json,md}.
+Needs `ncu` and the right to read counters. Rewrites bench/results/profile.json.
 """
 
 import csv
@@ -85,4 +85,4 @@ if __name__ == "__main__":
         run_workloads()
     else:
         found = measure()
-        report.publish("profile", found, tables(found), True, "Percent of each unit's peak rate.")
+        report.publish("profile", found, tables, True, "Percent of each unit's peak rate.")

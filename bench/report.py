@@ -1,10 +1,10 @@
-"""Prints a benchmark's tables, and saves them with the figures behind them."""
+"""Prints a benchmark's tables, and saves the figures behind them for bench.pages."""
 
 import json
 import pathlib
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -28,22 +28,23 @@ def processor() -> str:
     return named[1] if named else platform.machine()
 
 
+def page(name: str, record: dict[str, Any], tables: Callable[[Any], str]) -> str:
+    return (
+        f"# Benchmark: {name}\n\nMeasured by `python -m bench.{name}` on an {record['card']} with "
+        f"jax {record['jax']}. {record['figures']}\n\n{tables(record['rows'])}\n"
+    )
+
+
 def publish(
     name: str,
     rows: dict[str, Any],
-    tables: str,
+    tables: Callable[[Any], str],
     save: bool,
     figures: str = KERNEL_TIME,
     machine: str | None = None,
 ) -> None:
     card = machine or jax.devices()[0].device_kind
-    text = (
-        f"# Benchmark: {name}\n\nWritten by `python -m bench.{name}` on an {card} with jax "
-        f"{jax.__version__}. {figures}\n\n{tables}\n"
-    )
-    print(text)
+    record = {"card": card, "jax": jax.__version__, "figures": figures, "rows": rows}
     if save:
-        RESULTS.mkdir(exist_ok=True)
-        record = {"card": card, "jax": jax.__version__, "milliseconds": rows}
         (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
-        (RESULTS / f"{name}.md").write_text(text)
+    print(page(name, record, tables))

@@ -2,7 +2,7 @@
 
     python -m bench.shapes
 
-Rewrites bench/results/shapes.{json,md}.
+Rewrites bench/results/shapes.json.
 """
 
 import dataclasses
@@ -98,7 +98,7 @@ def tables(rows: dict[str, Row]) -> str:
 def main() -> None:
     rows = {workload.name: measure_wall_time(workload) for workload in SINGLE}
     rows |= {workload.name: measure(workload) for workload in RANKS + swept()}
-    report.publish("shapes", rows, tables(rows), save=True)
+    report.publish("shapes", rows, tables, save=True)
 
 
 if __name__ == "__main__":

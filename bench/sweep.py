@@ -2,7 +2,7 @@
 
     python -m bench.sweep
 
-Rewrites bench/results/sweep.{json,md}.
+Rewrites bench/results/sweep.json.
 """
 
 import contextlib
@@ -34,6 +34,15 @@ def measure(workload: Workload, with_table: bool) -> dict[str, float]:
     return times
 
 
+def tables(rows: dict[str, dict[str, float]]) -> str:
+    lines = [
+        [name, *(f"{row[way]:.3g}" for way in WAYS), f"{row['chosen'] / min(row.values()):.2f}"]
+        for name, row in rows.items()
+    ]
+    title = "Training with 16 heads; a window of the whole grid with no table is sent to cuDNN"
+    return report.table(title, "Shape | Chosen | Patch | Box | Chosen over best", lines)
+
+
 def main() -> None:
     rows = {
         f"{' x '.join(map(str, grid))}, window {size}, head size {dim}{', table' * table}": measure(
@@ -44,13 +53,7 @@ def main() -> None:
         for grid, sizes in WINDOWS.items()
         for size in sizes
     }
-    lines = [
-        [name, *(f"{row[way]:.3g}" for way in WAYS), f"{row['chosen'] / min(row.values()):.2f}"]
-        for name, row in rows.items()
-    ]
-    title = "Training with 16 heads; a window of the whole grid with no table is sent to cuDNN"
-    table = report.table(title, "Shape | Chosen | Patch | Box | Chosen over best", lines)
-    report.publish("sweep", rows, table, save=True)
+    report.publish("sweep", rows, tables, save=True)
 
 
 if __name__ == "__main__":

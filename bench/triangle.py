@@ -2,7 +2,7 @@
 
     python -m bench.triangle
 
-Rewrites bench/results/triangle.{json,md}.
+Rewrites bench/results/triangle.json.
 """
 
 import functools
@@ -75,7 +75,7 @@ def main() -> None:
     rows |= {f"{n}, cuDNN": measure(cudnn_without_mask, n) for n in CUEQUIVARIANCE}
     rows |= {f"384, {name}": measure(on("fused"), 384, *other) for name, other in OTHERS.items()}
     rows |= {f'384, route "{route}"': measure(on(route), 384) for route in ("cudnn", "xla")}
-    report.publish("triangle", rows, tables(rows), save=True)
+    report.publish("triangle", rows, tables, save=True)
 
 
 if __name__ == "__main__":

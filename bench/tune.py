@@ -29,13 +29,14 @@ from jax_na._neighborhood.kernels import Machine
 from jax_na._neighborhood.patch import cost
 from jax_na._neighborhood.patch.plan import Plan, make_plan
 from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling
-from jax_na._neighborhood.patch.tiling import candidates, choose_tiling
+from jax_na._neighborhood.patch.tiling import as_planned, candidates, choose_tiling
 from jax_na._neighborhood.window import three_axes
 
 Times = dict[tuple[str, Problem], dict[Tiling, float]]
 
-_BEST_RATED, _SAMPLED = 24, 12
+_BEST_RATED, _SAMPLED = 36, 16
 _SOFTNESS = 0.02
+_HEADLINE = 4  # how many other shapes a small workload counts for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +58,11 @@ def _tilings(problem: Problem) -> list[Tiling]:
 
 def _measure(workload: workloads.Workload, card: device.Card) -> Times:
     axes = three_axes(window_axes(workload.grid, **workload.window, boundary="shift"))
+    machine = Machine(card, "patch")
     *arrays, table = workload.random_arrays()
     query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]) for x in arrays)
     inputs = query, key, value, table[None], jnp.full(1, workload.head_dim**-0.5, jnp.float32)
-    kernels = CudaKernels(axes, Machine(card), *inputs)
+    kernels = CudaKernels(axes, machine, *inputs)
     out, lse = kernels.forward(True)
     saved = out, lse, d_out, kernels.query_gradient(out, lse, d_out, None, False)[1]
 
@@ -69,7 +71,7 @@ def _measure(workload: workloads.Workload, card: device.Card) -> Times:
             query, key, value, table, scale = inputs
             out, lse, d_out, statistics = saved
             for tiling in tilings:
-                tiled = _Tiled(axes, Machine(card), query, key, value, table, scale, tiling)
+                tiled = _Tiled(axes, machine, query, key, value, table, scale, tiling)
                 if kind is Pass.FORWARD:
                     result = tiled.forward(False)[0]
                 elif kind is Pass.KEY_GRADIENT:
@@ -101,25 +103,38 @@ def _measure(workload: workloads.Workload, card: device.Card) -> Times:
 
 
 def _fit(times: Times) -> None:
-    counts = {key: [cost.count(key[1], t) for t in measured] for key, measured in times.items()}
+    counts = {
+        key: [as_planned(key[1], t, cost.count(key[1], t)) for t in measured]
+        for key, measured in times.items()
+    }
+
+    small = {workload.name for workload in workloads.load(["small"])}
 
     def estimates(key: tuple[str, Problem], weights: cost.Weights) -> Any:
         pairs = zip(times[key], counts[key], strict=True)
         return np.array([cost.estimate(key[1], t, c, weights) for t, c in pairs])
 
-    def loss(logarithms: Any) -> float:
+    def loss(logarithms: Any, softness: float = _SOFTNESS) -> float:
         """How slow the tilings are that would be chosen, softened so that it has a gradient."""
         weights, total = cost.Weights(*np.exp(logarithms).tolist()), 0.0
         for key, measured in times.items():
             actual, rated = np.log(list(measured.values())), np.log(estimates(key, weights))
-            chosen = special.softmax(-rated / _SOFTNESS)
+            chosen = special.softmax(-rated / softness)
             # The variance keeps the model honest about tilings that it does not choose.
-            total += chosen @ (actual - actual.min()) + np.var(rated - actual)
+            lost = actual - actual.min()
+            regret = chosen @ (lost + 8 * lost**2) * (_HEADLINE if key[0] in small else 1)
+            total += regret + np.var(rated - actual)
         return float(total / len(times) + 1e-3 * np.sum((logarithms - start) ** 2))
 
     start = np.log(cost.Weights())
-    fitted = optimize.minimize(loss, start, method="BFGS", options={"maxiter": 40})
-    weights = cost.Weights(*np.exp(fitted.x).tolist())
+    fitted = optimize.minimize(loss, start, method="BFGS", options={"maxiter": 20})
+    # The real choice is not soft, and near ties decide it. So random steps follow, on sharper terms.
+    rng, best, least = np.random.default_rng(0), fitted.x, loss(fitted.x, _SOFTNESS / 8)
+    for _ in range(3000):
+        tried = best + rng.normal(0, 0.4, len(best)) * (rng.random(len(best)) < 0.15)
+        if (found := loss(tried, _SOFTNESS / 8)) < least:
+            best, least = tried, found
+    weights = cost.Weights(*np.exp(best).tolist())
     losses = []
     for key, measured in times.items():
         actual = list(measured.values())

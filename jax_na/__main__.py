@@ -55,6 +55,10 @@ def samples() -> dict[str, tuple[Callable[..., Any], list[jax.Array]]]:
         vectors = [jnp.asarray(rng.standard_normal((2, *grid, 2, 32)), jnp.bfloat16) for _ in "qkv"]
         return vectors + [jnp.asarray(rng.standard_normal(shape), jnp.float32) for shape in last]
 
+    def delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
+        gates = -jax.nn.softplus(g) / 8, jax.nn.sigmoid(beta)
+        return jax_na.gated_delta_rule(q, k, v, *gates, qk_l2norm=True)
+
     dense = jax_na.dot_product_attention
     return {
         "neighborhood, with a table": (
@@ -67,6 +71,7 @@ def samples() -> dict[str, tuple[Callable[..., Any], list[jax.Array]]]:
         ),
         "dense, local window": (functools.partial(dense, local_window_size=(9, 0)), arrays((75,))),
         "triangle": (jax_na.triangle_attention, arrays((3, 37), (2, 1, 2, 37, 37))),
+        "gated delta rule": (delta_rule, arrays((75,), (2, 75, 2), (2, 75, 2))),
     }
 
 

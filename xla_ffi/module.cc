@@ -4,7 +4,7 @@
 #include <initializer_list>
 #include <stdexcept>
 
-#ifdef JAX_NA_WITH_CUDA
+#ifdef JAX_NA_CUDA_TARGETS
 #include <cuda_runtime_api.h>
 #endif
 
@@ -26,9 +26,13 @@ nb::dict capsules(std::initializer_list<std::vector<jax_na::Handler>> lists) {
   return by_name;
 }
 
-#ifdef JAX_NA_WITH_CUDA
+#ifdef JAX_NA_CUDA_TARGETS
 nb::dict cuda_handlers() {
-  return capsules({neighborhood::patch_handlers(), neighborhood::box_handlers(),
+  return capsules({neighborhood::patch_handlers(),
+#ifdef JAX_NA_WITH_BOX
+                   neighborhood::box_handlers(),
+#endif
+
                    jax_na::triangle::handlers(), jax_na::delta::handlers(),
                    jax_na::delta::filter_handlers()});
 }
@@ -54,8 +58,9 @@ NB_MODULE(_native, module) {
   module.attr("jaxlib_version") = JAX_NA_JAXLIB_VERSION;
   module.attr("cpu_instructions") = static_cast<int>(neighborhood::cpu::widest_instructions());
   module.def("cpu_handlers", [] { return capsules({neighborhood::cpu_handlers()}); });
-#ifdef JAX_NA_WITH_CUDA
+#ifdef JAX_NA_CUDA_TARGETS
   module.attr("cuda_version") = CUDART_VERSION;
+  module.attr("cuda_targets") = JAX_NA_CUDA_TARGETS;
   module.def("cuda_handlers", cuda_handlers, "Capsules by custom call target.");
   module.def("describe_card", describe_card,
              "Major and minor capability, multiprocessors, and shared bytes for one block.");

@@ -41,6 +41,9 @@ struct PatchCall : Call {
       log_rows += axis.log_patch;
     }
     const patch::Plan& plan = schedule.plan;
+    checks.require(
+        plan.cache_bytes >= 0 && plan.cache_bytes % 128 == 0 && plan.cache_bytes < 1 << 20,
+        "the plan's cache is out of range");
     checks.require(warps <= patch::kMaxWarps && log_rows == 4 && slab_tokens == plan.slab_tokens &&
                        (plan.buffers == 1 || plan.buffers == 2) && plan.jobs >= 1,
                    "the plan's tiles are inconsistent");

@@ -132,6 +132,8 @@ def _least_capable(devices: list[jax.Device]) -> Card | str:
         cards.append(Card(device.device_kind, (major, minor), processors, shared))
         if cards[-1].capability < _OLDEST_CAPABILITY:
             return _too_old(device.device_kind, (major, minor))
+        if reason := extension.why_not_built_for((major, minor)):
+            return reason
     return min(cards, key=lambda card: card.shared_bytes)
 
 

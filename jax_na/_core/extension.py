@@ -36,7 +36,7 @@ def describe() -> str:
     if isinstance(module, ImportError):
         return f"did not load: {module}"
     version = f"{module.cuda_version // 1000}.{module.cuda_version % 1000 // 10}"
-    cuda = f"CUDA {version} kernels for sm80, sm90a and PTX" if module.cuda_version else "no CUDA"
+    cuda = f"CUDA {version} kernels for {module.cuda_targets}" if module.cuda_version else "no CUDA"
     return f"{cpu_instructions()} CPU kernels, {cuda}, built against jaxlib {module.jaxlib_version}"
 
 
@@ -63,6 +63,17 @@ def why_no_cuda() -> str | None:
     if (reason := why_not_loaded()) or native().cuda_version:
         return reason
     return f"this build has no CUDA kernels. {_REBUILD}, adding `-C cmake.define.JAX_NA_CUDA=ON`"
+
+
+def why_not_built_for(capability: tuple[int, int]) -> str | None:
+    """A card runs code of its own generation that is no newer than itself, or else PTX."""
+    targets, (major, minor) = native().cuda_targets.split(), capability
+    if "compute_80" in targets or any(f"sm_{major}{n}" in targets for n in range(minor + 1)):
+        return None
+    return (
+        f"this build is for {', '.join(targets)}, and the card is sm_{major}{minor}. {_REBUILD}, "
+        "adding `-C cmake.define.JAX_NA_ARCHITECTURES=native`"
+    )
 
 
 def _handlers() -> dict[str, dict[str, object]]:

@@ -15,10 +15,11 @@ from jax_na._core.arguments import (
     scale_or_default,
 )
 from jax_na._core.execution import execute
+from jax_na._core.masks import Band, has_lengths
 from jax_na._core.operation import Operands
 from jax_na._core.router import Implementation
-from jax_na._dense import arguments, cudnn, local
-from jax_na._dense.masks import Band, has_lengths
+from jax_na._cudnn import route as cudnn
+from jax_na._dense import arguments, local
 from jax_na._dense.operation import Dense
 from jax_na._neighborhood import fused
 from jax_na._neighborhood.choice import present_machine
@@ -107,7 +108,7 @@ def attend(
         "fused": lambda: local.why_not(operands) or fused.why_not(operands),
         "xla": lambda: None,
     }
-    if local.beats_cudnn(band, key.shape[1], cudnn.has_native_band(operands, band)):
+    if cudnn.loses_to_fused(band, key.shape[1], cudnn.has_native_band(operands, band)):
         routes = {"fused": routes["fused"], **routes}
     decision = router.choose_route(
         "dot_product_attention", query, _describe(operands, band), routes, implementation

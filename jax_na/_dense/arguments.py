@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._core.arguments import any_array, check_heads, float_array
+from jax_na._core.masks import Band
 from jax_na._core.operation import Operands
-from jax_na._dense.masks import Band
 
 
 def vectors(query: Any, key: Any, value: Any) -> Operands:

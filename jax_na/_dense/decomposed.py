@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_na._core.masks import LOWEST_LIVE_LSE, Band, visible
 from jax_na._core.operation import Operands
 from jax_na._core.softmax import compute_dtype, softmax_parts
-from jax_na._dense.masks import LOWEST_LIVE_LSE, Band, visible
 
 Array = jax.Array
 

@@ -4,9 +4,10 @@ import dataclasses
 
 import jax
 
+from jax_na._core.masks import Band
 from jax_na._core.operation import KernelPair, Labels, Operands, Operation
-from jax_na._dense import cudnn, decomposed, local
-from jax_na._dense.masks import Band
+from jax_na._cudnn import route as cudnn
+from jax_na._dense import decomposed, local
 from jax_na._neighborhood import fused
 from jax_na._neighborhood.kernels import Machine
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._core import device
+from jax_na._core.masks import Band
 from jax_na._core.operation import KernelPair, Operands
-from jax_na._dense import cudnn, local
-from jax_na._dense.masks import Band
+from jax_na._cudnn import route as cudnn
 from jax_na._neighborhood.window import Axis
 
 Array = jax.Array
@@ -57,7 +57,7 @@ def beats_fused(operands: Operands, axes: Sequence[Axis]) -> bool:
     if band is None or "rpb" in operands:
         return False
     tokens = math.prod(x.length for x in axes)
-    return tokens >= _FEWEST_TOKENS and not local.beats_cudnn(band, tokens, True)
+    return tokens >= _FEWEST_TOKENS and not cudnn.loses_to_fused(band, tokens, True)
 
 
 def _dense_operands(operands: Operands, axes: Sequence[Axis]) -> Operands:

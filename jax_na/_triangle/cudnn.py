@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_na._core.masks import Band
 from jax_na._core.operation import KernelPair, Operands
-from jax_na._dense import cudnn as dense
-from jax_na._dense.masks import Band
+from jax_na._cudnn import route as dense
 from jax_na._triangle import rows
 
 Array = jax.Array

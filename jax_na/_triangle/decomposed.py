@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
+from jax_na._core.masks import Band
 from jax_na._core.operation import Operands
 from jax_na._core.softmax import compute_dtype
 from jax_na._dense import decomposed as dense
-from jax_na._dense.masks import Band
 from jax_na._triangle import rows
 
 Array = jax.Array

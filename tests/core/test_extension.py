@@ -36,7 +36,12 @@ def fail_to_describe(ordinal):
 
 
 def module(**changes):
-    fields = {"cuda_version": 13000, "jaxlib_version": "0.10.2", "cuda_handlers": dict}
+    fields = {
+        "cuda_version": 13000,
+        "jaxlib_version": "0.10.2",
+        "cuda_handlers": dict,
+        "cuda_targets": "sm_89 sm_90",
+    }
     return types.SimpleNamespace(**(fields | changes))
 
 
@@ -48,6 +53,7 @@ def module(**changes):
         (module(jaxlib_version="99.0.0"), "jaxlib 99.0.0.*Upgrade jax"),
         (module(describe_card=fail_to_describe), "insufficient.*CUDACXX"),
         (module(describe_card=lambda _: (7, 5, 40, 65536)), "capability 7.5.*Ampere"),
+        (module(describe_card=lambda _: (8, 6, 40, 65536)), "sm_89, sm_90.*is sm_86.*=native"),
     ],
 )
 def test_unserved_gpu_warns_once_with_the_remedy(loaded, message, monkeypatch, request):

@@ -12,7 +12,8 @@ from flax import nnx
 import jax_na
 import jax_na.nnx
 from jax_na._core import device
-from jax_na._dense import api, cudnn
+from jax_na._cudnn import route as cudnn
+from jax_na._dense import api
 from tests.cards import H100
 
 X = jnp.asarray(np.random.default_rng(0).standard_normal((2, 12, 2, 8)), jnp.bfloat16)

@@ -75,17 +75,16 @@ class PatternBias {
  public:
   PatternBias() = default;
 
-  __device__ __forceinline__ PatternBias(const Schedule& schedule, int head, int pattern)
-      : terms_(pattern_terms(schedule, head, pattern)) {}
+  __device__ __forceinline__ explicit PatternBias(const float4* terms) : terms_(terms) {}
 
   __device__ __forceinline__ Scores read(const Schedule&, const Inputs&, int step) const {
     const float4* terms = terms_ + 64 * step;
-    const float4 left = __ldg(terms), right = __ldg(terms + 32);
+    const float4 left = terms[0], right = terms[32];
     return {{{left.x, left.y, left.z, left.w}, {right.x, right.y, right.z, right.w}}};
   }
 
  private:
-  const float4* terms_;
+  const float4* terms_;  // in shared or in global memory
 };
 
 cudaError_t build_patterns(const Schedule&, const Inputs&, cudaStream_t);

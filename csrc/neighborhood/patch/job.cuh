@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "neighborhood/patch/bias.cuh"
+#include "neighborhood/patch/pattern_cache.cuh"
 #include "neighborhood/rows.cuh"
 
 namespace jax_na::neighborhood::patch {
@@ -19,10 +19,6 @@ struct Seams {
   uint32_t before, until;
 };
 
-struct alignas(8) ListedVisit {
-  uint16_t slot, steps, first_step, pattern;
-};
-
 // Lives in shared memory, which keeps what is rarely read out of the registers.
 struct JobState {
   int2 origins[kMaxJobLength];  // each item's first row and first column, as tokens
@@ -30,6 +26,7 @@ struct JobState {
   TileClass tile[kAxes];
   SlabExtent listed_slabs[kMaxListedSlabs];
   ListedVisit listed_visits[kMaxListedVisits];  // [warp][slab]
+  PatternCache cache;
 };
 
 static_assert(sizeof(JobState) <= kJobStateBytes);
@@ -57,7 +54,8 @@ class BlockJob {
 
  public:
   // The whole block constructs this together.
-  __device__ __forceinline__ BlockJob(const Schedule& schedule, JobState& state, int index)
+  __device__ __forceinline__ BlockJob(const Schedule& schedule, JobState& state, int index,
+                                      int first_head)
       : schedule_(schedule), state_(state) {
     const Plan& plan = schedule.plan;
     const Job job = reinterpret_cast<const Job*>(schedule.words + plan.jobs_at)[index];
@@ -75,6 +73,7 @@ class BlockJob {
     list_origins(job, tile);
     if (kListed && lane_index() < slabs) list_slab(lane_index(), tile, patch);
     __syncthreads();
+    if (kListed) state.cache.fill(schedule, state.listed_visits, slabs, length, first_head);
     place_rows(tile, patch);
   }
 
@@ -98,7 +97,11 @@ class BlockJob {
     if constexpr (kListed) {
       const ListedVisit v = state_.listed_visits[warp_index() * slabs + slab];
       const uint32_t* first = addresses(v.first_step);
-      return {v.slot, uniform(v.steps), first, __ldg(first), {schedule_, head, v.pattern}};
+      const CachedPattern cached =
+          state_.cache.find(schedule_.plan, warp_index() * slabs + slab, v.steps);
+      const float4* terms = cached.terms ? cached.terms : pattern_terms(schedule_, head, v.pattern);
+      return {v.slot, uniform(v.steps), cached.terms ? cached.addresses : first, __ldg(first),
+              Bias(terms)};
     } else {
       const Box b = box(slab);
       const uint32_t* first = addresses(b.first_step);

@@ -76,8 +76,9 @@ cudaError_t launch_jobs(Kernel kernel, int heads, int shared_bytes, cudaStream_t
                         const Arguments&... arguments) {
   const Plan& plan = schedule.plan;
   const dim3 blocks(plan.jobs * heads, inputs.copies);
-  return launch_kernel(kernel, blocks, 32 * warps_per_block(plan), shared_bytes, stream, schedule,
-                       inputs, arguments...);
+  return launch_kernel(kernel, blocks, 32 * warps_per_block(plan),
+                       (shared_bytes + 15) / 16 * 16 + plan.cache_bytes, stream, schedule, inputs,
+                       arguments...);
 }
 
 }  // namespace jax_na::neighborhood::patch

@@ -16,7 +16,7 @@ namespace jax_na::neighborhood::patch {
 constexpr int kAxes = 3;
 constexpr int kMaxWarps = 16;
 constexpr int kMaxJobLength = 128;
-constexpr int kJobStateBytes = 3584;
+constexpr int kJobStateBytes = 3840;
 constexpr int kMaxSlabExtent = 511;
 // A warp copies so many tokens at a time; the list of a slab's tokens is padded to a multiple.
 constexpr int kSlabTokensPerWarp = 16;
@@ -62,6 +62,7 @@ struct Plan {
   int32_t slots_at;        // the same for the slots
   int32_t most_steps;      // of any box
   int32_t patterns;        // for each head; 0 if biases are looked up instead
+  int32_t cache_bytes;     // of shared memory, at its end, for the patterns that a job uses
   int32_t table_size;      // for each head; 0 without a table
   int32_t summed_steps;    // capacity of the table gradient's registers; 0 in other passes
   int32_t diagonals;       // most distinct column-minus-row offsets in a box

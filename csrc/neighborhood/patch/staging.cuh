@@ -234,7 +234,7 @@ class ColumnCursor {
     // Each dp2a picks one 16-bit half, multiplies it by 16 and adds the corner.
     const StepColumns columns = {__dp2a_lo(units_, 16u, corner_),
                                  __dp2a_lo(units_, 16u << 8, corner_)};
-    units_ = __ldg(addresses_ += 32);
+    units_ = *(addresses_ += 32);
     return columns;
   }
 

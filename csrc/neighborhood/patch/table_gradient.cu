@@ -39,7 +39,7 @@ class TablePass {
     if (slab > 0) {
       // The last slab's sums went through the same shared memory.
       __syncthreads();
-      w_.slabs.template list_tokens<true>(w_.schedule, w_.job.seams(slab));
+      w_.slabs.template list_tokens<false>(w_.schedule, w_.job.seams(slab));
     }
     w_.go_to(slab, w_.head);
 #pragma unroll

@@ -17,7 +17,7 @@ struct Warp {
         inputs(inputs),
         head(blockIdx.x % heads),
         scale(__ldg(inputs.scale + blockIdx.y) * kLog2E),
-        job(schedule, state, blockIdx.x / heads),
+        job(schedule, state, blockIdx.x / heads, head * (inputs.heads / heads)),
         rows(schedule.plan, memory),
         slabs(schedule.plan, shared_address(memory) + L::list_at(schedule.plan, blockDim.x / 32)) {
     slabs.template list_tokens<false>(schedule, job.seams(0));

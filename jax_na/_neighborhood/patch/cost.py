@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling
+from jax_na._neighborhood.patch.problem import CACHED_STEP_BYTES, Pass, Problem, Tiling
 from jax_na._neighborhood.window import AnyAxis, row_windows, spans
 
 _SAMPLED_TILES = 24
@@ -19,6 +19,7 @@ class _Stages(NamedTuple):
     stages: float
     boxes: float  # that are not empty
     longest: float  # each slab's largest extent, for which the other warps wait
+    kinds: float  # of box in a tile, on average
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,7 +38,13 @@ def _stages(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, slab: 
     longest = extent.max(-1)
     weight = spans(axis, rows_are_keys, size).runs / sampled
     sums = np.count_nonzero(longest), np.count_nonzero(extent), longest.sum()
-    return _Stages(*(float(value) * weight for value in sums))
+    # A box's place in its patch's windows, and those windows' place beside the patch.
+    boxes = np.stack(np.broadcast_arrays(extent, np.maximum(origin - begin, 0), begin - first), -1)
+    kinds = sum(
+        len({tuple(box) for box in own if box[0]}) for own in boxes.reshape(sampled, -1, 3).tolist()
+    )
+    stages, visited, waited = (float(value) * weight for value in sums)
+    return _Stages(stages, visited, waited, kinds / sampled)
 
 
 class Counts(NamedTuple):
@@ -53,10 +60,14 @@ class Counts(NamedTuple):
     blocks: float  # at once
     rounds: float  # of blocks, at least: no job mixes tile classes
     crowding: float  # the resident blocks' patterns, as a share of the L1 cache that is left
+    uncached: float  # the share of a tile's patterns that shared memory has no room for
+    looks_up: bool  # for certain; a plan may find more reasons to have no patterns
+    idle: float  # warps with no box, for each that has one
+    fullness: float  # of shared memory, whose remainder holds the copies in flight
 
 
 def count(problem: Problem, tiling: Tiling) -> Counts:
-    items = stages = boxes = longest = visited = columns = 1.0
+    items = stages = boxes = longest = visited = columns = kinds = 1.0
     slabs = classes = 1
     for axis, p, n, slab in zip(
         problem.axes, tiling.patch, tiling.patches, tiling.slab, strict=True
@@ -68,6 +79,7 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         slabs *= -(-halos.widest // slab)
         border_tiles = -(-(halos.widest - p * n) // (2 * p * n))
         classes *= min(halos.in_a_group, 1 + 2 * max(border_tiles, 0))
+        kinds *= staged.kinds
         visited *= spans(axis, problem.rows_are_keys, p).total
         stages *= staged.stages
         boxes *= staged.boxes
@@ -81,6 +93,9 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
     row_loads = stages * share if tiling.summed_steps else items
     pattern_bytes = 1024 * steps / (row_loads * tiling.warps)
     cache = problem.card.shared_bytes + _LEAST_CACHE_BYTES - blocks * tiling.shared_bytes(problem)
+    cached_bytes = max(CACHED_STEP_BYTES * kinds * (visited / 16 / max(boxes, 1) + 0.5), 1)
+    room = tiling.room_for_patterns(problem)
+    used = blocks * (tiling.shared_bytes(problem) + min(room, cached_bytes))
     return Counts(
         tokens=math.prod(axis.length for axis in problem.axes) * share,
         stages=stages * share,
@@ -92,38 +107,50 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         blocks=blocks,
         rounds=1 + classes * problem.row_heads / (busy * blocks),
         crowding=blocks * pattern_bytes / cache,
+        uncached=max(1 - room / cached_bytes, 0),
+        looks_up=slabs > tiling.most_listed_slabs or not problem.can_use_patterns,
+        idle=tiling.warps * stages / max(boxes, 1) - 1,
+        fullness=used / problem.card.shared_bytes,
     )
 
 
 class Weights(NamedTuple):
     """Relative costs, fitted to times on an H100 by `python -m bench.tune`. A step costs 1."""
 
-    step_at_any_size: float = 1.95
-    lookup: float = 1.55
-    crowded_cache: float = 1.46
-    cache_knee: float = 0.0562
-    row_issue: float = 2.03
-    memory: float = 0.0184
-    column_traffic: float = 0.116
-    row_traffic: float = 1.12
-    parked_traffic: float = 16.1
-    step_latency: float = 15
-    stage_latency: float = 10.8
-    unbuffered_latency: float = 149
-    unbuffered_traffic: float = 0.437
-    row_latency: float = 13.7
-    table_flush: float = 84.8
-    buffered_wait: float = 0.491
-    hiding: float = 1.74
-    overlap: float = 1.46
+    step_at_any_size: float = 19.7
+    lookup: float = 2.19
+    crowded_cache: float = 0.361
+    uncached: float = 0.117
+    uncached_latency: float = 7.98
+    cache_knee: float = 0.0501
+    row_issue: float = 0.689
+    memory: float = 0.0151
+    column_traffic: float = 0.241
+    row_traffic: float = 1.53
+    parked_traffic: float = 15
+    step_latency: float = 42.1
+    stage_latency: float = 137
+    unbuffered_latency: float = 380
+    unbuffered_traffic: float = 0.161
+    row_latency: float = 8.8
+    table_flush: float = 208
+    buffered_wait: float = 0.056
+    hiding: float = 2.39
+    overlap: float = 1.44
+    full_memory: float = 1.08
+    idle_warps: float = 0.405
+    uneven_schedulers: float = 0.29
+    short_jobs: float = 0.0753
+    lone_block: float = 0.0404
+    cut_halo: float = 0.0615
 
 
 def estimate(problem: Problem, tiling: Tiling, c: Counts, w: Weights = Weights()) -> float:  # noqa: B008
     """Time in arbitrary units: a smooth maximum of three limits."""
     size = problem.vector_bytes / 64
     products = {Pass.FORWARD: 2, Pass.KEY_GRADIENT: 4}.get(problem.kind, 3)
-    looks_up = c.slabs > tiling.most_listed_slabs or not problem.can_use_patterns
-    bias = w.lookup if looks_up else w.crowded_cache * c.crowding / (c.crowding + w.cache_knee)
+    crowded = w.crowded_cache * c.crowding / (c.crowding + w.cache_knee)
+    bias = w.lookup if c.looks_up else (crowded + w.uncached) * c.uncached
     step = (w.step_at_any_size + products * size / 3) / (w.step_at_any_size + 1) + bias
     rows = c.row_loads * (problem.row_vectors + 1) * size
     parked = c.stages * size * (c.slabs - 1) / c.slabs if tiling.summed_steps else 0
@@ -132,13 +159,18 @@ def estimate(problem: Problem, tiling: Tiling, c: Counts, w: Weights = Weights()
     issue = c.steps * step + tiling.warps * rows * w.row_issue
     traffic = c.tokens * size * (problem.row_vectors + 3) * w.memory + columns * w.column_traffic
     traffic += tiling.warps * (rows * w.row_traffic + parked * w.parked_traffic)
+    traffic *= 1 + w.full_memory * c.fullness**4
+    warps = round(c.blocks) * tiling.warps
+    issue *= 1 + w.uneven_schedulers * (-warps % 4) / warps
     # What one block does in sequence, which only the other resident blocks can hide.
     chain = c.longest_steps * step * w.step_latency + c.stages * w.stage_latency
-    chain += rows * w.row_latency
+    chain += rows * w.row_latency + c.stages * w.uncached_latency * max(c.uncached, c.looks_up)
     # With one buffer a block waits for every copy; with two, only for a place in the queue.
     waiting = traffic * w.buffered_wait
     if tiling.buffers == 1:
         waiting = c.stages * w.unbuffered_latency + traffic * w.unbuffered_traffic
     limits = issue**w.overlap + traffic**w.overlap + (chain / c.blocks) ** w.overlap
     flushes = c.slabs * c.rounds * w.table_flush if tiling.summed_steps else 0
-    return float(limits ** (1 / w.overlap) + waiting / c.blocks**w.hiding + flushes)
+    losses = w.idle_warps * c.idle + w.short_jobs * min(c.rounds - 1, 2) + w.lone_block / c.blocks
+    losses += w.cut_halo * (c.slabs > 1)
+    return float(limits ** (1 / w.overlap) + waiting / c.blocks**w.hiding + flushes) * (1 + losses)

@@ -17,7 +17,14 @@ from jax_na._neighborhood.patch.columns import (
     lane_addresses,
 )
 from jax_na._neighborhood.patch.jobs import choose_jobs, deal_jobs
-from jax_na._neighborhood.patch.problem import SLAB_TOKENS_PER_WARP, Element, Problem, Tiling
+from jax_na._neighborhood.patch.problem import (
+    CACHED_STEP_BYTES,
+    JOB_STATE_BYTES,
+    SLAB_TOKENS_PER_WARP,
+    Element,
+    Problem,
+    Tiling,
+)
 from jax_na._neighborhood.slots import slot_steps
 from jax_na._neighborhood.window import wraps
 
@@ -61,6 +68,7 @@ class PlanRecord(NamedTuple):
     slots_at: int
     most_steps: int
     patterns: int
+    cache_bytes: int
     table_size: int
     summed_steps: int
     diagonals: int
@@ -188,6 +196,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     else:
         jobs = choose_jobs(problem, tiling, classes, concurrent)
 
+    diagonals = math.prod(w + p - 1 for w, p in zip(widest, tiling.patch, strict=True))
     record = PlanRecord(
         batch=problem.batch,
         heads=problem.heads,
@@ -210,9 +219,10 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         slots_at=words.add(columns[:, 2:] @ steps_of_slots if problem.has_slots else []),
         most_steps=most_steps,
         patterns=math.prod(kind_counts),
+        cache_bytes=_cache_bytes(problem, tiling, kinds, most_steps, diagonals) if kinds else 0,
         table_size=math.prod(table_sizes) * problem.has_table,
         summed_steps=tiling.summed_steps,
-        diagonals=math.prod(w + p - 1 for w, p in zip(widest, tiling.patch, strict=True)),
+        diagonals=diagonals,
         jobs=len(jobs),
         jobs_at=words.add(jobs),
         words=words.size,
@@ -224,6 +234,16 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
 
 def _strides(sizes: list[int]) -> list[int]:
     return [sizes[1] * sizes[2], sizes[2], 1]
+
+
+def _cache_bytes(
+    problem: Problem, tiling: Tiling, kinds: list[tiles.BoxKinds], steps: int, diagonals: int
+) -> int:
+    """Enough for the tile with the most patterns, or whatever is left."""
+    most = math.prod(max(len(np.unique(tile)) for tile in axis.of_box) for axis in kinds)
+    # The table pass adds up its diagonals in the memory before the cache.
+    lines = JOB_STATE_BYTES + 32 * tiling.warps * (diagonals | 1) * bool(tiling.summed_steps)
+    return min(most * (steps * CACHED_STEP_BYTES + 128), tiling.room_for_patterns(problem, lines))
 
 
 def _pattern_kinds(

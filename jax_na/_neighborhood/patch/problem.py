@@ -14,8 +14,9 @@ MAX_JOB_LENGTH = 128
 MAX_SLAB_EXTENT = 511
 MAX_LISTED_SLABS = 30
 MAX_LISTED_VISITS = 128
-JOB_STATE_BYTES = 3584
+JOB_STATE_BYTES = 3840
 SLAB_TOKENS_PER_WARP = 16
+CACHED_STEP_BYTES = 1152
 
 Triple = tuple[int, ...]
 
@@ -156,6 +157,13 @@ class Tiling:
             each_warp += problem.parked_bytes
         slabs = self.buffers * tokens * problem.column_pitch + 8 * listed
         return JOB_STATE_BYTES + slabs + self.warps * each_warp
+
+    def room_for_patterns(self, problem: Problem, at_least: int = 0) -> int:
+        """Shared memory that is left over, if a block needs `at_least` bytes besides."""
+        if problem.rows_are_keys and problem.has_table and problem.heads != problem.kv_heads:
+            return 0  # a block goes through several heads' patterns
+        room = problem.card.shared_bytes_for(max(self.resident_blocks(problem), 1))
+        return max(room - max(self.shared_bytes(problem), at_least), 0) // 128 * 128
 
     def resident_blocks(self, problem: Problem) -> int:
         by_memory = problem.card.blocks_that_fit(self.shared_bytes(problem))

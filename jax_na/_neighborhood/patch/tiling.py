@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_na._neighborhood.patch import cost
+from jax_na._neighborhood.patch.plan import make_plan
 from jax_na._neighborhood.patch.problem import (
     JOB_STATE_BYTES,
     MAX_SLAB_EXTENT,
@@ -18,6 +19,7 @@ from jax_na._neighborhood.patch.problem import (
 from jax_na._neighborhood.window import PATCH_SHAPES, Spans, spans
 
 _PATCHES_ALONG_AN_AXIS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
+_MOST_PLANS = 20
 _WASTE_OF_A_PATCH = 1.06  # the most steps worth trying, over those of the best shape
 
 
@@ -30,10 +32,23 @@ class _Tile(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def choose_tiling(problem: Problem) -> Tiling:
-    return min(
-        candidates(problem),
-        key=lambda tiling: cost.estimate(problem, tiling, cost.count(problem, tiling)),
-    )
+    counts = {tiling: cost.count(problem, tiling) for tiling in candidates(problem)}
+    times = {tiling: cost.estimate(problem, tiling, c) for tiling, c in counts.items()}
+    checked: dict[Tiling, float] = {}
+    for tiling in sorted(times, key=times.__getitem__)[:_MOST_PLANS]:
+        if times[tiling] >= min(checked.values(), default=math.inf):
+            break
+        checked[tiling] = cost.estimate(
+            problem, tiling, as_planned(problem, tiling, counts[tiling])
+        )
+    return min(checked, key=checked.__getitem__)
+
+
+def as_planned(problem: Problem, tiling: Tiling, counts: cost.Counts) -> cost.Counts:
+    """A halo in slabs may have too many kinds of box for patterns, which only its plan shows."""
+    if counts.looks_up or counts.slabs == 1:
+        return counts
+    return counts._replace(looks_up=not make_plan(problem, tiling).record.patterns)
 
 
 def candidates(problem: Problem, breadth: int = 2) -> Iterator[Tiling]:

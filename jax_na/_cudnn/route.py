@@ -14,14 +14,17 @@ import jax.numpy as jnp
 
 from jax_na._core import device
 from jax_na._core.arguments import pad_head_size
+from jax_na._core.masks import LOWEST_LIVE_LSE, Band, has_lengths, visible
 from jax_na._core.operation import KernelPair, Operands
-from jax_na._dense.fmha import Fmha
-from jax_na._dense.masks import LOWEST_LIVE_LSE, Band, has_lengths, visible
+from jax_na._cudnn.fmha import Fmha
 
 Array = jax.Array
 
 _MOST_BLOCKS = 65535  # cuDNN gives batch and heads an axis of its launch grid each
 _MOST_BIAS_ENTRIES = 2**31 - 1
+# cuDNN skips the keys outside a causal window, in tiles of 128. Narrower windows waste them;
+# bench/dense.py shows where the two routes cross.
+WIDEST_CAUSAL_WINDOW = 96
 
 
 def why_not(operands: Operands, band: Band) -> str | None:
@@ -59,6 +62,13 @@ def has_native_band(operands: Operands, band: Band) -> bool:
         return band.right in (None, 0)
     alone = operands.keys() == {"query", "key", "value"}
     return alone and band.right == 0 and operands["query"].shape[1] <= operands["key"].shape[1]
+
+
+def loses_to_fused(band: Band, length: int, cudnn_skips_keys: bool) -> bool:
+    if band.left is None or band.right is None:
+        return False
+    width = band.left + band.right + 1
+    return width <= min(length // 2, WIDEST_CAUSAL_WINDOW if cudnn_skips_keys else length)
 
 
 def _bias_shape(operands: Operands, band: Band) -> tuple[int, ...] | None:

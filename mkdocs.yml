@@ -1,0 +1,45 @@
+site_name: jax_na
+site_description: Fused neighborhood, triangle and gated delta attention for JAX
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            force_inspection: true  # na1d, na2d and na3d are made at import
+            docstring_section_style: list
+            docstring_options: { warnings: false }
+            separate_signature: true
+            line_length: 90
+            filters: ["!^_", "^__call__$"]
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
+nav:
+  - index.md
+  - install.md
+  - Operations: [neighborhood.md, maps.md, dense.md, triangle.md, delta.md]
+  - Using them: [routes.md, transformations.md, sharding.md, natten.md, limits.md]
+  - Performance:
+      - performance.md
+      - benchmarks/neighborhood.md
+      - benchmarks/model.md
+      - benchmarks/shapes.md
+      - benchmarks/features.md
+      - benchmarks/profile.md
+      - benchmarks/sweep.md
+      - benchmarks/dense.md
+      - benchmarks/triangle.md
+      - benchmarks/delta.md
+      - benchmarks/cpu.md
+  - Internals: [architecture.md, kernels.md]
+  - api.md
