@@ -128,7 +128,7 @@ def _fit(times: Times) -> None:
 
     start = np.log(cost.Weights())
     fitted = optimize.minimize(loss, start, method="BFGS", options={"maxiter": 20})
-    # The real choice is not soft, and near ties decide it. So random steps follow, on sharper terms.
+    # Near ties decide the real choice, so random steps follow, on sharper terms.
     rng, best, least = np.random.default_rng(0), fitted.x, loss(fitted.x, _SOFTNESS / 8)
     for _ in range(3000):
         tried = best + rng.normal(0, 0.4, len(best)) * (rng.random(len(best)) < 0.15)
