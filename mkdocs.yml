@@ -35,7 +35,6 @@ nav:
       - benchmarks/model.md
       - benchmarks/shapes.md
       - benchmarks/features.md
-      - benchmarks/profile.md
       - benchmarks/sweep.md
       - benchmarks/dense.md
       - benchmarks/triangle.md
