@@ -43,7 +43,7 @@ dist: | $(BIN)/python
 	$(BIN)/python -m build $(ARGS)
 
 docs: .venv/installed
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 bench-cpu: .venv/installed
 	$(BIN)/python -m bench.cpu
