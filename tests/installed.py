@@ -4,29 +4,33 @@ import pathlib
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
-import jax_na.nnx
+import jax_na.linen
 from jax_na._core import extension
 
 folder = pathlib.Path(jax_na.__file__).parent
 assert folder.parent != pathlib.Path(__file__).resolve().parents[1], "this is the checkout"
 assert (folder / "py.typed").exists()
 
-layer = jax_na.nnx.NeighborhoodAttention(2, 32, (3, 3), implementation="fused", rngs=nnx.Rngs(0))
+layer = jax_na.linen.NeighborhoodAttention(2, (3, 3), implementation="fused")
 x = jax.random.normal(jax.random.key(0), (2, 8, 9, 32))
+weights = jax.jit(layer.init)(jax.random.key(1), x)
+
+
+def error(weights):
+    return ((layer.apply(weights, x) - jnp.roll(x, 1, 1)) ** 2).mean()
 
 
 @jax.jit
-def step(layer):
-    loss, gradients = jax.value_and_grad(lambda f: ((f(x) - jnp.roll(x, 1, 1)) ** 2).mean())(layer)
-    return jax.tree.map(lambda weight, slope: weight - slope, layer, gradients), loss
+def step(weights):
+    loss, gradients = jax.value_and_grad(error)(weights)
+    return jax.tree.map(jnp.subtract, weights, gradients), loss
 
 
-assert "custom_call @jax_na_" in step.lower(layer).as_text()
+assert "custom_call @jax_na_" in step.lower(weights).as_text()
 losses = []
 for _ in range(60):
-    layer, loss = step(layer)
+    weights, loss = step(weights)
     losses.append(float(loss))
 assert losses[-1] < 0.8 * losses[0], losses
 print(f"jax {jax.__version__}, {extension.describe()}: loss {losses[0]:.2f} to {losses[-1]:.2f}")
