@@ -153,10 +153,10 @@ def test_plan_lists_every_window(case, rows_are_keys):
     record, bounds = make_plan(
         three_axes(tuple(map(Axis, case.grid, *case.window.values()))), rows_are_keys, case.table, 1
     )
-    axes = record[RECORD_WORDS:-3].reshape(3, 7)
+    axes = record[RECORD_WORDS:-4].reshape(3, 8)
     assert axes[:, 4:6].sum(0).tolist() == [7, 6 if rows_are_keys else 7]
     covered = np.ones((1, 1), bool)
-    for rows, columns, dilation, period, _, _, first in axes:
+    for rows, columns, dilation, period, *_, first in axes:
         start, end = bounds[first : first + rows].T[..., None]
         member, group = np.divmod(np.arange(columns), dilation)
         same_group = np.arange(rows)[:, None] % dilation == group
