@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 # Before JAX starts: eight CPU devices for the sharding tests, and a GPU that workers can share.
@@ -12,6 +13,8 @@ import jax
 import pytest
 
 from jax_na._core import device
+
+gc.set_threshold(50_000, 20, 100)  # tracing makes many objects that live on in caches
 
 hypothesis.settings.register_profile(
     "seeded",
