@@ -7,6 +7,7 @@ Needs `ncu` and the right to read counters. Rewrites bench/results/profile.json.
 
 import csv
 import functools
+import os
 import subprocess
 import sys
 import tempfile
@@ -44,13 +45,9 @@ def run_workloads() -> None:
 
 def _pass_of(kernel: str) -> str:
     name = kernel.lower()
-    return (
-        "forward"
-        if "forward" in name
-        else "key"
-        if "key_k" in name or "keypass" in name
-        else "query"
-    )
+    if "forward" in name:
+        return "forward"
+    return "key" if "key_k" in name or "keypass" in name else "query"
 
 
 def measure() -> dict[str, Row]:
@@ -58,7 +55,10 @@ def measure() -> dict[str, Row]:
         command = ["ncu", "--csv", "--page=raw", "--clock-control=none", f"--log-file={log.name}"]
         command += ["--kernel-name=regex:^(forward|query|table|key|box)_kernel"]
         command += ["--metrics", ",".join([*UNITS.values(), _WARPS])]
-        subprocess.run([*command, sys.executable, "-m", "bench.profile", "--watched"], check=True)
+        command += [sys.executable, "-m", "bench.profile", "--watched"]
+        # To replay a kernel, ncu first saves all the memory that the process holds.
+        frugal = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        subprocess.run(command, check=True, env=frugal)
         _units, *kernels = csv.DictReader(line for line in log if line.startswith('"'))
     names = [w.name for w in workloads.load(workloads.AGAINST_NATTEN) for _ in _PASSES]
     return {

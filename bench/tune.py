@@ -1,8 +1,9 @@
 """Times many tilings of each patch kernel, and fits the cost model's weights to those times.
 
-    python -m bench.tune measure times.pkl [workload ...]    # on a GPU; about 4 s a workload
+    python -m bench.tune measure times.pkl [workload ...]    # on a GPU
     python -m bench.tune fit times.pkl [more.pkl ...]        # anywhere
 
+Each workload is timed without a table and, unless it is a large one, with one.
 Copy the weights that `fit` prints into jax_na/_neighborhood/patch/cost.py.
 """
 
@@ -56,12 +57,17 @@ def _tilings(problem: Problem) -> list[Tiling]:
     return list(dict.fromkeys([choose_tiling(problem), *ranked[:_BEST_RATED], *sample]))
 
 
-def _measure(workload: workloads.Workload, card: device.Card) -> Times:
+def _label(name: str, problem: Problem) -> str:
+    return f"{name:18} {problem.kind.value:8} {'table' if problem.has_table else 'none':6}"
+
+
+def _measure(workload: workloads.Workload, card: device.Card, has_table: bool) -> Times:
     axes = three_axes(window_axes(workload.grid, **workload.window, boundary="shift"))
     machine = Machine(card, "patch")
     *arrays, table = workload.random_arrays()
     query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]) for x in arrays)
-    inputs = query, key, value, table[None], jnp.full(1, workload.head_dim**-0.5, jnp.float32)
+    scale = jnp.full(1, workload.head_dim**-0.5, jnp.float32)
+    inputs = query, key, value, table[None] if has_table else None, scale
     kernels = CudaKernels(axes, machine, *inputs)
     out, lse = kernels.forward(True)
     saved = out, lse, d_out, kernels.query_gradient(out, lse, d_out, None, False)[1]
@@ -84,21 +90,22 @@ def _measure(workload: workloads.Workload, card: device.Card) -> Times:
 
         return jax.jit(run).lower(inputs, saved)
 
-    tilings = {kind: _tilings(kernels.problem(kind)) for kind in Pass}
+    passes = [kind for kind in Pass if has_table or kind is not Pass.TABLE_GRADIENT]
+    tilings = {kind: _tilings(kernels.problem(kind)) for kind in passes}
     with ThreadPoolExecutor() as pool:
         compiled = [pool.submit(one_after_another(*pair).compile) for pair in tilings.items()]
     times: Times = {}
-    for kind, function in zip(Pass, compiled, strict=True):
+    for kind, function in zip(passes, compiled, strict=True):
         each, so_far = [], 0.0
-        for name, milliseconds in timer.kernel_times(function.result(), inputs, saved, repeats=3)[
-            1
-        ]:
+        launches = timer.kernel_times(function.result(), inputs, saved, repeats=3)[1]
+        for name, milliseconds in launches:
             so_far += milliseconds * ("jax_na" in name)
             if f"{kind.value}_kernel" in name:
                 each.append(so_far)
                 so_far = 0.0
-        times[workload.name, kernels.problem(kind)] = dict(zip(tilings[kind], each, strict=True))
-        print(f"{workload.name:18} {kind.value:8} rule {each[0]:.4f} ms, best {min(each):.4f} ms")
+        problem = kernels.problem(kind)
+        times[workload.name, problem] = dict(zip(tilings[kind], each, strict=True))
+        print(f"{_label(workload.name, problem)} rule {each[0]:.4f} ms, best {min(each):.4f} ms")
     return times
 
 
@@ -139,7 +146,7 @@ def _fit(times: Times) -> None:
     for key, measured in times.items():
         actual = list(measured.values())
         losses.append(actual[int(np.argmin(estimates(key, weights)))] / min(actual))
-        print(f"{key[0]:18} {key[1].kind.value:8} {losses[-1]:.2f} times the best measured")
+        print(f"{_label(*key)} {losses[-1]:.2f} times the best measured")
     print(f"geometric mean {math.exp(np.mean(np.log(losses))):.3f}")
     for name, weight in weights._asdict().items():
         print(f"    {name}: float = {weight:.3g}")
@@ -162,8 +169,9 @@ def main() -> None:
     card = device.kernel_card()
     if isinstance(card, str):
         raise SystemExit(f"Cannot measure: {card}.")
-    for workload in workloads.load(args.more or ["small", "other"]):
-        times |= _measure(workload, card)
+    for workload in workloads.load(args.more or ["small", "other", "flux"]):
+        for has_table in (False,) if workload.regime == "large" else (False, True):
+            times |= _measure(workload, card, has_table)
         args.file.write_bytes(pickle.dumps(times))
 
 
