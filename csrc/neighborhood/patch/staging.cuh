@@ -221,10 +221,9 @@ struct StepColumns {
 
 // Walks through a visit's steps. Each step's offsets are read during the one before, which is why
 // the plan's list ends with a spare step.
-template <int kVector>
+template <int kVector, typename Bias>
 class ColumnCursor {
  public:
-  template <typename Bias>
   __device__ __forceinline__ ColumnCursor(const Visit<Bias>& visit, uint32_t buffer)
       : corner_(buffer + visit.slot * Layout<kVector, 0>::kColumnPitch),
         addresses_(visit.addresses),
@@ -234,7 +233,10 @@ class ColumnCursor {
     // Each dp2a picks one 16-bit half, multiplies it by 16 and adds the corner.
     const StepColumns columns = {__dp2a_lo(units_, 16u, corner_),
                                  __dp2a_lo(units_, 16u << 8, corner_)};
-    units_ = *(addresses_ += 32);
+    addresses_ += 32;
+    // Only a pattern's may lie in shared memory. Beside a plain load, nvcc branches for each term
+    // that is looked up.
+    units_ = std::is_same_v<Bias, PatternBias> ? *addresses_ : __ldg(addresses_);
     return columns;
   }
 

@@ -8,7 +8,7 @@ namespace jax_na::neighborhood::patch {
 template <typename V, int kRowVectors>
 struct Warp {
   using L = Layout<V::kVector, kRowVectors>;
-  using Cursor = ColumnCursor<V::kVector>;
+  using Cursor = ColumnCursor<V::kVector, typename V::Bias>;
 
   // Block `blockIdx.x` takes one job for one of `heads` heads of rows.
   __device__ __forceinline__ Warp(const Schedule& schedule, const Inputs& inputs, JobState& state,
