@@ -27,16 +27,13 @@ def installation() -> list[tuple[str, str]]:
     related = sorted(
         n for n in found if n in _PACKAGES or n.startswith(("jax-cuda", "nvidia-cudnn"))
     )
+    backend = " ".join(jax.devices()[0].client.platform_version.split())
     rows = [
         ("jax_na", f"{jax_na.__version__} in {jax_na.__path__[0]}"),
         ("Python", f"{platform.python_version()} on {platform.platform()}"),
         ("packages", ", ".join(f"{name} {found[name]}" for name in related)),
         ("native module", extension.describe()),
-        (
-            "backend",
-            " ".join(jax.devices()[0].client.platform_version.split())
-            + f" ({jax.default_backend()})",
-        ),
+        ("backend", f"{backend} ({jax.default_backend()})"),
         ("devices", f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"),
     ]
     if isinstance(card := device.kernel_card(), device.Card):

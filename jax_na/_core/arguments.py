@@ -37,7 +37,7 @@ def bool_array(name: str, value: Any) -> jax.Array:
 
 def integer_array(name: str, value: Any) -> jax.Array:
     """Takes a list too."""
-    array = any_array(name, np.asarray(value) if isinstance(value, list | tuple) else value)
+    array = any_array(name, jnp.asarray(value) if isinstance(value, list | tuple) else value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {array.dtype}; pass integers.")
     return array

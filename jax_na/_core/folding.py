@@ -42,9 +42,8 @@ def run_on(platform: str, direction: Direction, arrays: Operands) -> Operands:
     if isinstance(kernels, KernelPair):
         return _run_folded(kernels, direction, arrays)
     one = {n: jax.ShapeDtypeStruct(x.shape[depth:], x.dtype) for n, x in arrays.items()}
-    if isinstance(
-        _find_kernels(platform, dataclasses.replace(direction, depth=0), one), KernelPair
-    ):
+    unmapped = dataclasses.replace(direction, depth=0)
+    if isinstance(_find_kernels(platform, unmapped, one), KernelPair):
         return _run_in_turn(platform, direction, arrays)  # too large for one call
     if operation.named:
         raise NotImplementedError(

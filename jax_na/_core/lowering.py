@@ -33,9 +33,8 @@ def result_avals(direction: Direction, avals: Mapping[str, Any]) -> list[Any]:
     """Each result is sharded like the operand that it resembles, or whose gradient it is."""
 
     def aval(name: str, x: jax.ShapeDtypeStruct) -> Any:
-        like = avals[
-            name.removeprefix("d_") if direction.wanted else direction.operation.like[name]
-        ]
+        operand = name.removeprefix("d_") if direction.wanted else direction.operation.like[name]
+        like = avals[operand]
         sharding = like.sharding.update(spec=PartitionSpec(*tuple(like.sharding.spec)[: x.ndim]))
         return like.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding)
 
@@ -100,11 +99,9 @@ def _batch(
     names: Sequence[str],
     **_: Any,
 ) -> tuple[list[Array], Sequence[int | None]]:
-    if all(place is None for place in axes):
-        return list(run(direction, dict(zip(names, flat, strict=True))).values()), [None] * len(
-            direction.results
-        )
     arrays, mapped = dict(zip(names, flat, strict=True)), dict(zip(names, axes, strict=True))
+    if all(place is None for place in axes):
+        return list(run(direction, arrays).values()), [None] * len(direction.results)
     arrays = folding.add_mapped_axis(arrays, mapped, axis, direction.never_shared)
     found = run(dataclasses.replace(direction, depth=direction.depth + 1), arrays)
     return list(found.values()), [0] * len(found)

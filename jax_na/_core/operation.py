@@ -72,10 +72,8 @@ class Operation:
         """For a pair that has only a forward kernel, and no operand without a batch axis."""
         varied = {name: operands[name] for name in wanted}
         (_, side), pull_back = jax.vjp(lambda varied: self.reference(operands | varied), varied)
-        gradients: Operands = pull_back(
-            (d_out, jnp.zeros_like(side) if d_side is None else d_side)
-        )[0]
-        return gradients
+        (gradients,) = pull_back((d_out, jnp.zeros_like(side) if d_side is None else d_side))
+        return dict(gradients)
 
     def kernels(self, platform: str, operands: Operands) -> KernelPair | str:
         """Or why there are none. Reads only shapes and dtypes."""

@@ -28,10 +28,8 @@ def choose_split(
             if sizes[label] % count == 0 and max(kv_heads, count) % min(kv_heads, count) == 0:
                 split[label] = axes
     # Fewer key heads than shards stay whole, and each shard picks its own.
-    if (
-        sizes.get("kv_heads", 0) % math.prod(mesh.shape[axis] for axis in split.get("heads", ()))
-        == 0
-    ):
+    head_shards = math.prod(mesh.shape[axis] for axis in split.get("heads", ()))
+    if sizes.get("kv_heads", 0) % head_shards == 0:
         split["kv_heads"] = split.get("heads", ())
     return {label: axes for label, axes in split.items() if axes}
 
@@ -80,11 +78,8 @@ def complete(operation: Operation, operands: Operands, split: Split) -> Operands
         for name, x in operands.items():
             if "kv_heads" in (labels := operation.labels(name)):
                 axis = labels.index("kv_heads") - len(labels)
-                shard, shards = (
-                    jax.lax.axis_index(split["heads"]),
-                    jax.lax.axis_size(split["heads"]),
-                )
-                own = shard // (shards // x.shape[axis])
+                shards_of_a_head = jax.lax.axis_size(split["heads"]) // x.shape[axis]
+                own = jax.lax.axis_index(split["heads"]) // shards_of_a_head
                 operands[name] = jax.lax.dynamic_slice_in_dim(x, own, 1, x.ndim + axis)
     return operation.exchange(operands, split)
 

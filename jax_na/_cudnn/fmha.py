@@ -82,9 +82,8 @@ class Fmha:
                 "legacy_backend_config": self._configuration(products),
             },
         )
-        return [x.transpose(_HEADS_LAST) for x in results[: len(vectors)]] + results[
-            len(vectors) : -1
-        ]
+        heads_first, others = results[: len(vectors)], results[len(vectors) : -1]
+        return [x.transpose(_HEADS_LAST) for x in heads_first] + others
 
     def _configuration(self, products: dict[str, tuple[int, int, int]]) -> str:
         batch, queries, heads, _ = self.query.shape

@@ -111,9 +111,9 @@ def _within_lengths(operands: Operands, name: str, x: Array, fill: float = 0) ->
     """`x` [batch, queries or keys, ...], with `fill` for tokens that the lengths leave out."""
     if not has_lengths(operands):
         return x
-    own, other = (
-        f"{n}_lengths" for n in (("query", "key") if name == "query" else ("key", "query"))
-    )
+    own, other = "query_lengths", "key_lengths"
+    if name != "query":
+        own, other = other, own
     length = jnp.where(operands.get(other, 1) > 0, operands.get(own, x.shape[1]), 0)
     inside = jnp.arange(x.shape[1]) < length[:, None]
     return jnp.where(jnp.expand_dims(inside, range(2, x.ndim)), x, fill)

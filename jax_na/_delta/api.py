@@ -135,10 +135,8 @@ def gated_delta_rule_step(
     sequences, heads, value_dim = value.shape
     key_dim = token["key"].shape[-1]
     pool = _state("pool", pool, "slots", (*pool.shape[:1], heads, key_dim, value_dim), value)
-    own, scale = (
-        checked_slots(slots, has_initial_state, sequences, pool),
-        scale_or_default(scale, key_dim),
-    )
+    own = checked_slots(slots, has_initial_state, sequences, pool)
+    scale = scale_or_default(scale, key_dim)
     details = f"{heads} value heads"
     decision = _choose_route("gated_delta_rule_step", token, details, implementation)
     if decision.route == "fused" and value.size:
@@ -173,9 +171,9 @@ def _run_kernels(
     operation = DeltaRule("fused", decision.named, constant, None, card, mode, bool(qk_l2norm))
     out, final = execute(operation, operands, True)
     assert final is not None
-    return out if isinstance(scale, float) else (out * jnp.float32(scale / constant)).astype(
-        out.dtype
-    ), final
+    if not isinstance(scale, float):
+        out = (out * jnp.float32(scale / constant)).astype(out.dtype)
+    return out, final
 
 
 def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:

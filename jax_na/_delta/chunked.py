@@ -36,12 +36,8 @@ def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 def _advance(state: Array, chunk: Operands, precision: Any) -> tuple[Array, Array]:
     """`chunk` holds arrays [batch, heads, CHUNK, ...]. Tokens of zeros leave the state alone."""
     matmul = functools.partial(jnp.matmul, precision=precision)
-    query, key, g, beta = (
-        chunk["query"],
-        chunk["key"],
-        chunk["g"][..., None],
-        chunk["beta"][..., None],
-    )
+    query, key = chunk["query"], chunk["key"]
+    g, beta = chunk["g"][..., None], chunk["beta"][..., None]
     # Each pair sums its own gates. A difference of running sums would lose weak gates that come
     # after strong ones, and be NaN after -inf.
     between = jnp.cumsum(jnp.where(_ROW > _COLUMN, g, 0), -2)

@@ -64,9 +64,8 @@ class Sizes:
     def projections(self, features: int) -> dict[str, tuple[int, int]]:
         heads = self.num_value_heads
         outputs = {"qkv": self.channels, "z": self.values, "b": heads, "a": heads}
-        return {name: (features, n) for name, n in outputs.items()} | {
-            "out": (self.values, features)
-        }
+        from_input = {name: (features, n) for name, n in outputs.items()}
+        return from_input | {"out": (self.values, features)}
 
     def arrays(self) -> dict[str, tuple[Any, tuple[int, ...]]]:
         """The other parameters' initializers and shapes."""
@@ -160,9 +159,8 @@ class Bound:
         )
         value = value.reshape(*x.shape[:-1], sizes.num_value_heads, sizes.value_dim)
         a, b = (self.project[name](x).astype(wide) for name in "ab")
-        g = -jnp.exp(self.arrays["A_log"].astype(wide)) * jax.nn.softplus(
-            a + self.arrays["dt_bias"]
-        )
+        rate = jnp.exp(self.arrays["A_log"].astype(wide))
+        g = -rate * jax.nn.softplus(a + self.arrays["dt_bias"])
         return query, key, value, g, jax.nn.sigmoid(b)
 
     def _output(self, x: Array, out: Array) -> Array:

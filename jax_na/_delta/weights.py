@@ -19,11 +19,10 @@ def convert(
     if reader.has("in_proj_qkvz", "in_proj_ba"):
         weights = _from_interleaved(reader, sizes, features)
     else:
-        shapes = {
-            name: shape for name, shape in sizes.projections(features).items() if name != "out"
-        }
         weights = {
-            n: reader.read(f"in_proj_{n}.weight", shape[::-1]) for n, shape in shapes.items()
+            name: reader.read(f"in_proj_{name}.weight", shape[::-1])
+            for name, shape in sizes.projections(features).items()
+            if name != "out"
         }
     weights["out"] = reader.read("out_proj.weight", (features, sizes.values))
     loaded: dict[str, Any] = {name: {"kernel": weight.T} for name, weight in weights.items()}

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._core.arguments import any_array, check_heads, float_array
+from jax_na._core.arguments import any_array, check_heads, check_shape, float_array, integer_array
 from jax_na._core.masks import Band
 from jax_na._core.operation import Operands
 
@@ -64,11 +64,8 @@ def bias_and_mask(operands: Operands, bias: Any, mask: Any) -> Operands:
 
 
 def lengths(name: str, value: Any, batch: int) -> jax.Array:
-    array = jnp.asarray(value) if isinstance(value, list | tuple) else any_array(name, value)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{name} has dtype {array.dtype}; pass integers.")
-    if array.shape != (batch,):
-        raise ValueError(f"{name} has shape {array.shape}; it must be [batch], here ({batch},).")
+    array = integer_array(name, value)
+    check_shape(name, array, "[batch]", (batch,))
     return array.astype(jnp.int32)
 
 
@@ -79,9 +76,8 @@ def band(operands: Operands, local_window_size: Any, is_causal: Any) -> Band:
     if local_window_size is not None:
         sides = local_window_size
         sides = tuple(sides) if isinstance(sides, tuple | list) else (sides, sides)
-        if len(sides) != 2 or any(
-            isinstance(x, bool) or not isinstance(x, int | np.integer) for x in sides
-        ):
+        are_integers = all(isinstance(x, int | np.integer) and type(x) is not bool for x in sides)
+        if len(sides) != 2 or not are_integers:
             raise TypeError(
                 f"local_window_size is {local_window_size!r}; pass an integer or (left, right)."
             )

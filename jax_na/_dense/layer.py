@@ -62,9 +62,8 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         if dropout_rate and not deterministic:
             operands |= _dropout(dropout_rate, dropout_rng, broadcast_dropout, pairs)
 
-        if operands["query"].shape[1] == 1 < pairs[-1] and (
-            is_causal or local_window_size is not None
-        ):
+        is_decoding = operands["query"].shape[1] == 1 < pairs[-1]
+        if is_decoding and (is_causal or local_window_size is not None):
             raise ValueError(
                 "is_causal and local_window_size count positions from the first key, which is "
                 "wrong for one query against a cache; when decoding, express them in the mask."

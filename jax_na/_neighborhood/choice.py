@@ -50,9 +50,8 @@ def prefers_box(problem: Problem, forced: str | None) -> bool:
     shapes = box.choose_shapes(problem.axes, problem.rows_are_keys, problem.has_table)
     if forced == "box":
         return shapes.pairs < box.IMPOSSIBLE
-    patch_cost = _PATCH_PAIR[problem.kernel_dim] * min(
-        _patch_pairs(problem, p) for p in PATCH_SHAPES
-    )
+    patch_pairs = min(_patch_pairs(problem, patch) for patch in PATCH_SHAPES)
+    patch_cost = _PATCH_PAIR[problem.kernel_dim] * patch_pairs
     if problem.kind is Pass.TABLE_GRADIENT:
         patch_cost *= _WITH_TABLE_GRADIENT
     return shapes.pairs < patch_cost

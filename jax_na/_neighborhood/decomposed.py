@@ -134,9 +134,10 @@ def attend(
             slot = own["own_slot"] + jnp.expand_dims(geometry.slot_offsets(), (1, 2, 3))
             terms = terms.reshape(math.prod(terms.shape[: query.ndim - 1]), -1)
             terms = terms.at[own["slot_row"], slot].get(mode="clip")
-            logits, visible = (
-                (logits + terms, visible) if "bias" in wide else (logits, visible & terms)
-            )
+            if "bias" in wide:
+                logits += terms
+            else:
+                visible &= terms
         return jnp.where(visible, logits, -jnp.inf)
 
     @functools.partial(jax.checkpoint, prevent_cse=chunks == 1)

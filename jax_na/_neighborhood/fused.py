@@ -73,9 +73,8 @@ def _pairs(operands: Operands, axes: Sequence[Any], dropout_rate: float) -> Pair
     if "key_mask" in operands:
         codes = jnp.where(operands["key_mask"], jnp.uint32(1) if codes is None else codes, 0)
     terms = operands.get("bias", operands.get("mask"))
-    origins = (
-        None if terms is None else slots.slot_origins(terms, operands["query"].shape[:-1], axes)
-    )
+    rows = operands["query"].shape[:-1]
+    origins = None if terms is None else slots.slot_origins(terms, rows, axes)
     return Pairs(codes, operands.get("query_seeds"), origins, terms, dropout_rate)
 
 

@@ -51,9 +51,9 @@ def with_halo(x: Array, axis: int, whole: Axis, mesh_axes: tuple[Any, ...]) -> A
             hop %= count
         senders = ((to + hop) % count if wraps(whole) else to + hop for to in range(count))
         pairs = [(place[by], place[to]) for to, by in enumerate(senders) if 0 <= by < count]
-        if hop:
-            piece = (
-                jax.lax.ppermute(piece, in_mesh_order, pairs) if pairs else jnp.zeros_like(piece)
-            )
+        if not pairs:
+            piece = jnp.zeros_like(piece)
+        elif hop:
+            piece = jax.lax.ppermute(piece, in_mesh_order, pairs)
         pieces.append(piece)
     return jnp.concatenate(pieces, axis)

@@ -78,9 +78,8 @@ def _backward(
         def add_chunk(d_bias: Array, x: Operands) -> tuple[Array, Operands]:
             given = x["out"], x["lse"], x["d_out"], None
             found = pair.backward(_dense_operands(x, bias.astype(jnp.float32)), *given, wanted)
-            return d_bias + found.get("bias", 0), {
-                n: found[n][..., : x[n].shape[-1]] for n in _VECTORS
-            }
+            vectors = {name: found[name][..., : x[name].shape[-1]] for name in _VECTORS}
+            return d_bias + found.get("bias", 0), vectors
 
         split = {name: rows.to_chunks(x, chunks) for name, x in own.items()}
         d_bias, found = jax.lax.scan(add_chunk, jnp.zeros_like(bias, jnp.float32), split)

@@ -50,22 +50,16 @@ class GatedDeltaNet(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         check_implementation(implementation)
-        self.in_features, self.num_key_heads, self.num_value_heads = (
-            in_features,
-            num_key_heads,
-            num_value_heads,
-        )
+        self.in_features = in_features
+        self.num_key_heads, self.num_value_heads = num_key_heads, num_value_heads
         self.key_dim, self.value_dim, self.conv_width = key_dim, value_dim, conv_width
         self.epsilon, self.batch_invariant = epsilon, batch_invariant
         self.dtype, self.param_dtype, self.implementation = dtype, param_dtype, implementation
         sizes = layer.Sizes.of(self)
         options = {"dtype": dtype, "param_dtype": param_dtype, "precision": precision}
         for name, shape in sizes.projections(in_features).items():
-            setattr(
-                self,
-                name,
-                nnx.Linear(*shape, use_bias=False, kernel_init=kernel_init, **options, rngs=rngs),
-            )
+            part = nnx.Linear(*shape, use_bias=False, kernel_init=kernel_init, **options, rngs=rngs)
+            setattr(self, name, part)
         for name, (init, size) in sizes.arrays().items():
             setattr(self, name, nnx.Param(init(rngs.params(), size, param_dtype)))
 

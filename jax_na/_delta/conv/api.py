@@ -49,20 +49,12 @@ def causal_conv1d(
     if x.ndim != 3:
         raise ValueError(f"x has shape {x.shape}; it must be [batch, length, channels].")
     batch, length, channels = x.shape
-    filters, offsets = (
-        _filters(channels, weight, bias, activation),
-        packing.checked_offsets(cu_seqlens, batch, length),
-    )
-    shape = (
-        packing.sequence_count(offsets, batch),
-        filters["weight"].shape[1] - 1,
-        channels,
-    )
-    initial = (
-        jnp.zeros(shape, x.dtype)
-        if initial_state is None
-        else float_array("initial_state", initial_state)
-    )
+    filters = _filters(channels, weight, bias, activation)
+    offsets = packing.checked_offsets(cu_seqlens, batch, length)
+    shape = packing.sequence_count(offsets, batch), filters["weight"].shape[1] - 1, channels
+    if initial_state is None:
+        initial_state = jnp.zeros(shape, x.dtype)
+    initial = float_array("initial_state", initial_state)
     check_shape("initial_state", initial, "[sequences, width - 1, channels]", shape)
     fused, axes = _takes_kernel("causal_conv1d", x, filters), axes_of(x)
     y = _outputs(x, filters, initial, offsets, activation is not None, fused)
@@ -133,9 +125,8 @@ def _outputs(
 ) -> Array:
     if not fused:
         run = functools.partial(decomposed.outputs, activates=activates)
-        return call_partitioned(lambda *a: (run(*a),), [axes_of(x)], x, filters, initial, offsets)[
-            0
-        ]
+        (y,) = call_partitioned(lambda *a: (run(*a),), [axes_of(x)], x, filters, initial, offsets)
+        return y
     state = initial[:, None] if offsets is None else initial[None]
     wide = {"bias": jnp.zeros(x.shape[-1], jnp.float32), **filters, "state": state}
     operands = {"x": x} | {name: as_float32(array) for name, array in wide.items()}
