@@ -9,6 +9,11 @@
 
 namespace jax_na {
 
+namespace ffi = xla::ffi;
+using Array = ffi::AnyBuffer;
+using Result = ffi::Result<ffi::AnyBuffer>;
+using Words = ffi::Span<const int32_t>;
+
 class Checks {
  public:
   explicit Checks(int alignment = 16) : alignment_(alignment) {}
@@ -19,8 +24,7 @@ class Checks {
 
   // Returns the buffer's data once its type, size and alignment are known to be right.
   template <typename T = void>
-  T* array(const char* name, const xla::ffi::AnyBuffer& buffer, xla::ffi::DataType type,
-           int64_t elements) {
+  T* array(const char* name, const Array& buffer, ffi::DataType type, int64_t elements) {
     if (!ok()) return nullptr;
     const int64_t given = static_cast<int64_t>(buffer.element_count());
     if (buffer.element_type() != type) {
@@ -36,14 +40,13 @@ class Checks {
 
   // The same for an array that the caller may leave empty, which gives null.
   template <typename T = void>
-  T* optional_array(const char* name, const xla::ffi::AnyBuffer& buffer, xla::ffi::DataType type,
-                    int64_t elements) {
+  T* optional_array(const char* name, const Array& buffer, ffi::DataType type, int64_t elements) {
     return array<T>(name, buffer, type, buffer.element_count() ? elements : 0);
   }
 
   // Fills a struct from the words of an attribute.
   template <typename Record>
-  bool record(xla::ffi::Span<const int32_t> words, Record& to) {
+  bool record(Words words, Record& to) {
     require(words.size() * sizeof(int32_t) == sizeof to,
             "the plan is from another version; reinstall jax_na");
     if (ok()) std::memcpy(&to, words.begin(), sizeof to);
@@ -51,7 +54,7 @@ class Checks {
   }
 
   bool ok() const { return fault_.empty(); }
-  xla::ffi::Error error() const { return xla::ffi::Error::InvalidArgument("jax_na: " + fault_); }
+  ffi::Error error() const { return ffi::Error::InvalidArgument("jax_na: " + fault_); }
 
  private:
   int alignment_;

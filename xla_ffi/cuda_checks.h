@@ -15,20 +15,20 @@ class VectorType {
  public:
   VectorType() = default;
 
-  VectorType(Checks& checks, const xla::ffi::AnyBuffer& query) : type_(query.element_type()) {
-    checks.require(type_ == xla::ffi::F16 || type_ == xla::ffi::BF16 || type_ == xla::ffi::F32,
+  VectorType(Checks& checks, const Array& query) : type_(query.element_type()) {
+    checks.require(type_ == ffi::F16 || type_ == ffi::BF16 || type_ == ffi::F32,
                    "query is not float16, bfloat16 or float32");
   }
 
   Element element() const {
-    if (type_ == xla::ffi::F32) return Element::kFloat32;
-    return type_ == xla::ffi::F16 ? Element::kFloat16 : Element::kBfloat16;
+    if (type_ == ffi::F32) return Element::kFloat32;
+    return type_ == ffi::F16 ? Element::kFloat16 : Element::kBfloat16;
   }
 
-  int64_t per_unit() const { return type_ == xla::ffi::F32 ? 4 : 8; }  // elements in 16 bytes
+  int64_t per_unit() const { return type_ == ffi::F32 ? 4 : 8; }  // elements in 16 bytes
 
-  Vectors read(Checks& checks, const char* name, const xla::ffi::AnyBuffer& array, int64_t tokens,
-               int64_t heads, int64_t dim) const {
+  Vectors read(Checks& checks, const char* name, const Array& array, int64_t tokens, int64_t heads,
+               int64_t dim) const {
     checks.require(dim % 8 == 0, "a head size is not a multiple of 8");
     checks.require(tokens * heads <= INT32_MAX && tokens * heads * (dim / per_unit()) <= UINT32_MAX,
                    "an array has 2^31 vectors or 64 GiB");
@@ -38,17 +38,19 @@ class VectorType {
   }
 
  private:
-  xla::ffi::DataType type_ = xla::ffi::F16;
+  ffi::DataType type_ = ffi::F16;
 };
+
+inline auto bind_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 
 // Calls `launch`, which gives a cudaError_t, if the checks have passed.
 template <typename Launch>
-xla::ffi::Error launch_if_ok(const Checks& checks, Launch launch) {
+ffi::Error launch_if_ok(const Checks& checks, Launch launch) {
   if (!checks.ok()) return checks.error();
   const cudaError_t error = launch();
-  if (!error) return xla::ffi::Error::Success();
-  return xla::ffi::Error::Internal(std::string("jax_na: the kernel did not launch: ") +
-                                   cudaGetErrorString(error));
+  if (!error) return ffi::Error::Success();
+  return ffi::Error::Internal(std::string("jax_na: the kernel did not launch: ") +
+                              cudaGetErrorString(error));
 }
 
 }  // namespace jax_na

@@ -8,11 +8,6 @@
 namespace jax_na::delta {
 namespace {
 
-namespace ffi = xla::ffi;
-using Array = ffi::AnyBuffer;
-using Result = ffi::Result<ffi::AnyBuffer>;
-using Words = ffi::Span<const int32_t>;
-
 // An attribute, which jax_na/_delta/cuda.py writes.
 struct Settings {
   int32_t normalizes, shared_bytes;
@@ -188,12 +183,7 @@ ffi::Error step(cudaStream_t stream, Words settings, ffi::RemainingArgs operands
   });
 }
 
-auto bind_call() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<cudaStream_t>>()
-      .Attr<Words>("settings")
-      .RemainingArgs();
-}
+auto bind_call() { return bind_stream().Attr<Words>("settings").RemainingArgs(); }
 
 XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_call().Ret<Array>().Ret<Array>().Ret<Array>(),
                        {ffi::Traits::kCmdBufferCompatible});

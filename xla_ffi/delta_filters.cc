@@ -6,10 +6,6 @@
 namespace jax_na::delta {
 namespace {
 
-namespace ffi = xla::ffi;
-using Array = ffi::AnyBuffer;
-using Result = ffi::Result<ffi::AnyBuffer>;
-
 class ConvolutionCall {
  public:
   ConvolutionCall(bool activates, Array x, Array weight, Array bias, Array state, Array offsets)
@@ -104,8 +100,6 @@ ffi::Error norm(cudaStream_t stream, float epsilon, Array x, Array d_y, Result r
                         vectors.data};
   return launch_if_ok(checks, [&] { return launch_norm(problem, gradient, to, stream); });
 }
-
-auto bind_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 
 auto bind_convolution() {
   return bind_stream()

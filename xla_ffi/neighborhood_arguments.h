@@ -11,11 +11,6 @@
 
 namespace jax_na::neighborhood {
 
-namespace ffi = xla::ffi;
-using Array = ffi::AnyBuffer;
-using Result = ffi::Result<ffi::AnyBuffer>;
-using Words = ffi::Span<const int32_t>;
-
 struct HeadSizes {
   int heads, kv_heads, dim, value_dim;
 };

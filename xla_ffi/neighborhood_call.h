@@ -112,8 +112,6 @@ class Call {
   int64_t key_tokens_ = 0;
 };
 
-inline auto bind_cuda_inputs() {
-  return bind_inputs(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>());
-}
+inline auto bind_cuda_inputs() { return bind_inputs(bind_stream()); }
 
 }  // namespace jax_na::neighborhood

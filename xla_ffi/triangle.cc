@@ -10,10 +10,6 @@
 namespace jax_na::triangle {
 namespace {
 
-namespace ffi = xla::ffi;
-using Array = ffi::AnyBuffer;
-using Result = ffi::Result<ffi::AnyBuffer>;
-
 // An attribute, which jax_na/_triangle/cuda.py writes.
 struct Settings {
   int32_t is_exact, has_mask, shared_bytes;
@@ -89,8 +85,6 @@ class Call {
   int64_t tokens_ = 0, dim_ = 0, value_dim_ = 0;
 };
 
-using Words = ffi::Span<const int32_t>;
-
 ffi::Error forward(cudaStream_t stream, Words settings, ffi::RemainingArgs operands, Result out,
                    Result lse) {
   Call call(operands, 5, settings);
@@ -136,13 +130,7 @@ ffi::Error bias_gradient(cudaStream_t stream, Words settings, ffi::RemainingArgs
                       [&] { return launch_bias_gradient(call.problem, given, to, parts, stream); });
 }
 
-auto bind_call() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<cudaStream_t>>()
-      .Attr<Words>("settings")
-      .RemainingArgs()
-      .Ret<Array>();
-}
+auto bind_call() { return bind_stream().Attr<Words>("settings").RemainingArgs().Ret<Array>(); }
 
 XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_call().Ret<Array>(),
                        {ffi::Traits::kCmdBufferCompatible});

@@ -24,8 +24,7 @@ struct OnlineSoftmax {
         high = fmaxf(high, fmaxf(fmaxf(tile.at[0][2 * half], tile.at[0][2 * half + 1]),
                                  fmaxf(tile.at[1][2 * half], tile.at[1][2 * half + 1])));
       }
-      high = fmaxf(high, __shfl_xor_sync(kAllLanes, high, 1));
-      high = fmaxf(high, __shfl_xor_sync(kAllLanes, high, 2));
+      high = max_of_quad(high);
       shrink[half] = fast_exp2(top[half] - high);
       top[half] = high;
       sum[half] *= shrink[half];
@@ -43,10 +42,7 @@ struct OnlineSoftmax {
   }
 
   // The sum of a row's weights over its four lanes. Zero if it has no visible column.
-  __device__ __forceinline__ float total(int half) const {
-    const float pair = sum[half] + __shfl_xor_sync(kAllLanes, sum[half], 1);
-    return pair + __shfl_xor_sync(kAllLanes, pair, 2);
-  }
+  __device__ __forceinline__ float total(int half) const { return sum_of_quad(sum[half]); }
 
   __device__ __forceinline__ float log_sum_exp(int half, float total) const {
     return (top[half] + fast_log2(total)) * kLn2;

@@ -166,6 +166,17 @@ __device__ __forceinline__ void dot_rows(float (&by_half)[2], const SharedOperan
   }
 }
 
+// Over the four lanes that share a row.
+__device__ __forceinline__ float sum_of_quad(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+__device__ __forceinline__ float max_of_quad(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
 // Transposes the 4 x 4 words that four neighbouring lanes hold.
 __device__ __forceinline__ void transpose_quad(uint32_t (&words)[4]) {
 #pragma unroll

@@ -89,8 +89,7 @@ struct RowSums {
   __device__ __forceinline__ void store(float* vector, int number) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float sum = at[half] + __shfl_xor_sync(kAllLanes, at[half], 1);
-      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      const float sum = sum_of_quad(at[half]);
       if (lane_index() % 4 == 0) vector[16 * number + 8 * half + lane_index() / 4] = sum;
     }
   }

@@ -24,8 +24,7 @@ struct BoxSoftmax {
       for (int n = 0; n < kKeysInBox / 8; ++n) {
         high = fmaxf(high, fmaxf(scores.at[n][2 * half], scores.at[n][2 * half + 1]));
       }
-      high = fmaxf(high, __shfl_xor_sync(kAllLanes, high, 1));
-      high = fmaxf(high, __shfl_xor_sync(kAllLanes, high, 2));
+      high = max_of_quad(high);
       shrink[half] = fast_exp2((state.top[half] - high) * scale);
       state.top[half] = high;
       state.sum[half] *= shrink[half];

@@ -83,9 +83,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kTable> {
     for (int half = 0; half < 2; ++half) {
       const uint32_t token = rows.inside[half] ? rows.token[half] : 0;
       const uint32_t row = token * inputs.heads + blockIdx.y;
-      float sum = dot_share<T, kDim>(arrays.out, arrays.d_out, token);
-      sum += __shfl_xor_sync(kAllLanes, sum, 1);
-      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      const float sum = sum_of_quad(dot_share<T, kDim>(arrays.out, arrays.d_out, token));
       // A row with no visible key has only -inf logits; any finite shift keeps its weights zero.
       const bool empty = arrays.lse[row] == -INFINITY;
       lse[half] = empty ? 0 : arrays.lse[row] * kLog2E;
