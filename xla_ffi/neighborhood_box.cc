@@ -19,6 +19,11 @@ struct BoxCall : Call {
       if (!checks.ok()) return;
       checks.require(axis.dilation >= 1 && axis.dilation <= std::min(axis.rows, axis.columns),
                      "the plan's dilation is out of range");
+      if (!checks.ok()) return;
+      const int extra_rows = axis.rows % axis.dilation,
+                extra_columns = axis.columns % axis.dilation;
+      checks.require(extra_rows == extra_columns || !extra_rows || !extra_columns,
+                     "the plan's dilation groups have more than two sizes");
       checks.require(axis.log_piece == axis.log_box || (box_columns == 1 && axis.log_piece >= 0 &&
                                                         axis.log_piece == axis.log_box - 1),
                      "the plan's copies are not whole or half boxes");

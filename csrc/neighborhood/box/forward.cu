@@ -53,7 +53,7 @@ struct ForwardPass : KeyBoxes<kDim, 1, kTable> {
     const float given_scale = __ldg(inputs.scale + copy_index(schedule.plan)) * kLog2E;
     const bool scale_first = kTable || !(given_scale > 1e-20f && given_scale < 1e6f);
     const float scale = scale_first ? 1 : given_scale;
-    const int group = uniform(threadIdx.x / 128 - 1), boxes = tile.box_count();
+    const int group = consumer_group(), boxes = tile.box_count();
     Accumulator<kKeysInBox> scores;
     Accumulator<kPanelWidth<kDim>> out = {};
     Operand<T, kKeysInBox> weights;
@@ -79,25 +79,24 @@ struct ForwardPass : KeyBoxes<kDim, 1, kTable> {
         if (scale_first) scores.scale({given_scale, given_scale});
       }
       masks.apply(scores, -INFINITY);
+      masks.advance();
       softmax.weigh(scores, scale);
     };
 
     if (group == 1) arrive_named(1, kConsumers);  // the first turn is group 0's
     pipeline.wait_for_rows();
     load_panels<kTileRows>(queries, pipeline.rows(0));
-    pipeline.wait_for_box(0, kKey);
+    Base::wait_for_keys(pipeline, shared, 0, masks);
     start_scores(0);
-    Base::advance(masks, shared, 0);
     wait_for_products<0>();
     weigh(0);
     weights = round_to<T>(scores);
     for (int n = 1; n < boxes; ++n) {
-      pipeline.wait_for_box(n, kKey);
+      Base::wait_for_keys(pipeline, shared, n, masks);
       sync_named(1 + group, kConsumers);
       start_scores(n);
       start_values(n - 1);
       arrive_named(2 - group, kConsumers);
-      Base::advance(masks, shared, n);
       wait_for_products<1>();
       weigh(n);
       wait_for_products<0>();

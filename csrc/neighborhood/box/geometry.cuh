@@ -1,4 +1,4 @@
-// A block's tile, the boxes that cover its windows, and each row's mask in each box.
+// A block's tile, and the boxes that cover its windows.
 #pragma once
 
 #include "common/hopper.cuh"
@@ -9,6 +9,9 @@ namespace jax_na::neighborhood::box {
 
 constexpr int kConsumers = 256;  // threads: two warpgroups, after the producers' one
 constexpr int kThreads = 128 + kConsumers;
+
+// 0 or 1. Known to be uniform, which keeps the descriptors of its rows in uniform registers.
+__device__ __forceinline__ int consumer_group() { return uniform(threadIdx.x / 128) - 1; }
 
 // The coordinate along `axis` of token `index` of a tile or box, whose extents are powers of two.
 template <int32_t AxisPlan::* kLog>
@@ -28,16 +31,6 @@ __device__ __forceinline__ int copy_index(const Plan& plan) {
   return blockIdx.z / plan.batch_of_copy;
 }
 
-__host__ __device__ inline int group_size(int length, int dilation, int group) {
-  return (length - 1 - group) / dilation + 1;
-}
-
-// Along one axis, in each dilation group of a launch.
-__host__ __device__ inline int tile_count(const Schedule& schedule, int a) {
-  const AxisPlan& axis = schedule.plan.axis[a];
-  return ((group_size(axis.rows, axis.dilation, schedule.first_group[a]) - 1) >> axis.log_tile) + 1;
-}
-
 // Blocks are (tile, head, batch item). Boxes start where the tile's first window starts, so none
 // is spent on alignment, unless the windows wrap around: then no copy may straddle the seam. Rows
 // and columns are counted within the tile's dilation group.
@@ -50,22 +43,27 @@ struct Tile {
   __device__ __forceinline__ explicit Tile(const Schedule& schedule) {
     uint32_t rest = blockIdx.x;
 #pragma unroll
-    for (int a = kAxes - 1; a >= 0; rest /= tile_count(schedule, a), --a) {
-      first[a] = rest % tile_count(schedule, a) << schedule.plan.axis[a].log_tile;
+    for (int a = kAxes - 1; a >= 0; --a) {
+      first[a] = schedule.groups[a].tiles.take_from(rest) << schedule.plan.axis[a].log_tile;
     }
+    int end[kAxes];
 #pragma unroll
-    for (int a = kAxes - 1; a >= 0; rest /= schedule.groups[a], --a) {
-      const AxisPlan& axis = schedule.plan.axis[a];
-      group[a] = schedule.first_group[a] + rest % schedule.groups[a];
+    for (int a = kAxes - 1; a >= 0; --a) {
+      group[a] = schedule.groups[a].first + schedule.groups[a].count.take_from(rest);
       origin[a] = window(schedule, a, 0).x;
-      const int end = window(schedule, a, (1 << axis.log_tile) - 1).y;
+      end[a] = window(schedule, a, (1 << schedule.plan.axis[a].log_tile) - 1).y;
+    }
+    // In a loop of its own, so that no branch makes one axis's loads wait for another's.
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      const AxisPlan& axis = schedule.plan.axis[a];
       const int size = axis.period, whole = -1 << axis.log_piece;
       if (origin[a] < 0) {
         origin[a] &= whole;
-      } else if (end > size) {
+      } else if (end[a] > size) {
         origin[a] = size + ((origin[a] - size) & whole);
       }
-      boxes[a] = ((end - origin[a] - 1) >> axis.log_box) + 1;
+      boxes[a] = ((end[a] - origin[a] - 1) >> axis.log_box) + 1;
     }
   }
 
@@ -76,7 +74,7 @@ struct Tile {
   // Of the tile's row with this coordinate. Rows past the grid borrow their group's last window.
   __device__ __forceinline__ int2 window(const Schedule& schedule, int a, int coordinate) const {
     const AxisPlan& axis = schedule.plan.axis[a];
-    const int row = min(first[a] + coordinate, group_size(axis.rows, axis.dilation, group[a]) - 1);
+    const int row = min(first[a] + coordinate, schedule.groups[a].rows - 1);
     return schedule.windows[axis.first_window + position(schedule.plan, a, row)];
   }
 
@@ -149,7 +147,7 @@ struct OwnBoxes {
 
   __device__ __forceinline__ OwnBoxes(const Schedule& schedule, const Tile& tile)
       : first(0), count(tile.box_count()) {
-    const int group = threadIdx.x / 128 - 1;
+    const int group = consumer_group();
     int inner = 1;
 #pragma unroll
     for (int a = kAxes - 1; a >= 0; inner *= tile.boxes[a--]) {
@@ -166,92 +164,6 @@ struct OwnBoxes {
   __device__ __forceinline__ bool has(int box) const {
     return static_cast<uint32_t>(box - first) < static_cast<uint32_t>(count);
   }
-};
-
-// [axis][c][lane % 4]: which of a lane's columns lie before coordinate c of the box.
-template <int kColumns>
-using MaskWords = uint32_t[kAxes][kColumns + 1][4];
-
-// A window is a product of ranges, so a row's mask is the AND of one word for each axis.
-template <int kColumns>
-class Masks {
-  static constexpr int kBits = kColumns / 4;
-
- public:
-  // All consumers construct this together.
-  __device__ __forceinline__ Masks(const Schedule& schedule, const Tile& tile,
-                                   MaskWords<kColumns>& words)
-      : plan_(schedule.plan), tile_(tile), words_(words) {
-#pragma unroll
-    for (int a = 0; a < kAxes; ++a) {
-      const AxisPlan& axis = plan_.axis[a];
-      for (int c = (threadIdx.x - 128) / 4; c <= 1 << axis.log_box; c += kConsumers / 4) {
-        uint32_t bits = 0;
-        for (int i = 0; i < kBits; ++i) {
-          const int column = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-          bits |= uint32_t{coordinate<&AxisPlan::log_box>(plan_, column, a) < c} << i;
-        }
-        words[a][c][lane_index() % 4] = bits;
-      }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int2 window = tile.window(schedule, a, row_coordinate(plan_, half, a));
-        window_[half][a] = make_int2(window.x - tile.origin[a], window.y - tile.origin[a]);
-      }
-    }
-    sync_named(3, kConsumers);
-  }
-
-  __device__ __forceinline__ void hide_row(int half) { window_[half][0] = {0, 0}; }
-
-  // In the present box, those of this lane's columns whose bit is clear.
-  __device__ __forceinline__ void hide_columns(uint32_t visible) {
-    keep_[0] &= visible;
-    keep_[1] &= visible;
-  }
-
-  // Moves to the next box, and from the last back to the first.
-  __device__ __forceinline__ void advance() {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (at_[2] == 0) outer_[half] = inside(half, 0) & inside(half, 1);
-      keep_[half] = outer_[half] & inside(half, 2);
-    }
-    if (++at_[2] < tile_.boxes[2]) return;
-    at_[2] = 0;
-    if (++at_[1] < tile_.boxes[1]) return;
-    at_[1] = 0;
-    if (++at_[0] == tile_.boxes[0]) at_[0] = 0;
-  }
-
-  // Sets the entries outside the rows' windows to `hidden`.
-  __device__ __forceinline__ void apply(Accumulator<kColumns>& scores, float hidden) const {
-    if (__all_sync(kAllLanes, (keep_[0] & keep_[1]) == ~0u >> (32 - kBits))) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < kBits; ++i) {
-        float& score = scores.at[i / 2][2 * half + i % 2];
-        score = keep_[half] & 1u << i ? score : hidden;
-      }
-    }
-  }
-
- private:
-  __device__ __forceinline__ uint32_t inside(int half, int a) const {
-    const int log = plan_.axis[a].log_box;
-    const auto before = [&](int column) {
-      return words_[a][__vimin_s32_relu(column - (at_[a] << log), 1 << log)][lane_index() % 4];
-    };
-    return before(window_[half][a].y) & ~before(window_[half][a].x);
-  }
-
-  const Plan& plan_;
-  const Tile& tile_;
-  const MaskWords<kColumns>& words_;
-  int2 window_[2][kAxes];  // from the first box's corner
-  int at_[kAxes] = {0, 0, 0};
-  uint32_t outer_[2], keep_[2];
 };
 
 }  // namespace jax_na::neighborhood::box

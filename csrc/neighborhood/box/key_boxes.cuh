@@ -2,6 +2,7 @@
 #pragma once
 
 #include "neighborhood/box/launch.cuh"
+#include "neighborhood/box/masks.cuh"
 #include "neighborhood/box/table.cuh"
 
 namespace jax_na::neighborhood::box {
@@ -61,10 +62,10 @@ struct KeyBoxes {
     }
   }
 
-  // For a consumer, once box n has arrived.
-  __device__ __forceinline__ static void advance(Masks<kKeysInBox>& masks, const Shared& shared,
-                                                 uint32_t n) {
-    masks.advance();
+  // For a consumer. Also applies the key mask.
+  __device__ __forceinline__ static void wait_for_keys(const Memory& pipeline, const Shared& shared,
+                                                       uint32_t n, Masks<kKeysInBox>& masks) {
+    pipeline.wait_for_box(n, kKey);
     masks.hide_columns(shared.visible[n % (2 * kStages)][lane_index() % 4]);
   }
 

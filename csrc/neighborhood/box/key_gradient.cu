@@ -1,6 +1,7 @@
 // The second backward pass: a tile of keys goes through the queries that see it, so dK and dV
 // need no atomics. Its producers also sum the table's gradient.
 #include "neighborhood/box/launch.cuh"
+#include "neighborhood/box/masks.cuh"
 #include "neighborhood/box/table.cuh"
 
 namespace jax_na::neighborhood::box {
@@ -126,7 +127,6 @@ struct KeyPass {
       start_dot_products<T, kDim, kTileRows>(weights, pipeline.rows(kKey), queries);
       const uint32_t d_out = pipeline.wait_for_box(box, kDOut);
       start_dot_products<T, kDim, kTileRows>(gradient, pipeline.rows(kValue), d_out);
-      masks.advance();
       wait_for_products<1>();
       pin(weights);
       const int stage = Memory::stage_of(box);
@@ -143,6 +143,7 @@ struct KeyPass {
       const auto rounded_weights = round_to<T>(weights), rounded_gradient = round_to<T>(gradient);
       start_weighted_sum(d_value, rounded_weights, d_out);
       start_weighted_sum(d_key, rounded_gradient, queries);
+      masks.advance();
       if constexpr (kTable) {
         pipeline.wait_until_drained(box);
         shared.gradient[stage].store(table, rounded_gradient);

@@ -11,6 +11,10 @@
 
 namespace jax_na::neighborhood::box {
 
+inline int group_size(int length, int dilation, int group) {
+  return (length - 1 - group) / dilation + 1;
+}
+
 // The launch's dilation groups of [batch, *grid, heads * dim], read in panels of one tile or one
 // box. A step along the grid stays in the group; the channel's coordinate selects the group.
 inline cudaError_t describe_array(CUtensorMap& map, const Schedule& schedule, const Vectors& array,
@@ -31,8 +35,9 @@ inline cudaError_t describe_array(CUtensorMap& map, const Schedule& schedule, co
   cuuint32_t extents[5] = {kPanelChannels, 1, 1, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
   for (int i = 1, a = kAxes - 1; a >= 0; ++i, --a) {
     const AxisPlan& axis = schedule.plan.axis[a];
-    sizes[0] += (schedule.first_group[a] + schedule.groups[a] - 1) * channels;
-    sizes[i] = group_size(axis.*length, axis.dilation, schedule.first_group[a]);
+    const Groups& groups = schedule.groups[a];
+    sizes[0] += (groups.first + groups.count.by - 1) * channels;
+    sizes[i] = group_size(axis.*length, axis.dilation, groups.first);
     strides[i - 1] = 2 * channels * axis.dilation;
     extents[i] = 1 << axis.*log_extent;
     channels *= axis.*length;
@@ -89,7 +94,7 @@ cudaError_t launch_groups(const Schedule& schedule, const Inputs& inputs, const 
       return error;
   }
   dim3 blocks(1, rows.begin()->token_units / rows.begin()->head_units, schedule.plan.batch);
-  for (int a = 0; a < kAxes; ++a) blocks.x *= tile_count(schedule, a) * schedule.groups[a];
+  for (const Groups& groups : schedule.groups) blocks.x *= groups.tiles.by * groups.count.by;
 
   constexpr int kBytes = sizeof(typename Pass::Shared) + Pass::Memory::kBytes;
   return launch_kernel(box_kernel<Pass, Arrays>, blocks, kThreads, kBytes, stream, schedule, inputs,
@@ -105,9 +110,12 @@ cudaError_t launch_parts(Schedule schedule, const Rest&... rest) {
     for (int a = 0; a < kAxes; ++a) {
       const AxisPlan& axis = schedule.plan.axis[a];
       const int longer = std::max(axis.rows % axis.dilation, axis.columns % axis.dilation);
-      schedule.first_group[a] = part >> a & 1 ? longer : 0;
-      schedule.groups[a] = part >> a & 1 ? axis.dilation - longer : longer;
-      exists &= schedule.groups[a] > 0;
+      const int first = part >> a & 1 ? longer : 0, end = part >> a & 1 ? axis.dilation : longer;
+      exists &= end > first;
+      if (!exists) break;
+      const int rows = group_size(axis.rows, axis.dilation, first);
+      schedule.groups[a] = {first, rows, Divisor::of(end - first),
+                            Divisor::of(((rows - 1) >> axis.log_tile) + 1)};
     }
     if (!exists) continue;
     if (auto error = launch_groups<Pass>(schedule, rest...)) return error;

@@ -32,7 +32,8 @@ class Pipeline {
   // The whole block constructs this together.
   __device__ __forceinline__ Pipeline(const void* memory, Barriers& barriers)
       : memory_((shared_address(memory) + kAlignment - 1) / kAlignment * kAlignment),
-        barriers_(shared_address(barriers)) {
+        barriers_(shared_address(barriers)),
+        group_(consumer_group()) {
     if (threadIdx.x == 0) {
       rows_full().initialize(1);
       for (int i = 0; i < 2 * kStages; ++i) {
@@ -106,7 +107,7 @@ class Pipeline {
 
   // The rest is for the consumers. This warpgroup's rows of one array:
   __device__ __forceinline__ uint32_t rows(int array) const {
-    return memory_ + array * kRowBytes + (threadIdx.x / 128 - 1) * 64 * kPanelPitch;
+    return memory_ + array * kRowBytes + group_ * 64 * kPanelPitch;
   }
 
   __device__ __forceinline__ void wait_for_rows() const { rows_full().wait(0); }
@@ -196,7 +197,7 @@ class Pipeline {
     }
   }
 
-  uint32_t memory_, barriers_;
+  uint32_t memory_, barriers_, group_;
 };
 
 __device__ __forceinline__ bool is_producer() { return uniform(threadIdx.x / 128) == 0; }

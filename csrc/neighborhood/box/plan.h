@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "common/divisor.h"
 #include "neighborhood/params.h"
 
 namespace jax_na::neighborhood::box {
@@ -48,10 +49,16 @@ struct Plan {
   int32_t padding;
 };
 
+// The dilation groups that one launch covers along an axis. They are all of one size.
+struct Groups {
+  int32_t first, rows;
+  Divisor count, tiles;  // the tiles of each
+};
+
 struct Schedule {
   Plan plan;
-  const int2* windows;  // each row's first column and end in its dilation group, axis after axis
-  int32_t first_group[kAxes], groups[kAxes];  // that one launch covers; set by the launcher
+  const int2* windows;   // each row's first column and end in its dilation group, axis after axis
+  Groups groups[kAxes];  // set by the launcher
 };
 
 // Query, key and value have one head size, 32, 64 or 128, and the table is in base 2. Of PairInputs

@@ -43,11 +43,11 @@ struct QueryPass : KeyBoxes<kDim, 2, kTable> {
 
     pipeline.wait_for_rows();
     for (int n = 0; n < tile.box_count(); ++n) {
-      const uint32_t keys = pipeline.wait_for_box(n, kKey);
+      Base::wait_for_keys(pipeline, shared, n, masks);
+      const uint32_t keys = pipeline.box(n, kKey);
       start_dot_products<T, kDim, kTileRows>(weights, pipeline.rows(kQuery), keys);
       start_dot_products<T, kDim, kTileRows>(gradient, pipeline.rows(kDOut),
                                              pipeline.wait_for_box(n, kValue));
-      Base::advance(masks, shared, n);
       wait_for_products<1>();
       pin(weights);
       if (kTable) shared.bias[Memory::stage_of(n)].apply(table, own_bias, weights, scale);
@@ -65,6 +65,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kTable> {
         weights.at[i / 4][i % 4] *= gradient.at[i / 4][i % 4] - delta[i % 4 / 2];
       }
       start_weighted_sum(d_query, round_to<T>(weights), keys);
+      masks.advance();
       wait_for_products<0>();
       pin(d_query);
       pipeline.release(n, kKey);
