@@ -3,31 +3,32 @@
     python -m bench.tune measure times.pkl [workload ...]    # on a GPU
     python -m bench.tune fit times.pkl [more.pkl ...]        # anywhere
 
-Each workload is timed without a table and, unless it is a large one, with one.
+Each workload is timed without a table and, unless it is a large one, with one. Without names, the
+shapes that bench/shapes.py sweeps are timed too.
 Copy the weights that `fit` prints into jax_na/_neighborhood/patch/cost.py.
 """
 
 import argparse
 import dataclasses
-import math
 import pathlib
 import pickle
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import optimize, special
+from scipy import optimize
 
-from bench import timer, workloads
+from bench import shapes, timer, workloads
 from jax_na._core import device
 from jax_na._neighborhood.arguments import window_axes
 from jax_na._neighborhood.cuda import CudaKernels
 from jax_na._neighborhood.kernels import Machine
 from jax_na._neighborhood.patch import cost
+from jax_na._neighborhood.patch.counts import count
 from jax_na._neighborhood.patch.plan import Plan, make_plan
 from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling
 from jax_na._neighborhood.patch.tiling import as_planned, candidates, choose_tiling
@@ -35,9 +36,11 @@ from jax_na._neighborhood.window import three_axes
 
 Times = dict[tuple[str, Problem], dict[Tiling, float]]
 
-_BEST_RATED, _SAMPLED = 36, 16
+_BEST_RATED, _SAMPLED = 44, 20
 _SOFTNESS = 0.02
-_HEADLINE = 4  # how many other shapes a small workload counts for
+# By regime or name; any other shape has 1. Few shapes resemble the two that are named.
+_IMPORTANCE = {"small": 4, "other": 2, "strided": 16, "window_11": 16}
+_LARGE_HEADS = 2  # enough to fill the card
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +52,10 @@ class _Tiled(CudaKernels):
 
 
 def _tilings(problem: Problem) -> list[Tiling]:
-    """The rule's choice, the best-rated of a wider search, and a sample of the plausible rest."""
-    rating = {t: cost.estimate(problem, t, cost.count(problem, t)) for t in candidates(problem, 3)}
-    ranked = sorted(rating, key=rating.__getitem__)
-    rest = [t for t in ranked[_BEST_RATED:] if rating[t] < 1.6 * rating[ranked[0]]]
+    """The rule's choice, the best-rated, and a sample of the rest."""
+    found = list(candidates(problem))
+    ranked = [found[n] for n in np.argsort(cost.estimate([count(problem, t) for t in found]))]
+    rest = ranked[_BEST_RATED : 4 * _BEST_RATED]
     sample = random.Random(0).sample(rest, min(len(rest), _SAMPLED))
     return list(dict.fromkeys([choose_tiling(problem), *ranked[:_BEST_RATED], *sample]))
 
@@ -76,7 +79,7 @@ def _measure(workload: workloads.Workload, card: device.Card, has_table: bool) -
         def run(inputs: Any, saved: Any) -> jax.Array:
             query, key, value, table, scale = inputs
             out, lse, d_out, statistics = saved
-            for tiling in tilings:
+            for tiling in [tilings[0], *tilings]:  # the first launch finds the caches cold
                 tiled = _Tiled(axes, machine, query, key, value, table, scale, tiling)
                 if kind is Pass.FORWARD:
                     result = tiled.forward(False)[0]
@@ -104,52 +107,67 @@ def _measure(workload: workloads.Workload, card: device.Card, has_table: bool) -
                 each.append(so_far)
                 so_far = 0.0
         problem = kernels.problem(kind)
-        times[workload.name, problem] = dict(zip(tilings[kind], each, strict=True))
-        print(f"{_label(workload.name, problem)} rule {each[0]:.4f} ms, best {min(each):.4f} ms")
+        times[workload.name, problem] = dict(zip(tilings[kind], each[1:], strict=True))
+        print(f"{_label(workload.name, problem)} rule {each[1]:.4f} ms, best {min(each):.4f} ms")
     return times
 
 
 def _fit(times: Times) -> None:
-    counts = {
-        key: [as_planned(key[1], t, cost.count(key[1], t)) for t in measured]
-        for key, measured in times.items()
-    }
+    """Arrays here hold every problem's tilings, one problem after another."""
+    rows = [as_planned(p, t, count(p, t)) for (_, p), measured in times.items() for t in measured]
+    counts, sizes = np.asfortranarray(rows, float), np.array([len(m) for m in times.values()])
+    firsts = np.cumsum(sizes) - sizes
+    listed = {w.name: value for key, value in _IMPORTANCE.items() for w in workloads.load([key])}
+    importance = np.array([listed.get(name, 1) for name, _ in times])
 
-    small = {workload.name for workload in workloads.load(["small"])}
+    def over_least(values: Any) -> Any:
+        return np.log(values / np.repeat(np.minimum.reduceat(values, firsts), sizes))
 
-    def estimates(key: tuple[str, Problem], weights: cost.Weights) -> Any:
-        pairs = zip(times[key], counts[key], strict=True)
-        return np.array([cost.estimate(key[1], t, c, weights) for t, c in pairs])
+    def mean(values: Any) -> Any:
+        return np.add.reduceat(values, firsts) / sizes
+
+    lost = over_least(np.concatenate([list(measured.values()) for measured in times.values()]))
+
+    def rate(logarithms: Any) -> Any:
+        return over_least(cost.estimate(counts, cost.Weights(*np.exp(logarithms))))
 
     def loss(logarithms: Any, softness: float = _SOFTNESS) -> float:
         """How slow the tilings are that would be chosen, softened so that it has a gradient."""
-        weights, total = cost.Weights(*np.exp(logarithms).tolist()), 0.0
-        for key, measured in times.items():
-            actual, rated = np.log(list(measured.values())), np.log(estimates(key, weights))
-            chosen = special.softmax(-rated / softness)
-            # The variance keeps the model honest about tilings that it does not choose.
-            lost = actual - actual.min()
-            regret = chosen @ (lost + 8 * lost**2) * (_HEADLINE if key[0] in small else 1)
-            total += regret + np.var(rated - actual)
-        return float(total / len(times) + 1e-3 * np.sum((logarithms - start) ** 2))
+        rated = rate(logarithms)
+        chosen = np.exp(-rated / softness)
+        regret = mean(chosen * (lost + 8 * lost**2)) / mean(chosen)
+        # The spread of its errors keeps the model honest about tilings that it does not choose.
+        spread = mean((rated - lost) ** 2) - mean(rated - lost) ** 2
+        drift = np.sum((logarithms - start) ** 2)
+        return float(np.mean(regret * importance + spread) + 2e-4 * drift)
 
     start = np.log(cost.Weights())
-    fitted = optimize.minimize(loss, start, method="BFGS", options={"maxiter": 20})
+    fitted = optimize.minimize(loss, start, method="BFGS", options={"maxiter": 100})
     # Near ties decide the real choice, so random steps follow, on sharper terms.
     rng, best, least = np.random.default_rng(0), fitted.x, loss(fitted.x, _SOFTNESS / 8)
-    for _ in range(3000):
-        tried = best + rng.normal(0, 0.4, len(best)) * (rng.random(len(best)) < 0.15)
+    for _ in range(20000):
+        tried = best + rng.normal(0, 0.25, len(best)) * (rng.random(len(best)) < 0.1)
         if (found := loss(tried, _SOFTNESS / 8)) < least:
             best, least = tried, found
-    weights = cost.Weights(*np.exp(best).tolist())
-    losses = []
-    for key, measured in times.items():
-        actual = list(measured.values())
-        losses.append(actual[int(np.argmin(estimates(key, weights)))] / min(actual))
-        print(f"{_label(*key)} {losses[-1]:.2f} times the best measured")
-    print(f"geometric mean {math.exp(np.mean(np.log(losses))):.3f}")
-    for name, weight in weights._asdict().items():
+    chosen = rate(best) == 0
+    losses = mean(lost * chosen) / mean(chosen * 1.0)
+    for key, excess in zip(times, losses, strict=True):
+        print(f"{_label(*key)} {np.exp(excess):.2f} times the best measured")
+    print(f"geometric mean {np.exp(losses.mean()):.3f}")
+    for name, weight in zip(cost.Weights._fields, np.exp(best), strict=True):
         print(f"    {name}: float = {weight:.3g}")
+
+
+def _cases(names: Sequence[str]) -> Iterator[tuple[workloads.Workload, bool]]:
+    """Each workload, and whether it has a table."""
+    for workload in workloads.load(names):
+        if workload.regime == "large":
+            yield dataclasses.replace(workload, heads=_LARGE_HEADS), False
+        else:
+            yield from ((workload, False), (workload, True))
+    if not names:
+        whole_units = (w for w in shapes.swept() if w.head_dim % CudaKernels.head_size_step == 0)
+        yield from ((workload, True) for workload in whole_units)
 
 
 def main() -> None:
@@ -169,9 +187,8 @@ def main() -> None:
     card = device.kernel_card()
     if isinstance(card, str):
         raise SystemExit(f"Cannot measure: {card}.")
-    for workload in workloads.load(args.more or ["small", "other", "flux"]):
-        for has_table in (False,) if workload.regime == "large" else (False, True):
-            times |= _measure(workload, card, has_table)
+    for workload, has_table in _cases(args.more):
+        times |= _measure(workload, card, has_table)
         args.file.write_bytes(pickle.dumps(times))
 
 

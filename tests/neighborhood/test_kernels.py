@@ -12,6 +12,7 @@ from jax_na._core import device
 from jax_na._neighborhood import choice, cuda
 from jax_na._neighborhood.kernels import Pairs
 from jax_na._neighborhood.patch.problem import Pass
+from jax_na._neighborhood.patch.tiling import choose_tiling
 from jax_na._neighborhood.window import Axis
 from tests.cards import RTX_4090
 from tests.closeness import assert_close, check, worst_row
@@ -19,6 +20,18 @@ from tests.neighborhood.cases import CASES, Case
 from tests.neighborhood.tilings import random_tiling
 
 pytestmark = pytest.mark.gpu
+
+
+def check_tiled(case, choose, label, monkeypatch):
+    used = []
+    monkeypatch.setattr(cuda, "choose_tiling", lambda p: used.append(p.kind) or choose(p))
+    # A card of its own, so that jit cannot reuse a trace with another tiling.
+    with (
+        device.assume_card(dataclasses.replace(device.kernel_card(), name=label)),
+        choice.force_kernel("patch"),
+    ):
+        check(case, "fused", "float16")
+    assert {Pass.FORWARD, Pass.TABLE_GRADIENT, Pass.KEY_GRADIENT} <= set(used)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -38,17 +51,17 @@ pytestmark = pytest.mark.gpu
     ],
 )
 def test_any_tiling(name, seed, monkeypatch):
-    used = []
-    monkeypatch.setattr(
-        cuda, "choose_tiling", lambda p: used.append(p.kind) or random_tiling(p, seed)
-    )
-    # A card of its own, so that jit cannot reuse a trace with another tiling.
-    with (
-        device.assume_card(dataclasses.replace(device.kernel_card(), name=f"tiling {seed}")),
-        choice.force_kernel("patch"),
-    ):
-        check(CASES[name], "fused", "float16")
-    assert {Pass.FORWARD, Pass.TABLE_GRADIENT, Pass.KEY_GRADIENT} <= set(used)
+    check_tiled(CASES[name], lambda p: random_tiling(p, seed), f"tiling {seed}", monkeypatch)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.table])
+def test_shared_cases_with_patterns(name, monkeypatch):
+    """Left to themselves, calls this small would look their terms up."""
+
+    def with_patterns(problem):
+        return dataclasses.replace(choose_tiling(problem), patterns=True)
+
+    check_tiled(CASES[name], with_patterns, "patterns", monkeypatch)
 
 
 @pytest.mark.parametrize(

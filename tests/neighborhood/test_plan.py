@@ -206,6 +206,13 @@ def test_plan_fits_the_card_and_stays_small(case, kind, card):
     assert 4 * plan.pattern_floats <= 64 << 20
 
 
+@pytest.mark.parametrize("kind", [Pass.FORWARD, Pass.TABLE_GRADIENT, Pass.KEY_GRADIENT])
+@pytest.mark.parametrize("batch", [1, 128])
+def test_a_single_image_launches_no_kernel_for_patterns(kind, batch):
+    problem = problem_of(Case((56, 56), 7, batch=batch, heads=2, dim=32), kind)
+    assert bool(make_plan(problem, choose_tiling(problem)).record.patterns) == (batch > 1)
+
+
 @pytest.mark.parametrize("width", [14, 18, 22, 23, 34])
 def test_a_square_box_has_no_bank_conflicts(width):
     slots = box_columns((1, 10, 10), (1, 14, width))[:, 0].reshape(-1, 8)

@@ -23,7 +23,7 @@ struct CachedPattern {
 class PatternCache {
   static constexpr int kLine = 128;  // bytes
   static constexpr int kLinesOfTerms = kPatternFloatsPerStep * sizeof(float) / kLine;
-  static constexpr int kLeastUses = 3;
+  static constexpr int kLeastUses = 4;
   static constexpr uint16_t kAbsent = 0xffff;
 
  public:

@@ -1,176 +1,81 @@
-"""Estimates how long a tiling takes, from counts that are products over the axes."""
+"""Estimates how long tilings take, from their counts."""
 
-import functools
-import math
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
-from jax_na._neighborhood.patch.problem import CACHED_STEP_BYTES, Pass, Problem, Tiling
-from jax_na._neighborhood.window import AnyAxis, row_windows, spans
-
-_SAMPLED_TILES = 24
-_LEAST_CACHE_BYTES = 28 << 10  # L1 is what shared memory leaves, and at least this
-
-
-class _Stages(NamedTuple):
-    """Sums over the slabs of all tiles along one axis."""
-
-    stages: float
-    boxes: float  # that are not empty
-    longest: float  # each slab's largest extent, for which the other warps wait
-    kinds: float  # of box in a tile, on average
-
-
-@functools.lru_cache(maxsize=4096)
-def _stages(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, slab: int) -> _Stages:
-    groups = row_windows(axis, rows_are_keys)[0]
-    length, size = len(groups.start), patch * patches
-    tiles = -(-length // size)
-    sampled = min(tiles, _SAMPLED_TILES)
-    tile = (2 * np.arange(sampled) + 1) * tiles // (2 * sampled)
-    first = tile[:, None, None] * size + np.arange(0, size, patch)
-    begin = groups.start[np.minimum(first, length - 1)]
-    end = np.where(first < length, groups.end[np.minimum(first + patch, length) - 1], begin)
-    slabs = -(-spans(axis, rows_are_keys, size).widest // slab)
-    origin = begin[..., :1] + np.arange(slabs)[:, None] * slab
-    extent = np.maximum(np.minimum(end, origin + slab) - np.maximum(begin, origin), 0)
-    longest = extent.max(-1)
-    weight = spans(axis, rows_are_keys, size).runs / sampled
-    sums = np.count_nonzero(longest), np.count_nonzero(extent), longest.sum()
-    # A box's place in its patch's windows, and those windows' place beside the patch.
-    boxes = np.stack(np.broadcast_arrays(extent, np.maximum(origin - begin, 0), begin - first), -1)
-    kinds = sum(
-        len({tuple(box) for box in own if box[0]}) for own in boxes.reshape(sampled, -1, 3).tolist()
-    )
-    stages, visited, waited = (float(value) * weight for value in sums)
-    return _Stages(stages, visited, waited, kinds / sampled)
-
-
-class Counts(NamedTuple):
-    """One launch's work for each multiprocessor."""
-
-    tokens: float
-    stages: float
-    steps: float
-    longest_steps: float  # summed over stages, each of which waits for its slowest warp
-    columns: float  # tokens copied into slabs
-    row_loads: float  # times that a block copies its rows
-    slabs: float  # of the largest halo
-    blocks: float  # at once
-    rounds: float  # of blocks, at least: no job mixes tile classes
-    crowding: float  # the resident blocks' patterns, as a share of the L1 cache that is left
-    uncached: float  # the share of a tile's patterns that shared memory has no room for
-    looks_up: bool  # for certain; a plan may find more reasons to have no patterns
-    idle: float  # warps with no box, for each that has one
-    fullness: float  # of shared memory, whose remainder holds the copies in flight
-
-
-def count(problem: Problem, tiling: Tiling) -> Counts:
-    items = stages = boxes = longest = visited = columns = kinds = 1.0
-    slabs = classes = 1
-    for axis, p, n, slab in zip(
-        problem.axes, tiling.patch, tiling.patches, tiling.slab, strict=True
-    ):
-        halos = spans(axis, problem.rows_are_keys, p * n)
-        staged = _stages(axis, problem.rows_are_keys, p, n, slab)
-        items *= halos.runs
-        columns *= halos.total
-        slabs *= -(-halos.widest // slab)
-        border_tiles = -(-(halos.widest - p * n) // (2 * p * n))
-        classes *= min(halos.in_a_group, 1 + 2 * max(border_tiles, 0))
-        kinds *= staged.kinds
-        visited *= spans(axis, problem.rows_are_keys, p).total
-        stages *= staged.stages
-        boxes *= staged.boxes
-        longest *= staged.longest
-    # A launch too small to fill the card takes as long as one block does.
-    busy = min(problem.card.processors, items * problem.batch * problem.row_heads)
-    share = problem.batch * problem.copies * problem.heads / busy
-    items *= problem.batch * problem.row_heads / busy
-    blocks = min(tiling.resident_blocks(problem), items)
-    steps = (visited / 16 + boxes / 2) * share
-    row_loads = stages * share if tiling.summed_steps else items
-    pattern_bytes = 1024 * steps / (row_loads * tiling.warps)
-    cache = problem.card.shared_bytes + _LEAST_CACHE_BYTES - blocks * tiling.shared_bytes(problem)
-    cached_bytes = max(CACHED_STEP_BYTES * kinds * (visited / 16 / max(boxes, 1) + 0.5), 1)
-    room = tiling.room_for_patterns(problem)
-    used = blocks * (tiling.shared_bytes(problem) + min(room, cached_bytes))
-    return Counts(
-        tokens=math.prod(axis.length for axis in problem.axes) * share,
-        stages=stages * share,
-        steps=steps,
-        longest_steps=(longest / 16 + stages / 2) * share,
-        columns=columns * share,
-        row_loads=row_loads,
-        slabs=slabs,
-        blocks=blocks,
-        rounds=1 + classes * problem.row_heads / (busy * blocks),
-        crowding=blocks * pattern_bytes / cache,
-        uncached=max(1 - room / cached_bytes, 0),
-        looks_up=slabs > tiling.most_listed_slabs or not problem.can_use_patterns,
-        idle=tiling.warps * stages / max(boxes, 1) - 1,
-        fullness=used / problem.card.shared_bytes,
-    )
+from jax_na._neighborhood.patch.counts import Counts
 
 
 class Weights(NamedTuple):
     """Relative costs, fitted to times on an H100 by `python -m bench.tune`. A step costs 1."""
 
-    step_at_any_size: float = 19.7
-    lookup: float = 2.19
-    crowded_cache: float = 0.361
-    uncached: float = 0.117
-    uncached_latency: float = 7.98
-    cache_knee: float = 0.0501
-    row_issue: float = 0.689
-    memory: float = 0.0151
-    column_traffic: float = 0.241
-    row_traffic: float = 1.53
-    parked_traffic: float = 15
-    step_latency: float = 42.1
-    stage_latency: float = 137
-    unbuffered_latency: float = 380
-    unbuffered_traffic: float = 0.161
-    row_latency: float = 8.8
-    table_flush: float = 208
-    buffered_wait: float = 0.056
-    hiding: float = 2.39
-    overlap: float = 1.44
-    full_memory: float = 1.08
-    idle_warps: float = 0.405
-    uneven_schedulers: float = 0.29
-    short_jobs: float = 0.0753
-    lone_block: float = 0.0404
-    cut_halo: float = 0.0615
+    step_at_any_size: float = 4.33
+    lookup: float = 1.34
+    crowded_cache: float = 0.131
+    uncached: float = 0.561
+    uncached_latency: float = 25
+    cache_knee: float = 0.0135
+    row_issue: float = 11.8
+    memory: float = 0.00936
+    column_traffic: float = 0.182
+    row_traffic: float = 5.19
+    parked_traffic: float = 3.59
+    step_latency: float = 77.1
+    stage_latency: float = 408
+    unbuffered_latency: float = 628
+    unbuffered_traffic: float = 0.065
+    row_latency: float = 57
+    table_flush: float = 1660
+    buffered_wait: float = 0.0539
+    hiding: float = 1.86
+    overlap: float = 3.91
+    full_memory: float = 3.39
+    idle_warps: float = 0.102
+    uneven_schedulers: float = 0.289
+    short_jobs: float = 0.096
+    lone_block: float = 0.0663
+    key_columns: float = 1.42
+    fullness_power: float = 2.12
+    block_start: float = 1370
+    long_sums: float = 0.0175
+    lone_buffer: float = 0.0925
+    lone_table: float = 0.0176
+    large_blocks: float = 0.0292
+    unbuffered_slabs: float = 0.089
 
 
-def estimate(problem: Problem, tiling: Tiling, c: Counts, w: Weights = Weights()) -> float:  # noqa: B008
-    """Time in arbitrary units: a smooth maximum of three limits."""
-    size = problem.vector_bytes / 64
-    products = {Pass.FORWARD: 2, Pass.KEY_GRADIENT: 4}.get(problem.kind, 3)
+def estimate(counts: npt.ArrayLike, w: Weights = Weights()) -> npt.NDArray[np.float64]:  # noqa: B008
+    """For each `Counts` of a list, a time in any unit: a smooth maximum of three limits."""
+    c = Counts(*np.asarray(counts, float).T)
+    sums_table = c.summed_steps > 0
     crowded = w.crowded_cache * c.crowding / (c.crowding + w.cache_knee)
-    bias = w.lookup if c.looks_up else (crowded + w.uncached) * c.uncached
-    step = (w.step_at_any_size + products * size / 3) / (w.step_at_any_size + 1) + bias
-    rows = c.row_loads * (problem.row_vectors + 1) * size
-    parked = c.stages * size * (c.slabs - 1) / c.slabs if tiling.summed_steps else 0
-    columns = c.columns * size
+    bias = np.where(c.looks_up, w.lookup, (crowded + w.uncached) * c.uncached)
+    step = (w.step_at_any_size + c.products * c.size / 3) / (w.step_at_any_size + 1) + bias
+    rows = c.row_loads * (c.row_vectors + 1) * c.size
+    parked = c.stages * c.size * (c.slabs - 1) / c.slabs * sums_table
+    columns = c.columns * c.size * np.where(c.products == 4, w.key_columns, 1)
 
-    issue = c.steps * step + tiling.warps * rows * w.row_issue
-    traffic = c.tokens * size * (problem.row_vectors + 3) * w.memory + columns * w.column_traffic
-    traffic += tiling.warps * (rows * w.row_traffic + parked * w.parked_traffic)
-    traffic *= 1 + w.full_memory * c.fullness**4
-    warps = round(c.blocks) * tiling.warps
+    warps = np.round(c.blocks) * c.warps
+    issue = c.steps * step + c.warps * rows * w.row_issue
     issue *= 1 + w.uneven_schedulers * (-warps % 4) / warps
+    traffic = c.tokens * c.size * (c.row_vectors + 3) * w.memory + columns * w.column_traffic
+    traffic += c.warps * (rows * w.row_traffic + parked * w.parked_traffic)
+    traffic *= 1 + w.full_memory * c.fullness**w.fullness_power
     # What one block does in sequence, which only the other resident blocks can hide.
     chain = c.longest_steps * step * w.step_latency + c.stages * w.stage_latency
-    chain += rows * w.row_latency + c.stages * w.uncached_latency * max(c.uncached, c.looks_up)
-    # With one buffer a block waits for every copy; with two, only for a place in the queue.
-    waiting = traffic * w.buffered_wait
-    if tiling.buffers == 1:
-        waiting = c.stages * w.unbuffered_latency + traffic * w.unbuffered_traffic
+    chain += rows * w.row_latency
+    chain += c.stages * w.uncached_latency * np.maximum(c.uncached, c.looks_up)
     limits = issue**w.overlap + traffic**w.overlap + (chain / c.blocks) ** w.overlap
-    flushes = c.slabs * c.rounds * w.table_flush if tiling.summed_steps else 0
-    losses = w.idle_warps * c.idle + w.short_jobs * min(c.rounds - 1, 2) + w.lone_block / c.blocks
-    losses += w.cut_halo * (c.slabs > 1)
-    return float(limits ** (1 / w.overlap) + waiting / c.blocks**w.hiding + flushes) * (1 + losses)
+
+    # With one buffer a block waits for every copy; with two, only for a place in the queue.
+    every_copy = c.stages * w.unbuffered_latency + traffic * w.unbuffered_traffic
+    waiting = np.where(c.buffers == 1, every_copy, traffic * w.buffered_wait) / c.blocks**w.hiding
+    each_round = w.block_start + c.slabs * w.table_flush * sums_table
+    losses = w.idle_warps * c.idle + w.short_jobs * np.minimum(c.rounds - 1, 2)
+    losses += w.lone_block / c.blocks
+    losses += (w.lone_buffer * (c.buffers == 1) + w.lone_table * sums_table) * (c.blocks < 2)
+    losses += w.long_sums * (c.summed_steps == 16)
+    losses += (w.large_blocks * c.warps / 8 + w.unbuffered_slabs * (c.buffers == 1)) * (c.slabs > 1)
+    return np.asarray((limits ** (1 / w.overlap) + waiting + c.rounds * each_round) * (1 + losses))

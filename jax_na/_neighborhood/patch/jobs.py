@@ -9,27 +9,42 @@ from jax_na._neighborhood.patch.problem import MAX_JOB_LENGTH, Pass, Problem, Ti
 from jax_na._neighborhood.patch.tiles import TileClass
 from jax_na._neighborhood.window import Indices
 
+_SHARE_OF_STEPS = 0.7  # in an average item's time; the rest is the same for every class
 _MOST_ROUNDS = 32
 _MOST_SIMULATED_BLOCKS = 3000
 
 
-def choose_jobs(
-    problem: Problem, tiling: Tiling, classes: list[list[TileClass]], concurrent: float
-) -> Indices:
+def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]) -> Indices:
     """Tries a few job lengths and keeps the one whose last block should finish first."""
-    tiles = [[len(tile.origins) for tile in axis] for axis in classes]
-    share = problem.batch * math.prod(map(sum, tiles)) / concurrent
+    slots = problem.card.processors * tiling.resident_blocks(problem)
+    concurrent = slots / problem.row_heads
+    items = problem.batch * _outer([[len(tile.origins) for tile in axis] for axis in classes])
+    costs = np.ones(items.shape)
+    if problem.rows_are_keys:  # those near a border have more queries than the others
+        boxes = _outer([[tile.widest_span for tile in axis] for axis in classes])
+        costs += _SHARE_OF_STEPS * (boxes / max(np.average(boxes, weights=items), 1) - 1)
+    if tiling.job_length:
+        return deal_jobs(items, costs, tiling.job_length, concurrent)
+
     slabs = math.prod(max(t.slabs(s) for t in c) for c, s in zip(classes, tiling.slab, strict=True))
     # In items: starting a block, or emptying the table gradient's registers after every slab.
     overhead = 2.0 if problem.kind is Pass.TABLE_GRADIENT else 1.0 / slabs
+
+    def finish_time(jobs: Indices) -> float:
+        durations = jobs[:, 5] * costs[tuple(jobs[:, :3].T)] + overhead
+        return _finish_time(durations, problem.row_heads, slots)
+
+    share = items.sum() / concurrent
     lengths = {
         min(math.ceil(share * slack / rounds), MAX_JOB_LENGTH)
         for rounds in (1, 2, 3, 4, 6, 10)
         for slack in (1.0, 1.1)
     }
-    options = [deal_jobs(tiles, problem.batch, length, concurrent) for length in sorted(lengths)]
-    slots = round(concurrent * problem.row_heads)
-    return min(options, key=lambda j: _finish_time(j[:, 5] + overhead, problem.row_heads, slots))
+    return min((deal_jobs(items, costs, n, concurrent) for n in sorted(lengths)), key=finish_time)
+
+
+def _outer(along_axes: list[list[int]]) -> Indices:
+    return np.einsum("i,j,k->ijk", *(np.array(values, np.int64) for values in along_axes))
 
 
 def _finish_time(durations: "np.ndarray", heads: int, slots: int) -> float:
@@ -42,16 +57,15 @@ def _finish_time(durations: "np.ndarray", heads: int, slots: int) -> float:
     return max(free)
 
 
-def deal_jobs(tiles: list[list[int]], batch: int, length: int, concurrent: float) -> Indices:
+def deal_jobs(items: Indices, costs: "np.ndarray", length: int, concurrent: float) -> Indices:
     """[jobs, 6]: the tile class along each axis, first item, stride and length.
 
-    `tiles` counts each class's tiles along each axis. A job holds at most `length` items, all of
+    `items` and their `costs` are indexed by class. A job holds at most `length` items, all of
     one class, and about `concurrent` jobs run at a time. Neighbouring tiles share their halos, so
     they should be read at about the same moment, while the L2 cache still has them. The items are
     therefore cut into rounds that fill the card once, and each round is dealt out like cards.
     """
-    classes = np.indices([len(counts) for counts in tiles]).reshape(3, -1).T
-    items = batch * np.prod([np.array(t)[classes[:, a]] for a, t in enumerate(tiles)], axis=0)
+    classes, items = np.indices(items.shape).reshape(3, -1).T, items.ravel()
     jobs = -(-items // length)
     rounds = np.minimum(jobs, int(np.clip(jobs.sum() / concurrent + 0.5, 1, _MOST_ROUNDS)))
 
@@ -68,7 +82,8 @@ def deal_jobs(tiles: list[list[int]], batch: int, length: int, concurrent: float
 
     # Short jobs go last, where they fill the gaps that the long ones leave.
     progress = (begin / items[owner])[in_round]
-    return table[np.lexsort((-count, np.where(2 * count > count.max(), progress, 1)))]
+    time = count * costs.ravel()[owner[in_round]]
+    return table[np.lexsort((-time, np.where(2 * time > time.max(), progress, 1)))]
 
 
 def _repeat(counts: Indices) -> tuple[Indices, Indices]:

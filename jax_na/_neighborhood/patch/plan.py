@@ -16,12 +16,14 @@ from jax_na._neighborhood.patch.columns import (
     box_columns,
     lane_addresses,
 )
-from jax_na._neighborhood.patch.jobs import choose_jobs, deal_jobs
+from jax_na._neighborhood.patch.jobs import choose_jobs
 from jax_na._neighborhood.patch.problem import (
     CACHED_STEP_BYTES,
     JOB_STATE_BYTES,
     SLAB_TOKENS_PER_WARP,
     Element,
+    Extras,
+    Pass,
     Problem,
     Tiling,
 )
@@ -31,6 +33,7 @@ from jax_na._neighborhood.window import wraps
 _MOST_BOXES_FOR_PATTERNS = 2048  # along one axis; bounds the planning time
 _MOST_PATTERN_BYTES = 63 << 20  # which also keeps a pattern's number within 16 bits
 _LEAST_USES_OF_A_PATTERN = 4
+_STEPS_OF_A_LAUNCH = 48  # for each multiprocessor: as many lookups take as long as one more kernel
 
 
 class AxisRecord(NamedTuple):
@@ -147,7 +150,9 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     slabs = [max(tile.slabs(slab[a]) for tile in classes[a]) for a in range(3)]
     most_slabs = math.prod(slabs)
     can_list = most_slabs <= tiling.most_listed_slabs and steps.sum() < 1 << 16
-    kinds = _pattern_kinds(problem, tiling, classes, 4 * pattern_floats) if can_list else None
+    kinds = None
+    if can_list and (tiling.patterns or not _is_brief(problem, math.prod(widest))):
+        kinds = _pattern_kinds(problem, tiling, classes, 4 * pattern_floats)
     kind_counts = [len(k.examples) for k in kinds] if kinds else [0, 0, 0]
 
     words, records = _Words(), []
@@ -189,13 +194,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     slab_tokens = np.indices(slab).reshape(3, -1).T @ COORDINATE_WEIGHTS
     padding = np.full(-len(slab_tokens) % SLAB_TOKENS_PER_WARP, PADDING_COLUMN)
 
-    counts = [[len(tile.origins) for tile in axis] for axis in classes]
-    concurrent = problem.card.processors * tiling.resident_blocks(problem) / problem.row_heads
-    if tiling.job_length:
-        jobs = deal_jobs(counts, problem.batch, tiling.job_length, concurrent)
-    else:
-        jobs = choose_jobs(problem, tiling, classes, concurrent)
-
+    jobs = choose_jobs(problem, tiling, classes)
     diagonals = math.prod(w + p - 1 for w, p in zip(widest, tiling.patch, strict=True))
     record = PlanRecord(
         batch=problem.batch,
@@ -244,6 +243,15 @@ def _cache_bytes(
     # The table pass adds up its diagonals in the memory before the cache.
     lines = JOB_STATE_BYTES + 32 * tiling.warps * (diagonals | 1) * bool(tiling.summed_steps)
     return min(most * (steps * CACHED_STEP_BYTES + 128), tiling.room_for_patterns(problem, lines))
+
+
+def _is_brief(problem: Problem, box: int) -> bool:
+    """Whether lookups cost less than launching the kernel that writes patterns."""
+    if problem.kind is Pass.QUERY_GRADIENT or problem.extras(False) is not Extras.NONE:
+        return False  # their lookups are slower
+    tokens = problem.batch * problem.copies * math.prod(axis.length for axis in problem.axes)
+    steps = tokens * problem.heads / 16 * max(box / 16, 1)
+    return box <= 128 and steps < _STEPS_OF_A_LAUNCH * problem.card.processors
 
 
 def _pattern_kinds(

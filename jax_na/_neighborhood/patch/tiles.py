@@ -28,6 +28,10 @@ class TileClass:
     def halo(self) -> int:
         return int(self.spans[:, 1].max())
 
+    @property
+    def widest_span(self) -> int:
+        return int((self.spans[:, 1] - self.spans[:, 0]).max())
+
     def slabs(self, slab: int) -> int:
         return max(-(-self.halo // slab), 1)
 

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_na._neighborhood.patch import cost
+from jax_na._neighborhood.patch.cost import estimate
+from jax_na._neighborhood.patch.counts import Counts, count
 from jax_na._neighborhood.patch.plan import make_plan
 from jax_na._neighborhood.patch.problem import (
     JOB_STATE_BYTES,
@@ -32,27 +33,25 @@ class _Tile(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def choose_tiling(problem: Problem) -> Tiling:
-    counts = {tiling: cost.count(problem, tiling) for tiling in candidates(problem)}
-    times = {tiling: cost.estimate(problem, tiling, c) for tiling, c in counts.items()}
+    counts = {tiling: count(problem, tiling) for tiling in candidates(problem)}
+    times = dict(zip(counts, estimate(list(counts.values())), strict=True))
     checked: dict[Tiling, float] = {}
     for tiling in sorted(times, key=times.__getitem__)[:_MOST_PLANS]:
         if times[tiling] >= min(checked.values(), default=math.inf):
             break
-        checked[tiling] = cost.estimate(
-            problem, tiling, as_planned(problem, tiling, counts[tiling])
-        )
+        (checked[tiling],) = estimate([as_planned(problem, tiling, counts[tiling])])
     return min(checked, key=checked.__getitem__)
 
 
-def as_planned(problem: Problem, tiling: Tiling, counts: cost.Counts) -> cost.Counts:
+def as_planned(problem: Problem, tiling: Tiling, counts: Counts) -> Counts:
     """A halo in slabs may have too many kinds of box for patterns, which only its plan shows."""
     if counts.looks_up or counts.slabs == 1:
         return counts
     return counts._replace(looks_up=not make_plan(problem, tiling).record.patterns)
 
 
-def candidates(problem: Problem, breadth: int = 2) -> Iterator[Tiling]:
-    """Tilings that fit the card and are worth comparing. `breadth` widens the search."""
+def candidates(problem: Problem) -> Iterator[Tiling]:
+    """Tilings that fit the card and are worth comparing."""
     longest_sums = max(problem.summed_step_options)
     for summed_steps in problem.summed_step_options:
         resident_warps = problem.resident_warps(summed_steps)
@@ -60,7 +59,7 @@ def candidates(problem: Problem, breadth: int = 2) -> Iterator[Tiling]:
         buffer_options: tuple[int, ...] = (2,) if summed_steps == 16 else (1, 2)
         if problem.rows_stay_in_shared_memory:
             buffer_options = (1,)
-        for tile in _compact_tiles(problem, resident_warps, breadth):
+        for tile in _compact_tiles(problem, resident_warps):
             if math.prod(tile.span) > 16 * summed_steps and summed_steps < longest_sums:
                 continue  # longer sums would park dQ less often
             warps = math.prod(tile.patches)
@@ -77,7 +76,7 @@ def candidates(problem: Problem, breadth: int = 2) -> Iterator[Tiling]:
                         yield Tiling(tile.patch, tile.patches, slab, buffers, summed_steps)
 
 
-def _compact_tiles(problem: Problem, most_warps: int, breadth: int) -> Iterator[_Tile]:
+def _compact_tiles(problem: Problem, most_warps: int) -> Iterator[_Tile]:
     """For the patches with the fewest steps, and each size of block, the smallest halos."""
 
     def along(patch: Triple, patches: Triple) -> list[Spans]:
@@ -89,7 +88,7 @@ def _compact_tiles(problem: Problem, most_warps: int, breadth: int) -> Iterator[
         return count * (math.prod(s.total for s in along(patch, (1, 1, 1))) / count / 16 + 2)
 
     shapes = sorted(PATCH_SHAPES, key=lambda patch: (steps(patch), patch))
-    for patch in shapes[: 2 + breadth]:
+    for patch in shapes[:4]:
         if steps(patch) > _WASTE_OF_A_PATCH * steps(shapes[0]):
             break
         boxes = along(patch, (1, 1, 1))
@@ -105,7 +104,7 @@ def _compact_tiles(problem: Problem, most_warps: int, breadth: int) -> Iterator[
         for warps, ranked in by_warps.items():
             if warps < min(max(by_warps), 2) and not problem.rows_stay_in_shared_memory:
                 continue
-            for _, patches in sorted(ranked)[: breadth + (warps % 4 == 0)]:
+            for _, patches in sorted(ranked)[: 2 + (warps % 4 == 0)]:
                 halo = tuple(s.widest for s in along(patch, patches))
                 yield _Tile(patch, patches, halo, tuple(box.widest for box in boxes))
 
