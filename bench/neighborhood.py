@@ -37,12 +37,13 @@ def measure(workload: workloads.Workload) -> Row:
     (call,) = jax_na.explain(forward, query, key, value, table)
     if call.route == "xla":
         raise SystemExit(f"There is no kernel to time: {call.refusals['fused']}.")
+    # Shortest first: a long run reaches the card's power limit, which slows what follows it.
     row = {
         "regime": workload.regime,
-        "forward": time(forward, query, key, value, table),
-        "training": time(training, d_out, (query, key, value, table)),
         "forward_no_table": time(forward, query, key, value, None),
+        "forward": time(forward, query, key, value, table),
         "training_no_table": time(training, d_out, (query, key, value, None)),
+        "training": time(training, d_out, (query, key, value, table)),
     }
     if workload.regime == "large":
         with jax_na.use_implementation("fused"), force_kernel("patch"):
