@@ -106,9 +106,10 @@ def _measure(workload: workloads.Workload, card: device.Card, has_table: bool) -
             if f"{kind.value}_kernel" in name:
                 each.append(so_far)
                 so_far = 0.0
+        del each[0]  # the warm-up
         problem = kernels.problem(kind)
-        times[workload.name, problem] = dict(zip(tilings[kind], each[1:], strict=True))
-        print(f"{_label(workload.name, problem)} rule {each[1]:.4f} ms, best {min(each):.4f} ms")
+        times[workload.name, problem] = dict(zip(tilings[kind], each, strict=True))
+        print(f"{_label(workload.name, problem)} rule {each[0]:.4f} ms, best {min(each):.4f} ms")
     return times
 
 

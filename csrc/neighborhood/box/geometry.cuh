@@ -13,6 +13,11 @@ constexpr int kThreads = 128 + kConsumers;
 // 0 or 1. Known to be uniform, which keeps the descriptors of its rows in uniform registers.
 __device__ __forceinline__ int consumer_group() { return uniform(threadIdx.x / 128) - 1; }
 
+// The column that lane t of a quad has in this lane's bit of its mask, so a ballot makes the word.
+__device__ __forceinline__ int own_column(int t) {
+  return lane_index() / 2 * 8 + 2 * t + lane_index() % 2;
+}
+
 // The coordinate along `axis` of token `index` of a tile or box, whose extents are powers of two.
 template <int32_t AxisPlan::* kLog>
 __device__ __forceinline__ int coordinate(const Plan& plan, int index, int axis) {

@@ -77,7 +77,7 @@ struct KeyBoxes {
     if (!codes) return hidden;
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
-      const int token = tile.column_token(plan, corner, Memory::own_column(t));
+      const int token = tile.column_token(plan, corner, own_column(t));
       hidden |= uint32_t{token >= 0 && __ldg(codes + token) == 0} << t;
     }
     return hidden;

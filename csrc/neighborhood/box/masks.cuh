@@ -73,12 +73,11 @@ class Masks {
  private:
   // The warps take coordinates in turn, and lane i answers for bit i.
   __device__ __forceinline__ void write_words(MaskWords<kColumns>& words, int a) const {
-    const int first_column = lane_index() / 2 * 8 + lane_index() % 2;
 #pragma unroll 1
     for (int c = uniform(warp_index()) - 4; c <= 1 << plan_.axis[a].log_box; c += kConsumers / 32) {
 #pragma unroll
       for (int t = 0; t < 4; ++t) {
-        const int at = coordinate<&AxisPlan::log_box>(plan_, first_column + 2 * t, a);
+        const int at = coordinate<&AxisPlan::log_box>(plan_, own_column(t), a);
         const uint32_t word = __ballot_sync(kAllLanes, at < c) & kAll;
         if (lane_index() == 0) words[a][c][t] = word;
       }

@@ -87,11 +87,6 @@ class Pipeline {
     if (lane_index() == 0) full(stage_of(n), array).arrive();
   }
 
-  // A producer lane's four columns, in the order of the bits of the consumers' masks.
-  __device__ __forceinline__ static int own_column(int t) {
-    return lane_index() / 2 * 8 + 2 * t + lane_index() % 2;
-  }
-
   // Makes the warp's stores and asynchronous copies so far a part of box n.
   __device__ __forceinline__ void finish_extras(int n) const {
     full(stage_of(n), 0).expect_copies();

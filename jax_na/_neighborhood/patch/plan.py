@@ -142,7 +142,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     ]
     extents = [tiles.box_extents(*pair) for pair in zip(classes, slab, strict=True)]
     widest = [int(extent[-1]) for extent in extents]
-    most_steps = -(-math.prod(widest) // 16)
+    box = math.prod(widest)
+    most_steps = -(-box // 16)
     pattern_floats = 256 * most_steps * (problem.copies * problem.heads if problem.has_table else 1)
     shapes = [box_columns(e, slab) for e in itertools.product(*(e.tolist() for e in extents))]
     steps = np.array([len(shape) // 16 for shape in shapes])
@@ -150,9 +151,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     slabs = [max(tile.slabs(slab[a]) for tile in classes[a]) for a in range(3)]
     most_slabs = math.prod(slabs)
     can_list = most_slabs <= tiling.most_listed_slabs and steps.sum() < 1 << 16
-    kinds = None
-    if can_list and (tiling.patterns or not _is_brief(problem, math.prod(widest))):
-        kinds = _pattern_kinds(problem, tiling, classes, 4 * pattern_floats)
+    kinds = _pattern_kinds(problem, tiling, classes, box, 4 * pattern_floats) if can_list else None
     kind_counts = [len(k.examples) for k in kinds] if kinds else [0, 0, 0]
 
     words, records = _Words(), []
@@ -255,10 +254,16 @@ def _is_brief(problem: Problem, box: int) -> bool:
 
 
 def _pattern_kinds(
-    problem: Problem, tiling: Tiling, classes: list[list[tiles.TileClass]], pattern_bytes: int
+    problem: Problem,
+    tiling: Tiling,
+    classes: list[list[tiles.TileClass]],
+    box: int,
+    pattern_bytes: int,
 ) -> list[tiles.BoxKinds] | None:
     """Each axis's kinds of box, or None if the kernel should look its biases up instead."""
     if tiling.patterns is False or not problem.can_use_patterns:
+        return None
+    if not tiling.patterns and _is_brief(problem, box):
         return None
     visits = problem.batch * tiling.warps * (1 if problem.has_table else problem.heads)
     kinds = []
