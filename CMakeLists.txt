@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(jax_na LANGUAGES CXX)
 
-set(JAX_NA_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if there is an nvcc)")
+set(JAX_NA_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if an nvcc works)")
 set(JAX_NA_ARCHITECTURES all CACHE STRING
   "Cards to build for: all, native, or compute capabilities such as 90 or 80,120")
 option(JAX_NA_SANITIZE "Build the C++ with AddressSanitizer and UBSan" OFF)
@@ -33,24 +33,19 @@ if(JAX_NA_SANITIZE)
   target_link_options(_native PRIVATE ${sanitizers})
 endif()
 
-# The compiler is the one that the user names, else PyPI's, else the one on PATH.
 if(NOT JAX_NA_CUDA STREQUAL "OFF")
-  if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
-    cmake_path(REPLACE_FILENAME jaxlib_folder "nvidia/cu13" OUTPUT_VARIABLE wheels)
-    if(EXISTS "${wheels}/bin/nvcc")
-      set(CMAKE_CUDA_COMPILER "${wheels}/bin/nvcc")
-      # The wheels keep their libraries in lib/, and nvcc looks in lib64/.
-      string(APPEND CMAKE_CUDA_FLAGS " -L\"${wheels}/lib\"")
-    endif()
+  include(cmake/find_nvcc.cmake)
+  if(why_no_cuda AND NOT JAX_NA_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "JAX_NA_CUDA is ON, but ${why_no_cuda}\n${nvcc_output}")
+  elseif(why_no_cuda)
+    message(WARNING "jax_na: building only the CPU kernels, because ${why_no_cuda}\n${nvcc_output}")
   endif()
-  include(CheckLanguage)
-  check_language(CUDA)
-  if(NOT CMAKE_CUDA_COMPILER AND NOT JAX_NA_CUDA STREQUAL "AUTO")
-    message(FATAL_ERROR "JAX_NA_CUDA is ON, but no nvcc works. Name one in CUDACXX.")
-  endif()
+else()
+  set(why_no_cuda "JAX_NA_CUDA was OFF.")
 endif()
-if(JAX_NA_CUDA STREQUAL "OFF" OR NOT CMAKE_CUDA_COMPILER)
-  message(STATUS "jax_na: building without CUDA kernels")
+if(why_no_cuda)
+  # pip hides this output, so the module repeats the reason to anyone who has a GPU.
+  target_compile_definitions(_native PRIVATE JAX_NA_WHY_NO_CUDA="${why_no_cuda}")
   return()
 endif()
 

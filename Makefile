@@ -6,18 +6,17 @@ BIN := .venv/bin
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
             | grep -oE '^[0-9]+' | head -n 1)
 ifneq ($(DRIVER),)
-  ifeq ($(shell test $(DRIVER) -ge 580 && echo new),new)
-    GPU_EXTRA := ,cuda13
-  else
-    # PyPI's nvcc is CUDA 13, whose programs this driver cannot run.
-    GPU_EXTRA := ,cuda12
-    export CUDACXX ?= $(shell command -v nvcc)
-  endif
+  GPU_EXTRA := ,cuda$(shell test $(DRIVER) -ge 580 && echo 13 || echo 12)
+  # Workers wait for the compiler and the oracle far longer than for the card, so many can share it.
+  WORKERS ?= 14
+  TEST_FLAGS := --xla_gpu_autotune_level=0
 endif
+WORKERS ?= 8
+# Without a GPU only the CPU kernels are built. `make CUDA=ON` compiles the others for Hopper too.
+CUDA ?= $(if $(DRIVER),AUTO,OFF)
+ARCHITECTURES ?= $(if $(DRIVER),native,90)
 
 EXTRAS := test,docs$(GPU_EXTRA)
-# Without a GPU, one architecture shows that the CUDA sources compile.
-ARCHITECTURES ?= $(if $(DRIVER),native,90)
 NATIVE_SOURCES := $(shell find csrc xla_ffi -type f)
 
 .PHONY: demo test sanitize dist docs bench bench-cpu lint format clean
@@ -26,7 +25,8 @@ demo: .venv/installed
 	$(BIN)/python examples/denoise.py $(ARGS)
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	OPENBLAS_NUM_THREADS=1 XLA_FLAGS="$(TEST_FLAGS) $$XLA_FLAGS" \
+	  $(BIN)/python -m pytest -n logical --maxprocesses $(WORKERS) $(ARGS)
 
 # The CPU kernels' tests, on a second build with AddressSanitizer and UBSan. Needs GCC on Linux.
 sanitize: .venv/installed
@@ -75,14 +75,15 @@ $(BIN)/python:
 
 # From this folder the source tree hides an installed copy. So the install is editable, or, given
 # WHEEL=path, that wheel's native module is put into the tree.
-.venv/installed: pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/python
+.venv/installed: pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE_SOURCES) | $(BIN)/python
 ifdef WHEEL
 	$(BIN)/python -m pip install --quiet '$(WHEEL)[$(EXTRAS)]' $(PIP_ARGS)
 	cp .venv/lib/python*/site-packages/jax_na/_native*.so jax_na/
 else
-	@echo "Installing jax_na into .venv; compiling the kernels takes a few minutes."
+	@echo "Installing jax_na into .venv. Compiling for a GPU takes a few minutes."
 	rm -f jax_na/_native*.so
 	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' \
+	  --config-settings cmake.define.JAX_NA_CUDA=$(CUDA) \
 	  --config-settings cmake.define.JAX_NA_ARCHITECTURES=$(ARCHITECTURES) $(PIP_ARGS)
 endif
 	touch $@

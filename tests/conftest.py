@@ -14,6 +14,10 @@ import pytest
 
 from jax_na._core import device
 
+# Users may turn these on, so the package must not lean on implicit promotion.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
 gc.set_threshold(50_000, 20, 100)  # tracing makes many objects that live on in caches
 
 hypothesis.settings.register_profile(

@@ -1,10 +1,29 @@
 """Attention and its gradients in float64 NumPy, straight from the definition.
 
-Imports nothing from jax_na. Next to every result it gives a `size`: the sum of the magnitudes of
-the terms behind each element, which is what rounding errors are proportional to.
+Imports nothing from jax_na.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
+
+
+class Expected(NamedTuple):
+    values: dict
+    # The sum of the magnitudes of the terms behind each element. Rounding errors grow with it.
+    sizes: dict
+    # Takes a function that rounds, and gives the values of a run that rounds after every step.
+    plain: Callable
+
+    def arranged(self, arrange):
+        """`arrange` maps each dictionary of results to another."""
+        values, sizes = arrange(self.values), arrange(self.sizes)
+        return Expected(values, sizes, lambda rounded: arrange(self.plain(rounded)))
+
+
+def exact(x):
+    return x
 
 
 def axis_slots(position, length, kernel, stride, dilation, causal, boundary):
@@ -74,7 +93,7 @@ def pairs_to_slots(x, rows, window, empty=0.0):
 
 
 def attention(inputs, window, scale, d_out, d_lse, key_mask=None, mask=None, kept=1.0):
-    """({name: value}, {name: size}) for out, lse, and "d_" + each input's name and "scale".
+    """`Expected` for out, lse, and "d_" + each input's name and "scale".
 
     `kept` [batch, heads, queries, keys] multiplies the weights.
     """
@@ -97,8 +116,7 @@ def attention(inputs, window, scale, d_out, d_lse, key_mask=None, mask=None, kep
             [bias, np.zeros((*bias.shape[:-1], x["additional_keys"].shape[1]))], -1
         )
 
-    both = _attention(**flat, bias=bias, scale=scale, d_out=d_out, d_lse=d_lse, kept=kept)
-    for found in both:
+    def arrange(found):
         found["out"] = found["out"].reshape(batch, *grid, heads, -1)
         found["lse"] = found["lse"].reshape(batch, *grid, heads)
         for name in ("query", "key", "value"):
@@ -113,7 +131,10 @@ def attention(inputs, window, scale, d_out, d_lse, key_mask=None, mask=None, kep
             shape = (1,) * (full.ndim - x["bias"].ndim) + x["bias"].shape
             shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
             found["d_bias"] = full.sum(shared).reshape(x["bias"].shape)
-    return both
+        return found
+
+    given = {"bias": bias, "scale": scale, "d_out": d_out, "d_lse": d_lse, "kept": kept}
+    return _attention(**flat, **given).arranged(arrange)
 
 
 def dense_attention(
@@ -144,12 +165,14 @@ def dense_attention(
             seen[b, :, :, key_value_seq_lengths[b] :] = False
 
     bias = np.where(seen, x.get("bias", 0), -np.inf)
-    both = _attention(x["query"], x["key"], x["value"], bias, scale, d_out, d_lse)
-    if "bias" in x:
-        shared = tuple(axis for axis, size in enumerate(x["bias"].shape) if size == 1)
-        for found in both:
+
+    def arrange(found):
+        if "bias" in x:
+            shared = tuple(axis for axis, size in enumerate(x["bias"].shape) if size == 1)
             found["d_bias"] = found["d_logits"].sum(shared, keepdims=True)
-    return both
+        return found
+
+    return _attention(x["query"], x["key"], x["value"], bias, scale, d_out, d_lse).arranged(arrange)
 
 
 def triangle_attention(inputs, mask, scale, d_out):
@@ -162,12 +185,15 @@ def triangle_attention(inputs, mask, scale, d_out):
     flat = {"query": np.where(empty, 0, x["query"]), "key": np.where(empty, 0, x["key"])}
     flat["bias"] = np.where(empty, 0, np.where(mask[:, :, None, None], x["bias"], -np.inf))
     flat |= {"value": x["value"], "d_out": d_out, "d_lse": np.zeros(shape[:-1])}
-    both = _attention(**{n: a.reshape(-1, *a.shape[2:]) for n, a in flat.items()}, scale=scale)
-    for found in both:
+    flat = {name: a.reshape(-1, *a.shape[2:]) for name, a in flat.items()}
+
+    def arrange(found):
         for name in ("out", "d_query", "d_key", "d_value", "d_logits"):
             found[name] = found[name].reshape(*shape[:2], *found[name].shape[1:])
         found["d_bias"] = np.where(empty, 0, found["d_logits"]).sum(1, keepdims=True)
-    return both
+        return found
+
+    return _attention(**flat, scale=scale).arranged(arrange)
 
 
 def _float64(array):
@@ -182,31 +208,37 @@ def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0):
         _float64(x).reshape(batch, queries, heads, -1).swapaxes(1, 2) for x in (query, d_out, d_lse)
     )
     k, v = (np.repeat(x, heads // kv_heads, 2).swapaxes(1, 2) for x in (key, value))
-    logits = scale * q @ k.swapaxes(2, 3) + bias
-    top = logits.max(-1, keepdims=True)
-    empty = np.isneginf(top)
-    weights = np.exp(logits - np.where(empty, 0, top))
-    total = weights.sum(-1, keepdims=True) + empty
-    weights /= total
+    products = scale * q @ k.mT
+
+    def softmax(logits):
+        top = logits.max(-1, keepdims=True)
+        empty = np.isneginf(top)
+        weights = np.exp(logits - np.where(empty, 0, top))
+        total = weights.sum(-1, keepdims=True) + empty
+        return weights / total, (top + np.log(total))[..., 0].swapaxes(1, 2)
 
     def over_groups(x):
         return x.reshape(batch, kv_heads, -1, *x.shape[2:]).sum(2).swapaxes(1, 2)
 
-    def results(q, k, v, d_out, d_lse, scale, sign):
-        out = (weights * kept) @ v
+    def results(weights, lse, q, k, v, d_out, d_lse, scale, sign=-1, rounded=exact):
+        used = rounded(weights * kept)
+        out = rounded(used @ v)
         delta = (d_out * out).sum(-1, keepdims=True)
-        d_logits = weights * (d_out @ v.swapaxes(2, 3) * kept + sign * delta + d_lse)
+        d_logits = rounded(weights * (rounded(d_out @ v.mT) * kept + sign * delta + d_lse))
+        pulled = d_logits @ k
         return {
             "out": out.swapaxes(1, 2),
+            "lse": lse,
             "d_logits": d_logits,
-            "d_query": (scale * d_logits @ k).swapaxes(1, 2),
-            "d_key": over_groups(scale * d_logits.swapaxes(2, 3) @ q),
-            "d_value": over_groups((weights * kept).swapaxes(2, 3) @ d_out),
-            "d_scale": (d_logits * (q @ k.swapaxes(2, 3))).sum(),
+            "d_query": rounded(scale * pulled).swapaxes(1, 2),
+            "d_key": rounded(over_groups(scale * d_logits.mT @ q)),
+            "d_value": rounded(over_groups(used.mT @ d_out)),
+            "d_scale": (pulled * q).sum(),
         }
 
-    values = results(q, k, v, d_out, d_lse, scale, -1)
-    sizes = results(*map(np.abs, (q, k, v, d_out, d_lse, scale)), 1)
-    values["lse"] = (top + np.log(total))[..., 0].swapaxes(1, 2)
-    sizes["lse"] = 1 + np.abs(np.nan_to_num(values["lse"], neginf=0))
-    return values, sizes
+    given, (weights, lse) = (q, k, v, d_out, d_lse, scale), softmax(products + bias)
+    return Expected(
+        results(weights, lse, *given),
+        results(weights, 1 + np.abs(np.nan_to_num(lse, neginf=0)), *map(np.abs, given), sign=1),
+        lambda rounded: results(*softmax(rounded(products) + bias), *given, rounded=rounded),
+    )

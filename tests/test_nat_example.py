@@ -26,6 +26,7 @@ def test_tiny_has_the_published_size_and_dilations(nat):
 
 
 def test_both_routes_give_the_same_loss_curve(nat):
-    with jax.default_matmul_precision("highest"):
+    # Optax promotes dtypes.
+    with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
         curves = nat.main(["--dilated", "--steps", "6", "--batch", "2"])
     np.testing.assert_allclose(curves["fused"], curves["xla"], 1e-4)

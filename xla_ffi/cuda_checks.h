@@ -43,6 +43,15 @@ class VectorType {
 
 inline auto bind_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 
+// For a result that Python has aliased to an operand. XLA drops such an alias when it makes the
+// result a slice of a loop's output, so the operand must then be copied.
+inline cudaError_t copy_unless_aliased(const Array& result, const Array& operand,
+                                       cudaStream_t stream) {
+  if (result.untyped_data() == operand.untyped_data()) return cudaSuccess;
+  return cudaMemcpyAsync(result.untyped_data(), operand.untyped_data(), result.size_bytes(),
+                         cudaMemcpyDeviceToDevice, stream);
+}
+
 // Calls `launch`, which gives a cudaError_t, if the checks have passed.
 template <typename Launch>
 ffi::Error launch_if_ok(const Checks& checks, Launch launch) {

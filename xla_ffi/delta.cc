@@ -177,8 +177,8 @@ ffi::Error step(cudaStream_t stream, Words settings, ffi::RemainingArgs operands
                               call.tokens())};
   const Vectors outputs = call.like_value("out", *out);
   float* states = call.like_state("the new pool", *pool);
-  call.checks.require(states == call.problem.initial, "the new pool is not aliased to the old");
   return launch_if_ok(call.checks, [&] {
+    if (auto error = copy_unless_aliased(*pool, call.operand(kState), stream)) return error;
     return launch_recurrence(call.problem, paging, outputs, states, stream);
   });
 }

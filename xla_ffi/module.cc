@@ -66,5 +66,6 @@ NB_MODULE(_native, module) {
              "Major and minor capability, multiprocessors, and shared bytes for one block.");
 #else
   module.attr("cuda_version") = 0;
+  module.attr("why_no_cuda") = JAX_NA_WHY_NO_CUDA;
 #endif
 }

@@ -101,6 +101,13 @@ inline void check_part(Checks& checks, const Operands& given, Part part, ffi::Da
                  "the slots are empty or have the wrong dtype");
 }
 
+// Whether the caller has passed filled slots for the products.
+inline bool has_filled_slots(Checks& checks, const Operands& given, Part part, Array result) {
+  if (part != Part::kProducts || !given.slots.element_count()) return false;
+  return checks.array("the filled slots", given.slots, result.element_type(),
+                      result.element_count());
+}
+
 // Turns function(context, Operands, rest...) into one that takes each operand singly.
 template <auto kFunction>
 struct Unpacked;

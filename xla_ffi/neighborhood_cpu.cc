@@ -202,6 +202,8 @@ ffi::Future part(ffi::ThreadPool pool, const Operands& operands, int32_t instruc
   const Operands given = with_result(operands, which, *result);
   CpuCall call(which == Part::kSumForKeys ? cpu::Pass::kKeyGradient : cpu::Pass::kForward, given);
   check_part(call.checks, given, which, ffi::F32);
+  if (has_filled_slots(call.checks, operands, which, *result))
+    std::memmove(result->untyped_data(), operands.slots.untyped_data(), result->size_bytes());
   call.part = which;
   call.d_slots = static_cast<float*>(call.pairs.slots);
   return run(call, instructions, pool);

@@ -110,7 +110,12 @@ ffi::Error part(cudaStream_t stream, const Operands& operands, Result patterns, 
   const Operands given = with_result(operands, which, *result);
   PatchCall call(which == Part::kSumForKeys ? Rows::kKeys : Rows::kQueries, given, *patterns);
   check_part(call.checks, given, which, given.query.element_type());
-  return call.launch(patch::launch_part, stream, call.schedule, which);
+  const bool filled = has_filled_slots(call.checks, operands, which, *result);
+  return launch_if_ok(call.checks, [&] {
+    if (auto error = filled ? copy_unless_aliased(*result, operands.slots, stream) : cudaSuccess)
+      return error;
+    return patch::launch_part(call.schedule, call.inputs, which, stream);
+  });
 }
 
 auto bind_call() {

@@ -193,6 +193,11 @@ __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   return sum;
 }
 
+// sum + term * log2(e). Rounding towards zero keeps the lowest finite term from becoming -inf.
+__device__ __forceinline__ float add_in_base_2(float sum, float term) {
+  return __fmaf_rz(term, kLog2E, sum);
+}
+
 __device__ __forceinline__ float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

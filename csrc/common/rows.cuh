@@ -1,6 +1,7 @@
 // How a warp's 16 rows of results reach the caller's arrays.
 #pragma once
 
+#include "common/live_rows.h"
 #include "common/online_softmax.cuh"
 #include "common/vectors.h"
 

@@ -101,7 +101,7 @@ struct ForwardPass {
 cudaError_t launch_forward(const Problem& problem, const Vectors& out, float* lse,
                            cudaStream_t stream) {
   if (const cudaError_t error = launch<ForwardPass>(problem, 1, stream, out, lse)) return error;
-  return launch_means(problem, problem.value, out, stream);
+  return launch_means(problem, problem.value, out, lse, stream);
 }
 
 }  // namespace jax_na::triangle

@@ -68,7 +68,7 @@ cudaError_t launch_key_gradient(const Problem& problem, const Backward& given, c
                                 const Vectors& d_value, cudaStream_t stream) {
   if (const cudaError_t error = launch<KeyPass>(problem, 1, stream, given, d_key, d_value))
     return error;
-  return launch_means(problem, given.d_out, d_value, stream);
+  return launch_means(problem, given.d_out, d_value, nullptr, stream);
 }
 
 }  // namespace jax_na::triangle

@@ -10,14 +10,17 @@ constexpr int kUnits = kWidestHead / 4, kRuns = 16;
 // A block has one row and one head, and a thread one unit of every kRuns-th token.
 template <typename T>
 __global__ __launch_bounds__(kUnits* kRuns) void means_kernel(const Problem problem,
-                                                              const Vectors from,
-                                                              const Vectors to) {
+                                                              const Vectors from, const Vectors to,
+                                                              float* lse) {
   constexpr int kElements = 16 / sizeof(T);
   const uint32_t row = blockIdx.x / problem.heads, head = blockIdx.x % problem.heads;
   bool sees = false;
   for (int token = threadIdx.x; token < problem.tokens; token += blockDim.x)
     sees |= key_terms(problem, row)[token] == 0;
   if (__syncthreads_or(sees)) return;
+  // The row's queries may hold NaN, which has reached their log-sum-exp.
+  for (int token = threadIdx.x; lse && token < problem.tokens; token += blockDim.x)
+    lse[(row * problem.tokens + token) * problem.heads + head] = -INFINITY;
 
   const int unit = threadIdx.x % kUnits, run = threadIdx.x / kUnits;
   const int end = unit < from.head_units ? problem.tokens : 0;
@@ -43,14 +46,14 @@ __global__ __launch_bounds__(kUnits* kRuns) void means_kernel(const Problem prob
 
 }  // namespace
 
-cudaError_t launch_means(const Problem& problem, const Vectors& from, const Vectors& to,
+cudaError_t launch_means(const Problem& problem, const Vectors& from, const Vectors& to, float* lse,
                          cudaStream_t stream) {
   if (!problem.has_mask) return cudaSuccess;
   const auto kernel = problem.element == Element::kFloat16    ? means_kernel<__half>
                       : problem.element == Element::kBfloat16 ? means_kernel<__nv_bfloat16>
                                                               : means_kernel<float>;
   kernel<<<problem.batch * problem.rows * problem.heads, kUnits * kRuns, 0, stream>>>(problem, from,
-                                                                                      to);
+                                                                                      to, lse);
   return cudaGetLastError();
 }
 

@@ -41,7 +41,9 @@ cudaError_t launch_key_gradient(const Problem&, const Backward&, const Vectors& 
 // `sums` holds an array like the bias for each of `parts` runs of rows.
 cudaError_t launch_bias_gradient(const Problem&, const Backward&, float4* sums, int parts,
                                  cudaStream_t);
-// In each row with no visible key, sets every token of `to` to the mean of `from`.
-cudaError_t launch_means(const Problem&, const Vectors& from, const Vectors& to, cudaStream_t);
+// In each row with no visible key, sets every token of `to` to the mean of `from`, and `lse`,
+// unless it is null, to -inf.
+cudaError_t launch_means(const Problem&, const Vectors& from, const Vectors& to, float* lse,
+                         cudaStream_t);
 
 }  // namespace jax_na::triangle

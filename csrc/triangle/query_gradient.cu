@@ -6,9 +6,6 @@
 namespace jax_na::triangle {
 namespace {
 
-// `LOWEST_LIVE_LSE` in Python. Below it, rounding has swallowed the logits.
-constexpr float kLowestLiveLse = -0x1p24f;
-
 template <typename T, int kDim>
 struct QueryPass {
   using B = Block<T, kDim, 1, ShapeFor<T, kDim, Shape<2, 1, 3>, Shape<1, 2, 1>>>;
@@ -35,6 +32,11 @@ struct QueryPass {
     });
 #pragma unroll
     for (int r = 0; r < B::kRows; ++r) {
+      // A dead query may hold anything, and has gone through the steps like any other.
+#pragma unroll
+      for (int i = 0; i < 2 * kPatches; ++i) {
+        if (rows[r].shift[i / 2][i % 2] == -INFINITY) rows[r].d_query[i / 2].clear(i % 2);
+      }
       block.store(rows[r].d_query, problem.scale, d_query, r);
       store_statistics(rows[r], r, block, problem, given);
     }
@@ -55,7 +57,9 @@ struct QueryPass {
       for (int half = 0; half < 2; ++half) {
         const uint32_t index = own.token[half] * problem.heads + block.head;
         const float lse = own.inside[half] ? __ldg(lses + index) : -INFINITY;
-        row.shift[patch][half] = lse < kLowestLiveLse ? -INFINITY : -lse * kLog2E;
+        const bool dead = lse < kLowestLiveLse;
+        row.shift[patch][half] = dead ? -INFINITY : -lse * kLog2E;
+        if (dead) row.delta[patch][half] = 0;
       }
     }
   }

@@ -1,6 +1,8 @@
 // Brings tiles of a row's tokens into shared memory, ahead of their use.
 #pragma once
 
+#include <cmath>
+
 #include "common/rows.cuh"
 #include "triangle/params.h"
 
@@ -14,7 +16,8 @@ struct Tile {
   static constexpr int kBytes = kTokens * (kPitch + 4 * kTerms);
   uint32_t at;
 
-  // The block copies tokens from `first` on of a row. Those past its end become zeros.
+  // The block copies tokens from `first` on of a row. Those past its end become zeros. With a mask,
+  // so do those whose first term is -inf: hidden keys and dead queries, which may hold anything.
   template <int kThreads>
   __device__ __forceinline__ void fetch(const Problem& problem, const Vectors& a, const Vectors& b,
                                         const float* terms, uint32_t row, int head,
@@ -23,9 +26,14 @@ struct Tile {
     static_assert(kTokens % kTogether == 0);
     const int unit = threadIdx.x % kUnits, own = threadIdx.x / kUnits;
     const uint32_t token = row * problem.tokens + first + own, to = at + own * kPitch + 16 * unit;
+    float own_terms[kTokens / kTogether] = {};
 #pragma unroll
     for (int i = 0; i < kTokens; i += kTogether) {
-      const bool inside = first + own + i < problem.tokens;
+      if (problem.has_mask) own_terms[i / kTogether] = __ldg(terms + first + own + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kTokens; i += kTogether) {
+      const bool inside = first + own + i < problem.tokens && own_terms[i / kTogether] != -INFINITY;
       copy_async(to + i * kPitch, a.data + unit_index(a, token + i, head, unit),
                  inside && unit < a.head_units);
       copy_async(to + i * kPitch + kVector, b.data + unit_index(b, token + i, head, unit),

@@ -26,8 +26,19 @@ def float_array(name: str, value: Any) -> jax.Array:
     return array
 
 
+def promoted_dtype(*arrays: Any) -> jnp.dtype:
+    """Mixed float dtypes are documented to promote, so they do under the strict mode too."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
+
+
+def _array_or_list(name: str, value: Any) -> jax.Array:
+    return any_array(name, jnp.asarray(value) if isinstance(value, list | tuple | bool) else value)
+
+
 def bool_array(name: str, value: Any) -> jax.Array:
-    array = any_array(name, value)
+    """Takes a list or a single bool too."""
+    array = _array_or_list(name, value)
     if array.dtype != bool:
         raise TypeError(
             f"{name} has dtype {array.dtype}; pass bool." + _OF_MASKS * name.endswith("mask")
@@ -37,10 +48,25 @@ def bool_array(name: str, value: Any) -> jax.Array:
 
 def integer_array(name: str, value: Any) -> jax.Array:
     """Takes a list too."""
-    array = any_array(name, jnp.asarray(value) if isinstance(value, list | tuple) else value)
+    array = _array_or_list(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {array.dtype}; pass integers.")
     return array
+
+
+def broadcast(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Goes through float32, so that a 16-bit array's gradient is not summed in 16 bits."""
+    is_narrow = x.dtype in (jnp.float16, jnp.bfloat16) and x.shape != tuple(shape)
+    return jnp.broadcast_to(x.astype(jnp.float32) if is_narrow else x, shape).astype(x.dtype)
+
+
+def random_key(name: str, value: Any) -> jax.Array:
+    """A typed key or a raw one."""
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", ())
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
+    if not (is_typed or (dtype == jnp.uint32 and len(shape) == 1)):
+        raise TypeError(f"{name} is {value!r}; pass one key, such as jax.random.key(0).")
+    return jnp.asarray(value)
 
 
 def check_shape(name: str, x: jax.Array, axes: str, expected: tuple[int, ...]) -> None:
@@ -55,6 +81,8 @@ def check_heads(query: Sequence[int], key: Sequence[int], value: Sequence[int]) 
             f"key has shape {key} and query has shape {query}; their head sizes must be equal, "
             "and at least 1."
         )
+    if value[-1] == 0:
+        raise ValueError(f"value has shape {value}; its head size must be at least 1.")
     if value[-2] != key[-2]:
         raise ValueError(
             f"value has shape {value} and key has shape {key}; they must have equally many heads."
@@ -84,25 +112,6 @@ def scale_or_default(scale: Any, dim: int) -> float | jax.Array:
     if not np.isfinite(float(scale)):
         raise ValueError(f"scale is {scale}; pass a finite number.")
     return float(scale)
-
-
-def scale_as_operand(
-    operands: dict[str, jax.Array], scale: float | jax.Array
-) -> tuple[dict[str, jax.Array], float | None]:
-    """The operands, with the scale among them unless it is a constant; and that constant."""
-    return (operands, scale) if isinstance(scale, float) else (operands | {"scale": scale}, None)
-
-
-def as_positive_scale(
-    operands: dict[str, jax.Array], scale: float | jax.Array
-) -> tuple[dict[str, jax.Array], float]:
-    """For kernels that take a positive constant. The query takes the rest."""
-    if isinstance(scale, float) and scale > 0:
-        return operands, scale
-    query = operands["query"]
-    constant = (abs(scale) or 1.0) if isinstance(scale, float) else query.shape[-1] ** -0.5
-    rest = jnp.asarray(scale, jnp.float32) / constant
-    return operands | {"query": (query * rest).astype(query.dtype)}, constant
 
 
 def checked_precision(precision: Any) -> Any:

@@ -109,6 +109,7 @@ def _present_card() -> Card | str:
     """Cached, so a GPU that cannot be served is reported once."""
     devices = cuda_devices()
     if not devices:
+        extension.warn_unless_loaded()
         return _no_gpu()
     card = extension.why_no_cuda() or _least_capable(devices)
     if isinstance(card, str):

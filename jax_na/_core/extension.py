@@ -3,9 +3,11 @@
 import functools
 import importlib
 import pathlib
+import warnings
 from types import ModuleType
 
 import jax
+from jaxlib import _jax
 
 _REBUILD = "Reinstall with `pip install --force-reinstall --no-deps <the jax_na folder>`"
 
@@ -56,13 +58,36 @@ def why_not_loaded() -> str | None:
             f"the native module was built against jaxlib {module.jaxlib_version}, which is newer "
             f"than the running {running}. Upgrade jax, or rebuild jax_na with pip's defaults"
         )
+    if refusal := _register_cpu_handlers(module):
+        return (
+            f"jaxlib {running} refuses the native module, which was built against jaxlib "
+            f"{module.jaxlib_version} ({refusal}). Upgrade jax_na, or rebuild it against this "
+            "jaxlib with `pip install --no-build-isolation <the jax_na folder>`"
+        )
+    return None
+
+
+@functools.cache
+def _register_cpu_handlers(module: ModuleType) -> str | None:
+    """XLA's complaint, if it has one: it promises to load a handler for only twelve months.
+
+    `jax.ffi` would wait until a backend starts, and a refusal then stops all of JAX.
+    """
+    try:
+        for name, handler in module.cpu_handlers().items():
+            _jax.register_custom_call_target(name, handler, "cpu", 1)
+    except jax.errors.JaxRuntimeError as error:
+        return str(error)
     return None
 
 
 def why_no_cuda() -> str | None:
     if (reason := why_not_loaded()) or native().cuda_version:
         return reason
-    return f"this build has no CUDA kernels. {_REBUILD}, adding `-C cmake.define.JAX_NA_CUDA=ON`"
+    return (
+        f"this build has no CUDA kernels, because {native().why_no_cuda} {_REBUILD}, adding "
+        "`-C cmake.define.JAX_NA_CUDA=ON`"
+    )
 
 
 def why_not_built_for(capability: tuple[int, int]) -> str | None:
@@ -76,22 +101,24 @@ def why_not_built_for(capability: tuple[int, int]) -> str | None:
     )
 
 
-def _handlers() -> dict[str, dict[str, object]]:
-    return {
-        "cpu": {} if why_not_loaded() else native().cpu_handlers(),
-        "CUDA": {} if why_no_cuda() else native().cuda_handlers(),
-    }
+def _cuda_handlers() -> dict[str, object]:
+    return {} if why_no_cuda() else dict(native().cuda_handlers())
 
 
 def targets() -> list[str]:
-    return [name for handlers in _handlers().values() for name in handlers]
+    return [*({} if why_not_loaded() else native().cpu_handlers()), *_cuda_handlers()]
 
 
 def register_handlers() -> None:
     """Starts no backend. Done on import, because an exported program runs without being traced."""
-    for platform, handlers in _handlers().items():
-        for name, handler in handlers.items():
-            jax.ffi.register_ffi_target(name, handler, platform=platform)
+    for name, handler in _cuda_handlers().items():  # whose checks register those for the CPU
+        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+
+
+def warn_unless_loaded() -> None:
+    """Reports a native module that is there, but that this JAX cannot use."""
+    if isinstance(_load(), ModuleType) and (reason := why_not_loaded()):
+        warnings.warn(f"jax_na cannot run its kernels: {reason}.", RuntimeWarning, 2)
 
 
 def _release(version: str) -> tuple[int, ...]:

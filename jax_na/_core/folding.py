@@ -98,7 +98,8 @@ def _run_folded(kernels: KernelPair, direction: Direction, arrays: Operands) -> 
 
 def _run_in_turn(platform: str, direction: Direction, arrays: Operands) -> Operands:
     inner = dataclasses.replace(direction, depth=direction.depth - 1)
-    shared = {name: x[0] for name, x in arrays.items() if len(x) != len(arrays[direction.lead])}
+    size = arrays[direction.lead].shape[0]
+    shared = {name: x[0] for name, x in arrays.items() if x.shape[0] != size}
     mapped = {name: x for name, x in arrays.items() if name not in shared}
     found = jax.lax.map(lambda x: run_on(platform, inner, shared | x), mapped)
     return {n: sum_to(x.shape, found[n]) for n, x in direction.result_types(arrays).items()}

@@ -2,17 +2,15 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 
 from jax_na._core.operation import Operands
+from jax_na._core.symbolic import is_symbolic
 
 Array = jax.Array
-
-# Below this, float32 cannot tell a row's logits apart: every key's bias is a stand-in for -inf,
-# such as -1e9. Such a row averages its values, as in jax.nn, and passes on no gradient.
-LOWEST_LIVE_LSE = -(2.0**24)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +22,20 @@ class Band:
 
     @staticmethod
     def of(window: tuple[int, int] | None, is_causal: bool, queries: int, keys: int) -> "Band":
-        """Drops bounds that hide nothing."""
-        left, right = window or (queries, keys)
-        right = 0 if is_causal else right
-        return Band(left if left < queries - 1 else None, right if right < keys - 1 else None)
+        """Drops bounds that are known to hide nothing."""
+        left, right = window or (None, None)
+        if is_causal:
+            right = min(right or 0, 0)
+
+        def bound(side: int | None, length: int) -> int | None:
+            return side if side is None or is_symbolic(length) or side < length - 1 else None
+
+        return Band(bound(left, queries), bound(right, keys))
+
+    @property
+    def may_be_empty(self) -> bool:
+        """A negative side leaves out the query's own position."""
+        return min(self.left or 0, self.right or 0) < 0
 
 
 def has_lengths(operands: Operands) -> bool:
@@ -47,3 +55,32 @@ def visible(operands: Operands, band: Band, positions: Array) -> Array | None:
         if name in operands:
             conditions.append(position < operands[name].reshape(-1, 1, 1, 1))
     return functools.reduce(jnp.logical_and, conditions) if conditions else None
+
+
+def in_use(operands: Operands) -> dict[str, Array]:
+    """For "query", "key" and "value", False where lengths or the mask make a token padding.
+
+    Each is broadcastable to [batch, tokens, heads]. An array without such tokens is left out.
+    """
+    found: dict[str, list[Array]] = {"query": [], "key": []}
+    for name, other, summed in (("query", "key", 3), ("key", "query", 2)):
+        _, tokens, heads, _ = operands[name].shape
+        if (own := operands.get(f"{name}_lengths")) is not None:
+            found[name].append(jnp.arange(tokens).reshape(1, -1, 1) < own.reshape(-1, 1, 1))
+        if (others := operands.get(f"{other}_lengths")) is not None:
+            found[name].append(others.reshape(-1, 1, 1) > 0)
+        if (mask := operands.get("mask")) is not None:
+            used = mask.any(summed).swapaxes(1, 2)
+            if used.shape[2] > heads:  # a key head serves a group of query heads
+                used = used.reshape(*used.shape[:2], heads, used.shape[2] // heads).any(3)
+            found[name].append(used)
+    used_by = {name: functools.reduce(jnp.logical_and, x) for name, x in found.items() if x}
+    return used_by | ({"value": used_by["key"]} if "key" in used_by else {})
+
+
+def without_padding(
+    operands: Operands, names: Collection[str] = ("query", "key", "value")
+) -> Operands:
+    """Padding may hold anything, but a weight of zero does not cancel a NaN. So this zeroes it."""
+    used = {name: x for name, x in in_use(operands).items() if name in names}
+    return operands | {name: jnp.where(x[..., None], operands[name], 0) for name, x in used.items()}

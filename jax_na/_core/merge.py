@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_na._core.arguments import float_array
+from jax_na._core.arguments import float_array, promoted_dtype
 from jax_na._core.softmax import compute_dtype, softmax_parts
 
 
@@ -37,8 +37,10 @@ def merge_attentions(
                 raise ValueError(
                     f"{name}[{i}] has shape {x.shape}; beside outputs[0] it must be {expected}."
                 )
-    dtype = jnp.result_type(*parts)
+    dtype = promoted_dtype(*parts)
     wide = compute_dtype(parts[0].astype(dtype))
     weights, total, lse = softmax_parts([x.astype(wide)[..., None] for x in logits])
-    out = sum(w / total * x.astype(wide) for w, x in zip(weights, parts, strict=True))
+    # A part that saw no key may hold anything.
+    seen = (jnp.where(w == 0, 0, x.astype(wide)) for w, x in zip(weights, parts, strict=True))
+    out = sum(w / total * x for w, x in zip(weights, seen, strict=True))
     return jnp.asarray(out, dtype), lse[..., 0].astype(jnp.float32)

@@ -92,6 +92,11 @@ class Operation:
         return rest, operands.get("scale", self.scale)
 
 
+def shapes_of(operands: Mapping[str, Any]) -> dict[str, Any]:
+    """Without their shardings, under which an explicit mesh refuses most slices and reshapes."""
+    return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in operands.items()}
+
+
 def no_side(out: Array) -> tuple[Array, Array]:
     """For an operation with one result. Nothing reads these zeros, so XLA drops them."""
     return out, jnp.zeros_like(out, jnp.float32)[..., 0]
@@ -158,7 +163,7 @@ class Direction:
 def mapped_reference(operation: Operation, depth: int, operands: Operands) -> tuple[Array, Array]:
     if depth == 0:
         return operation.reference(operands)
-    size = len(operands[operation.like["out"]])
-    shared = {name: x[0] for name, x in operands.items() if len(x) != size}
+    size = operands[operation.like["out"]].shape[0]
+    shared = {name: x[0] for name, x in operands.items() if x.shape[0] != size}
     mapped = {name: x for name, x in operands.items() if name not in shared}
     return jax.vmap(lambda x: mapped_reference(operation, depth - 1, shared | x))(mapped)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.extend.backend import backends
 from jax.sharding import AxisType, NamedSharding
 
 from jax_na._core import shards
@@ -21,7 +22,7 @@ def may_be_sharded_automatically(x: Array) -> bool:
     mesh = jax.typeof(x).sharding.mesh
     if mesh.manual_axes or mesh.explicit_axes:
         return False
-    return jax.device_count() > 1 or jax.device_count("cpu") > 1
+    return any(backend.device_count() > 1 for backend in backends().values())
 
 
 def partition_automatically(

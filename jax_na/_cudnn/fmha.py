@@ -58,6 +58,23 @@ class Fmha:
         operands = *vectors, lse, d_out, *self._bias, out, *self.lengths
         return self._call("Backward", _BACKWARD_PRODUCTS, vectors, d_bias, operands)
 
+    def backward_on_even_lengths(
+        self, out: Array, lse: Array, d_out: Array, with_bias: bool
+    ) -> list[Array]:
+        """The same for a problem with a bias, which hides one more query or key if need be."""
+
+        def pad(x: Array, *axes: int, fill: float = 0) -> Array:
+            widths = [(0, size % 2 * (axis in axes)) for axis, size in enumerate(x.shape)]
+            return jnp.pad(x, widths, constant_values=fill)
+
+        originals = [self.query, self.key, self.value, *self._bias]
+        query, key, value = (pad(x, 1) for x in originals[:3])
+        bias = pad(originals[3], 2, 3, fill=-jnp.inf)
+        even = dataclasses.replace(self, query=query, key=key, value=value, bias=bias)
+        found = even.backward(pad(out, 1), pad(lse, 2), pad(d_out, 1), with_bias)
+        pairs = zip(found, originals, strict=False)
+        return [gradient[tuple(map(slice, x.shape))] for gradient, x in pairs]
+
     @property
     def _bias(self) -> list[Array]:
         return [] if self.bias is None else [self.bias]

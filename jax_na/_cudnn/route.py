@@ -14,14 +14,17 @@ import jax.numpy as jnp
 
 from jax_na._core import device
 from jax_na._core.arguments import pad_head_size
-from jax_na._core.masks import LOWEST_LIVE_LSE, Band, has_lengths, visible
+from jax_na._core.float16 import with_amplified_cotangents
+from jax_na._core.masks import Band, has_lengths, in_use, visible, without_padding
 from jax_na._core.operation import KernelPair, Operands
+from jax_na._core.softmax import LOWEST_BIAS, LOWEST_LIVE_LSE, at_least
+from jax_na._core.symbolic import is_symbolic, why_symbolic
+from jax_na._cudnn import pieces, versions
 from jax_na._cudnn.fmha import Fmha
 
 Array = jax.Array
 
 _MOST_BLOCKS = 65535  # cuDNN gives batch and heads an axis of its launch grid each
-_MOST_BIAS_ENTRIES = 2**31 - 1
 # cuDNN skips the keys outside a causal window, in tiles of 128. Narrower windows waste them;
 # bench/dense.py shows where the two routes cross.
 WIDEST_CAUSAL_WINDOW = 96
@@ -35,24 +38,33 @@ def why_not(operands: Operands, band: Band) -> str | None:
     query, key, value = operands["query"], operands["key"], operands["value"]
     if query.dtype not in (jnp.float16, jnp.bfloat16):
         return f"cuDNN takes float16 or bfloat16, and the inputs are {query.dtype}"
+    # Some versions take heads of 256 on other cards, in some passes. That has not been tested.
     limit, dim = 256 if capability == (9, 0) else 128, max(query.shape[3], value.shape[3])
     if dim > limit:
-        return f"the head size is {dim}, and cuDNN takes at most {limit} on this card"
+        return f"the head size is {dim}, and this route takes at most {limit} on this card"
     if "keep" in operands:
         return "cuDNN's dropout cannot take a random key"
     if key.shape[1] == 1:
         return "cuDNN has no backward for a single key"
-    return why_too_large(operands, band) or device.why_not_on_gpu(*operands.values())
+    return (
+        why_too_large(operands, band)
+        or versions.why_no_backward(capability, "bias" in operands)
+        or device.why_not_on_gpu(*operands.values())
+    )
 
 
 def why_too_large(operands: Operands, band: Band) -> str | None:
+    if reason := why_symbolic(operands):
+        return reason
     query = operands["query"]
     if max(query.shape[0], query.shape[2]) > _MOST_BLOCKS:
         return (
             f"query has shape {query.shape}, and cuDNN takes a batch and heads up to {_MOST_BLOCKS}"
         )
-    if (shape := _bias_shape(operands, band)) and math.prod(shape) > _MOST_BIAS_ENTRIES:
+    if (shape := _bias_shape(operands, band)) and math.prod(shape) > pieces.MOST_ELEMENTS:
         return f"bias, mask and window would make one array of shape {shape}, 2^31 entries or more"
+    if pieces.elements_of_a_head(operands, "bias" in operands) > pieces.MOST_ELEMENTS:
+        return "a single head needs an array of 2^31 elements, past which cuDNN is wrong"
     return None
 
 
@@ -60,12 +72,13 @@ def has_native_band(operands: Operands, band: Band) -> bool:
     """Whether cuDNN skips the keys outside `band`, rather than reading it from a bias."""
     if band.left is None:
         return band.right in (None, 0)
-    alone = operands.keys() == {"query", "key", "value"}
-    return alone and band.right == 0 and operands["query"].shape[1] <= operands["key"].shape[1]
+    alone = operands.keys() == {"query", "key", "value"} and not band.may_be_empty
+    queries, keys = operands["query"].shape[1], operands["key"].shape[1]
+    return alone and band.right == 0 and not is_symbolic(queries, keys) and queries <= keys
 
 
 def loses_to_fused(band: Band, length: int, cudnn_skips_keys: bool) -> bool:
-    if band.left is None or band.right is None:
+    if band.left is None or band.right is None or is_symbolic(length):
         return False
     width = band.left + band.right + 1
     return width <= min(length // 2, WIDEST_CAUSAL_WINDOW if cudnn_skips_keys else length)
@@ -81,52 +94,57 @@ def _bias_shape(operands: Operands, band: Band) -> tuple[int, ...] | None:
     )
 
 
+def _merged_bias(operands: Operands, band: Band) -> Array | None:
+    """The bias, with -inf for whatever else hides a pair and cuDNN does not take by itself."""
+    if not (shape := _bias_shape(operands, band)):
+        return None
+    query = operands["query"]
+    bias = operands.get("bias", jnp.zeros((), query.dtype))
+    if bias.dtype != jnp.float16:
+        bias = at_least(bias, LOWEST_BIAS)  # or it overflows in base 2, and counts as -inf
+    masking: Operands = {name: operands[name] for name in ("key", "mask") if name in operands}
+    for name in operands.keys() & {"query_lengths", "key_lengths"} if "bias" in operands else ():
+        # Past the lengths of all the items that share it, a bias may hold anything.
+        masking[name] = operands[name] if shape[0] > 1 else operands[name].max(keepdims=True)
+    # A large finite value in place of -inf would give a hidden row a bogus gradient.
+    own = Band() if has_native_band(operands, band) else band
+    seen = visible(masking, own, jnp.arange(query.shape[1]))
+    return jnp.broadcast_to(bias if seen is None else jnp.where(seen, bias, -jnp.inf), shape)
+
+
 def _problem(operands: Operands, scale: float, band: Band, always_lengths: bool = False) -> Fmha:
     query, key, value = operands["query"], operands["key"], operands["value"]
     (batch, queries), keys = query.shape[:2], key.shape[1]
-    native = has_native_band(operands, band)
-
-    bias = None
-    if shape := _bias_shape(operands, band):
-        bias = operands.get("bias", jnp.zeros((), query.dtype))
-        # A large finite value in place of -inf would give a hidden row a bogus gradient.
-        masking: Operands = {name: operands[name] for name in ("key", "mask") if name in operands}
-        seen = visible(masking, Band() if native else band, jnp.arange(queries))
-        bias = jnp.broadcast_to(bias if seen is None else jnp.where(seen, bias, -jnp.inf), shape)
-
     lengths: tuple[Array, ...] = ()
     if always_lengths or has_lengths(operands):
-        # At least 1, or cuDNN leaves results unwritten. `_within_lengths` restores the meaning.
+        # At least 1, or cuDNN leaves results unwritten. `_unless_padding` restores the meaning.
         lengths = tuple(
             jnp.broadcast_to(jnp.clip(operands.get(name, size), 1, size), batch).astype(jnp.int32)
             for name, size in (("query_lengths", queries), ("key_lengths", keys))
         )
     dim = max(query.shape[3], value.shape[3])
     query, key, value = (pad_head_size(x, dim) for x in (query, key, value))
-    window = band.left + 1 if native and band.left is not None else 0
+    window = band.left + 1 if has_native_band(operands, band) and band.left is not None else 0
+    bias = _merged_bias(operands, band)
     return Fmha(query, key, value, bias, lengths, scale, band.right == 0, window)
 
 
-def _within_lengths(operands: Operands, name: str, x: Array, fill: float = 0) -> Array:
-    """`x` [batch, queries or keys, ...], with `fill` for tokens that the lengths leave out."""
-    if not has_lengths(operands):
-        return x
-    own, other = "query_lengths", "key_lengths"
-    if name != "query":
-        own, other = other, own
-    length = jnp.where(operands.get(other, 1) > 0, operands.get(own, x.shape[1]), 0)
-    inside = jnp.arange(x.shape[1]) < length[:, None]
-    return jnp.where(jnp.expand_dims(inside, range(2, x.ndim)), x, fill)
+def _unless_padding(operands: Operands, name: str, x: Array, fill: float = 0) -> Array:
+    """`x` [batch, tokens of `name`, heads, ...], with `fill` where the lengths mark padding."""
+    used = in_use({n: array for n, array in operands.items() if n != "mask"}).get(name)
+    return x if used is None else jnp.where(jnp.expand_dims(used, range(3, x.ndim)), x, fill)
 
 
 def _forward(
     scale: float, band: Band, operands: Operands, with_lse: bool
 ) -> tuple[Array, Array | None]:
-    out, lse = _problem(operands, scale, band).forward(with_lse)
-    out = _within_lengths(operands, "query", out[..., : operands["value"].shape[3]])
+    # cuDNN replaces the logits past the lengths, but adds a mask to them.
+    cleared = ("query", "key", "value") if "mask" in operands else ("value",)
+    out, lse = _problem(without_padding(operands, cleared), scale, band).forward(with_lse)
+    out = _unless_padding(operands, "query", out[..., : operands["value"].shape[3]])
     if lse is None:
         return out, None
-    return out, _within_lengths(operands, "query", lse.swapaxes(1, 2), -jnp.inf)
+    return out, _unless_padding(operands, "query", lse.swapaxes(1, 2), -jnp.inf)
 
 
 def _backward(
@@ -139,29 +157,34 @@ def _backward(
     d_lse: Array | None,
     wanted: Sequence[str],
 ) -> Operands:
+    queries, keys = operands["query"].shape[1], operands["key"].shape[1]
+    has_bias = _bias_shape(operands, band) is not None
+    pads = has_bias and not versions.takes_odd_lengths_with_a_bias()
     # At these sizes cuDNN forgets to mask the end of its last tile, and very negative logits then
     # give NaN. With lengths it masks.
-    queries, keys = operands["query"].shape[1], operands["key"].shape[1]
-    problem = _problem(operands, scale, band, always_lengths=keys % 128 == 64 or queries == 1)
+    forgets = (keys + keys % 2 * pads) % 128 == 64 or queries == 1
+    problem = _problem(without_padding(operands), scale, band, always_lengths=forgets)
+    if (used := in_use(operands).get("query")) is not None:
+        d_out = jnp.where(used[..., None], d_out, 0)
+        d_lse = None if d_lse is None else jnp.where(used, d_lse, 0)
     out, d_out = (pad_head_size(x, problem.value.shape[3]) for x in (out, d_out))
     lse = lse.swapaxes(1, 2)
-    if problem.bias is not None or has_lengths(operands):
+    if has_bias or has_lengths(operands):
         lse = jnp.where(lse < LOWEST_LIVE_LSE, -LOWEST_LIVE_LSE, lse)  # which zeroes the weights
     names = ["query", "key", "value"] + ["bias"] * ("bias" in wanted)
-    gradients = dict(zip(names, problem.backward(out, lse, d_out, "bias" in wanted), strict=True))
+    run = Fmha.backward_on_even_lengths if pads else Fmha.backward
+    gradients = dict(zip(names, run(problem, out, lse, d_out, "bias" in wanted), strict=True))
 
     if d_lse is not None:
         # cuDNN has no input for d_lse, whose effect on the logits is weights * d_lse. A second
         # pass gets that as weights * (d_out . value - d_out . out) from made-up arrays.
         high = d_lse.astype(out.dtype)
-        terms = jnp.stack([high, (d_lse - high).astype(out.dtype)], -1)
+        terms = jnp.stack([high, (d_lse - high.astype(d_lse.dtype)).astype(out.dtype)], -1)
         ones = dataclasses.replace(problem, value=jnp.ones_like(problem.value))
-        more = ones.backward(
-            jnp.zeros_like(out), lse, pad_head_size(terms, out.shape[3]), "bias" in wanted
-        )
-        for name, gradient in zip(names, more, strict=True):
+        given = jnp.zeros_like(out), lse, pad_head_size(terms, out.shape[3])
+        for name, more in zip(names, run(ones, *given, "bias" in wanted), strict=True):
             if name != "value":
-                gradients[name] = gradients[name].astype(jnp.float32) + gradient
+                gradients[name] = gradients[name].astype(jnp.float32) + more.astype(jnp.float32)
 
     for name, gradient in gradients.items():
         like = operands[name]
@@ -169,14 +192,12 @@ def _backward(
             repeated = [i for i in range(4) if like.shape[i] != gradient.shape[i]]
             gradient = gradient.sum(repeated, jnp.float32, keepdims=True)
         else:
-            gradient = _within_lengths(operands, name, gradient)
+            gradient = _unless_padding(operands, name, gradient)
         gradients[name] = gradient[..., : like.shape[3]].astype(like.dtype)
     return gradients
 
 
-def kernels(scale: float | None, band: Band) -> KernelPair:
-    """For a scale from `as_positive_scale`."""
-    assert scale is not None
-    return KernelPair(
-        functools.partial(_forward, scale, band), functools.partial(_backward, scale, band)
-    )
+def kernels(scale: float, band: Band) -> KernelPair:
+    """The scale is positive."""
+    backward = with_amplified_cotangents(functools.partial(_backward, scale, band), ["bias"])
+    return pieces.in_pieces(KernelPair(functools.partial(_forward, scale, band), backward))

@@ -8,18 +8,20 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_na._core import device, router
-from jax_na._core.arguments import check_shape, float_array, scale_or_default
+from jax_na._core.arguments import check_shape, float_array, promoted_dtype, scale_or_default
 from jax_na._core.automatic import axes_of, call_partitioned, placed
 from jax_na._core.custom_call import vary_together
 from jax_na._core.execution import execute
+from jax_na._core.float16 import times
 from jax_na._core.operation import Operands
 from jax_na._core.router import Implementation
 from jax_na._core.softmax import compute_dtype
+from jax_na._core.symbolic import check_known
 from jax_na._delta import cuda, decomposed
 from jax_na._delta.cuda import Mode
 from jax_na._delta.operation import DeltaRule
 from jax_na._delta.ordered import as_float32
-from jax_na._delta.packing import checked_offsets, sequence_count
+from jax_na._delta.packing import checked_offsets, sequence_count, without_padding
 from jax_na._delta.pool import checked_slots
 
 Array = jax.Array
@@ -172,7 +174,9 @@ def _run_kernels(
     out, final = execute(operation, operands, True)
     assert final is not None
     if not isinstance(scale, float):
-        out = (out * jnp.float32(scale / constant)).astype(out.dtype)
+        out = without_padding(
+            times(out, scale.astype(jnp.float32) / constant), operands.get("offsets")
+        )
     return out, final
 
 
@@ -182,6 +186,8 @@ def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:
     query, value, names = tokens["query"].shape, tokens["value"].shape, ", ".join(leading)
     if len(query) != len(leading) + 2 or 0 in query[-2:]:
         raise ValueError(f"query has shape {query}; it must be [{names}, key_heads, key_dim].")
+    check_known("query", query)
+    check_known("value", value)
     if value[:-2] != query[:-2] or value[-2] % query[-2]:
         raise ValueError(
             f"value has shape {value} and query has shape {query}; value must be "
@@ -191,7 +197,7 @@ def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:
     for name in ("g", "beta"):
         check_shape(name, tokens[name], f"[{names}, heads]", value[:-1])
     vectors = {name: tokens[name] for name in ("query", "key", "value")}
-    dtype = jnp.result_type(*vectors.values())
+    dtype = promoted_dtype(*vectors.values())
     return router.jittered(tokens | {name: x.astype(dtype) for name, x in vectors.items()})
 
 

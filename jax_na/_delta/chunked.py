@@ -9,18 +9,18 @@ import numpy as np
 
 from jax_na._core.operation import Operands
 from jax_na._delta import packing
-from jax_na._delta.packing import CHUNK, where_rows
+from jax_na._delta.packing import CHUNK, take_rows, where_rows
 
 Array = jax.Array
 
-_ROW, _COLUMN = np.indices((CHUNK, CHUNK))
+_ROW, _COLUMN = np.indices((CHUNK, CHUNK)).reshape(2, 1, 1, CHUNK, CHUNK)
 _exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 @jax.custom_jvp
 def _inverse(lower: Array) -> Array:
     """Of 1 + `lower`, which is strictly lower triangular, by doubling the inverted blocks."""
-    inverse = np.eye(CHUNK, dtype=lower.dtype) - jnp.where(_ROW ^ _COLUMN == 1, lower, 0)
+    inverse = (_ROW == _COLUMN).astype(lower.dtype) - jnp.where(_ROW ^ _COLUMN == 1, lower, 0)
     for level in range(1, CHUNK.bit_length() - 1):
         between = jnp.where((_ROW ^ _COLUMN) >> level == 1, lower, 0)
         inverse -= _exact_matmul(_exact_matmul(inverse, between), inverse)
@@ -59,7 +59,9 @@ def run(
 
     def in_chunks(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, -length % CHUNK)] + [(0, 0)] * (x.ndim - 2))
-        return jnp.moveaxis(x.reshape(batch, -1, CHUNK, *x.shape[2:]), (1, 2), (0, 3))
+        return jnp.moveaxis(
+            x.reshape(batch, x.shape[1] // CHUNK, CHUNK, *x.shape[2:]), (1, 2), (0, 3)
+        )
 
     final, out = jax.lax.scan(advance, initial, jax.tree.map(in_chunks, tokens))
     return jax.lax.collapse(jnp.moveaxis(out, (0, 3), (1, 2)), 1, 3)[:, :length], final
@@ -72,21 +74,22 @@ def _run_packed(
     length, counts = len(tokens["g"]), -(-jnp.diff(offsets) // CHUNK)
     chunk_offsets = jnp.cumulative_sum(counts, include_initial=True)
     chunks = packing.owners(chunk_offsets, length // CHUNK + min(len(counts), length))
-    places = (offsets[chunks.sequence] + CHUNK * chunks.place)[:, None] + jnp.arange(CHUNK)
+    within = jnp.arange(CHUNK, dtype=offsets.dtype)[None]
+    places = (offsets[chunks.sequence] + CHUNK * chunks.place)[:, None] + within
     inside = places < offsets[chunks.sequence + 1][:, None]
 
     def in_chunks(x: Array) -> Array:
-        return where_rows(inside, x.at[places].get(mode="clip"), 0).swapaxes(1, 2)
+        return where_rows(inside, take_rows(x, places), 0).swapaxes(1, 2)[:, None]
 
     def advance_or_restart(state: Array, step: Any) -> tuple[Array, Any]:
         chunk, restarts, given = step
-        state, out = advance(jnp.where(restarts, given, state), chunk)
-        return state, (state, out)
+        state, out = advance(jnp.where(restarts, given, state)[None], chunk)
+        return state[0], (state[0], out[0])
 
     steps = jax.tree.map(in_chunks, tokens), chunks.place == 0, initial[chunks.sequence]
     _, (states, out) = jax.lax.scan(advance_or_restart, initial[0], steps)
     own = packing.owners(offsets, length)
     out = jax.lax.collapse(out.swapaxes(1, 2), 0, 2)
-    out = out.at[CHUNK * chunk_offsets[own.sequence] + own.place].get(mode="clip")
-    final = where_rows(counts > 0, states[chunk_offsets[1:] - 1], initial)
+    out = take_rows(out, CHUNK * chunk_offsets[own.sequence] + own.place)
+    final = where_rows(counts > 0, take_rows(states, chunk_offsets[1:] - 1), initial)
     return where_rows(own.exists, out, 0)[None], final

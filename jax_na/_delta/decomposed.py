@@ -10,7 +10,7 @@ from jax_na._core.operation import Operands
 from jax_na._core.softmax import compute_dtype
 from jax_na._delta import chunked, recurrent
 from jax_na._delta.ordered import normalized, product, widened
-from jax_na._delta.packing import where_rows
+from jax_na._delta.packing import where_rows, without_padding
 from jax_na._delta.pool import Slots
 
 Array = jax.Array
@@ -51,7 +51,8 @@ def run(
     # TF32 is as fine as a 16-bit input, and float32 inputs are meant to serve as a reference.
     precision = "highest" if dtype.itemsize > 2 else None
     rule: Any = _token_by_token if batch_invariant else chunked.run
-    out, final = rule(_prepared(tokens, scale, qk_l2norm), initial, offsets, precision)
+    prepared = _prepared(without_padding(tokens, offsets), scale, qk_l2norm)
+    out, final = rule(prepared, initial, offsets, precision)
     return out.astype(dtype), final
 
 
@@ -59,5 +60,6 @@ def run(
 def step(
     token: Operands, scale: Any, pool: Array, slots: Slots, qk_l2norm: bool
 ) -> tuple[Array, Array]:
+    token = {name: where_rows(slots.is_live, x, 0) for name, x in token.items()}
     states, out = recurrent.advance(slots.read(pool), _prepared(token, scale, qk_l2norm))
     return where_rows(slots.is_live, out, 0).astype(token["value"].dtype), slots.write(pool, states)

@@ -8,12 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax.nn import initializers
 
+from jax_na._core.arguments import promoted_dtype
+from jax_na._core.automatic import axes_of, call_partitioned
 from jax_na._core.operation import Operands
 from jax_na._core.softmax import compute_dtype
 from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
 from jax_na._delta.conv.api import causal_conv1d, causal_conv1d_step
-from jax_na._delta.packing import checked_offsets, sequence_count
-from jax_na._delta.pool import checked_slots
+from jax_na._delta.packing import (
+    checked_offsets,
+    owners,
+    sequence_count,
+    where_rows,
+    without_padding,
+)
+from jax_na._delta.pool import Slots, checked_slots
 
 Array = jax.Array
 
@@ -91,8 +99,32 @@ def check_input(x: Array, axes: tuple[str, ...], features: int | None = None) ->
 
 
 def init_cache(layer: Any, slots: int) -> GatedDeltaCache:
-    wide = jnp.promote_types(layer.param_dtype, jnp.float32)
+    wide = promoted_dtype(layer.param_dtype, jnp.float32)
     return Sizes.of(layer).empty_cache(slots, wide if layer.dtype is None else layer.dtype)
+
+
+def _slots(cache: Any, slots: Any, has_initial_state: Any, sequences: int) -> Slots:
+    if not isinstance(cache, GatedDeltaCache):
+        raise TypeError(f"cache is a {type(cache).__name__}; pass what init_cache returns.")
+    return checked_slots(slots, has_initial_state, sequences, cache.state)
+
+
+def _state_axes(x: Array, pool: Array) -> tuple[Any, ...]:
+    """The mesh axes of the states that a batch reads from a pool."""
+    batch = axes_of(x)[0]
+    return (batch, *(None if axis == batch else axis for axis in axes_of(pool)[1:]))
+
+
+def _read(x: Array, cache: GatedDeltaCache, own: Slots, offsets: Array | None) -> tuple[Array, ...]:
+    """The input with zeros for the sequences that are padding, and the initial states."""
+    is_live = own.is_live
+    if offsets is not None:
+        is_live = is_live[owners(offsets, x.shape[1]).sequence][None]
+    return (where_rows(is_live, x, 0), *map(own.read, cache))
+
+
+def _write(cache: GatedDeltaCache, final: GatedDeltaCache, own: Slots) -> tuple[Array, ...]:
+    return tuple(map(own.write, cache, final))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +138,8 @@ class Bound:
     def run(
         self, x: Array, cu_seqlens: Any, initial: Any = (None, None)
     ) -> tuple[Array, GatedDeltaCache]:
+        cu_seqlens = checked_offsets(cu_seqlens, *x.shape[:2])
+        x = without_padding(x, cu_seqlens)
         qkv, conv = causal_conv1d(
             *self._conv_inputs(x),
             activation="silu",
@@ -126,14 +160,22 @@ class Bound:
         self, x: Array, cache: GatedDeltaCache, slots: Any, has_initial_state: Any, cu_seqlens: Any
     ) -> tuple[Array, GatedDeltaCache]:
         offsets = checked_offsets(cu_seqlens, *x.shape[:2])
-        sequences = sequence_count(offsets, len(x))
-        own = checked_slots(slots, has_initial_state, sequences, cache.state)
-        y, final = self.run(x, offsets, [own.read(pool) for pool in cache])
-        return y, GatedDeltaCache(*map(own.write, cache, final))
+        own = _slots(cache, slots, has_initial_state, sequence_count(offsets, x.shape[0]))
+        # The projections have no bias, so zeros in give zeros out.
+        x, *initial = call_partitioned(
+            _read, [axes_of(x), *(_state_axes(x, pool) for pool in cache)], x, cache, own, offsets
+        )
+        y, final = self.run(x, offsets, initial)
+        pools = call_partitioned(_write, list(map(axes_of, cache)), cache, final, own)
+        return y, GatedDeltaCache(*pools)
 
     def decode(
         self, x: Array, cache: GatedDeltaCache, slots: Any, has_initial_state: Any
     ) -> tuple[Array, GatedDeltaCache]:
+        own = _slots(cache, slots, has_initial_state, x.shape[0])
+        (x,) = call_partitioned(
+            lambda live, x: (where_rows(live, x, 0),), [axes_of(x)], own.is_live, x
+        )
         paging = {"slots": slots, "has_initial_state": has_initial_state}
         qkv, conv = causal_conv1d_step(
             *self._conv_inputs(x), cache.conv, **paging, activation="silu"
@@ -147,6 +189,10 @@ class Bound:
         )
         return self._output(x, out), GatedDeltaCache(conv, state)
 
+    def _beside(self, name: str, x: Array) -> Array:
+        """A parameter for the last axis of `x`, with its rank and dtype."""
+        return jnp.expand_dims(self.arrays[name].astype(x.dtype), range(x.ndim - 1))
+
     def _conv_inputs(self, x: Array) -> tuple[Array, Array]:
         qkv = self.project["qkv"](x)
         return qkv, self.arrays["conv"].astype(qkv.dtype)
@@ -159,13 +205,12 @@ class Bound:
         )
         value = value.reshape(*x.shape[:-1], sizes.num_value_heads, sizes.value_dim)
         a, b = (self.project[name](x).astype(wide) for name in "ab")
-        rate = jnp.exp(self.arrays["A_log"].astype(wide))
-        g = -rate * jax.nn.softplus(a + self.arrays["dt_bias"])
+        g = -jnp.exp(self._beside("A_log", a)) * jax.nn.softplus(a + self._beside("dt_bias", a))
         return query, key, value, g, jax.nn.sigmoid(b)
 
     def _output(self, x: Array, out: Array) -> Array:
         z = self.project["z"](x)
         y, gate = (a.reshape(out.shape).astype(compute_dtype(out)) for a in (out, z))
         y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.layer.epsilon)
-        y *= self.arrays["norm"] * jax.nn.silu(gate)
+        y *= self._beside("norm", y) * jax.nn.silu(gate)
         return self.project["out"](y.astype(out.dtype).reshape(z.shape))

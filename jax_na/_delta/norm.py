@@ -1,6 +1,8 @@
 """The L2 norm of queries and keys."""
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -16,16 +18,19 @@ from jax_na._core.execution import execute
 from jax_na._core.limits import why_not_dtype, why_too_large
 from jax_na._core.operation import KernelPair, Labels, Operands, Operation, no_side
 from jax_na._core.softmax import compute_dtype
-from jax_na._delta.ordered import normalized, widened
+from jax_na._core.symbolic import check_known
+from jax_na._delta.ordered import NORM_EPSILON, normalized, widened
 
 Array = jax.Array
 
 
-def l2norm(x: ArrayLike, *, eps: float = 1e-6) -> Array:
+def l2norm(x: ArrayLike, *, eps: float = NORM_EPSILON) -> Array:
     """`x / sqrt(sum(x ** 2) + eps)` along the last axis, computed in float32."""
     array = float_array("x", x)
     if array.ndim == 0:
         raise ValueError("x is a scalar; l2norm needs an axis to normalize along.")
+    check_known("x", array.shape, array.ndim - 1)
+    _check_epsilon(eps)
     if array.size == 0:
         return array
 
@@ -38,6 +43,14 @@ def l2norm(x: ArrayLike, *, eps: float = 1e-6) -> Array:
         return _decomposed(array, eps)
     operation = _Norm("fused", False, None, None, float(eps), array.ndim)
     return execute(operation, {"x": array[None]}, False)[0][0]
+
+
+def _check_epsilon(eps: Any) -> None:
+    is_number = isinstance(eps, numbers.Real | np.ndarray | np.generic | jax.Array)
+    if not is_number or np.ndim(eps):
+        raise TypeError(f"eps is {eps!r}; pass a number.")
+    if not isinstance(eps, jax.core.Tracer) and not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps is {eps}; it must be finite and at least 0.")
 
 
 @jax.jit

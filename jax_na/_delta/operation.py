@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 
 from jax_na._core.device import Card
 from jax_na._core.operation import KernelPair, Labels, Operands, Operation
-from jax_na._delta import cuda, decomposed
+from jax_na._delta import cuda, decomposed, float16
 from jax_na._delta.cuda import Mode
 from jax_na._delta.pool import Slots
 
@@ -49,7 +50,7 @@ class DeltaRule(Operation):
     def _one_item(self, item: Operands) -> tuple[Array, Array]:
         tokens, state = {name: item[name] for name in _TOKENS}, item["state"]
         if self.mode is Mode.STEP:
-            slots = Slots(item["slots"], item["slots"] < len(state), item["has_state"])
+            slots = Slots(item["slots"], item["slots"] < state.shape[0], item["has_state"])
             out, final = decomposed.step(tokens, self.scale, state, slots, self.qk_l2norm)
             return out, final
         out, final = decomposed.run(
@@ -71,4 +72,6 @@ class DeltaRule(Operation):
         launcher = cuda.Launcher(self.mode, self.scale, self.qk_l2norm, self.card)
         if self.mode is Mode.STEP:
             return KernelPair(launcher.forward, self.reference_backward)
+        if operands["value"].dtype == jnp.float16:
+            return float16.within_range(launcher)
         return KernelPair(launcher.forward, launcher.backward)

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 
 Array = jax.Array
 
+NORM_EPSILON = 1e-6
+
 
 def _rounded(x: Array, mantissa_bits: int) -> Array:
     info = jnp.finfo(x.dtype)
@@ -26,7 +28,8 @@ def as_float32(x: Array) -> Array:
 
 
 def product(a: Array, b: Array) -> Array:
-    x = a * b
+    """`b` broadcasts as in NumPy, even where JAX has been told to refuse that."""
+    x = a * jnp.expand_dims(b, range(a.ndim - b.ndim))
     return _rounded(x, jnp.finfo(x.dtype).nmant)
 
 
@@ -40,5 +43,5 @@ def ordered_sum(x: Array, axis: int) -> Array:
     return x
 
 
-def normalized(x: Array, eps: float = 1e-6) -> Array:
-    return product(x, jax.lax.rsqrt(ordered_sum(product(x, x), -1) + eps))
+def normalized(x: Array, eps: float | Array = NORM_EPSILON) -> Array:
+    return product(x, jax.lax.rsqrt(ordered_sum(product(x, x), -1) + jnp.asarray(eps, x.dtype)))

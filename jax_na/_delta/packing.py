@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._core.arguments import integer_array
+from jax_na._core.symbolic import check_known
 
 Array = jax.Array
 
@@ -18,6 +19,7 @@ def checked_offsets(cu_seqlens: Any, batch: int, length: int) -> Array | None:
     if cu_seqlens is None:
         return None
     offsets = integer_array("cu_seqlens", cu_seqlens)
+    check_known("cu_seqlens", offsets.shape, 0)
     if offsets.ndim != 1 or len(offsets) < 2:
         raise ValueError(f"cu_seqlens has shape {offsets.shape}; it must be [sequences + 1].")
     if batch != 1:
@@ -52,7 +54,7 @@ class Owners(NamedTuple):
 
 
 def owners(offsets: Array, count: int) -> Owners:
-    number = jnp.arange(count)
+    number = jnp.arange(count, dtype=offsets.dtype)
     sequence = jnp.searchsorted(offsets[1:-1], number, side="right")
     place = number - offsets[sequence]
     return Owners(sequence, place, (place >= 0) & (number < offsets[-1]))
@@ -61,3 +63,26 @@ def owners(offsets: Array, count: int) -> Owners:
 def where_rows(condition: Array, x: Array, otherwise: Any) -> Array:
     """`condition` belongs to the leading axes of `x`."""
     return jnp.where(jnp.expand_dims(condition, range(condition.ndim, x.ndim)), x, otherwise)
+
+
+def without_padding(arrays: Any, offsets: Array | None) -> Any:
+    """Zeroes the tokens of arrays [batch, length, ...] that belong to no sequence.
+
+    `offsets` may have a batch axis. Those tokens may hold anything, and a zero gradient times NaN
+    would be NaN.
+    """
+    if offsets is None:
+        return arrays
+    bounds = jnp.atleast_2d(offsets)
+
+    def clear(x: Array) -> Array:
+        token = jnp.arange(x.shape[1], dtype=bounds.dtype)[None]
+        return where_rows((bounds[:, :1] <= token) & (token < bounds[:, -1:]), x, 0)
+
+    return jax.tree.map(clear, arrays)
+
+
+def take_rows(x: Array, *indices: Array) -> Array:
+    """`x[indices]`, with each index clamped. The clamp is written out so that checkify sees it."""
+    clamped = (jnp.clip(i, 0, size - 1) for i, size in zip(indices, x.shape, strict=False))
+    return x[tuple(jnp.broadcast_arrays(*clamped))]

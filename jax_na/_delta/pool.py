@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._core.arguments import bool_array, check_shape, integer_array
-from jax_na._delta.packing import where_rows
+from jax_na._delta.packing import take_rows, where_rows
 
 Array = jax.Array
 
@@ -18,10 +18,17 @@ class Slots(NamedTuple):
 
     def read(self, pool: Array) -> Array:
         """Selects zeros for a fresh slot, whose old contents may be NaN."""
-        return where_rows(self.has_state, pool.at[self.number].get(mode="clip"), 0)
+        return where_rows(self.has_state, take_rows(pool, self.number), 0)
 
     def write(self, pool: Array, states: Array) -> Array:
-        return pool.at[self.number].set(states.astype(pool.dtype), mode="drop")
+        """Padding repeats a live sequence's write, because checkify reports a dropped index."""
+        if self.number.size == 0:
+            return pool
+        rows = jnp.arange(self.number.shape[0], dtype=jnp.int32)
+        rows = jnp.where(self.is_live, rows, jnp.argmax(self.is_live).astype(jnp.int32))
+        number = jnp.where(self.is_live[rows], self.number[rows], 0)
+        states = where_rows(self.is_live[rows], states[rows].astype(pool.dtype), pool[:1])
+        return pool.at[number].set(states)
 
 
 def checked_slots(slots: Any, has_initial_state: Any, sequences: int, pool: Array) -> Slots:
@@ -30,12 +37,12 @@ def checked_slots(slots: Any, has_initial_state: Any, sequences: int, pool: Arra
         given["has_initial_state"] = bool_array("has_initial_state", has_initial_state)
     for name, x in given.items():
         check_shape(name, x, "[sequences]", (sequences,))
-    if len(pool) == 0:
+    if pool.shape[0] == 0:
         raise ValueError(f"pool has shape {pool.shape}; it needs at least one slot.")
-    index = given["slots"].astype(jnp.promote_types(given["slots"].dtype, jnp.int32))
-    is_live = (index >= 0) & (index < len(pool))
+    wide = given["slots"].dtype.itemsize >= 4
+    index = given["slots"] if wide else given["slots"].astype(jnp.int32)
+    count = jnp.asarray(pool.shape[0], index.dtype)
+    is_live = (index >= 0) & (index < count)
     return Slots(
-        jnp.where(is_live, index, len(pool)),
-        is_live,
-        is_live & given.get("has_initial_state", True),
+        jnp.where(is_live, index, count), is_live, is_live & given.get("has_initial_state", True)
     )

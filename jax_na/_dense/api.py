@@ -8,16 +8,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_na._core import router
-from jax_na._core.arguments import (
-    as_positive_scale,
-    checked_precision,
-    scale_as_operand,
-    scale_or_default,
-)
+from jax_na._core.arguments import checked_precision, scale_or_default
 from jax_na._core.execution import execute
 from jax_na._core.masks import Band, has_lengths
 from jax_na._core.operation import Operands
 from jax_na._core.router import Implementation
+from jax_na._core.scale import scale_as_operand
+from jax_na._core.symbolic import with_known_batch
 from jax_na._cudnn import route as cudnn
 from jax_na._dense import arguments, local
 from jax_na._dense.operation import Dense
@@ -49,7 +46,7 @@ def dot_product_attention(
     It differs in that a query with no visible key gets output 0 and zero gradients.
 
     Args:
-      query: `[batch, queries, heads, dim]`. The batch axis may be left out.
+      query: `[batch, queries, heads, dim]`. Leading axes may be left out.
       key: `[batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`.
       value: `[batch, keys, kv_heads, value_dim]`.
       bias: Added to the logits. Broadcasts to `[batch, heads, queries, keys]`.
@@ -59,7 +56,7 @@ def dot_product_attention(
       query_seq_lengths: `[batch]`. Later queries see no key.
       key_value_seq_lengths: `[batch]`. Later keys are hidden.
       local_window_size: `(left, right)`, or one number for both: query `i` sees keys `i - left`
-        to `i + right`.
+        to `i + right`. A side may be negative.
       precision: As in `jnp.dot`.
       return_lse: Also return the float32 log-sum-exp `[batch, queries, heads]`.
       return_residual: `jax.nn`'s name for `return_lse`.
@@ -86,8 +83,7 @@ def dot_product_attention(
     results = attend(
         operands, scale_or_default(scale, dim), band, precision, with_lse, implementation
     )
-    if jnp.ndim(query) == 3:
-        results = jax.tree.map(lambda x: x[0], results)
+    results = jax.tree.map(lambda x: x[(0,) * (4 - jnp.ndim(query))], results)
     return results if with_lse else results[0]
 
 
@@ -100,12 +96,24 @@ def attend(
     implementation: Implementation | None,
 ) -> tuple[Array, Array | None]:
     """Routes a call whose arrays have been checked."""
-    precision = checked_precision(precision)
+    settings = scale, band, checked_precision(precision), with_lse, implementation
+    out, lse = with_known_batch(lambda known: _route(known, *settings), operands)
+    return out, lse
+
+
+def _route(
+    operands: Operands,
+    scale: float | Array,
+    band: Band,
+    precision: Any,
+    with_lse: bool,
+    implementation: Implementation | None,
+) -> tuple[Array, Array | None]:
     operands = router.jittered(operands)
     query, key = operands["query"], operands["key"]
     routes: dict[Implementation, router.WhyNot] = {
         "cudnn": lambda: cudnn.why_not(operands, band),
-        "fused": lambda: local.why_not(operands) or fused.why_not(operands),
+        "fused": lambda: local.why_not(operands, band) or fused.why_not(operands),
         "xla": lambda: None,
     }
     if cudnn.loses_to_fused(band, key.shape[1], cudnn.has_native_band(operands, band)):
@@ -119,8 +127,7 @@ def attend(
         return out, jnp.full(query.shape[:3], -jnp.inf, jnp.float32)
     if decision.route == "cudnn" and operands.get("bias", query).dtype != query.dtype:
         operands = operands | {"bias": operands["bias"].astype(jnp.float32)}
-    absorb = {"cudnn": as_positive_scale, "fused": fused.absorb_scale, "xla": scale_as_operand}
-    operands, constant = absorb[decision.route](operands, scale)
+    operands, constant = scale_as_operand(operands, scale, decision.route)
     machine = present_machine(precision)
     operation = Dense(decision.route, decision.named, constant, precision, band, machine)
     return execute(operation, operands, with_lse)

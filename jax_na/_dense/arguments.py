@@ -6,9 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._core.arguments import any_array, check_heads, check_shape, float_array, integer_array
+from jax_na._core.arguments import (
+    any_array,
+    check_heads,
+    check_shape,
+    float_array,
+    integer_array,
+    promoted_dtype,
+)
 from jax_na._core.masks import Band
 from jax_na._core.operation import Operands
+from jax_na._core.symbolic import is_symbolic
 
 
 def vectors(query: Any, key: Any, value: Any) -> Operands:
@@ -16,13 +24,13 @@ def vectors(query: Any, key: Any, value: Any) -> Operands:
     given = {"query": query, "key": key, "value": value}
     arrays = {name: float_array(name, x) for name, x in given.items()}
     for name, x in arrays.items():
-        if x.ndim not in (3, 4):
+        if not 1 <= x.ndim <= 4 or is_symbolic(*x.shape[-2:]):
             raise ValueError(
-                f"{name} has shape {x.shape}; it must be [batch, length, heads, dim] or "
-                "[length, heads, dim]."
+                f"{name} has shape {x.shape}; it must be [batch, length, heads, dim], or the end "
+                "of that. Only the batch and the length may be symbolic."
             )
-    dtype = jnp.result_type(*arrays.values())
-    batched = {name: (x if x.ndim == 4 else x[None]).astype(dtype) for name, x in arrays.items()}
+    dtype = promoted_dtype(*arrays.values())
+    batched = {name: x[(None,) * (4 - x.ndim)].astype(dtype) for name, x in arrays.items()}
     query, key, value = (x.shape for x in arrays.values())
     if batched["key"].shape[0] != batched["query"].shape[0]:
         raise ValueError(f"key has shape {key} and query has shape {query}; their batches differ.")
@@ -30,7 +38,7 @@ def vectors(query: Any, key: Any, value: Any) -> Operands:
         raise ValueError(
             f"value has shape {value} and key has shape {key}; their batches or lengths differ."
         )
-    check_heads(query, key, value)
+    check_heads(*(x.shape for x in batched.values()))
     return batched
 
 
@@ -53,7 +61,7 @@ def bias_and_mask(operands: Operands, bias: Any, mask: Any) -> Operands:
         integers = jnp.issubdtype(bias.dtype, jnp.integer)
         arrays["bias"] = bias.astype(jnp.float32) if integers else float_array("bias", bias)
     if mask is not None:
-        arrays["mask"] = any_array("mask", mask)
+        arrays["mask"] = any_array("mask", jnp.asarray(mask) if np.isscalar(mask) else mask)
         if arrays["mask"].dtype != jnp.bool_:
             raise TypeError(
                 f"mask has dtype {arrays['mask'].dtype}; pass bool, True where a key is visible, "
@@ -70,7 +78,7 @@ def lengths(name: str, value: Any, batch: int) -> jax.Array:
 
 
 def band(operands: Operands, local_window_size: Any, is_causal: Any) -> Band:
-    if not isinstance(is_causal, bool | np.bool_):
+    if not isinstance(is_causal, int | np.bool_ | np.integer | None):
         raise TypeError(f"is_causal is {is_causal!r}; pass True or False, as a static value.")
     window = None
     if local_window_size is not None:
@@ -80,11 +88,6 @@ def band(operands: Operands, local_window_size: Any, is_causal: Any) -> Band:
         if len(sides) != 2 or not are_integers:
             raise TypeError(
                 f"local_window_size is {local_window_size!r}; pass an integer or (left, right)."
-            )
-        if min(sides) < 0:
-            raise ValueError(
-                f"local_window_size is {local_window_size!r}; it must not be negative. For no "
-                "bound on one side, pass the sequence's length."
             )
         window = int(sides[0]), int(sides[1])
     return Band.of(window, bool(is_causal), operands["query"].shape[1], operands["key"].shape[1])

@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.masks import LOWEST_LIVE_LSE, Band, visible
+from jax_na._core.masks import Band, visible, without_padding
 from jax_na._core.operation import Operands
-from jax_na._core.softmax import compute_dtype, softmax_parts
+from jax_na._core.softmax import compute_dtype, freeze_dead_rows, softmax_parts
+from jax_na._core.symbolic import is_symbolic
 
 Array = jax.Array
 
@@ -52,11 +53,9 @@ def _attend_to_rows(
     out = jnp.einsum("bhgqk,bkhd->bhgqd", grouped, value, precision=precision)
     out = out.reshape(batch, heads, queries, value.shape[3]) / total
     if "keep" in operands:
-        out /= operands["keep_rate"]
+        out /= operands["keep_rate"].astype(out.dtype)
     if "bias" in operands:
-        out, lse = (
-            jnp.where(lse < LOWEST_LIVE_LSE, jax.lax.stop_gradient(x), x) for x in (out, lse)
-        )
+        out, lse = freeze_dead_rows(out, lse)
     out = out.swapaxes(1, 2).astype(operands["query"].dtype)
     return out, lse[..., 0].swapaxes(1, 2).astype(jnp.float32)
 
@@ -64,11 +63,13 @@ def _attend_to_rows(
 @functools.partial(jax.jit, static_argnames=("band", "precision"))
 def attend(operands: Operands, scale: Any, band: Band, precision: Any) -> tuple[Array, Array]:
     """The output and the log-sum-exp. Where `keep` is False, weights are dropped."""
+    operands = without_padding(operands)
     query = operands["query"]
     batch, queries, heads, _ = query.shape
     dtype = compute_dtype(query)
     row_bytes = batch * heads * operands["key"].shape[1] * dtype.itemsize
-    chunks = -(-queries // max((_CHUNK_QUERIES * query.nbytes + _CHUNK_BYTES) // row_bytes, 1))
+    budget = _CHUNK_QUERIES * query.size * query.dtype.itemsize + _CHUNK_BYTES
+    chunks = 1 if is_symbolic(budget, row_bytes) else -(-queries // max(budget // row_bytes, 1))
     if chunks == 1:
         return _attend_to_rows(operands, jnp.arange(queries), scale, band, precision)
     rows = -(-queries // chunks)
@@ -96,7 +97,7 @@ def attend(operands: Operands, scale: Any, band: Band, precision: Any) -> tuple[
 
 
 def attention_weights(operands: Operands, scale: Any, band: Band, precision: Any) -> Array:
-    """[batch, heads, queries, keys], before dropout."""
-    query = operands["query"]
-    weights, total, _ = _softmax(operands, jnp.arange(query.shape[1]), scale, band, precision)
-    return (weights / total).astype(query.dtype)
+    """[batch, heads, queries, keys], before dropout and before any rounding to 16 bits."""
+    positions = jnp.arange(operands["query"].shape[1])
+    weights, total, _ = _softmax(without_padding(operands), positions, scale, band, precision)
+    return weights / total

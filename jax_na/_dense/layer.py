@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_na._core.arguments import any_array, float_array, scale_or_default
+from jax_na._core.arguments import any_array, broadcast, float_array, random_key, scale_or_default
 from jax_na._core.operation import Operands
 from jax_na._core.router import Implementation
 from jax_na._dense import api, arguments, decomposed
@@ -38,6 +38,8 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         scale: float | None = None,
         local_window_size: int | Sequence[int] | None = None,
         implementation: Implementation | None = None,
+        force_fp32_for_softmax: bool = False,
+        einsum_dot_general: None = None,
         qk_attn_weights_einsum: None = None,
         attn_weights_value_einsum: None = None,
     ) -> Array:
@@ -45,11 +47,13 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
 
         Arrays are `[batch..., length, heads, dim]`, and a mask is nonzero where a key is visible.
         Bind `bias`, `scale`, `local_window_size` or `implementation` with `functools.partial`.
-        With `module`, the weights are also computed in full and sown as "attention_weights".
+        With `module`, the weights are also computed in full and sown as "attention_weights". The
+        softmax is always in float32, and `force_fp32_for_softmax` keeps the sown weights so.
         """
-        if qk_attn_weights_einsum or attn_weights_value_einsum:
+        if einsum_dot_general or qk_attn_weights_einsum or attn_weights_value_einsum:
             raise NotImplementedError(
-                "attention_fn takes no custom einsum; use Flax's own for that."
+                "attention_fn takes no custom einsum or einsum_dot_general, because its products "
+                "run inside kernels; use Flax's own function for that."
             )
         if dtype is not None:
             query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
@@ -62,7 +66,9 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         if dropout_rate and not deterministic:
             operands |= _dropout(dropout_rate, dropout_rng, broadcast_dropout, pairs)
 
-        is_decoding = operands["query"].shape[1] == 1 < pairs[-1]
+        is_decoding = operands["query"].shape[1] == 1 != pairs[-1]
+        if is_decoding and mask is not None:
+            is_causal = False  # Flax's mask ends at the token that is being decoded
         if is_decoding and (is_causal or local_window_size is not None):
             raise ValueError(
                 "is_causal and local_window_size count positions from the first key, which is "
@@ -73,6 +79,7 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         out, _ = api.attend(operands, factor, band, precision, False, implementation)
         if module is not None:
             weights = decomposed.attention_weights(operands, factor, band, precision)
+            weights = weights if force_fp32_for_softmax else weights.astype(out.dtype)
             module.sow(collection, "attention_weights", weights.reshape(pairs))
         return out.reshape(*pairs[:-3], *out.shape[1:])
 
@@ -97,15 +104,15 @@ def _one_batch_axis(x: Array) -> Array:
 def _per_pair(name: str, x: Array, pairs: tuple[int, ...]) -> Array:
     x = arguments.per_pair(name, x, pairs)
     shared = math.prod(x.shape[:-3]) == 1
-    return _one_batch_axis(x if shared else jnp.broadcast_to(x, pairs[:-3] + x.shape[-3:]))
+    return _one_batch_axis(x if shared else broadcast(x, pairs[:-3] + x.shape[-3:]))
 
 
-def _dropout(rate: float, key: Array | None, broadcast: bool, pairs: tuple[int, ...]) -> Operands:
+def _dropout(rate: float, key: Array | None, is_shared: bool, pairs: tuple[int, ...]) -> Operands:
     """Draws as Flax's own function does, so the same key drops the same weights."""
     if not 0 < rate < 1:
         raise ValueError(f"dropout_rate is {rate}; it must be at least 0 and below 1.")
     if key is None:
         raise ValueError("dropout_rng is None; pass a key, or deterministic=True.")
-    shape = (1,) * (len(pairs) - 2) + pairs[-2:] if broadcast else pairs
-    keep = jax.random.bernoulli(key, 1 - rate, shape)
+    shape = (1,) * (len(pairs) - 2) + pairs[-2:] if is_shared else pairs
+    keep = jax.random.bernoulli(random_key("dropout_rng", key), 1 - rate, shape)
     return {"keep": _per_pair("keep", keep, pairs), "keep_rate": jnp.float32(1 - rate)}

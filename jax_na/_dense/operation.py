@@ -1,11 +1,13 @@
 """Dense attention as the shared transformations see it."""
 
 import dataclasses
+import functools
 
 import jax
 
 from jax_na._core.masks import Band
 from jax_na._core.operation import KernelPair, Labels, Operands, Operation
+from jax_na._core.scale import with_positive_scale
 from jax_na._cudnn import route as cudnn
 from jax_na._dense import decomposed, local
 from jax_na._neighborhood import fused
@@ -47,4 +49,6 @@ class Dense(Operation):
             return fused.kernels(platform, operands, self.scale, axes, self.machine)
         if platform != "cuda":
             return "cuDNN needs an NVIDIA GPU"
-        return cudnn.why_too_large(operands, self.band) or cudnn.kernels(self.scale, self.band)
+        kernels_for = functools.partial(cudnn.kernels, band=self.band)
+        reason = cudnn.why_too_large(self.without_scale(operands)[0], self.band)
+        return reason or with_positive_scale(kernels_for, self.scale, operands["query"].shape[-1])

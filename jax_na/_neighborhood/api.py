@@ -8,15 +8,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_na._core import router
-from jax_na._core.arguments import (
-    as_positive_scale,
-    checked_precision,
-    scale_as_operand,
-    scale_or_default,
-)
+from jax_na._core.arguments import checked_precision, scale_or_default
 from jax_na._core.execution import execute
 from jax_na._core.operation import Operands, Split
 from jax_na._core.router import Implementation
+from jax_na._core.scale import scale_as_operand
+from jax_na._core.symbolic import with_known_batch
 from jax_na._neighborhood import arguments, as_dense, dropout, fused
 from jax_na._neighborhood.arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._neighborhood.choice import present_machine
@@ -110,9 +107,8 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         manual = {
             grid_label(3 - len(grid) + a): names for a, names in enumerate(mesh_axes) if names
         }
-        out, lse = _route(
-            name, operands, axes, scale, rate, precision, bool(return_lse), implementation, manual
-        )
+        settings = axes, scale, rate, precision, bool(return_lse), implementation, manual
+        out, lse = with_known_batch(lambda known: _route(name, known, *settings), operands)
         return (out, lse) if return_lse else out
 
     attend.__name__ = attend.__qualname__ = name
@@ -156,8 +152,7 @@ def _route(
         operands = operands | {"bias": operands["bias"].astype(jnp.float32)}
     if decision.route == "fused":
         operands, axes = unwrap_whole_circles(operands, axes)
-    absorb = {"cudnn": as_positive_scale, "fused": fused.absorb_scale, "xla": scale_as_operand}
-    operands, constant = absorb[decision.route](operands, scale)
+    operands, constant = scale_as_operand(operands, scale, decision.route)
     operation = Neighborhood(
         decision.route,
         decision.named,

@@ -10,8 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._core.arguments import bool_array, check_heads, check_shape, float_array
+from jax_na._core.arguments import (
+    bool_array,
+    broadcast,
+    check_heads,
+    check_shape,
+    float_array,
+    promoted_dtype,
+)
 from jax_na._core.operation import Operands
+from jax_na._core.symbolic import check_known
 from jax_na._neighborhood.window import Axis, Boundary
 
 IntPerAxis = int | Sequence[int]
@@ -126,7 +134,7 @@ def attention_operands(
         given |= {"additional_keys": additional_keys, "additional_values": additional_values}
     arrays = {name: float_array(name, x) for name, x in given.items()}
     _check_shapes({name: x.shape for name, x in arrays.items()}, rank)
-    dtype = jnp.result_type(*arrays.values())
+    dtype = promoted_dtype(*arrays.values())
     if additional_keys is not None and arrays["additional_keys"].shape[1] == 0:
         del arrays["additional_keys"], arrays["additional_values"]
     return {name: x.astype(dtype) for name, x in arrays.items()}
@@ -143,6 +151,8 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
         raise ValueError(
             f"query has shape {query}; it must be [batch, *grid, heads, dim] with 1 to 3 grid axes."
         )
+    for name, shape in shapes.items():
+        check_known(name, shape)
     for name in ("key", "value"):
         if shapes[name][:-2] != query[:-2]:
             raise ValueError(
@@ -174,7 +184,8 @@ def masks_and_bias(
     if bias is not None:
         found["bias"] = _per_slot("bias", float_array("bias", bias), query, window)
     if mask is not None and bias is not None:
-        found["bias"] = jnp.where(found.pop("mask"), found["bias"], -jnp.inf)
+        shape = jnp.broadcast_shapes(found["mask"].shape, found["bias"].shape)
+        found["bias"] = jnp.where(found.pop("mask"), broadcast(found["bias"], shape), -jnp.inf)
     return found
 
 
@@ -201,7 +212,7 @@ def _per_slot(name: str, x: jax.Array, query: jax.Array, window: tuple[int, ...]
             f"[batch, *grid, heads, *kernel_size], here {full}."
         )
     x = jnp.expand_dims(x, range(len(full) - x.ndim))
-    return jnp.broadcast_to(x, (*x.shape[: -len(window)], *window))
+    return broadcast(x, (*x.shape[: -len(window)], *window))
 
 
 def position_table(rpb: Any, heads: int, axes: Sequence[Axis]) -> jax.Array:

@@ -13,7 +13,9 @@ import numpy as np
 
 from jax_na._core import device
 from jax_na._core.masks import Band
-from jax_na._core.operation import KernelPair, Operands
+from jax_na._core.operation import KernelPair, Operands, shapes_of
+from jax_na._core.scale import with_positive_scale
+from jax_na._core.symbolic import why_symbolic
 from jax_na._cudnn import route as cudnn
 from jax_na._neighborhood.window import Axis
 
@@ -47,7 +49,7 @@ def why_not(operands: Operands, axes: Sequence[Axis]) -> str | None:
             "cuDNN takes only a window that covers the grid, or a plain causal one in 1D, with no "
             "other boundary, mask, bias or dropout"
         )
-    shapes = jax.eval_shape(lambda operands: _dense_operands(operands, axes), operands)
+    shapes = jax.eval_shape(lambda operands: _dense_operands(operands, axes), shapes_of(operands))
     return cudnn.why_not(shapes, band) or device.why_not_on_gpu(*operands.values())
 
 
@@ -75,7 +77,9 @@ def _dense_operands(operands: Operands, axes: Sequence[Axis]) -> Operands:
         )
         coordinates = np.indices([x.length for x in axes]).reshape(3, -1)
         place = np.ravel_multi_index(coordinates, [2 * x.length - 1 for x in axes])
-        entry = jnp.subtract(place, np.expand_dims(place, 1)) + table.shape[2] // 2
+        entry = (
+            jnp.subtract(np.expand_dims(place, 0), np.expand_dims(place, 1)) + table.shape[2] // 2
+        )
         bias = jnp.take(table.astype(jnp.float32), entry, axis=2, mode="clip")
         bias = jnp.pad(bias, [(0, 0)] * 3 + [(0, dense["key"].shape[1] - tokens)])
         dense["bias"] = bias if len(bias) == 1 else jnp.repeat(bias, batch // len(bias), 0)
@@ -85,6 +89,14 @@ def _dense_operands(operands: Operands, axes: Sequence[Axis]) -> Operands:
 def kernels(operands: Operands, scale: float | None, axes: Sequence[Axis]) -> KernelPair | str:
     band = _band(operands, axes)
     assert band is not None
+    reason = why_symbolic(operands) or cudnn.why_too_large(
+        jax.eval_shape(functools.partial(_dense_operands, axes=axes), shapes_of(operands)), band
+    )
+    kernels_for = functools.partial(_kernels, band, axes)
+    return reason or with_positive_scale(kernels_for, scale, operands["query"].shape[-1])
+
+
+def _kernels(band: Band, axes: Sequence[Axis], scale: float) -> KernelPair:
     dense, to_dense = cudnn.kernels(scale, band), functools.partial(_dense_operands, axes=axes)
 
     def forward(operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
@@ -108,5 +120,4 @@ def kernels(operands: Operands, scale: float | None, axes: Sequence[Axis]) -> Ke
         found = dense.backward(arrays, out, lse.reshape(rows), d_out, d_lse, with_bias)
         return dict(pull_back({n: found.get(n, jnp.zeros_like(x)) for n, x in arrays.items()})[0])
 
-    reason = cudnn.why_too_large(jax.eval_shape(to_dense, operands), band)
-    return reason or KernelPair(forward, backward)
+    return KernelPair(forward, backward)

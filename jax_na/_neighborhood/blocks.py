@@ -72,12 +72,13 @@ def from_blocks(x: Array, axes: Sequence[WindowAxis], blocks: Sequence[Blocks]) 
 
 
 def _coordinates(extents: Sequence[int]) -> Indices:
-    """[3, n]: every point of a box, in row-major order."""
-    return np.indices(extents).reshape(3, -1)
+    """[1, 3, n]: every point of a box, in row-major order."""
+    return np.indices(extents).reshape(1, 3, -1)
 
 
 def _column(values: Iterable[int]) -> Indices:
-    return np.array(list(values))[:, None]
+    """[1, 3, 1]: a value for each axis, beside arrays [blocks, 3, points]."""
+    return np.array(list(values))[None, :, None]
 
 
 def _flat(coordinates: Any, sizes: Sequence[int]) -> Any:
@@ -97,8 +98,8 @@ class Chunk:
     ) -> None:
         self.axes, self.blocks = axes, blocks
         counts = np.array([len(b.origin) for b in blocks])
-        along = numbers[:, None] // np.array([counts[1] * counts[2], counts[2], 1]) % counts
-        self.at = along + (np.cumsum(counts) - counts)
+        along = numbers[:, None] // np.array([[counts[1] * counts[2], counts[2], 1]]) % counts[None]
+        self.at = along + (np.cumsum(counts) - counts)[None]
         self.rows = _coordinates([b.size for b in blocks])
         self.keys = _coordinates([b.box for b in blocks])
 
@@ -123,17 +124,19 @@ class Chunk:
     def visible(self) -> Array:
         """[blocks, rows, keys]."""
         start, end = (
-            self._look_up(b.window[:, r, side] for b, r in zip(self.blocks, self.rows, strict=True))
+            self._look_up(
+                b.window[:, r, side] for b, r in zip(self.blocks, self.rows[0], strict=True)
+            )
             for side in (0, 1)
         )
-        return ((start <= self.keys[:, None]) & (end > self.keys[:, None])).all(1)
+        return ((start <= self.keys[:, :, None]) & (end > self.keys[:, :, None])).all(1)
 
     def slot_offsets(self) -> Array:
         """[blocks, rows, keys]: a pair's flat slot, counted from the query's own."""
         middle = _column(x.table_origin - x.table_size // 2 for x in self.axes)
         steps = _column(slot_steps(self.axes))
         keys = ((self._look_up(b.lead for b in self.blocks) + middle + self.keys) * steps).sum(1)
-        return keys[:, None] - (self.rows * steps).sum(0)[:, None]
+        return keys[:, None] - (self.rows * steps).sum(1)[..., None]
 
     def bias(self, table: Array) -> Array:
         """[blocks, heads, rows, keys] from the flat table [entries, heads].
@@ -147,7 +150,5 @@ class Chunk:
         offset = _coordinates(diagonals) - reach + _column(x.table_origin for x in self.axes)
         entry = jnp.clip(self._look_up(b.lead for b in self.blocks) + offset, 0, _column(sizes) - 1)
         nearby = take(table, _flat(entry, sizes).T)
-        pairs = jnp.subtract(
-            _flat(self.keys + reach, diagonals), _flat(self.rows, diagonals)[:, None]
-        )
+        pairs = jnp.subtract(_flat(self.keys + reach, diagonals), _flat(self.rows, diagonals).T)
         return take(nearby, pairs).transpose(2, 3, 0, 1)

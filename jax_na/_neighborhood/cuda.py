@@ -4,7 +4,6 @@ The patch and box kernels exchange the same arrays, so each pass takes whichever
 table's gradient comes from the query pass of the first or the key pass of the second.
 """
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -15,6 +14,7 @@ from jax_na._core.custom_call import call_kernel, or_empty
 from jax_na._core.device import Card
 from jax_na._core.limits import why_not_dtype, why_too_large
 from jax_na._core.operation import Operands
+from jax_na._core.softmax import in_base_2
 from jax_na._neighborhood.box import plan as box
 from jax_na._neighborhood.choice import prefers_box
 from jax_na._neighborhood.kernels import Kernels, Part, QueryGradient, why_too_many_slots
@@ -77,7 +77,9 @@ class CudaKernels(Kernels):
 
     @property
     def sums_table_by_keys(self) -> bool:
-        return self._prefers_box(Pass.TABLE_GRADIENT)
+        # The box kernels would take over the patch kernels' table pass with both of their passes.
+        can_take_keys = prefers_box(self.problem(Pass.KEY_GRADIENT), "box")
+        return can_take_keys and self._prefers_box(Pass.TABLE_GRADIENT)
 
     def query_gradient(
         self,
@@ -176,7 +178,7 @@ class CudaKernels(Kernels):
         record, windows = box.make_plan(
             self.axes, problem.rows_are_keys, problem.has_table, problem.batch, problem.copies
         )
-        operands = self.operands(windows) | {"table": or_empty(self.table) * math.log2(math.e)}
+        operands = self.operands(windows) | {"table": in_base_2(or_empty(self.table))}
         padded = (
             pad_head_size(x, dim) if x.dtype == dtype else x for x in (*operands.values(), *more)
         )

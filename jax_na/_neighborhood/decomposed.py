@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._core.operation import Operands
-from jax_na._core.softmax import compute_dtype, softmax_parts
+from jax_na._core.softmax import compute_dtype, freeze_dead_rows, softmax_parts
 from jax_na._neighborhood import dropout, slots
 from jax_na._neighborhood.blocks import (
     Blocks,
@@ -133,7 +133,7 @@ def attend(
         if (terms := wide.get("bias", operands.get("mask"))) is not None:
             slot = own["own_slot"] + jnp.expand_dims(geometry.slot_offsets(), (1, 2, 3))
             terms = terms.reshape(math.prod(terms.shape[: query.ndim - 1]), -1)
-            terms = terms.at[own["slot_row"], slot].get(mode="clip")
+            terms = _in_slots(terms, own["slot_row"], slot)
             if "bias" in wide:
                 logits += terms
             else:
@@ -167,12 +167,21 @@ def attend(
                 for w, of_keys in zip(weights, seeds, strict=True)
             ]
         out = sum(einsum(product, w, v) for w, (product, v) in zip(weights, values, strict=True))
-        out = (out / total).astype(query.dtype).reshape(*shape, value_dim)
-        return out, lse.astype(jnp.float32).reshape(*shape, 1)
+        out /= total
+        if wide.keys() & {"rpb", "bias"}:
+            out, lse = freeze_dead_rows(out, lse)
+        return out.astype(query.dtype).reshape(*shape, value_dim), lse.astype(jnp.float32).reshape(
+            *shape, 1
+        )
 
     own = {name: to_blocks(x, axes, blocks) for name, x in _per_query(operands, axes).items()}
     out, lse = (from_blocks(x, axes, blocks) for x in _in_chunks(attend_to_chunk, own, chunks))
     return out.reshape(*query.shape[:-1], value_dim), lse.reshape(query.shape[:-1])
+
+
+@jax.jit  # checkify fails on an indexing that lies directly in a checkpoint
+def _in_slots(terms: Array, row: Array, slot: Array) -> Array:
+    return terms[row, jnp.clip(slot, 0, terms.shape[1] - 1)]
 
 
 def _as_columns(x: Array) -> Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._core.arguments import random_key
 from jax_na._core.operation import Operands
 
 Array = jax.Array
@@ -24,6 +25,7 @@ def draw_seeds(rng: Array | None, operands: Operands, mesh_axes: Sequence[Any]) 
     """`mesh_axes` split the grid in the caller's shard_map. No key's seed is zero."""
     if rng is None:
         raise ValueError("dropout_rate is above 0, so dropout_rng must be a jax.random key.")
+    rng = random_key("dropout_rng", rng)
     for axis in mesh_axes:
         # Additional keys are alike on all shards, but their seeds need not be.
         rng = jax.random.fold_in(rng, jax.lax.axis_index(axis))

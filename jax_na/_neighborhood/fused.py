@@ -15,8 +15,11 @@ import jax.numpy as jnp
 
 from jax_na._core import device
 from jax_na._core.arguments import pad_head_size
+from jax_na._core.float16 import with_amplified_cotangents
 from jax_na._core.folding import sum_to
 from jax_na._core.operation import KernelPair, Operands
+from jax_na._core.scale import with_scale_gradient
+from jax_na._core.symbolic import why_symbolic
 from jax_na._neighborhood import cpu, cuda, slots, wide_values
 from jax_na._neighborhood.kernels import Kernels, Machine, Pairs
 from jax_na._neighborhood.window import AnyAxis, Axis, DenseAxis
@@ -34,6 +37,8 @@ def why_not(operands: Operands) -> str | None:
 
 def family_for(platform: str, operands: Operands, machine: Machine) -> type[Kernels] | str:
     """Or why the platform's kernels cannot take the call."""
+    if reason := why_symbolic(operands):
+        return reason
     if platform == "cpu":
         return cpu.why_not(operands) or cpu.CpuKernels
     if platform == "cuda":
@@ -62,10 +67,16 @@ def kernels(
         pairs = _pairs(operands, axes, dropout_rate)
         return family(axes, machine, query, key, value, table, scales, pairs=pairs)
 
-    pair = KernelPair(functools.partial(_forward, prepare), functools.partial(_backward, prepare))
+    def backward(operands: Operands, *given: Any) -> Operands:
+        run = functools.partial(_backward, prepare)
+        # The box kernels round the logits' gradients before they sum them into the table's.
+        narrowed = ["rpb"] if "rpb" in operands and prepare(operands).sums_table_by_keys else []
+        return with_amplified_cotangents(run, narrowed)(operands, *given)
+
+    pair = KernelPair(functools.partial(_forward, prepare), backward)
     if platform == "cuda":
-        return wide_values.in_slices(pair, operands, cuda.widest_value(operands["query"].shape[-1]))
-    return pair
+        pair = wide_values.in_slices(pair, operands, cuda.widest_value(operands["query"].shape[-1]))
+    return with_scale_gradient(pair)
 
 
 def _pairs(operands: Operands, axes: Sequence[Any], dropout_rate: float) -> Pairs:
@@ -76,17 +87,6 @@ def _pairs(operands: Operands, axes: Sequence[Any], dropout_rate: float) -> Pair
     rows = operands["query"].shape[:-1]
     origins = None if terms is None else slots.slot_origins(terms, rows, axes)
     return Pairs(codes, operands.get("query_seeds"), origins, terms, dropout_rate)
-
-
-def absorb_scale(operands: Operands, scale: float | Array) -> tuple[Operands, float | None]:
-    """The kernels give a scale no gradient, so the query takes a factor of exactly 1 or 0."""
-    if isinstance(scale, float):
-        return operands, scale
-    scale, query = scale.astype(jnp.float32), operands["query"]
-    constant = jax.lax.stop_gradient(jnp.where(scale == 0, 1, scale))
-    rest = jnp.where(scale == 0, scale, 1 + (scale - constant) / constant)
-    query = (query.astype(jnp.float32) * rest).astype(query.dtype)
-    return operands | {"query": query, "scale": constant}, None
 
 
 def flatten(x: Array, step: int) -> Array:

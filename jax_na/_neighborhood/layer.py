@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._core.symbolic import check_known
 from jax_na._neighborhood import dropout
 from jax_na._neighborhood.api import neighborhood_attention
 from jax_na._neighborhood.arguments import checked_key_mask, positive_integers
@@ -49,6 +50,7 @@ def rank_of_window(*window: Any) -> int | None:
 
 
 def rank_of_input(x: Array, expected: int | None) -> int:
+    check_known("the input", x.shape)
     rank = x.ndim - 2
     if rank not in ((1, 2, 3) if expected is None else (expected,)):
         raise ValueError(
@@ -129,4 +131,4 @@ def attend(
         precision=layer.precision,
         implementation=layer.implementation,
     )
-    return out[(slice(None), *map(slice, grid))].reshape(len(x), *grid, heads * dim)
+    return out[(slice(None), *map(slice, grid))].reshape(x.shape[0], *grid, heads * dim)

@@ -44,12 +44,14 @@ def own_slots(axes: Sequence[WindowAxis]) -> Array:
 
 def key_in_slot(axis: WindowAxis, slot: Any) -> tuple[Array, Array]:
     """[..., length]: each query's key as a position, and whether the slot holds one."""
-    whole, (member, size), offset = axis.whole, _members(axis), slot - own_slot(axis)
+    slot, *rest = jnp.atleast_1d(slot), own_slot(axis), *_members(axis), jnp.arange(axis.length)
+    own, member, size, position = (jnp.expand_dims(x, range(slot.ndim - 1)) for x in rest)
+    whole, offset = axis.whole, slot - own
     holds = (offset <= 0) if whole.is_causal else jnp.ones_like(offset, bool)
     if whole.boundary == "truncate":
         holds = (member + offset >= 0) & (member + offset < size)
     before = 0 if isinstance(axis, Axis) else axis.before
-    return (jnp.arange(axis.length) + (before + offset) * axis.dilation) % axis.key_length, holds
+    return (position + (before + offset) * axis.dilation) % axis.key_length, holds
 
 
 def has_empty_slots(axes: Sequence[WindowAxis]) -> bool:

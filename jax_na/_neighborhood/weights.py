@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_na._core.arguments import float_array
+from jax_na._core.arguments import float_array, promoted_dtype
 from jax_na._core.pytorch import StateReader
 from jax_na._neighborhood.arguments import IntPerAxis, positive_integers
 
@@ -81,5 +81,5 @@ def resize_rpb(rpb: ArrayLike, kernel_size: IntPerAxis, method: str = "cubic") -
         )
     sizes = positive_integers("kernel_size", kernel_size, table.ndim - 1)
     shape = (len(table), *(2 * k - 1 for k in sizes))
-    wide = table.astype(jnp.promote_types(table.dtype, jnp.float32))
+    wide = table.astype(promoted_dtype(table, jnp.float32))
     return jax.image.resize(wide, shape, method, antialias=False).astype(table.dtype)

@@ -48,4 +48,4 @@ def in_slices(kernels: KernelPair, operands: Operands, widest: int) -> KernelPai
 def _join(name: str, gradients: list[Array]) -> Array:
     if name in _SLICED:
         return jnp.concatenate(gradients, -1)
-    return sum(gradients[1:], gradients[0].astype(jnp.float32)).astype(gradients[0].dtype)
+    return jnp.asarray(sum(x.astype(jnp.float32) for x in gradients), gradients[0].dtype)

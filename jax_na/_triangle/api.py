@@ -8,17 +8,18 @@ from jax.typing import ArrayLike
 
 from jax_na._core import device, router
 from jax_na._core.arguments import (
-    as_positive_scale,
     bool_array,
     checked_precision,
     float_array,
     needs_exact_float32,
-    scale_as_operand,
+    promoted_dtype,
     scale_or_default,
 )
 from jax_na._core.execution import execute
 from jax_na._core.operation import Operands
 from jax_na._core.router import Implementation
+from jax_na._core.scale import scale_as_operand
+from jax_na._core.symbolic import check_known, with_known_batch
 from jax_na._triangle import cuda, cudnn
 from jax_na._triangle.operation import Triangle
 
@@ -37,6 +38,7 @@ def triangle_attention(
     """Attention within each row of a pair array, with one bias for all rows, as in AlphaFold.
 
     A row whose keys are all masked gives the mean of its values, and sends gradient to them alone.
+    Other masked keys and values may hold anything.
 
     Args:
       query, key: `[batch, rows, tokens, heads, dim]`. `rows` may be any slice of the pair array.
@@ -54,21 +56,34 @@ def triangle_attention(
       ValueError, TypeError: An argument is wrong.
       NotImplementedError: The named implementation cannot take this call.
     """
-    operands = router.jittered(_operands(query, key, value, bias, mask))
+    operands = _operands(query, key, value, bias, mask)
+    factor = scale_or_default(scale, operands["query"].shape[-1])
+    settings = factor, checked_precision(precision), implementation
+    out: jax.Array = with_known_batch(lambda known: _route(known, *settings), operands)
+    return out
+
+
+def _route(
+    operands: Operands,
+    scale: float | jax.Array,
+    precision: Any,
+    implementation: Implementation | None,
+) -> jax.Array:
+    operands = router.jittered(operands)
     query, value = operands["query"], operands["value"]
-    scale, precision = scale_or_default(scale, query.shape[-1]), checked_precision(precision)
     card = device.kernel_card()
     routes: dict[Implementation, router.WhyNot] = {
         "fused": lambda: cuda.why_not(operands, card) or device.why_not_on_gpu(*operands.values()),
-        "cudnn": lambda: cudnn.why_not(operands) or device.why_not_on_gpu(*operands.values()),
+        "cudnn": lambda: (
+            cudnn.why_not(operands, scale) or device.why_not_on_gpu(*operands.values())
+        ),
         "xla": lambda: None,
     }
     details = "bias, mask" if "mask" in operands else "bias"
     decision = router.choose_route("triangle_attention", query, details, routes, implementation)
     if value.size == 0:
         return jnp.zeros_like(value)
-    absorb = scale_as_operand if decision.route == "xla" else as_positive_scale
-    operands, constant = absorb(operands, scale)
+    operands, constant = scale_as_operand(operands, scale, decision.route)
     exact = needs_exact_float32(precision)
     operation = Triangle(decision.route, decision.named, constant, precision, card, exact)
     return execute(operation, operands, False)[0]
@@ -77,9 +92,10 @@ def triangle_attention(
 def _operands(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> Operands:
     given = {"query": query, "key": key, "value": value}
     vectors = {name: float_array(name, x) for name, x in given.items()}
-    dtype, shape = jnp.result_type(*vectors.values()), vectors["query"].shape
+    dtype, shape = promoted_dtype(*vectors.values()), vectors["query"].shape
     if len(shape) != 5 or shape[-1] == 0:
         raise ValueError(f"query has shape {shape}; it must be [batch, rows, tokens, heads, dim].")
+    check_known("query", shape)
     operands = {name: x.astype(dtype) for name, x in vectors.items()}
     operands["bias"] = float_array("bias", bias)
     if mask is not None:

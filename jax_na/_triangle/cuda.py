@@ -13,6 +13,9 @@ from jax_na._core.custom_call import call_kernel
 from jax_na._core.device import Card
 from jax_na._core.limits import why_not_dtype, why_too_large
 from jax_na._core.operation import Operands
+from jax_na._core.softmax import in_base_2
+from jax_na._core.symbolic import why_symbolic
+from jax_na._triangle.rows import bias_without_padding
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -29,7 +32,7 @@ def why_not(operands: Operands, card: Card | str) -> str | None:
     if isinstance(card, str):
         return card
     query, value = operands["query"], operands["value"]
-    if reason := why_not_dtype(query):
+    if reason := why_not_dtype(query) or why_symbolic(operands):
         return reason
     dim = max(query.shape[-1], value.shape[-1])
     if dim > _WIDEST_HEAD:
@@ -119,7 +122,7 @@ class Launcher:
         self, name: str, operands: Operands, results: Sequence[Shape], *more: Array
     ) -> list[Array]:
         vectors = [operands[name] for name in ("query", "key", "value")]
-        bias = operands["bias"][:, 0].astype(jnp.float32) * math.log2(math.e)
+        bias = in_base_2(bias_without_padding(operands["bias"], operands.get("mask"))[:, 0])
         tiles = to_tiles(bias.swapaxes(2, 3) if name == "key_gradient" else bias).ravel()
         mask = operands.get("mask", jnp.ones(vectors[0].shape[:3], bool))
         mask = jnp.pad(mask, [(0, 0), (0, 0), (0, -mask.shape[2] % _PADDING)])

@@ -1,11 +1,12 @@
 """The cuDNN route: dense attention with a shared bias, one batch item at a time.
 
-Merging the key mask into the bias would give every row a bias of its own, so the mask rides in one
-more channel of the query and the key. The bias's gradient takes a workspace for every pair, so the
-backward goes through chunks of rows.
+Merging the key mask into the bias would give every row a bias of its own, so the mask rides in a
+few more channels of the query and the key. The bias's gradient takes a workspace for every pair, so
+the backward goes through chunks of rows.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,58 +14,71 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._core.masks import Band
-from jax_na._core.operation import KernelPair, Operands
+from jax_na._core.operation import KernelPair, Operands, shapes_of
+from jax_na._core.scale import positive_part
+from jax_na._core.softmax import at_least
 from jax_na._cudnn import route as dense
 from jax_na._triangle import rows
 
 Array = jax.Array
 
-_FACTOR = 2.0**15  # float16 holds it, and its square hides a key
+_FACTOR = 65280.0  # about the largest that float16 holds, and bfloat16 holds it too
+# A masked key's logit must lie far below that of any visible key, so lower biases are raised.
+_LOWEST_BIAS, _MASKED_LOGIT = -(2.0**30), -(2.0**31)
 _VECTORS = ("query", "key", "value")
 
 
-def why_not(operands: Operands) -> str | None:
+def why_not(operands: Operands, scale: float | Array) -> str | None:
     def one_row(operands: Operands) -> Operands:
         own = {name: x[0, :1] for name, x in operands.items()}
-        return _dense_operands(own, own["bias"])
+        return _dense_operands(own, own["bias"], positive_part(scale, own["query"].shape[-1]))
 
     if operands["query"].size == 0:
         return "the query is empty"
-    return dense.why_not(jax.eval_shape(one_row, operands), Band())
+    return dense.why_not(jax.eval_shape(one_row, shapes_of(operands)), Band())
 
 
 def kernels(scale: float) -> KernelPair:
-    pair = dense.kernels(scale, Band())
-    return KernelPair(functools.partial(_forward, pair), functools.partial(_backward, pair))
+    return KernelPair(functools.partial(_forward, scale), functools.partial(_backward, scale))
 
 
-def _dense_operands(own: Operands, bias: Array) -> Operands:
+def _with_plain_bias(operands: Operands) -> Operands:
+    bias, mask = operands["bias"], operands.get("mask")
+    bias = bias if bias.dtype == operands["query"].dtype else bias.astype(jnp.float32)
+    if mask is not None and bias.dtype != jnp.float16:
+        bias = at_least(bias, _LOWEST_BIAS)
+    return operands | {"bias": rows.bias_without_padding(bias, mask)}
+
+
+def _dense_operands(own: Operands, bias: Array, scale: float) -> Operands:
     found = {name: own[name] for name in _VECTORS}
-    found["bias"] = bias if bias.dtype == own["query"].dtype else bias.astype(jnp.float32)
     if "mask" in own:
         # An empty row hides nothing, because its result is replaced.
-        hides = ~own["mask"] & own["mask"].any(-1, keepdims=True)
-        channels = {"query": _FACTOR, "key": jnp.where(hides, -_FACTOR, 0)[..., None, None]}
-        for name, channel in channels.items():
+        mask, is_live = own["mask"][..., None, None], own["mask"].any(-1)[..., None, None, None]
+        found = {n: jnp.where(is_live if n == "query" else mask, x, 0) for n, x in found.items()}
+        count = math.ceil(-_MASKED_LOGIT / (scale * _FACTOR**2))
+        for name, fill in (("query", _FACTOR), ("key", jnp.where(~mask & is_live, -_FACTOR, 0))):
             x = found[name]
-            extra = jnp.broadcast_to(jnp.asarray(channel, x.dtype), (*x.shape[:-1], 1))
+            extra = jnp.broadcast_to(jnp.asarray(fill, x.dtype), (*x.shape[:-1], count))
             found[name] = jnp.concatenate([x, extra], -1)
-    return found
+    return found | {"bias": bias}
 
 
-def _forward(pair: KernelPair, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
+def _forward(scale: float, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
+    forward = dense.kernels(scale, Band()).forward
+
     def of_item(own: Operands) -> Any:
         bias, chunks = own.pop("bias"), rows.chunk_count(own["query"], 0)
         split = {name: rows.to_chunks(x, chunks) for name, x in own.items()}
-        found = jax.lax.map(lambda x: pair.forward(_dense_operands(x, bias), with_lse), split)
+        found = jax.lax.map(lambda x: forward(_dense_operands(x, bias, scale), with_lse), split)
         return jax.tree.map(lambda x: rows.from_chunks(x, len(own["query"])), found)
 
-    out, lse = jax.lax.map(of_item, operands)
+    out, lse = jax.lax.map(of_item, _with_plain_bias(operands))
     return rows.mean_in_empty_rows(operands.get("mask"), operands["value"], out), lse
 
 
 def _backward(
-    pair: KernelPair,
+    scale: float,
     operands: Operands,
     out: Array,
     lse: Array,
@@ -72,21 +86,25 @@ def _backward(
     _d_lse: Array | None,
     wanted: Sequence[str],
 ) -> Operands:
+    backward = dense.kernels(scale, Band()).backward
+
     def of_item(own: Operands) -> Operands:
         bias, chunks = own.pop("bias"), rows.chunk_count(own["query"], 2 * ("bias" in wanted))
 
         def add_chunk(d_bias: Array, x: Operands) -> tuple[Array, Operands]:
             given = x["out"], x["lse"], x["d_out"], None
-            found = pair.backward(_dense_operands(x, bias.astype(jnp.float32)), *given, wanted)
+            found = backward(_dense_operands(x, bias.astype(jnp.float32), scale), *given, wanted)
             vectors = {name: found[name][..., : x[name].shape[-1]] for name in _VECTORS}
             return d_bias + found.get("bias", 0), vectors
 
         split = {name: rows.to_chunks(x, chunks) for name, x in own.items()}
         d_bias, found = jax.lax.scan(add_chunk, jnp.zeros_like(bias, jnp.float32), split)
         found = {name: rows.from_chunks(x, len(own["query"])) for name, x in found.items()}
-        return found | {"bias": d_bias.astype(bias.dtype)}
+        return found | {"bias": d_bias.astype(operands["bias"].dtype)}
 
     mask = operands.get("mask")
     live = d_out if mask is None else jnp.where(mask.any(-1)[..., None, None, None], d_out, 0)
-    found = jax.lax.map(of_item, operands | {"out": out, "lse": lse, "d_out": live})
+    found = jax.lax.map(
+        of_item, _with_plain_bias(operands) | {"out": out, "lse": lse, "d_out": live}
+    )
     return dict(found, value=rows.mean_in_empty_rows(mask, d_out, found["value"]))

@@ -1,5 +1,6 @@
 """The part of the TriangleAttention layer that nnx and linen share. Imports no Flax."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -43,22 +44,24 @@ def check_input(pair: Array, features: int | None = None) -> None:
 def attend(layer: Any, part: Callable[[str], Any], pair: Array, mask: Any) -> Array:
     """The whole layer. `part` gives the norm and the projections by name."""
     shape, is_ending = pair.shape, layer.node == "ending"
-    pair = pair.reshape(-1, *shape[-3:])
+    pair = pair.reshape(math.prod(shape[:-3]), *shape[-3:])
     if mask is not None:
         mask = bool_array("mask", mask)
         check_shape("mask", mask, "[..., tokens, tokens]", shape[:-1])
         mask = mask.reshape(pair.shape[:-1])
+        # A masked pair is still a query and a bias, so it is kept unless it is not finite.
+        pair = jnp.where(mask[..., None] | jnp.isfinite(pair), pair, 0)
     if is_ending:
         pair, mask = jax.tree.map(lambda x: x.swapaxes(1, 2), (pair, mask))
-    x = part("norm")(pair)
+    with jax.numpy_dtype_promotion("standard"):  # which Flax's norm relies on for 16-bit inputs
+        x = part("norm")(pair)
     bias = jnp.moveaxis(part("pair_bias")(x), -1, 1)[:, None]
     if is_ending and layer.bias_orientation == "alphafold3":
         bias = bias.swapaxes(-1, -2)
-    query, key, value = (
-        part(name)(x).reshape(*x.shape[:-1], layer.num_heads, -1)
-        for name in ("query", "key", "value")
-    )
+    *flat, gate = (part(name)(x) for name in ("query", "key", "value", "gate"))
+    dim = gate.shape[-1] // layer.num_heads
+    query, key, value = (a.reshape(*x.shape[:-1], layer.num_heads, dim) for a in flat)
     options = {"precision": layer.precision, "implementation": layer.implementation}
     out = triangle_attention(query, key, value, bias, mask, **options)
-    y: Array = part("out")(out.reshape(*x.shape[:-1], -1) * jax.nn.sigmoid(part("gate")(x)))
+    y: Array = part("out")(out.reshape(gate.shape) * jax.nn.sigmoid(gate))
     return (y.swapaxes(1, 2) if is_ending else y).reshape(shape)

@@ -6,6 +6,8 @@ import jax
 
 from jax_na._core.device import Card
 from jax_na._core.operation import KernelPair, Labels, Operands, Operation
+from jax_na._core.scale import with_positive_scale
+from jax_na._core.symbolic import why_symbolic
 from jax_na._triangle import cuda, cudnn, decomposed
 
 _LABELS: dict[str, Labels] = {
@@ -32,13 +34,16 @@ class Triangle(Operation):
         return decomposed.attend(*self.without_scale(operands), self.precision)
 
     def kernels(self, platform: str, operands: Operands) -> KernelPair | str:
-        assert self.scale is not None
         if platform != "cuda":
             return "the kernels need an NVIDIA GPU"
+        reason = (
+            why_symbolic(operands) if self.route == "cudnn" else cuda.why_not(operands, self.card)
+        )
+        return reason or with_positive_scale(self._kernels, self.scale, operands["query"].shape[-1])
+
+    def _kernels(self, scale: float) -> KernelPair:
         if self.route == "cudnn":
-            return cudnn.kernels(self.scale)
-        if reason := cuda.why_not(operands, self.card):
-            return reason
+            return cudnn.kernels(scale)
         assert isinstance(self.card, Card)
-        launcher = cuda.Launcher(self.scale, self.card, self.exact_float32)
+        launcher = cuda.Launcher(scale, self.card, self.exact_float32)
         return KernelPair(launcher.forward, launcher.backward)

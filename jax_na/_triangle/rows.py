@@ -36,3 +36,8 @@ def mean_in_empty_rows(mask: Array | None, source: Array, otherwise: Array) -> A
         return otherwise
     mean = source.mean(-3, compute_dtype(source), keepdims=True).astype(otherwise.dtype)
     return jnp.where(mask.any(-1)[..., None, None, None], otherwise, mean)
+
+
+def bias_without_padding(bias: Array, mask: Array | None) -> Array:
+    """The bias of a key that every row masks may hold anything."""
+    return bias if mask is None else jnp.where(mask.any(1)[:, None, None, None], bias, 0)

@@ -1,5 +1,6 @@
 """The native module loads anywhere, and a GPU that it cannot serve gets one warning."""
 
+import os
 import subprocess
 import sys
 import types
@@ -36,20 +37,20 @@ def fail_to_describe(ordinal):
 
 
 def module(**changes):
-    fields = {
-        "cuda_version": 13000,
-        "jaxlib_version": "0.10.2",
-        "cuda_handlers": dict,
-        "cuda_targets": "sm_89 sm_90",
-    }
-    return types.SimpleNamespace(**(fields | changes))
+    made = types.ModuleType("native")
+    vars(made).update(cuda_version=13000, jaxlib_version="0.10.2", cuda_targets="sm_89 sm_90")
+    vars(made).update({"cpu_handlers": dict, "cuda_handlers": dict} | changes)
+    return made
 
 
 @pytest.mark.parametrize(
     ("loaded", "message"),
     [
         (ImportError("no such module"), r"did not load \(no such module\).*pip install"),
-        (module(cuda_version=0), "no CUDA kernels.*JAX_NA_CUDA=ON"),
+        (
+            module(cuda_version=0, why_no_cuda="nvcc failed."),
+            "no CUDA kernels.*nvcc failed.*JAX_NA_CUDA=ON",
+        ),
         (module(jaxlib_version="99.0.0"), "jaxlib 99.0.0.*Upgrade jax"),
         (module(describe_card=fail_to_describe), "insufficient.*CUDACXX"),
         (module(describe_card=lambda _: (7, 5, 40, 65536)), "capability 7.5.*Ampere"),
@@ -76,3 +77,28 @@ def test_unserved_gpu_warns_once_with_the_remedy(loaded, message, monkeypatch, r
         jax.eval_shape(lambda x: jax_na.na1d(x, x, x, 5), x)
         with pytest.raises(NotImplementedError, match=message):
             jax_na.na1d(x, x, x, 3, implementation="fused")
+
+
+def test_handlers_that_xla_refuses_give_a_warning_and_the_decomposed_route(monkeypatch, request):
+    def refuse(*_, **__):
+        raise jax.errors.JaxRuntimeError("INVALID_ARGUMENT: XLA FFI handler's API version")
+
+    device._present_card.cache_clear()
+    request.addfinalizer(device._present_card.cache_clear)
+    loaded = module(cpu_handlers=extension.native().cpu_handlers)
+    monkeypatch.setattr(extension, "_load", lambda: loaded)
+    monkeypatch.setattr(extension._jax, "register_custom_call_target", refuse)
+    x = jnp.ones((1, 8, 1, 8))
+    with pytest.warns(RuntimeWarning, match="refuses the native module.*API version.*rebuild"):
+        assert [call.route for call in jax_na.explain(jax_na.na1d, x, x, x, 3)] == ["xla"]
+
+
+@pytest.mark.gpu
+def test_kernels_run_where_jax_has_only_the_cuda_platform():
+    code = (
+        "import jax_na, jax.numpy as jnp; x = jnp.ones((1, 8, 2, 32), 'bfloat16'); "
+        "assert (jax_na.na1d(x, x, x, 3, implementation='fused') == 1).all()"
+    )
+    subprocess.run(
+        [sys.executable, "-c", code], check=True, env=os.environ | {"JAX_PLATFORMS": "cuda"}
+    )

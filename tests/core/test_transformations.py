@@ -43,7 +43,7 @@ class Subject:
         def attend(x):
             with choice.force_kernel(self.kernel):
                 out, lse = self.function(**x, return_lse=True, implementation=route)
-            return out.astype("float32") + lse[..., None] / 4
+            return out.astype("float32") + lse[..., None].astype("float32") / 4
 
         return attend
 
@@ -355,3 +355,37 @@ print(jax.jit(step)(x))
     hit = "cache hit for 'jit_step'"
     assert (hit in first.stderr, hit in second.stderr) == (False, True)
     assert first.stdout == second.stdout
+
+
+def rule_step(x):
+    gates = jnp.full((1, 3), -0.1), jnp.full((1, 3), 0.5)
+    token, pool = x[0, :1, :, 0], x.astype("float32")[:, 0]
+    return jax_na.gated_delta_rule_step(token, token, token, *gates, pool, jnp.array([2]))
+
+
+def conv_step(x):
+    return jax_na.causal_conv1d_step(
+        x[0, :, 0, 0], x[0, 0, 0, :, :4], x[:, 0, :, 0], jnp.array([2])
+    )
+
+
+def logits(x):
+    return jnp.exp(jax_na.neighborhood_logits(x[:, 0], x[:, 0], 3, boundary="truncate") / 8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [rule_step, conv_step, logits])
+def test_kernels_that_update_in_place_run_in_a_scan(function):
+    """While XLA records a CUDA graph, it gives an aliased operand and result different buffers."""
+
+    def both(x):
+        out, pull_back = jax.vjp(lambda x: jax.lax.map(function, x), x)
+        return out, pull_back(out)
+
+    x = np.random.default_rng(0).standard_normal((2, 4, 1, 3, 8, 8)).astype("float16")
+    assert custom_calls(both, x)
+    found = jax.jit(both)(x)
+    with jax_na.use_implementation("xla"):
+        expected = jax.jit(both)(x)
+    for got, want in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(got, want, 0, 0.01 * np.abs(want).max(), equal_nan=False)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_na
+from tests.closeness import assert_like_a_plain_run
+from tests.oracle import Expected, exact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Case:
             f"d_{n}": x for n, x in pull_back(cotangents)[0].items()
         }
 
-    def expected(self, inputs, cotangents):
+    def expected(self, inputs, cotangents, rounded=exact):
+        """`rounded` is applied to what a matrix product reads. Sums stay exact."""
         x, (d_out, d_final) = jax.tree.map(
             lambda a: np.asarray(a).astype(np.float64), (inputs, cotangents)
         )
@@ -78,29 +81,28 @@ class Case:
             ]
             states = [x["initial_state"][n, h]]
             for shared, own in places:
-                states.append(self._token(x, shared, own, states[-1])[-1])
-                found["out"][own] = x["query"][shared] @ states[-1] / self.key_dim**0.5
+                states.append(self._token(x, shared, own, states[-1], rounded)[-1])
+                found["out"][own] = x["query"][shared] @ rounded(states[-1]) / self.key_dim**0.5
             found["final"][n, h], d_state = states.pop(), d_final[n, h]
             for shared, own in reversed(places):
-                decayed, error, state = self._token(x, shared, own, states.pop())
+                decayed, error, state = self._token(x, shared, own, states.pop(), rounded)
                 key, beta, d_read = x["key"][shared], x["beta"][own], d_out[own] / self.key_dim**0.5
-                found["d_query"][shared] += state @ d_read
+                found["d_query"][shared] += rounded(state) @ d_read
                 d_state = d_state + np.outer(x["query"][shared], d_read)
-                found["d_beta"][own], found["d_value"][own] = (
-                    key @ d_state @ error,
-                    beta * key @ d_state,
-                )
-                found["d_key"][shared] += beta * d_state @ error - decayed @ found["d_value"][own]
+                d_update = rounded(key @ rounded(d_state))
+                found["d_beta"][own], found["d_value"][own] = d_update @ error, beta * d_update
+                found["d_key"][shared] += beta * rounded(d_state) @ error
+                found["d_key"][shared] -= rounded(decayed) @ found["d_value"][own]
                 d_state = d_state - np.outer(key, found["d_value"][own])
-                found["d_g"][own] = np.vdot(d_state, decayed)
+                found["d_g"][own] = np.vdot(rounded(d_state), rounded(decayed))
                 d_state = d_state * np.exp(x["g"][own])
             found["d_initial_state"][n, h] = d_state
-        return found
+        return jax.tree.map(rounded, found)
 
     @staticmethod
-    def _token(x, shared, own, state):
+    def _token(x, shared, own, state, rounded):
         decayed = state * np.exp(x["g"][own])
-        error = x["value"][own] - x["key"][shared] @ decayed
+        error = rounded(x["value"][own] - x["key"][shared] @ rounded(decayed))
         return decayed, error, decayed + np.outer(x["key"][shared], x["beta"][own] * error)
 
 
@@ -128,3 +130,13 @@ def assert_close(found, expected, dtype="float32", roundings=1):
         np.testing.assert_allclose(
             np.asarray(array).astype(np.float64), expected[name], 0, allowed, False, name
         )
+
+
+def assert_right(found, case, given, dtype, roundings=1):
+    """`given` holds the inputs and the cotangents."""
+    values = case.expected(*given)
+    assert_close(found, values, dtype, roundings)
+    # Long sums in float32 make the terms of a result a few times as large as the result.
+    sizes = {name: 3 * np.abs(x) + 1e-25 for name, x in values.items()}
+    expected = Expected(values, sizes, lambda rounded: case.expected(*given, rounded))
+    assert_like_a_plain_run(found, expected, dtype)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jax_na
 from jax_na._core import device
 from tests.closeness import poison_free_memory, worst_row
-from tests.delta.cases import CASES, Case, assert_close
+from tests.delta.cases import CASES, Case, assert_close, assert_right
 
 pytestmark = pytest.mark.gpu
 
@@ -34,7 +34,10 @@ def check(case, dtype, inputs=None, roundings=ROUNDINGS, **options):
     found = jax.jit(lambda *x: case.results(*x, implementation="fused", **options))(*given)
     assert (found["out"].dtype, found["final"].dtype) == (dtype, jnp.float32)
     assert all(found[f"d_{name}"].dtype == x.dtype for name, x in given[0].items())
-    assert_close(found, case.expected(*given), dtype, roundings)
+    if inputs is None:
+        assert_right(found, case, given, dtype, roundings)
+    else:
+        assert_close(found, case.expected(*given), dtype, roundings)
     return found
 
 

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_na
-from tests.delta.cases import CASES, Case, assert_close
+from tests.delta.cases import CASES, Case, assert_close, assert_right
 from tests.neighborhood.test_sharding import MODES, mesh_for
 from tests.programs import collectives
 
@@ -20,7 +20,7 @@ def check(case, dtype="float32", **options):
     found = jax.jit(lambda *x: case.results(*x, implementation="xla", **options))(*given)
     assert (found["out"].dtype, found["final"].dtype) == (dtype, jnp.float32)
     assert all(found[f"d_{name}"].dtype == x.dtype for name, x in given[0].items())
-    assert_close(found, case.expected(*given), dtype)
+    assert_right(found, case, given, dtype)
 
 
 @pytest.mark.parametrize("name", CASES)

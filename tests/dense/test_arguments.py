@@ -17,6 +17,8 @@ INPUTS = Case(2, 6, 9, kv_heads=2, dim=8).inputs("float32")
         {},
         {"is_causal": True, "scale": 0.5},
         {"local_window_size": 2},
+        {"local_window_size": (-1, 3), "is_causal": None},
+        {"is_causal": 1, "mask": True},
         {"local_window_size": (1, 3), "bias": np.arange(9, dtype="float32")},
         {"mask": np.arange(9) % 3 > 0, "bias": np.arange(24).reshape(4, 6, 1)},
         {"query_seq_lengths": np.int32([6, 2]), "key_value_seq_lengths": np.int32([3, 9])},
@@ -25,8 +27,14 @@ INPUTS = Case(2, 6, 9, kv_heads=2, dim=8).inputs("float32")
 def test_means_the_same_as_jax_nn(options):
     with jax.default_matmul_precision("highest"):
         found = jax_na.dot_product_attention(**INPUTS, **options)
-        expected = jax.nn.dot_product_attention(**INPUTS, **options)
+        with jax.numpy_dtype_promotion("standard"):
+            expected = jax.nn.dot_product_attention(**INPUTS, **options)
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_inputs_of_rank_two_are_heads_of_one_token():
+    x = INPUTS["key"][0, 0]
+    np.testing.assert_allclose(jax_na.dot_product_attention(x, x, x), x, atol=1e-5)
 
 
 def test_no_batch_axis_and_jax_nns_name_for_the_log_sum_exp():
@@ -51,7 +59,7 @@ def test_empty_axes(batch, queries, keys):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"query": np.ones((6, 8))}, ValueError, r"query has shape \(6, 8\)"),
+        ({"query": np.ones((1, 2, 6, 4, 8))}, ValueError, r"query has shape \(1, 2, 6, 4, 8\)"),
         ({"key": np.ones((3, 9, 2, 8))}, ValueError, "batches differ"),
         ({"value": np.ones((2, 8, 2, 8))}, ValueError, r"value has shape \(2, 8, 2, 8\)"),
         ({"query": np.ones((2, 6, 3, 8))}, ValueError, "key has 2 heads and query has 3"),
@@ -62,7 +70,7 @@ def test_empty_axes(batch, queries, keys):
         ({"query_seq_lengths": np.int32([1])}, ValueError, r"query_seq_lengths.*\(2,\)"),
         ({"key_value_seq_lengths": np.ones(2)}, TypeError, "key_value_seq_lengths has dtype"),
         ({"local_window_size": (1, 2, 3)}, TypeError, "local_window_size"),
-        ({"local_window_size": (-1, 0)}, ValueError, "local_window_size.*negative"),
+        ({"value": np.ones((2, 9, 2, 0))}, ValueError, "head size must be at least 1"),
         ({"is_causal": "yes"}, TypeError, "is_causal is 'yes'"),
         ({"implementation": "cudnn"}, NotImplementedError, "cannot use implementation='cudnn'"),
     ],

@@ -148,4 +148,4 @@ def test_call_routed_for_a_gpu_but_compiled_for_a_cpu(case):
     inputs, cotangents = case.inputs("bfloat16"), case.cotangents("bfloat16")
     with device.assume_card(H100), jax.default_device(jax.devices("cpu")[0]):
         found = jax.jit(lambda *x: case.results(*x, None))(inputs, cotangents)
-    assert_close(found, *case.expected(inputs, cotangents), "bfloat16")
+    assert_close(found, case.expected(inputs, cotangents), "bfloat16")

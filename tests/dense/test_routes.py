@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests import oracle
 from tests.closeness import assert_close, check
 from tests.dense.cases import CASES, MORE_CASES, ONE_DTYPE, ROUTES, Case
 
@@ -115,9 +116,9 @@ def test_traced_scale(implementation, dtype):
     out, pull_back = jax.vjp(
         jax.jit(lambda s: case.attend(inputs, implementation, scale=s)), jnp.float32(case.scale)
     )
-    values, sizes = case.expected(inputs, cotangents)
-    assert_close({"out": out}, values, sizes, dtype)
-    np.testing.assert_allclose(pull_back(cotangents[0])[0], values["d_scale"], rtol=0.05)
+    expected = case.expected(inputs, cotangents)
+    assert_close({"out": out}, expected, dtype)
+    np.testing.assert_allclose(pull_back(cotangents[0])[0], expected.values["d_scale"], rtol=0.05)
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ONE_DTYPE)
@@ -138,10 +139,15 @@ def test_vmap_with_shared_operands(implementation, dtype):
         case.expected(inputs | {"query": q}, (d_out, d_lse)) for q in queries.swapaxes(0, 1)
     ]
     for i in range(3):
-        assert_close({name: x[i] for name, x in each.items()}, *expected[i], dtype)
+        assert_close({name: x[i] for name, x in each.items()}, expected[i], dtype)
     total = jax.jit(jax.grad(summed))({name: inputs[name] for name in ("key", "value", "bias")})
-    sums = (jax.tree.map(lambda *x: sum(x), *parts) for parts in zip(*expected, strict=True))
-    assert_close({f"d_{name}": g for name, g in total.items()}, *sums, dtype)
+
+    def add(parts):
+        return jax.tree.map(lambda *x: sum(x), *parts)
+
+    values, sizes, plain = zip(*expected, strict=True)
+    sums = oracle.Expected(add(values), add(sizes), lambda r: add(run(r) for run in plain))
+    assert_close({f"d_{name}": g for name, g in total.items()}, sums, dtype)
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ONE_DTYPE)
@@ -153,7 +159,7 @@ def test_jacrev(implementation, dtype):
         one = np.zeros_like(d_out)
         one[0, 2, 0, channel] = 1
         found = {f"d_{name}": x[channel] for name, x in jacobian.items()}
-        assert_close(found, *case.expected(inputs, (one, d_lse)), dtype)
+        assert_close(found, case.expected(inputs, (one, d_lse)), dtype)
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ONE_DTYPE)
@@ -170,7 +176,7 @@ def test_bias_shared_by_a_batch_that_is_split_over_devices(implementation, dtype
     for function in (attend, jax.shard_map(attend, mesh=mesh, in_specs=(specs,), out_specs=split)):
         gradients = jax.jit(lambda x, d, f=function: jax.vjp(f, x)[1](d)[0])(placed, cotangents[0])
         found = {f"d_{name}": g for name, g in gradients.items()}
-        assert_close(found, *case.expected(inputs, cotangents), dtype)
+        assert_close(found, case.expected(inputs, cotangents), dtype)
 
 
 def test_decomposed_route_in_float16():

@@ -118,3 +118,22 @@ def test_bound_causality_is_refused_when_decoding():
     q = X[0].reshape(3, 10, 2, 8)
     with pytest.raises(ValueError, match="when decoding"):
         jax_na.linen.attention_fn(q[:, :1], q, q, is_causal=True)
+
+
+def test_a_causal_layer_decodes():
+    options = {"attention_fn": jax_na.nnx.attention_fn, "precision": "highest"}
+    layer = nnx.MultiHeadAttention(2, 16, **options, rngs=nnx.Rngs(0))
+    x = jax.random.normal(jax.random.key(0), (1, 4, 16))
+    layer.init_cache(x.shape)
+    steps = [layer(x[:, t : t + 1], is_causal=True, decode=True) for t in range(4)]
+    expected = layer(x, is_causal=True, decode=False)
+    np.testing.assert_allclose(np.concatenate(steps, 1), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("forced", "dtype"), [(False, "bfloat16"), (True, "float32")])
+def test_force_fp32_for_softmax_sets_the_dtype_of_the_sown_weights(forced, dtype):
+    options = {"attention_fn": jax_na.linen.attention_fn, "force_fp32_for_softmax": forced}
+    layer = linen.MultiHeadAttention(2, dtype="bfloat16", **options)
+    x = jax.random.normal(jax.random.key(0), (1, 4, 16))
+    _, sown = layer.apply(layer.init(jax.random.key(0), x), x, sow_weights=True, mutable=True)
+    assert sown["intermediates"]["attention_weights"][0].dtype == dtype

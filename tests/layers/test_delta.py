@@ -87,3 +87,12 @@ def test_wrong_weights_sizes_and_inputs(library):
 def test_serving_example():
     script = pathlib.Path(__file__).parents[2] / "examples" / "serve.py"
     assert subprocess.check_output([sys.executable, script], text=True).count("same tokens") == 5
+
+
+@libraries
+def test_prefill_gives_a_padding_slot_zeros_and_leaves_the_cache_alone(library):
+    layer, _ = loaded(library)
+    x = np.concatenate([X[:1], X[:1]])
+    y, cache = layer.prefill(x, layer.init_cache(2), [-1, 1])
+    assert not y[0].any() and y[1].any()
+    assert all(not pool[0].any() and pool[1].any() for pool in cache)

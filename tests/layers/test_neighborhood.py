@@ -81,7 +81,7 @@ def test_output_and_table_gradient_match_the_oracle(library, implementation, dty
     qkv = (X @ p["qkv"]["kernel"] + p["qkv"]["bias"]).reshape(2, 9, 10, 8, 4)
     inputs = {"query": qkv[..., :4, :], "key": qkv[..., 4:6, :], "value": qkv[..., 6:, :]}
     d_out = X @ p["out"]["kernel"].T
-    values, _ = oracle.attention(
+    values, *_ = oracle.attention(
         inputs | {"rpb": p["rpb"]}, window, 0.3, d_out, np.zeros((2, 9, 10, 4))
     )
     expected = values["out"].reshape(X.shape) @ p["out"]["kernel"] + p["out"]["bias"]

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from tests import oracle
-from tests.closeness import assert_close
+from tests.closeness import assert_within_roundings
 
 
 def check_sampled_rows(case, inputs, cotangents, found):
@@ -26,7 +26,9 @@ def check_sampled_rows(case, inputs, cotangents, found):
             bias = 0 if table is None else table[entries][:, None]
             pairs = (others, [token]) if as_key else ([token], others)
             rows = {name: found[name][(-1, *position, -1)] for name in names}
-            assert_close(rows, *_sums(x, *pairs, bias, case.dim**-0.5, as_key), found["out"].dtype)
+            assert_within_roundings(
+                rows, *_sums(x, *pairs, bias, case.dim**-0.5, as_key), found["out"].dtype
+            )
 
 
 def _last_head(array):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from bench import workloads
 from jax_na._core import device
 from jax_na._neighborhood import choice
-from jax_na._neighborhood.box.plan import make_plan
+from jax_na._neighborhood.box.plan import IMPOSSIBLE, choose_shapes, make_plan
 from jax_na._neighborhood.box.table import RECORD_WORDS, count_shifts, table_record
 from jax_na._neighborhood.window import Axis, three_axes
 from tests import oracle
@@ -76,7 +76,7 @@ def test_one_gradient_alone(name, hopper):
     with choice.force_kernel("box"):
         _, pull_back = jax.vjp(lambda x: case.attend(inputs | {name: x}, "fused"), inputs[name])
         found = {f"d_{name}": pull_back(d_out)[0]}
-    assert_close(found, *case.expected(inputs, (d_out, 0 * d_lse)), "bfloat16")
+    assert_close(found, case.expected(inputs, (d_out, 0 * d_lse)), "bfloat16")
 
 
 @pytest.mark.gpu
@@ -150,9 +150,9 @@ def test_choice_of_kernel(case, card, kernel):
 @hypothesis.given(cases(), st.booleans())
 def test_plan_lists_every_window(case, rows_are_keys):
     seen = oracle.table_indices(case.grid, **case.window) >= 0
-    record, bounds = make_plan(
-        three_axes(tuple(map(Axis, case.grid, *case.window.values()))), rows_are_keys, case.table, 1
-    )
+    window = three_axes(tuple(map(Axis, case.grid, *case.window.values())))
+    hypothesis.assume(choose_shapes(window, rows_are_keys, case.table).pairs < IMPOSSIBLE)
+    record, bounds = make_plan(window, rows_are_keys, case.table, 1)
     axes = record[RECORD_WORDS:-4].reshape(3, 8)
     assert axes[:, 4:6].sum(0).tolist() == [7, 6 if rows_are_keys else 7]
     covered = np.ones((1, 1), bool)

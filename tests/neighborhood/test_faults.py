@@ -51,7 +51,7 @@ def test_image_smaller_than_window_times_dilation(implementation, dtype):
     alone = Case((7, 8), 7)
     part = {name: x if name == "rpb" else x[group] for name, x in inputs.items()}
     found = {"out": case.attend(inputs, implementation)[group]}
-    assert_close(found, *alone.expected(part, alone.cotangents(dtype)), dtype)
+    assert_close(found, alone.expected(part, alone.cotangents(dtype)), dtype)
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
@@ -87,8 +87,8 @@ def test_mixed_dtypes_promote():
     found = case.results(inputs, cotangents, None)
     d_value = {"d_value": found.pop("d_value")}
     assert d_value["d_value"].dtype == jnp.bfloat16
-    assert_close(d_value, *case.expected(inputs, cotangents), "bfloat16")
-    assert_close(found, *case.expected(inputs, cotangents), "float32")
+    assert_close(d_value, case.expected(inputs, cotangents), "bfloat16")
+    assert_close(found, case.expected(inputs, cotangents), "float32")
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), HALF_ROUTES)
@@ -112,7 +112,7 @@ def test_slices_and_transposes_under_jit(implementation, dtype):
 
     out = attend(packed, np.moveaxis(inputs["value"], 3, 1), inputs["rpb"].T)
     found = {"out": np.moveaxis(out, 1, 3)}
-    assert_close(found, *case.expected(inputs, case.cotangents(dtype)), dtype)
+    assert_close(found, case.expected(inputs, case.cotangents(dtype)), dtype)
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
@@ -143,7 +143,7 @@ def check_corner(case, alone, corner):
 
     (x, y, z, found), d_table = run(jax.random.key(0, impl="rbg"))
     inputs = {"query": x, "key": y, "value": z, "rpb": table[-1:]}
-    assert_close(found, *alone.expected(inputs, (z, np.zeros(x.shape[:-1]))), "bfloat16")
+    assert_close(found, alone.expected(inputs, (z, np.zeros(x.shape[:-1]))), "bfloat16")
     assert np.isfinite(d_table).all()
 
 

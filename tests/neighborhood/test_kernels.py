@@ -110,7 +110,7 @@ def test_tf32(name):
     given = jax.tree.map(np.float32, (case.inputs("float16"), case.cotangents("float16")))
     found = jax.jit(lambda *x: case.results(*x, "fused", precision=None))(*given)
     assert found["out"].dtype == jnp.float32
-    assert_close(found, *case.expected(*given), "float16")
+    assert_close(found, case.expected(*given), "float16")
 
 
 def test_tf32_rounds_without_bias():

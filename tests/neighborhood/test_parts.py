@@ -77,7 +77,8 @@ def assert_right(found, case, x, dtype):
     x = {name: np.asarray(a).astype(np.float64) for name, a in x.items()}
     sizes = jax.tree.map(np.abs, expected(case, jax.tree.map(np.abs, x)))
     assert all(a.dtype == dtype for a in found.values())
-    assert_close(found, expected(case, x), sizes, dtype)
+    values = expected(case, x)  # each is one product, which a plain run rounds once
+    assert_close(found, oracle.Expected(values, sizes, lambda r: jax.tree.map(r, values)), dtype)
 
 
 def check(case, implementation, dtype):
@@ -117,7 +118,7 @@ def test_softmax_between_the_parts_is_attention(name):
     out, pull_back = jax.vjp(jax.jit(attend), inputs, jnp.float32(case.dim**-0.5))
     gradients, d_scale = pull_back(d_out)
     found = {"out": out, "d_scale": d_scale} | {f"d_{n}": x for n, x in gradients.items()}
-    assert_close(found, *case.expected(inputs, (d_out, 0 * d_lse)), "float32")
+    assert_close(found, case.expected(inputs, (d_out, 0 * d_lse)), "float32")
 
 
 @pytest.mark.cpu
@@ -169,7 +170,7 @@ def test_merged_attentions_have_the_gradients_of_one_softmax(implementation, dty
 
     (out, lse), pull_back = jax.vjp(attend, inputs)
     found = {"out": out, "lse": lse} | {f"d_{n}": x for n, x in pull_back(cotangents)[0].items()}
-    assert_close(found, *case.expected(inputs, cotangents), dtype)
+    assert_close(found, case.expected(inputs, cotangents), dtype)
 
 
 def test_merging_parts_that_see_nothing():

@@ -16,7 +16,7 @@ from tests.programs import collectives
 
 case = Case((24, 7), (7, 3), dilation=(2, 1), additional=2)
 inputs, cotangents = case.inputs("float32"), case.cotangents("float32")
-values, sizes = case.expected(inputs, cotangents)
+expected = case.expected(inputs, cotangents)
 for axis_type in (AxisType.Auto, AxisType.Explicit):
     mesh = jax.make_mesh((4,), ("rows",), (axis_type,))
 
@@ -29,8 +29,8 @@ for axis_type in (AxisType.Auto, AxisType.Explicit):
     assert {kind for kind, _ in collectives(compiled)} == {"collective-permute", "all-reduce"}
     for name, x in compiled(*placed).items():
         for shard in x.addressable_shards:
-            own = ({name: part[name][shard.index]} for part in (values, sizes))
-            assert_close({name: shard.data}, *own, "float32")
+            own = expected.arranged(lambda found: {name: found[name][shard.index]})
+            assert_close({name: shard.data}, own, "float32")
 print("checked", len(x.addressable_shards), "of", jax.device_count())
 """
 

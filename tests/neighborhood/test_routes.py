@@ -38,7 +38,7 @@ def test_decomposed_route_in_float64():
     with jax.enable_x64():
         inputs, cotangents = case.inputs("float64"), case.cotangents("float64")
         found = case.results(inputs, cotangents, "xla")
-    values, _ = case.expected(inputs, cotangents)
+    values = case.expected(inputs, cotangents).values
     for name in ("out", "d_query", "d_key", "d_additional_values"):
         np.testing.assert_allclose(found[name], values[name], rtol=0, atol=1e-12)
 
@@ -87,9 +87,9 @@ def test_traced_scale_and_its_gradient(scale, implementation, dtype):
         gradients, d_scale = pull_back(cotangents)
         return {"out": out, "d_scale": d_scale} | {f"d_{n}": g for n, g in gradients.items()}
 
-    found, (values, sizes) = run(inputs, np.float32(scale)), case.expected(inputs, cotangents)
-    assert_close(found, values, sizes, dtype)
-    np.testing.assert_allclose(found["d_scale"], values["d_scale"], rtol=0.05)
+    found, expected = run(inputs, np.float32(scale)), case.expected(inputs, cotangents)
+    assert_close(found, expected, dtype)
+    np.testing.assert_allclose(found["d_scale"], expected.values["d_scale"], rtol=0.05)
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
@@ -101,7 +101,7 @@ def test_gradient_of_one_input_without_the_log_sum_exp(name, implementation, dty
         lambda x: case.attend(inputs | {name: x}, implementation), inputs[name]
     )
     found = {"out": out, f"d_{name}": pull_back(d_out)[0]}
-    assert_close(found, *case.expected(inputs, (d_out, 0 * d_lse)), dtype)
+    assert_close(found, case.expected(inputs, (d_out, 0 * d_lse)), dtype)
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
@@ -110,7 +110,7 @@ def test_gradient_of_the_log_sum_exp_alone(implementation, dtype):
     inputs, (d_out, d_lse) = case.inputs(dtype), case.cotangents(dtype)
     _, pull_back = jax.vjp(lambda x: case.attend(x, implementation, return_lse=True)[1], inputs)
     found = {f"d_{name}": gradient for name, gradient in pull_back(d_lse)[0].items()}
-    assert_close(found, *case.expected(inputs, (0 * d_out, d_lse)), dtype)
+    assert_close(found, case.expected(inputs, (0 * d_out, d_lse)), dtype)
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
@@ -119,4 +119,4 @@ def test_inference(name, implementation, dtype):
     case = CASES[name]
     inputs = case.inputs(dtype)
     found = {"out": case.attend(inputs, implementation)}
-    assert_close(found, *case.expected(inputs, case.cotangents(dtype)), dtype)
+    assert_close(found, case.expected(inputs, case.cotangents(dtype)), dtype)

@@ -116,7 +116,7 @@ def run_sharded(case, mesh, spec, mode, implementation, cotangent_spec=None):
     compiled = jax.jit(step).lower(*placed).compile()
     assert ("jax_na_cpu_key_gradient" in compiled.as_text()) == (implementation == "fused")
     found = compiled(*placed)
-    assert_close(found, *case.expected(inputs, cotangents), "float32")
+    assert_close(found, case.expected(inputs, cotangents), "float32")
     assert found["out"].sharding.is_equivalent_to(NamedSharding(mesh, spec), found["out"].ndim)
     return collectives(compiled)
 
@@ -297,4 +297,4 @@ def test_pieces_on_one_device_equal_the_whole(name, family):
     )
     (out, lse), pull_back = jax.vjp(jax.jit(in_turn), inputs)
     found = {"out": out, "lse": lse} | {f"d_{n}": x for n, x in pull_back(cotangents)[0].items()}
-    assert_close(found, *case.expected(inputs, cotangents), "bfloat16")
+    assert_close(found, case.expected(inputs, cotangents), "bfloat16")

@@ -93,7 +93,7 @@ def check(case, implementation, dtype, **replaced):
     assert found["out"].dtype == dtype
     assert all(found[f"d_{name}"].dtype == x.dtype for name, x in inputs.items())
     expected = case.expected(inputs, d_out)
-    assert_close(found, *expected, dtype)
+    assert_close(found, expected, dtype)
     if not replaced:
-        assert_close_overall(found, *expected, dtype)
+        assert_close_overall(found, expected, dtype)
     return found

@@ -151,7 +151,7 @@ def test_split_rows_and_batch_gather_nothing(mode, route, monkeypatch):
         compiled = step.lower(*placed).compile()
     assert collectives(compiled) == [("all-reduce", ["1,1,2,9,9"])]
     assert ((1, 2, 9, 2, 32) in seen) == (route == "fused")
-    assert_close(compiled(*placed), *case.expected(inputs, d_out), "float32")
+    assert_close(compiled(*placed), case.expected(inputs, d_out), "float32")
 
 
 def test_compare_covers_it():

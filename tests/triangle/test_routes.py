@@ -62,7 +62,7 @@ def test_slices_of_rows_and_mapped_templates_equal_the_whole(implementation, dty
     d_out = case.cotangent(dtype)
     out, pull_back = jax.vjp(jax.jit(lambda x: jax.vmap(in_slices)(**x, mask=case.key_mask)), x)
     found = {"out": out} | {f"d_{name}": g for name, g in pull_back(d_out)[0].items()}
-    assert_close(found, *case.expected(x, d_out), dtype)
+    assert_close(found, case.expected(x, d_out), dtype)
 
 
 @every_route
@@ -90,7 +90,7 @@ def test_traced_scale_and_its_gradient(scale, implementation, dtype):
     attend = jax.jit(lambda scale: case.attend(inputs, implementation, scale=scale))
     out, pull_back = jax.vjp(attend, jnp.float32(scale))
     expected = oracle.triangle_attention(inputs, case.key_mask, scale, d_out)
-    assert_close({"out": out, "d_scale": pull_back(d_out)[0]}, *expected, dtype)
+    assert_close({"out": out, "d_scale": pull_back(d_out)[0]}, expected, dtype)
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), [ROUTES[0], ROUTES[-1]])
@@ -110,8 +110,8 @@ def test_tf32(name):
     case = CASES[name]
     given = jax.tree.map(np.float32, (case.inputs("float16"), case.cotangent("float16")))
     found = jax.jit(lambda *x: case.results(*x, "fused", precision=None))(*given)
-    assert_close(found, *case.expected(*given), "float16")
-    assert_close_overall(found, *case.expected(*given), "float16")
+    assert_close(found, case.expected(*given), "float16")
+    assert_close_overall(found, case.expected(*given), "float16")
 
 
 @pytest.mark.gpu
@@ -148,4 +148,4 @@ def test_last_row_of_more_than_2_to_the_31_elements():
     x, found = run(jax.random.key(0, impl="rbg"))
     assert np.isfinite(found.pop("d_bias")).all()
     inputs = {"query": x, "key": x * 0.25, "value": x, "bias": bias}
-    assert_close(found, *alone.expected(inputs, x), "bfloat16")
+    assert_close(found, alone.expected(inputs, x), "bfloat16")

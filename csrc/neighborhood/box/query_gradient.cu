@@ -85,10 +85,9 @@ struct QueryPass : KeyBoxes<kDim, 2, kTable> {
       const uint32_t token = rows.inside[half] ? rows.token[half] : 0;
       const uint32_t row = token * inputs.heads + blockIdx.y;
       const float sum = sum_of_quad(dot_share<T, kDim>(arrays.out, arrays.d_out, token));
-      // A row with no visible key has only -inf logits; any finite shift keeps its weights zero.
-      const bool empty = arrays.lse[row] == -INFINITY;
-      lse[half] = empty ? 0 : arrays.lse[row] * kLog2E;
-      delta[half] = empty ? 0 : sum - (arrays.d_lse ? arrays.d_lse[row] : 0);
+      const bool dead = arrays.lse[row] < kLowestLiveLse;
+      lse[half] = dead ? kLseOfTheDead : arrays.lse[row] * kLog2E;
+      delta[half] = dead ? 0 : sum - (arrays.d_lse ? arrays.d_lse[row] : 0);
       if (rows.inside[half] && lane_index() % 4 == 0) {
         arrays.statistics[blockIdx.y * inputs.query_tokens + token] =
             split_statistics(lse[half], delta[half]);

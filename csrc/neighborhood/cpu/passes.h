@@ -246,10 +246,9 @@ class Passes {
     for (int lane = 0; lane < kLanes; ++lane) {
       if (!patch_->has_row(lane)) continue;
       const int64_t row = row_index(lane, head);
-      // A row with no visible key has only -inf logits; any finite shift keeps its weights zero.
-      const bool empty = call_.lse[row] == -INFINITY;
-      lse.at[lane] = empty ? 0 : call_.lse[row];
-      delta.at[lane] = empty ? 0 : delta.at[lane] - (call_.d_lse ? call_.d_lse[row] : 0);
+      const bool dead = call_.lse[row] < kLowestLiveLse;
+      lse.at[lane] = dead ? kLseOfTheDead : call_.lse[row];
+      delta.at[lane] = dead ? 0 : delta.at[lane] - (call_.d_lse ? call_.d_lse[row] : 0);
       call_.statistics[row] = {lse.at[lane], delta.at[lane]};
     }
   }

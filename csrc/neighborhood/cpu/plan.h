@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "common/live_rows.h"
 #include "neighborhood/pairs.h"
 
 namespace jax_na::neighborhood::cpu {

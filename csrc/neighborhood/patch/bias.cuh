@@ -50,7 +50,7 @@ class LookedUpBias {
         if (visible && inputs.table) {
           term = __ldg(inputs.table + (entry_[i / 2] + (i % 2 ? entries.y : entries.x)));
         }
-        bias.at[n][i] = term * kLog2E;
+        bias.at[n][i] = add_in_base_2(0, term);
       }
     }
     return bias;

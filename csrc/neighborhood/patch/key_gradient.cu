@@ -123,8 +123,7 @@ class KeyPass {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       float &weight = weights.at[i / 4][i % 4], &change = gradient.at[i / 4][i % 4];
-      weight =
-          weight_of<true>(fmaf(weight, w_.scale, terms.bias.at[i / 4][i % 4]) - lse[i / 4][i % 2]);
+      weight = fast_exp2(fmaf(weight, w_.scale, terms.bias.at[i / 4][i % 4]) - lse[i / 4][i % 2]);
       change = weight * (change - delta[i / 4][i % 2]);
     }
     apply_dropout(in, terms.dropped, weights);

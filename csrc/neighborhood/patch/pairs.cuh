@@ -175,7 +175,10 @@ template <typename T>
 __device__ __forceinline__ void add_slots(const PairInputs& in, StepTerms& terms) {
   const auto add = [&](auto decode) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) terms.bias.at[i / 4][i % 4] += decode(terms.loaded[i]) * kLog2E;
+    for (int i = 0; i < 8; ++i) {
+      float& bias = terms.bias.at[i / 4][i % 4];
+      bias = add_in_base_2(bias, decode(terms.loaded[i]));
+    }
   };
   if (!in.slots) return;
   if (in.slot_type == SlotType::kBool) {
@@ -193,13 +196,6 @@ __device__ __forceinline__ void apply_dropout(const PairInputs& in, uint32_t dro
 #pragma unroll
   for (int i = 0; i < 8; ++i)
     x.at[i / 4][i % 4] = dropped >> i & 1 ? 0 : x.at[i / 4][i % 4] * in.kept_factor;
-}
-
-// A weight from its logit minus the log-sum-exp. Where a bias such as -1e9 covers a whole window,
-// rounding leaves that difference far above zero, and the bound keeps the weight finite.
-template <bool kBounded>
-__device__ __forceinline__ float weight_of(float difference) {
-  return fast_exp2(kBounded && difference > 0 ? 0 : difference);
 }
 
 // For Extras::kKeyMask, where a column's last 16 bytes hold 0 or -inf and then zeros. A product

@@ -69,10 +69,9 @@ class QueryPatch {
     for (int half = 0; half < 2; ++half) {
       const uint2 given = load_shared_pair(w_.rows.statistics(half));
       const float lse = __uint_as_float(given.x), d_lse = __uint_as_float(given.y);
-      // A row with no visible key has only -inf logits; any finite shift keeps its weights zero.
-      const bool empty = lse == -INFINITY;
-      lse_[half] = empty ? 0 : lse * kLog2E;
-      delta_[half] = empty ? 0 : delta_[half] - d_lse;
+      const bool dead = lse < kLowestLiveLse;
+      lse_[half] = dead ? kLseOfTheDead : lse * kLog2E;
+      delta_[half] = dead ? 0 : delta_[half] - d_lse;
     }
   }
 
@@ -94,7 +93,7 @@ class QueryPatch {
     for (int i = 0; i < 8; ++i) {
       const float logit = fmaf(scores.at[i / 4][i % 4], w_.scale, terms.bias.at[i / 4][i % 4]);
       if constexpr (V::kAll) gradient.at[i / 4][i % 4] -= delta_[i % 4 / 2];
-      gradient.at[i / 4][i % 4] *= weight_of<V::kAll>(logit - lse_[i % 4 / 2]);
+      gradient.at[i / 4][i % 4] *= fast_exp2(logit - lse_[i % 4 / 2]);
     }
     add_weighted(d_query, round_to<T>(gradient), columns.for_sums);
     if (V::kAll && arrays_.d_slots) {

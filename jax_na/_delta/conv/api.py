@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_na._core import device, router
-from jax_na._core.arguments import check_shape, float_array
+from jax_na._core.arguments import check_shape, float_array, promoted_dtype
 from jax_na._core.automatic import axes_of, call_partitioned, placed
 from jax_na._core.execution import execute
 from jax_na._core.operation import Operands
+from jax_na._core.symbolic import check_known
 from jax_na._delta import packing
 from jax_na._delta.conv import decomposed, operation
 from jax_na._delta.ordered import as_float32
@@ -48,6 +49,7 @@ def causal_conv1d(
     x = float_array("x", x)
     if x.ndim != 3:
         raise ValueError(f"x has shape {x.shape}; it must be [batch, length, channels].")
+    check_known("x", x.shape)
     batch, length, channels = x.shape
     filters = _filters(channels, weight, bias, activation)
     offsets = packing.checked_offsets(cu_seqlens, batch, length)
@@ -84,10 +86,11 @@ def causal_conv1d_step(
     x, pool = float_array("x", x), float_array("pool", pool)
     if x.ndim != 2:
         raise ValueError(f"x has shape {x.shape}; it must be [sequences, channels].")
+    check_known("x", x.shape)
     filters = _filters(x.shape[1], weight, bias, activation)
     shape = (*pool.shape[:1], filters["weight"].shape[1] - 1, x.shape[1])
     check_shape("pool", pool, "[slots, width - 1, channels]", shape)
-    own = checked_slots(slots, has_initial_state, len(x), pool)
+    own = checked_slots(slots, has_initial_state, x.shape[0], pool)
     fused = _takes_kernel("causal_conv1d_step", x, filters)
     step = functools.partial(_step, activates=activation is not None, fused=fused)
     y, updated = call_partitioned(step, (axes_of(x), axes_of(pool)), x, filters, pool, own)
@@ -99,7 +102,12 @@ def _filters(channels: int, weight: Any, bias: Any, activation: Any) -> Operands
         raise ValueError(f"activation is {activation!r}; pass 'silu', 'swish' or None.")
     filters = {"weight": float_array("weight", weight)}
     shape = filters["weight"].shape
-    check_shape("weight", filters["weight"], "[channels, width]", (channels, max((*shape[-1:], 1))))
+    if len(shape) != 2 or shape[0] != channels or shape[1] == 0:
+        hint = " It looks transposed." * (shape[::-1][:1] == (channels,) and len(shape) == 2)
+        raise ValueError(
+            f"weight has shape {shape}; it must be [channels, width], with x's {channels} channels "
+            f"and a width of at least 1.{hint}"
+        )
     if bias is not None:
         filters["bias"] = float_array("bias", bias)
         check_shape("bias", filters["bias"], "[channels]", (channels,))
@@ -113,9 +121,9 @@ def _takes_kernel(name: str, x: Array, filters: Operands) -> bool:
     def why_not() -> str | None:
         if reason := device.why_no_kernels(x):
             return reason
-        if jnp.result_type(x, weight) != x.dtype:
+        if promoted_dtype(x, weight) != x.dtype:
             return f"the weight's dtype, {weight.dtype}, promotes the result"
-        return operation.why_not(x, weight.shape[1]) if x.size else "x is empty"
+        return operation.why_not(x, weight.shape[1]) if x.size != 0 else "x is empty"
 
     return router.helper_takes_kernel(name, x, f"width {weight.shape[1]}", why_not)
 
@@ -139,7 +147,7 @@ def _outputs(
 def _step(
     x: Array, filters: Operands, pool: Array, slots: Slots, activates: bool, fused: bool
 ) -> tuple[Array, Array]:
-    state = slots.read(pool)
+    x, state = where_rows(slots.is_live, x, 0), slots.read(pool)
     y = _outputs(x[:, None], filters, state, None, activates, fused)[:, 0]
     state = jnp.concatenate([state, x[:, None].astype(state.dtype)], 1)[:, 1:]
     return where_rows(slots.is_live, y, 0), slots.write(pool, state)

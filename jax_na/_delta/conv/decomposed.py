@@ -6,22 +6,24 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_na._core.arguments import promoted_dtype
 from jax_na._core.operation import Operands
 from jax_na._core.softmax import compute_dtype
 from jax_na._delta import packing
 from jax_na._delta.ordered import product, widened
-from jax_na._delta.packing import where_rows
+from jax_na._delta.packing import take_rows, where_rows
 
 Array = jax.Array
 
 
 def _mix(taps: Sequence[Array], filters: Operands, activates: bool) -> Array:
     """`taps` are the inputs, oldest first. The last is `x` itself."""
-    dtype = jnp.result_type(taps[-1], filters["weight"])
+    dtype = promoted_dtype(taps[-1], filters["weight"])
     wide = compute_dtype(taps[-1].astype(dtype))
     y = widened(filters["bias"], wide) if "bias" in filters else jnp.zeros((), wide)
+    y = jnp.broadcast_to(y, taps[-1].shape)
     for j, tap in enumerate(taps):
-        y += product(widened(filters["weight"][:, j], wide), widened(tap, wide))
+        y += product(widened(tap, wide), widened(filters["weight"][:, j], wide))
     return (jax.nn.silu(y) if activates else y).astype(dtype)
 
 
@@ -30,7 +32,9 @@ def _from_state_where_early(
 ) -> Array:
     """`place` counts from the start of the sequence's initial state."""
     return where_rows(
-        place < initial.shape[1], initial.at[sequence, place].get(mode="clip"), otherwise
+        place < initial.shape[1],
+        take_rows(initial, sequence, place).astype(otherwise.dtype),
+        otherwise,
     )
 
 
@@ -40,7 +44,7 @@ def outputs(
 ) -> Array:
     length, kept = x.shape[1], initial.shape[1]
     before = initial if offsets is None else jnp.zeros_like(initial[:1])
-    extended = jnp.concatenate([before, x], 1, jnp.result_type(before, x))
+    extended = jnp.concatenate([a.astype(promoted_dtype(before, x)) for a in (before, x)], 1)
     taps = [extended[:, j : j + length] for j in range(kept)]
     if offsets is None:
         return _mix([*taps, x], filters, activates)
@@ -61,6 +65,6 @@ def final_states(x: Array, initial: Array, offsets: Array | None) -> tuple[Array
         return (jnp.concatenate([initial[:, length:], x[:, max(length - kept, 0) :]], 1),)
     if not kept or not length:
         return (initial,)
-    sequences, tail = jnp.arange(len(initial))[:, None], jnp.arange(kept)
-    last = x[0].at[offsets[1:, None] + tail - kept].get(mode="clip")
+    sequences, tail = jnp.arange(len(initial))[:, None], jnp.arange(kept, dtype=offsets.dtype)[None]
+    last = take_rows(x[0], offsets[1:, None] + tail - kept)
     return (_from_state_where_early(initial, sequences, jnp.diff(offsets)[:, None] + tail, last),)

@@ -67,7 +67,7 @@ class Convolution(Operation):
     def _backward(self, operands: Operands, _y: Any, _side: Any, d_y: Array, *_: Any) -> Operands:
         x, state = operands["x"], operands["state"]
         copies, channels, width = operands["weight"].shape
-        chunks = len(x) * packing.chunk_count(x.shape[1], operands.get("offsets"))
+        chunks = x.shape[0] * packing.chunk_count(x.shape[1], operands.get("offsets"))
         results = [Shape(a.shape, a.dtype) for a in (x, state)]
         results.append(Shape((copies, chunks // copies, width + 1, channels), jnp.float32))
         d_x, d_state, sums = self._call("jax_na_convolution_gradients", operands, results, d_y)

@@ -87,6 +87,8 @@ def make_plan(
 ) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
     """The bytes of `struct Plan`, and each row's window."""
     shapes = choose_shapes(axes, rows_are_keys, has_table)
+    if shapes.pairs >= IMPOSSIBLE:
+        raise ValueError(f"every box would straddle the seam of a circular axis of {axes}.")
     table_record = np.zeros(table.RECORD_WORDS, np.int32)
     if has_table:
         table_record = table.table_record(axes, shapes.log_tile, shapes.log_box, rows_are_keys)

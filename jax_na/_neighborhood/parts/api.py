@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_na._core import router
-from jax_na._core.arguments import float_array, scale_or_default
+from jax_na._core.arguments import float_array, promoted_dtype, scale_or_default
 from jax_na._core.execution import execute
+from jax_na._core.operation import Operands
 from jax_na._core.router import Implementation
 from jax_na._core.softmax import compute_dtype
+from jax_na._core.symbolic import check_known, with_known_batch
 from jax_na._neighborhood import arguments, slots
 from jax_na._neighborhood.arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._neighborhood.choice import present_machine
@@ -47,12 +49,14 @@ def neighborhood_logits(
     table = None if rpb is None else arguments.position_table(rpb, rows[-1], axes)
     scale = scale_or_default(scale, dim)
     if not isinstance(scale, float):
-        query, scale = (query.astype(compute_dtype(query)) * scale).astype(query.dtype), 1.0
+        wide = compute_dtype(query)
+        query, scale = (query.astype(wide) * scale.astype(wide)).astype(query.dtype), 1.0
     flat = _route("neighborhood_logits", Logits, query, key, axes, scale, implementation)
     logits = flat.reshape(*rows, *(x.kernel_size for x in axes))
     if table is None:
         return logits
-    return (logits + _table_by_slot(table.astype(compute_dtype(logits)), axes)).astype(logits.dtype)
+    wide = compute_dtype(logits)
+    return (logits.astype(wide) + _table_by_slot(table.astype(wide), axes)).astype(logits.dtype)
 
 
 def neighborhood_apply(
@@ -77,6 +81,7 @@ def neighborhood_apply(
             f"value has shape {value.shape}; it must be [batch, *grid, heads, dim] with 1 to 3 "
             "grid axes."
         )
+    check_known("value", value.shape)
     *tokens, kv_heads, _ = value.shape
     axes = arguments.window_axes(tokens[1:], kernel_size, stride, dilation, is_causal, boundary)
     window = tuple(x.kernel_size for x in axes)
@@ -86,7 +91,7 @@ def neighborhood_apply(
             f"weights has shape {weights.shape}; it must be [batch, *grid, heads, *kernel_size], "
             f"here {(*tokens, kv_heads, *window)} or with a multiple of value's {kv_heads} heads."
         )
-    dtype = jnp.result_type(weights, value)
+    dtype = promoted_dtype(weights, value)
     flat = weights.reshape(*tokens, heads, math.prod(window)).astype(dtype)
     return _route("neighborhood_apply", Apply, flat, value.astype(dtype), axes, 1.0, implementation)
 
@@ -125,8 +130,8 @@ def _table_by_slot(table: Array, axes: Sequence[Axis]) -> Array:
     """[1, *grid, heads, *kernel_size], with zeros in the empty slots."""
     rank = len(axes)
     for a, x in reversed(list(enumerate(axes))):
-        entry = jnp.arange(x.kernel_size) - slots.own_slot(x)[:, None] + x.table_origin
-        table = jnp.take(table, entry, axis=1 + a, mode="clip")
+        entry = jnp.arange(x.kernel_size)[None] - slots.own_slot(x)[:, None] + x.table_origin
+        table = jnp.take(table, jnp.clip(entry, 0, x.table_size - 1), axis=1 + a, mode="clip")
     table = table.transpose(*range(1, 2 * rank, 2), 0, *range(2, 2 * rank + 1, 2))
     return jnp.where(jnp.expand_dims(_keys_by_slot(axes)[1], rank), table, 0)[None]
 
@@ -140,14 +145,20 @@ def _route(
     scale: float,
     implementation: Implementation | None,
 ) -> Array:
-    operands, axes = router.jittered({"query": query, "key": key}), three_axes(window)
-    routes: dict[Implementation, router.WhyNot] = {
-        "fused": lambda: kind.why_not(operands, axes),
-        "xla": lambda: None,
-    }
-    decision = router.choose_route(name, query, describe(window, {}), routes, implementation)
-    machine = present_machine("highest")
-    operation = kind(decision.route, decision.named, scale, None, axes, len(window), machine)
-    if query.size == 0 or key.size == 0:
-        return jnp.zeros((*query.shape[:-1], operation.out_size(operands)), query.dtype)
-    return execute(operation, operands, False)[0]
+    axes = three_axes(window)
+
+    def run(operands: Operands) -> Array:
+        query, operands = operands["query"], router.jittered(operands)
+        routes: dict[Implementation, router.WhyNot] = {
+            "fused": lambda: kind.why_not(operands, axes),
+            "xla": lambda: None,
+        }
+        decision = router.choose_route(name, query, describe(window, {}), routes, implementation)
+        machine = present_machine("highest")
+        operation = kind(decision.route, decision.named, scale, None, axes, len(window), machine)
+        if query.size == 0 or key.size == 0:
+            return jnp.zeros((*query.shape[:-1], operation.out_size(operands)), query.dtype)
+        return execute(operation, operands, False)[0]
+
+    out: Array = with_known_batch(run, {"query": query, "key": key})
+    return out

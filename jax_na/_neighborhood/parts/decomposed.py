@@ -13,20 +13,22 @@ from jax_na._neighborhood.window import WindowAxis
 Array = jax.Array
 
 
-def _in_slot(key: Array, axes: Sequence[WindowAxis], number: Array) -> tuple[Array, Array]:
-    """Each query's key [batch, *grid, kv_heads, 1, dim], and if it has one [1, *grid, 1, 1]."""
+def _in_slot(
+    key: Array, heads: int, axes: Sequence[WindowAxis], number: Array
+) -> tuple[Array, Array]:
+    """Each query's key [batch, tokens, heads, dim], and whether it has one [1, tokens, 1]."""
     slot = jnp.unravel_index(number, [x.whole.kernel_size for x in axes])
-    holds = jnp.ones((1,) * key.ndim, bool)
+    holds = jnp.ones(1, bool)
     for a, axis in enumerate(axes):
         position, own = key_in_slot(axis, slot[a])
         key = jnp.take(key, position, axis=1 + a, mode="clip")
-        holds &= jnp.expand_dims(own, [i for i in range(key.ndim) if i != 1 + a])
-    return key[..., None, :], holds
+        holds = (holds[:, None] & own[None]).ravel()
+    return jnp.repeat(_flat(key), heads // key.shape[-2], 2), holds[None, :, None]
 
 
-def _by_key_head(x: Array, key: Array) -> Array:
-    """[..., heads, n] to [..., kv_heads, group, n], widened."""
-    return x.reshape(*x.shape[:-2], key.shape[-2], -1, x.shape[-1]).astype(compute_dtype(x))
+def _flat(x: Array) -> Array:
+    """Widened, with one axis of tokens. jaxlib 0.10.2 crashes on some CPUs in sums over 7 axes."""
+    return jax.lax.collapse(x, 1, x.ndim - 2).astype(compute_dtype(x))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -34,11 +36,11 @@ def logits(
     query: Array, key: Array, axes: tuple[WindowAxis, ...], slots: int, scale: float
 ) -> Array:
     """[batch, *grid, heads, slots]."""
-    queries, keys = _by_key_head(query, key) * scale, key.astype(compute_dtype(key))
+    queries, keys = _flat(query) * scale, key.astype(compute_dtype(key))
 
     @jax.checkpoint
     def in_slot(number: Array) -> Array:
-        near, holds = _in_slot(keys, axes, number)
+        near, holds = _in_slot(keys, query.shape[-2], axes, number)
         return jnp.where(holds, (queries * near).sum(-1), -jnp.inf).astype(query.dtype)
 
     found = jax.lax.map(in_slot, jnp.arange(slots))
@@ -48,14 +50,14 @@ def logits(
 @functools.partial(jax.jit, static_argnums=2)
 def apply(weights: Array, value: Array, axes: tuple[WindowAxis, ...]) -> Array:
     """`weights` is [batch, *grid, heads, slots]."""
-    grouped, values = _by_key_head(weights, value), value.astype(compute_dtype(value))
+    flat, values = _flat(weights), value.astype(compute_dtype(value))
 
     @jax.checkpoint
     def term(number: Array, weight: Array) -> Array:
-        near, holds = _in_slot(values, axes, number)
+        near, holds = _in_slot(values, weights.shape[-2], axes, number)
         return jnp.where(holds, weight, 0)[..., None] * near
 
-    slots = jnp.arange(weights.shape[-1]), jnp.moveaxis(grouped, -1, 0)
-    zeros = jnp.zeros_like(grouped, shape=(*grouped.shape[:-1], value.shape[-1]))
+    slots = jnp.arange(weights.shape[-1]), jnp.moveaxis(flat, -1, 0)
+    zeros = jnp.zeros_like(flat, shape=(*flat.shape[:-1], value.shape[-1]))
     total, _ = jax.lax.scan(lambda total, slot: (total + term(*slot), None), zeros, slots)
     return total.reshape(*weights.shape[:-1], -1).astype(value.dtype)

@@ -1,0 +1,110 @@
+"""The ways around what cuDNN gets wrong or refuses."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_na
+from jax_na._core import device
+from jax_na._cudnn import pieces, versions
+from tests.cards import B200, H100
+from tests.closeness import check, worst_row
+from tests.dense.cases import Case
+from tests.programs import custom_calls
+
+# The batch, the key heads and the query heads of one key head are each split.
+IN_PIECES = [
+    Case(3, bias="1HTS", key_lengths=(7, 64, 30), with_lse=True),
+    Case(2, kv_heads=2, bias="B1TS", mask="1HTS"),
+    Case(1, heads=3, kv_heads=1, bias="1HTS", is_causal=True),
+]
+
+
+@pytest.fixture(autouse=True)
+def _traced_anew():
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def backward_calls(case):
+    given = case.inputs("bfloat16"), case.cotangents("bfloat16")
+    with device.assume_card(H100):
+        calls = custom_calls(lambda *x: case.results(*x, "cudnn"), *given)
+    return sum("Backward" in name for name in calls)
+
+
+@pytest.mark.parametrize("case", IN_PIECES)
+def test_a_call_past_the_limit_is_cut_into_pieces(case, monkeypatch):
+    monkeypatch.setattr(pieces, "MOST_ELEMENTS", 2 * 128 * 128)
+    assert backward_calls(case) == (1 + case.with_lse) * case.batch * -(-case.heads // 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", IN_PIECES)
+def test_pieces_are_right(case, monkeypatch):
+    monkeypatch.setattr(pieces, "MOST_ELEMENTS", 2 * 128 * 128)
+    check(case, "cudnn", "float16")
+
+
+def test_a_head_past_the_limit_takes_another_route():
+    x, keys = (jax.ShapeDtypeStruct((1, n, 1, 128), "bfloat16") for n in (2**24, 2))
+    with device.assume_card(H100):
+        (call,) = jax_na.explain(jax_na.dot_product_attention, x, keys, keys)
+    assert call.route == "xla"
+    assert "2^31" in call.refusals["cudnn"]
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "heads", "kv_heads", "dim", "has_bias"),
+    [
+        pytest.param(4095, 128, 2, 32, 1, 128, False, id="just_below"),
+        pytest.param(4200, 128, 2, 32, 1, 128, False, id="queries"),
+        pytest.param(4200, 2, 128, 32, 1, 128, False, id="keys_of_each_query_head"),
+        pytest.param(4200, 256, 256, 8, 1, 8, True, id="pairs"),
+    ],
+)
+def test_the_last_item_is_right_past_2_to_the_31(
+    batch, queries, keys, heads, kv_heads, dim, has_bias
+):
+    case = Case(1, queries, keys, heads, kv_heads, dim, bias="1HTS" * has_bias)
+    inputs = case.inputs("bfloat16")
+
+    def last_of(batch, inputs):
+        padding = [(batch - 1, 0)] + [(0, 0)] * 3
+        x = {name: a if name == "bias" else jnp.pad(a, padding) for name, a in inputs.items()}
+        _, pull_back = jax.vjp(lambda x: case.attend(x, "cudnn"), x)
+        return {name: g[-1] for name, g in pull_back(x["query"])[0].items()}
+
+    found, expected = (jax.jit(last_of, static_argnums=0)(n, inputs) for n in (batch, 1))
+    for name in found:
+        assert worst_row(found[name], expected[name]) < 0.02, name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(queries=49, bias="1HTS"),
+        Case(queries=40, keys=63, bias="BHTS", with_lse=True),
+        Case(queries=33, keys=50, mask="B11S", is_causal=True, key_lengths=(9, 50)),
+    ],
+)
+def test_odd_lengths_are_padded_where_cudnn_has_not_been_tried(case, monkeypatch):
+    monkeypatch.setattr(versions, "installed", lambda: (9, 99))
+    check(case, "cudnn", "float16")
+
+
+@pytest.mark.parametrize(
+    ("version", "bias", "reason"),
+    [((9, 17), None, "9.18"), ((9, 18), "1HTS", "no bias"), ((9, 18), None, None)],
+)
+def test_deterministic_results_on_sm100(version, bias, reason, monkeypatch):
+    inputs = jax.device_put(Case(bias=bias).inputs("bfloat16"))  # XLA has now read its flags
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    monkeypatch.setattr(versions, "installed", lambda: version)
+    with device.assume_card(B200):
+        (call,) = jax_na.explain(jax_na.dot_product_attention, **inputs)
+    assert reason in call.refusals["cudnn"] if reason else call.route == "cudnn"

@@ -1,0 +1,134 @@
+"""Values at the ends of a dtype's range, on every route of every operation."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_na
+from jax_na._neighborhood import choice
+
+SHAPE = (1, 64, 2, 32)
+
+
+def neighborhood(q, k, v, term, **options):
+    return jax_na.na1d(q, k, v, 33, rpb=jnp.full((2, 65), term), **options)
+
+
+def slots(q, k, v, term, **options):
+    return jax_na.na1d(q, k, v, 33, bias=jnp.full(33, term), **options)
+
+
+def whole_grid(q, k, v, term, **options):
+    return jax_na.na1d(q, k, v, 64, rpb=jnp.full((2, 127), term), **options)
+
+
+def dense(q, k, v, term, **options):
+    return jax_na.dot_product_attention(q, k, v, jnp.full((64, 64), term), **options)
+
+
+def triangle(q, k, v, term, **options):
+    bias, mask = jnp.full((1, 1, 2, 64, 64), term), jnp.arange(64)[None, None] < 50
+    return jax_na.triangle_attention(q[None], k[None], v[None], bias, mask, **options)[0]
+
+
+def on(function, route, kernel="patch", mark="gpu", dtypes=("bfloat16", "float16")):
+    return [
+        pytest.param(
+            (function, route, kernel),
+            dtype,
+            id=f"{function.__name__}-{route}-{kernel}-{dtype}",
+            marks=getattr(pytest.mark, mark),
+        )
+        for dtype in dtypes
+    ]
+
+
+every_route = pytest.mark.parametrize(
+    ("subject", "dtype"),
+    [
+        *(
+            p
+            for f in (neighborhood, dense, triangle)
+            for p in on(f, "xla", None, "cpu", ["float16"])
+        ),
+        *(p for f in (neighborhood, slots) for p in on(f, "fused", None, "cpu", ["float16"])),
+        *(p for f in (neighborhood, slots, triangle) for p in on(f, "fused")),
+        *on(neighborhood, "fused", "box"),
+        *(p for f in (whole_grid, dense, triangle) for p in on(f, "cudnn")),
+    ],
+)
+
+
+def vectors(dtype, factor=1):
+    return list(
+        (factor * np.random.default_rng(0).standard_normal((3, *SHAPE))).astype(jnp.dtype(dtype))
+    )
+
+
+def runner(function, route, kernel):
+    """Gives the output, and the gradients of query, key, value, the term and the scale."""
+
+    @jax.jit
+    def run(x, term, scale, weight):
+        def attend(x, term, scale):
+            with choice.force_kernel(kernel):
+                return function(*x, term, scale=scale, implementation=route, precision="highest")
+
+        out, pull_back = jax.vjp(attend, x, term, scale)
+        d_out = (weight * (x[0] + x[2]).astype("float32")).astype(out.dtype)
+        return [a.astype("float32") for a in (out, *jax.tree.leaves(pull_back(d_out)))]
+
+    return lambda x, *numbers: jax.device_get(run(x, *map(np.float32, numbers)))
+
+
+@every_route
+def test_rows_of_a_huge_negative_bias_give_the_mean_and_no_gradient(subject, dtype):
+    run, (q, k, v) = runner(*subject), vectors(dtype, 4)
+    mean = run([np.zeros_like(q), k, v], 0, 1, 1)[0]
+    lowest = [float(jnp.finfo(name).min) for name in ("bfloat16", "float32")]
+    for term in (-1e9, -1e12, -1e30, *lowest):
+        out, *gradients = run([q, k, v], term, 1, 1)
+        assert np.isfinite(out).all(), term
+        assert not any(g.any() for g in gradients), term
+        # Beside -1e9, float32 still tells large logits apart.
+        out = run([q, k, v], term, 1e-3, 1)[0]
+        np.testing.assert_allclose(out, mean, 0, 0.1, False, str(term))
+
+
+@every_route
+def test_a_large_bias_keeps_every_result_finite(subject, dtype):
+    run, x = runner(*subject), vectors(dtype, 4)
+    for term in (-1e4, -1e6, -1e7, -1.6e7, -1.7e7, -1e8, 1e4, 1e6):
+        assert all(np.isfinite(a).all() for a in run(x, term, 1, 1)), term
+
+
+@every_route
+@pytest.mark.parametrize(("scale", "weight"), [(1e-3, 1e-5), (1e-6, 1e-3), (0.2, 1e-5)])
+def test_a_small_scale_or_cotangent_keeps_the_scale_gradient(subject, dtype, scale, weight):
+    x = vectors(dtype)
+    found = runner(*subject)(x, 0, scale, weight)[-1]
+    expected = runner(subject[0], "xla", None)(x, 0, scale, weight)[-1]
+    assert expected != 0
+    np.testing.assert_allclose(found, expected, rtol=0.1 if dtype == "bfloat16" else 0.03)
+
+
+@pytest.mark.parametrize(
+    ("route", "dtype"),
+    [
+        ("xla", "float16"),
+        *(
+            pytest.param(route, dtype, marks=pytest.mark.gpu)
+            for route in ("fused", "cudnn")
+            for dtype in ("bfloat16", "float16")
+        ),
+    ],
+)
+def test_masked_triangle_keys_stay_out_beside_keys_that_the_bias_hides(route, dtype):
+    q, k, v = (x[None] for x in vectors(dtype))
+    keep = np.arange(64)[None, None] < 16
+    bias = np.broadcast_to(np.where(keep, -np.inf, 0), (1, 1, 2, 64, 64)).astype(q.dtype)
+    out, pull_back = jax.vjp(
+        lambda *x: jax_na.triangle_attention(*x, keep, implementation=route), q, k, v, bias
+    )
+    assert not any(np.float32(x).any() for x in (out, *pull_back(q)))
