@@ -97,11 +97,9 @@ class BlockJob {
     if constexpr (kListed) {
       const ListedVisit v = state_.listed_visits[warp_index() * slabs + slab];
       const uint32_t* first = addresses(v.first_step);
-      const CachedPattern cached =
-          state_.cache.find(schedule_.plan, warp_index() * slabs + slab, v.steps);
-      const float4* terms = cached.terms ? cached.terms : pattern_terms(schedule_, head, v.pattern);
-      return {v.slot, uniform(v.steps), cached.terms ? cached.addresses : first, __ldg(first),
-              Bias(terms)};
+      const Pattern found = state_.cache.find(schedule_.plan, warp_index() * slabs + slab, v.steps,
+                                              {pattern_terms(schedule_, head, v.pattern), first});
+      return {v.slot, uniform(v.steps), found.addresses, __ldg(first), Bias(found.terms)};
     } else {
       const Box b = box(slab);
       const uint32_t* first = addresses(b.first_step);

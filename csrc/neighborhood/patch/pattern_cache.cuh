@@ -12,9 +12,9 @@ struct alignas(8) ListedVisit {
   uint16_t slot, steps, first_step, pattern;
 };
 
-// This lane's, laid out as in global memory.
-struct CachedPattern {
-  const float4* terms;  // null if it is not cached
+// This lane's part of a pattern, in global memory or in the cache. Both have the same layout.
+struct Pattern {
+  const float4* terms;
   const uint32_t* addresses;
 };
 
@@ -53,12 +53,18 @@ class PatternCache {
     }
   }
 
-  __device__ __forceinline__ CachedPattern find(const Plan& plan, int visit, int steps) const {
-    if (lines_[visit] == kAbsent) return {nullptr, nullptr};
-    const char* first = entry(plan, visit);
-    return {
-        reinterpret_cast<const float4*>(first) + lane_index(),
-        reinterpret_cast<const uint32_t*>(first + steps * kLinesOfTerms * kLine) + lane_index()};
+  __device__ __forceinline__ Pattern find(const Plan& plan, int visit, int steps,
+                                          Pattern in_global) const {
+    Pattern found = in_global;
+    if (lines_[visit] != kAbsent) {
+      const char* first = entry(plan, visit);
+      const char* addresses = first + steps * kLinesOfTerms * kLine;
+      found = {reinterpret_cast<const float4*>(first) + lane_index(),
+               reinterpret_cast<const uint32_t*>(addresses) + lane_index()};
+    }
+    // Hides where the pointers come from. nvcc 13.2 can take them for global ones otherwise.
+    asm("" : "+l"(found.terms), "+l"(found.addresses));
+    return found;
   }
 
  private:
