@@ -20,8 +20,8 @@ Row = dict[str, float]
 KEY_HEADS, HEADS, DIM, CHANNELS = 16, 32, 128, 8192
 SHAPES = ((1, 8192), (4, 4096), (1, 81920))
 DECODED = 256
-# flash-linear-attention 0.6.0 on an H100 80GB HBM3, where its backward refuses to run.
-FLA = {"1 x 8192": 0.682, "4 x 4096": 0.985, "decode": 0.364}
+# The kernel times of flash-linear-attention 0.6.0's forward pass on an H100 80GB HBM3.
+FLA = {"1 x 8192": 0.520, "4 x 4096": 1.04}
 ROUTES: dict[str, dict[str, Any]] = {
     "fused": {"implementation": "fused"},
     "batch_invariant": {"implementation": "fused", "batch_invariant": True},
@@ -98,8 +98,8 @@ def tables(rows: dict[str, Row]) -> str:
     return "\n\n".join(
         [
             f"{KEY_HEADS} key heads and {HEADS} value heads of {DIM}, with `qk_l2norm`. Decoding "
-            f"takes {DECODED} sequences. fla is flash-linear-attention 0.6.0, recorded on an H100 "
-            "80GB HBM3 with events, so its time includes launches.",
+            f"takes {DECODED} sequences. fla is the kernel time of flash-linear-attention 0.6.0, "
+            "recorded on an H100 80GB HBM3.",
             report.table("Forward", f"Batch x length | {routes} | fla", forward),
             report.table(
                 "Training",
