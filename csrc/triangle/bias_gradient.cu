@@ -42,13 +42,19 @@ struct BiasPass {
     };
     const uint32_t first_row = item * problem.rows + row_of(blockIdx.y);
 
-    const auto fetch = [&](int n, uint32_t buffer) {
+    const auto fetch = [&](int n, uint32_t buffer, uint32_t earlier, int lead) {
       const uint32_t row = first_row + n;
+      const TileTerms of_queries = {
+          statistics(problem, given, row, head) + first_query, earlier,
+          lead ? statistics(problem, given, row + lead, head) + first_query : nullptr};
+      const TileTerms of_keys = {key_terms(problem, row) + first_key,
+                                 earlier ? keys_in(earlier).at : 0,
+                                 lead ? key_terms(problem, row + lead) + first_key : nullptr};
       queries_in(buffer).template fetch<32 * B::kWarps>(problem, problem.query, given.d_out,
-                                                        statistics(problem, given, row, head), row,
-                                                        head, first_query);
-      keys_in(buffer).template fetch<32 * B::kWarps>(problem, problem.key, problem.value,
-                                                     key_terms(problem, row), row, head, first_key);
+                                                        of_queries, problem.has_mask, row, head,
+                                                        first_query);
+      keys_in(buffer).template fetch<32 * B::kWarps>(problem, problem.key, problem.value, of_keys,
+                                                     problem.has_mask, row, head, first_key);
     };
     const Stream<B::kBytes, decltype(fetch)> rows(
         memory, buffers, row_of(blockIdx.y + 1) - row_of(blockIdx.y), fetch);

@@ -130,11 +130,15 @@ class Block : public S {
   // All tokens of the block's rows of two arrays. terms(row) gives where a row's terms start.
   template <typename Terms>
   __device__ __forceinline__ auto stream(const void* memory, int buffers, const Vectors& a,
-                                         const Vectors& b, Terms terms) const {
-    const auto fetch = [this, &a, &b, terms](int n, uint32_t buffer) {
+                                         const Vectors& b, bool hides, Terms terms) const {
+    const auto fetch = [this, &a, &b, hides, terms](int n, uint32_t buffer, uint32_t earlier,
+                                                    int lead) {
 #pragma unroll 1
       for (int r = 0; r < S::kRows; ++r) {
-        tile(buffer, r).template fetch<32 * S::kWarps>(problem_, a, b, terms(row(r)), row(r), head,
+        const float* own = terms(row(r)) + n * kTileTokens;
+        const TileTerms sources = {own, earlier ? tile(earlier, r).at : 0,
+                                   lead ? own + lead * kTileTokens : nullptr};
+        tile(buffer, r).template fetch<32 * S::kWarps>(problem_, a, b, sources, hides, row(r), head,
                                                        n * kTileTokens);
       }
     };
@@ -143,7 +147,7 @@ class Block : public S {
   }
 
   __device__ __forceinline__ auto stream_keys(const void* memory, int buffers) const {
-    return stream(memory, buffers, problem_.key, problem_.value,
+    return stream(memory, buffers, problem_.key, problem_.value, problem_.has_mask,
                   [this](uint32_t row) { return key_terms(problem_, row); });
   }
 

@@ -18,8 +18,9 @@ struct KeyPass {
                                              const void* memory, const Backward& given,
                                              const Vectors& d_key, const Vectors& d_value) {
     const B block(problem);
+    // Queries are padding only in a row whose keys are all hidden, and those are cleared below.
     const auto queries =
-        block.stream(memory, buffers, problem.query, given.d_out,
+        block.stream(memory, buffers, problem.query, given.d_out, false,
                      [&](uint32_t row) { return statistics(problem, given, row, block.head); });
     Row rows[B::kRows];
 #pragma unroll

@@ -8,28 +8,45 @@
 
 namespace jax_na::triangle {
 
-// kTokens tokens of two arrays side by side, then kTerms floats for each. The pitch is an odd
-// number of 16-byte units, which spares ldmatrix its bank conflicts.
+// Where a tile's terms come from.
+struct TileTerms {
+  const float* own;  // the first token's
+  // A load from global memory would hold up the tile's copies. So the terms that decide what to
+  // copy arrive with an earlier tile.
+  uint32_t carrier;    // that tile in shared memory, or 0 if there is none
+  const float* later;  // the terms for this tile to carry, or null
+};
+
+// kTokens tokens of two arrays side by side, then kTerms floats for each, and the carried terms.
+// The pitch is an odd number of 16-byte units, which spares ldmatrix its bank conflicts.
 template <int kVector, int kTokens, int kTerms>
 struct Tile {
   static constexpr int kPitch = 2 * kVector + 16;
-  static constexpr int kBytes = kTokens * (kPitch + 4 * kTerms);
+  static constexpr int kBytes = kTokens * (kPitch + 4 * (kTerms + 1));
   uint32_t at;
 
-  // The block copies tokens from `first` on of a row. Those past its end become zeros. With a mask,
-  // so do those whose first term is -inf: hidden keys and dead queries, which may hold anything.
+  // The block copies tokens from `first` on of a row. Those past its end become zeros. With
+  // `hides`, so do those whose first term is -inf: hidden keys and dead queries, which may hold
+  // anything.
   template <int kThreads>
   __device__ __forceinline__ void fetch(const Problem& problem, const Vectors& a, const Vectors& b,
-                                        const float* terms, uint32_t row, int head,
+                                        const TileTerms& terms, bool hides, uint32_t row, int head,
                                         int first) const {
     constexpr int kUnits = kVector / 16, kTogether = kThreads / kUnits;
-    static_assert(kTokens % kTogether == 0);
+    static_assert(kTokens % kTogether == 0 && (kTerms + 1) * kTokens / 4 <= kThreads);
     const int unit = threadIdx.x % kUnits, own = threadIdx.x / kUnits;
     const uint32_t token = row * problem.tokens + first + own, to = at + own * kPitch + 16 * unit;
     float own_terms[kTokens / kTogether] = {};
+    if (hides && terms.carrier) {
 #pragma unroll
-    for (int i = 0; i < kTokens; i += kTogether) {
-      if (problem.has_mask) own_terms[i / kTogether] = __ldg(terms + first + own + i);
+      for (int i = 0; i < kTokens; i += kTogether) {
+        own_terms[i / kTogether] =
+            __uint_as_float(load_shared_word(Tile{terms.carrier}.term(kTerms, own + i)));
+      }
+    } else if (hides) {
+#pragma unroll
+      for (int i = 0; i < kTokens; i += kTogether)
+        own_terms[i / kTogether] = __ldg(terms.own + own + i);
     }
 #pragma unroll
     for (int i = 0; i < kTokens; i += kTogether) {
@@ -40,9 +57,10 @@ struct Tile {
                  inside && unit < b.head_units);
     }
     const int array = threadIdx.x / (kTokens / 4), place = threadIdx.x % (kTokens / 4) * 4;
+    const float* from = array < kTerms ? terms.own + array * problem.padded : terms.later;
     copy_async(at + kTokens * kPitch + 16 * threadIdx.x,
-               reinterpret_cast<const uint4*>(terms + array * problem.padded + first + place), true,
-               array < kTerms);
+               reinterpret_cast<const uint4*>(from + place), true,
+               array < kTerms || (array == kTerms && hides && terms.later));
   }
 
   // This lane's addresses of 16 tokens of one array: for add_dot_products, and for add_weighted or
@@ -78,15 +96,17 @@ struct Tile {
   }
 };
 
-// Takes `count` stages through a ring of one to three buffers. fetch(n, address) starts a stage's
-// copies; the first ones start on construction.
+// Takes `count` stages through a ring of one to three buffers. The first stages start on
+// construction. fetch(n, address, earlier, lead) starts a stage's copies. `earlier` is the address
+// of a stage that has arrived, or 0. Unless `lead` is 0, stage n is the `earlier` of stage n +
+// lead.
 template <int kBytes, typename Fetch>
 class Stream {
  public:
   __device__ __forceinline__ Stream(const void* memory, int buffers, int count, Fetch fetch)
       : memory_(shared_address(memory)), buffers_(buffers), count_(count), fetch_(fetch) {
 #pragma unroll 1
-    for (int n = 0; n < buffers - 1; ++n) start(n, n);
+    for (int n = 0; n < buffers - 1; ++n) start(n, n, 0);
   }
 
   template <typename Compute>
@@ -99,21 +119,23 @@ class Stream {
     for (int n = 0; n < count_; ++n) {
       buffers_ == 3 ? wait_for_groups_of_copies<1>() : wait_for_groups_of_copies<0>();
       __syncthreads();
-      if (!is_late) start(n + buffers_ - 1, spare);
+      const uint32_t arrived = buffers_ > 1 ? memory_ + present * kBytes : 0;
+      if (!is_late) start(n + buffers_ - 1, spare, arrived);
       if (buffers_ == 1) {
         wait_for_groups_of_copies<0>();
         __syncthreads();
       }
       compute(n, memory_ + present * kBytes);
-      if (is_late) start(n + 2, spare);
+      if (is_late) start(n + 2, spare, arrived);
       spare = present;
       present = present + 1 == buffers_ ? 0 : present + 1;
     }
   }
 
  private:
-  __device__ __forceinline__ void start(int n, int buffer) const {
-    if (n < count_) fetch_(n, memory_ + buffer * kBytes);
+  __device__ __forceinline__ void start(int n, int buffer, uint32_t earlier) const {
+    const int lead = n + buffers_ - 1 < count_ ? buffers_ - 1 : 0;
+    if (n < count_) fetch_(n, memory_ + buffer * kBytes, earlier, lead);
     close_group_of_copies();
   }
 
