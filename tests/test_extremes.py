@@ -106,7 +106,8 @@ def test_a_large_bias_keeps_every_result_finite(subject, dtype):
 @every_route
 @pytest.mark.parametrize(("scale", "weight"), [(1e-3, 1e-5), (1e-6, 1e-3), (0.2, 1e-5)])
 def test_a_small_scale_or_cotangent_keeps_the_scale_gradient(subject, dtype, scale, weight):
-    x = vectors(dtype)
+    q, k, _ = vectors(dtype)
+    x = [q, k, k]  # which makes the gradient a variance, whose terms do not cancel
     found = runner(*subject)(x, 0, scale, weight)[-1]
     expected = runner(subject[0], "xla", None)(x, 0, scale, weight)[-1]
     assert expected != 0

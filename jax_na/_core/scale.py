@@ -91,14 +91,12 @@ def _through_the_query(
         d_lse: Array | None,
         wanted: Sequence[str],
     ) -> Operands:
-        def query_of(varied: Operands) -> tuple[Array, Operands]:
-            prepared = prepare(operands | varied)
-            return prepared["query"], prepared
-
         varied = {name: operands[name] for name in ("query", "scale") if name in operands}
-        _, pull_back, prepared = jax.vjp(query_of, varied, has_aux=True)
         inner = ["query", *(name for name in wanted if name not in varied)]
-        found = kernels.backward(prepared, out, lse, d_out, d_lse, inner)
+        found = kernels.backward(prepare(operands), out, lse, d_out, d_lse, inner)
+        # A padded query gets no gradient, and what it holds must not reach the scale's.
+        varied["query"] = jnp.where(found["query"] == 0, 0, varied["query"])
+        _, pull_back = jax.vjp(lambda varied: prepare(operands | varied)["query"], varied)
         return dict(found | pull_back(found["query"])[0])
 
     return with_amplified_cotangents(backward, ["scale"])

@@ -19,7 +19,7 @@ from jax_na._delta.packing import without_padding
 Array = jax.Array
 
 # Powers of two that leave room for sums over a head's channels, and in the backward for products.
-_LOG_OF_A_STATE, _LOG_OF_A_STATE_IN_BACKWARD, _LOG_OF_A_COTANGENT = 9, 6, 0
+_LOG_OF_A_STATE, _LOG_OF_A_STATE_IN_BACKWARD, _LOG_OF_A_COTANGENT = 9, 5, 3
 
 
 def within_range(launcher: Launcher) -> KernelPair:

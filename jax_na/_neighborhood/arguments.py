@@ -19,6 +19,7 @@ from jax_na._core.arguments import (
     promoted_dtype,
 )
 from jax_na._core.operation import Operands
+from jax_na._core.softmax import compute_dtype
 from jax_na._core.symbolic import check_known
 from jax_na._neighborhood.window import Axis, Boundary
 
@@ -184,8 +185,8 @@ def masks_and_bias(
     if bias is not None:
         found["bias"] = _per_slot("bias", float_array("bias", bias), query, window)
     if mask is not None and bias is not None:
-        shape = jnp.broadcast_shapes(found["mask"].shape, found["bias"].shape)
-        found["bias"] = jnp.where(found.pop("mask"), broadcast(found["bias"], shape), -jnp.inf)
+        wide = found["bias"].astype(compute_dtype(found["bias"]))  # for its gradient's sum
+        found["bias"] = jnp.where(found.pop("mask"), wide, -jnp.inf).astype(found["bias"].dtype)
     return found
 
 

@@ -89,7 +89,7 @@ def test_compare_raises_no_false_alarm_on_a_deep_model_with_sharp_attention():
     def deep(weights, x):
         for w in weights:
             q, k, v = jnp.einsum("bthd,nde->nbthe", x, w).astype(jnp.bfloat16)
-            x += jax_na.dot_product_attention(q, k, v, scale=0.5)
+            x += jax_na.dot_product_attention(q, k, v, scale=0.5).astype(x.dtype)
         return x
 
     rng = np.random.default_rng(0)

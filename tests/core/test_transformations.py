@@ -56,7 +56,8 @@ class Subject:
         # Far below what a wrong transformation would give. The routes' own tests are tighter.
         allowed = 1e-4 if self.dtype == "float32" else 2e-2
         for got, want in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
-            error = jnp.linalg.norm((got - want).ravel()) / jnp.linalg.norm(want.ravel())
+            got, want = np.float32(got), np.float32(want)
+            error = np.linalg.norm((got - want).ravel()) / np.linalg.norm(want.ravel())
             assert got.shape == want.shape
             assert error < allowed
 

@@ -90,7 +90,7 @@ def test_norm_and_traced_scale(name, batch_invariant):
     found = run("fused", inputs, (d_out, d_final))
     expected = run("xla", *jax.tree.map(np.float32, (inputs, (d_out, d_final))))
     # A sum of terms that cancel, so it is measured by their size.
-    terms = np.linalg.norm(expected["out"] * d_out) / inputs["scale"]
+    terms = np.linalg.norm(np.float32(expected["out"]) * np.float32(d_out)) / inputs["scale"]
     assert abs(found.pop("d_scale") - expected["d_scale"]) < 0.01 * terms
     assert_close(found, expected, "float16", ROUNDINGS)
 
