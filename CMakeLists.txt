@@ -18,10 +18,16 @@ execute_process(
 list(GET jaxlib 0 jaxlib_version)
 list(GET jaxlib 1 jaxlib_folder)
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/neighborhood/cpu/*.cc)
+# Parsing XLA's and Python's headers is most of the time that the handlers and nanobind take, so
+# each compiles as one unit. The CPU kernels differ in their instruction sets, and stay apart.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/attention/cpu/*.cc)
 nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
-  xla_ffi/module.cc xla_ffi/neighborhood_cpu.cc ${cpu_sources})
-set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+  xla_ffi/module.cc xla_ffi/cpu.cc ${cpu_sources})
+set(CMAKE_UNITY_BUILD OFF)
+set_source_files_properties(${cpu_sources} PROPERTIES
+  COMPILE_OPTIONS -ffp-contract=fast SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE "${jaxlib_folder}/include")
 target_compile_definitions(_native PRIVATE JAX_NA_JAXLIB_VERSION="${jaxlib_version}")
@@ -56,8 +62,8 @@ include(cmake/architectures.cmake)
 
 # These use nothing newer than sm80, so one pass of the compiler's front end serves every card.
 file(GLOB for_every_card CONFIGURE_DEPENDS
-  csrc/neighborhood/patch/*.cu csrc/triangle/*.cu csrc/delta/*.cu)
-list(SORT for_every_card ORDER DESCENDING)  # starts the slowest, table_gradient.cu, early
+  csrc/attention/patch/*.cu csrc/attention/triangle/*.cu csrc/delta/*.cu)
+list(SORT for_every_card ORDER DESCENDING)  # starts the slowest, rpb_gradient.cu, early
 add_library(kernels STATIC ${for_every_card})
 list(TRANSFORM targets PREPEND -gencode=arch=compute_80,code= OUTPUT_VARIABLE gencodes)
 set_source_files_properties(${for_every_card} PROPERTIES COMPILE_OPTIONS "${gencodes}")
@@ -66,15 +72,15 @@ target_compile_options(kernels PRIVATE -Xfatbin=-compress-all)
 set_target_properties(kernels PROPERTIES
   POSITION_INDEPENDENT_CODE ON CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 target_sources(_native PRIVATE
-  xla_ffi/neighborhood_patch.cc xla_ffi/triangle.cc xla_ffi/delta.cc xla_ffi/delta_filters.cc)
+  xla_ffi/patch.cc xla_ffi/triangle.cc xla_ffi/delta.cc xla_ffi/delta_filters.cc)
 
 if(sm_90 IN_LIST targets)
-  file(GLOB box_sources CONFIGURE_DEPENDS csrc/neighborhood/box/*.cu)
+  file(GLOB box_sources CONFIGURE_DEPENDS csrc/attention/box/*.cu)
   target_sources(kernels PRIVATE ${box_sources})
   # Spelled out, because -arch=sm_90a also makes plain sm90 PTX, which rejects wgmma.
   set_source_files_properties(${box_sources} PROPERTIES COMPILE_OPTIONS
     -gencode=arch=compute_90a,code=sm_90a)
-  target_sources(_native PRIVATE xla_ffi/neighborhood_box.cc)
+  target_sources(_native PRIVATE xla_ffi/box.cc)
   target_compile_definitions(_native PRIVATE JAX_NA_WITH_BOX)
 endif()
 

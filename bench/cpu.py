@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import jax_na
 from bench import report, timer, workloads
 from bench.workloads import Workload
-from jax_na._core import extension
+from jax_na._runtime import extension
 
 PARTS = ("forward", "training")
 DILATIONS = (1, 4, 16, 64, 256, 1024, 2048)

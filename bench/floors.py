@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from bench import timer
 from bench.workloads import Workload
-from jax_na._neighborhood.arguments import window_axes
+from jax_na._ops.neighborhood_arguments import window_axes
 
 # Arrays moved, and matrix products over the visible pairs.
 _WORK = {"forward": (4, 2), "training": (12, 7)}

@@ -18,7 +18,7 @@ import jax
 import jax_na
 from bench import floors, peer, report, timer, workloads
 from bench.timer import PASSES
-from jax_na._neighborhood.choice import force_kernel
+from jax_na._attention.machine import force_kernel
 
 Row = dict[str, Any]
 

@@ -13,7 +13,7 @@ import jax
 
 from bench import report, timer
 from bench.workloads import Workload
-from jax_na._neighborhood.choice import force_kernel
+from jax_na._attention.machine import force_kernel
 
 WINDOWS = {(96, 96): (3, 7, 13, 21, 31, 49, 96), (24, 24, 24): (3, 5, 7, 11, 17, 24)}
 HEAD_SIZES = (32, 64, 128)

@@ -23,16 +23,18 @@ import numpy as np
 from scipy import optimize
 
 from bench import shapes, timer, workloads
-from jax_na._core import device
-from jax_na._neighborhood.arguments import window_axes
-from jax_na._neighborhood.cuda import CudaKernels
-from jax_na._neighborhood.kernels import Machine
-from jax_na._neighborhood.patch import cost
-from jax_na._neighborhood.patch.counts import count
-from jax_na._neighborhood.patch.plan import Plan, make_plan
-from jax_na._neighborhood.patch.problem import Pass, Problem, Tiling
-from jax_na._neighborhood.patch.tiling import as_planned, candidates, choose_tiling
-from jax_na._neighborhood.window import three_axes
+from jax_na._attention.backends.cuda.launcher import CudaLauncher
+from jax_na._attention.backends.cuda.patch import cost
+from jax_na._attention.backends.cuda.patch.counts import count
+from jax_na._attention.backends.cuda.patch.plan import Plan, make_plan
+from jax_na._attention.backends.cuda.patch.problem import Pass, Problem, Tiling
+from jax_na._attention.backends.cuda.patch.tiling import as_planned, candidates, choose_tiling
+from jax_na._attention.machine import Machine
+from jax_na._attention.native.launcher import Given, Inputs
+from jax_na._attention.patterns.axes import three_axes
+from jax_na._attention.score import Score
+from jax_na._ops.neighborhood_arguments import window_axes
+from jax_na._runtime import device
 
 Times = dict[tuple[str, Problem], dict[Tiling, float]]
 
@@ -44,7 +46,7 @@ _LARGE_HEADS = 2  # enough to fill the card
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tiled(CudaKernels):
+class _Tiled(CudaLauncher):
     tiling: Tiling
 
     def plan(self, kind: Pass) -> Plan:
@@ -61,39 +63,38 @@ def _tilings(problem: Problem) -> list[Tiling]:
 
 
 def _label(name: str, problem: Problem) -> str:
-    return f"{name:18} {problem.kind.value:8} {'table' if problem.has_table else 'none':6}"
+    return f"{name:18} {problem.kind.value:8} {'table' if problem.has_rpb else 'none':6}"
 
 
-def _measure(workload: workloads.Workload, card: device.Card, has_table: bool) -> Times:
+def _measure(workload: workloads.Workload, card: device.Card, has_rpb: bool) -> Times:
     axes = three_axes(window_axes(workload.grid, **workload.window, boundary="shift"))
-    machine = Machine(card, "patch")
-    *arrays, table = workload.random_arrays()
+    settings = axes, Score(None), Machine(card, card.capability, "patch")
+    *arrays, rpb = workload.random_arrays()
     query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]) for x in arrays)
     scale = jnp.full(1, workload.head_dim**-0.5, jnp.float32)
-    inputs = query, key, value, table[None] if has_table else None, scale
-    kernels = CudaKernels(axes, machine, *inputs)
-    out, lse = kernels.forward(True)
-    saved = out, lse, d_out, kernels.query_gradient(out, lse, d_out, None, False)[1]
+    inputs = Inputs(query, key, value, scale, rpb[None] if has_rpb else None)
+    kernels = CudaLauncher(*settings, inputs)
+    given = Given(*kernels.forward(True), d_out, None)
+    saved = given, kernels.query_pass(given, [])[1]
 
     def one_after_another(kind: Pass, tilings: Sequence[Tiling]) -> Any:
         def run(inputs: Any, saved: Any) -> jax.Array:
-            query, key, value, table, scale = inputs
-            out, lse, d_out, statistics = saved
+            (given, statistics), scale = saved, inputs.scale
             for tiling in [tilings[0], *tilings]:  # the first launch finds the caches cold
-                tiled = _Tiled(axes, machine, query, key, value, table, scale, tiling)
+                tiled = _Tiled(*settings, inputs._replace(scale=scale), tiling)
                 if kind is Pass.FORWARD:
                     result = tiled.forward(False)[0]
                 elif kind is Pass.KEY_GRADIENT:
-                    result = tiled.key_gradient(d_out, statistics, False)[0]
+                    result = tiled.key_pass(given.d_out, statistics, [])["key"]
                 else:
-                    with_table = bool(tiling.summed_steps)
-                    result = tiled.query_gradient(out, lse, d_out, None, with_table)[0]
+                    wanted = ["rpb"] if tiling.summed_steps else []
+                    result = tiled.query_pass(given, wanted)[0]["query"]
                 scale += 0 * result[0, 0, 0]  # fixes the order of the launches
             return jnp.asarray(scale)
 
         return jax.jit(run).lower(inputs, saved)
 
-    passes = [kind for kind in Pass if has_table or kind is not Pass.TABLE_GRADIENT]
+    passes = [kind for kind in Pass if has_rpb or kind is not Pass.RPB_GRADIENT]
     tilings = {kind: _tilings(kernels.problem(kind)) for kind in passes}
     with ThreadPoolExecutor() as pool:
         compiled = [pool.submit(one_after_another(*pair).compile) for pair in tilings.items()]
@@ -167,7 +168,7 @@ def _cases(names: Sequence[str]) -> Iterator[tuple[workloads.Workload, bool]]:
         else:
             yield from ((workload, False), (workload, True))
     if not names:
-        whole_units = (w for w in shapes.swept() if w.head_dim % CudaKernels.head_size_step == 0)
+        whole_units = (w for w in shapes.swept() if w.head_dim % 8 == 0)
         yield from ((workload, True) for workload in whole_units)
 
 
@@ -188,8 +189,8 @@ def main() -> None:
     card = device.kernel_card()
     if isinstance(card, str):
         raise SystemExit(f"Cannot measure: {card}.")
-    for workload, has_table in _cases(args.more):
-        times |= _measure(workload, card, has_table)
+    for workload, has_rpb in _cases(args.more):
+        times |= _measure(workload, card, has_rpb)
         args.file.write_bytes(pickle.dumps(times))
 
 

@@ -1,21 +1,21 @@
 """Fused attention for JAX. Flax layers are in `jax_na.nnx` and `jax_na.linen`."""
 
-from jax_na._core import extension as _extension
-from jax_na._core.compare import compare
-from jax_na._core.derivatives import RESIDUAL_NAME
-from jax_na._core.explain import explain
-from jax_na._core.export import export_checks
-from jax_na._core.merge import merge_attentions
-from jax_na._core.router import use_implementation
 from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
 from jax_na._delta.conv.api import causal_conv1d, causal_conv1d_step
 from jax_na._delta.layer import GatedDeltaCache
 from jax_na._delta.norm import l2norm
-from jax_na._dense.api import dot_product_attention
-from jax_na._neighborhood.api import na1d, na2d, na3d, neighborhood_attention
-from jax_na._neighborhood.parts.api import neighbor_indices, neighborhood_apply, neighborhood_logits
-from jax_na._neighborhood.weights import resize_rpb
-from jax_na._triangle.api import triangle_attention
+from jax_na._layers.neighborhood_weights import resize_rpb
+from jax_na._ops.dense import dot_product_attention
+from jax_na._ops.merge import merge_attentions
+from jax_na._ops.neighborhood import na1d, na2d, na3d, neighborhood_attention
+from jax_na._ops.triangle import triangle_attention
+from jax_na._ops.unfused import neighbor_indices, neighborhood_apply, neighborhood_logits
+from jax_na._runtime import extension as _extension
+from jax_na._runtime.router import use_implementation
+from jax_na._tools.compare import compare
+from jax_na._tools.explain import explain
+from jax_na._tools.export import export_checks
+from jax_na._transform.derivatives import RESIDUAL_NAME
 
 __version__ = "0.1.0"
 

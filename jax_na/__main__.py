@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_na
-from jax_na._core import device, extension
-from jax_na._core.explain import format_table
+from jax_na._runtime import device, extension
+from jax_na._tools.explain import format_table
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "flax")
 
@@ -58,8 +58,8 @@ def samples() -> dict[str, tuple[Callable[..., Any], list[jax.Array]]]:
 
     dense = jax_na.dot_product_attention
     return {
-        "neighborhood, with a table": (
-            lambda q, k, v, table: jax_na.na2d(q, k, v, 5, rpb=table),
+        "neighborhood, with an rpb": (
+            lambda q, k, v, rpb: jax_na.na2d(q, k, v, 5, rpb=rpb),
             arrays((13, 18), (2, 9, 9)),
         ),
         "dense, causal with a bias": (

@@ -1,6 +1,6 @@
 """Cards to plan and route for, whatever this machine has."""
 
-from jax_na._core.device import Card
+from jax_na._runtime.device import Card
 
 H100 = Card("H100", (9, 0), 132, 227 * 1024)
 B200 = Card("B200", (10, 0), 148, 227 * 1024)

@@ -12,7 +12,7 @@ import hypothesis
 import jax
 import pytest
 
-from jax_na._core import device
+from jax_na._runtime import device
 
 # Users may turn these on, so the package must not lean on implicit promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_na.linen
-from jax_na._core import extension
+from jax_na._runtime import extension
 
 folder = pathlib.Path(jax_na.__file__).parent
 assert folder.parent != pathlib.Path(__file__).resolve().parents[1], "this is the checkout"

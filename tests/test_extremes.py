@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_na
-from jax_na._neighborhood import choice
+from jax_na._attention.machine import force_kernel
 
 SHAPE = (1, 64, 2, 32)
 
@@ -72,7 +72,7 @@ def runner(function, route, kernel):
     @jax.jit
     def run(x, term, scale, weight):
         def attend(x, term, scale):
-            with choice.force_kernel(kernel):
+            with force_kernel(kernel):
                 return function(*x, term, scale=scale, implementation=route, precision="highest")
 
         out, pull_back = jax.vjp(attend, x, term, scale)

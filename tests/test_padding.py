@@ -8,7 +8,7 @@ from flax import nnx
 
 import jax_na
 import jax_na.nnx
-from jax_na._neighborhood import choice
+from jax_na._attention.machine import force_kernel
 
 LENGTHS = np.int32([70, 33])
 USED = np.arange(80)[None] < LENGTHS[:, None]  # [batch, tokens]
@@ -57,7 +57,7 @@ def dense_local(route):
 
 def neighborhood(route, kernel="patch", size=7):
     def attend(q, k, v, rpb, scale):
-        with choice.force_kernel(kernel):
+        with force_kernel(kernel):
             options = {"key_mask": USED, "rpb": rpb, "implementation": route}
             return jax_na.na1d(q, k, v, size, scale=scale / 8, **options)
 

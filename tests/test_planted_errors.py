@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_na
-from jax_na._core import device
+from jax_na._runtime import device
 from tests import closeness
 from tests.cards import H100
 from tests.delta import cases as delta

@@ -41,7 +41,7 @@ class Checks {
   // The same for an array that the caller may leave empty, which gives null.
   template <typename T = void>
   T* optional_array(const char* name, const Array& buffer, ffi::DataType type, int64_t elements) {
-    return array<T>(name, buffer, type, buffer.element_count() ? elements : 0);
+    return buffer.element_count() ? array<T>(name, buffer, type, elements) : nullptr;
   }
 
   // Fills a struct from the words of an attribute.

@@ -12,15 +12,21 @@ struct Handler {
   XLA_FFI_Handler* function;
 };
 
-namespace neighborhood {
-std::vector<Handler> cpu_handlers();
-std::vector<Handler> patch_handlers();
-std::vector<Handler> box_handlers();
-}  // namespace neighborhood
-
-namespace triangle {
+namespace attention::cpu {
 std::vector<Handler> handlers();
-}  // namespace triangle
+}
+
+namespace attention::patch {
+std::vector<Handler> handlers();
+}
+
+namespace attention::box {
+std::vector<Handler> handlers();
+}
+
+namespace attention::triangle {
+std::vector<Handler> handlers();
+}
 
 namespace delta {
 std::vector<Handler> handlers();

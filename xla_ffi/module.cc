@@ -8,11 +8,12 @@
 #include <cuda_runtime_api.h>
 #endif
 
+#include "attention/cpu/plan.h"
+#include "attention/patch/variants.h"
 #include "handlers.h"
-#include "neighborhood/cpu/plan.h"
 
 namespace nb = nanobind;
-namespace neighborhood = jax_na::neighborhood;
+namespace attention = jax_na::attention;
 
 namespace {
 
@@ -26,14 +27,18 @@ nb::dict capsules(std::initializer_list<std::vector<jax_na::Handler>> lists) {
   return by_name;
 }
 
+bool has_patch_variant(int arithmetic, int dim, bool stencils, int extras) {
+  using namespace attention::patch;
+  return is_compiled(Arithmetic{arithmetic}, dim, stencils, Extras{extras});
+}
+
 #ifdef JAX_NA_CUDA_TARGETS
 nb::dict cuda_handlers() {
-  return capsules({neighborhood::patch_handlers(),
+  return capsules({attention::patch::handlers(),
 #ifdef JAX_NA_WITH_BOX
-                   neighborhood::box_handlers(),
+                   attention::box::handlers(),
 #endif
-
-                   jax_na::triangle::handlers(), jax_na::delta::handlers(),
+                   attention::triangle::handlers(), jax_na::delta::handlers(),
                    jax_na::delta::filter_handlers()});
 }
 
@@ -56,8 +61,9 @@ nb::tuple describe_card(int ordinal) {
 
 NB_MODULE(_native, module) {
   module.attr("jaxlib_version") = JAX_NA_JAXLIB_VERSION;
-  module.attr("cpu_instructions") = static_cast<int>(neighborhood::cpu::widest_instructions());
-  module.def("cpu_handlers", [] { return capsules({neighborhood::cpu_handlers()}); });
+  module.attr("cpu_instructions") = static_cast<int>(attention::cpu::widest_instructions());
+  module.def("cpu_handlers", [] { return capsules({attention::cpu::handlers()}); });
+  module.def("has_patch_variant", has_patch_variant, "Whether a CUDA build has this variant.");
 #ifdef JAX_NA_CUDA_TARGETS
   module.attr("cuda_version") = CUDART_VERSION;
   module.attr("cuda_targets") = JAX_NA_CUDA_TARGETS;

@@ -3,14 +3,14 @@
 #include <cmath>
 #include <utility>
 
+#include "attention/triangle/params.h"
 #include "cuda_checks.h"
 #include "handlers.h"
-#include "triangle/params.h"
 
-namespace jax_na::triangle {
+namespace jax_na::attention::triangle {
 namespace {
 
-// An attribute, which jax_na/_triangle/cuda.py writes.
+// An attribute, which jax_na/_attention/backends/triangle.py writes.
 struct Settings {
   int32_t is_exact, has_mask, shared_bytes;
   float scale;
@@ -150,4 +150,4 @@ std::vector<Handler> handlers() {
           {"jax_na_triangle_bias_gradient", kBiasGradient}};
 }
 
-}  // namespace jax_na::triangle
+}  // namespace jax_na::attention::triangle

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "common/tiles.cuh"
+#include "common/fragments.cuh"
 
 namespace jax_na {
 
@@ -88,11 +88,11 @@ __device__ __forceinline__ uint64_t describe_panels(uint32_t at) {
   return at >> 4 | kPanel << 16 | kEightTokens << 32 | kSwizzle128 << 62;
 }
 
-// Keeps the compiler from moving uses of a tile across the waits for its products.
+// Keeps the compiler from moving uses of a fragment across the waits for its products.
 template <int kColumns>
-__device__ __forceinline__ void pin(Accumulator<kColumns>& tile) {
+__device__ __forceinline__ void pin(Accumulator<kColumns>& fragment) {
 #pragma unroll
-  for (auto& four : tile.at) {
+  for (auto& four : fragment.at) {
     asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])::"memory");
   }
 }

@@ -1,9 +1,9 @@
-// A softmax over columns that arrive a few tiles at a time. Logits are in base 2.
+// A softmax over columns that arrive a few fragments at a time. Logits are in base 2.
 #pragma once
 
 #include <cfloat>
 
-#include "common/tiles.cuh"
+#include "common/fragments.cuh"
 
 namespace jax_na {
 
@@ -13,16 +13,16 @@ struct OnlineSoftmax {
   float sum[2] = {0, 0};
 
   // Turns logits into unnormalized weights, and rescales what earlier weights have accumulated.
-  template <int kTiles, int kDim>
-  __device__ __forceinline__ void weigh(Scores (&logits)[kTiles], Accumulator<kDim>& earlier) {
+  template <int kFragments, int kDim>
+  __device__ __forceinline__ void weigh(Scores (&logits)[kFragments], Accumulator<kDim>& earlier) {
     float shrink[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float high = top[half];
 #pragma unroll
-      for (Scores& tile : logits) {
-        high = fmaxf(high, fmaxf(fmaxf(tile.at[0][2 * half], tile.at[0][2 * half + 1]),
-                                 fmaxf(tile.at[1][2 * half], tile.at[1][2 * half + 1])));
+      for (Scores& fragment : logits) {
+        high = fmaxf(high, fmaxf(fmaxf(fragment.at[0][2 * half], fragment.at[0][2 * half + 1]),
+                                 fmaxf(fragment.at[1][2 * half], fragment.at[1][2 * half + 1])));
       }
       high = max_of_quad(high);
       shrink[half] = fast_exp2(top[half] - high);
@@ -31,10 +31,10 @@ struct OnlineSoftmax {
     }
     earlier.scale(shrink);
 #pragma unroll
-    for (Scores& tile : logits) {
+    for (Scores& fragment : logits) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        float& x = tile.at[i / 4][i % 4];
+        float& x = fragment.at[i / 4][i % 4];
         x = fast_exp2(x - top[i % 4 / 2]);
         sum[i % 4 / 2] += x;
       }

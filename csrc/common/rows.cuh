@@ -20,16 +20,17 @@ __device__ __forceinline__ uint32_t unit_index(const Vectors& array, uint32_t to
 
 // Writes `factor` times this warp's rows.
 template <typename T, int kDim>
-__device__ __forceinline__ void store_rows(const Accumulator<kDim>& tile, const float (&factor)[2],
-                                           const Vectors& to, int head, const RowTokens& rows) {
+__device__ __forceinline__ void store_rows(const Accumulator<kDim>& fragment,
+                                           const float (&factor)[2], const Vectors& to, int head,
+                                           const RowTokens& rows) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int units = rows.inside[half] ? to.head_units : 0;
     const auto unit = [&](int n) { return to.data + unit_index(to, rows.token[half], head, n); };
     if constexpr (sizeof(T) == 4) {
-      store_floats(tile.at, half, factor[half], unit(0), units);
+      store_floats(fragment.at, half, factor[half], unit(0), units);
     } else {
-      store_half<T>(tile, half, factor[half], unit(lane_index() % 4), units);
+      store_half<T>(fragment, half, factor[half], unit(lane_index() % 4), units);
     }
   }
 }

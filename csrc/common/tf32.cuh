@@ -1,4 +1,5 @@
-// Tiles of float32 on the tensor cores: the counterparts of the 16-bit functions of tiles.cuh.
+// Fragments of float32 on the tensor cores: the counterparts of the 16-bit functions of
+// fragments.cuh.
 //
 // A sum over 32 channels keeps channel 8 t + 4 i + j in lane 4 g + t, at[j][2 * half + i], so that
 // vectors are read and results written 16 bytes at a time.
@@ -56,8 +57,8 @@ __device__ __forceinline__ uint32_t of_own_column(uint32_t by_lane, int n, int i
 }
 
 // The products take a lane's two columns of weights as depths t and t + 4.
-template <typename T, int kTiles>
-__device__ __forceinline__ void add_weighted_floats(float (&sum)[kTiles][4],
+template <typename T, int kFragments>
+__device__ __forceinline__ void add_weighted_floats(float (&sum)[kFragments][4],
                                                     const uint32_t (&weights)[2][4],
                                                     uint32_t vectors) {
 #pragma unroll
@@ -65,23 +66,23 @@ __device__ __forceinline__ void add_weighted_floats(float (&sum)[kTiles][4],
     const uint32_t own = lane_index() / 4 * 16;
     const uint32_t even = of_own_column(vectors, n, 0), odd = of_own_column(vectors, n, 1);
 #pragma unroll
-    for (int tile = 0; tile < kTiles; tile += 4) {
+    for (int fragment = 0; fragment < kFragments; fragment += 4) {
       float b0[4], b1[4];
-      load_shared(b0, even + own + 32 * tile);
-      load_shared(b1, odd + own + 32 * tile);
+      load_shared(b0, even + own + 32 * fragment);
+      load_shared(b1, odd + own + 32 * fragment);
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        mma_float<T>(sum[tile + j], weights[n], __float_as_uint(b0[j]), __float_as_uint(b1[j]));
+        mma_float<T>(sum[fragment + j], weights[n], __float_as_uint(b0[j]), __float_as_uint(b1[j]));
     }
   }
 }
 
-template <int kTiles>
-__device__ __forceinline__ void store_floats(const float (&sum)[kTiles][4], int half, float factor,
-                                             uint4* row, int units) {
+template <int kFragments>
+__device__ __forceinline__ void store_floats(const float (&sum)[kFragments][4], int half,
+                                             float factor, uint4* row, int units) {
   const int own = lane_index() % 4 * 2;
 #pragma unroll
-  for (int i = 0; i < kTiles / 2; ++i) {
+  for (int i = 0; i < kFragments / 2; ++i) {
     uint32_t words[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j)

@@ -1,7 +1,7 @@
 // Algebra on a warp's tiles of 16 x 16: `Scores` in float32, and `Tile` rounded for products.
 #pragma once
 
-#include "common/tiles.cuh"
+#include "common/fragments.cuh"
 #include "delta/params.h"
 
 namespace jax_na::delta {

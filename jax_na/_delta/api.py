@@ -7,22 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_na._core import device, router
-from jax_na._core.arguments import check_shape, float_array, promoted_dtype, scale_or_default
-from jax_na._core.automatic import axes_of, call_partitioned, placed
-from jax_na._core.custom_call import vary_together
-from jax_na._core.execution import execute
-from jax_na._core.float16 import times
-from jax_na._core.operation import Operands
-from jax_na._core.router import Implementation
-from jax_na._core.softmax import compute_dtype
-from jax_na._core.symbolic import check_known
+from jax_na._arrays.checks import check_shape, float_array, scale_or_default
+from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
+from jax_na._arrays.float16 import times
+from jax_na._arrays.symbolic import check_known
 from jax_na._delta import cuda, decomposed
+from jax_na._delta.batch_invariant import as_float32
 from jax_na._delta.cuda import Mode
 from jax_na._delta.operation import DeltaRule
-from jax_na._delta.ordered import as_float32
 from jax_na._delta.packing import checked_offsets, sequence_count, without_padding
 from jax_na._delta.pool import checked_slots
+from jax_na._runtime import device, router
+from jax_na._runtime.custom_call import vary_together
+from jax_na._runtime.router import Implementation
+from jax_na._transform.automatic import axes_of, call_partitioned, placed
+from jax_na._transform.execution import execute
+from jax_na._transform.operation import Operands
 
 Array = jax.Array
 
@@ -170,7 +170,7 @@ def _run_kernels(
     operands = operands | {name: as_float32(operands[name]) for name in ("g", "beta")}
     constant = scale if isinstance(scale, float) else operands["key"].shape[-1] ** -0.5
     card = device.kernel_card()
-    operation = DeltaRule("fused", decision.named, constant, None, card, mode, bool(qk_l2norm))
+    operation = DeltaRule("fused", decision.named, constant, card, mode, bool(qk_l2norm))
     out, final = execute(operation, operands, True)
     assert final is not None
     if not isinstance(scale, float):
@@ -198,7 +198,9 @@ def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:
         check_shape(name, tokens[name], f"[{names}, heads]", value[:-1])
     vectors = {name: tokens[name] for name in ("query", "key", "value")}
     dtype = promoted_dtype(*vectors.values())
-    return router.jittered(tokens | {name: x.astype(dtype) for name, x in vectors.items()})
+    return router.jittered(
+        tokens | {name: x.astype(dtype) for name, x in vectors.items()}, list(vectors)
+    )
 
 
 def _state(name: str, given: Any, first_axis: str, shape: tuple[int, ...], value: Array) -> Array:

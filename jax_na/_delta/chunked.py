@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._core.operation import Operands
 from jax_na._delta import packing
 from jax_na._delta.packing import CHUNK, take_rows, where_rows
+from jax_na._transform.operation import Operands
 
 Array = jax.Array
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._core.custom_call import call_kernel, or_empty
-from jax_na._core.device import Card
-from jax_na._core.limits import why_too_large
-from jax_na._core.operation import Operands
 from jax_na._delta.packing import CHUNK, chunk_count
+from jax_na._runtime.custom_call import call_kernel, or_empty
+from jax_na._runtime.device import Card
+from jax_na._runtime.limits import why_too_large
+from jax_na._transform.operation import Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.operation import Operands
-from jax_na._core.softmax import compute_dtype
+from jax_na._arrays.dtypes import compute_dtype
 from jax_na._delta import chunked, recurrent
-from jax_na._delta.ordered import normalized, product, widened
+from jax_na._delta.batch_invariant import normalized, product, widened
 from jax_na._delta.packing import where_rows, without_padding
 from jax_na._delta.pool import Slots
+from jax_na._transform.operation import Operands
 
 Array = jax.Array
 

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.float16 import gain_for, largest_finite, times
-from jax_na._core.operation import KernelPair, Operands
+from jax_na._arrays.float16 import gain_for, largest_finite, times
+from jax_na._delta.batch_invariant import NORM_EPSILON
 from jax_na._delta.cuda import Launcher, Mode
-from jax_na._delta.ordered import NORM_EPSILON
 from jax_na._delta.packing import without_padding
+from jax_na._transform.operation import KernelPair, Operands
 
 Array = jax.Array
 

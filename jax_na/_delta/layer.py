@@ -8,10 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn import initializers
 
-from jax_na._core.arguments import promoted_dtype
-from jax_na._core.automatic import axes_of, call_partitioned
-from jax_na._core.operation import Operands
-from jax_na._core.softmax import compute_dtype
+from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
 from jax_na._delta.conv.api import causal_conv1d, causal_conv1d_step
 from jax_na._delta.packing import (
@@ -22,6 +19,8 @@ from jax_na._delta.packing import (
     without_padding,
 )
 from jax_na._delta.pool import Slots, checked_slots
+from jax_na._transform.automatic import axes_of, call_partitioned
+from jax_na._transform.operation import Operands
 
 Array = jax.Array
 

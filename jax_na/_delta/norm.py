@@ -3,23 +3,23 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_na._core import device, router
-from jax_na._core.arguments import float_array
-from jax_na._core.automatic import axes_of
-from jax_na._core.custom_call import call_kernel, or_empty
-from jax_na._core.execution import execute
-from jax_na._core.limits import why_not_dtype, why_too_large
-from jax_na._core.operation import KernelPair, Labels, Operands, Operation, no_side
-from jax_na._core.softmax import compute_dtype
-from jax_na._core.symbolic import check_known
-from jax_na._delta.ordered import NORM_EPSILON, normalized, widened
+from jax_na._arrays.checks import float_array
+from jax_na._arrays.dtypes import compute_dtype
+from jax_na._arrays.symbolic import check_known
+from jax_na._delta.batch_invariant import NORM_EPSILON, normalized, widened
+from jax_na._runtime import device, router
+from jax_na._runtime.custom_call import call_kernel, or_empty
+from jax_na._runtime.limits import why_not_dtype, why_too_large
+from jax_na._transform.automatic import axes_of
+from jax_na._transform.execution import execute
+from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, no_aux
 
 Array = jax.Array
 
@@ -41,7 +41,7 @@ def l2norm(x: ArrayLike, *, eps: float = NORM_EPSILON) -> Array:
 
     if not router.helper_takes_kernel("l2norm", array, "", why_not):
         return _decomposed(array, eps)
-    operation = _Norm("fused", False, None, None, float(eps), array.ndim)
+    operation = _Norm("fused", False, float(eps), array.ndim)
     return execute(operation, {"x": array[None]}, False)[0][0]
 
 
@@ -69,23 +69,20 @@ class _Norm(Operation):
     eps: float
     rank: int  # without the batch
 
-    like: ClassVar[Mapping[str, str]] = {"out": "x", "side": "x"}
+    like: ClassVar[Mapping[str, str]] = {"out": "x", "aux": "x"}
 
     def labels(self, name: str) -> Labels:
         return ("batch", *(f"rows{axis}" for axis in range(self.rank - 1)), None)
 
-    def out_size(self, operands: Mapping[str, Any]) -> int:
-        return int(operands["x"].shape[-1])
-
     def reference(self, operands: Operands) -> tuple[Array, Array]:
-        return no_side(_decomposed(operands["x"], self.eps))
+        return no_aux(_decomposed(operands["x"], self.eps))
 
-    def kernels(self, platform: str, operands: Operands) -> KernelPair | str:
+    def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
         if platform != "cuda":
             return "the kernel needs an NVIDIA GPU"
         return _why_not(operands["x"]) or KernelPair(
-            lambda given, _: no_side(self._call(given["x"], None)),
-            lambda given, _y, _side, d_y, *_: {"x": self._call(given["x"], d_y)},
+            lambda given, _: no_aux(self._call(given["x"], None)),
+            lambda given, _y, _aux, d_y, *_: {"x": self._call(given["x"], d_y)},
         )
 
     def _call(self, x: Array, d_y: Array | None) -> Array:

@@ -1,17 +1,17 @@
 """The gated delta rule as the shared transformations see it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.device import Card
-from jax_na._core.operation import KernelPair, Labels, Operands, Operation
 from jax_na._delta import cuda, decomposed, float16
 from jax_na._delta.cuda import Mode
 from jax_na._delta.pool import Slots
+from jax_na._runtime.device import Card
+from jax_na._transform.operation import KernelPair, Labels, Operands, Operation
 
 Array = jax.Array
 
@@ -33,12 +33,14 @@ _TOKENS = ("query", "key", "value", "g", "beta")
 class DeltaRule(Operation):
     """With offsets or slots the batch is 1, until vmap's axes are folded into it."""
 
+    scale: float
     card: Card | str
     mode: Mode
     qk_l2norm: bool
 
-    like: ClassVar[Mapping[str, str]] = {"out": "value", "side": "state"}
-    side_has_last_axis = True
+    like: ClassVar[Mapping[str, str]] = {"out": "value", "aux": "state"}
+    aux_has_last_axis = True
+    serves: ClassVar[Mapping[str, str]] = {"kv_heads": "heads"}
 
     def labels(self, name: str) -> Labels:
         return _LABELS[name]
@@ -63,12 +65,12 @@ class DeltaRule(Operation):
         )
         return out[0], final
 
-    def kernels(self, platform: str, operands: Operands) -> KernelPair | str:
+    def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
         if platform != "cuda":
             return "the kernels need an NVIDIA GPU"
         if reason := cuda.why_not(operands, self.card):
             return reason
-        assert isinstance(self.card, Card) and self.scale is not None
+        assert isinstance(self.card, Card)
         launcher = cuda.Launcher(self.mode, self.scale, self.qk_l2norm, self.card)
         if self.mode is Mode.STEP:
             return KernelPair(launcher.forward, self.reference_backward)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._core.arguments import integer_array
-from jax_na._core.symbolic import check_known
+from jax_na._arrays.checks import integer_array
+from jax_na._arrays.symbolic import check_known
 
 Array = jax.Array
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.arguments import bool_array, check_shape, integer_array
+from jax_na._arrays.checks import bool_array, check_shape, integer_array
 from jax_na._delta.packing import take_rows, where_rows
 
 Array = jax.Array

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.operation import Operands
 from jax_na._delta import packing
-from jax_na._delta.ordered import ordered_sum, product
+from jax_na._delta.batch_invariant import invariant_sum, product
+from jax_na._transform.operation import Operands
 
 Array = jax.Array
 
@@ -14,9 +14,9 @@ def advance(state: Array, token: Operands) -> tuple[Array, Array]:
     """The next state [..., key_dim, value_dim] and the output. The query is scaled already."""
     key = token["key"][..., None]
     decayed = product(state, jnp.exp(token["g"])[..., None, None])
-    error = token["value"][..., None, :] - ordered_sum(product(decayed, key), -2)
+    error = token["value"][..., None, :] - invariant_sum(product(decayed, key), -2)
     state = decayed + product(key, product(token["beta"][..., None, None], error))
-    return state, ordered_sum(product(state, token["query"][..., None]), -2)[..., 0, :]
+    return state, invariant_sum(product(state, token["query"][..., None]), -2)[..., 0, :]
 
 
 def run(tokens: Operands, initial: Array, offsets: Array | None) -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """Layers for `flax.linen`."""
 
-from jax_na._core.flax_extra import require_flax
+from jax_na._layers.flax_extra import require_flax
 
 require_flax(__name__)
 

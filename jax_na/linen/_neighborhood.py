@@ -11,9 +11,10 @@ from flax import linen
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_na._core.router import Implementation
-from jax_na._neighborhood import layer, weights
-from jax_na._neighborhood.arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
+from jax_na._layers import neighborhood as layer
+from jax_na._layers import neighborhood_weights as weights
+from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
+from jax_na._runtime.router import Implementation
 
 
 class NeighborhoodAttention(linen.Module):
@@ -77,14 +78,14 @@ class NeighborhoodAttention(linen.Module):
             bias_init=self.bias_init,
         )
         qkv = dense(layer.fused_features(sizes), kernel_init=self.kernel_init, name="qkv")
-        table = None
+        rpb = None
         if self.use_rpb:
-            shape = layer.table_shape(self.num_heads, self.kernel_size, rank)
-            table = self.param("rpb", self.rpb_init, shape, self.param_dtype)
+            shape = layer.rpb_shape(self.num_heads, self.kernel_size, rank)
+            rpb = self.param("rpb", self.rpb_init, shape, self.param_dtype)
         out = dense(out_features, kernel_init=self.out_kernel_init or self.kernel_init, name="out")
         drops = self.attention_dropout_rate and not deterministic
         rng = self.make_rng("dropout") if drops else None
-        y = out(layer.attend(self, qkv, x, sizes, table, layer.Masks(key_mask, mask, bias), rng))
+        y = out(layer.attend(self, qkv, x, sizes, rpb, layer.Masks(key_mask, mask, bias), rng))
         if not self.dropout_rate:
             return y
         return linen.Dropout(self.dropout_rate)(y, deterministic=deterministic)

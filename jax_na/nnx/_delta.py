@@ -9,9 +9,10 @@ from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_na._core.router import Implementation, check_implementation
-from jax_na._delta import layer, weights
+from jax_na._delta import layer
 from jax_na._delta.layer import GatedDeltaCache
+from jax_na._layers import delta_weights as weights
+from jax_na._runtime.router import Implementation, check_implementation
 
 
 class GatedDeltaNet(nnx.Module):

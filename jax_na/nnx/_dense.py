@@ -2,6 +2,6 @@
 
 from flax import nnx
 
-from jax_na._dense.layer import attention_fn_sowing_to
+from jax_na._layers.dense import attention_fn_sowing_to
 
 attention_fn = attention_fn_sowing_to(nnx.Intermediate, "jax_na.nnx")

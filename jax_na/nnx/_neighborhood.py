@@ -10,21 +10,22 @@ from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_na._core.router import Implementation, check_implementation
-from jax_na._neighborhood import layer, weights
-from jax_na._neighborhood.arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis, per_axis
+from jax_na._layers import neighborhood as layer
+from jax_na._layers import neighborhood_weights as weights
+from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis, per_axis
+from jax_na._runtime.router import Implementation, check_implementation
 
 
 class NeighborhoodAttention(nnx.Module):
     """Neighborhood self-attention on `[batch, *grid, features]`, at any resolution.
 
-    One projection `qkv`, attention with the learned table `rpb`, the projection `out`, dropout.
+    One projection `qkv`, attention with the learned rpb `rpb`, the projection `out`, dropout.
 
     Args:
       num_heads: Query heads.
       in_features: Size of the input's last axis.
       kernel_size, stride, dilation, is_causal, boundary: As in `jax_na.neighborhood_attention`.
-      rank: Number of grid axes. Needed for the table if no window argument is a sequence.
+      rank: Number of grid axes. Needed for the rpb if no window argument is a sequence.
       qkv_features: Size of all query heads together; `in_features` by default.
       out_features: Size of the result's last axis; `in_features` by default.
       num_kv_heads: Key and value heads; `num_heads` by default.
@@ -110,11 +111,11 @@ class NeighborhoodAttention(nnx.Module):
             rngs=rngs,
         )
         self.qkv = linear(in_features, layer.fused_features(self.sizes), kernel_init=kernel_init)
-        table = None
+        rpb = None
         if use_rpb and rank:
-            shape = layer.table_shape(num_heads, kernel_size, rank)
-            table = nnx.Param(rpb_init(rngs.params(), shape, param_dtype))
-        self.rpb = nnx.data(table)
+            shape = layer.rpb_shape(num_heads, kernel_size, rank)
+            rpb = nnx.Param(rpb_init(rngs.params(), shape, param_dtype))
+        self.rpb = nnx.data(rpb)
         self.out = linear(
             qkv_features,
             in_features if out_features is None else out_features,
@@ -146,9 +147,9 @@ class NeighborhoodAttention(nnx.Module):
                 f"the input has shape {x.shape}; its last axis must be in_features, "
                 f"{self.in_features}."
             )
-        table = None if self.rpb is None else self.rpb[...]
+        rpb = None if self.rpb is None else self.rpb[...]
         masks, rng = layer.Masks(key_mask, mask, bias), self._dropout_rng(deterministic, rngs)
-        y = self.out(layer.attend(self, self.qkv, x, self.sizes, table, masks, rng))
+        y = self.out(layer.attend(self, self.qkv, x, self.sizes, rpb, masks, rng))
         return self.dropout(y, deterministic=deterministic, rngs=rngs)
 
     def _dropout_rng(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> jax.Array | None:

@@ -8,9 +8,9 @@ from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_na._core.router import Implementation, check_implementation
-from jax_na._triangle import layer
-from jax_na._triangle.layer import BiasOrientation, Node
+from jax_na._layers import triangle as layer
+from jax_na._layers.triangle import BiasOrientation, Node
+from jax_na._runtime.router import Implementation, check_implementation
 
 
 class TriangleAttention(nnx.Module):

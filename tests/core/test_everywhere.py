@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import jax_na
 import jax_na.linen
 import jax_na.nnx
-from jax_na._core import device
+from jax_na._runtime import device
 from tests.cards import H100
 
 TOKENS, PAIRS, FEATURES = (6, 2, 8), (4, 4, 2, 8), (4, 4, 8)

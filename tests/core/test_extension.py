@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_na
-from jax_na._core import device, extension
+from jax_na._runtime import device, extension
 
 
 def test_the_native_module_is_built_and_suits_this_jax():

@@ -11,9 +11,9 @@ from flax import nnx
 
 import jax_na
 import jax_na.nnx
-from jax_na._core import device
-from jax_na._cudnn import route as cudnn
-from jax_na._dense import api
+from jax_na._attention import engine
+from jax_na._attention.backends.cudnn import band as cudnn
+from jax_na._runtime import device
 from tests.cards import H100
 
 X = jnp.asarray(np.random.default_rng(0).standard_normal((2, 12, 2, 8)), jnp.bfloat16)
@@ -113,12 +113,13 @@ def scale_gradient(x, factor):
     ],
 )
 def test_compare_flags_a_route_that_is_wrong_on_purpose(spoil, wrong, monkeypatch):
-    def spoiled(operation, operands, with_lse):
+    def spoiled(operation, operands, *_):
         out, lse = operation.reference(operands)
         return spoil(out) if operation.route == "cudnn" else out, lse
 
-    monkeypatch.setattr(cudnn, "why_not", lambda *_: None)
-    monkeypatch.setattr(api, "execute", spoiled)
+    monkeypatch.setattr(cudnn.Cudnn, "why_not", lambda *_: None)
+    monkeypatch.setattr(device, "why_not_on_gpu", lambda *_: None)
+    monkeypatch.setattr(engine, "execute", spoiled)
     comparison = jax_na.compare(attend, X, implementation="xla")
     assert {(e.route, e.array) for e in comparison.errors if not e.ok} == {
         ("cudnn", w) for w in wrong

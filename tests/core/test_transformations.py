@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jax_na
-from jax_na._core import device
-from jax_na._neighborhood import choice
+from jax_na._attention.machine import force_kernel
+from jax_na._runtime import device
 from tests.cards import H100
 from tests.programs import collectives, custom_calls
 
@@ -41,7 +41,7 @@ class Subject:
 
     def on(self, route):
         def attend(x):
-            with choice.force_kernel(self.kernel):
+            with force_kernel(self.kernel):
                 out, lse = self.function(**x, return_lse=True, implementation=route)
             return out.astype("float32") + lse[..., None].astype("float32") / 4
 
@@ -276,7 +276,7 @@ def test_a_checkpoint_policy_can_spare_the_second_forward(subject):
         step = jax.jit(gradient(jax.checkpoint(subject.on(subject.route), policy=policy)))
         # Before compiling, because XLA may merge the two runs by itself on so small a program.
         text = step.lower(subject.inputs()).as_text()
-        return len(re.findall(r"custom_call @\S*(_forward|_part|Softmax)\(", text))
+        return len(re.findall(r"custom_call @\S*(_forward|_products|_sum_for_\w+|Softmax)\(", text))
 
     policy = jax.checkpoint_policies.save_only_these_names(jax_na.RESIDUAL_NAME)
     assert forwards(None) > forwards(policy) > 0

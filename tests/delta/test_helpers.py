@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_na
-from jax_na._core import device
+from jax_na._runtime import device
 from tests.cards import H100
 from tests.closeness import poison_free_memory
 from tests.delta.cases import assert_close

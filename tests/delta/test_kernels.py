@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jax_na
-from jax_na._core import device
+from jax_na._runtime import device
 from tests.closeness import poison_free_memory, worst_row
 from tests.delta.cases import CASES, Case, assert_close, assert_right
 

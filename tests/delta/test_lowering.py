@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_na
-from jax_na._core import device
+from jax_na._runtime import device
 from tests.cards import A100, H100, T4
 from tests.delta.cases import CASES, Case, assert_close
 from tests.neighborhood.test_sharding import mesh_for

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import jax_na
-from jax_na._core import device
-from jax_na._cudnn import pieces, versions
+from jax_na._attention.backends.cudnn import pieces, versions
+from jax_na._runtime import device
 from tests.cards import B200, H100
 from tests.closeness import check, worst_row
 from tests.dense.cases import Case

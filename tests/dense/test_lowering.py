@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import jax_na
-from jax_na._core import device
+from jax_na._runtime import device
 from tests.cards import A100, H100, T4
 from tests.closeness import assert_close
 from tests.dense.cases import Case

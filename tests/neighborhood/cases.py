@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jax_na
-from jax_na._neighborhood import dropout
+from jax_na._attention import dropout
 from tests import oracle
 
 ROUTES = [

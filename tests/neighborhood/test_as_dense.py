@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import jax_na
-from jax_na._core import device, router
+from jax_na._runtime import device, router
 from tests.cards import H100
 from tests.closeness import check
 from tests.neighborhood.cases import Case

@@ -11,11 +11,12 @@ import pytest
 from hypothesis import strategies as st
 
 from bench import workloads
-from jax_na._core import device
-from jax_na._neighborhood import choice
-from jax_na._neighborhood.box.plan import IMPOSSIBLE, choose_shapes, make_plan
-from jax_na._neighborhood.box.table import RECORD_WORDS, count_shifts, table_record
-from jax_na._neighborhood.window import Axis, three_axes
+from jax_na._attention.backends.cuda.box.plan import IMPOSSIBLE, choose_shapes, make_plan
+from jax_na._attention.backends.cuda.box.rpb import RECORD_WORDS, count_shifts
+from jax_na._attention.backends.cuda.box.rpb import record as rpb_record
+from jax_na._attention.machine import force_kernel
+from jax_na._attention.patterns.axes import Axis, three_axes
+from jax_na._runtime import device
 from tests import oracle
 from tests.cards import A100, H100
 from tests.closeness import assert_close, check, worst_row
@@ -46,7 +47,7 @@ def for_box(case):
 
 
 def check_on_box(case, dtype, card):
-    with choice.force_kernel("box"):
+    with force_kernel("box"):
         assert kernels_of(case, card).count("box") >= 3
         return check(case, "fused", dtype)
 
@@ -63,7 +64,7 @@ def test_table_that_hides_whole_rows(hopper):
     case = Case((20, 24), (9, 11), is_causal=True)
     table = case.inputs("bfloat16")["rpb"]
     table[:, 8, 8:] = -np.inf  # all that the first three tokens see
-    with choice.force_kernel("box"):
+    with force_kernel("box"):
         found = check(case, "fused", "bfloat16", rpb=table)
     assert np.isneginf(found["lse"][0, 0, :3]).all()
 
@@ -73,7 +74,7 @@ def test_table_that_hides_whole_rows(hopper):
 def test_one_gradient_alone(name, hopper):
     case = CASES["2d_large"]
     inputs, (d_out, d_lse) = case.inputs("bfloat16"), case.cotangents("bfloat16")
-    with choice.force_kernel("box"):
+    with force_kernel("box"):
         _, pull_back = jax.vjp(lambda x: case.attend(inputs | {name: x}, "fused"), inputs[name])
         found = {f"d_{name}": pull_back(d_out)[0]}
     assert_close(found, case.expected(inputs, (d_out, 0 * d_lse)), "bfloat16")
@@ -86,7 +87,7 @@ def test_random_cases(dim, hopper):
     @hypothesis.given(cases())
     def holds(case):
         case = dataclasses.replace(for_box(case), dim=dim, value_dim=None)
-        with choice.force_kernel("box"):
+        with force_kernel("box"):
             # No box fits some circular axes.
             hypothesis.assume("circular" not in case.boundary or "box" in kernels_of(case, hopper))
             assert "box" in kernels_of(case, hopper)
@@ -115,7 +116,7 @@ def test_full_size_has_right_rows_and_repeats_its_bits(workload, table, hopper):
     assert all(jnp.array_equal(found[name], again[name]) for name in found)
     del again
     check_sampled_rows(case, inputs, cotangents, found)
-    with choice.force_kernel("patch"):
+    with force_kernel("patch"):
         expected = run(inputs, cotangents)
     if table:
         # An entry's terms, and so its rounding error, scale with its exponential even where they
@@ -172,7 +173,7 @@ def test_shifts_give_each_pair_its_table_entry(rows_are_keys):
     shapes = [pair for pair in itertools.product(tiles, boxes) if count_shifts(*pair)]
     assert len(shapes) > 20
     for pair in shapes:
-        record = table_record(axes, *pair, rows_are_keys)
+        record = rpb_record(axes, *pair, rows_are_keys)
         blocks, entry, warps, runs, (shifts, *step, origin, _) = np.split(
             record, [128, 192, 200, 204]
         )

@@ -11,9 +11,12 @@ import numpy as np
 import pytest
 
 import jax_na
-from jax_na._core import extension
-from jax_na._neighborhood import choice, cpu
-from jax_na._neighborhood.window import Axis
+from jax_na._attention.backends import cpu
+from jax_na._attention.machine import force_kernel, present_machine
+from jax_na._attention.native.launcher import Inputs
+from jax_na._attention.patterns.axes import Axis
+from jax_na._attention.score import Score
+from jax_na._runtime import extension
 from tests.closeness import check
 from tests.neighborhood.cases import CASES, Case
 
@@ -42,7 +45,7 @@ def test_float64_takes_the_decomposed_route():
 def test_each_instruction_set(instructions, name, dtype):
     if cpu.INSTRUCTIONS.index(instructions) > extension.native().cpu_instructions:
         pytest.skip(f"needs a processor with {instructions}")
-    with choice.force_kernel(instructions):
+    with force_kernel(instructions):
         check(CASES[name], "fused", dtype)
 
 
@@ -81,15 +84,18 @@ def test_bfloat16_keeps_nan_in_its_own_batch_item():
     [
         ({"key": np.ones((39, 2, 4), "float32")}, "key has 312 elements, not 320"),
         ({"value": np.ones((40, 2, 4), jnp.bfloat16)}, "value has the wrong dtype"),
-        ({"table": np.ones((1, 2, 3), "float32")}, "table has 6 elements, not 10"),
+        ({"rpb": np.ones((1, 2, 3), "float32")}, "rpb has 6 elements, not 10"),
         ({"key": np.ones((40, 3, 4), "float32")}, "key heads do not divide"),
         ({"query": np.ones((40, 2, 4), "int32")}, "not float32 or bfloat16"),
-        ({"axes": (Axis(), Axis(), Axis(40, 90)), "table": None}, "outside the grid"),
+        ({"axes": (Axis(), Axis(), Axis(40, 90)), "rpb": None}, "outside the grid"),
     ],
 )
 def test_handler_checks_its_buffers(change, message):
     x, axes = jnp.ones((40, 2, 4)), (Axis(), Axis(), Axis(40, 3))
-    good = cpu.CpuKernels(axes, choice.present_machine(), x, x, x, jnp.ones((1, 2, 5)), jnp.ones(1))
+    inputs = Inputs(x, x, x, jnp.ones(1), jnp.ones((1, 2, 5)))
+    good = cpu.CpuLauncher(axes, Score(None), present_machine(), inputs)
+    arrays = {name: x for name, x in change.items() if name != "axes"}
+    bad = dataclasses.replace(good, axes=change.get("axes", axes), inputs=inputs._replace(**arrays))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        jax.block_until_ready(dataclasses.replace(good, **change).forward(True))
+        jax.block_until_ready(bad.forward(True))
     np.testing.assert_allclose(good.forward(False)[0], 1, rtol=1e-6)

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from bench import workloads
-from jax_na._core import device
-from jax_na._neighborhood import choice, cuda
-from jax_na._neighborhood.kernels import Pairs
-from jax_na._neighborhood.patch.problem import Pass
-from jax_na._neighborhood.patch.tiling import choose_tiling
-from jax_na._neighborhood.window import Axis
+from jax_na._attention.backends.cuda import launcher
+from jax_na._attention.backends.cuda.patch.problem import Pass
+from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
+from jax_na._attention.machine import force_kernel, present_machine
+from jax_na._attention.native.launcher import Inputs
+from jax_na._attention.patterns.axes import Axis
+from jax_na._attention.score import Score
+from jax_na._runtime import device
 from tests.cards import RTX_4090
 from tests.closeness import assert_close, check, worst_row
 from tests.neighborhood.cases import CASES, Case
@@ -24,14 +26,14 @@ pytestmark = pytest.mark.gpu
 
 def check_tiled(case, choose, label, monkeypatch):
     used = []
-    monkeypatch.setattr(cuda, "choose_tiling", lambda p: used.append(p.kind) or choose(p))
+    monkeypatch.setattr(launcher, "choose_tiling", lambda p: used.append(p.kind) or choose(p))
     # A card of its own, so that jit cannot reuse a trace with another tiling.
     with (
         device.assume_card(dataclasses.replace(device.kernel_card(), name=label)),
-        choice.force_kernel("patch"),
+        force_kernel("patch"),
     ):
         check(case, "fused", "float16")
-    assert {Pass.FORWARD, Pass.TABLE_GRADIENT, Pass.KEY_GRADIENT} <= set(used)
+    assert {Pass.FORWARD, Pass.RPB_GRADIENT, Pass.KEY_GRADIENT} <= set(used)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -55,13 +57,13 @@ def test_any_tiling(name, seed, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.table])
-def test_shared_cases_with_patterns(name, monkeypatch):
+def test_shared_cases_with_stencils(name, monkeypatch):
     """Left to themselves, calls this small would look their terms up."""
 
-    def with_patterns(problem):
-        return dataclasses.replace(choose_tiling(problem), patterns=True)
+    def with_stencils(problem):
+        return dataclasses.replace(choose_tiling(problem), stencils=True)
 
-    check_tiled(CASES[name], with_patterns, "patterns", monkeypatch)
+    check_tiled(CASES[name], with_stencils, "stencils", monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -170,18 +172,18 @@ def test_runs_inside_a_cuda_graph(tmp_path):
     [
         ({"key": np.ones((39, 2, 32), jnp.bfloat16)}, "key has 2496 elements, not 2560"),
         ({"value": np.ones((40, 2, 32), jnp.float16)}, "value has the wrong dtype"),
-        ({"table": np.ones((2, 3), "float32")}, "table has 6 elements, not 10"),
+        ({"rpb": np.ones((2, 3), "float32")}, "rpb has 6 elements, not 10"),
         ({"key": np.ones((40, 3, 32), jnp.bfloat16)}, "key heads do not divide"),
         ({"query": np.ones((40, 2, 32), jnp.int32)}, "not float16, bfloat16 or float32"),
-        ({"pairs": Pairs(key_codes=np.ones(39, "uint32"))}, "key codes has 39 elements"),
+        ({"key_codes": np.ones(39, "uint32")}, "key codes has 39 elements"),
     ],
 )
 def test_handler_checks_its_buffers(change, message):
     x = jnp.ones((40, 2, 32), "bfloat16")
     axes = Axis(), Axis(), Axis(40, 3)
-    good = cuda.CudaKernels(
-        axes, choice.present_machine(), x, x, x, jnp.ones((1, 2, 5)), jnp.ones(1)
-    )
+    inputs = Inputs(x, x, x, jnp.ones(1), jnp.ones((1, 2, 5)))
+    good = launcher.CudaLauncher(axes, Score(None), present_machine(), inputs)
+    bad = dataclasses.replace(good, inputs=inputs._replace(**change))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        jax.block_until_ready(dataclasses.replace(good, **change).forward(True))
+        jax.block_until_ready(bad.forward(True))
     np.testing.assert_array_equal(np.float32(good.forward(False)[0]).round(1), 1)

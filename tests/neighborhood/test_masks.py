@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_na
-from jax_na._neighborhood import choice
+from jax_na._attention.machine import force_kernel
 from tests.closeness import check
 from tests.neighborhood.cases import ROUTES, Case
 
@@ -26,7 +26,7 @@ every_route = pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
 def test_hidden_tokens_change_no_bit(key_mask, implementation, dtype, kernel):
     case = Case((40, 48), 7, batch=2, key_mask=key_mask)
     inputs, cotangents = case.inputs(dtype), case.cotangents(dtype)
-    with choice.force_kernel(kernel):
+    with force_kernel(kernel):
         run = jax.jit(lambda x: case.results(x, cotangents, implementation))
         expected = run(inputs)
         for value in (jnp.finfo(dtype).max, -np.inf, np.nan):

@@ -8,9 +8,9 @@ import jax
 import pytest
 from hypothesis import strategies as st
 
-from jax_na._core import device
-from jax_na._neighborhood import choice
-from jax_na._neighborhood.box import plan as box
+from jax_na._attention.backends.cuda.box import plan as box
+from jax_na._attention.machine import force_kernel
+from jax_na._runtime import device
 from tests.cards import A100, B200, H100, RTX_4090
 from tests.closeness import check
 from tests.neighborhood.cases import Case, axes
@@ -44,13 +44,13 @@ def test_an_accepted_call_has_a_plan_for_every_pass(case, card, forced):
     step = jax.value_and_grad(lambda x: case.attend(x, "fused").astype("float32").sum())
     make_plan = box.make_plan
 
-    def checked(window, rows_are_keys, has_table, *sizes):
-        assert box.choose_shapes(window, rows_are_keys, has_table).pairs < box.IMPOSSIBLE
-        return make_plan(window, rows_are_keys, has_table, *sizes)
+    def checked(window, rows_are_keys, has_rpb, *sizes):
+        assert box.choose_shapes(window, rows_are_keys, has_rpb).pairs < box.IMPOSSIBLE
+        return make_plan(window, rows_are_keys, has_rpb, *sizes)
 
     with (
         device.assume_card(card),
-        choice.force_kernel(forced),
+        force_kernel(forced),
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setattr(box, "make_plan", checked)

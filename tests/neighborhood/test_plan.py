@@ -8,11 +8,17 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from jax_na._neighborhood.patch.columns import PADDING_COLUMN, box_columns
-from jax_na._neighborhood.patch.plan import ClassRecord, make_plan
-from jax_na._neighborhood.patch.problem import KERNEL_DIMS, MAX_JOB_LENGTH, Element, Pass, Problem
-from jax_na._neighborhood.patch.tiling import choose_tiling
-from jax_na._neighborhood.window import Axis, BandAxis, DenseAxis, three_axes
+from jax_na._attention.backends.cuda.patch.columns import PADDING_COLUMN, footprint_columns
+from jax_na._attention.backends.cuda.patch.plan import ClassRecord, make_plan
+from jax_na._attention.backends.cuda.patch.problem import (
+    KERNEL_DIMS,
+    MAX_JOB_LENGTH,
+    Element,
+    Pass,
+    Problem,
+)
+from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
+from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, three_axes
 from tests import oracle
 from tests.cards import A100, H100, RTX_4090
 from tests.neighborhood.cases import CASES, Case, cases
@@ -22,7 +28,7 @@ from tests.neighborhood.tilings import random_tiling
 def problem_of(case, kind, card=H100, element=Element.HALF):
     axes = three_axes(tuple(map(Axis, case.grid, *case.window.values())))
     dim = min(size for size in KERNEL_DIMS if size >= case.dim)
-    has_table = case.table or kind is Pass.TABLE_GRADIENT
+    has_rpb = case.table or kind is Pass.RPB_GRADIENT
     return Problem(
         kind,
         axes,
@@ -30,7 +36,7 @@ def problem_of(case, kind, card=H100, element=Element.HALF):
         case.heads,
         case.kv_heads or case.heads,
         dim,
-        has_table,
+        has_rpb,
         card,
         element=element,
         has_slots=case.bias is not None,
@@ -56,8 +62,8 @@ class Walker:
         size = len(ClassRecord._fields)
         return ClassRecord(*self.read(self.axes[a].classes_at + size * number, size))
 
-    def box(self, classes, slab, patch):
-        """The columns' slots in the slab, and [16, columns] table entries; -1 where masked."""
+    def footprint(self, classes, slab, patch):
+        """The columns' cells in the slab, and [16, columns] table entries; -1 where masked."""
         begin, shape, corner = [], 0, 0
         for axis, tile, s, p in zip(self.axes, classes, slab, patch, strict=True):
             first, end = self.read(tile.spans_at + 2 * p, 2)
@@ -68,17 +74,17 @@ class Walker:
         assert steps <= self.plan.most_steps
         packed = self.read(self.plan.coordinates_at + 16 * first, 16 * steps)
         visible = packed != PADDING_COLUMN
-        entry = self.plan.table_size // 2 + self.read(self.plan.entries_at + 16 * first, 16 * steps)
+        entry = self.plan.rpb_size // 2 + self.read(self.plan.entries_at + 16 * first, 16 * steps)
         for a, (axis, tile) in enumerate(zip(self.axes, classes, strict=True)):
             row = patch[a] * self.patch[a] + self.rows[:, a]
             window = self.read(tile.windows_at, axis.patches * self.patch[a], 2)[row]
             column = begin[a] + unpack(packed)[:, a]
             visible = visible & (window[:, :1] <= column) & (column < window[:, 1:])
-            entry = entry + (tile.lead + begin[a] - row[:, None]) * axis.table_step
+            entry = entry + (tile.lead + begin[a] - row[:, None]) * axis.rpb_step
         units = self.read(self.plan.addresses_at + 32 * first, steps, 32)[:, :16].ravel() >> 16
         return corner + units // (self.pitch // 16), np.where(visible, entry, -1)
 
-    def pattern(self, classes, slab, patch):
+    def stencil(self, classes, slab, patch):
         parts = zip(self.axes, classes, slab, patch, strict=True)
         number = sum(self.words[t.kinds_at + s * axis.patches + p] for axis, t, s, p in parts)
         kinds = np.unravel_index(number, [axis.kinds for axis in self.axes])
@@ -86,7 +92,9 @@ class Walker:
             self.read(x.examples_at + 3 * k, 3) for x, k in zip(self.axes, kinds, strict=True)
         ]
         numbers, slab, patch = zip(*examples, strict=True)
-        return self.box([self.tile_class(a, n) for a, n in enumerate(numbers)], slab, patch)[1]
+        return self.footprint([self.tile_class(a, n) for a, n in enumerate(numbers)], slab, patch)[
+            1
+        ]
 
     def origins(self, classes, first, stride, length):
         assert 1 <= length <= MAX_JOB_LENGTH
@@ -106,16 +114,16 @@ class Walker:
                 np.ndindex(*(tile.slabs for tile in classes)),
                 np.ndindex(*(axis.patches for axis in self.axes)),
             ):
-                slots, entries = self.box(classes, slab, patch)
-                if self.plan.patterns:
-                    np.testing.assert_array_equal(self.pattern(classes, slab, patch), entries)
+                cells, entries = self.footprint(classes, slab, patch)
+                if self.plan.stencils:
+                    np.testing.assert_array_equal(self.stencil(classes, slab, patch), entries)
                 begin = np.multiply(slab, [axis.slab for axis in self.axes])
-                loaded = begin + unpack(slab_tokens[slots]) < [tile.halo for tile in classes]
-                assert loaded.all(), "a box reads shared memory that nothing wrote"
-                columns = (begin + unpack(slab_tokens[slots])) @ [
+                loaded = begin + unpack(slab_tokens[cells]) < [tile.halo for tile in classes]
+                assert loaded.all(), "a footprint reads shared memory that nothing wrote"
+                columns = (begin + unpack(slab_tokens[cells])) @ [
                     axis.column_step for axis in self.axes
                 ]
-                in_halo = begin + unpack(slab_tokens[slots])
+                in_halo = begin + unpack(slab_tokens[cells])
                 laps = (in_halo < [t.before for t in classes]) * 1 - (
                     in_halo >= [t.until for t in classes]
                 )
@@ -135,7 +143,7 @@ def assert_visits_each_pair_once(problem, tiling, index):
     row, column = np.nonzero(index >= 0)
     batch = np.arange(problem.batch)[:, None]
     parts = batch * index.shape[0] + row, batch * index.shape[1] + column, index[row, column]
-    expected = np.stack(np.broadcast_arrays(*parts), -1).reshape(-1, 3) * [1, 1, problem.has_table]
+    expected = np.stack(np.broadcast_arrays(*parts), -1).reshape(-1, 3) * [1, 1, problem.has_rpb]
     found = Walker(make_plan(problem, tiling), problem.column_pitch).pairs()
     np.testing.assert_array_equal(found[np.lexsort((found[:, 1], found[:, 0]))], expected)
 
@@ -199,22 +207,22 @@ def test_plan_fits_the_card_and_stays_small(case, kind, card):
     plan = make_plan(problem, tiling)
     assert tiling.resident_blocks(problem) >= 1
     assert tiling.shared_bytes(problem) <= card.shared_bytes
-    if kind is Pass.TABLE_GRADIENT:
+    if kind is Pass.RPB_GRADIENT:
         assert plan.record.most_steps <= tiling.summed_steps
         assert tiling.warps * 32 * (plan.record.diagonals | 1) < card.shared_bytes
     assert plan.words.nbytes < 2 << 20
-    assert 4 * plan.pattern_floats <= 64 << 20
+    assert 4 * plan.stencil_floats <= 64 << 20
 
 
-@pytest.mark.parametrize("kind", [Pass.FORWARD, Pass.TABLE_GRADIENT, Pass.KEY_GRADIENT])
+@pytest.mark.parametrize("kind", [Pass.FORWARD, Pass.RPB_GRADIENT, Pass.KEY_GRADIENT])
 @pytest.mark.parametrize("batch", [1, 128])
-def test_a_single_image_launches_no_kernel_for_patterns(kind, batch):
+def test_a_single_image_launches_no_kernel_for_stencils(kind, batch):
     problem = problem_of(Case((56, 56), 7, batch=batch, heads=2, dim=32), kind)
-    assert bool(make_plan(problem, choose_tiling(problem)).record.patterns) == (batch > 1)
+    assert bool(make_plan(problem, choose_tiling(problem)).record.stencils) == (batch > 1)
 
 
 @pytest.mark.parametrize("width", [14, 18, 22, 23, 34])
-def test_a_square_box_has_no_bank_conflicts(width):
-    slots = box_columns((1, 10, 10), (1, 14, width))[:, 0].reshape(-1, 8)
-    assert len(slots) == 14
-    assert all(len(set(group % 8)) == 8 for group in slots)
+def test_a_square_footprint_has_no_bank_conflicts(width):
+    cells = footprint_columns((1, 10, 10), (1, 14, width))[:, 0].reshape(-1, 8)
+    assert len(cells) == 14
+    assert all(len(set(group % 8)) == 8 for group in cells)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import jax_na
-from jax_na._core import device
-from jax_na._neighborhood import choice
+from jax_na._attention.machine import present_machine
+from jax_na._runtime import device
 from tests import programs
 from tests.cards import A100, H100, RTX_4090, T4
 from tests.neighborhood.cases import Case
@@ -97,7 +97,7 @@ def test_only_the_needed_kernels_run(varied, expected):
 )
 def test_precision_decides_on_tf32(precision, default, exact):
     with jax.default_matmul_precision(default):
-        assert choice.present_machine(precision).exact_float32 == exact
+        assert present_machine(precision).exact_float32 == exact
 
 
 def test_a_named_route_refuses_to_compile_for_another_platform():

@@ -12,10 +12,13 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_na._core.execution import execute
-from jax_na._neighborhood import choice, halo
-from jax_na._neighborhood.operation import Neighborhood
-from jax_na._neighborhood.window import Axis, three_axes, window_table
+from jax_na._attention.engine import Attention
+from jax_na._attention.machine import force_kernel, present_machine
+from jax_na._attention.patterns import halo
+from jax_na._attention.patterns.axes import Axis, window_table
+from jax_na._attention.patterns.window import Window
+from jax_na._attention.score import Score
+from jax_na._transform.execution import execute
 from tests.closeness import assert_close
 from tests.neighborhood.cases import Case, axes
 from tests.programs import collectives
@@ -265,11 +268,11 @@ def test_pieces_on_one_device_equal_the_whole(name, family):
     case, (count,), _ = LAYOUTS[name]
     case = dataclasses.replace(case, additional=0)
     whole, *others = map(Axis, case.grid, *case.window.values())
-    with choice.force_kernel(family):
-        machine = choice.present_machine()
+    with force_kernel(family):
+        machine = present_machine()
 
     def in_turn(inputs):
-        pieces = []
+        pieces, shared = [], {name: x for name, x in inputs.items() if name != "bias"}
         for number, shard in enumerate(halo.shard_axes(whole, count)):
             first = number * shard.length
             near = borrowed_positions(shard, first) % whole.length
@@ -278,17 +281,10 @@ def test_pieces_on_one_device_equal_the_whole(name, family):
             if case.key_mask:
                 own["key_mask"] = case.masks["key_mask"][:, near]
             if case.bias:
-                own["bias"] = inputs["bias"][:, first : first + shard.length]
-            operation = Neighborhood(
-                "fused",
-                True,
-                case.dim**-0.5,
-                None,
-                three_axes((shard, *others)),
-                len(case.grid),
-                machine,
-            )
-            pieces.append(execute(operation, inputs | own, True))
+                own["slot_bias"] = inputs["bias"][:, first : first + shard.length]
+            window = Window.of((shard, *others))
+            operation = Attention("fused", True, window, Score(case.dim**-0.5), machine)
+            pieces.append(execute(operation, shared | own, True))
         return tuple(jnp.concatenate(parts, 1) for parts in zip(*pieces, strict=True))
 
     inputs, cotangents = (

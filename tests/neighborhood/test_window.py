@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jax_na._neighborhood.window import Axis
+from jax_na._attention.patterns.axes import Axis
 from tests import oracle
 from tests.neighborhood.cases import Case
 

@@ -3,7 +3,7 @@
 import dataclasses
 import random
 
-from jax_na._neighborhood.patch import tiling
+from jax_na._attention.backends.cuda.patch import tiling
 
 
 def random_tiling(problem, seed):
@@ -11,7 +11,7 @@ def random_tiling(problem, seed):
     chosen = dataclasses.replace(
         rng.choice(list(tiling.candidates(problem))),
         job_length=rng.choice([1, 3, 128]),
-        patterns=seed % 2 == 0,
+        stencils=seed % 2 == 0,
     )
     slab = tuple(rng.choice([size, size, rng.randint(-(-size // 3), size)]) for size in chosen.slab)
     smaller = dataclasses.replace(chosen, slab=slab)

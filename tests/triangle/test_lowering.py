@@ -11,10 +11,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_na
-from jax_na._core import device
-from jax_na._core.operation import KernelPair
-from jax_na._triangle import cuda
-from jax_na._triangle.operation import Triangle
+from jax_na._attention.backends import triangle as cuda
+from jax_na._attention.engine import Attention
+from jax_na._runtime import device
+from jax_na._transform.operation import KernelPair
 from tests.cards import A100, H100, T4
 from tests.closeness import assert_close
 from tests.neighborhood.test_sharding import mesh_for
@@ -98,11 +98,11 @@ def test_mapped_templates_are_one_call_and_a_fixed_bias_spares_a_pass():
 
 def test_tiles_are_in_the_order_of_the_registers():
     bias = np.random.default_rng(0).standard_normal((2, 3, 37, 37)).astype("float32")
-    tiles = cuda.to_tiles(bias)
+    tiles = cuda.to_fragments(bias)
     step, n, lane, i = np.indices((2, 2, 32, 4))
     expected = bias[1, 2, 16 + lane // 4 + i // 2 * 8, 16 * step + 8 * n + lane % 4 * 2 + i % 2]
     np.testing.assert_array_equal(tiles.reshape(2, 3, 8, 8, 2, 32, 4)[1, 2, 1, :2], expected)
-    np.testing.assert_array_equal(cuda.from_tiles(tiles, bias.shape), bias)
+    np.testing.assert_array_equal(cuda.from_fragments(tiles, bias.shape), bias)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_split_rows_and_batch_gather_nothing(mode, route, monkeypatch):
     """A CPU has no triangle kernels; the reference stands in, to show their partitioning."""
     seen = set()
 
-    def stand_in(operation, platform, operands):
+    def stand_in(operation, platform, operands, wanted):
         def backward(operands, out, lse, d_out, d_lse, wanted):
             seen.add(operands["query"].shape)
             varied = {name: operands[name] for name in wanted}
@@ -138,7 +138,7 @@ def test_split_rows_and_batch_gather_nothing(mode, route, monkeypatch):
 
         return KernelPair(lambda operands, _: operation.reference(operands), backward)
 
-    monkeypatch.setattr(Triangle, "kernels", stand_in)
+    monkeypatch.setattr(Attention, "kernels", stand_in)
     monkeypatch.setattr(device, "why_not_on_gpu", lambda *_: None)
     case, mesh = Case(2, 8, 9), mesh_for(mode, (2, 4))
     inputs, d_out = case.inputs("float32"), case.cotangent("float32")

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jax_na
-from jax_na._core import device
+from jax_na._runtime import device
 from tests import oracle
 from tests.cards import RTX_4090
 from tests.closeness import assert_close, assert_close_overall, worst_row

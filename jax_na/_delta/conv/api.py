@@ -7,17 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_na._core import device, router
-from jax_na._core.arguments import check_shape, float_array, promoted_dtype
-from jax_na._core.automatic import axes_of, call_partitioned, placed
-from jax_na._core.execution import execute
-from jax_na._core.operation import Operands
-from jax_na._core.symbolic import check_known
+from jax_na._arrays.checks import check_shape, float_array
+from jax_na._arrays.dtypes import promoted_dtype
+from jax_na._arrays.symbolic import check_known
 from jax_na._delta import packing
+from jax_na._delta.batch_invariant import as_float32
 from jax_na._delta.conv import decomposed, operation
-from jax_na._delta.ordered import as_float32
 from jax_na._delta.packing import where_rows
 from jax_na._delta.pool import Slots, checked_slots
+from jax_na._runtime import device, router
+from jax_na._transform.automatic import axes_of, call_partitioned, placed
+from jax_na._transform.execution import execute
+from jax_na._transform.operation import Operands
 
 Array = jax.Array
 Activation = Literal["silu", "swish"] | None
@@ -139,7 +140,7 @@ def _outputs(
     wide = {"bias": jnp.zeros(x.shape[-1], jnp.float32), **filters, "state": state}
     operands = {"x": x} | {name: as_float32(array) for name, array in wide.items()}
     operands |= {} if offsets is None else {"offsets": offsets[None]}
-    y, _ = execute(operation.Convolution("fused", False, None, None, activates), operands, False)
+    y, _ = execute(operation.Convolution("fused", False, activates), operands, False)
     return placed((y,), [axes_of(x)])[0]
 
 

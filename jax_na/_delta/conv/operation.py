@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jax_na._core.custom_call import call_kernel, or_empty
-from jax_na._core.limits import why_not_dtype
-from jax_na._core.operation import KernelPair, Labels, Operands, Operation, no_side
 from jax_na._delta import packing
 from jax_na._delta.conv import decomposed
+from jax_na._runtime.custom_call import call_kernel, or_empty
+from jax_na._runtime.limits import why_not_dtype
+from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, no_aux
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -40,31 +40,28 @@ class Convolution(Operation):
 
     activates: bool
 
-    like: ClassVar[Mapping[str, str]] = {"out": "x", "side": "x"}
+    like: ClassVar[Mapping[str, str]] = {"out": "x", "aux": "x"}
 
     def labels(self, name: str) -> Labels:
         return _LABELS[name]
-
-    def out_size(self, operands: Mapping[str, Any]) -> int:
-        return int(operands["x"].shape[-1])
 
     def reference(self, operands: Operands) -> tuple[Array, Array]:
         x, state, offsets = operands["x"], operands["state"], operands.get("offsets")
         filters = {name: operands[name] for name in ("weight", "bias")}
         given = (state[:, 0], None) if offsets is None else (state[0], offsets[0])
-        return no_side(decomposed.outputs(x, filters, *given, self.activates).astype(x.dtype))
+        return no_aux(decomposed.outputs(x, filters, *given, self.activates).astype(x.dtype))
 
-    def kernels(self, platform: str, operands: Operands) -> KernelPair | str:
+    def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
         if platform != "cuda":
             return "the kernels need an NVIDIA GPU"
         reason = why_not(operands["x"], operands["weight"].shape[-1])
         return reason or KernelPair(self._forward, self._backward)
 
-    def _forward(self, operands: Operands, _with_side: bool) -> tuple[Array, Array]:
+    def _forward(self, operands: Operands, _with_aux: bool) -> tuple[Array, Array]:
         x = operands["x"]
-        return no_side(*self._call("jax_na_convolution", operands, [Shape(x.shape, x.dtype)]))
+        return no_aux(*self._call("jax_na_convolution", operands, [Shape(x.shape, x.dtype)]))
 
-    def _backward(self, operands: Operands, _y: Any, _side: Any, d_y: Array, *_: Any) -> Operands:
+    def _backward(self, operands: Operands, _y: Any, _aux: Any, d_y: Array, *_: Any) -> Operands:
         x, state = operands["x"], operands["state"]
         copies, channels, width = operands["weight"].shape
         chunks = x.shape[0] * packing.chunk_count(x.shape[1], operands.get("offsets"))

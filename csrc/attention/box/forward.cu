@@ -1,0 +1,124 @@
+// The forward pass: two warpgroups of 64 queries take turns on the tensor cores, and each works
+// out one box's weights while the previous box's values are being summed.
+#include <cfloat>
+#include <cmath>
+
+#include "attention/box/key_boxes.cuh"
+#include "common/online_softmax.cuh"
+
+namespace jax_na::attention::box {
+namespace {
+
+// As OnlineSoftmax, but it saves a multiplication for each score by keeping maxima unscaled, and
+// leaves the rescaling of the output until that is out of the tensor cores.
+struct BoxSoftmax {
+  OnlineSoftmax state;
+  float shrink[2];
+
+  // `scale` is positive.
+  __device__ __forceinline__ void weigh(Accumulator<kKeysInBox>& scores, float scale) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float high = state.top[half];
+#pragma unroll
+      for (int n = 0; n < kKeysInBox / 8; ++n) {
+        high = fmaxf(high, fmaxf(scores.at[n][2 * half], scores.at[n][2 * half + 1]));
+      }
+      high = max_of_quad(high);
+      shrink[half] = fast_exp2((state.top[half] - high) * scale);
+      state.top[half] = high;
+      state.sum[half] *= shrink[half];
+      const float shift = -high * scale;
+#pragma unroll
+      for (int i = 0; i < kKeysInBox / 4; ++i) {
+        float& score = scores.at[i / 2][2 * half + i % 2];
+        score = fast_exp2(fmaf(score, scale, shift));
+        state.sum[half] += score;
+      }
+    }
+  }
+};
+
+template <typename ScoreType, int kDim, bool kRpb>
+struct ForwardPass : KeyBoxes<kDim, 1, kRpb> {
+  using T = typename ScoreType::Element;
+  using Base = KeyBoxes<kDim, 1, kRpb>;
+  using Base::kKey, Base::kValue, typename Base::Memory, typename Base::Shared;
+
+  __device__ __forceinline__ static void consume(const Schedule& schedule, const Inputs& inputs,
+                                                 const ForwardArrays& arrays, const Tile& tile,
+                                                 const Memory& pipeline, Shared& shared) {
+    Masks<kKeysInBox> masks(schedule, tile, shared.words);
+    const RpbPlan& rpb = schedule.plan.rpb;
+    const int own_bias = BoxBias::own_offset(rpb);
+    const ScoreType score(inputs.score, copy_index(schedule.plan));
+    const bool scale_first = kRpb || !score.only_scales();
+    const float scale = scale_first ? 1 : score.factor();
+    const int group = consumer_group(), boxes = tile.box_count();
+    Accumulator<kKeysInBox> scores;
+    Accumulator<kPanelWidth<kDim>> out = {};
+    Operand<T, kKeysInBox> weights;
+    Operand<T, kDim> queries;
+    BoxSoftmax softmax;
+    if (!kRpb) softmax.state = {{-1e30f, -1e30f}};  // which stays finite when it is scaled
+
+    const auto start_scores = [&](int n) {
+      start_dot_products(scores, queries, pipeline.box(n, kKey));
+    };
+    const auto start_values = [&](int n) {
+      out.scale(softmax.shrink);
+      start_weighted_sum(out, weights, pipeline.wait_for_box(n, kValue));
+    };
+    const auto weigh = [&](int n) {
+      if (!kRpb) pipeline.release(n, kKey);
+      pin(scores);
+      if (scale_first)
+        to_logits<kRpb>(score, scores, shared.bias, Memory::stage_of(n), rpb, own_bias, NoBias{});
+      if (kRpb) pipeline.release(n, kKey);
+      masks.apply(scores, -INFINITY);
+      masks.advance();
+      softmax.weigh(scores, scale);
+    };
+
+    if (group == 1) arrive_named(1, kConsumers);  // the first turn is group 0's
+    pipeline.wait_for_rows();
+    load_panels<kTileRows>(queries, pipeline.rows(0));
+    Base::wait_for_keys(pipeline, shared, 0, masks);
+    start_scores(0);
+    wait_for_products<0>();
+    weigh(0);
+    weights = round_to<T>(scores);
+    for (int n = 1; n < boxes; ++n) {
+      Base::wait_for_keys(pipeline, shared, n, masks);
+      sync_named(1 + group, kConsumers);
+      start_scores(n);
+      start_values(n - 1);
+      arrive_named(2 - group, kConsumers);
+      wait_for_products<1>();
+      weigh(n);
+      wait_for_products<0>();
+      pin(out);
+      pipeline.release(n - 1, kValue);
+      weights = round_to<T>(scores);
+    }
+    if (group == 0) sync_named(1, kConsumers);
+    start_values(boxes - 1);
+    wait_for_products<0>();
+    pin(out);
+
+    softmax.state.top[0] *= scale;
+    softmax.state.top[1] *= scale;
+    store_attention<T>(out, softmax.state, arrays.out, arrays.lse, inputs.heads, blockIdx.y,
+                       tile.row_tokens(schedule.plan));
+  }
+};
+
+}  // namespace
+
+cudaError_t launch_forward(const Schedule& schedule, const Inputs& inputs,
+                           const ForwardArrays& arrays, cudaStream_t stream) {
+  return launch<ForwardPass>(schedule, inputs, arrays, {inputs.query}, {inputs.key, inputs.value},
+                             stream);
+}
+
+}  // namespace jax_na::attention::box

@@ -1,0 +1,148 @@
+// Describes a call's arrays to the copy engine, and launches the kernel that fits its types.
+#pragma once
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "attention/box/pipeline.cuh"
+#include "attention/score.cuh"
+#include "common/launch.cuh"
+
+namespace jax_na::attention::box {
+
+inline int group_size(int length, int dilation, int group) {
+  return (length - 1 - group) / dilation + 1;
+}
+
+// The launch's dilation groups of [batch, *grid, heads * dim], read in panels of one tile or one
+// box. A step along the grid stays in the group; the channel's coordinate selects the group.
+inline cudaError_t describe_array(CUtensorMap& map, const Schedule& schedule, const Vectors& array,
+                                  int32_t AxisPlan::* length, int32_t AxisPlan::* log_extent) {
+  // Looked up at run time, so that the module links and loads without a driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+#endif
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  if (!encode) return cudaErrorInsufficientDriver;
+  cuuint64_t channels = 8ull * array.token_units;  // from one position to the next
+  cuuint64_t sizes[5] = {channels}, strides[4];
+  cuuint32_t extents[5] = {kPanelChannels, 1, 1, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
+  for (int i = 1, a = kAxes - 1; a >= 0; ++i, --a) {
+    const AxisPlan& axis = schedule.plan.axis[a];
+    const Groups& groups = schedule.groups[a];
+    sizes[0] += (groups.first + groups.count.by - 1) * channels;
+    sizes[i] = group_size(axis.*length, axis.dilation, groups.first);
+    strides[i - 1] = 2 * channels * axis.dilation;
+    extents[i] = 1 << axis.*log_extent;
+    channels *= axis.*length;
+  }
+  sizes[4] = schedule.plan.batch;
+  strides[3] = 2 * channels;
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, array.data, sizes, strides, extents, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+// A pass has the types `Memory`, its Pipeline, and `Shared`, and the functions produce() and
+// consume().
+template <typename Pass, typename Arrays>
+__global__ __launch_bounds__(kThreads, 1) void box_kernel(const __grid_constant__ Schedule schedule,
+                                                          const __grid_constant__ Inputs inputs,
+                                                          const __grid_constant__ Arrays arrays,
+                                                          const __grid_constant__ Maps maps) {
+  extern __shared__ __align__(128) uint4 memory[];
+  __shared__ typename Pass::Memory::Barriers barriers;
+  auto& shared = *reinterpret_cast<typename Pass::Shared*>(memory);
+  const Tile tile(schedule);
+  const typename Pass::Memory pipeline(&shared + 1, barriers);
+  // Each warpgroup starts with 168 registers a thread; these move to where the accumulators are.
+  if (is_producer()) {
+    shrink_registers<Pass::kProducerRegisters>();
+    if (threadIdx.x == 0) pipeline.load_rows(schedule.plan, tile, maps);
+    Pass::produce(schedule, inputs, arrays, maps, tile, pipeline, shared);
+  } else {
+    grow_registers<(3 * 168 - Pass::kProducerRegisters) / 2>();
+    Pass::consume(schedule, inputs, arrays, tile, pipeline, shared);
+  }
+}
+
+using ArrayList = std::initializer_list<Vectors>;
+
+template <typename Pass, typename Arrays>
+cudaError_t launch_groups(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
+                          ArrayList rows, ArrayList columns, cudaStream_t stream) {
+  Maps maps = {};
+  maps.row_channels = 8 * rows.begin()->token_units;
+  maps.column_channels = 8 * columns.begin()->token_units;
+  CUtensorMap* map = maps.rows;
+  for (const Vectors& array : rows) {
+    if (auto error = describe_array(*map++, schedule, array, &AxisPlan::rows, &AxisPlan::log_tile))
+      return error;
+  }
+  map = maps.columns;
+  for (const Vectors& array : columns) {
+    if (auto error =
+            describe_array(*map++, schedule, array, &AxisPlan::columns, &AxisPlan::log_piece))
+      return error;
+  }
+  dim3 blocks(1, rows.begin()->token_units / rows.begin()->head_units, schedule.plan.batch);
+  for (const Groups& groups : schedule.groups) blocks.x *= groups.tiles.by * groups.count.by;
+
+  constexpr int kBytes = sizeof(typename Pass::Shared) + Pass::Memory::kBytes;
+  return launch_kernel(box_kernel<Pass, Arrays>, blocks, kThreads, kBytes, stream, schedule, inputs,
+                       arrays, maps);
+}
+
+// The copy engine must know where a group ends. So along an axis that the dilation does not
+// divide, the longer and the shorter groups get a launch each.
+template <typename Pass, typename... Rest>
+cudaError_t launch_each_group_size(Schedule schedule, const Rest&... rest) {
+  for (int part = 0; part < 1 << kAxes; ++part) {
+    bool exists = true;
+    for (int a = 0; a < kAxes; ++a) {
+      const AxisPlan& axis = schedule.plan.axis[a];
+      const int longer = std::max(axis.rows % axis.dilation, axis.columns % axis.dilation);
+      const int first = part >> a & 1 ? longer : 0, end = part >> a & 1 ? axis.dilation : longer;
+      exists &= end > first;
+      if (!exists) break;
+      const int rows = group_size(axis.rows, axis.dilation, first);
+      schedule.groups[a] = {first, rows, Divisor::of(end - first),
+                            Divisor::of(((rows - 1) >> axis.log_tile) + 1)};
+    }
+    if (!exists) continue;
+    if (auto error = launch_groups<Pass>(schedule, rest...)) return error;
+  }
+  return cudaSuccess;
+}
+
+template <template <typename, int, bool> class Pass, typename Arrays>
+cudaError_t launch(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
+                   ArrayList rows, ArrayList columns, cudaStream_t stream) {
+  const auto run = [&](auto pass) {
+    return launch_each_group_size<decltype(pass)>(schedule, inputs, arrays, rows, columns, stream);
+  };
+  const auto with_dim = [&](auto score, auto rpb) {
+    using S = typename decltype(score)::Type;
+    constexpr bool kRpb = decltype(rpb)::value;
+    const int dim = 8 * inputs.query.head_units;
+    return dim == 32   ? run(Pass<S, 32, kRpb>{})
+           : dim == 64 ? run(Pass<S, 64, kRpb>{})
+                       : run(Pass<S, 128, kRpb>{});
+  };
+  const auto with_rpb = [&](auto score) {
+    return inputs.rpb ? with_dim(score, std::true_type{}) : with_dim(score, std::false_type{});
+  };
+  return inputs.element == Element::kFloat16 ? with_score<__half>(inputs.score, with_rpb)
+                                             : with_score<__nv_bfloat16>(inputs.score, with_rpb);
+}
+
+}  // namespace jax_na::attention::box

@@ -1,0 +1,115 @@
+// Which columns of each box a consumer's two rows see.
+#pragma once
+
+#include "attention/box/geometry.cuh"
+
+namespace jax_na::attention::box {
+
+// [axis][c][lane % 4]: which of a lane's columns lie before coordinate c of the box.
+template <int kColumns>
+using MaskWords = uint32_t[kAxes][kColumns + 1][4];
+
+// A window is a product of ranges, so a row's mask is the AND of one word for each axis.
+template <int kColumns>
+class Masks {
+  static constexpr int kBits = kColumns / 4;
+  static constexpr uint32_t kAll = ~0u >> (32 - kBits);
+
+ public:
+  // Starts at the first box. All consumers construct this together.
+  __device__ __forceinline__ Masks(const Schedule& schedule, const Tile& tile,
+                                   MaskWords<kColumns>& words)
+      : plan_(schedule.plan), tile_(tile), words_(words), own_(keep(lane_index() % 4 * 4)) {
+#pragma unroll
+    for (int i = 0; i < 2 * kAxes; ++i) {
+      const int half = i / kAxes, a = i % kAxes;
+      const int2 window = tile.window(schedule, a, row_coordinate(plan_, half, a));
+      window_[half][a] = make_int2(window.x - tile.origin[a], window.y - tile.origin[a]);
+    }
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) write_words(words, a);
+    sync_named(3, kConsumers);
+    find_outer();
+    find_inner();
+  }
+
+  __device__ __forceinline__ void hide_row(int half) {
+    window_[half][0] = {0, 0};
+    outer_[half] = keep_[half] = 0;
+  }
+
+  // In the present box, those of this lane's columns whose bit is clear.
+  __device__ __forceinline__ void hide_columns(uint32_t visible) {
+    keep_[0] &= visible;
+    keep_[1] &= visible;
+  }
+
+  // Moves to the next box, and from the last back to the first.
+  __device__ __forceinline__ void advance() {
+    if (++at_[2] == tile_.boxes[2]) {
+      at_[2] = 0;
+      if (++at_[1] == tile_.boxes[1]) {
+        at_[1] = 0;
+        if (++at_[0] == tile_.boxes[0]) at_[0] = 0;
+      }
+      find_outer();
+    }
+    find_inner();
+  }
+
+  // Sets the entries outside the rows' windows to `hidden`.
+  __device__ __forceinline__ void apply(Accumulator<kColumns>& scores, float hidden) const {
+    if (__all_sync(kAllLanes, (keep_[0] & keep_[1]) == kAll)) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < kBits; ++i) {
+        float& score = scores.at[i / 2][2 * half + i % 2];
+        score = keep_[half] & 1u << i ? score : hidden;
+      }
+    }
+  }
+
+ private:
+  // The warps take coordinates in turn, and lane i answers for bit i.
+  __device__ __forceinline__ void write_words(MaskWords<kColumns>& words, int a) const {
+#pragma unroll 1
+    for (int c = uniform(warp_index()) - 4; c <= 1 << plan_.axis[a].log_box; c += kConsumers / 32) {
+#pragma unroll
+      for (int t = 0; t < 4; ++t) {
+        const int at = coordinate<&AxisPlan::log_box>(plan_, own_column(t), a);
+        const uint32_t word = __ballot_sync(kAllLanes, at < c) & kAll;
+        if (lane_index() == 0) words[a][c][t] = word;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void find_outer() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) outer_[half] = inside(half, 0) & inside(half, 1);
+  }
+
+  __device__ __forceinline__ void find_inner() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) keep_[half] = outer_[half] & inside(half, 2);
+  }
+
+  __device__ __forceinline__ uint32_t inside(int half, int a) const {
+    const int log = plan_.axis[a].log_box;
+    const auto before = [&](int column) {
+      const uint32_t* four = words_[a][__vimin_s32_relu(column - (at_[a] << log), 1 << log)];
+      return *reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(four) + own_);
+    };
+    return before(window_[half][a].y) & ~before(window_[half][a].x);
+  }
+
+  const Plan& plan_;
+  const Tile& tile_;
+  const MaskWords<kColumns>& words_;
+  const uint32_t own_;     // this lane's place among four words, in bytes
+  int2 window_[2][kAxes];  // from the first box's corner
+  int at_[kAxes] = {0, 0, 0};
+  uint32_t outer_[2], keep_[2];
+};
+
+}  // namespace jax_na::attention::box

@@ -1,0 +1,200 @@
+// Shared memory of a box kernel: its tile's rows, and a ring of boxes that producers keep full.
+#pragma once
+
+#include "attention/box/geometry.cuh"
+
+namespace jax_na::attention::box {
+
+// A head of 32 brings its neighbour along to fill the panel. Dot products stop before it, and
+// the sums over it are not stored.
+template <int kDim>
+constexpr int kPanelWidth = kDim < kPanelChannels ? kPanelChannels : kDim;
+
+// The arrays that rows and columns come from: for example (query, d_out) and (key, value).
+struct Maps {
+  CUtensorMap rows[2];
+  CUtensorMap columns[2];
+  int row_channels, column_channels;  // of one token
+};
+
+// A stage holds one box of both column arrays, each with barriers of its own. Producer warp s
+// fills stage s. With `kExtras` it adds data of its own to the first array's box.
+template <int kDim, int kRowArrays, int kColumns, int kStages, bool kExtras>
+class Pipeline {
+  static constexpr int kRowBytes = kTileRows * 2 * kPanelWidth<kDim>,
+                       kBoxBytes = kColumns * 2 * kPanelWidth<kDim>;
+  static constexpr int kAlignment = 1024;  // of the swizzle
+
+ public:
+  static constexpr int kBytes = kRowArrays * kRowBytes + 2 * kStages * kBoxBytes + kAlignment;
+  using Barriers = uint64_t[1 + 5 * kStages];
+
+  // The whole block constructs this together.
+  __device__ __forceinline__ Pipeline(const void* memory, Barriers& barriers)
+      : memory_((shared_address(memory) + kAlignment - 1) / kAlignment * kAlignment),
+        barriers_(shared_address(barriers)),
+        group_(consumer_group()) {
+    if (threadIdx.x == 0) {
+      rows_full().initialize(1);
+      for (int i = 0; i < 2 * kStages; ++i) {
+        full(i / 2, i % 2).initialize(1 + (kExtras && i % 2 == 0));
+        vacant(i / 2, i % 2).initialize(kExtras ? kConsumers / 32 : 2);
+      }
+      for (int stage = 0; stage < kStages; ++stage) drained(stage).initialize(1);
+      publish_stores();
+    }
+    __syncthreads();
+  }
+
+  // For one thread of the producers.
+  __device__ __forceinline__ void load_rows(const Plan& plan, const Tile& tile,
+                                            const Maps& maps) const {
+    rows_full().arrive_expecting(kRowArrays * kRowBytes);
+    const int channel = tile.group_token(plan, &AxisPlan::rows) * maps.row_channels;
+    for (int array = 0; array < kRowArrays; ++array) {
+      copy<kTileRows>(memory_ + array * kRowBytes, maps.rows[array], rows_full(),
+                      channel + blockIdx.y * kDim,
+                      make_int3(tile.first[2], tile.first[1], tile.first[0]));
+    }
+  }
+
+  // For a producer warp: until the consumers have released the box that came before box n.
+  __device__ __forceinline__ void wait_for_room(int n, int array) const {
+    if (lane_index() == 0) vacant(stage_of(n), array).wait(parity(n) ^ 1);
+    __syncwarp();
+  }
+
+  // Once there is room. `corner` is from own_piece().
+  __device__ __forceinline__ void load_box(int n, int array, const Plan& plan, const Tile& tile,
+                                           const Maps& maps, int head, int3 corner) const {
+    start_copy(full(stage_of(n), array), box(n, array), plan, tile, maps, array, head, corner);
+  }
+
+  // The same, but with zeros in own_column(t) wherever bit t of `hidden` is set. The copy passes
+  // through the barrier that only the key pass needs for draining; `uses` counts its phases.
+  __device__ __forceinline__ void load_box_in_part(int n, int array, const Plan& plan,
+                                                   const Tile& tile, const Maps& maps, int head,
+                                                   int3 corner, uint32_t hidden, int& uses) const {
+    const Barrier arrived = drained(stage_of(n));
+    start_copy(arrived, box(n, array), plan, tile, maps, array, head, corner);
+    arrived.wait(uses++ % 2);
+#pragma unroll 1
+    for (int t = 0; t < 4; ++t) {
+      if (hidden >> t & 1) erase<kColumns, 1>(box(n, array), own_column(t), lane_index());
+    }
+    publish_stores();
+    __syncwarp();
+    if (lane_index() == 0) full(stage_of(n), array).arrive();
+  }
+
+  // Makes the warp's stores and asynchronous copies so far a part of box n.
+  __device__ __forceinline__ void finish_extras(int n) const {
+    full(stage_of(n), 0).expect_copies();
+    __syncwarp();
+    if (lane_index() == 0) full(stage_of(n), 0).arrive();
+  }
+
+  // The warp has read what the consumers left in the stage before box n.
+  __device__ __forceinline__ void finish_draining(int n) const {
+    __syncwarp();
+    if (lane_index() == 0) drained(stage_of(n)).arrive();
+  }
+
+  // The rest is for the consumers. This warpgroup's rows of one array:
+  __device__ __forceinline__ uint32_t rows(int array) const {
+    return memory_ + array * kRowBytes + group_ * 64 * kPanelPitch;
+  }
+
+  __device__ __forceinline__ void wait_for_rows() const { rows_full().wait(0); }
+
+  // A quad of lanes zeroes its row in the given half, of every array.
+  __device__ __forceinline__ void erase_row(int half) const {
+    const int row = warp_index() % 4 * 16 + lane_index() / 4 + 8 * half;
+#pragma unroll
+    for (int array = 0; array < kRowArrays; ++array)
+      erase<kTileRows, 4>(rows(array), row, lane_index());
+  }
+
+  __device__ __forceinline__ uint32_t box(int n, int array) const {
+    return memory_ + kRowArrays * kRowBytes + (2 * stage_of(n) + array) * kBoxBytes;
+  }
+
+  __device__ __forceinline__ uint32_t wait_for_box(int n, int array) const {
+    full(stage_of(n), array).wait(parity(n));
+    return box(n, array);
+  }
+
+  __device__ __forceinline__ void wait_until_drained(int n) const {
+    drained(stage_of(n)).wait(parity(n));
+  }
+
+  // After the warpgroup's products that read the box have finished. Each warp answers for its own
+  // use of the extras.
+  __device__ __forceinline__ void release(int n, int array) const {
+    if (kExtras) __syncwarp();
+    if (threadIdx.x % (kExtras ? 32 : 128) == 0) vacant(stage_of(n), array).arrive();
+  }
+
+  // For a warpgroup that does not need the box.
+  __device__ __forceinline__ void pass_over(int n) const {
+    static_assert(kExtras, "or one warp would answer for others that may lag behind");
+    wait_for_box(n, 1);
+    release(n, 0);
+    release(n, 1);
+  }
+
+  __device__ __forceinline__ static int stage_of(uint32_t n) { return n % kStages; }
+
+ private:
+  __device__ __forceinline__ static int parity(uint32_t n) { return n / kStages % 2; }
+
+  __device__ __forceinline__ Barrier rows_full() const { return {barriers_}; }
+
+  __device__ __forceinline__ Barrier full(int stage, int array) const {
+    return {barriers_ + 8 * (1 + 4 * stage + array)};
+  }
+
+  __device__ __forceinline__ Barrier vacant(int stage, int array) const {
+    return {barriers_ + 8 * (3 + 4 * stage + array)};
+  }
+
+  __device__ __forceinline__ Barrier drained(int stage) const {
+    return {barriers_ + 8 * (1 + 4 * kStages + stage)};
+  }
+
+  __device__ __forceinline__ static void start_copy(Barrier arrived, uint32_t to, const Plan& plan,
+                                                    const Tile& tile, const Maps& maps, int array,
+                                                    int head, int3 corner) {
+    const int channel = tile.group_token(plan, &AxisPlan::columns) * maps.column_channels;
+    if (lane_index() == 0) arrived.arrive_expecting(kBoxBytes);
+    if (lane_index() >= plan.pieces) return;
+    copy<kColumns>(to + lane_index() * kColumns / 2 * kPanelPitch, maps.columns[array], arrived,
+                   channel + head * kDim, corner);
+  }
+
+  // Zeroes a token's panels, or a kStep-th of them. `first` spreads the lanes over the banks.
+  template <int kTokens, int kStep>
+  __device__ __forceinline__ static void erase(uint32_t panels, int token, int first) {
+#pragma unroll
+    for (int unit = 0; unit < kPanelWidth<kDim> / 8; unit += kStep) {
+      store_shared_unit(
+          panels + (unit / 8 * kTokens + token) * kPanelPitch + ((first ^ unit) & 7) * 16, 0);
+    }
+  }
+
+  template <int kTokens>
+  __device__ __forceinline__ static void copy(uint32_t to, const CUtensorMap& map, Barrier arrived,
+                                              int channel, int3 corner) {
+#pragma unroll
+    for (int panel = 0; panel < kPanelWidth<kDim> / kPanelChannels; ++panel) {
+      copy_box(to + panel * kTokens * kPanelPitch, map, arrived, channel + panel * kPanelChannels,
+               corner.x, corner.y, corner.z, blockIdx.z);
+    }
+  }
+
+  uint32_t memory_, barriers_, group_;
+};
+
+__device__ __forceinline__ bool is_producer() { return uniform(threadIdx.x / 128) == 0; }
+
+}  // namespace jax_na::attention::box

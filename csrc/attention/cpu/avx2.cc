@@ -1,0 +1,18 @@
+// The CPU kernels in AVX2.
+#ifdef __x86_64__
+#include "attention/cpu/baseline.h"
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma")
+#endif
+
+#define JAX_NA_VECTOR_WIDTH 8
+#define JAX_NA_WORKER work_avx2
+#include "attention/cpu/passes.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

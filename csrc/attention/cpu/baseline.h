@@ -1,0 +1,13 @@
+// Everything that the kernels' headers include. The files for wider instructions read this first,
+// so that no inline function which the linker may share gets compiled for those instructions.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+
+#include "attention/cpu/plan.h"

@@ -1,0 +1,94 @@
+// One float for each row of a patch, in as many vector registers as that takes.
+//
+// These headers are compiled once for each instruction set, so their contents stay in an unnamed
+// namespace.
+#pragma once
+
+#include "attention/cpu/baseline.h"
+
+namespace jax_na::attention::cpu {
+namespace {
+
+constexpr int kWidth = JAX_NA_VECTOR_WIDTH;
+constexpr int kParts = kLanes / kWidth;
+
+using Floats = float __attribute__((vector_size(4 * kWidth)));
+using Integers = int32_t __attribute__((vector_size(4 * kWidth)));
+using Bits = uint32_t __attribute__((vector_size(4 * kWidth)));
+
+// Plain floats, because containers are compiled without the wider instructions.
+struct alignas(64) Lanes {
+  float at[kLanes];
+};
+
+typedef Floats StoredFloats __attribute__((may_alias));
+
+inline Floats load(const Lanes& lanes, int part) {
+  return reinterpret_cast<const StoredFloats*>(lanes.at)[part];
+}
+
+inline void store(Lanes& lanes, int part, Floats x) {
+  reinterpret_cast<StoredFloats*>(lanes.at)[part] = x;
+}
+
+inline Floats all(float x) { return x - Floats{}; }
+
+// `x` in the lanes whose bit is set, and `hidden` in the others.
+inline Floats where(uint32_t bits, int part, Floats x, float hidden) {
+  static constexpr uint32_t kOwn[kLanes] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                            256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+  Bits own;
+  std::memcpy(&own, kOwn + part * kWidth, sizeof own);
+  return (own & bits) == 0 ? all(hidden) : x;
+}
+
+// Within two roundings, up to x = 88. Zero below -87; NaN stays NaN.
+inline Floats exponential(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
+  const Floats shifted = x * 1.44269504f + kRounder, whole = shifted - kRounder;
+  const Floats rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+  Floats series = rest * (1.f / 720) + 1.f / 120;
+  series = series * rest + 1.f / 24;
+  series = series * rest + 1.f / 6;
+  series = series * rest + 0.5f;
+  series = series * rest + 1;
+  series = series * rest + 1;
+  return x < -87.f ? Floats{} : series * (Floats)((Bits)shifted << 23);
+}
+
+// A matrix of scalars. Its element (i, k) is data[i * step + k * depth_step].
+struct Factors {
+  const float* data;
+  int64_t step, depth_step;
+};
+
+// sums[i] (+)= the sum over k < depth of terms[k] * factors(i, k), for i < count. Eight registers
+// of sums at a time keep both multipliers busy.
+template <bool kAdd, int kTogether = 8 / kParts>
+void multiply(Lanes* sums, int count, const Lanes* terms, int depth, Factors factors) {
+  for (; count >= kTogether; count -= kTogether) {
+    Floats partial[kTogether][kParts];
+#pragma GCC unroll 8
+    for (int i = 0; i < kTogether * kParts; ++i) {
+      partial[i / kParts][i % kParts] = kAdd ? load(sums[i / kParts], i % kParts) : Floats{};
+    }
+    const float* column = factors.data;
+    for (int k = 0; k < depth; ++k, column += factors.depth_step) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kTogether * kParts; ++i) {
+        partial[i / kParts][i % kParts] +=
+            load(terms[k], i % kParts) * column[i / kParts * factors.step];
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kTogether * kParts; ++i) {
+      store(sums[i / kParts], i % kParts, partial[i / kParts][i % kParts]);
+    }
+    sums += kTogether;
+    factors.data += kTogether * factors.step;
+  }
+  if constexpr (kTogether > 1) multiply<kAdd, kTogether / 2>(sums, count, terms, depth, factors);
+}
+
+}  // namespace
+}  // namespace jax_na::attention::cpu

@@ -1,0 +1,92 @@
+// Applies dropout and the slots' mask or bias to a chunk's pairs.
+#pragma once
+
+#include "attention/cpu/geometry.h"
+
+namespace jax_na::attention::cpu {
+namespace {
+
+class PairTerms {
+ public:
+  explicit PairTerms(const Call& call) : call_(call), by_keys_(call.pass == Pass::kKeyGradient) {}
+
+  // Adds the slots to the logits, and notes which pairs are kept.
+  void add(const Patch& patch, const Chunk& chunk, int head, Lanes* logits) {
+    const ScoreInputs& in = call_.score;
+    if (in.query_seeds) choose_kept(patch, chunk, head);
+    if (!in.slots) return;
+    if (in.slot_type == SlotType::kBool) {
+      for_each_slot(patch, chunk, head, [&](int n, int lane, uint32_t slot) {
+        logits[n].at[lane] += static_cast<const uint8_t*>(in.slots)[slot] ? 0 : -INFINITY;
+      });
+    } else {
+      for_each_slot(patch, chunk, head, [&](int n, int lane, uint32_t slot) {
+        logits[n].at[lane] += static_cast<const float*>(in.slots)[slot];
+      });
+    }
+  }
+
+  // Zeroes the dropped entries and scales the others.
+  void apply_dropout(const Chunk& chunk, Lanes* x) const {
+    if (!call_.score.query_seeds) return;
+    for (int n = 0; n < chunk.count; ++n) {
+      for (int part = 0; part < kParts; ++part)
+        store(x[n], part, where(kept_[n], part, load(x[n], part) * call_.score.kept_factor, 0));
+    }
+  }
+
+  void store_slots(const Patch& patch, const Chunk& chunk, int head, const Lanes* gradient) const {
+    for_each_slot(patch, chunk, head, [&](int n, int lane, uint32_t slot) {
+      call_.d_slots[slot] = gradient[n].at[lane];
+    });
+  }
+
+ private:
+  uint32_t of_query(const uint32_t* array, int64_t token, int head) const {
+    return array[token * call_.query.heads + head];
+  }
+
+  void choose_kept(const Patch& patch, const Chunk& chunk, int head) {
+    const ScoreInputs& in = call_.score;
+    const auto seed = [&](bool of_key, int64_t token) {
+      return of_key ? in.key_codes[token] : of_query(in.query_seeds, token, head);
+    };
+    uint32_t rows[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane)
+      rows[lane] = patch.has_row(lane) ? seed(by_keys_, patch.row_token(lane)) : 0;
+    for (int n = 0; n < chunk.count; ++n) {
+      const uint32_t column = seed(!by_keys_, chunk.token[n]);
+      uint32_t kept = 0;
+      for (int lane = 0; lane < kLanes; ++lane)
+        kept |= uint32_t{in.keeps(rows[lane], column)} << lane;
+      kept_[n] = kept;
+    }
+  }
+
+  // Calls act(column, lane, slot) for each pair inside a window.
+  template <typename Action>
+  void for_each_slot(const Patch& patch, const Chunk& chunk, int head, Action act) const {
+    const ScoreInputs& in = call_.score;
+    uint32_t rows[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      rows[lane] = patch.row_slot(lane);
+      if (!by_keys_ && patch.has_row(lane))
+        rows[lane] += of_query(in.slot_origins, patch.row_token(lane), head);
+    }
+    for (int n = 0; n < chunk.count; ++n) {
+      const uint32_t column =
+          chunk.slot[n] + (by_keys_ ? of_query(in.slot_origins, chunk.token[n], head) : 0);
+      for (uint32_t lanes = chunk.seen_by[n]; lanes; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes);
+        if (const uint32_t slot = rows[lane] + column; slot < in.slot_count) act(n, lane, slot);
+      }
+    }
+  }
+
+  const Call& call_;
+  const bool by_keys_;
+  uint32_t kept_[kChunk];  // a bit for each lane
+};
+
+}  // namespace
+}  // namespace jax_na::attention::cpu

@@ -1,0 +1,280 @@
+// The three passes. A patch's 16 rows lie across the vector lanes and columns are broadcast, so
+// the softmax never sums across lanes and every head size is as good as any other.
+#pragma once
+
+#include "attention/cpu/pairs.h"
+#include "attention/cpu/rpb.h"
+#include "attention/cpu/score.h"
+#include "attention/cpu/staging.h"
+
+namespace jax_na::attention::cpu {
+namespace {
+
+// One thread's buffers, and its work on one patch after another.
+template <typename T>
+class Passes {
+ public:
+  explicit Passes(const Call& call)
+      : call_(call),
+        members_(call.query.heads / call.key.heads),
+        pairs_(call),
+        patches_{Patch(call), Patch(call)},
+        rows_(call.query.dim),
+        row_values_(call.value.dim),
+        sums_(call.query.dim),
+        value_sums_(call.value.dim),
+        columns_(call.query.dim),
+        column_values_(call.value.dim) {
+    const int tables = call.plan.heads * (call.pass == Pass::kKeyGradient ? members_ : 1);
+    for (int i = 0; call.rpb && i < tables; ++i) rpbs_.emplace_back(call);
+    for (int i = 0; call.d_rpb && i < tables; ++i) rpb_sums_.emplace_back(call);
+  }
+
+  // A job is a run of patches for some neighbouring heads, which share cache lines.
+  void run(int64_t job) {
+    const Plan& plan = call_.plan;
+    const int64_t part = job % plan.jobs, first = job / plan.jobs * plan.heads;
+    const int64_t copy = first / call_.row_heads();
+    const int first_head = first % call_.row_heads();
+    const int64_t first_rpb = first * (call_.query.heads / call_.row_heads());
+    score_ = Score(call_.score, copy);
+    for (size_t i = 0; i < rpbs_.size(); ++i) rpbs_[i].spread(first_rpb + i);
+    for (SpreadRpb& sums : rpb_sums_) sums.clear();
+
+    int64_t count = plan.batch;
+    for (const AxisPlan& axis : plan.axis) count *= patch_count(axis);
+    const int64_t begin = copy * count + count * part / plan.jobs;
+    const int64_t end = copy * count + count * (part + 1) / plan.jobs;
+    patches_[begin % 2].move_to(begin);
+    for (int64_t n = begin; n < end; ++n) {
+      patch_ = &patches_[n % 2];
+      Patch& next = patches_[(n + 1) % 2];
+      if (n + 1 < end) next.move_to(n + 1);
+      for (int i = 0; i < plan.heads; ++i) {
+        if (n + 1 < end) prefetch_for(next, first_head + i);
+        if (call_.unfused) {
+          call_.unfused == Unfused::kProducts ? products(first_head + i)
+                                              : weighted_sum(first_head + i);
+          continue;
+        }
+        if (call_.pass == Pass::kForward) forward(first_head + i, i);
+        if (call_.pass == Pass::kQueryGradient) query_gradient(first_head + i, i);
+        if (call_.pass == Pass::kKeyGradient) key_gradient(first_head + i, i * members_);
+      }
+    }
+    for (size_t i = 0; i < rpb_sums_.size(); ++i) {
+      const int64_t place = (first_rpb + i) * plan.jobs + part;
+      rpb_sums_[i].collect(call_.partial_d_rpb + place * call_.rpb_size());
+    }
+  }
+
+ private:
+  void prefetch_for(const Patch& patch, int head) const {
+    const bool by_keys = call_.pass == Pass::kKeyGradient;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int64_t row = patch.has_row(lane) ? patch.row_token(lane) : -1;
+      const int64_t column = patch.new_column_token(lane);
+      const int64_t query = by_keys ? column : row, key = by_keys ? row : column;
+      for (const Vectors* array : {&call_.query, &call_.out, &call_.d_out, &call_.d_query}) {
+        if (!array->data || query < 0) continue;
+        prefetch<T>(*array, query, by_keys ? head * members_ : head, by_keys ? members_ : 1);
+      }
+      for (const Vectors* array : {&call_.key, &call_.value, &call_.d_key, &call_.d_value}) {
+        if (array->data && key >= 0) prefetch<T>(*array, key, by_keys ? head : head / members_, 1);
+      }
+    }
+  }
+
+  void forward(int head, int rpb) {
+    rows_.fetch(call_.query, head, *patch_);
+    value_sums_.clear();
+    // The maximum starts finite, so that a row of masked logits gives zeros and not NaN.
+    Lanes top, total = {}, factor;
+    std::fill_n(top.at, kLanes, -FLT_MAX);
+    patch_->for_each_chunk([&](const Chunk& chunk) {
+      columns_.fetch(call_.key, head / members_, chunk);
+      column_values_.fetch(call_.value, head / members_, chunk);
+      find_logits(chunk, head, rpb);
+      for (int part = 0; part < kParts; ++part) {
+        Floats high = load(top, part);
+        for (int n = 0; n < chunk.count; ++n) {
+          const Floats logit = load(weights_[n], part);
+          high = logit > high ? logit : high;
+        }
+        const Floats shrink = exponential(load(top, part) - high);
+        Floats sum = {};
+        for (int n = 0; n < chunk.count; ++n) {
+          const Floats weight = exponential(load(weights_[n], part) - high);
+          store(weights_[n], part, weight);
+          sum += weight;
+        }
+        store(top, part, high);
+        store(total, part, load(total, part) * shrink + sum);
+        store(factor, part, shrink);
+      }
+      value_sums_.scale(factor);
+      pairs_.apply_dropout(chunk, weights_);
+      column_values_.add_weighted(value_sums_, weights_);
+    });
+    for (int lane = 0; lane < kLanes; ++lane) {
+      factor.at[lane] = total.at[lane] == 0 ? 0 : 1 / total.at[lane];
+      if (call_.lse && patch_->has_row(lane))
+        call_.lse[row_index(lane, head)] = top.at[lane] + std::log(total.at[lane]);
+    }
+    value_sums_.scale(factor);
+    value_sums_.put(call_.out, head, *patch_);
+  }
+
+  void query_gradient(int head, int rpb) {
+    rows_.fetch(call_.query, head, *patch_);
+    row_values_.fetch(call_.d_out, head, *patch_);
+    Lanes lse = {}, delta = {};
+    share_statistics(head, lse, delta);
+    sums_.clear();
+    patch_->for_each_chunk([&](const Chunk& chunk) {
+      columns_.fetch(call_.key, head / members_, chunk);
+      column_values_.fetch(call_.value, head / members_, chunk);
+      find_logits(chunk, head, rpb);
+      column_values_.dot(gradient_, row_values_);
+      pairs_.apply_dropout(chunk, gradient_);
+      for (int n = 0; n < chunk.count; ++n) {
+        for (int part = 0; part < kParts; ++part)
+          backpropagate(chunk, n, part, load(lse, part), load(delta, part));
+      }
+      if (call_.d_slots) pairs_.store_slots(*patch_, chunk, head, gradient_);
+      for (int n = 0; call_.d_rpb && n < chunk.count; ++n) {
+        Lanes& sum = rpb_sums_[rpb][chunk.diagonal[n]];
+        for (int part = 0; part < kParts; ++part)
+          store(sum, part, load(sum, part) + load(gradient_[n], part));
+      }
+      score_.apply_derivative(gradient_, chunk.count);
+      columns_.add_weighted(sums_, gradient_);
+    });
+    sums_.put(call_.d_query, head, *patch_, score_.scale());
+  }
+
+  void key_gradient(int kv_head, int first_rpb) {
+    rows_.fetch(call_.key, kv_head, *patch_);
+    row_values_.fetch(call_.value, kv_head, *patch_);
+    sums_.clear();
+    value_sums_.clear();
+    for (int member = 0; member < members_; ++member) {
+      const int head = kv_head * members_ + member;
+      patch_->for_each_chunk([&](const Chunk& chunk) {
+        columns_.fetch(call_.query, head, chunk);
+        column_values_.fetch(call_.d_out, head, chunk);
+        QueryStatistics terms[kChunk];
+        for (int n = 0; n < chunk.count; ++n)
+          terms[n] = call_.statistics[chunk.token[n] * call_.query.heads + head];
+        find_logits(chunk, head, first_rpb + member);
+        column_values_.dot(gradient_, row_values_);
+        pairs_.apply_dropout(chunk, gradient_);
+        for (int n = 0; n < chunk.count; ++n) {
+          for (int part = 0; part < kParts; ++part)
+            backpropagate(chunk, n, part, all(terms[n].lse), all(terms[n].delta));
+        }
+        pairs_.apply_dropout(chunk, weights_);
+        column_values_.add_weighted(value_sums_, weights_);
+        score_.apply_derivative(gradient_, chunk.count);
+        columns_.add_weighted(sums_, gradient_);
+      });
+    }
+    sums_.put(call_.d_key, kv_head, *patch_, score_.scale());
+    value_sums_.put(call_.d_value, kv_head, *patch_);
+  }
+
+  void products(int head) {
+    rows_.fetch(call_.query, head, *patch_);
+    Lanes scale;
+    std::fill_n(scale.at, kLanes, score_.scale());
+    rows_.scale(scale);
+    patch_->for_each_chunk([&](const Chunk& chunk) {
+      columns_.fetch(call_.key, head / members_, chunk);
+      columns_.dot(weights_, rows_);
+      pairs_.store_slots(*patch_, chunk, head, weights_);
+    });
+  }
+
+  void weighted_sum(int row_head) {
+    const bool by_keys = call_.unfused == Unfused::kSumForKeys;
+    sums_.clear();
+    for (int member = 0; member < (by_keys ? members_ : 1); ++member) {
+      const int head = by_keys ? row_head * members_ + member : row_head;
+      patch_->for_each_chunk([&](const Chunk& chunk) {
+        columns_.fetch(by_keys ? call_.query : call_.key, by_keys ? head : head / members_, chunk);
+        std::fill_n(weights_, chunk.count, Lanes{});
+        pairs_.add(*patch_, chunk, head, weights_);
+        columns_.add_weighted(sums_, weights_);
+      });
+    }
+    sums_.put(by_keys ? call_.key : call_.query, row_head, *patch_, score_.scale());
+  }
+
+  int64_t row_index(int lane, int head) const {
+    return patch_->row_token(lane) * call_.query.heads + head;
+  }
+
+  // Into weights_; -inf outside the windows.
+  void find_logits(const Chunk& chunk, int head, int index) {
+    columns_.dot(weights_, rows_);
+    Lanes* rpb = rpbs_.empty() ? nullptr : &rpbs_[index][0];
+    score_.to_logits(weights_, chunk.count, [&](int n, int part, Floats term) {
+      const Floats bias = rpb ? load(rpb[chunk.diagonal[n]], part) : Floats{};
+      return where(chunk.seen_by[n], part, term + bias, -INFINITY);
+    });
+    pairs_.add(*patch_, chunk, head, weights_);
+  }
+
+  // Turns logits into weights, and the weights' gradients into the logits'.
+  void backpropagate(const Chunk& chunk, int n, int part, Floats lse, Floats delta) {
+    const Floats weight = exponential(load(weights_[n], part) - lse);
+    store(weights_[n], part, weight);
+    const Floats gradient = weight * (load(gradient_[n], part) - delta);
+    store(gradient_[n], part, where(chunk.seen_by[n], part, gradient, 0));
+  }
+
+  void share_statistics(int head, Lanes& lse, Lanes& delta) {
+    RowVectors<T>& out = value_sums_;
+    out.fetch(call_.out, head, *patch_);
+    for (int part = 0; part < kParts; ++part) {
+      Floats sum = {};
+      for (int i = 0; i < out.dim(); ++i)
+        sum += load(out.data()[i], part) * load(row_values_.data()[i], part);
+      store(delta, part, sum);
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (!patch_->has_row(lane)) continue;
+      const int64_t row = row_index(lane, head);
+      const bool dead = call_.lse[row] < kLowestLiveLse;
+      lse.at[lane] = dead ? kLseOfTheDead : call_.lse[row];
+      delta.at[lane] = dead ? 0 : delta.at[lane] - (call_.d_lse ? call_.d_lse[row] : 0);
+      call_.statistics[row] = {lse.at[lane], delta.at[lane]};
+    }
+  }
+
+  const Call& call_;
+  const int members_;  // query heads for each key head
+  PairTerms pairs_;
+  Score score_;
+  Patch patches_[2];  // the present one and the next
+  const Patch* patch_ = nullptr;
+  std::vector<SpreadRpb> rpbs_, rpb_sums_;  // for each query head of the job
+  // The first of each pair has the query's head size, and the second the value's.
+  RowVectors<T> rows_, row_values_, sums_, value_sums_;
+  ColumnVectors<T> columns_, column_values_;
+  Lanes weights_[kChunk], gradient_[kChunk];
+};
+
+template <typename T>
+void work(const Call& call, std::atomic<int64_t>& next) {
+  Passes<T> passes(call);
+  for (int64_t job = next++; job < call.job_count(); job = next++) passes.run(job);
+}
+
+}  // namespace
+
+void JAX_NA_WORKER(const Call& call, std::atomic<int64_t>& next) {
+  call.is_bfloat16 ? work<Bfloat16>(call, next) : work<float>(call, next);
+}
+
+}  // namespace jax_na::attention::cpu

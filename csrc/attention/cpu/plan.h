@@ -1,0 +1,91 @@
+// What the CPU kernels are given. jax_na/_attention/backends/cpu.py writes the plan.
+//
+// Rows are queries and columns are keys, except in the key pass, where they swap.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+
+#include "attention/score.h"
+#include "attention/unfused.h"
+#include "common/live_rows.h"
+
+namespace jax_na::attention::cpu {
+
+constexpr int kAxes = 3;
+constexpr int kLanes = 16;  // rows of a patch
+
+struct AxisPlan {
+  int32_t rows, columns;  // lengths
+  int32_t dilation;
+  int32_t log_patch;
+  int32_t first_window;  // of this axis, in Call::windows
+  int32_t rpb_size;
+  int32_t rpb_origin;  // the entry of the first query and the first key
+  int32_t slot_step;   // change of the slot from one key to the next
+};
+
+enum class Instructions : int32_t { kPortable, kAvx2, kAvx512 };
+
+struct Plan {
+  AxisPlan axis[kAxes];
+  int32_t batch;              // of each copy
+  int32_t heads;              // of rows, in one job
+  int32_t jobs;               // for each copy and each such set of heads
+  Instructions instructions;  // the widest to use, if the processor has them
+};
+
+// A row's first column and end, in its dilation group. Columns outside the group wrap around.
+struct Window {
+  int32_t start, end;
+};
+
+// A dense [tokens, heads, dim] array of float32 or bfloat16.
+struct Vectors {
+  void* data;
+  int heads, dim;
+};
+
+enum class Pass { kForward, kQueryGradient, kKeyGradient };
+
+// What the key pass needs of each query. delta = out . d_out - d_lse.
+struct QueryStatistics {
+  float lse, delta;
+};
+
+// The batch consists of `copies` equal parts, each with an rpb and a scale of its own.
+struct Call {
+  Pass pass;
+  std::optional<Unfused> unfused;  // runs in place of the pass, on the same rows
+  Plan plan;
+  const Window* windows;  // axis after axis
+  bool is_bfloat16;
+  int copies;
+  Vectors query, key, value, out, d_out, d_query, d_key, d_value;
+  const float* rpb;             // [copies, heads, rpb size], or null
+  ScoreInputs score;            // whose slots are bool or float32
+  float* d_slots;               // or null
+  float* lse;                   // [tokens, heads]; may be null in the forward pass
+  const float* d_lse;           // or null for zeros
+  QueryStatistics* statistics;  // [tokens, heads]
+  float* d_rpb;                 // or null
+  float* partial_d_rpb;         // workspace [copies, heads, plan.jobs, rpb size]
+
+  int row_heads() const { return pass == Pass::kKeyGradient ? key.heads : query.heads; }
+  int64_t job_count() const { return int64_t{copies} * (row_heads() / plan.heads) * plan.jobs; }
+  int64_t rpb_size() const {
+    return int64_t{plan.axis[0].rpb_size} * plan.axis[1].rpb_size * plan.axis[2].rpb_size;
+  }
+};
+
+// Does jobs until `next` has passed the last. No result depends on which thread does a job.
+using Worker = void(const Call&, std::atomic<int64_t>& next);
+
+Instructions widest_instructions();
+Worker* worker_for(Instructions);
+
+// After the last job of the query pass.
+void add_up_rpb_gradient(const Call&);
+
+}  // namespace jax_na::attention::cpu

@@ -1,0 +1,57 @@
+// The arrays of one neighborhood attention call, as its kernels receive them.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/score.h"
+#include "common/vectors.h"
+
+namespace jax_na::attention {
+
+struct Inputs {
+  Element element;
+  int query_tokens;
+  int heads, kv_heads;
+  int copies;  // equal parts of the batch, each with an rpb and a scale of its own
+  Vectors query, key, value;
+  const float* rpb;  // [copies, heads, rpb size], or null
+  ScoreInputs score;
+};
+
+struct ForwardArrays {
+  Vectors out;
+  float* lse;  // [tokens, heads], or null
+};
+
+// What the key pass needs of each query: its log-sum-exp in base 2, and
+// delta = out . d_out - d_lse. Each is split into two TF32 terms, so tensor cores can subtract it.
+// If pairs depend on queries, the second words hold the slot origin and the seed instead.
+struct alignas(16) QueryStatistics {
+  float lse[2];
+  float delta[2];
+};
+
+struct QueryGradientArrays {
+  Vectors out;
+  const float* lse;
+  Vectors d_out;
+  const float* d_lse;  // or null for zeros
+  Vectors d_query;
+  QueryStatistics* statistics;  // [heads, tokens]
+  void* d_slots;                // or null
+};
+
+struct RpbGradientArrays {
+  float* d_rpb;
+  unsigned long long* counters;  // workspace [kExactSumBins, copies, heads, rpb size]
+  float* partial_d_query;        // workspace [tokens, heads, kernel dim] if a halo has many slabs
+};
+
+struct KeyGradientArrays {
+  Vectors d_out;
+  const QueryStatistics* statistics;
+  Vectors d_key;
+  Vectors d_value;
+};
+
+}  // namespace jax_na::attention

@@ -1,0 +1,95 @@
+// Two sources for a step's additive term: the rpb's entry in base 2, or -inf outside the window.
+#pragma once
+
+#include <cmath>
+
+#include "attention/patch/geometry.cuh"
+#include "common/fragments.cuh"
+
+namespace jax_na::attention::patch {
+
+// Works each term out from the rows' windows and the rpb. Serves any window.
+class LookedUpBias {
+ public:
+  LookedUpBias() = default;
+
+  __device__ __forceinline__ LookedUpBias(const Schedule& schedule, const Patch& patch,
+                                          const Footprint& footprint, int head) {
+    const Plan& plan = schedule.plan;
+    column_ = 16 * footprint.first_step + lane_index() % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      from_[half] = kGuards;
+      to_[half] = kGuards - kOnes;
+      entry_[half] = rpb_head(plan, head) * plan.rpb_size + plan.rpb_size / 2;
+#pragma unroll
+      for (int a = 0; a < kAxes; ++a) {
+        const int row = row_coordinate(plan, half, a);
+        const int2 window = read_pair(schedule, patch.axis[a].windows_at + 2 * row);
+        from_[half] -= min(max(window.x - footprint.begin[a], 0), footprint.extent[a])
+                       << coordinate_shift(a);
+        to_[half] += min(max(window.y - footprint.begin[a], 0), footprint.extent[a])
+                     << coordinate_shift(a);
+        entry_[half] += (patch.axis[a].lead + footprint.begin[a] - row) * plan.axis[a].rpb_step;
+      }
+    }
+  }
+
+  __device__ __forceinline__ Scores read(const Schedule& schedule, const Inputs& inputs,
+                                         int step) const {
+    const int column = column_ + 16 * step;
+    const int2* all_coordinates = pairs_at(schedule, schedule.plan.coordinates_at + column);
+    const int2* all_entries = pairs_at(schedule, schedule.plan.entries_at + column);
+    Scores bias;
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const int2 coordinates = __ldg(all_coordinates + 4 * n), entries = __ldg(all_entries + 4 * n);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t at = i % 2 ? coordinates.y : coordinates.x;
+        const bool visible = keeps_guards((at + from_[i / 2]) & (to_[i / 2] - at));
+        float term = visible ? 0 : -INFINITY;
+        if (visible && inputs.rpb) {
+          term = __ldg(inputs.rpb + (entry_[i / 2] + (i % 2 ? entries.y : entries.x)));
+        }
+        bias.at[n][i] = add_in_base_2(0, term);
+      }
+    }
+    return bias;
+  }
+
+ private:
+  int column_;
+  uint32_t from_[2],
+      to_[2];     // each row's window in the footprint, arranged to leave the guards set
+  int entry_[2];  // each row's rpb index at the footprint's corner
+};
+
+// This lane's first four terms of a stencil. Those of each next 8 columns lie 32 float4 later.
+__device__ __forceinline__ float4* stencil_terms(const Schedule& schedule, int head, int stencil) {
+  const Plan& plan = schedule.plan;
+  const int first_step =
+      ((plan.rpb_size ? rpb_head(plan, head) : 0) * plan.stencils + stencil) * plan.most_steps;
+  return reinterpret_cast<float4*>(schedule.stencils) + (64 * first_step + lane_index());
+}
+
+// Reads terms that build_stencils() has looked up once for each kind of footprint.
+class StencilBias {
+ public:
+  StencilBias() = default;
+
+  __device__ __forceinline__ explicit StencilBias(const float4* terms) : terms_(terms) {}
+
+  __device__ __forceinline__ Scores read(const Schedule&, const Inputs&, int step) const {
+    const float4* terms = terms_ + 64 * step;
+    const float4 left = terms[0], right = terms[32];
+    return {{{left.x, left.y, left.z, left.w}, {right.x, right.y, right.z, right.w}}};
+  }
+
+ private:
+  const float4* terms_;  // in shared or in global memory
+};
+
+cudaError_t build_stencils(const Schedule&, const Inputs&, cudaStream_t);
+
+}  // namespace jax_na::attention::patch

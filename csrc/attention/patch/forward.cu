@@ -1,0 +1,136 @@
+// The forward pass: each warp attends from a patch of 16 queries to the keys of its footprint.
+#include "attention/patch/launch.cuh"
+#include "attention/patch/warp.cuh"
+#include "common/online_softmax.cuh"
+
+namespace jax_na::attention::patch {
+namespace {
+
+template <typename V>
+class ForwardPass {
+  using T = typename V::Element;
+  static constexpr int kDim = V::kDim;
+  // Steps that share one rescaling of the output: as many as the registers hold.
+  static constexpr int kChunk = !V::kTuned                       ? 1
+                                : V::kPairs                      ? 2
+                                : V::kExtras == Extras::kKeyMask ? 3
+                                                                 : 4;
+
+ public:
+  using W = Warp<V, 1>;
+
+  __device__ __forceinline__ ForwardPass(W& warp, const ForwardArrays& arrays)
+      : w_(warp),
+        arrays_(arrays),
+        kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {
+    w_.go_to(0, w_.head);
+  }
+
+  __device__ __forceinline__ Stage next(const Stage& stage) const { return w_.job.next(stage); }
+
+  __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
+    if (stage.opens_item()) w_.fetch_queries(0, w_.job.rows(stage.item));
+    w_.follow_seams(stage.slab);
+    w_.fetch_keys(stage, buffer, kv_head_, w_.slabs.runs());
+  }
+
+  __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) {
+    hidden_ = w_.settle_keys(stage, buffer);
+  }
+
+  __device__ __forceinline__ void open(const Stage& stage) {
+    if (w_.job.slabs > 1) w_.go_to(stage.slab, w_.head);
+    if (!stage.opens_item()) return;
+    w_.open_queries(stage.item);
+    w_.rows.load(0, queries_);
+    softmax_ = {};
+    out_ = {};
+  }
+
+  __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    if (V::kExtras == Extras::kKeyMask && hidden_ == Hidden::kSome) {
+      attend_to_slab<true>(buffer);
+    } else if (hidden_ != Hidden::kAll) {
+      attend_to_slab<false>(buffer);
+    }
+    if (!next(stage).opens_item()) return;
+    store_attention<T>(out_, softmax_, arrays_.out, arrays_.lse, w_.inputs.heads, w_.head,
+                       w_.job.rows(stage.item));
+  }
+
+ private:
+  template <bool kMasks>
+  __device__ __forceinline__ void attend_to_slab(uint32_t buffer) {
+    typename W::Cursor cursor(w_.visit, buffer);
+    int step = 0;
+    for (; step + kChunk <= w_.visit.steps; step += kChunk) attend<kChunk, kMasks>(cursor, step);
+    if constexpr (kChunk > 1) attend_to_rest<kChunk - 1, kMasks>(cursor, step);
+  }
+
+  template <int kSteps, bool kMasks>
+  __device__ __forceinline__ void attend(typename W::Cursor& cursor, int first_step) {
+    StepColumns columns[kSteps];
+    Scores scores[kSteps] = {};
+    StepTerms terms[kSteps];
+#pragma unroll
+    for (int j = 0; j < kSteps; ++j) columns[j] = cursor.next();
+#pragma unroll
+    for (int j = 0; j < kSteps; ++j) {
+      terms[j] = w_.template terms<kMasks>(first_step + j, columns[j], w_.bias(first_step + j));
+      add_dot_products(scores[j], queries_, columns[j].for_products);
+    }
+#pragma unroll
+    for (int j = 0; j < kSteps; ++j) {
+      if constexpr (V::kPairs) add_slots<T>(w_.inputs.score, terms[j]);
+      w_.score.to_logits(scores[j], terms[j].bias);
+    }
+    softmax_.weigh(scores, out_);
+#pragma unroll
+    for (int j = 0; j < kSteps; ++j) {
+      if constexpr (V::kPairs) apply_dropout(w_.inputs.score, terms[j].dropped, scores[j]);
+      add_weighted(out_, round_to<T>(scores[j]), columns[j].for_sums + W::L::kVector);
+    }
+  }
+
+  template <int kMostSteps, bool kMasks>
+  __device__ __forceinline__ void attend_to_rest(typename W::Cursor& cursor, int first_step) {
+    if (w_.visit.steps - first_step == kMostSteps) {
+      attend<kMostSteps, kMasks>(cursor, first_step);
+    } else if constexpr (kMostSteps > 1) {
+      attend_to_rest<kMostSteps - 1, kMasks>(cursor, first_step);
+    }
+  }
+
+  W& w_;
+  Hidden hidden_;
+  const ForwardArrays& arrays_;
+  const int kv_head_;
+  RowOperand<T, kDim> queries_;
+  OnlineSoftmax softmax_;
+  Accumulator<kDim> out_;
+};
+
+template <typename V>
+__global__ __launch_bounds__(32 * V::kWarps,
+                             1) void forward_kernel(const __grid_constant__ Schedule schedule,
+                                                    const __grid_constant__ Inputs inputs,
+                                                    const __grid_constant__ ForwardArrays arrays) {
+  extern __shared__ uint4 memory[];
+  __shared__ JobState state;
+  typename ForwardPass<V>::W warp(schedule, inputs, state, memory, inputs.heads);
+  ForwardPass<V> pass(warp, arrays);
+  run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{}, pass);
+}
+
+}  // namespace
+
+cudaError_t launch_forward(const Schedule& schedule, const Inputs& inputs,
+                           const ForwardArrays& arrays, cudaStream_t stream) {
+  return with_variant(schedule, inputs, stream, [&](auto variant) {
+    using V = decltype(variant);
+    const int bytes = ForwardPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
+    return launch_jobs(forward_kernel<V>, inputs.heads, bytes, stream, schedule, inputs, arrays);
+  });
+}
+
+}  // namespace jax_na::attention::patch

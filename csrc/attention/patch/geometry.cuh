@@ -1,0 +1,114 @@
+// Reads the plan: where a patch lies in its tile, and which columns of a slab it visits.
+#pragma once
+
+#include "attention/patch/plan.h"
+#include "common/ptx.cuh"
+
+namespace jax_na::attention::patch {
+
+// Three coordinates share a word, 9 bits and a guard bit each, so one subtraction compares all.
+constexpr int kCoordinateBits = 10;
+constexpr uint32_t kOnes = 1u << 2 * kCoordinateBits | 1u << kCoordinateBits | 1u;
+constexpr uint32_t kGuards = kOnes << (kCoordinateBits - 1);
+// Fills the last step of a footprint. It lies past the end of every window.
+constexpr uint32_t kPaddingColumn = kMaxSlabExtent;
+
+__device__ __forceinline__ bool keeps_guards(uint32_t difference) {
+  return (~difference & kGuards) == 0;
+}
+
+__device__ __forceinline__ int coordinate_shift(int axis) {
+  return (kAxes - 1 - axis) * kCoordinateBits;
+}
+
+__device__ __forceinline__ int unpack_coordinate(uint32_t packed, int axis) {
+  return packed >> coordinate_shift(axis) & kMaxSlabExtent;
+}
+
+__device__ __forceinline__ int read_word(const Schedule& schedule, int at) {
+  return __ldg(schedule.words + at);
+}
+
+__device__ __forceinline__ const int2* pairs_at(const Schedule& schedule, int at) {
+  return reinterpret_cast<const int2*>(schedule.words + at);
+}
+
+__device__ __forceinline__ int2 read_pair(const Schedule& schedule, int at) {
+  return __ldg(pairs_at(schedule, at));
+}
+
+__device__ __forceinline__ TileClass read_class(const Schedule& schedule, int axis, int index) {
+  const int32_t* first = schedule.words + schedule.plan.axis[axis].classes_at;
+  return reinterpret_cast<const TileClass*>(first)[index];
+}
+
+// The launch's second axis runs over the copies.
+__device__ __forceinline__ int rpb_head(const Plan& plan, int head) {
+  return blockIdx.y * plan.heads + head;
+}
+
+// The coordinate, within its patch, of this lane's row in the given half.
+__device__ __forceinline__ int row_coordinate(const Plan& plan, int half, int axis) {
+  int row = lane_index() / 4 + 8 * half;
+#pragma unroll
+  for (int inner = axis + 1; inner < kAxes; ++inner) row >>= plan.axis[inner].log_patch;
+  return row & ((1 << plan.axis[axis].log_patch) - 1);
+}
+
+struct alignas(8) PatchAxis {
+  int begin, end;  // the columns of the halo that some row sees
+  int kinds_at;
+  int windows_at;
+  int lead;       // the halo's first column minus the patch's first row
+  int first_row;  // in the tile
+};
+
+struct Patch {
+  PatchAxis axis[kAxes];
+};
+
+__device__ __forceinline__ PatchAxis read_patch(const Schedule& schedule, int axis,
+                                                const TileClass& tile, int index) {
+  const int2 span = read_pair(schedule, tile.spans_at + 2 * index);
+  const int first_row = index << schedule.plan.axis[axis].log_patch;
+  return {span.x,
+          span.y,
+          tile.kinds_at + index,
+          tile.windows_at + 2 * first_row,
+          tile.lead - first_row,
+          first_row};
+}
+
+struct SlabIndex {
+  int at[kAxes];
+};
+
+// The part of one slab that one patch visits, 16 columns a step.
+struct Footprint {
+  int begin[kAxes];  // in the halo
+  int extent[kAxes];
+  int cell;        // of its corner, in the slab
+  int first_step;  // in the plan's lists of columns
+  int steps;
+};
+
+__device__ __forceinline__ Footprint locate_footprint(const Schedule& schedule, const Patch& patch,
+                                                      const SlabIndex& slab) {
+  Footprint footprint = {};
+  int shape = 0;
+#pragma unroll
+  for (int a = 0; a < kAxes; ++a) {
+    const AxisPlan& axis = schedule.plan.axis[a];
+    const int origin = slab.at[a] * axis.slab;
+    footprint.begin[a] = max(patch.axis[a].begin, origin);
+    footprint.extent[a] = max(min(patch.axis[a].end, origin + axis.slab) - footprint.begin[a], 0);
+    footprint.cell = footprint.cell * axis.slab + footprint.begin[a] - origin;
+    shape += read_word(schedule, axis.shapes_at + footprint.extent[a]);
+  }
+  const int2 columns = read_pair(schedule, schedule.plan.shapes_at + 2 * shape);
+  footprint.first_step = columns.x;
+  footprint.steps = columns.y;
+  return footprint;
+}
+
+}  // namespace jax_na::attention::patch

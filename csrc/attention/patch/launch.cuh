@@ -1,0 +1,85 @@
+// Picks a kernel's instantiation from the plan and launches it.
+#pragma once
+
+#include "attention/patch/bias.cuh"
+#include "common/launch.cuh"
+
+namespace jax_na::attention::patch {
+
+template <typename T, int kDimension, typename BiasSource, Extras kExtrasOfPairs>
+struct Variant {
+  using Element = T;
+  using Bias = BiasSource;
+  static constexpr int kDim = kDimension;
+  static constexpr int kVector = kDim * sizeof(T);  // bytes
+  static constexpr Extras kExtras = kExtrasOfPairs;
+  static constexpr bool kPairs = kExtras >= Extras::kPairs;
+  static constexpr int kWarps = kVector == 64 ? 16 : kVector == 128 ? 12 : 8;  // by registers
+  // Whether the registers have room to unroll the steps.
+  static constexpr bool kTuned = kVector <= 256 && !std::is_same_v<T, Float32>;
+  static constexpr Arithmetic kArithmetic = sizeof(T) == 2            ? Arithmetic::kHalf
+                                            : std::is_same_v<T, Tf32> ? Arithmetic::kTf32
+                                                                      : Arithmetic::kFloat32;
+  static constexpr bool kExists =
+      is_compiled(kArithmetic, kDim, std::is_same_v<Bias, StencilBias>, kExtras);
+};
+
+template <typename V, typename Launch>
+cudaError_t if_it_exists(const Plan& plan, Launch launch) {
+  if constexpr (V::kExists) {
+    if (V::kVector <= kWidestVectorInRegisters || plan.buffers == 1) return launch(V{});
+  }
+  return cudaErrorInvalidValue;
+}
+
+template <typename T, int kDim, typename Bias, typename Launch>
+cudaError_t with_extras(const Plan& plan, Launch launch) {
+  if (plan.extras == Extras::kNone)
+    return if_it_exists<Variant<T, kDim, Bias, Extras::kNone>>(plan, launch);
+  if (plan.extras == Extras::kKeyMask)
+    return if_it_exists<Variant<T, kDim, Bias, Extras::kKeyMask>>(plan, launch);
+  if (plan.extras == Extras::kPairs)
+    return if_it_exists<Variant<T, kDim, Bias, Extras::kPairs>>(plan, launch);
+  return if_it_exists<Variant<T, kDim, Bias, Extras::kAll>>(plan, launch);
+}
+
+template <typename T, int kDim = 32, typename Launch>
+cudaError_t with_dim(const Plan& plan, Launch launch) {
+  if (plan.kernel_dim == kDim) {
+    return plan.stencils ? with_extras<T, kDim, StencilBias>(plan, launch)
+                         : with_extras<T, kDim, LookedUpBias>(plan, launch);
+  }
+  if constexpr (kDim < 256) return with_dim<T, 2 * kDim>(plan, launch);
+  return cudaErrorInvalidValue;
+}
+
+// Builds the stencils if the plan has any, then calls `launch` with the Variant that fits.
+template <typename Launch>
+cudaError_t with_variant(const Schedule& schedule, const Inputs& inputs, cudaStream_t stream,
+                         Launch launch) {
+  const Plan& plan = schedule.plan;
+  if (plan.stencils) {
+    if (const cudaError_t error = build_stencils(schedule, inputs, stream)) return error;
+  }
+  if (inputs.element == Element::kFloat16) return with_dim<__half>(plan, launch);
+  if (inputs.element == Element::kBfloat16) return with_dim<__nv_bfloat16>(plan, launch);
+  return plan.is_exact ? with_dim<Float32>(plan, launch) : with_dim<Tf32>(plan, launch);
+}
+
+inline int warps_per_block(const Plan& plan) {
+  return plan.axis[0].patches * plan.axis[1].patches * plan.axis[2].patches;
+}
+
+// Launches one block for each job, head and copy. Heads vary fastest, since they share cache lines.
+template <typename Kernel, typename... Arguments>
+cudaError_t launch_jobs(Kernel kernel, int heads, int shared_bytes, cudaStream_t stream,
+                        const Schedule& schedule, const Inputs& inputs,
+                        const Arguments&... arguments) {
+  const Plan& plan = schedule.plan;
+  const dim3 blocks(plan.jobs * heads, inputs.copies);
+  return launch_kernel(kernel, blocks, 32 * warps_per_block(plan),
+                       (shared_bytes + 15) / 16 * 16 + plan.cache_bytes, stream, schedule, inputs,
+                       arguments...);
+}
+
+}  // namespace jax_na::attention::patch

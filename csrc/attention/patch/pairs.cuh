@@ -1,0 +1,211 @@
+// Applies the key mask, dropout and the slots' mask or bias to a step's 16 x 16 pairs.
+#pragma once
+
+#include "attention/patch/staging.cuh"
+
+namespace jax_na::attention::patch {
+
+// What a step adds to its logits, in base 2, and from Extras::kPairs on which weights it drops.
+struct StepTerms {
+  Scores bias;
+  uint32_t slot[2][4];  // of the visible pairs
+  uint32_t loaded[8];   // their bits, on the way
+  uint32_t dropped;     // bit 4 n + i
+
+  __device__ __forceinline__ bool is_visible(int i) const {
+    return bias.at[i / 4][i % 4] != -INFINITY;
+  }
+};
+
+template <typename T>
+__device__ __forceinline__ float read_slot(const void* slots, uint32_t slot) {
+  if constexpr (sizeof(T) == 4) {
+    return __ldg(static_cast<const float*>(slots) + slot);
+  } else {
+    return static_cast<float>(__ldg(static_cast<const T*>(slots) + slot));
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void write_slots(void* slots, const StepTerms& terms, const Scores& x) {
+  using Stored = std::conditional_t<sizeof(T) == 4, float, T>;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const uint32_t slot = terms.slot[i / 4][i % 4];
+    if (terms.is_visible(i)) static_cast<Stored*>(slots)[slot] = Stored(x.at[i / 4][i % 4]);
+  }
+}
+
+// Each pair's entry in the array of slots, as the sum of a term of its row and one of its column.
+class SlotIndex {
+ public:
+  __device__ __forceinline__ void visit(const Plan& plan, const Patch& patch,
+                                        const Footprint& footprint) {
+    column_ = plan.slots_at + 16 * footprint.first_step + lane_index() % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      corner_[half] = 0;
+#pragma unroll
+      for (int a = 0; a < kAxes; ++a) {
+        const int offset = patch.axis[a].lead + footprint.begin[a] - row_coordinate(plan, half, a);
+        corner_[half] += offset * plan.axis[a].slot_step;
+      }
+    }
+  }
+
+  // origin(n, i) is that of the pair's query.
+  template <typename Origin>
+  __device__ __forceinline__ void find(const Schedule& schedule, int step, StepTerms& terms,
+                                       Origin origin) const {
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const int2 columns = read_pair(schedule, column_ + 16 * step + 8 * n);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        terms.slot[n][i] = origin(n, i) + corner_[i / 2] + (i % 2 ? columns.y : columns.x);
+      }
+    }
+  }
+
+ private:
+  int column_, corner_[2];
+};
+
+// Every input is optional here, so this serves any call, at the price of a few branches a step.
+template <typename T>
+class PairTerms {
+ public:
+  SlotIndex slots;
+
+  __device__ __forceinline__ static void prefetch_queries(const Inputs& inputs,
+                                                          const RowTokens& rows, int head) {
+    const ScoreInputs& in = inputs.score;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t row = rows.token[half] * inputs.heads + head;
+      if (rows.inside[half] && in.slots) touch(in.slot_origins + row);
+      if (rows.inside[half] && in.query_seeds) touch(in.query_seeds + row);
+      if (!rows.inside[half]) continue;
+      const char* own = static_cast<const char*>(in.slots) + uint64_t{row} * in.own_slot_bytes;
+      for (uint32_t at = lane_index() % 4 * 64; at < min(in.own_slot_bytes, 512u); at += 256)
+        touch(own + at);
+    }
+  }
+
+  __device__ __forceinline__ void open_queries(const Inputs& inputs, const RowTokens& rows,
+                                               int head) {
+    const ScoreInputs& in = inputs.score;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t row = rows.token[half] * inputs.heads + head;
+      origin[half] = rows.inside[half] && in.slots ? __ldg(in.slot_origins + row) : 0;
+      seed[half] = rows.inside[half] && in.query_seeds ? __ldg(in.query_seeds + row) : 0;
+    }
+  }
+
+  __device__ __forceinline__ void open_keys(const ScoreInputs& in, const RowTokens& rows) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      seed[half] = rows.inside[half] && in.key_codes ? __ldg(in.key_codes + rows.token[half]) : 0;
+  }
+
+  // Where rows are queries. `codes`: in the first 16 lanes, the address of each column's code.
+  __device__ __forceinline__ void add_for_queries(const Schedule& schedule, const ScoreInputs& in,
+                                                  int step, uint32_t codes,
+                                                  StepTerms& terms) const {
+    terms.dropped = 0;
+    if (in.key_codes) {
+      const uint32_t by_lane = load_shared_word(codes - (lane_index() & 16));
+      uint32_t own[2][2];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) own[i / 2][i % 2] = of_own_column(by_lane, i / 2, i % 2);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (own[i / 4][i % 2] == 0) terms.bias.at[i / 4][i % 4] = -INFINITY;
+      }
+      drop(in, own, terms);
+    }
+    if (!in.slots) return;
+    slots.find(schedule, step, terms, [&](int, int i) { return origin[i / 2]; });
+    load_slots(in, terms);
+  }
+
+  // Where rows are keys, with the origins and seeds of this lane's columns.
+  __device__ __forceinline__ void add_for_keys(const Schedule& schedule, const ScoreInputs& in,
+                                               int step, const uint32_t (&origins)[2][2],
+                                               const uint32_t (&seeds)[2][2],
+                                               StepTerms& terms) const {
+    terms.dropped = 0;
+    drop(in, seeds, terms);
+    if (!in.slots) return;
+    slots.find(schedule, step, terms, [&](int n, int i) { return origins[n][i % 2]; });
+    load_slots(in, terms);
+  }
+
+  uint32_t origin[2], seed[2];  // of this lane's rows
+
+ private:
+  __device__ __forceinline__ void drop(const ScoreInputs& in, const uint32_t (&columns)[2][2],
+                                       StepTerms& terms) const {
+    if (!in.query_seeds) return;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (!in.keeps(seed[i % 4 / 2], columns[i / 4][i % 2])) terms.dropped |= 1u << i;
+    }
+  }
+
+  __device__ __forceinline__ static void load_slots(const ScoreInputs& in, StepTerms& terms) {
+    const auto load = [&](auto word) {
+      const auto* slots = static_cast<const decltype(word)*>(in.slots);
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        terms.loaded[i] = terms.is_visible(i) ? __ldg(slots + terms.slot[i / 4][i % 4]) : 0;
+    };
+    if (in.slot_type == SlotType::kBool) {
+      load(uint8_t{});
+    } else if (sizeof(T) == 4 || in.slot_type == SlotType::kFloat32) {
+      load(uint32_t{});
+    } else {
+      load(uint16_t{});
+    }
+  }
+};
+
+// Completes the bias. Called as late as possible, because it waits for the slots to arrive.
+template <typename T>
+__device__ __forceinline__ void add_slots(const ScoreInputs& in, StepTerms& terms) {
+  const auto add = [&](auto decode) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float& bias = terms.bias.at[i / 4][i % 4];
+      bias = add_in_base_2(bias, decode(terms.loaded[i]));
+    }
+  };
+  if (!in.slots) return;
+  if (in.slot_type == SlotType::kBool) {
+    add([](uint32_t bits) { return bits ? 0.f : -INFINITY; });
+  } else if (sizeof(T) == 4 || in.slot_type == SlotType::kFloat32) {
+    add([](uint32_t bits) { return __uint_as_float(bits); });
+  } else {
+    add([](uint32_t bits) { return widen_pair<T>(bits).x; });
+  }
+}
+
+// Zeroes the dropped entries and scales the others.
+__device__ __forceinline__ void apply_dropout(const ScoreInputs& in, uint32_t dropped, Scores& x) {
+  if (!in.query_seeds) return;
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    x.at[i / 4][i % 4] = dropped >> i & 1 ? 0 : x.at[i / 4][i % 4] * in.kept_factor;
+}
+
+// For Extras::kKeyMask, where a column's last 16 bytes hold 0 or -inf and then zeros. A product
+// with ones spreads them down the fragment.
+__device__ __forceinline__ void add_key_mask(Scores& bias, uint32_t tails) {
+  uint32_t terms[2];
+  load_matrices(terms, tails);
+#pragma unroll
+  for (int n = 0; n < 2; ++n) mma_tf32(bias.at[n], 1.f, terms[n]);
+}
+
+}  // namespace jax_na::attention::patch

@@ -1,0 +1,160 @@
+// A warp's patch of queries in the backward pass: recomputes its weights and accumulates dQ.
+#pragma once
+
+#include <cmath>
+
+#include "attention/patch/warp.cuh"
+
+namespace jax_na::attention::patch {
+
+template <typename V>
+class QueryPatch {
+  using T = typename V::Element;
+  static constexpr int kDim = V::kDim;
+  enum Vector { kQuery, kDOut, kOut, kVectors };
+
+ public:
+  using W = Warp<V, kVectors>;
+
+  __device__ __forceinline__ QueryPatch(W& warp, const QueryGradientArrays& arrays)
+      : w_(warp),
+        arrays_(arrays),
+        kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {}
+
+  __device__ __forceinline__ void fetch_columns(const Stage& stage, uint32_t buffer,
+                                                int runs) const {
+    w_.fetch_keys(stage, buffer, kv_head_, runs);
+  }
+
+  __device__ __forceinline__ void fetch_run(const Stage& stage, uint32_t buffer, int run) const {
+    const Inputs& in = w_.inputs;
+    w_.slabs.fetch(run, run + 1, w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
+  }
+
+  // `again`: this block has stored the rows' statistics before, so the output is not needed.
+  __device__ __forceinline__ void fetch_rows(int item, bool again = false) const {
+    const RowTokens rows = w_.job.rows(item);
+    w_.fetch_queries(kQuery, rows);
+    w_.rows.fetch(kDOut, arrays_.d_out, w_.head, rows);
+    const OwnRow own(rows);
+    if (again) {
+      copy_async(w_.rows.statistics(own.half), reinterpret_cast<const uint4*>(statistics(own)),
+                 own.inside, own.word == 0);
+      return;
+    }
+    w_.rows.fetch(kOut, arrays_.out, w_.head, rows);
+    const float* array = own.word ? arrays_.d_lse : arrays_.lse;
+    copy_async(w_.rows.statistics(own.half) + 4 * own.word,
+               array + (own.token * w_.inputs.heads + w_.head), own.inside && array);
+  }
+
+  __device__ __forceinline__ void load_rows(int item, bool again = false) {
+    w_.open_queries(item);
+    w_.rows.load(kQuery, queries_);
+    w_.rows.load(kDOut, d_out_);
+    if (again) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float terms[4];
+        load_shared(terms, w_.rows.statistics(half));
+        lse_[half] = terms[0] + (has_whole_statistics() ? 0 : terms[1]);
+        delta_[half] = terms[2] + (has_whole_statistics() ? 0 : terms[3]);
+      }
+      return;
+    }
+    RowOperand<T, kDim> out;
+    w_.rows.load(kOut, out);
+    dot_rows(delta_, d_out_, out);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint2 given = load_shared_pair(w_.rows.statistics(half));
+      const float lse = __uint_as_float(given.x), d_lse = __uint_as_float(given.y);
+      const bool dead = lse < kLowestLiveLse;
+      lse_[half] = dead ? kLseOfTheDead : lse * kLog2E;
+      delta_[half] = dead ? 0 : delta_[half] - d_lse;
+    }
+  }
+
+  // Adds one step's share to dQ and returns the gradient of its logits.
+  __device__ __forceinline__ Scores backpropagate(int step, const StepColumns& columns,
+                                                  const Scores& bias) {
+    StepTerms terms = w_.terms(step, columns, bias);
+    Scores scores = {}, gradient;
+    // Dropout has to come before delta; without it, the product can start from delta.
+#pragma unroll
+    for (int i = 0; i < 8; ++i) gradient.at[i / 4][i % 4] = V::kPairs ? 0 : -delta_[i % 4 / 2];
+    add_dot_products(scores, queries_, columns.for_products);
+    add_dot_products(gradient, d_out_, columns.for_products + W::L::kVector);
+    if constexpr (V::kPairs) {
+      apply_dropout(w_.inputs.score, terms.dropped, gradient);
+      add_slots<T>(w_.inputs.score, terms);
+    }
+    const auto derivative = w_.score.to_logits(scores, terms.bias);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if constexpr (V::kPairs) gradient.at[i / 4][i % 4] -= delta_[i % 4 / 2];
+      gradient.at[i / 4][i % 4] *= fast_exp2(scores.at[i / 4][i % 4] - lse_[i % 4 / 2]);
+    }
+    Scores of_products = gradient;
+    derivative.apply(of_products);
+    add_weighted(d_query, round_to<T>(of_products), columns.for_sums);
+    if (V::kPairs && arrays_.d_slots) {
+      if (sizeof(T) == 4 || w_.inputs.score.slot_type == SlotType::kFloat32) {
+        write_slots<float>(arrays_.d_slots, terms, gradient);
+      } else {
+        write_slots<T>(arrays_.d_slots, terms, gradient);
+      }
+    }
+    return gradient;
+  }
+
+  __device__ __forceinline__ void store_gradient(int item) const {
+    const float scale = w_.score.scale();
+    store_rows<T>(d_query, {scale, scale}, arrays_.d_query, w_.head, w_.job.rows(item));
+  }
+
+  __device__ __forceinline__ void store_statistics(int item) const {
+    const OwnRow own(w_.job.rows(item));
+    const float lse = own.half ? lse_[1] : lse_[0], delta = own.half ? delta_[1] : delta_[0];
+    QueryStatistics found = split_statistics(lse, delta);
+    if (has_whole_statistics()) {
+      const auto& pairs = w_.pairs;
+      found = {{lse, __uint_as_float(own.half ? pairs.origin[1] : pairs.origin[0])},
+               {delta, __uint_as_float(own.half ? pairs.seed[1] : pairs.seed[0])}};
+    }
+    if (own.inside && own.word == 0) *statistics(own) = found;
+  }
+
+  Accumulator<kDim> d_query;
+
+ private:
+  // For scalars, a quad's four lanes split up its two rows and two words of each.
+  struct OwnRow {
+    __device__ __forceinline__ explicit OwnRow(const RowTokens& rows)
+        : half(lane_index() / 2 % 2),
+          word(lane_index() % 2),
+          token(half ? rows.token[1] : rows.token[0]),
+          inside(half ? rows.inside[1] : rows.inside[0]) {}
+
+    int half, word;
+    uint32_t token;
+    bool inside;
+  };
+
+  __device__ __forceinline__ bool has_whole_statistics() const {
+    return V::kPairs && w_.inputs.score.depend_on_queries();
+  }
+
+  __device__ __forceinline__ QueryStatistics* statistics(const OwnRow& row) const {
+    return arrays_.statistics +
+           (row.token + static_cast<uint32_t>(w_.head) * w_.inputs.query_tokens);
+  }
+
+  W& w_;
+  const QueryGradientArrays& arrays_;
+  const int kv_head_;
+  RowOperand<T, kDim> queries_, d_out_;
+  float lse_[2], delta_[2];
+};
+
+}  // namespace jax_na::attention::patch

@@ -1,0 +1,287 @@
+// The first backward pass when the rpb is differentiated: dQ, the statistics, and dRpb.
+//
+// All tiles of a job have the same geometry, so a warp sums the gradient of its logits over them in
+// registers. To make that possible for a halo of several slabs, this pass takes one slab at a time
+// through the whole job, and parks the unfinished dQ in global memory between slabs.
+#include <algorithm>
+
+#include "attention/patch/launch.cuh"
+#include "attention/patch/query_patch.cuh"
+#include "common/exact_sum.cuh"
+
+namespace jax_na::attention::patch {
+namespace {
+
+// Each of a warp's 8 quads adds up its rows by diagonal in a line of shared memory.
+__host__ __device__ int line_floats(const Plan& plan) { return plan.diagonals | 1; }
+
+// Shared memory for one warp's unfinished dQ.
+template <int kDim>
+constexpr int kParkedBytes = 16 * kDim * sizeof(float);
+
+template <typename V, int kSteps>
+class RpbPass {
+  static constexpr int kDim = V::kDim;
+
+ public:
+  using W = typename QueryPatch<V>::W;
+  static constexpr int kWarps = V::kVector == 64 && kSteps <= 8 ? 12 : 8;
+
+  __device__ __forceinline__ RpbPass(W& warp, const QueryGradientArrays& arrays,
+                                     const RpbGradientArrays& rpb, const void* memory)
+      : w_(warp),
+        patch_(warp, arrays),
+        rpb_(rpb),
+        unparked_(shared_address(memory) + W::L::bytes(warp.schedule.plan, blockDim.x / 32) +
+                  warp_index() * kParkedBytes<kDim> + lane_index() * 16) {}
+
+  __device__ __forceinline__ void begin_slab(int slab) {
+    if (slab > 0) {
+      // The last slab's sums went through the same shared memory.
+      __syncthreads();
+      w_.slabs.template list_tokens<false>(w_.schedule, w_.job.seams(slab));
+    }
+    w_.go_to(slab, w_.head);
+#pragma unroll
+    for (Scores& sum : sums_) sum = {};
+  }
+
+  __device__ __forceinline__ Stage next(Stage stage) const {
+    ++stage.item;
+    return stage;
+  }
+
+  // A warp that starts many copies at once stalls until most have arrived, and this pass has too
+  // few warps to hide that. So it leaves some of a prefetched slab's runs to compute().
+  __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) {
+    patch_.fetch_rows(stage.item, stage.slab > 0);
+    if (stage.slab > 0) {
+      for_each_parked(stage.item, [this](int half, int k, float4* parked, bool inside) {
+        copy_async(unparked(half, k), reinterpret_cast<const uint4*>(parked), inside);
+      });
+    }
+    const bool ahead = !V::kPairs && stage.item > 0 && w_.schedule.plan.buffers == 2;
+    const int gaps = ahead ? max(w_.visit.steps / 2 - 1, 0) : 0;
+    fetched_runs_ = max(w_.slabs.runs() - gaps, min(w_.slabs.runs(), 1));
+    fetched_buffer_ = buffer;
+    patch_.fetch_columns(stage, buffer, fetched_runs_);
+  }
+
+  __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) const {
+    w_.settle_keys(stage, buffer);
+  }
+
+  __device__ __forceinline__ void open(const Stage& stage) {
+    patch_.d_query = {};
+    if (stage.slab > 0) {
+      for_each_parked(stage.item, [this](int half, int k, float4*, bool) {
+        float four[4];
+        load_shared(four, unparked(half, k));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) patch_.d_query.at[2 * k + i / 2][2 * half + i % 2] = four[i];
+      });
+    }
+    patch_.load_rows(stage.item, stage.slab > 0);
+  }
+
+  __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    if constexpr (V::kPairs) {
+      add_steps_in_a_loop(buffer);
+    } else {
+      add_steps_in_pairs(stage, buffer);
+    }
+    if (stage.slab == 0) patch_.store_statistics(stage.item);
+    if (stage.slab + 1 == w_.job.slabs) {
+      patch_.store_gradient(stage.item);
+    } else {
+      for_each_parked(stage.item, [this](int half, int k, float4* parked, bool inside) {
+        const float* left = &patch_.d_query.at[2 * k][2 * half];
+        const float* right = &patch_.d_query.at[2 * k + 1][2 * half];
+        if (inside) __stcg(parked, make_float4(left[0], left[1], right[0], right[1]));
+      });
+    }
+  }
+
+  // Pairs with the same column-minus-row offset share an rpb entry. Adds them up within the warp
+  // in a fixed order, then into the rpb's exact sums.
+  __device__ __forceinline__ void end_slab(int slab, float* memory) const {
+    const Plan& plan = w_.schedule.plan;
+    const Patch& patch = w_.job.patch();
+    const Footprint footprint = w_.job.footprint(slab);
+    if (footprint.steps == 0) return;
+    int reach[kAxes], extent[kAxes], diagonals = 1;
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      reach[a] = (1 << plan.axis[a].log_patch) - 1;
+      extent[a] = footprint.extent[a] + reach[a];
+      diagonals *= extent[a];
+    }
+    const int pitch = line_floats(plan);
+    float* lines = memory + warp_index() * 8 * pitch;
+    for (int i = lane_index(); i < 8 * pitch; i += 32) lines[i] = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      __syncwarp();
+      int corner = 0;
+#pragma unroll
+      for (int a = 0; a < kAxes; ++a) {
+        corner = corner * extent[a] + reach[a] - row_coordinate(plan, half, a);
+      }
+      add_row_to_line(footprint, extent, half, lines + lane_index() / 4 * pitch + corner);
+    }
+    __syncwarp();
+
+    const ExactSums exact = {rpb_.counters, rpb_entries(w_.inputs, plan.rpb_size)};
+    for (int diagonal = lane_index(); diagonal < diagonals; diagonal += 32) {
+      float sum = 0;
+#pragma unroll
+      for (int line = 0; line < 8; ++line) sum += lines[line * pitch + diagonal];
+      if (sum == 0) continue;
+      int entry = plan.rpb_size / 2;
+#pragma unroll
+      for (int a = kAxes - 1, rest = diagonal; a >= 0; rest /= extent[a], --a) {
+        const int offset = patch.axis[a].lead + footprint.begin[a] + rest % extent[a] - reach[a];
+        entry += offset * plan.axis[a].rpb_step;
+      }
+      // Masked pairs sum to zero unless an input is NaN, and they can lie outside the rpb.
+      if (entry >= 0 && entry < plan.rpb_size) {
+        exact.add(rpb_head(plan, w_.head) * plan.rpb_size + entry, sum);
+      }
+    }
+  }
+
+ private:
+  // Steps go in pairs, so that one's latency hides behind the other. A step that is left over adds
+  // to the last sum, which is free then. So its code stands once, and not after each pair.
+  __device__ __forceinline__ void add_steps_in_pairs(const Stage& stage, uint32_t buffer) {
+    typename W::Cursor cursor(w_.visit, buffer);
+    const auto add_step = [&](int sum, int step) {
+      add_to_sum(sum, patch_.backpropagate(step, cursor.next(), w_.bias(step)));
+    };
+#pragma unroll
+    for (int step = 0; step < kSteps; step += 2) {
+      if (step + 1 < w_.visit.steps) {
+        add_step(step, step);
+        add_step(step + 1, step + 1);
+        if (fetched_runs_ < w_.slabs.runs()) {
+          patch_.fetch_run(next(stage), fetched_buffer_, fetched_runs_++);
+        }
+      }
+    }
+    if (w_.visit.steps & 1) add_step(kSteps - 1, w_.visit.steps - 1);
+  }
+
+  // For steps whose code is too long to repeat. Registers cannot be indexed, hence the search.
+  __device__ __forceinline__ void add_steps_in_a_loop(uint32_t buffer) {
+    w_.template for_each_step<1>(buffer, [&](int step, const StepColumns& at, const Scores& bias) {
+      const Scores gradient = patch_.backpropagate(step, at, bias);
+#pragma unroll
+      for (int candidate = 0; candidate < kSteps; ++candidate) {
+        if (opaque(step) == candidate) add_to_sum(candidate, gradient);
+      }
+    });
+  }
+
+  __device__ __forceinline__ void add_to_sum(int step, const Scores& gradient) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums_[step].at[i / 4][i % 4] += gradient.at[i / 4][i % 4];
+  }
+
+  __device__ __forceinline__ void add_row_to_line(const Footprint& footprint,
+                                                  const int (&extent)[kAxes], int half,
+                                                  float* line) const {
+    const int first =
+        w_.schedule.plan.coordinates_at + 16 * footprint.first_step + lane_index() % 4 * 2;
+    const int left_over = V::kPairs ? 0 : footprint.steps & 1;
+#pragma unroll
+    for (int n = 0; n < 2 * kSteps; ++n) {
+      const bool is_left_over = n / 2 == kSteps - 1 && left_over;
+      if (n / 2 >= footprint.steps - left_over && !is_left_over) continue;
+      const int step = is_left_over ? footprint.steps - 1 : n / 2;
+      const int2 coordinates = read_pair(w_.schedule, first + 16 * step + 8 * (n % 2));
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t column = i ? coordinates.y : coordinates.x;
+        int at = 0;
+#pragma unroll
+        for (int a = 0; a < kAxes; ++a) at = at * extent[a] + unpack_coordinate(column, a);
+        if (column != kPaddingColumn) line[at] += sums_[n / 2].at[n % 2][2 * half + i];
+      }
+    }
+  }
+
+  // Visits the places in the workspace of this lane's dQ: four values for each half and each 16
+  // channels.
+  template <typename Action>
+  __device__ __forceinline__ void for_each_parked(int item, Action act) const {
+    const RowTokens rows = w_.job.rows(item);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t number = rows.token[half] * w_.inputs.heads + w_.head;
+      float4* row = reinterpret_cast<float4*>(rpb_.partial_d_query + int64_t{number} * kDim);
+#pragma unroll
+      for (int k = 0; k < kDim / 16; ++k)
+        act(half, k, row + 4 * k + lane_index() % 4, rows.inside[half]);
+    }
+  }
+
+  // Where those values wait in shared memory on their way back.
+  __device__ __forceinline__ uint32_t unparked(int half, int k) const {
+    return unparked_ + (2 * k + half) * 32 * 16;
+  }
+
+  W& w_;
+  QueryPatch<V> patch_;
+  const RpbGradientArrays& rpb_;
+  const uint32_t unparked_;
+  int fetched_runs_;
+  uint32_t fetched_buffer_;
+  Scores sums_[kSteps];
+};
+
+template <typename V, int kSteps>
+__global__ __launch_bounds__(32 * RpbPass<V, kSteps>::kWarps,
+                             1) void rpb_kernel(const __grid_constant__ Schedule schedule,
+                                                const __grid_constant__ Inputs inputs,
+                                                const __grid_constant__ QueryGradientArrays arrays,
+                                                const __grid_constant__ RpbGradientArrays rpb) {
+  extern __shared__ uint4 memory[];
+  __shared__ JobState state;
+  typename RpbPass<V, kSteps>::W warp(schedule, inputs, state, memory, inputs.heads);
+  RpbPass<V, kSteps> pass(warp, arrays, rpb, memory);
+  for (int slab = 0; slab < warp.job.slabs; ++slab) {
+    pass.begin_slab(slab);
+    run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{0, 0, slab}, pass);
+    __syncthreads();
+    pass.end_slab(slab, reinterpret_cast<float*>(memory));
+  }
+}
+
+}  // namespace
+
+cudaError_t launch_query_and_rpb_gradient(const Schedule& schedule, const Inputs& inputs,
+                                          const QueryGradientArrays& arrays,
+                                          const RpbGradientArrays& rpb, cudaStream_t stream) {
+  const Plan& plan = schedule.plan;
+  const ExactSums sums = {rpb.counters, rpb_entries(inputs, plan.rpb_size)};
+  const auto launch_variant = [&](auto variant) {
+    using V = decltype(variant);
+    const int warps = warps_per_block(plan);
+    const int parked = plan.most_slabs > 1 ? kParkedBytes<V::kDim> : 0;
+    const int bytes = std::max<int>(QueryPatch<V>::W::L::bytes(plan, warps) + warps * parked,
+                                    warps * 8 * line_floats(plan) * sizeof(float));
+    const auto launch = [&](auto kernel) {
+      return launch_jobs(kernel, inputs.heads, bytes, stream, schedule, inputs, arrays, rpb);
+    };
+    constexpr int kSteps = V::kVector == 128 ? 12 : 8;  // as many as the registers hold
+    if (plan.summed_steps == kSteps) return launch(rpb_kernel<V, kSteps>);
+    if constexpr (V::kVector == 64) {
+      if (plan.summed_steps == 16) return launch(rpb_kernel<V, 16>);
+    }
+    return cudaErrorInvalidValue;
+  };
+  return sum_exactly(sums, rpb.d_rpb, stream,
+                     [&] { return with_variant(schedule, inputs, stream, launch_variant); });
+}
+
+}  // namespace jax_na::attention::patch

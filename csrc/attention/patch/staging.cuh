@@ -1,0 +1,280 @@
+// Moves rows and slabs from the caller's layout into shared memory, one stage ahead of their use.
+#pragma once
+
+#include "attention/patch/job.cuh"
+#include "common/fragments.cuh"
+
+namespace jax_na::attention::patch {
+
+// Shared memory holds one or two slabs, 16 rows for each warp, and the list of a slab's tokens. A
+// token's vectors lie side by side, followed by 16 bytes for its statistics or code. Those also
+// make the pitch an odd number of 16-byte units, so that ldmatrix reads tokens that differ modulo 8
+// without a bank conflict.
+template <int kVectorBytes, int kRowVectors>
+struct Layout {
+  static constexpr int kVector = kVectorBytes;
+  static constexpr int kColumnPitch = 2 * kVector + 16;
+  static constexpr int kRowPitch = kRowVectors * kVector + 16;
+
+  __host__ __device__ static int slab_bytes(const Plan& plan) {
+    return plan.slab_tokens * kColumnPitch;
+  }
+
+  __host__ __device__ static int list_at(const Plan& plan, int warps) {
+    return plan.buffers * slab_bytes(plan) + warps * 16 * kRowPitch;
+  }
+
+  __host__ __device__ static int bytes(const Plan& plan, int warps) {
+    const int runs = (plan.slab_tokens + kSlabTokensPerWarp - 1) / kSlabTokensPerWarp;
+    return list_at(plan, warps) + runs * kSlabTokensPerWarp * sizeof(int2);
+  }
+};
+
+// Neighbouring quads of lanes write tokens 4 apart, which lie in opposite halves of the banks.
+__device__ __forceinline__ int spread(int index) { return index % 8 / 2 + index % 2 * 4; }
+
+// A warp's own rows.
+template <typename T, int kDim, int kVectors>
+class RowBuffer {
+  using L = Layout<kDim * sizeof(T), kVectors>;
+
+ public:
+  __device__ __forceinline__ RowBuffer(const Plan& plan, const void* memory) {
+    const int lane = lane_index();
+    const uint32_t first = shared_address(memory) + plan.buffers * L::slab_bytes(plan) +
+                           warp_index() * 16 * L::kRowPitch;
+    own_ = keep(first + spread(lane / 4) * L::kRowPitch + lane % 4 * 16);
+    operand_ = keep(first + (spread(lane) + (lane & 8)) * L::kRowPitch + (lane & 16));
+  }
+
+  __device__ __forceinline__ void fetch(int vector, const Vectors& from, int head,
+                                        const RowTokens& rows) const {
+    const int unit = lane_index() % 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint4* own = from.data + unit_index(from, rows.token[half], head, unit);
+#pragma unroll
+      for (int n = 0; n < L::kVector / 16; n += 4) {
+        copy_async(own_ + 8 * half * L::kRowPitch + vector * L::kVector + 16 * n, own + n,
+                   rows.inside[half] && unit + n < from.head_units);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void load(int vector, RowOperand<T, kDim>& to) const {
+    to.load(operand_ + vector * L::kVector);
+  }
+
+  __device__ __forceinline__ uint32_t statistics(int half) const {
+    return own_ - lane_index() % 4 * 16 + 8 * half * L::kRowPitch + kVectors * L::kVector;
+  }
+
+ private:
+  uint32_t own_, operand_;
+};
+
+// How many of a slab's keys the mask hides.
+enum class Hidden { kNone, kSome, kAll };
+
+// The whole block copies slabs together, each warp a run of tokens at a time.
+template <int kVector>
+class SlabLoader {
+  using L = Layout<kVector, 0>;
+  static constexpr int kLanes = kVector < 512 ? kVector / 16 : 32;  // for each token
+  static constexpr int kTokens = 32 / kLanes;                       // in one instruction
+  static constexpr int kTogether = kSlabTokensPerWarp / kTokens;
+
+ public:
+  __device__ __forceinline__ SlabLoader(const Plan& plan, uint32_t list) {
+    const int first = warp_index() * kSlabTokensPerWarp, hop = blockDim.x / 32 * kSlabTokensPerWarp;
+    cell_ = keep(first + (kLanes == 4 ? spread(lane_index() / 4) : lane_index() / kLanes));
+    unit_ = keep(lane_index() % kLanes);
+    runs_ = uniform((plan.slab_tokens - first + hop - 1) / hop);
+    list_ = keep(list + cell_ * sizeof(int2));
+  }
+
+  // Lists this warp's tokens in shared memory: each one's offset and its packed coordinates. A load
+  // from global memory would queue behind the copies that it steers, even if it hit the cache, so
+  // kAgain takes the coordinates from the list.
+  template <bool kAgain>
+  __device__ __forceinline__ void list_tokens(const Schedule& schedule, const Seams& seams) const {
+    const Plan& plan = schedule.plan;
+    __syncwarp();
+    for_each_own_token([&](int cell, uint32_t listed) {
+      int2 token = {0, kAgain ? static_cast<int>(load_shared_word(listed + 4))
+                              : read_word(schedule, plan.slab_tokens_at + cell)};
+#pragma unroll
+      for (int a = 0; a < kAxes; ++a) {
+        const int at = unpack_coordinate(token.y, a);
+        token.x += at * plan.axis[a].column_step;
+        if (at < unpack_coordinate(seams.before, a)) token.x += plan.axis[a].period;
+        if (at >= unpack_coordinate(seams.until, a)) token.x -= plan.axis[a].period;
+      }
+      store_shared_pair(listed, token);
+    });
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ int runs() const { return runs_; }
+
+  // Copies runs `begin` to `end` of one head of kArrays arrays. The third is `statistics`, which is
+  // indexed by token.
+  template <int kArrays = 2>
+  __device__ __forceinline__ void fetch(int begin, int end, const SlabExtent& slab, uint32_t buffer,
+                                        const Vectors& first, const Vectors& second, int head,
+                                        const QueryStatistics* statistics = nullptr) const {
+    const int hop = blockDim.x / 32 * kSlabTokensPerWarp;
+    const uint32_t first_origin = opaque(unit_index(first, slab.first_token, head, unit_));
+    const uint32_t second_origin = opaque(unit_index(second, slab.first_token, head, unit_));
+    uint32_t listed = list_ + begin * hop * sizeof(int2);
+    uint32_t to = buffer + (cell_ + begin * hop) * L::kColumnPitch + 16 * unit_;
+#pragma unroll 1
+    for (int run = begin; run < end;
+         ++run, listed += hop * sizeof(int2), to += hop * L::kColumnPitch) {
+      uint2 tokens[kTogether];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i)
+        tokens[i] = load_shared_pair(listed + i * kTokens * sizeof(int2));
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const bool inside = keeps_guards(slab.last - tokens[i].y);
+        const uint32_t token = tokens[i].x, own = to + i * kTokens * L::kColumnPitch;
+#pragma unroll
+        for (int n = 0; n < kVector / 16; n += kLanes) {
+          copy_async(own + 16 * n, first.data + (first_origin + token * first.token_units) + n,
+                     unit_ + n < first.head_units, inside);
+          if constexpr (kArrays == 1) continue;
+          copy_async(own + kVector + 16 * n,
+                     second.data + (second_origin + token * second.token_units) + n,
+                     unit_ + n < second.head_units, inside);
+        }
+        if constexpr (kArrays == 3) {
+          copy_async(own + 2 * L::kVector,
+                     reinterpret_cast<const uint4*>(statistics + (slab.first_token + token)), true,
+                     inside && unit_ == 0);
+        }
+      }
+    }
+  }
+
+  // Copies each token's word to the start of its last 16 bytes.
+  __device__ __forceinline__ void fetch_words(const SlabExtent& slab, uint32_t buffer,
+                                              const uint32_t* words, uint32_t stride) const {
+    for_each_own_token([&](int cell, uint32_t listed) {
+      const uint2 token = load_shared_pair(listed);
+      if (!keeps_guards(slab.last - token.y)) return;
+      const uint32_t* from = words + (slab.first_token + token.x) * stride;
+      copy_async(buffer + cell * L::kColumnPitch + 2 * kVector,
+                 reinterpret_cast<const float*>(from), true);
+    });
+  }
+
+  // Zeroes the vectors of the tokens whose word is zero, so that not even a NaN in them has an
+  // effect. kAsTerms: also turns the words into what add_key_mask() reads. Ends with a barrier for
+  // the block.
+  template <bool kAsTerms>
+  __device__ __forceinline__ Hidden erase_hidden(const SlabExtent& slab, uint32_t buffer) const {
+    bool saw_hidden = false, saw_visible = false;
+    __syncwarp();
+    for_each_own_token([&](int cell, uint32_t listed) {
+      if (!keeps_guards(slab.last - load_shared_pair(listed).y)) return;
+      const uint32_t own = buffer + cell * L::kColumnPitch;
+      const bool hidden = load_shared_word(own + 2 * kVector) == 0;
+      if (kAsTerms) store_shared_unit(own + 2 * kVector, hidden ? __float_as_uint(-INFINITY) : 0);
+      saw_hidden |= hidden;
+      saw_visible |= !hidden;
+      if (!hidden) return;
+#pragma unroll 8
+      for (int at = 0; at < 2 * kVector; at += 16) store_shared_unit(own + at, 0);
+    });
+    // One count answers both questions: the first has one vote for each warp, and the second more
+    // than all of those together.
+    constexpr int kWeight = kMaxWarps + 1;
+    saw_hidden = __any_sync(kAllLanes, saw_hidden);
+    saw_visible = __any_sync(kAllLanes, saw_visible);
+    const int votes = __syncthreads_count(
+        lane_index() == 31 ? saw_hidden : saw_visible && lane_index() < kWeight);
+    return votes < kWeight ? Hidden::kAll : votes % kWeight ? Hidden::kSome : Hidden::kNone;
+  }
+
+ private:
+  // Calls act(cell, its address in the list) for the tokens of this warp's runs, a lane each.
+  template <typename Action>
+  __device__ __forceinline__ void for_each_own_token(Action act) const {
+    constexpr int kRun = kSlabTokensPerWarp;
+    const uint32_t list = list_ - cell_ * sizeof(int2), hop = blockDim.x / 32 * kRun;
+    uint32_t cell = cell_ / kRun * kRun + lane_index() % kRun + lane_index() / kRun * hop;
+#pragma unroll 1
+    for (int run = lane_index() / kRun; run < runs_; run += 2, cell += 2 * hop)
+      act(cell, list + cell * sizeof(int2));
+  }
+
+  uint32_t cell_, unit_, list_;
+  int runs_;
+};
+
+// This lane's ldmatrix addresses for one step, in the first of the columns' two vectors.
+struct StepColumns {
+  uint32_t for_products;  // add_dot_products
+  uint32_t for_sums;      // add_weighted
+};
+
+// Walks through a visit's steps. Each step's offsets are read during the one before, which is why
+// the plan's list ends with a spare step.
+template <int kVector, typename Bias>
+class ColumnCursor {
+ public:
+  __device__ __forceinline__ ColumnCursor(const Visit<Bias>& visit, uint32_t buffer)
+      : corner_(buffer + visit.cell * Layout<kVector, 0>::kColumnPitch),
+        addresses_(visit.addresses),
+        units_(visit.first_address) {}
+
+  __device__ __forceinline__ StepColumns next() {
+    // Each dp2a picks one 16-bit half, multiplies it by 16 and adds the corner.
+    const StepColumns columns = {__dp2a_lo(units_, 16u, corner_),
+                                 __dp2a_lo(units_, 16u << 8, corner_)};
+    addresses_ += 32;
+    // Only a stencil's may lie in shared memory. Beside a plain load, nvcc branches for each term
+    // that is looked up.
+    units_ = std::is_same_v<Bias, StencilBias> ? *addresses_ : __ldg(addresses_);
+    return columns;
+  }
+
+ private:
+  uint32_t corner_;
+  const uint32_t* addresses_;
+  uint32_t units_;
+};
+
+// Runs a pass over the stages from `stage` to the end of the job. The pass supplies:
+//   next(stage)             the stage after this one
+//   fetch(stage, buffer)    start the stage's copies
+//   settle(stage, buffer)   amend what this warp has copied, then wait for the whole block
+//   open(stage)             take rows out of their buffer, which with two buffers the next fetch
+//                           may overwrite
+//   compute(stage, buffer)
+// With one buffer, only other blocks on the multiprocessor cover the wait for the copies.
+template <int kVector, typename Pass>
+__device__ __forceinline__ void run_stages(const Plan& plan, int length, const void* memory,
+                                           Stage stage, Pass& pass) {
+  uint32_t buffer = uniform(shared_address(memory));
+  const uint32_t swap =
+      uniform(buffer ^ (buffer + (plan.buffers - 1) * Layout<kVector, 0>::slab_bytes(plan)));
+  for (bool fetched = false; stage.item < length; stage = pass.next(stage), buffer ^= swap) {
+    if (!fetched) {
+      __syncthreads();
+      pass.fetch(stage, buffer);
+    }
+    wait_for_copies();
+    pass.settle(stage, buffer);
+    pass.open(stage);
+    fetched = swap != 0;
+    if (const Stage ahead = pass.next(stage); fetched && ahead.item < length) {
+      __syncwarp();
+      pass.fetch(ahead, buffer ^ swap);
+    }
+    pass.compute(stage, buffer);
+  }
+}
+
+}  // namespace jax_na::attention::patch

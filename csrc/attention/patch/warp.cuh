@@ -1,0 +1,109 @@
+// What a warp keeps in every pass: its job, its rows' buffer and its visit to the current slab.
+#pragma once
+
+#include "attention/patch/pairs.cuh"
+#include "attention/score.cuh"
+
+namespace jax_na::attention::patch {
+
+template <typename V, int kRowVectors>
+struct Warp {
+  using L = Layout<V::kVector, kRowVectors>;
+  using Cursor = ColumnCursor<V::kVector, typename V::Bias>;
+
+  // Block `blockIdx.x` takes one job for one of `heads` heads of rows.
+  __device__ __forceinline__ Warp(const Schedule& schedule, const Inputs& inputs, JobState& state,
+                                  const void* memory, int heads)
+      : schedule(schedule),
+        inputs(inputs),
+        head(blockIdx.x % heads),
+        score(inputs.score, blockIdx.y),
+        job(schedule, state, blockIdx.x / heads, head * (inputs.heads / heads)),
+        rows(schedule.plan, memory),
+        slabs(schedule.plan, shared_address(memory) + L::list_at(schedule.plan, blockDim.x / 32)) {
+    slabs.template list_tokens<false>(schedule, job.seams(0));
+  }
+
+  // Before a slab's copies start.
+  __device__ __forceinline__ void follow_seams(int slab) const {
+    if (schedule.plan.seams_move && job.seams_move())
+      slabs.template list_tokens<true>(schedule, job.seams(slab));
+  }
+
+  __device__ __forceinline__ void go_to(int slab, int query_head) {
+    visit = job.visit(slab, query_head);
+    if (V::kPairs && inputs.score.slots)
+      pairs.slots.visit(schedule.plan, job.patch(), job.footprint(slab));
+  }
+
+  __device__ __forceinline__ Scores bias(int step) const {
+    return visit.bias.read(schedule, inputs, step);
+  }
+
+  // Calls act(step, columns, bias) for each step of the visit, with the next step's bias on its
+  // way.
+  template <int kUnroll, typename Action>
+  __device__ __forceinline__ void for_each_step(uint32_t buffer, Action act) const {
+    Cursor cursor(visit, buffer);
+    Scores ahead = bias(0);
+#pragma unroll kUnroll
+    for (int step = 0; step < visit.steps; ++step) {
+      const Scores now = ahead;
+      ahead = bias(min(step + 1, visit.steps - 1));
+      act(step, cursor.next(), now);
+    }
+  }
+
+  // The rest is for the passes whose rows are queries.
+
+  __device__ __forceinline__ void fetch_queries(int vector, const RowTokens& tokens) const {
+    rows.fetch(vector, inputs.query, head, tokens);
+    if constexpr (V::kPairs) pairs.prefetch_queries(inputs, tokens, head);
+  }
+
+  __device__ __forceinline__ void open_queries(int item) {
+    if constexpr (V::kPairs) pairs.open_queries(inputs, job.rows(item), head);
+  }
+
+  // Starts the copies of the first `runs` runs of the keys and values, and of all their codes.
+  __device__ __forceinline__ void fetch_keys(const Stage& stage, uint32_t buffer, int kv_head,
+                                             int runs) const {
+    const SlabExtent slab = job.extent(stage);
+    slabs.fetch(0, runs, slab, buffer, inputs.key, inputs.value, kv_head);
+    if (has_key_codes()) slabs.fetch_words(slab, buffer, inputs.score.key_codes, 1);
+  }
+
+  // Once this warp's copies have arrived. Waits for the whole block.
+  __device__ __forceinline__ Hidden settle_keys(const Stage& stage, uint32_t buffer) const {
+    if (has_key_codes()) return slabs.template erase_hidden<!V::kPairs>(job.extent(stage), buffer);
+    __syncthreads();
+    return Hidden::kNone;
+  }
+
+  // Without kMasks, the slab must have no hidden key, unless V::kPairs.
+  template <bool kMasks = true>
+  __device__ __forceinline__ StepTerms terms(int step, const StepColumns& columns,
+                                             const Scores& bias) const {
+    StepTerms found = {bias};
+    const uint32_t tails = columns.for_sums + 2 * L::kVector;
+    if constexpr (kMasks && V::kExtras == Extras::kKeyMask) add_key_mask(found.bias, tails);
+    if constexpr (V::kPairs) pairs.add_for_queries(schedule, inputs.score, step, tails, found);
+    return found;
+  }
+
+  __device__ __forceinline__ bool has_key_codes() const {
+    return V::kPairs ? inputs.score.key_codes != nullptr : V::kExtras == Extras::kKeyMask;
+  }
+
+  const Schedule& schedule;
+  const Inputs& inputs;
+  const int head;
+  const Score<typename V::Element> score;
+  const BlockJob<typename V::Bias> job;
+  const RowBuffer<typename V::Element, V::kDim, kRowVectors> rows;
+  const SlabLoader<V::kVector> slabs;
+  Visit<typename V::Bias> visit;
+  PairTerms<typename V::Element> pairs;  // used only if V::kPairs
+};
+
+}  // namespace jax_na::attention::patch

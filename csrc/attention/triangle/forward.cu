@@ -1,0 +1,107 @@
+// The forward pass: a warp takes some queries of a few rows through all keys.
+#include "attention/triangle/block.cuh"
+
+namespace jax_na::attention::triangle {
+namespace {
+
+template <typename T, int kDim>
+struct ForwardPass {
+  using B = Block<T, kDim, 1, ShapeFor<T, kDim, Shape<2, 1, 3>, Shape<1, 2, 1>>>;
+  static constexpr int kPatches = B::kPatches;
+  static constexpr int kChunk = kSteps / kPatches;  // steps that share one rescaling of the output
+
+  struct Row {
+    Operand<T, kDim> queries[kPatches];
+    Accumulator<kDim> out[kPatches] = {};
+    OnlineSoftmax softmax[kPatches];
+  };
+
+  __device__ __forceinline__ static void run(const Problem& problem, int buffers,
+                                             const void* memory, const Vectors& to, float* lse) {
+    const B block(problem);
+    const auto keys = block.stream_keys(memory, buffers);
+    const BiasStrip strip(problem, block.item, block.head, block.first);
+    Row rows[B::kRows];
+    Scores bias[kChunk][kPatches];
+#pragma unroll
+    for (int r = 0; r < B::kRows; ++r) block.load(rows[r].queries, problem.query, r);
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) strip.read(bias[j], j);
+
+    keys.run([&](int n, uint32_t buffer) {
+      if (!block.has_tokens()) return;
+#pragma unroll 1
+      for (int step = 0; step < kSteps; step += kChunk) {
+#pragma unroll
+        for (int r = 0; r < B::kRows; ++r) {
+          const auto tile = B::tile(buffer, r);
+          Scores logits[kChunk][kPatches];
+#pragma unroll
+          for (int j = 0; j < kChunk; ++j) {
+            tile.spread_terms(logits[j], step + j, 0);
+            add_dot_products(logits[j], rows[r].queries, tile.for_products(step + j, 0));
+            to_logits(Score<T>(problem.scale), logits[j], bias[j]);
+            if (r == B::kRows - 1) strip.read(bias[j], n * kSteps + step + kChunk + j);
+          }
+          if (!try_old_maxima(rows[r], logits)) weigh(rows[r], logits);
+#pragma unroll
+          for (int j = 0; j < kChunk; ++j)
+            add_weighted<T>(rows[r].out, logits[j], tile.for_sums(step + j, 1));
+        }
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < B::kRows * kPatches; ++i) {
+      const int r = i / kPatches, patch = i % kPatches;
+      store_attention<T>(rows[r].out[patch], rows[r].softmax[patch], to, lse, problem.heads,
+                         block.head, block.tokens(r, patch));
+    }
+  }
+
+  // Any shift near a row's maximum will do, and after the first keys it seldom has to move. So this
+  // weighs the logits with the present shifts, unless some weight would come out too large.
+  __device__ __forceinline__ static bool try_old_maxima(Row& row,
+                                                        Scores (&logits)[kChunk][kPatches]) {
+    constexpr float kLargestSum = 4096;  // float16 holds it
+    Scores weights[kChunk][kPatches];
+    float sums[kPatches][2] = {}, total = 0;
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) {
+      for_each_pair(weights[j], logits[j], [&](int patch, int half, float& weight, float logit) {
+        weight = fast_exp2(logit - row.softmax[patch].top[half]);
+        sums[patch][half] += weight;
+      });
+    }
+#pragma unroll
+    for (const auto& pair : sums) total += pair[0] + pair[1];
+    if (!__all_sync(kAllLanes, total < kLargestSum)) return false;
+#pragma unroll
+    for (int i = 0; i < 2 * kPatches; ++i) row.softmax[i / 2].sum[i % 2] += sums[i / 2][i % 2];
+#pragma unroll
+    for (int i = 0; i < kChunk * kPatches; ++i)
+      logits[i / kPatches][i % kPatches] = weights[i / kPatches][i % kPatches];
+    return true;
+  }
+
+  __device__ __forceinline__ static void weigh(Row& row, Scores (&logits)[kChunk][kPatches]) {
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      Scores own[kChunk];
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) own[j] = logits[j][patch];
+      row.softmax[patch].weigh(own, row.out[patch]);
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) logits[j][patch] = own[j];
+    }
+  }
+};
+
+}  // namespace
+
+cudaError_t launch_forward(const Problem& problem, const Vectors& out, float* lse,
+                           cudaStream_t stream) {
+  if (const cudaError_t error = launch<ForwardPass>(problem, 1, stream, out, lse)) return error;
+  return launch_means(problem, problem.value, out, lse, stream);
+}
+
+}  // namespace jax_na::attention::triangle

@@ -1,0 +1,220 @@
+// Warp-wide fragments of 16 rows in the register layouts of mma.sync, and their products.
+//
+// Lane 4 g + t holds rows g and g + 8 (its two "halves") and, of every 8 columns, 2 t and 2 t + 1.
+#pragma once
+
+#include "common/tf32.cuh"
+
+namespace jax_na {
+
+// 16 x kColumns in float32: at[column / 8][2 * half + column % 2].
+template <int kColumns>
+struct Accumulator {
+  float at[kColumns / 8][4];
+
+  // Calls act(entry, n, i) for each entry at[n][i].
+  template <typename Action>
+  __device__ __forceinline__ void for_each(Action act) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) act(at[i / 4][i % 4], i / 4, i % 4);
+  }
+
+  __device__ __forceinline__ void scale(const float (&by_half)[2]) {
+#pragma unroll
+    for (int n = 0; n < kColumns / 8; ++n) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) at[n][i] *= by_half[i / 2];
+    }
+  }
+
+  __device__ __forceinline__ void clear(int half) {
+#pragma unroll
+    for (auto& four : at) four[2 * half] = four[2 * half + 1] = 0;
+  }
+};
+
+// 16 x kColumns in T, as the left operand of a product.
+template <typename T, int kColumns>
+struct Operand {
+  static constexpr int kDepths = kColumns * sizeof(T) / 32;  // products, of 32 bytes each
+  uint32_t at[kDepths][4];
+
+  // `address`: of row lane % 16, plus 16 bytes in the upper 16 lanes.
+  __device__ __forceinline__ void load(uint32_t address) {
+#pragma unroll
+    for (int k = 0; k < kDepths; ++k) {
+      load_matrices(at[k], address + 32 * k);
+#pragma unroll
+      for (uint32_t& word : at[k]) word = prepare_factor<T>(word);
+    }
+  }
+};
+
+using Scores = Accumulator<16>;
+
+template <typename T, int kColumns>
+__device__ __forceinline__ Operand<T, kColumns> round_to(const Accumulator<kColumns>& fragment) {
+  Operand<T, kColumns> rounded;
+#pragma unroll
+  for (int i = 0; i < 4 * rounded.kDepths; ++i) {
+    if constexpr (sizeof(T) == 4) {
+      const float x = fragment.at[i / 4][i % 2 * 2 + i % 4 / 2];
+      rounded.at[i / 4][i % 4] = prepare_factor<T>(__float_as_uint(x));
+    } else {
+      const float* pair = &fragment.at[i / 2][i % 2 * 2];
+      rounded.at[i / 4][i % 4] = round_pair<T>(pair[0], pair[1]);
+    }
+  }
+  return rounded;
+}
+
+// c += a b, over 32 bytes of depth.
+template <typename T>
+__device__ __forceinline__ void multiply(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
+                                         uint32_t b1) {
+  if constexpr (sizeof(T) == 4) {
+    mma_float<T>(c, a, b0, b1);
+  } else {
+    mma<T>(c, a, b0, b1);
+  }
+}
+
+// scores += the dot product of each row with each of 16 vectors in shared memory. `vectors`: the
+// address of vector lane % 8 + lane / 16 * 8, plus 16 bytes where lane / 8 is odd.
+template <typename T, int kDim>
+__device__ __forceinline__ void add_dot_products(Scores& scores, const Operand<T, kDim>& rows,
+                                                 uint32_t vectors) {
+#pragma unroll
+  for (int k = 0; k < rows.kDepths; ++k) {
+    uint32_t b[4];
+    load_matrices(b, vectors + 32 * k);
+    multiply<T>(scores.at[0], rows.at[k], b[0], b[1]);
+    multiply<T>(scores.at[1], rows.at[k], b[2], b[3]);
+  }
+}
+
+// Rows too wide for the registers. They stay in shared memory, and each product reads them again.
+template <typename T, int kDim>
+struct SharedOperand {
+  static constexpr int kPiece = 128 / sizeof(T);  // channels
+  uint32_t address;
+
+  __device__ __forceinline__ void load(uint32_t from) { address = from; }
+
+  __device__ __forceinline__ Operand<T, kPiece> piece(int number) const {
+    Operand<T, kPiece> rows;
+    rows.load(address + 128 * number);
+    return rows;
+  }
+};
+
+constexpr int kWidestVectorInRegisters = 256;  // bytes
+
+template <typename T, int kDim>
+using RowOperand = std::conditional_t<kDim * sizeof(T) <= kWidestVectorInRegisters,
+                                      Operand<T, kDim>, SharedOperand<T, kDim>>;
+
+template <typename T, int kDim>
+__device__ __forceinline__ void add_dot_products(Scores& scores, const SharedOperand<T, kDim>& rows,
+                                                 uint32_t vectors) {
+#pragma unroll 1
+  for (int n = 0; n < kDim / rows.kPiece; ++n)
+    add_dot_products(scores, rows.piece(n), vectors + 128 * n);
+}
+
+// sum += each row's weighted sum of 16 vectors in shared memory, addressed as in Operand::load.
+template <typename T, int kDim>
+__device__ __forceinline__ void add_weighted(Accumulator<kDim>& sum, const Operand<T, 16>& weights,
+                                             uint32_t vectors) {
+  if constexpr (sizeof(T) == 4) {
+    add_weighted_floats<T>(sum.at, weights.at, vectors);
+  } else {
+#pragma unroll
+    for (int k = 0; k < kDim / 16; ++k) {
+      uint32_t b[4];
+      load_matrices_transposed(b, vectors + 32 * k);
+      mma<T>(sum.at[2 * k], weights.at[0], b[0], b[1]);
+      mma<T>(sum.at[2 * k + 1], weights.at[0], b[2], b[3]);
+    }
+  }
+}
+
+// The dot product of each row of a with the same row of b, as the diagonal of a matrix product.
+template <typename T, int kDim>
+__device__ __forceinline__ void dot_rows(float (&by_half)[2], const Operand<T, kDim>& a,
+                                         const Operand<T, kDim>& b) {
+  const int row = lane_index() / 4;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float c[4] = {};
+#pragma unroll
+    for (int k = 0; k < a.kDepths; ++k) {
+      if constexpr (std::is_same_v<T, Tf32>) {
+        mma_tf32(c, a.at[k], b.at[k][half], b.at[k][half + 2]);  // both are prepared already
+      } else {
+        multiply<T>(c, a.at[k], b.at[k][half], b.at[k][half + 2]);
+      }
+    }
+    by_half[half] =
+        __shfl_sync(kAllLanes, row % 2 ? c[2 * half + 1] : c[2 * half], 4 * row + row / 2);
+  }
+}
+
+template <typename T, int kDim>
+__device__ __forceinline__ void dot_rows(float (&by_half)[2], const SharedOperand<T, kDim>& a,
+                                         const SharedOperand<T, kDim>& b) {
+  by_half[0] = by_half[1] = 0;
+#pragma unroll 1
+  for (int n = 0; n < kDim / a.kPiece; ++n) {
+    float part[2];
+    dot_rows(part, a.piece(n), b.piece(n));
+    by_half[0] += part[0];
+    by_half[1] += part[1];
+  }
+}
+
+// Over the four lanes that share a row.
+__device__ __forceinline__ float sum_of_quad(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+__device__ __forceinline__ float max_of_quad(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+// Transposes the 4 x 4 words that four neighbouring lanes hold.
+__device__ __forceinline__ void transpose_quad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = lane_index() & bit;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const uint32_t got = __shfl_xor_sync(kAllLanes, upper ? words[i] : words[i + bit], bit);
+      words[i] = upper ? got : words[i];
+      words[i + bit] = upper ? words[i + bit] : got;
+    }
+  }
+}
+
+// Writes one half, times `factor`, to a row of so many 16-byte units. `own` is the row's unit
+// lane % 4. All lanes must call.
+template <typename T, int kDim>
+__device__ __forceinline__ void store_half(const Accumulator<kDim>& fragment, int half,
+                                           float factor, uint4* own, int units) {
+#pragma unroll
+  for (int n = 0; n < kDim / 8; n += 4) {
+    uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      words[i] = round_pair<T>(fragment.at[n + i][2 * half] * factor,
+                               fragment.at[n + i][2 * half + 1] * factor);
+    }
+    transpose_quad(words);
+    store_if(n + lane_index() % 4 < units, own + n, words);
+  }
+}
+
+}  // namespace jax_na

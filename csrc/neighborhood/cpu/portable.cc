@@ -1,4 +1,0 @@
-// The CPU kernels in vectors of four floats, which SSE2 and NEON both have.
-#define JAX_NA_VECTOR_WIDTH 4
-#define JAX_NA_WORKER work_portable
-#include "neighborhood/cpu/passes.h"

@@ -1,0 +1,1 @@
+"""Checks, dtypes and shapes of plain arrays, for every operation."""

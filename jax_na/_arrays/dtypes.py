@@ -1,0 +1,34 @@
+"""The dtypes and precisions in which arrays are combined."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def compute_dtype(x: jax.Array) -> jnp.dtype:
+    return jnp.dtype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+
+
+def promoted_dtype(*arrays: Any) -> jnp.dtype:
+    """Mixed float dtypes are documented to promote, so they do under the strict mode too."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
+
+
+def broadcast(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Goes through float32, so that a 16-bit array's gradient is not summed in 16 bits."""
+    is_narrow = x.dtype in (jnp.float16, jnp.bfloat16) and x.shape != tuple(shape)
+    return jnp.broadcast_to(x.astype(jnp.float32) if is_narrow else x, shape).astype(x.dtype)
+
+
+def needs_exact_float32(precision: Any) -> bool:
+    """Whether `precision`, or JAX's default in its place, rules out TF32."""
+    vector = jax.ShapeDtypeStruct((1,), jnp.float32)
+    program = jax.make_jaxpr(lambda x: jax.lax.dot(x, x, precision=precision))(vector)
+    chosen = program.eqns[-1].params["precision"]
+    if isinstance(chosen, tuple) and all(isinstance(x, jax.lax.Precision) for x in chosen):
+        return jax.lax.Precision.HIGHEST in chosen
+    presets = jax.lax.DotAlgorithmPreset
+    return chosen not in (None, presets.DEFAULT, presets.TF32_TF32_F32)

@@ -1,0 +1,59 @@
+"""What the engine asks of a backend."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import ClassVar, Generic, TypeVar
+
+import jax
+
+from jax_na._attention.machine import Machine
+from jax_na._attention.patterns.pattern import Pattern
+from jax_na._attention.score import Score
+from jax_na._transform.operation import Operands
+
+Array = jax.Array
+AnyPattern = TypeVar("AnyPattern", bound=Pattern)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend(abc.ABC, Generic[AnyPattern]):
+    """Computes one call on one device. The operands are as `KernelPair` describes them.
+
+    All backends agree on the output and the log-sum-exp, so the backward of one can follow the
+    forward of another.
+    """
+
+    pattern: AnyPattern
+    score: Score
+    machine: Machine
+
+    platform: ClassVar[str] = "cuda"
+    # Those of `Score.terms` that it computes. The engine refuses any other with `refusal`.
+    terms: ClassVar[frozenset[str]]
+    refusal: ClassVar[str]
+    # Whether it takes a traced, zero or negative scale. If not, the engine scales the query.
+    takes_any_scale: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
+        """Why it cannot give the gradients in `wanted`, or with none of those the forward.
+
+        Only the shapes and dtypes of the operands may be read.
+        """
+
+    @abc.abstractmethod
+    def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
+        """The output, and the log-sum-exp if it is asked for."""
+
+    @abc.abstractmethod
+    def backward(
+        self,
+        operands: Operands,
+        out: Array,
+        lse: Array,
+        d_out: Array,
+        d_lse: Array | None,
+        wanted: Sequence[str],
+    ) -> Operands:
+        """A gradient for each name in `wanted`, and perhaps for others."""

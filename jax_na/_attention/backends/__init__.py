@@ -1,0 +1,1 @@
+"""The backends, none of which imports another."""

@@ -1,0 +1,135 @@
+"""The backend of the CPU kernels in csrc/attention/cpu, and their plans."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_na._attention.native.backend import NativeBackend
+from jax_na._attention.native.launcher import Given, Inputs, Launcher, Unfused
+from jax_na._attention.patterns.axes import PATCH_SHAPES, AnyAxis, spans, window_table
+from jax_na._attention.patterns.slots import slot_steps
+from jax_na._runtime import extension
+from jax_na._runtime.custom_call import or_empty
+from jax_na._transform.operation import Operands
+
+Array = jax.Array
+Shape = jax.ShapeDtypeStruct
+
+INSTRUCTIONS = ("portable", "avx2", "avx512")  # `enum class Instructions`
+
+# The jobs depend on the shapes alone, so that the rpb's gradient does not depend on the threads.
+_MOST_JOBS = 256
+_COLUMNS_OF_A_JOB = 2048  # at least; less would not pay for waking a thread
+_CHANNELS_OF_A_JOB, _ENTRIES_OF_A_JOB = 256, 1024  # at most, to stay in the L2 cache
+_START_OF_A_PATCH = 16  # in columns
+
+
+def _columns(axes: Sequence[AnyAxis], rows_are_keys: bool, patch: Sequence[int]) -> int:
+    """What one head of one batch item costs."""
+    along = [spans(x, rows_are_keys, p) for x, p in zip(axes, patch, strict=True)]
+    return math.prod(s.total for s in along) + _START_OF_A_PATCH * math.prod(s.runs for s in along)
+
+
+class CpuLauncher(Launcher):
+    @property
+    def patches_at_once(self) -> int:
+        return 32
+
+    def forward(self, with_lse: bool) -> tuple[Array, Array]:
+        out, lse = self._call("forward", self.forward_results(with_lse))
+        return out, lse
+
+    def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
+        query, d_rpb = self.inputs.query, self.flat_gradient("rpb", wanted)
+        results = [
+            Shape(query.shape, query.dtype),
+            Shape((*query.shape[:2], 2), jnp.float32),
+            self.flat_gradient("slots", wanted),
+            d_rpb,
+            Shape((d_rpb.size * self._shapes(False)[2],), jnp.float32),
+        ]
+        d_query, statistics, *more = self._call("query_gradient", results, *given)
+        found = {name: x for name, x in zip(("slots", "rpb"), more, strict=False) if name in wanted}
+        return found | {"query": d_query}, statistics
+
+    def key_pass(self, d_out: Array, statistics: Array, wanted: Collection[str]) -> Operands:
+        results = [Shape(x.shape, x.dtype) for x in (self.inputs.key, self.inputs.value)]
+        d_key, d_value = self._call("key_gradient", results, d_out, statistics)
+        return {"key": d_key, "value": d_value}
+
+    def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
+        plan = self._plan(which is Unfused.SUM_FOR_KEYS)
+        found = self.call_unfused("cpu", plan, [], self._held_inputs(), which, keep_empty_slots)
+        return found.astype(self.inputs.query.dtype)
+
+    def _shapes(self, rows_are_keys: bool) -> tuple[tuple[int, ...], int, int]:
+        """The patch, the heads of a job, and the jobs for each copy and each such set of heads."""
+        cost = {patch: _columns(self.axes, rows_are_keys, patch) for patch in PATCH_SHAPES}
+        patch = min(PATCH_SHAPES, key=cost.__getitem__)
+        _, heads, dim = (self.inputs.key if rows_are_keys else self.inputs.query).shape
+        copies = len(self.inputs.scale)
+        entries = or_empty(self.inputs.rpb).size // (copies * heads)
+        most = max(min(_CHANNELS_OF_A_JOB // dim, _ENTRIES_OF_A_JOB // max(entries, 1)), 1)
+        together = max(n for n in range(1, most + 1) if heads % n == 0)
+        # A job also goes through its own sums of the rpb once.
+        least = max(_COLUMNS_OF_A_JOB // together, 4 * entries)
+        sets = copies * heads // together
+        jobs = min(-(-_MOST_JOBS // sets), self.batch_of_copy * cost[patch] // least)
+        return patch, together, max(jobs, 1)
+
+    def _plan(self, rows_are_keys: bool) -> tuple[Any, Any]:
+        """The words of `struct Plan`, and each row's window."""
+        patch, heads, jobs = self._shapes(rows_are_keys)
+        windows = [window_table(axis, rows_are_keys) for axis in self.axes]
+        plan, first = [], 0
+        for axis, extent, step in zip(self.axes, patch, slot_steps(self.axes), strict=True):
+            rows, columns = (axis.length, axis.key_length)[:: -1 if rows_are_keys else 1]
+            rpb = axis.rpb_size, axis.rpb_origin, step
+            plan += [rows, columns, axis.dilation, extent.bit_length() - 1, first, *rpb]
+            first += rows
+        forced = self.machine.forced if self.machine.forced in INSTRUCTIONS else INSTRUCTIONS[-1]
+        plan += [self.batch_of_copy, heads, jobs, INSTRUCTIONS.index(forced)]
+        return np.array(plan, np.int32), np.concatenate(windows)
+
+    def _held_inputs(self) -> Inputs:
+        held = jax.tree.map(lambda x: x.astype(_held_as(x.dtype)), self.inputs)
+        slots = jax.tree.map(lambda x: x.astype(_held_as(x.dtype, True)), self.inputs.slots)
+        return Inputs(*held)._replace(slots=slots)
+
+    def _call(self, name: str, results: Sequence[Shape], *more: Array | None) -> list[Array]:
+        found = self.call(
+            f"cpu_{name}",
+            self._plan(name == "key_gradient"),
+            [Shape(x.shape, _held_as(x.dtype, x.ndim == 1)) for x in results],
+            self._held_inputs(),
+            *jax.tree.map(lambda x: x.astype(_held_as(x.dtype)), more),
+        )
+        return [x.astype(like.dtype) for x, like in zip(found, results, strict=True)]
+
+
+class Cpu(NativeBackend):
+    platform = "cpu"
+    launcher_type = CpuLauncher
+    pads_heads = False
+
+    def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
+        if reason := super().why_not(operands, wanted):
+            return reason
+        if (dtype := operands["query"].dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
+            return f"the CPU kernels take float32, bfloat16 or float16, and the inputs are {dtype}"
+        for name, x in operands.items():
+            if max(x.shape, default=0) >= 2**30:
+                return (
+                    f"{name} has shape {x.shape}, and the CPU kernels take axes shorter than 2^30"
+                )
+        return extension.why_not_loaded()
+
+
+def _held_as(dtype: jnp.dtype, in_slots: bool = False) -> jnp.dtype:
+    """The kernels read no float16, and bfloat16 only in vectors."""
+    widened = dtype == jnp.float16 or (in_slots and dtype == jnp.bfloat16)
+    return jnp.dtype(jnp.float32) if widened else dtype

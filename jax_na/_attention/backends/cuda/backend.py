@@ -1,0 +1,65 @@
+"""The limits of the patch and box kernels, and what brings a call within them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jax_na._attention.backends.cuda.launcher import CudaLauncher
+from jax_na._attention.backends.cuda.patch.problem import KERNEL_DIMS
+from jax_na._attention.backends.cuda.wide_values import in_slices
+from jax_na._attention.float16 import with_amplified_cotangents
+from jax_na._attention.native.backend import NativeBackend
+from jax_na._attention.score import PARAMETERS
+from jax_na._runtime.limits import why_not_dtype, why_too_large
+from jax_na._transform.operation import KernelPair, Operands
+
+Array = jax.Array
+
+_MOST_COPIES = 65535
+_WIDEST_VALUE = 1024  # each slice of it is a launch
+
+
+class Cuda(NativeBackend):
+    launcher_type = CudaLauncher
+    pads_heads = True
+
+    def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
+        if isinstance(self.machine.card, str):
+            return self.machine.card
+        query, value = operands["query"], operands["value"]
+        if reason := super().why_not(operands, wanted) or why_not_dtype(query):
+            return reason
+        for name, x, most in (("query", query, KERNEL_DIMS[-1]), ("value", value, _WIDEST_VALUE)):
+            if not 1 <= x.shape[-1] <= most:
+                return f"{name}'s head size is {x.shape[-1]}, and the kernels take 1 to {most}"
+        widest = max(query.shape[-1], value.shape[-1])
+        for name in operands.keys() & {"query", "key", "additional_keys"}:
+            if reason := why_too_large(name, operands[name].shape, widest, query.dtype.itemsize):
+                return reason
+        for name in operands.keys() & set(PARAMETERS):
+            x = operands[name]
+            if x.size >= 2**31 or x.shape[0] > _MOST_COPIES:
+                return (
+                    f"{name} has shape {x.shape}; the kernels take {_MOST_COPIES} of them, and "
+                    "2^31 entries, at most"
+                )
+        return None
+
+    def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
+        return self._in_slices(operands).forward(operands, with_lse)
+
+    def backward(self, operands: Operands, *given: Any) -> Operands:  # type: ignore[override]
+        return self._in_slices(operands).backward(operands, *given)
+
+    def _in_slices(self, operands: Operands) -> KernelPair:
+        # The largest head size of the value that one launch takes, given the query's.
+        widest = 128 if operands["query"].shape[-1] <= 128 else 256
+        return in_slices(KernelPair(super().forward, self._backward_of_slice), operands, widest)
+
+    def _backward_of_slice(self, operands: Operands, *given: Any) -> Operands:
+        # The box kernels round the logits' gradients before they sum them into the rpb's.
+        launcher = self.launcher(operands)
+        assert isinstance(launcher, CudaLauncher)
+        narrowed = ["rpb"] if "rpb" in operands and launcher.box_sums_rpb else []
+        return with_amplified_cotangents(super().backward, narrowed)(operands, *given)

@@ -1,0 +1,62 @@
+"""Sorts a tile's and a box's lines by shift: `struct RpbPlan` of csrc/attention/box/plan.h."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from jax_na._attention.patterns.axes import AnyAxis
+
+MOST_SHIFTS = 64
+RECORD_WORDS = 210
+
+_LOG_LINE = 3
+_NO_BLOCK = 128
+
+Logs = tuple[int, ...]
+
+
+def _in_lines(logs: Logs) -> list[int]:
+    return [1 << logs[0], 1 << logs[1], (1 << logs[2]) >> _LOG_LINE]
+
+
+def count_shifts(log_tile: Logs, log_box: Logs) -> int | None:
+    """None if the kernels cannot read an rpb with these shapes.
+
+    They need two lines of rows and four lines of columns that follow each other along one axis.
+    """
+    tile, box = _in_lines(log_tile), _in_lines(log_box)
+    if not (tile[2] and box[2]):
+        return None
+    along = max(a for a in range(3) if tile[a] * box[a] > 1)
+    shifts = math.prod(t + b - 1 for t, b in zip(tile, box, strict=True))
+    return shifts if tile[along] >= 2 and box[along] >= 4 and shifts <= MOST_SHIFTS else None
+
+
+def record(
+    axes: Sequence[AnyAxis], log_tile: Logs, log_box: Logs, rows_are_keys: bool
+) -> npt.NDArray[np.int32]:
+    tile, box = np.array(_in_lines(log_tile)), np.array(_in_lines(log_box))
+    extents, reach = tuple(tile + box - 1), tile[:, None] - 1
+    rows, columns = (np.indices(tuple(lines)).reshape(3, -1) for lines in (tile, box))
+    weights = np.array([extents[1] * extents[2], extents[2], 1])
+    of_row, of_column = weights @ (reach - rows), weights @ columns
+
+    blocks = np.full((MOST_SHIFTS, 8), _NO_BLOCK, np.uint8)
+    if rows_are_keys:
+        row, column = np.indices((len(of_row), len(of_column)))
+        blocks[of_row[row] + of_column[column], column] = 8 * row + column
+
+    sizes = [x.rpb_size for x in axes]
+    strides = np.array([sizes[1] * sizes[2], sizes[2], 1])
+    steps = -strides if rows_are_keys else strides
+    entries = (steps << [0, 0, _LOG_LINE]) @ (np.indices(extents).reshape(3, -1) - reach)
+    parts = [
+        blocks.view(np.int32).ravel(),
+        np.pad(entries, (0, MOST_SHIFTS - len(entries))),
+        of_row[1::2],
+        np.resize(of_column[::4], 4),
+        [len(entries), *steps, strides @ [x.rpb_origin for x in axes], math.prod(sizes)],
+    ]
+    return np.concatenate(parts).astype(np.int32)

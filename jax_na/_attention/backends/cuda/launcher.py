@@ -1,0 +1,143 @@
+"""Launches each pass on the patch kernels or on the box kernels, whichever are faster.
+
+Both families exchange the same arrays. The rpb's gradient comes from the query pass of the patch
+kernels, or from the key pass of the box kernels.
+"""
+
+from collections.abc import Collection, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._attention.backends.cuda.box import plan as box
+from jax_na._attention.backends.cuda.choice import prefers_box
+from jax_na._attention.backends.cuda.patch.plan import Plan, make_plan
+from jax_na._attention.backends.cuda.patch.problem import KERNEL_DIMS, Element, Pass, Problem
+from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
+from jax_na._attention.native.launcher import Given, Launcher, Unfused
+from jax_na._attention.softmax import in_base_2
+from jax_na._runtime.custom_call import or_empty, pad_head_size
+from jax_na._runtime.device import Card
+from jax_na._transform.operation import Operands
+
+Array = jax.Array
+Shape = jax.ShapeDtypeStruct
+
+_COUNTER_WORDS = 2 * 17  # for each entry of the rpb: kExactSumBins counters of 64 bits
+
+
+class CudaLauncher(Launcher):
+    @property
+    def card(self) -> Card:
+        assert isinstance(self.machine.card, Card)
+        return self.machine.card
+
+    @property
+    def patches_at_once(self) -> int:
+        return 16 * self.card.processors
+
+    @property
+    def box_sums_rpb(self) -> bool:
+        """Whether the box kernels give the rpb's gradient. They then take the key pass."""
+        can_take_keys = prefers_box(self.problem(Pass.KEY_GRADIENT), "box")
+        return can_take_keys and self._prefers_box(Pass.RPB_GRADIENT)
+
+    def forward(self, with_lse: bool) -> tuple[Array, Array]:
+        call = self._call_box if self._prefers_box(Pass.FORWARD) else self._call_patch
+        out, lse = call("forward", Pass.FORWARD, self.forward_results(with_lse))
+        return out, lse
+
+    def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
+        query = self.inputs.query
+        tokens, heads, _ = query.shape
+        results = [
+            Shape(query.shape, query.dtype),
+            Shape((heads, tokens, 4), jnp.float32),
+            self.flat_gradient("slots", wanted),
+        ]
+        wanted = set(wanted) - ({"rpb"} if "rpb" in wanted and self.box_sums_rpb else set())
+        kind = Pass.RPB_GRADIENT if "rpb" in wanted else Pass.QUERY_GRADIENT
+        if kind is Pass.QUERY_GRADIENT and self._prefers_box(kind):
+            call = self._call_box
+        else:
+            record = self.plan(kind).record
+            parks = "rpb" in wanted and record.most_slabs > 1
+            parked = Shape((tokens * parks, heads, record.kernel_dim), jnp.float32)
+            call, results = self._call_patch, [*results, *self._rpb_sums(wanted), parked]
+        d_query, statistics, *more = call("query_gradient", kind, results, *given)
+        found = {name: x for name, x in zip(("slots", "rpb"), more, strict=False) if name in wanted}
+        return found | {"query": d_query}, statistics
+
+    def key_pass(self, d_out: Array, statistics: Array, wanted: Collection[str]) -> Operands:
+        results = [Shape(x.shape, x.dtype) for x in (self.inputs.key, self.inputs.value)]
+        call = self._call_patch
+        if "rpb" in wanted or self._prefers_box(Pass.KEY_GRADIENT):
+            call, results = self._call_box, results + self._rpb_sums(wanted)
+        found = call("key_gradient", Pass.KEY_GRADIENT, results, d_out, statistics)
+        return dict(zip(["key", "value"] + ["rpb"] * ("rpb" in wanted), found, strict=False))
+
+    def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
+        plan = self.plan(Pass.KEY_GRADIENT if which is Unfused.SUM_FOR_KEYS else Pass.FORWARD)
+        stencils = [Shape((plan.stencil_floats,), jnp.float32)]
+        given = self.inputs, which, keep_empty_slots
+        return self.call_unfused("patch", (plan.attribute, plan.words), stencils, *given)
+
+    def problem(self, kind: Pass) -> Problem:
+        inputs = self.inputs
+        _, heads, dim = inputs.query.shape
+        _, kv_heads, value_dim = inputs.value.shape
+        element = Element.FLOAT32 if self.machine.exact_float32 else Element.TF32
+        return Problem(
+            kind=kind,
+            axes=self.axes,
+            batch=self.batch_of_copy,
+            heads=heads,
+            kv_heads=kv_heads,
+            kernel_dim=min(size for size in KERNEL_DIMS if size >= max(dim, value_dim)),
+            has_rpb=inputs.rpb is not None,
+            card=self.card,
+            copies=len(inputs.scale),
+            element=element if inputs.query.dtype == jnp.float32 else Element.HALF,
+            has_key_codes=inputs.key_codes is not None,
+            has_slots=inputs.slots is not None,
+            has_dropout=inputs.query_seeds is not None,
+        )
+
+    def plan(self, kind: Pass) -> Plan:
+        problem = self.problem(kind)
+        return make_plan(problem, choose_tiling(problem))
+
+    def _prefers_box(self, kind: Pass) -> bool:
+        return prefers_box(self.problem(kind), self.machine.forced)
+
+    def _rpb_sums(self, wanted: Collection[str]) -> list[Shape]:
+        """The rpb's gradient and its workspace."""
+        d_rpb = self.flat_gradient("rpb", wanted)
+        return [d_rpb, Shape((_COUNTER_WORDS * d_rpb.size,), jnp.uint32)]
+
+    def _call_patch(
+        self, name: str, kind: Pass, results: Sequence[Shape], *more: Array | None
+    ) -> list[Array]:
+        plan = self.plan(kind)
+        results = [Shape((plan.stencil_floats,), jnp.float32), *results]
+        found = self.call(
+            f"patch_{name}", (plan.attribute, plan.words), results, self.inputs, *more
+        )
+        return found[1:]
+
+    def _call_box(
+        self, name: str, kind: Pass, results: Sequence[Shape], *more: Array | None
+    ) -> list[Array]:
+        """These kernels take only the head sizes that they are compiled for; others are padded."""
+        problem, dtype = self.problem(kind), self.inputs.query.dtype
+        dim = problem.kernel_dim
+        plan = box.make_plan(
+            self.axes, problem.rows_are_keys, problem.has_rpb, problem.batch, problem.copies
+        )
+        inputs = self.inputs._replace(rpb=in_base_2(or_empty(self.inputs.rpb)))
+        padded = jax.tree.map(
+            lambda x: pad_head_size(x, dim) if x.dtype == dtype else x, (inputs, *more)
+        )
+        wide = [Shape((*x.shape[:2], dim), dtype) if x.dtype == dtype else x for x in results]
+        found = self.call(f"box_{name}", plan, wide, *padded)
+        return [x[..., : like.shape[-1]] for x, like in zip(found, results, strict=True)]

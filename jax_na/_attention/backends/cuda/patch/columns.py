@@ -1,0 +1,55 @@
+"""Lists the columns of a footprint in the order that a warp visits them."""
+
+import functools
+
+import numpy as np
+
+from jax_na._attention.backends.cuda.patch.problem import MAX_SLAB_EXTENT, Triple
+from jax_na._attention.patterns.axes import Indices
+
+COORDINATE_WEIGHTS = np.array([1 << 20, 1 << 10, 1])
+PADDING_COLUMN = MAX_SLAB_EXTENT
+
+
+def lane_addresses(cells: Indices, pitch: int) -> Indices:
+    """[steps, 32]: what each lane gives `ldmatrix`, in 16 bytes from a footprint's corner.
+
+    The low half of a word is for dot products and the high half for weighted sums.
+    """
+    lane = np.arange(32)
+    units = cells.reshape(-1, 16) * (pitch // 16)
+    for_products = units[:, lane % 8 + lane // 16 * 8] + lane // 8 % 2
+    return for_products | (units[:, lane % 16] + lane // 16) << 16
+
+
+@functools.lru_cache(maxsize=1024)
+def footprint_columns(extent: Triple, slab: Triple) -> Indices:
+    """[columns, 5]: cell in the slab, packed coordinates, and the three coordinates.
+
+    Whole steps of 16 are filled with masked copies of real columns. `ldmatrix` reads 8 columns at
+    once, without a bank conflict if their cells differ modulo 8, so each residue gets its own
+    place in every group of 8 for as long as the groups last.
+    """
+    coordinates = np.indices(extent).reshape(3, -1).T
+    count = len(coordinates)
+    if count == 0:
+        return np.zeros((0, 5), np.int64)
+    cells = coordinates @ np.array([slab[1] * slab[2], slab[2], 1])
+    groups = -(-count // 16) * 2
+    by_residue = np.argsort(cells % 8, kind="stable")
+    residue = cells[by_residue] % 8
+    first_of_residue = np.searchsorted(residue, np.arange(8))
+    rank = np.arange(count) - first_of_residue[residue]
+    fits = rank < groups
+
+    order = np.full(8 * groups, -1)
+    order[8 * rank[fits] + residue[fits]] = by_residue[fits]
+    holes = np.flatnonzero(order < 0)
+    left_over = by_residue[~fits]
+    order[holes[: len(left_over)]] = left_over
+    padding = holes[len(left_over) :]
+    order[padding] = by_residue[np.minimum(first_of_residue[padding % 8], count - 1)]
+
+    packed = coordinates[order] @ COORDINATE_WEIGHTS
+    packed[padding] = PADDING_COLUMN
+    return np.column_stack([cells[order], packed, coordinates[order]])

@@ -1,0 +1,129 @@
+"""Counts the work that a tiling makes, as products over the axes."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_na._attention.backends.cuda.patch.problem import CACHED_STEP_BYTES, Pass, Problem, Tiling
+from jax_na._attention.patterns.axes import AnyAxis, row_windows, spans
+
+_SAMPLED_TILES = 24
+_LEAST_CACHE_BYTES = 28 << 10  # L1 is what shared memory leaves, and at least this
+
+
+class _Stages(NamedTuple):
+    """Sums over the slabs of all tiles along one axis."""
+
+    stages: float
+    footprints: float  # that are not empty
+    longest: float  # each slab's largest extent, for which the other warps wait
+    kinds: float  # of footprint in a tile, on average
+
+
+@functools.lru_cache(maxsize=4096)
+def _stages(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, slab: int) -> _Stages:
+    groups = row_windows(axis, rows_are_keys)[0]
+    length, size = len(groups.start), patch * patches
+    tiles = -(-length // size)
+    sampled = min(tiles, _SAMPLED_TILES)
+    tile = (2 * np.arange(sampled) + 1) * tiles // (2 * sampled)
+    first = tile[:, None, None] * size + np.arange(0, size, patch)
+    begin = groups.start[np.minimum(first, length - 1)]
+    end = np.where(first < length, groups.end[np.minimum(first + patch, length) - 1], begin)
+    slabs = -(-spans(axis, rows_are_keys, size).widest // slab)
+    origin = begin[..., :1] + np.arange(slabs)[:, None] * slab
+    extent = np.maximum(np.minimum(end, origin + slab) - np.maximum(begin, origin), 0)
+    longest = extent.max(-1)
+    weight = spans(axis, rows_are_keys, size).runs / sampled
+    sums = np.count_nonzero(longest), np.count_nonzero(extent), longest.sum()
+    # A footprint's place in its patch's windows, and those windows' place beside the patch.
+    footprints = np.stack(
+        np.broadcast_arrays(extent, np.maximum(origin - begin, 0), begin - first), -1
+    )
+    kinds = sum(
+        len({tuple(footprint) for footprint in own if footprint[0]})
+        for own in footprints.reshape(sampled, -1, 3).tolist()
+    )
+    stages, visited, waited = (float(value) * weight for value in sums)
+    return _Stages(stages, visited, waited, kinds / sampled)
+
+
+class Counts(NamedTuple):
+    """One launch's work for each multiprocessor."""
+
+    size: float  # of a vector, in units of 64 bytes
+    products: float  # in a step
+    row_vectors: float
+    warps: float  # of a block
+    buffers: float
+    summed_steps: float
+    tokens: float
+    stages: float
+    steps: float
+    longest_steps: float  # summed over stages, each of which waits for its slowest warp
+    columns: float  # tokens copied into slabs
+    row_loads: float  # times that a block copies its rows
+    slabs: float  # of the largest halo
+    blocks: float  # at once
+    rounds: float  # of blocks, at least: no job mixes tile classes
+    crowding: float  # the resident blocks' stencils, as a share of the L1 cache that is left
+    uncached: float  # the share of a tile's stencils that shared memory has no room for
+    looks_up: bool  # for certain; a plan may find more reasons to have no stencils
+    idle: float  # warps with no footprint, for each that has one
+    fullness: float  # of shared memory, whose remainder holds the copies in flight
+
+
+def count(problem: Problem, tiling: Tiling) -> Counts:
+    items = stages = footprints = longest = visited = columns = kinds = 1.0
+    slabs = classes = 1
+    for axis, p, n, slab in zip(
+        problem.axes, tiling.patch, tiling.patches, tiling.slab, strict=True
+    ):
+        halos = spans(axis, problem.rows_are_keys, p * n)
+        staged = _stages(axis, problem.rows_are_keys, p, n, slab)
+        items *= halos.runs
+        columns *= halos.total
+        slabs *= -(-halos.widest // slab)
+        border_tiles = -(-(halos.widest - p * n) // (2 * p * n))
+        classes *= min(halos.in_a_group, 1 + 2 * max(border_tiles, 0))
+        kinds *= staged.kinds
+        visited *= spans(axis, problem.rows_are_keys, p).total
+        stages *= staged.stages
+        footprints *= staged.footprints
+        longest *= staged.longest
+    # A launch too small to fill the card takes as long as one block does.
+    busy = min(problem.card.processors, items * problem.batch * problem.row_heads)
+    share = problem.batch * problem.copies * problem.heads / busy
+    items *= problem.batch * problem.row_heads / busy
+    blocks = min(tiling.resident_blocks(problem), items)
+    steps = (visited / 16 + footprints / 2) * share
+    row_loads = stages * share if tiling.summed_steps else items
+    stencil_bytes = 1024 * steps / (row_loads * tiling.warps)
+    cache = problem.card.shared_bytes + _LEAST_CACHE_BYTES - blocks * tiling.shared_bytes(problem)
+    cached_bytes = max(CACHED_STEP_BYTES * kinds * (visited / 16 / max(footprints, 1) + 0.5), 1)
+    room = tiling.room_for_stencils(problem)
+    used = blocks * (tiling.shared_bytes(problem) + min(room, cached_bytes))
+    return Counts(
+        size=problem.vector_bytes / 64,
+        products={Pass.FORWARD: 2, Pass.KEY_GRADIENT: 4}.get(problem.kind, 3),
+        row_vectors=problem.row_vectors,
+        warps=tiling.warps,
+        buffers=tiling.buffers,
+        summed_steps=tiling.summed_steps,
+        tokens=math.prod(axis.length for axis in problem.axes) * share,
+        stages=stages * share,
+        steps=steps,
+        longest_steps=(longest / 16 + stages / 2) * share,
+        columns=columns * share,
+        row_loads=row_loads,
+        slabs=slabs,
+        blocks=blocks,
+        rounds=1 + classes * problem.row_heads / (busy * blocks),
+        crowding=blocks * stencil_bytes / cache,
+        uncached=max(1 - room / cached_bytes, 0),
+        looks_up=slabs > tiling.most_listed_slabs or not problem.can_use_stencils,
+        idle=tiling.warps * stages / max(footprints, 1) - 1,
+        fullness=used / problem.card.shared_bytes,
+    )

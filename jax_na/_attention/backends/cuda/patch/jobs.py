@@ -1,0 +1,92 @@
+"""Deals a launch's tiles out to blocks."""
+
+import heapq
+import math
+
+import numpy as np
+
+from jax_na._attention.backends.cuda.patch.problem import MAX_JOB_LENGTH, Pass, Problem, Tiling
+from jax_na._attention.backends.cuda.patch.tiles import TileClass
+from jax_na._attention.patterns.axes import Indices
+
+_SHARE_OF_STEPS = 0.7  # in an average item's time; the rest is the same for every class
+_MOST_ROUNDS = 32
+_MOST_SIMULATED_BLOCKS = 3000
+
+
+def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]) -> Indices:
+    """Tries a few job lengths and keeps the one whose last block should finish first."""
+    slots = problem.card.processors * tiling.resident_blocks(problem)
+    concurrent = slots / problem.row_heads
+    items = problem.batch * _outer([[len(tile.origins) for tile in axis] for axis in classes])
+    costs = np.ones(items.shape)
+    if problem.rows_are_keys:  # those near a border have more queries than the others
+        footprints = _outer([[tile.widest_span for tile in axis] for axis in classes])
+        costs += _SHARE_OF_STEPS * (footprints / max(np.average(footprints, weights=items), 1) - 1)
+    if tiling.job_length:
+        return deal_jobs(items, costs, tiling.job_length, concurrent)
+
+    slabs = math.prod(max(t.slabs(s) for t in c) for c, s in zip(classes, tiling.slab, strict=True))
+    # In items: starting a block, or emptying the table gradient's registers after every slab.
+    overhead = 2.0 if problem.kind is Pass.RPB_GRADIENT else 1.0 / slabs
+
+    def finish_time(jobs: Indices) -> float:
+        durations = jobs[:, 5] * costs[tuple(jobs[:, :3].T)] + overhead
+        return _finish_time(durations, problem.row_heads, slots)
+
+    share = items.sum() / concurrent
+    lengths = {
+        min(math.ceil(share * slack / rounds), MAX_JOB_LENGTH)
+        for rounds in (1, 2, 3, 4, 6, 10)
+        for slack in (1.0, 1.1)
+    }
+    return min((deal_jobs(items, costs, n, concurrent) for n in sorted(lengths)), key=finish_time)
+
+
+def _outer(along_axes: list[list[int]]) -> Indices:
+    return np.einsum("i,j,k->ijk", *(np.array(values, np.int64) for values in along_axes))
+
+
+def _finish_time(durations: "np.ndarray", heads: int, slots: int) -> float:
+    """When the last block ends, if each starts in the first slot to come free."""
+    if len(durations) * heads > _MOST_SIMULATED_BLOCKS:
+        return float(durations.sum() * heads / slots + durations.max() / 2)
+    free = [0.0] * slots
+    for duration in np.repeat(durations, heads).tolist():
+        heapq.heapreplace(free, free[0] + duration)
+    return max(free)
+
+
+def deal_jobs(items: Indices, costs: "np.ndarray", length: int, concurrent: float) -> Indices:
+    """[jobs, 6]: the tile class along each axis, first item, stride and length.
+
+    `items` and their `costs` are indexed by class. A job holds at most `length` items, all of
+    one class, and about `concurrent` jobs run at a time. Neighbouring tiles share their halos, so
+    they should be read at about the same moment, while the L2 cache still has them. The items are
+    therefore cut into rounds that fill the card once, and each round is dealt out like cards.
+    """
+    classes, items = np.indices(items.shape).reshape(3, -1).T, items.ravel()
+    jobs = -(-items // length)
+    rounds = np.minimum(jobs, int(np.clip(jobs.sum() / concurrent + 0.5, 1, _MOST_ROUNDS)))
+
+    owner, round_number = _repeat(rounds)
+    first_job = jobs[owner] * round_number // rounds[owner]
+    end_job = jobs[owner] * (round_number + 1) // rounds[owner]
+    begin, end = (items[owner] * job // jobs[owner] for job in (first_job, end_job))
+
+    in_round, hand = _repeat(end_job - first_job)
+    stride = (end_job - first_job)[in_round]
+    first = begin[in_round] + hand
+    count = -(-(end[in_round] - first) // stride)
+    table = np.column_stack([classes[owner[in_round]], first, stride, count])
+
+    # Short jobs go last, where they fill the gaps that the long ones leave.
+    progress = (begin / items[owner])[in_round]
+    time = count * costs.ravel()[owner[in_round]]
+    return table[np.lexsort((-time, np.where(2 * time > time.max(), progress, 1)))]
+
+
+def _repeat(counts: Indices) -> tuple[Indices, Indices]:
+    """For each of `counts.sum()` children: its parent, and its number among the parent's."""
+    parent = np.repeat(np.arange(len(counts)), counts)
+    return parent, np.arange(len(parent)) - (np.cumsum(counts) - counts)[parent]

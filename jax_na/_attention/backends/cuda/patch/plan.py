@@ -1,0 +1,284 @@
+"""Turns a problem and a tiling into the records of csrc/attention/patch/plan.h."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from jax_na._attention.backends.cuda.patch import tiles
+from jax_na._attention.backends.cuda.patch.columns import (
+    COORDINATE_WEIGHTS,
+    PADDING_COLUMN,
+    footprint_columns,
+    lane_addresses,
+)
+from jax_na._attention.backends.cuda.patch.jobs import choose_jobs
+from jax_na._attention.backends.cuda.patch.problem import (
+    CACHED_STEP_BYTES,
+    JOB_STATE_BYTES,
+    SLAB_TOKENS_PER_WARP,
+    Element,
+    Extras,
+    Pass,
+    Problem,
+    Tiling,
+)
+from jax_na._attention.patterns.axes import wraps
+from jax_na._attention.patterns.slots import slot_steps
+
+_MOST_FOOTPRINTS_FOR_STENCILS = 2048  # along one axis; bounds the planning time
+_MOST_STENCIL_BYTES = 63 << 20  # which also keeps a stencil's number within 16 bits
+_LEAST_USES_OF_A_STENCIL = 4
+_STEPS_OF_A_LAUNCH = 48  # for each multiprocessor: as many lookups take as long as one more kernel
+
+
+class AxisRecord(NamedTuple):
+    log_patch: int
+    patches: int
+    slab: int
+    row_step: int
+    column_step: int
+    rpb_step: int
+    slot_step: int
+    period: int
+    classes_at: int
+    shapes_at: int
+    kinds: int
+    examples_at: int
+
+
+class PlanRecord(NamedTuple):
+    batch: int
+    heads: int
+    rows: int
+    columns: int
+    kernel_dim: int
+    is_exact: int
+    extras: Extras | None
+    seams_move: int
+    buffers: int
+    slab_tokens: int
+    slab_tokens_at: int
+    most_slabs: int
+    shapes_at: int
+    addresses_at: int
+    coordinates_at: int
+    entries_at: int
+    slots_at: int
+    most_steps: int
+    stencils: int
+    cache_bytes: int
+    rpb_size: int
+    summed_steps: int
+    diagonals: int
+    jobs: int
+    jobs_at: int
+    words: int
+
+
+class ClassRecord(NamedTuple):
+    rows: int
+    halo: int
+    slabs: int
+    lead: int
+    before: int
+    until: int
+    tiles: int
+    tiles_at: int
+    windows_at: int
+    spans_at: int
+    kinds_at: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    axes: tuple[AxisRecord, ...]
+    record: PlanRecord
+    words: npt.NDArray[np.int32]
+    stencil_floats: int
+
+    @property
+    def attribute(self) -> npt.NDArray[np.int32]:
+        """The bytes of `struct Plan`."""
+        return np.array([*itertools.chain(*self.axes), *self.record], np.int32)
+
+
+class _Words:
+    """One array of tables, each of which starts at a multiple of 8 bytes."""
+
+    def __init__(self) -> None:
+        self.parts: list[npt.NDArray[np.int32]] = []
+        self.size = 0
+
+    def add(self, table: npt.ArrayLike) -> int:
+        flat = np.asarray(table, np.int32).ravel()
+        self.parts += [flat, np.zeros(flat.size % 2, np.int32)]
+        at, self.size = self.size, self.size + flat.size + flat.size % 2
+        return at
+
+
+@functools.lru_cache(maxsize=256)
+def make_plan(problem: Problem, tiling: Tiling) -> Plan:
+    axes, slab = problem.axes, tiling.slab
+    row_lengths, column_lengths = [x.length for x in axes], [x.key_length for x in axes]
+    rpb_sizes = [x.rpb_size for x in axes]
+    rpb_steps = np.array(_strides(rpb_sizes)) * problem.has_rpb
+    steps_of_slots = np.array(slot_steps(axes)) * problem.has_slots
+    if problem.rows_are_keys:
+        row_lengths, column_lengths = column_lengths, row_lengths
+        rpb_steps, steps_of_slots = -rpb_steps, -steps_of_slots
+    token_strides = np.array([_strides(row_lengths), _strides(column_lengths)]).T
+    token_steps = token_strides * [[x.dilation] for x in axes]
+
+    classes = [
+        tiles.tile_classes(
+            x, problem.rows_are_keys, patch, patches, problem.has_rpb or problem.has_slots
+        )
+        for x, patch, patches in zip(axes, tiling.patch, tiling.patches, strict=True)
+    ]
+    extents = [tiles.footprint_extents(*pair) for pair in zip(classes, slab, strict=True)]
+    widest = [int(extent[-1]) for extent in extents]
+    footprint = math.prod(widest)
+    most_steps = -(-footprint // 16)
+    stencil_floats = 256 * most_steps * (problem.copies * problem.heads if problem.has_rpb else 1)
+    shapes = [footprint_columns(e, slab) for e in itertools.product(*(e.tolist() for e in extents))]
+    steps = np.array([len(shape) // 16 for shape in shapes])
+    columns = np.concatenate(shapes)
+    slabs = [max(tile.slabs(slab[a]) for tile in classes[a]) for a in range(3)]
+    most_slabs = math.prod(slabs)
+    can_list = most_slabs <= tiling.most_listed_slabs and steps.sum() < 1 << 16
+    kinds = (
+        _stencil_kinds(problem, tiling, classes, footprint, 4 * stencil_floats)
+        if can_list
+        else None
+    )
+    kind_counts = [len(k.examples) for k in kinds] if kinds else [0, 0, 0]
+
+    words, records = _Words(), []
+    for a in range(3):
+        class_records = [
+            ClassRecord(
+                rows=tile.rows,
+                halo=tile.halo,
+                slabs=tile.slabs(slab[a]),
+                lead=tile.lead,
+                before=tile.before,
+                until=tile.until,
+                tiles=len(tile.origins),
+                tiles_at=words.add(tile.origins * token_strides[a]),
+                windows_at=words.add(tile.windows),
+                spans_at=words.add(tile.spans),
+                kinds_at=words.add(kinds[a].of_footprint[c] * _strides(kind_counts)[a])
+                if kinds
+                else 0,
+            )
+            for c, tile in enumerate(classes[a])
+        ]
+        shape_term = np.searchsorted(extents[a], np.arange(widest[a] + 1))
+        records.append(
+            AxisRecord(
+                log_patch=tiling.patch[a].bit_length() - 1,
+                patches=tiling.patches[a],
+                slab=slab[a],
+                row_step=token_steps[a, 0],
+                column_step=token_steps[a, 1],
+                rpb_step=rpb_steps[a],
+                slot_step=steps_of_slots[a],
+                period=column_lengths[a] * token_strides[a, 1],
+                classes_at=words.add(class_records),
+                shapes_at=words.add(shape_term * _strides([len(e) for e in extents])[a]),
+                kinds=kind_counts[a],
+                examples_at=words.add(kinds[a].examples) if kinds else 0,
+            )
+        )
+
+    slab_tokens = np.indices(slab).reshape(3, -1).T @ COORDINATE_WEIGHTS
+    padding = np.full(-len(slab_tokens) % SLAB_TOKENS_PER_WARP, PADDING_COLUMN)
+
+    jobs = choose_jobs(problem, tiling, classes)
+    diagonals = math.prod(w + p - 1 for w, p in zip(widest, tiling.patch, strict=True))
+    record = PlanRecord(
+        batch=problem.batch,
+        heads=problem.heads,
+        rows=math.prod(row_lengths),
+        columns=math.prod(column_lengths),
+        kernel_dim=problem.kernel_dim,
+        is_exact=problem.element is Element.FLOAT32,
+        extras=problem.extras(kinds is not None),
+        seams_move=any(wraps(x) and count > 1 for x, count in zip(axes, slabs, strict=True)),
+        buffers=tiling.buffers,
+        slab_tokens=len(slab_tokens),
+        slab_tokens_at=words.add(np.concatenate([slab_tokens, padding])),
+        most_slabs=most_slabs,
+        shapes_at=words.add(np.stack([np.cumsum(steps) - steps, steps], 1)),
+        addresses_at=words.add(
+            lane_addresses(np.pad(columns[:, 0], (0, 16)), problem.column_pitch)
+        ),
+        coordinates_at=words.add(columns[:, 1]),
+        entries_at=words.add(columns[:, 2:] @ rpb_steps),
+        slots_at=words.add(columns[:, 2:] @ steps_of_slots if problem.has_slots else []),
+        most_steps=most_steps,
+        stencils=math.prod(kind_counts),
+        cache_bytes=_cache_bytes(problem, tiling, kinds, most_steps, diagonals) if kinds else 0,
+        rpb_size=math.prod(rpb_sizes) * problem.has_rpb,
+        summed_steps=tiling.summed_steps,
+        diagonals=diagonals,
+        jobs=len(jobs),
+        jobs_at=words.add(jobs),
+        words=words.size,
+    )
+    return Plan(
+        tuple(records), record, np.concatenate(words.parts), record.stencils * stencil_floats
+    )
+
+
+def _strides(sizes: list[int]) -> list[int]:
+    return [sizes[1] * sizes[2], sizes[2], 1]
+
+
+def _cache_bytes(
+    problem: Problem, tiling: Tiling, kinds: list[tiles.FootprintKinds], steps: int, diagonals: int
+) -> int:
+    """Enough for the tile with the most stencils, or whatever is left."""
+    most = math.prod(max(len(np.unique(tile)) for tile in axis.of_footprint) for axis in kinds)
+    # The rpb pass adds up its diagonals in the memory before the cache.
+    lines = JOB_STATE_BYTES + 32 * tiling.warps * (diagonals | 1) * bool(tiling.summed_steps)
+    return min(most * (steps * CACHED_STEP_BYTES + 128), tiling.room_for_stencils(problem, lines))
+
+
+def _is_brief(problem: Problem, footprint: int) -> bool:
+    """Whether lookups cost less than launching the kernel that writes stencils."""
+    if problem.kind is Pass.QUERY_GRADIENT or problem.extras(False) is not Extras.NONE:
+        return False  # their lookups are slower
+    tokens = problem.batch * problem.copies * math.prod(axis.length for axis in problem.axes)
+    steps = tokens * problem.heads / 16 * max(footprint / 16, 1)
+    return footprint <= 128 and steps < _STEPS_OF_A_LAUNCH * problem.card.processors
+
+
+def _stencil_kinds(
+    problem: Problem,
+    tiling: Tiling,
+    classes: list[list[tiles.TileClass]],
+    footprint: int,
+    stencil_bytes: int,
+) -> list[tiles.FootprintKinds] | None:
+    """Each axis's kinds of footprint, or None if the kernel should look its biases up instead."""
+    if tiling.stencils is False or not problem.can_use_stencils:
+        return None
+    if not tiling.stencils and _is_brief(problem, footprint):
+        return None
+    visits = problem.batch * tiling.warps * (1 if problem.has_rpb else problem.heads)
+    kinds = []
+    for axis, slab, patches in zip(classes, tiling.slab, tiling.patches, strict=True):
+        if sum(tile.slabs(slab) for tile in axis) * patches > _MOST_FOOTPRINTS_FOR_STENCILS:
+            return None
+        visits *= sum(tile.slabs(slab) * len(tile.origins) for tile in axis)
+        kinds.append(tiles.footprint_kinds(axis, slab, problem.has_rpb))
+    stencils = math.prod(len(k.examples) for k in kinds)
+    if stencils * stencil_bytes > _MOST_STENCIL_BYTES:
+        return None
+    return kinds if tiling.stencils or visits >= _LEAST_USES_OF_A_STENCIL * stencils else None

@@ -1,0 +1,176 @@
+"""What one launch of a patch kernel has to do, and the resources that its code needs."""
+
+import dataclasses
+import enum
+import functools
+import math
+import operator
+
+from jax_na._attention.patterns.axes import AnyAxis, spans
+from jax_na._runtime import extension
+from jax_na._runtime.device import Card
+
+# These mirror csrc/attention/patch/plan.h. The handlers refuse a plan that exceeds them.
+KERNEL_DIMS = (32, 64, 128, 256)
+MAX_JOB_LENGTH = 128
+MAX_SLAB_EXTENT = 511
+MAX_LISTED_SLABS = 30
+MAX_LISTED_VISITS = 128
+JOB_STATE_BYTES = 3840
+SLAB_TOKENS_PER_WARP = 16
+CACHED_STEP_BYTES = 1152
+
+Triple = tuple[int, ...]
+
+
+class Pass(enum.Enum):
+    FORWARD = "forward"
+    QUERY_GRADIENT = "query"
+    RPB_GRADIENT = "rpb"  # computes the query's gradient too
+    KEY_GRADIENT = "key"
+
+
+class Element(enum.IntEnum):
+    """`enum class Arithmetic` of csrc/attention/patch/variants.h."""
+
+    HALF = 0  # float16 or bfloat16
+    TF32 = 1  # float32, rounded in products
+    FLOAT32 = 2
+
+
+class Extras(enum.IntEnum):
+    """`enum class Extras` of the same header."""
+
+    NONE = 0
+    KEY_MASK = 1
+    PAIRS = 2
+    ALL = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    kind: Pass
+    axes: tuple[AnyAxis, ...]  # three
+    batch: int  # of each copy
+    heads: int
+    kv_heads: int
+    kernel_dim: int
+    has_rpb: bool
+    card: Card
+    copies: int = 1  # parts of the batch, each with an rpb of its own
+    element: Element = Element.HALF
+    has_key_codes: bool = False
+    has_slots: bool = False
+    has_dropout: bool = False
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.kernel_dim * (2 if self.element is Element.HALF else 4)
+
+    @property
+    def rows_stay_in_shared_memory(self) -> bool:
+        """They are too wide for the registers, so no second buffer may bring the next rows."""
+        return self.vector_bytes > 256
+
+    @property
+    def can_use_stencils(self) -> bool:
+        return self.extras(True) is not None
+
+    def extras(self, with_stencils: bool) -> Extras | None:
+        """Those of the quickest compiled variant that serves. Without stencils one always does."""
+        least = Extras.KEY_MASK if self.has_key_codes and not self.rows_are_keys else Extras.NONE
+        if self.has_slots or self.has_dropout:
+            least = Extras.PAIRS
+        is_compiled = functools.partial(
+            extension.native().has_patch_variant, self.element, self.kernel_dim, with_stencils
+        )
+        return next((x for x in Extras if x >= least and is_compiled(x)), None)
+
+    @property
+    def rows_are_keys(self) -> bool:
+        return self.kind is Pass.KEY_GRADIENT
+
+    @property
+    def row_heads(self) -> int:
+        """Over all copies."""
+        return self.copies * (self.kv_heads if self.rows_are_keys else self.heads)
+
+    @property
+    def column_pitch(self) -> int:
+        """Bytes of shared memory for one token of a slab."""
+        return 2 * self.vector_bytes + 16
+
+    @property
+    def row_vectors(self) -> int:
+        """Vectors that a row brings: q; or k and v; or q, the output and its gradient."""
+        return {Pass.FORWARD: 1, Pass.KEY_GRADIENT: 2}.get(self.kind, 3)
+
+    @property
+    def patch_bytes(self) -> int:
+        """Shared memory for one warp's rows."""
+        return 16 * (self.vector_bytes * self.row_vectors + 16)
+
+    @property
+    def parked_bytes(self) -> int:
+        """Shared memory for one warp's unfinished dQ, if the rpb pass has several slabs."""
+        return 16 * 4 * self.kernel_dim if self.kind is Pass.RPB_GRADIENT else 0
+
+    @property
+    def summed_step_options(self) -> tuple[int, ...]:
+        """The compiled capacities of the rpb gradient's registers."""
+        if self.kind is not Pass.RPB_GRADIENT:
+            return (0,)
+        return {64: (8, 16), 128: (12,)}.get(self.vector_bytes, (8,))
+
+    def resident_warps(self, summed_steps: int) -> int:
+        """Warps whose registers fit a multiprocessor: `kWarps` of each pass."""
+        if self.kind is Pass.RPB_GRADIENT:
+            return 12 if (self.vector_bytes, summed_steps) == (64, 8) else 8
+        return {64: 16, 128: 12}.get(self.vector_bytes, 8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """The free choices of a plan. Any tiling that fits the card gives the right result."""
+
+    patch: Triple  # rows, 16 in all
+    patches: Triple  # in a tile; a warp each
+    slab: Triple  # columns
+    buffers: int
+    summed_steps: int = 0
+    job_length: int | None = None  # None: chosen to fill the card
+    stencils: bool | None = None  # None: used where they are small enough to pay
+
+    @property
+    def warps(self) -> int:
+        return math.prod(self.patches)
+
+    @property
+    def most_listed_slabs(self) -> int:
+        """With more slabs to a halo than this, a block cannot use stencils."""
+        return min(MAX_LISTED_SLABS, MAX_LISTED_VISITS // self.warps)
+
+    def halo(self, problem: Problem) -> Triple:
+        sizes = zip(problem.axes, self.patch, self.patches, strict=True)
+        return tuple(spans(axis, problem.rows_are_keys, p * n).widest for axis, p, n in sizes)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        """One block's shared memory: `Layout` in staging.cuh, and the job's state."""
+        tokens = math.prod(self.slab)
+        listed = -(-tokens // SLAB_TOKENS_PER_WARP) * SLAB_TOKENS_PER_WARP
+        each_warp = problem.patch_bytes
+        if self.summed_steps and any(map(operator.lt, self.slab, self.halo(problem))):
+            each_warp += problem.parked_bytes
+        slabs = self.buffers * tokens * problem.column_pitch + 8 * listed
+        return JOB_STATE_BYTES + slabs + self.warps * each_warp
+
+    def room_for_stencils(self, problem: Problem, at_least: int = 0) -> int:
+        """Shared memory that is left over, if a block needs `at_least` bytes besides."""
+        if problem.rows_are_keys and problem.has_rpb and problem.heads != problem.kv_heads:
+            return 0  # a block goes through several heads' stencils
+        room = problem.card.shared_bytes_for(max(self.resident_blocks(problem), 1))
+        return max(room - max(self.shared_bytes(problem), at_least), 0) // 128 * 128
+
+    def resident_blocks(self, problem: Problem) -> int:
+        by_memory = problem.card.blocks_that_fit(self.shared_bytes(problem))
+        return min(by_memory, problem.resident_warps(self.summed_steps) // self.warps)

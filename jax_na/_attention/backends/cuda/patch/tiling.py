@@ -1,0 +1,152 @@
+"""Chooses patch, tile and slab shapes from a problem's shapes, by estimated time."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax_na._attention.backends.cuda.patch.cost import estimate
+from jax_na._attention.backends.cuda.patch.counts import Counts, count
+from jax_na._attention.backends.cuda.patch.plan import make_plan
+from jax_na._attention.backends.cuda.patch.problem import (
+    JOB_STATE_BYTES,
+    MAX_SLAB_EXTENT,
+    SLAB_TOKENS_PER_WARP,
+    Problem,
+    Tiling,
+    Triple,
+)
+from jax_na._attention.patterns.axes import PATCH_SHAPES, Spans, spans
+
+_PATCHES_ALONG_AN_AXIS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
+_MOST_PLANS = 20
+_WASTE_OF_A_PATCH = 1.06  # the most steps worth trying, over those of the best shape
+
+
+class _Tile(NamedTuple):
+    patch: Triple
+    patches: Triple
+    halo: Triple
+    span: Triple
+
+
+@functools.lru_cache(maxsize=256)
+def choose_tiling(problem: Problem) -> Tiling:
+    counts = {tiling: count(problem, tiling) for tiling in candidates(problem)}
+    times = dict(zip(counts, estimate(list(counts.values())), strict=True))
+    checked: dict[Tiling, float] = {}
+    for tiling in sorted(times, key=times.__getitem__)[:_MOST_PLANS]:
+        if times[tiling] >= min(checked.values(), default=math.inf):
+            break
+        (checked[tiling],) = estimate([as_planned(problem, tiling, counts[tiling])])
+    return min(checked, key=checked.__getitem__)
+
+
+def as_planned(problem: Problem, tiling: Tiling, counts: Counts) -> Counts:
+    """Only the plan shows whether a halo in slabs has few enough footprints for stencils."""
+    if counts.looks_up or counts.slabs == 1:
+        return counts
+    return counts._replace(looks_up=not make_plan(problem, tiling).record.stencils)
+
+
+def candidates(problem: Problem) -> Iterator[Tiling]:
+    """Tilings that fit the card and are worth comparing."""
+    longest_sums = max(problem.summed_step_options)
+    for summed_steps in problem.summed_step_options:
+        resident_warps = problem.resident_warps(summed_steps)
+        # The longest sums leave registers for so few warps that nothing would hide a wait.
+        buffer_options: tuple[int, ...] = (2,) if summed_steps == 16 else (1, 2)
+        if problem.rows_stay_in_shared_memory:
+            buffer_options = (1,)
+        for tile in _compact_tiles(problem, resident_warps):
+            if math.prod(tile.span) > 16 * summed_steps and summed_steps < longest_sums:
+                continue  # longer sums would park dQ less often
+            warps = math.prod(tile.patches)
+            seen = set()
+            for blocks, buffers in itertools.product(
+                range(1, resident_warps // warps + 1), buffer_options
+            ):
+                if buffers == 1 and 2 * warps > resident_warps and problem.vector_bytes == 64:
+                    continue  # one block with one buffer overlaps nothing, and here two fit
+                room = problem.card.shared_bytes_for(blocks) - JOB_STATE_BYTES
+                for slab in _slabs(problem, tile, room, buffers, summed_steps):
+                    if (slab, buffers) not in seen:
+                        seen.add((slab, buffers))
+                        yield Tiling(tile.patch, tile.patches, slab, buffers, summed_steps)
+
+
+def _compact_tiles(problem: Problem, most_warps: int) -> Iterator[_Tile]:
+    """For the patches with the fewest steps, and each size of block, the smallest halos."""
+
+    def along(patch: Triple, patches: Triple) -> list[Spans]:
+        sizes = zip(problem.axes, patch, patches, strict=True)
+        return [spans(axis, problem.rows_are_keys, p * n) for axis, p, n in sizes]
+
+    def steps(patch: Triple) -> float:
+        count = math.prod(s.runs for s in along(patch, (1, 1, 1)))
+        return count * (math.prod(s.total for s in along(patch, (1, 1, 1))) / count / 16 + 2)
+
+    shapes = sorted(PATCH_SHAPES, key=lambda patch: (steps(patch), patch))
+    for patch in shapes[:4]:
+        if steps(patch) > _WASTE_OF_A_PATCH * steps(shapes[0]):
+            break
+        footprints = along(patch, (1, 1, 1))
+        options = [
+            [n for n in _PATCHES_ALONG_AN_AXIS if n <= footprint.in_a_group]
+            for footprint in footprints
+        ]
+        by_warps: dict[int, list[tuple[float, Triple]]] = {}
+        for patches in itertools.product(*options):
+            warps = math.prod(patches)
+            if warps <= most_warps:
+                halos = along(patch, patches)
+                traffic = math.prod(s.total for s in halos)
+                idle = 16 * warps * math.prod(s.runs for s in halos)
+                by_warps.setdefault(warps, []).append((traffic + idle, patches))
+        for warps, ranked in by_warps.items():
+            if warps < min(max(by_warps), 2) and not problem.rows_stay_in_shared_memory:
+                continue
+            for _, patches in sorted(ranked)[: 2 + (warps % 4 == 0)]:
+                halo = tuple(s.widest for s in along(patch, patches))
+                yield _Tile(
+                    patch, patches, halo, tuple(footprint.widest for footprint in footprints)
+                )
+
+
+def _slabs(
+    problem: Problem, tile: _Tile, room: int, buffers: int, summed_steps: int
+) -> Iterator[Triple]:
+    """The largest slab that fits, if any. Outer axes are cut first, to keep lines whole."""
+    warps, whole = math.prod(tile.patches), math.prod(tile.halo)
+    left = room - warps * problem.patch_bytes - 8 * SLAB_TOKENS_PER_WARP
+    token_bytes = buffers * problem.column_pitch + 8
+
+    def fits(slab: list[int]) -> bool:
+        tokens = math.prod(slab)
+        parked = warps * problem.parked_bytes * (tokens < whole)
+        if tokens * token_bytes + parked > left or max(slab) > MAX_SLAB_EXTENT:
+            return False
+        if not summed_steps:
+            return True
+        footprint = [min(pair) for pair in zip(slab, tile.span, strict=True)]
+        diagonals = math.prod(b + p - 1 for b, p in zip(footprint, tile.patch, strict=True))
+        return math.prod(footprint) <= 16 * summed_steps and 32 * (diagonals | 1) <= room // warps
+
+    slab = list(tile.halo)
+    if fits(slab):
+        yield tile.halo
+        return
+    for axis, halo in enumerate(tile.halo):
+        slab[axis] = 1
+        if not fits(slab):
+            continue
+        low, high = 1, min(halo, MAX_SLAB_EXTENT)
+        while low < high:
+            slab[axis] = (low + high + 1) // 2
+            low, high = (slab[axis], high) if fits(slab) else (low, slab[axis] - 1)
+        slab[axis] = -(-halo // -(-halo // low))  # as many slabs, of even size
+        if axis == 2 and slab[axis] < halo and low >= 16:
+            slab[axis] = min(-(-slab[axis] // 16), low // 16) * 16  # whole steps
+        yield tuple(slab)
+        return

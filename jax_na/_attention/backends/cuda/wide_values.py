@@ -1,0 +1,51 @@
+"""Runs kernels on a value that is too wide for them, a slice of its channels at a time.
+
+The slices share their attention weights, so outputs lie side by side and the other gradients add.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._transform.operation import KernelPair, Operands
+
+Array = jax.Array
+
+_SLICED = ("value", "additional_values")
+
+
+def in_slices(kernels: KernelPair, operands: Operands, widest: int) -> KernelPair:
+    cuts = [slice(at, at + widest) for at in range(0, operands["value"].shape[-1], widest)]
+    if len(cuts) == 1:
+        return kernels
+
+    def sliced(operands: Operands, cut: slice) -> Operands:
+        return {name: x[..., cut] if name in _SLICED else x for name, x in operands.items()}
+
+    def forward(operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
+        parts = [kernels.forward(sliced(operands, c), with_lse and c.start == 0) for c in cuts]
+        return jnp.concatenate([out for out, _ in parts], -1), parts[0][1]
+
+    def backward(
+        operands: Operands,
+        out: Array,
+        lse: Array,
+        d_out: Array,
+        d_lse: Array | None,
+        wanted: Sequence[str],
+    ) -> Operands:
+        def of_slice(cut: slice) -> Operands:
+            given = out[..., cut], lse, d_out[..., cut], d_lse if cut.start == 0 else None
+            return kernels.backward(sliced(operands, cut), *given, wanted)
+
+        parts = list(map(of_slice, cuts))
+        return {name: _join(name, [part[name] for part in parts]) for name in wanted}
+
+    return KernelPair(forward, backward)
+
+
+def _join(name: str, gradients: list[Array]) -> Array:
+    if name in _SLICED:
+        return jnp.concatenate(gradients, -1)
+    return jnp.asarray(sum(x.astype(jnp.float32) for x in gradients), gradients[0].dtype)

@@ -1,0 +1,1 @@
+"""The backends of cuDNN's fused attention, one for each pattern."""

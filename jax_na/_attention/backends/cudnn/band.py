@@ -1,0 +1,230 @@
+"""The cuDNN backend for a band: brings any dense call into a form on which cuDNN is right.
+
+XLA refuses what cuDNN cannot take only while compiling, and some inputs give wrong results without
+a word. So the limits live here, and so do the ways around them.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._arrays.symbolic import is_symbolic, why_symbolic
+from jax_na._attention.backend import Backend
+from jax_na._attention.backends.cudnn import pieces, versions
+from jax_na._attention.backends.cudnn.fmha import Fmha
+from jax_na._attention.float16 import with_amplified_cotangents
+from jax_na._attention.patterns.band import Band, has_lengths, in_use, visible, without_padding
+from jax_na._attention.softmax import LOWEST_BIAS, LOWEST_LIVE_LSE, at_least
+from jax_na._runtime.custom_call import pad_head_size
+from jax_na._transform.operation import KernelPair, Operands
+
+Array = jax.Array
+
+REFUSAL = "cuDNN takes no {}"
+
+_MOST_BLOCKS = 65535  # cuDNN gives batch and heads an axis of its launch grid each
+# cuDNN skips the keys outside a causal window, in tiles of 128. Narrower windows waste them;
+# bench/dense.py shows where the two routes cross.
+WIDEST_CAUSAL_WINDOW = 96
+
+
+class Cudnn(Backend[Band]):
+    terms = frozenset({"bias", "mask", "query_lengths", "key_lengths"})
+    refusal = REFUSAL
+
+    def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
+        if isinstance(self.machine.capability, str):
+            return self.machine.capability
+        return (
+            _why_not_arrays(operands, self.machine.capability)
+            or _why_too_large(operands, self.pattern)
+            or (_why_no_backward(operands, self.machine.capability, wanted) if wanted else None)
+        )
+
+    def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
+        return self._in_pieces().forward(operands, with_lse)
+
+    def backward(self, operands: Operands, *given: Any) -> Operands:  # type: ignore[override]
+        return self._in_pieces().backward(operands, *given)
+
+    def _in_pieces(self) -> KernelPair:
+        assert self.score.scale is not None
+        forward = functools.partial(_forward, self.score.scale, self.pattern)
+        takes_odd = versions.takes_odd_lengths_with_a_bias(self.machine.capability)
+        backward = functools.partial(_backward, self.score.scale, self.pattern, takes_odd)
+        return pieces.in_pieces(KernelPair(forward, with_amplified_cotangents(backward, ["bias"])))
+
+
+def _why_not_arrays(operands: Operands, capability: tuple[int, int]) -> str | None:
+    query, key, value = operands["query"], operands["key"], operands["value"]
+    if query.dtype not in (jnp.float16, jnp.bfloat16):
+        return f"cuDNN takes float16 or bfloat16, and the inputs are {query.dtype}"
+    # Some versions take heads of 256 on other cards, in some passes. That has not been tested.
+    limit, dim = 256 if capability == (9, 0) else 128, max(query.shape[3], value.shape[3])
+    if dim > limit:
+        return f"the head size is {dim}, and this route takes at most {limit} on this card"
+    if "keep" in operands:
+        return "cuDNN's dropout cannot take a random key"
+    return "cuDNN has no backward for a single key" if key.shape[1] == 1 else None
+
+
+def _why_no_backward(
+    operands: Operands, capability: tuple[int, int], wanted: Sequence[str]
+) -> str | None:
+    if pieces.elements_of_a_head(operands, "bias" in wanted) > pieces.MOST_ELEMENTS:
+        return "a single head needs an array of 2^31 elements, past which cuDNN is wrong"
+    return versions.why_no_backward(capability, "bias" in operands)
+
+
+def _why_too_large(operands: Operands, band: Band) -> str | None:
+    if reason := why_symbolic(operands):
+        return reason
+    query = operands["query"]
+    if max(query.shape[0], query.shape[2]) > _MOST_BLOCKS:
+        return (
+            f"query has shape {query.shape}, and cuDNN takes a batch and heads up to {_MOST_BLOCKS}"
+        )
+    if (shape := _bias_shape(operands, band)) and math.prod(shape) > pieces.MOST_ELEMENTS:
+        return f"bias, mask and window would make one array of shape {shape}, 2^31 entries or more"
+    if pieces.elements_of_a_head(operands, False) > pieces.MOST_ELEMENTS:
+        return "a single head needs an array of 2^31 elements, past which cuDNN is wrong"
+    return None
+
+
+def has_native_band(operands: Operands, band: Band) -> bool:
+    """Whether cuDNN skips the keys outside `band`, rather than reading it from a bias."""
+    if band.left is None:
+        return band.right in (None, 0)
+    alone = not operands.keys() & {*Cudnn.terms, "keep"} and not band.may_be_empty
+    queries, keys = operands["query"].shape[1], operands["key"].shape[1]
+    return alone and band.right == 0 and not is_symbolic(queries, keys) and queries <= keys
+
+
+def beats_fused(operands: Operands, band: Band) -> bool:
+    return not loses_to_fused(band, operands["key"].shape[1], has_native_band(operands, band))
+
+
+def loses_to_fused(band: Band, length: int, cudnn_skips_keys: bool) -> bool:
+    if band.left is None or band.right is None or is_symbolic(length):
+        return False
+    width = band.left + band.right + 1
+    return width <= min(length // 2, WIDEST_CAUSAL_WINDOW if cudnn_skips_keys else length)
+
+
+def _bias_shape(operands: Operands, band: Band) -> tuple[int, ...] | None:
+    shapes = [operands[name].shape for name in ("bias", "mask") if name in operands]
+    if not shapes and has_native_band(operands, band):
+        return None
+    # cuDNN's gradients are wrong if the bias broadcasts over queries or keys.
+    return jnp.broadcast_shapes(
+        *shapes, (1, 1, operands["query"].shape[1], operands["key"].shape[1])
+    )
+
+
+def _merged_bias(operands: Operands, band: Band) -> Array | None:
+    """The bias, with -inf for whatever else hides a pair and cuDNN does not take by itself."""
+    if not (shape := _bias_shape(operands, band)):
+        return None
+    query = operands["query"]
+    bias = operands.get("bias", jnp.zeros((), query.dtype))
+    if bias.dtype != jnp.float16:
+        bias = at_least(bias, LOWEST_BIAS)  # or it overflows in base 2, and counts as -inf
+    masking: Operands = {name: operands[name] for name in ("key", "mask") if name in operands}
+    for name in operands.keys() & {"query_lengths", "key_lengths"} if "bias" in operands else ():
+        # Past the lengths of all the items that share it, a bias may hold anything.
+        masking[name] = operands[name] if shape[0] > 1 else operands[name].max(keepdims=True)
+    # A large finite value in place of -inf would give a hidden row a bogus gradient.
+    own = Band() if has_native_band(operands, band) else band
+    seen = visible(masking, own, jnp.arange(query.shape[1]))
+    return jnp.broadcast_to(bias if seen is None else jnp.where(seen, bias, -jnp.inf), shape)
+
+
+def _problem(operands: Operands, scale: float, band: Band, always_lengths: bool = False) -> Fmha:
+    query, key, value = operands["query"], operands["key"], operands["value"]
+    (batch, queries), keys = query.shape[:2], key.shape[1]
+    lengths: tuple[Array, ...] = ()
+    if always_lengths or has_lengths(operands):
+        # At least 1, or cuDNN leaves results unwritten. `_unless_padding` restores the meaning.
+        lengths = tuple(
+            jnp.broadcast_to(jnp.clip(operands.get(name, size), 1, size), batch).astype(jnp.int32)
+            for name, size in (("query_lengths", queries), ("key_lengths", keys))
+        )
+    dim = max(query.shape[3], value.shape[3])
+    query, key, value = (pad_head_size(x, dim) for x in (query, key, value))
+    window = band.left + 1 if has_native_band(operands, band) and band.left is not None else 0
+    bias = _merged_bias(operands, band)
+    return Fmha(query, key, value, bias, lengths, scale, band.right == 0, window)
+
+
+def _unless_padding(operands: Operands, name: str, x: Array, fill: float = 0) -> Array:
+    """`x` [batch, tokens of `name`, heads, ...], with `fill` where the lengths mark padding."""
+    used = in_use({n: array for n, array in operands.items() if n != "mask"}).get(name)
+    return x if used is None else jnp.where(jnp.expand_dims(used, range(3, x.ndim)), x, fill)
+
+
+def _forward(
+    scale: float, band: Band, operands: Operands, with_lse: bool
+) -> tuple[Array, Array | None]:
+    # cuDNN replaces the logits past the lengths, but adds a mask to them.
+    cleared = ("query", "key", "value") if "mask" in operands else ("value",)
+    out, lse = _problem(without_padding(operands, cleared), scale, band).forward(with_lse)
+    out = _unless_padding(operands, "query", out[..., : operands["value"].shape[3]])
+    if lse is None:
+        return out, None
+    return out, _unless_padding(operands, "query", lse.swapaxes(1, 2), -jnp.inf)
+
+
+def _backward(
+    scale: float,
+    band: Band,
+    takes_odd_lengths: bool,
+    operands: Operands,
+    out: Array,
+    lse: Array,
+    d_out: Array,
+    d_lse: Array | None,
+    wanted: Sequence[str],
+) -> Operands:
+    queries, keys = operands["query"].shape[1], operands["key"].shape[1]
+    has_bias = _bias_shape(operands, band) is not None
+    pads = has_bias and not takes_odd_lengths
+    # At these sizes cuDNN forgets to mask the end of its last tile, and very negative logits then
+    # give NaN. With lengths it masks.
+    forgets = (keys + keys % 2 * pads) % 128 == 64 or queries == 1
+    problem = _problem(without_padding(operands), scale, band, always_lengths=forgets)
+    if (used := in_use(operands).get("query")) is not None:
+        d_out = jnp.where(used[..., None], d_out, 0)
+        d_lse = None if d_lse is None else jnp.where(used, d_lse, 0)
+    out, d_out = (pad_head_size(x, problem.value.shape[3]) for x in (out, d_out))
+    lse = lse.swapaxes(1, 2)
+    if has_bias or has_lengths(operands):
+        lse = jnp.where(lse < LOWEST_LIVE_LSE, -LOWEST_LIVE_LSE, lse)  # which zeroes the weights
+    names = ["query", "key", "value"] + ["bias"] * ("bias" in wanted)
+    run = Fmha.backward_on_even_lengths if pads else Fmha.backward
+    gradients = dict(zip(names, run(problem, out, lse, d_out, "bias" in wanted), strict=True))
+
+    if d_lse is not None:
+        # cuDNN has no input for d_lse, whose effect on the logits is weights * d_lse. A second
+        # pass gets that as weights * (d_out . value - d_out . out) from made-up arrays.
+        high = d_lse.astype(out.dtype)
+        terms = jnp.stack([high, (d_lse - high.astype(d_lse.dtype)).astype(out.dtype)], -1)
+        ones = dataclasses.replace(problem, value=jnp.ones_like(problem.value))
+        given = jnp.zeros_like(out), lse, pad_head_size(terms, out.shape[3])
+        for name, more in zip(names, run(ones, *given, "bias" in wanted), strict=True):
+            if name != "value":
+                gradients[name] = gradients[name].astype(jnp.float32) + more.astype(jnp.float32)
+
+    for name, gradient in gradients.items():
+        like = operands[name]
+        if name == "bias":
+            repeated = [i for i in range(4) if like.shape[i] != gradient.shape[i]]
+            gradient = gradient.sum(repeated, jnp.float32, keepdims=True)
+        else:
+            gradient = _unless_padding(operands, name, gradient)
+        gradients[name] = gradient[..., : like.shape[3]].astype(like.dtype)
+    return gradients

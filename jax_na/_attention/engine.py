@@ -1,0 +1,154 @@
+"""Routes an attention call while it is traced, and picks its backends when it is lowered."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._arrays.symbolic import with_known_batch
+from jax_na._attention import routing
+from jax_na._attention.backend import Backend
+from jax_na._attention.machine import Machine, present_machine
+from jax_na._attention.patterns.pattern import Pattern
+from jax_na._attention.scale import with_positive_scale, with_scale_gradient
+from jax_na._attention.score import PARAMETERS, VECTORS, Score, labels
+from jax_na._runtime import device, router
+from jax_na._runtime.router import Implementation
+from jax_na._transform.execution import execute
+from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, Split
+
+Array = jax.Array
+
+# What refusals call these operands.
+_ARGUMENTS = {"keep": "dropout", "keep_rate": "dropout"}
+_ARGUMENTS |= {"query_lengths": "lengths", "key_lengths": "lengths"}
+
+
+def attend(
+    name: str,
+    pattern: Pattern,
+    score: Score,
+    operands: Operands,
+    with_lse: bool,
+    implementation: Implementation | None,
+) -> tuple[Array, Array | None]:
+    """The output and perhaps the log-sum-exp, from checked arguments of the function `name`."""
+
+    def with_batch(operands: Operands) -> tuple[Array, Array | None]:
+        operands = router.jittered(operands, VECTORS)
+        call = Attention("xla", False, pattern, score, present_machine(score.precision))
+        routes = {
+            route: functools.partial(call.why_not, route, operands)
+            for route in routing.fastest_first(pattern, operands)
+        }
+        details = ", ".join(pattern.describe(operands))
+        decision = router.choose_route(name, operands["query"], details, routes, implementation)
+        if any(operands[name].size == 0 for name in VECTORS):
+            return _without_keys(operands)
+        if decision.route != "xla":
+            operands = _in_kernel_dtypes(operands)
+        own, operands = routing.for_route(pattern, operands, decision.route, decision.named)
+        call = dataclasses.replace(call, route=decision.route, named=decision.named, pattern=own)
+        return execute(call, operands, with_lse, pattern.manual_split)
+
+    out, lse = with_known_batch(with_batch, operands)
+    return out, lse
+
+
+def _without_keys(operands: Operands) -> tuple[Array, Array]:
+    query = operands["query"]
+    out = jnp.zeros((*query.shape[:-1], operands["value"].shape[-1]), query.dtype)
+    return out, jnp.full(query.shape[:-1], -jnp.inf, jnp.float32)
+
+
+def _in_kernel_dtypes(operands: Operands) -> Operands:
+    """Parameters are float32, and so is a bias unless it has the query's dtype."""
+    biases = operands.keys() & {"bias", "slot_bias"}
+    wide = {*PARAMETERS, *(n for n in biases if operands[n].dtype != operands["query"].dtype)}
+    return {name: x.astype(jnp.float32) if name in wide else x for name, x in operands.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention(Operation):
+    """An attention call as the code for derivatives, `vmap` and sharding sees it."""
+
+    pattern: Pattern
+    score: Score
+    machine: Machine
+
+    like: ClassVar[Mapping[str, str]] = {"out": "query", "aux": "query"}
+    serves: ClassVar[Mapping[str, str]] = {"kv_heads": "heads"}
+
+    def labels(self, name: str) -> Labels:
+        return labels(name, self.pattern.token_labels)
+
+    def can_share(self, name: str) -> bool:
+        return self.pattern.can_share(name)
+
+    def out_size(self, operands: Mapping[str, Any]) -> int:
+        return int(operands["value"].shape[-1])
+
+    def exchange(self, operands: Operands, split: Split) -> Operands:
+        return self.pattern.exchange(operands, split)
+
+    def on_shards(self, split: Split) -> tuple[Sequence[Operation], Array | int]:
+        patterns, own = self.pattern.on_shards(split)
+        return [dataclasses.replace(self, pattern=pattern) for pattern in patterns], own
+
+    def reference(self, operands: Operands) -> tuple[Array, Array]:
+        return routing.DECOMPOSED[type(self.pattern)](operands, self.pattern, self.score)
+
+    def why_not(self, route: str, operands: Operands) -> str | None:
+        """Why the route cannot run both directions, on the platform that tracing expects."""
+        if route == "xla":
+            return None
+        kinds = routing.BACKENDS[type(self.pattern)][route]
+        on_cpu = device.expects_cpu(*operands.values()) and any(k.platform == "cpu" for k in kinds)
+        shapes: Any = {
+            name: jax.ShapeDtypeStruct((1,) * (name in PARAMETERS) + x.shape, x.dtype)
+            for name, x in operands.items()
+        }
+        floats = [name for name, x in operands.items() if jnp.issubdtype(x.dtype, jnp.floating)]
+        for wanted in ([], floats):
+            found = self.first_to_accept(kinds, "cpu" if on_cpu else "cuda", shapes, wanted)
+            if isinstance(found, str):
+                return found
+        return None if on_cpu else device.why_not_on_gpu(*operands.values())
+
+    def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
+        kinds = [*routing.BACKENDS[type(self.pattern)][self.route]]
+        kinds += [] if self.named else routing.stand_ins(self.pattern, self.route)
+        backend = self.first_to_accept(kinds, platform, operands, wanted)
+        if isinstance(backend, str):
+            return backend
+        if backend.takes_any_scale:
+            return with_scale_gradient(KernelPair(backend.forward, backend.backward))
+
+        def with_scale(scale: float) -> KernelPair:
+            own = dataclasses.replace(backend, score=dataclasses.replace(self.score, scale=scale))
+            return KernelPair(own.forward, own.backward)
+
+        return with_positive_scale(with_scale, self.score.scale, operands["query"].shape[-1])
+
+    def first_to_accept(
+        self,
+        kinds: Sequence[type[Backend]],
+        platform: str,
+        operands: Operands,
+        wanted: Sequence[str],
+    ) -> Backend | str:
+        """If none of these backends accepts, the reason of the first one."""
+        reasons = []
+        for kind in (kind for kind in kinds if kind.platform == platform):
+            backend = kind(self.pattern, self.score, self.machine)
+            reason = backend.why_not(operands, wanted)
+            if not reason and (unknown := self.score.terms(operands) - kind.terms):
+                reason = kind.refusal.format(_ARGUMENTS.get(min(unknown), min(unknown)))
+            if not reason:
+                return backend
+            reasons.append(reason)
+        on_cpu_too = any(kind.platform == "cpu" for kind in kinds)
+        return [*reasons, f"the kernels need {'a CPU or ' * on_cpu_too}an NVIDIA GPU"][0]

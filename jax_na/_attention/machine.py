@@ -1,0 +1,33 @@
+"""What backends know of the hardware. It is noted while tracing, because lowering cannot see it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import jax
+
+from jax_na._arrays.dtypes import needs_exact_float32
+from jax_na._runtime import device
+
+_forced = jax.make_user_context(default_value=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    card: device.Card | str  # or why this library's CUDA kernels cannot run
+    capability: tuple[int, int] | str  # or why there is no GPU that cuDNN's attention runs on
+    forced: str | None = None  # see `force_kernel`
+    exact_float32: bool = False  # rules out TF32
+
+
+@contextlib.contextmanager
+def force_kernel(name: Literal["patch", "box", "portable", "avx2"]) -> Iterator[None]:
+    """For tests and benchmarks: every pass that these kernels can take goes to them."""
+    with _forced(name):
+        yield
+
+
+def present_machine(precision: Any = None) -> Machine:
+    exact = needs_exact_float32(precision)
+    return Machine(device.kernel_card(), device.capability(), _forced.value, exact)

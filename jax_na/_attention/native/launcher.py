@@ -1,0 +1,172 @@
+"""Calls the patch, box and CPU kernels. xla_ffi/attention_binding.h is the other side."""
+
+import abc
+import dataclasses
+import enum
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_na._attention.machine import Machine
+from jax_na._attention.patterns.axes import AnyAxis, DenseAxis
+from jax_na._attention.score import Score
+from jax_na._runtime.custom_call import call_kernel, or_empty
+from jax_na._transform.operation import Operands
+
+Array = jax.Array
+Shape = jax.ShapeDtypeStruct
+
+
+class Inputs(NamedTuple):
+    """The operands that follow the plan's tables in every call, in the order of the FFI.
+
+    The batch consists of equal parts, the copies, each with parameters of its own.
+    """
+
+    query: Array  # [tokens, heads, dim], like the key and the value
+    key: Array
+    value: Array
+    scale: Array  # float32 [copies]
+    rpb: Array | None = None  # float32 [copies, heads, ...]
+    key_codes: Array | None = None  # these four are described in csrc/attention/score.h
+    query_seeds: Array | None = None
+    slot_origins: Array | None = None
+    slots: Array | None = None
+
+
+class Given(NamedTuple):
+    """What a backward takes besides the inputs, with one axis of tokens."""
+
+    out: Array
+    lse: Array
+    d_out: Array
+    d_lse: Array | None
+
+
+class Unfused(enum.Enum):
+    """Each unfused operation, and the input that it writes from the other two."""
+
+    PRODUCTS = "slots"
+    SUM_FOR_QUERIES = "query"
+    SUM_FOR_KEYS = "key"
+
+
+@dataclasses.dataclass(frozen=True)
+class Launcher(abc.ABC):
+    """One set of queries against one set of keys.
+
+    The backward is a query pass and then a key pass, which get no further than this class and its
+    subclasses. The query pass gives what it can of the wanted gradients, and the key pass the rest.
+    """
+
+    axes: tuple[AnyAxis, ...]
+    score: Score
+    machine: Machine
+    inputs: Inputs
+
+    @abc.abstractmethod
+    def forward(self, with_lse: bool) -> tuple[Array, Array]:
+        """The output, and the log-sum-exp, which is empty unless asked for."""
+
+    def backward(self, given: Given, wanted: Collection[str]) -> Operands:
+        """Gradients by the names of `Inputs`. For "slots", no two queries may share theirs."""
+        found, statistics = self.query_pass(given, wanted)
+        if rest := set(wanted) - found.keys():
+            found |= self._key_pass_in_shares(given.d_out, statistics, rest)
+        return found
+
+    @abc.abstractmethod
+    def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
+        """New slots, or a new query or key, from the other two, times the scale."""
+
+    @abc.abstractmethod
+    def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
+        """Some gradients, and the statistics of each query that the key pass needs."""
+
+    @abc.abstractmethod
+    def key_pass(self, d_out: Array, statistics: Array, wanted: Collection[str]) -> Operands:
+        """The gradients that the query pass has left."""
+
+    @property
+    @abc.abstractmethod
+    def patches_at_once(self) -> int:
+        """About how many patches of 16 rows it takes to keep the machine busy."""
+
+    @property
+    def batch_of_copy(self) -> int:
+        tokens = len(self.inputs.query)
+        return tokens // math.prod(x.length for x in self.axes) // len(self.inputs.scale)
+
+    def _key_pass_in_shares(self, d_out: Array, statistics: Array, wanted: set[str]) -> Operands:
+        """A few keys that every query sees would leave most of the machine idle.
+
+        So they are repeated, once for each equal share of the queries.
+        """
+        axis, inputs = self.axes[-1], self.inputs
+        if not isinstance(axis, DenseAxis):
+            return self.key_pass(d_out, statistics, wanted)
+        patches = len(inputs.key) // axis.keys * inputs.key.shape[1] * -(-axis.keys // 16)
+        shares = max(min(self.patches_at_once // patches, axis.length // 256), 1)
+        key, value, codes = jax.tree.map(
+            lambda x: jnp.repeat(x, shares, 0), (inputs.key, inputs.value, inputs.key_codes)
+        )
+        shared = dataclasses.replace(
+            self,
+            axes=(*self.axes[:-1], dataclasses.replace(axis, dilation=shares)),
+            inputs=inputs._replace(key=key, value=value, key_codes=codes),
+        )
+        return {
+            name: x.reshape(-1, shares, *x.shape[1:]).sum(1, dtype=jnp.float32).astype(x.dtype)
+            for name, x in shared.key_pass(d_out, statistics, wanted).items()
+        }
+
+    def forward_results(self, with_lse: bool) -> list[Shape]:
+        query, value = self.inputs.query, self.inputs.value
+        tokens, heads, _ = query.shape
+        return [
+            Shape((tokens, heads, value.shape[2]), query.dtype),
+            Shape((tokens * with_lse, heads), "float32"),
+        ]
+
+    def flat_gradient(self, name: str, wanted: Collection[str]) -> Shape:
+        """The result for the gradient of "slots" or "rpb", which is empty unless it is wanted."""
+        x = or_empty(getattr(self.inputs, name))
+        return Shape((x.size * (name in wanted),), x.dtype)
+
+    def call(
+        self,
+        target: str,
+        plan: tuple[Any, Any],
+        results: Sequence[Shape],
+        inputs: Inputs,
+        *more: Array | None,
+        **options: Any,
+    ) -> list[Array]:
+        """`plan` is a record, which becomes an attribute, and its tables."""
+        record, words = plan
+        given = (or_empty(x) for x in (words, *inputs, *more))
+        attributes = {"plan": record, "dropout_rate": np.float64(self.score.dropout_rate)}
+        return call_kernel(f"jax_na_{target}", results, *given, options=options, **attributes)
+
+    def call_unfused(
+        self,
+        family: str,
+        plan: tuple[Any, Any],
+        workspaces: Sequence[Shape],
+        inputs: Inputs,
+        which: Unfused,
+        keep_empty_slots: bool,
+    ) -> Array:
+        written = getattr(inputs, which.value)
+        unread = ["value"] + [which.value] * (not keep_empty_slots)
+        inputs = inputs._replace(**{name: getattr(inputs, name).ravel()[:0] for name in unread})
+        aliases = (
+            {1 + Inputs._fields.index(which.value): len(workspaces)} if keep_empty_slots else {}
+        )
+        results = [*workspaces, Shape(written.shape, written.dtype)]
+        target = f"{family}_{which.name.lower()}"
+        return self.call(target, plan, results, inputs, input_output_aliases=aliases)[-1]

@@ -1,0 +1,1 @@
+"""Patterns say which keys each query may see."""

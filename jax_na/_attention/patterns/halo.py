@@ -1,0 +1,59 @@
+"""A grid axis that is split over devices: each shard's windows, and the keys that it borrows."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_na._attention.patterns.axes import Axis, ShardAxis, wraps
+
+Array = jax.Array
+
+
+@functools.lru_cache(maxsize=64)
+def shard_axes(whole: Axis, count: int) -> tuple[ShardAxis, ...]:
+    """One for each shard, all with one halo. Shards with the same windows get equal ones."""
+    length = whole.length // count
+    bare = [ShardAxis(whole, first, length, 0, 0) for first in range(0, whole.length, length)]
+    groups = [g for shard in bare for g in shard.groups()]
+    before = max(0, *(-int(g.start[0]) for g in groups))
+    after = max(0, *(int(g.end[-1]) - g.keys for g in groups))
+    alike: dict[bytes, ShardAxis] = {}
+    shards = (dataclasses.replace(shard, before=before, after=after) for shard in bare)
+    return tuple(alike.setdefault(shard.signature(), shard) for shard in shards)
+
+
+def _places(mesh_axes: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
+    """`ppermute` counts devices in the mesh's own order of axes: that, and each shard's number."""
+    ordered = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in mesh_axes)
+    sizes = [jax.lax.axis_size(axis) for axis in ordered]
+    numbers = np.arange(np.prod(sizes)).reshape(sizes)
+    return ordered, numbers.transpose([ordered.index(a) for a in mesh_axes]).ravel().tolist()
+
+
+def with_halo(x: Array, axis: int, whole: Axis, mesh_axes: tuple[Any, ...]) -> Array:
+    """This shard's tokens between its neighbours'. Past an end that does not wrap are zeros."""
+    count = jax.lax.axis_size(mesh_axes)
+    shard = shard_axes(whole, count)[0]
+    member, group = np.divmod(np.arange(shard.key_length), shard.dilation)
+    hops, places = np.divmod((member - shard.before) * whole.dilation + group, shard.length)
+    breaks = np.flatnonzero((np.diff(hops) != 0) | (np.diff(places) != 1)) + 1
+    in_mesh_order, place = _places(mesh_axes)
+    pieces = []
+    for begin, end in itertools.pairwise([0, *breaks, len(hops)]):
+        hop, first = int(hops[begin]), int(places[begin])
+        piece = jax.lax.slice_in_dim(x, first, first + end - begin, axis=axis)
+        if wraps(whole):
+            hop %= count
+        senders = ((to + hop) % count if wraps(whole) else to + hop for to in range(count))
+        pairs = [(place[by], place[to]) for to, by in enumerate(senders) if 0 <= by < count]
+        if not pairs:
+            piece = jnp.zeros_like(piece)
+        elif hop:
+            piece = jax.lax.ppermute(piece, in_mesh_order, pairs)
+        pieces.append(piece)
+    return jnp.concatenate(pieces, axis)

@@ -1,0 +1,91 @@
+"""The score: how the product of a query and a key becomes a logit, and logits become weights.
+
+This is its one definition in jnp. csrc/attention/score.cuh and cpu/score.h have the kernels' own.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._attention.softmax import freeze_dead_rows, softmax_parts
+from jax_na._transform.operation import Labels, Operands
+
+Array = jax.Array
+
+VECTORS = ("query", "key", "value")
+# The operands that have no batch axis. Kernels take them in float32.
+PARAMETERS = ("scale", "rpb")
+# The operands that can push all of a query's logits below what float32 tells apart.
+_ADDED = frozenset({"rpb", "bias", "slot_bias"})
+
+
+def labels(name: str, tokens: Labels) -> Labels:
+    """The axes of each operand, given those of the query between its batch and its heads."""
+    whole = (None,) * len(tokens)
+    per_slot = ("batch", *tokens, "heads", *whole)
+    per_pair = ("batch", *whole[1:], "heads", None, None)
+    by_name: dict[str, Labels] = {
+        "query": ("batch", *tokens, "heads", None),
+        "key": ("batch", *tokens, "kv_heads", None),
+        "value": ("batch", *tokens, "kv_heads", None),
+        "additional_keys": ("batch", None, "kv_heads", None),
+        "additional_values": ("batch", None, "kv_heads", None),
+        "query_lengths": ("batch",),
+        "key_lengths": ("batch",),
+        "scale": (),
+        "rpb": ("heads", *whole),
+        "bias": per_pair,
+        "mask": per_pair,
+        "slot_bias": per_slot,
+        "slot_mask": per_slot,
+        "key_mask": ("batch", *tokens),
+        # Dropout by a hash of two seeds.
+        "query_seeds": ("batch", *tokens, "heads"),
+        "key_seeds": ("batch", *tokens),
+        "additional_seeds": ("batch", None),
+        # Dropout by a mask that Flax has drawn.
+        "keep": per_pair,
+        "keep_rate": (),
+    }
+    return by_name[name]
+
+
+class Pairs(NamedTuple):
+    """Queries against one set of keys. The other arrays broadcast to `products`."""
+
+    products: Array  # [..., queries, keys]
+    biases: Sequence[Array] = ()
+    visible: Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """The static terms of the score. Those that are arrays are among the operands."""
+
+    scale: float | None  # None: it is the operand "scale"
+    precision: Any = None
+    dropout_rate: float = 0.0
+
+    def terms(self, operands: Operands) -> set[str]:
+        """What a backend must know besides the vectors and a scale, if it is to take the call."""
+        return operands.keys() - {*VECTORS, "scale"}
+
+    def logits(self, operands: Operands, pairs: Pairs) -> Array:
+        dtype = pairs.products.dtype
+        logits = pairs.products * jnp.asarray(operands.get("scale", self.scale), dtype)
+        for bias in pairs.biases:
+            logits += bias.astype(dtype)
+        return logits if pairs.visible is None else jnp.where(pairs.visible, logits, -jnp.inf)
+
+    def softmax(
+        self, operands: Operands, sets: Sequence[Pairs]
+    ) -> tuple[list[Array], Array, Array]:
+        """Each set's unnormalized weights, and each query's sum of weights and log-sum-exp."""
+        return softmax_parts([self.logits(operands, pairs) for pairs in sets])
+
+    def finish(self, operands: Operands, out: Array, lse: Array) -> tuple[Array, Array]:
+        """Takes the normalized output, and the log-sum-exp with a last axis of size 1."""
+        return freeze_dead_rows(out, lse) if operands.keys() & _ADDED else (out, lse)

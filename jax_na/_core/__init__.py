@@ -1,1 +1,0 @@
-"""What all operations share. Nothing here knows any one operation."""

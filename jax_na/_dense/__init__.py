@@ -1,1 +1,0 @@
-"""Dense attention: its interface and its routes."""

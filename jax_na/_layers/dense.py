@@ -1,0 +1,124 @@
+"""`attention_fn` for nnx and linen. Imports no Flax."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_na._arrays.checks import any_array, float_array, random_key
+from jax_na._arrays.dtypes import broadcast
+from jax_na._attention import engine
+from jax_na._attention.backends.decomposed.band import attention_weights
+from jax_na._ops import dense_arguments as arguments
+from jax_na._ops.score_arguments import checked_score
+from jax_na._runtime.router import Implementation
+from jax_na._transform.operation import Operands
+
+Array = jax.Array
+
+
+def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., Array]:
+    """The function for one library, which differs only in where it sows the weights."""
+
+    # Linen passes only the keywords that this signature names.
+    def attention_fn(
+        query: Array,
+        key: Array,
+        value: Array,
+        bias: Array | None = None,
+        mask: Array | None = None,
+        broadcast_dropout: bool = True,
+        dropout_rng: Array | None = None,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        dtype: DTypeLike | None = None,
+        precision: Any = None,
+        module: Any = None,
+        *,
+        is_causal: bool = False,
+        scale: float | None = None,
+        local_window_size: int | Sequence[int] | None = None,
+        implementation: Implementation | None = None,
+        force_fp32_for_softmax: bool = False,
+        einsum_dot_general: None = None,
+        qk_attn_weights_einsum: None = None,
+        attn_weights_value_einsum: None = None,
+    ) -> Array:
+        """A replacement for Flax's `dot_product_attention` in its multi-head attention layer.
+
+        Arrays are `[batch..., length, heads, dim]`, and a mask is nonzero where a key is visible.
+        Bind `bias`, `scale`, `local_window_size` or `implementation` with `functools.partial`.
+        With `module`, the weights are also computed in full and sown as "attention_weights". The
+        softmax is always in float32, and `force_fp32_for_softmax` keeps the sown weights so.
+        """
+        if einsum_dot_general or qk_attn_weights_einsum or attn_weights_value_einsum:
+            raise NotImplementedError(
+                "attention_fn takes no custom einsum or einsum_dot_general, because its products "
+                "run inside kernels; use Flax's own function for that."
+            )
+        if dtype is not None:
+            query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
+        pairs = _shape_of_pairs(query, key, value)
+        operands = arguments.vectors(*map(_one_batch_axis, (query, key, value)))
+        if bias is not None:
+            operands["bias"] = _per_pair("bias", float_array("bias", bias), pairs)
+        if mask is not None:
+            operands["mask"] = _per_pair("mask", any_array("mask", mask).astype(bool), pairs)
+        if dropout_rate and not deterministic:
+            operands |= _dropout(dropout_rate, dropout_rng, broadcast_dropout, pairs)
+
+        is_decoding = operands["query"].shape[1] == 1 != pairs[-1]
+        if is_decoding and mask is not None:
+            is_causal = False  # Flax's mask ends at the token that is being decoded
+        if is_decoding and (is_causal or local_window_size is not None):
+            raise ValueError(
+                "is_causal and local_window_size count positions from the first key, which is "
+                "wrong for one query against a cache; when decoding, express them in the mask."
+            )
+        band = arguments.band(operands, local_window_size, is_causal)
+        score, operands = checked_score(operands, scale, precision)
+        out, _ = engine.attend(
+            "dot_product_attention", band, score, operands, False, implementation
+        )
+        if module is not None:
+            weights = attention_weights(operands, band, score)
+            weights = weights if force_fp32_for_softmax else weights.astype(out.dtype)
+            module.sow(collection, "attention_weights", weights.reshape(pairs))
+        return out.reshape(*pairs[:-3], *out.shape[1:])
+
+    attention_fn.__module__, attention_fn.__qualname__ = module_name, "attention_fn"
+    return attention_fn
+
+
+def _shape_of_pairs(query: Array, key: Array, value: Array) -> tuple[int, ...]:
+    batch = query.shape[:-3]
+    if query.ndim < 3 or any(x.ndim != query.ndim or x.shape[:-3] != batch for x in (key, value)):
+        raise ValueError(
+            f"query, key and value have shapes {query.shape}, {key.shape} and {value.shape}; they "
+            "must be [batch..., length, heads, dim] with the same batch axes."
+        )
+    return (*batch, query.shape[-2], query.shape[-3], key.shape[-3])
+
+
+def _one_batch_axis(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+
+
+def _per_pair(name: str, x: Array, pairs: tuple[int, ...]) -> Array:
+    x = arguments.per_pair(name, x, pairs)
+    shared = math.prod(x.shape[:-3]) == 1
+    return _one_batch_axis(x if shared else broadcast(x, pairs[:-3] + x.shape[-3:]))
+
+
+def _dropout(rate: float, key: Array | None, is_shared: bool, pairs: tuple[int, ...]) -> Operands:
+    """Draws as Flax's own function does, so the same key drops the same weights."""
+    if not 0 < rate < 1:
+        raise ValueError(f"dropout_rate is {rate}; it must be at least 0 and below 1.")
+    if key is None:
+        raise ValueError("dropout_rng is None; pass a key, or deterministic=True.")
+    shape = (1,) * (len(pairs) - 2) + pairs[-2:] if is_shared else pairs
+    keep = jax.random.bernoulli(random_key("dropout_rng", key), 1 - rate, shape)
+    return {"keep": _per_pair("keep", keep, pairs), "keep_rate": jnp.float32(1 - rate)}

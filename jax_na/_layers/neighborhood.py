@@ -1,0 +1,134 @@
+"""The part of the NeighborhoodAttention layer that nnx and linen share. Imports no Flax."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_na._arrays.symbolic import check_known
+from jax_na._ops.neighborhood import neighborhood_attention
+from jax_na._ops.neighborhood_arguments import checked_key_mask, positive_integers
+from jax_na._ops.score_arguments import checked_rate
+
+Array = jax.Array
+
+default_kernel_init = jax.nn.initializers.lecun_normal()
+default_rpb_init = jax.nn.initializers.truncated_normal(0.02)
+
+
+def projection_sizes(
+    num_heads: int, num_kv_heads: int | None, qkv_features: int
+) -> tuple[int, int, int]:
+    """Query heads, key and value heads, and the size of each."""
+    kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+    if num_heads < 1 or qkv_features < 1 or qkv_features % num_heads:
+        raise ValueError(
+            f"num_heads is {num_heads}, which does not divide {qkv_features} features; change it, "
+            "or set qkv_features to a multiple of it."
+        )
+    if kv_heads < 1 or num_heads % kv_heads:
+        raise ValueError(f"num_kv_heads is {kv_heads}; it must divide num_heads, {num_heads}.")
+    return num_heads, kv_heads, qkv_features // num_heads
+
+
+def fused_features(sizes: tuple[int, int, int]) -> int:
+    heads, kv_heads, dim = sizes
+    return (heads + 2 * kv_heads) * dim
+
+
+def check_dropout_rates(after_projection: float, of_weights: float) -> None:
+    checked_rate("dropout_rate", after_projection)
+    checked_rate("attention_dropout_rate", of_weights)
+
+
+def rank_of_window(*window: Any) -> int | None:
+    """The number of grid axes, if some argument has a value for each."""
+    return next((len(value) for value in window if np.ndim(value) == 1), None)
+
+
+def rank_of_input(x: Array, expected: int | None) -> int:
+    check_known("the input", x.shape)
+    rank = x.ndim - 2
+    if rank not in ((1, 2, 3) if expected is None else (expected,)):
+        raise ValueError(
+            f"the input has shape {x.shape}; this layer takes [batch, *grid, features] with "
+            f"{expected or '1 to 3'} grid axes."
+        )
+    return rank
+
+
+def rpb_shape(num_heads: int, kernel_size: Any, rank: int) -> tuple[int, ...]:
+    return (num_heads, *(2 * k - 1 for k in positive_integers("kernel_size", kernel_size, rank)))
+
+
+class Masks(NamedTuple):
+    """The arguments of a layer's call that go on to `neighborhood_attention`."""
+
+    key_mask: Any
+    mask: Any
+    bias: Any
+
+
+def _pad_grid(
+    x: Any, amounts: list[int], first_axis: int, grid: tuple[int, ...], value: Any
+) -> Any:
+    """Pads those grid axes that `x` has at full size. `first_axis` counts from its end."""
+    if x is None:
+        return None
+    widths = [[0, 0] for _ in range(jnp.ndim(x))]
+    for axis, amount, length in zip(itertools.count(first_axis), amounts, grid, strict=False):
+        if -axis <= len(widths) and x.shape[axis] == length:
+            widths[axis][1] = amount
+    return jnp.pad(x, widths, constant_values=value)
+
+
+def attend(
+    layer: Any,
+    project: Callable[[Array], Array],
+    x: Array,
+    sizes: tuple[int, int, int],
+    rpb: Array | None,
+    masks: Masks,
+    dropout_rng: Array | None,
+) -> Array:
+    """Everything before the output projection. `project` gives query, key and value features."""
+    heads, kv_heads, dim = sizes
+    grid, rank = x.shape[1:-1], x.ndim - 2
+    if masks.key_mask is not None:
+        masks = masks._replace(key_mask=checked_key_mask(masks.key_mask, x.shape[:-1]))
+        # Hidden tokens are still queries, through which their values would reach the gradients.
+        x = jnp.where(masks.key_mask[..., None], x, 0)
+    if layer.pad_input:
+        window = (
+            positive_integers(n, getattr(layer, n), rank) for n in ("kernel_size", "dilation")
+        )
+        amounts = [max(k * d - length, 0) for k, d, length in zip(*window, grid, strict=True)]
+        x = _pad_grid(x, amounts, -rank - 1, grid, 0)
+        masks = Masks(
+            _pad_grid(masks.key_mask, amounts, -rank, grid, True),
+            _pad_grid(masks.mask, amounts, -2 * rank - 1, grid, True),
+            _pad_grid(masks.bias, amounts, -2 * rank - 1, grid, 0),
+        )
+    qkv = project(x).reshape(*x.shape[:-1], heads + 2 * kv_heads, dim)
+    query, key, value = jnp.split(qkv, [heads, heads + kv_heads], axis=-2)
+    out: Array = neighborhood_attention(
+        query,
+        key,
+        value,
+        layer.kernel_size,
+        layer.stride,
+        layer.dilation,
+        layer.is_causal,
+        layer.scale,
+        rpb=rpb,
+        boundary=layer.boundary,
+        **masks._asdict(),
+        dropout_rate=0.0 if dropout_rng is None else layer.attention_dropout_rate,
+        dropout_rng=dropout_rng,
+        precision=layer.precision,
+        implementation=layer.implementation,
+    )
+    return out[(slice(None), *map(slice, grid))].reshape(x.shape[0], *grid, heads * dim)

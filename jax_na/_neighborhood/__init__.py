@@ -1,1 +1,0 @@
-"""Neighborhood attention: its interface, its geometry and its routes."""

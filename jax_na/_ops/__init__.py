@@ -1,0 +1,1 @@
+"""The public attention functions, which check their arguments and call the engine."""

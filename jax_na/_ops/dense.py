@@ -1,0 +1,77 @@
+"""The public dense attention function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_na._attention import engine
+from jax_na._ops import dense_arguments as arguments
+from jax_na._ops.score_arguments import checked_score
+from jax_na._runtime.router import Implementation
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | Sequence[int] | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    return_lse: bool = False,
+    return_residual: bool = False,
+    implementation: Implementation | None = None,
+) -> Any:
+    """`jax.nn.dot_product_attention`, on the fastest route that is right for the call.
+
+    It differs in that a query with no visible key gets output 0 and zero gradients.
+
+    Args:
+      query: `[batch, queries, heads, dim]`. Leading axes may be left out.
+      key: `[batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`.
+      value: `[batch, keys, kv_heads, value_dim]`.
+      bias: Added to the logits. Broadcasts to `[batch, heads, queries, keys]`.
+      mask: True where a key is visible. Broadcasts likewise.
+      scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced.
+      is_causal: Query `i` sees keys up to `i`, also when the lengths differ.
+      query_seq_lengths: `[batch]`. Later queries see no key.
+      key_value_seq_lengths: `[batch]`. Later keys are hidden.
+      local_window_size: `(left, right)`, or one number for both: query `i` sees keys `i - left`
+        to `i + right`. A side may be negative.
+      precision: As in `jnp.dot`.
+      return_lse: Also return the float32 log-sum-exp `[batch, queries, heads]`.
+      return_residual: `jax.nn`'s name for `return_lse`.
+      implementation: "cudnn", "fused", "xla", or None for the fastest that accepts the call.
+
+    Returns:
+      `[batch, queries, heads, value_dim]`, and the log-sum-exp if asked for.
+
+    Raises:
+      ValueError, TypeError: An argument is wrong.
+      NotImplementedError: The named implementation cannot take this call.
+    """
+    operands = arguments.vectors(query, key, value)
+    operands |= arguments.bias_and_mask(operands, bias, mask)
+    batch = operands["query"].shape[0]
+    if query_seq_lengths is not None:
+        operands["query_lengths"] = arguments.lengths("query_seq_lengths", query_seq_lengths, batch)
+    if key_value_seq_lengths is not None:
+        operands["key_lengths"] = arguments.lengths(
+            "key_value_seq_lengths", key_value_seq_lengths, batch
+        )
+    band = arguments.band(operands, local_window_size, is_causal)
+    with_lse = bool(return_lse or return_residual)
+    score, operands = checked_score(operands, scale, precision)
+    results = engine.attend(
+        "dot_product_attention", band, score, operands, with_lse, implementation
+    )
+    results = jax.tree.map(lambda x: x[(0,) * (4 - jnp.ndim(query))], results)
+    return results if with_lse else results[0]

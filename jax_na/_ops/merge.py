@@ -1,0 +1,47 @@
+"""Merges attention over separate sets of keys into attention over all of them."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_na._arrays.checks import float_array
+from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
+from jax_na._attention.softmax import softmax_parts
+
+
+def merge_attentions(
+    outputs: Sequence[ArrayLike], lses: Sequence[ArrayLike]
+) -> tuple[jax.Array, jax.Array]:
+    """The output and the log-sum-exp of one softmax over the keys of all parts.
+
+    Gradients are exact. A query with no visible key in any part gets 0 and `-inf`.
+
+    Args:
+      outputs: Each part's output `[..., heads, value_dim]`, for the same queries.
+      lses: Each part's log-sum-exp `[..., heads]`, from `return_lse=True`.
+    """
+    if not (isinstance(outputs, Sequence) and isinstance(lses, Sequence)):
+        raise TypeError("outputs and lses must be lists or tuples, with one array for each part.")
+    if not outputs or len(outputs) != len(lses):
+        raise ValueError(
+            f"there are {len(outputs)} outputs and {len(lses)} lses; pass one of each for each "
+            "part, and at least one part."
+        )
+    parts = [float_array(f"outputs[{i}]", x) for i, x in enumerate(outputs)]
+    logits = [float_array(f"lses[{i}]", x) for i, x in enumerate(lses)]
+    shape = parts[0].shape
+    for name, arrays, expected in (("outputs", parts, shape), ("lses", logits, shape[:-1])):
+        for i, x in enumerate(arrays):
+            if x.shape != expected:
+                raise ValueError(
+                    f"{name}[{i}] has shape {x.shape}; beside outputs[0] it must be {expected}."
+                )
+    dtype = promoted_dtype(*parts)
+    wide = compute_dtype(parts[0].astype(dtype))
+    weights, total, lse = softmax_parts([x.astype(wide)[..., None] for x in logits])
+    # A part that saw no key may hold anything.
+    seen = (jnp.where(w == 0, 0, x.astype(wide)) for w, x in zip(weights, parts, strict=True))
+    out = sum(w / total * x for w, x in zip(weights, seen, strict=True))
+    return jnp.asarray(out, dtype), lse[..., 0].astype(jnp.float32)

@@ -1,0 +1,113 @@
+"""The public neighborhood attention functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_na._attention import dropout, engine
+from jax_na._attention.patterns.window import Window
+from jax_na._ops import neighborhood_arguments as arguments
+from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
+from jax_na._ops.score_arguments import checked_rate, checked_score
+from jax_na._runtime.router import Implementation
+
+Array = jax.Array
+
+
+# No return annotation, so that editors infer the whole signature of `attend`.
+def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # noqa: ANN202
+    def attend(
+        query: ArrayLike,
+        key: ArrayLike,
+        value: ArrayLike,
+        kernel_size: IntPerAxis,
+        stride: IntPerAxis = 1,
+        dilation: IntPerAxis = 1,
+        is_causal: BoolPerAxis = False,
+        scale: ArrayLike | None = None,
+        additional_keys: ArrayLike | None = None,
+        additional_values: ArrayLike | None = None,
+        *,
+        rpb: ArrayLike | None = None,
+        boundary: BoundaryPerAxis = "shift",
+        key_mask: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        dropout_rate: float = 0.0,
+        dropout_rng: Array | None = None,
+        precision: jax.lax.PrecisionLike = None,
+        return_lse: bool = False,
+        implementation: Implementation | None = None,
+        grid_axis_names: Sequence[Any] | None = None,
+    ) -> Any:
+        """Attention from each token to a window of its neighbours on a grid of {rank}.
+
+        `kernel_size`, `stride`, `dilation`, `is_causal` and `boundary` take one value, or one for
+        each grid axis. A query with no visible key gets output 0 and log-sum-exp `-inf`.
+
+        Args:
+          query: `[batch, *grid, heads, dim]`.
+          key: `[batch, *grid, kv_heads, dim]`, where `kv_heads` divides `heads`.
+          value: `[batch, *grid, kv_heads, value_dim]`.
+          kernel_size: Keys in the window. `kernel_size * dilation` must fit the axis.
+          stride: So many consecutive queries share a window. At most `kernel_size`.
+          dilation: The distance between a window's keys.
+          is_causal: The window ends at the query.
+          scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced.
+          additional_keys: `[batch, n, kv_heads, dim]`, seen by every query, with no bias.
+          additional_values: `[batch, n, kv_heads, value_dim]`.
+          rpb: Relative position bias `[heads, *(2 * kernel_size - 1)]`, indexed along each axis by
+            `(key - query) // dilation + kernel_size - 1`.
+          boundary: At a border, a window moves inwards ("shift", as in NATTEN), loses the keys
+            outside the grid ("truncate"), or continues at the other end ("circular").
+          key_mask: bool `[batch, *grid]`. False hides a token from every query.
+          mask: bool, broadcastable to `[batch, *grid, heads, *kernel_size]`. False hides one slot
+            of one query's window.
+          bias: Added to the logits, and shaped like `mask`.
+          dropout_rate: The share of attention weights to drop. Not traced.
+          dropout_rng: A `jax.random` key. Every route drops the same weights for the same key.
+          precision: As in `jnp.dot`.
+          return_lse: Also return the float32 log-sum-exp `[batch, *grid, heads]`.
+          implementation: "fused", "cudnn", "xla", or None for the fastest that accepts the call.
+          grid_axis_names: Only inside `shard_map`: for each grid axis, the mesh axis or axes that
+            split it, or None. Windows then reach into the neighbouring shards.
+
+        Returns:
+          `[batch, *grid, heads, value_dim]`, and the log-sum-exp if asked for.
+
+        Raises:
+          ValueError, TypeError: An argument is wrong.
+          NotImplementedError: The named implementation cannot take this call.
+        """
+        operands = arguments.attention_operands(
+            query, key, value, additional_keys, additional_values, rank
+        )
+        _, *grid, heads, _ = operands["query"].shape
+        mesh_axes = arguments.mesh_axes(grid_axis_names, len(grid))
+        grid = [
+            size * jax.lax.axis_size(names) for size, names in zip(grid, mesh_axes, strict=True)
+        ]
+        axes = arguments.window_axes(grid, kernel_size, stride, dilation, is_causal, boundary)
+        operands |= arguments.masks_and_bias(operands["query"], axes, key_mask, mask, bias)
+        if rpb is not None:
+            operands["rpb"] = arguments.checked_rpb(rpb, heads, axes)
+        if rate := checked_rate("dropout_rate", dropout_rate):
+            operands |= dropout.draw_seeds(dropout_rng, operands, sum(mesh_axes, ()))
+        score, operands = checked_score(operands, scale, precision, rate)
+        window = Window.of(axes, mesh_axes)
+        out, lse = engine.attend(name, window, score, operands, bool(return_lse), implementation)
+        return (out, lse) if return_lse else out
+
+    attend.__name__ = attend.__qualname__ = name
+    attend.__module__ = "jax_na"
+    axes = {None: "1 to 3 axes", 1: "1 axis"}.get(rank, f"{rank} axes")
+    attend.__doc__ = (attend.__doc__ or "").replace("{rank}", axes)
+    return attend
+
+
+neighborhood_attention = _for_rank("neighborhood_attention", None)
+na1d = _for_rank("na1d", 1)
+na2d = _for_rank("na2d", 2)
+na3d = _for_rank("na3d", 3)

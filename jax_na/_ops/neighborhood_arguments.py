@@ -1,0 +1,220 @@
+"""Checks the arguments of neighborhood attention, and brings them into the engine's form."""
+
+import dataclasses
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_na._arrays.checks import bool_array, check_heads, check_shape, float_array
+from jax_na._arrays.dtypes import broadcast, compute_dtype, promoted_dtype
+from jax_na._arrays.symbolic import check_known
+from jax_na._attention.patterns.axes import Axis, Boundary
+from jax_na._transform.operation import Operands
+
+IntPerAxis = int | Sequence[int]
+BoolPerAxis = bool | Sequence[bool]
+BoundaryPerAxis = Boundary | Sequence[Boundary]
+
+_LONGEST_AXIS = 2**28  # planning holds a few numbers for each position of an axis
+
+
+def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is traced; it must be static, e.g. with jit's static_argnames.")
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    if not isinstance(value, tuple | list):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ValueError(
+            f"{name} is {value!r}, but the grid has {rank} axes; pass one value, or {rank}."
+        )
+    return tuple(
+        per_axis(name, x, 1)[0] if hasattr(x, "shape") and not x.shape else x for x in value
+    )
+
+
+def positive_integers(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    values = per_axis(name, value, rank)
+    if any(isinstance(x, bool) or not isinstance(x, int | np.integer) for x in values):
+        raise TypeError(f"{name} is {value!r}; pass an integer, or one for each axis.")
+    if min(values) < 1:
+        raise ValueError(f"{name} is {value!r}; it must be at least 1 on every axis.")
+    return tuple(map(operator.index, values))
+
+
+def window_axes(
+    grid: Sequence[int], kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, boundary: Any
+) -> tuple[Axis, ...]:
+    rank = len(grid)
+    causal = per_axis("is_causal", is_causal, rank)
+    if not all(isinstance(x, bool | np.bool_) for x in causal):
+        raise TypeError(f"is_causal is {is_causal!r}; pass True or False, or one for each axis.")
+    boundaries = per_axis("boundary", boundary, rank)
+    if not all(isinstance(x, str) and x in get_args(Boundary) for x in boundaries):
+        raise ValueError(
+            f"boundary is {boundary!r}; pass one of {get_args(Boundary)}, or one for each axis."
+        )
+    axes = tuple(
+        map(
+            Axis,
+            grid,
+            positive_integers("kernel_size", kernel_size, rank),
+            positive_integers("stride", stride, rank),
+            positive_integers("dilation", dilation, rank),
+            map(bool, causal),
+            map(str, boundaries),
+        )
+    )
+    for number, x in enumerate(axes):
+        if x.stride > x.kernel_size:
+            raise ValueError(
+                f"stride is {x.stride} on grid axis {number}, where kernel_size is "
+                f"{x.kernel_size}; it must not exceed kernel_size."
+            )
+        if x.kernel_size * x.dilation > x.length:
+            raise ValueError(
+                f"grid axis {number} has length {x.length}, but kernel_size {x.kernel_size} with "
+                f"dilation {x.dilation} needs at least {x.kernel_size * x.dilation}; pad the "
+                "input, or reduce kernel_size or dilation."
+            )
+        if x.boundary == "circular" and x.is_causal:
+            raise ValueError(
+                f"grid axis {number} is both causal and circular; give is_causal or boundary a "
+                "value for each axis."
+            )
+        if x.boundary == "circular" and x.length % x.dilation:
+            raise ValueError(
+                f"grid axis {number} is circular and has length {x.length}; its dilation, "
+                f"{x.dilation}, must divide that."
+            )
+        if x.length > _LONGEST_AXIS:
+            raise ValueError(f"grid axis {number} has length {x.length}; the limit is 2^28.")
+    return tuple(dataclasses.replace(x, boundary="shift") if x.is_causal else x for x in axes)
+
+
+def mesh_axes(grid_axis_names: Any, rank: int) -> list[tuple[Any, ...]]:
+    """For each grid axis, the axes of the caller's shard_map that split it."""
+    if grid_axis_names is None:
+        return [()] * rank
+    if not isinstance(grid_axis_names, tuple | list) or len(grid_axis_names) != rank:
+        raise ValueError(
+            f"grid_axis_names is {grid_axis_names!r}; pass a mesh axis or None for each of the "
+            f"{rank} grid axes."
+        )
+    names = [x if isinstance(x, tuple) else () if x is None else (x,) for x in grid_axis_names]
+    every, manual = list(itertools.chain(*names)), jax.sharding.get_abstract_mesh().manual_axes
+    if len(set(every)) < len(every) or not set(every) <= set(manual):
+        raise ValueError(
+            f"grid_axis_names is {grid_axis_names!r}; it takes different axes of an enclosing "
+            f"shard_map, here {manual}. Under plain jit, sharded grids need no argument."
+        )
+    return names
+
+
+def attention_operands(
+    query: Any, key: Any, value: Any, additional_keys: Any, additional_values: Any, rank: int | None
+) -> Operands:
+    """The arrays by name, with consistent shapes and one dtype."""
+    if (additional_keys is None) != (additional_values is None):
+        raise ValueError("additional_keys and additional_values go together; pass both or neither.")
+    given = {"query": query, "key": key, "value": value}
+    if additional_keys is not None:
+        given |= {"additional_keys": additional_keys, "additional_values": additional_values}
+    arrays = {name: float_array(name, x) for name, x in given.items()}
+    _check_shapes({name: x.shape for name, x in arrays.items()}, rank)
+    dtype = promoted_dtype(*arrays.values())
+    if additional_keys is not None and arrays["additional_keys"].shape[1] == 0:
+        del arrays["additional_keys"], arrays["additional_values"]
+    return {name: x.astype(dtype) for name, x in arrays.items()}
+
+
+def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
+    query, key, value = shapes["query"], shapes["key"], shapes["value"]
+    if rank is not None and len(query) != rank + 3:
+        raise ValueError(
+            f"query has shape {query}, but na{rank}d takes {rank + 3} axes: "
+            f"[batch, {rank} grid axes, heads, dim]."
+        )
+    if not 4 <= len(query) <= 6:
+        raise ValueError(
+            f"query has shape {query}; it must be [batch, *grid, heads, dim] with 1 to 3 grid axes."
+        )
+    for name, shape in shapes.items():
+        check_known(name, shape)
+    for name in ("key", "value"):
+        if shapes[name][:-2] != query[:-2]:
+            raise ValueError(
+                f"{name} has shape {shapes[name]} and query has shape {query}; their batch and "
+                "grid axes must be equal. Keys from another grid can go in additional_keys."
+            )
+    check_heads(query, key, value)
+    if "additional_keys" in shapes:
+        count = shapes["additional_keys"][1:2] if len(shapes["additional_keys"]) == 4 else ("n",)
+        for name, like in (("additional_keys", key), ("additional_values", value)):
+            expected = (query[0], *count, *like[-2:])
+            if shapes[name] != expected:
+                raise ValueError(
+                    f"{name} has shape {shapes[name]}; it must be [batch, n, kv_heads, dim], "
+                    f"here ({', '.join(map(str, expected))})."
+                )
+
+
+def masks_and_bias(
+    query: jax.Array, axes: Sequence[Axis], key_mask: Any, mask: Any, bias: Any
+) -> Operands:
+    """The key mask, and a mask or a bias for the slots, with all its axes and every slot."""
+    found = {}
+    if key_mask is not None:
+        found["key_mask"] = checked_key_mask(key_mask, query.shape[:-2])
+    window = tuple(x.kernel_size for x in axes)
+    if mask is not None:
+        found["slot_mask"] = _per_slot("mask", bool_array("mask", mask), query, window)
+    if bias is not None:
+        found["slot_bias"] = _per_slot("bias", float_array("bias", bias), query, window)
+    if mask is not None and bias is not None:
+        wide = found["slot_bias"].astype(
+            compute_dtype(found["slot_bias"])
+        )  # for its gradient's sum
+        found["slot_bias"] = jnp.where(found.pop("slot_mask"), wide, -jnp.inf).astype(
+            found["slot_bias"].dtype
+        )
+    return found
+
+
+def checked_key_mask(key_mask: Any, tokens: tuple[int, ...]) -> jax.Array:
+    array = bool_array("key_mask", key_mask)
+    if array.ndim != len(tokens) or not _broadcasts(array.shape, tokens):
+        raise ValueError(
+            f"key_mask has shape {array.shape}; it must be [batch, *grid], here {tokens}."
+        )
+    return jnp.broadcast_to(array, tokens)
+
+
+def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    return len(shape) <= len(to) and all(
+        size in (1, full) for size, full in zip(shape[::-1], to[::-1], strict=False)
+    )
+
+
+def _per_slot(name: str, x: jax.Array, query: jax.Array, window: tuple[int, ...]) -> jax.Array:
+    full = (*query.shape[:-1], *window)
+    if not _broadcasts(x.shape, full):
+        raise ValueError(
+            f"{name} has shape {x.shape}; it must broadcast to "
+            f"[batch, *grid, heads, *kernel_size], here {full}."
+        )
+    x = jnp.expand_dims(x, range(len(full) - x.ndim))
+    return broadcast(x, (*x.shape[: -len(window)], *window))
+
+
+def checked_rpb(rpb: Any, heads: int, axes: Sequence[Axis]) -> jax.Array:
+    array = float_array("rpb", rpb)
+    expected = (heads, *(x.rpb_size for x in axes))
+    check_shape("rpb", array, "[heads, *(2 * kernel_size - 1)]", expected)
+    return array

@@ -1,0 +1,50 @@
+"""Calls a kernel, inside `shard_map` or outside it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Array = jax.Array
+
+
+def varying_axes(x: Array) -> frozenset[Any]:
+    """The mesh axes over which `x` differs, inside shard_map."""
+    return frozenset(jax.typeof(x).manual_axis_type.varying)
+
+
+def vary_over(axes: frozenset[Any], x: Array) -> Array:
+    missing = axes - varying_axes(x)
+    return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def vary_together(arrays: dict[str, Array], axes: Sequence[Any]) -> dict[str, Array]:
+    """Makes all arrays vary over `axes`, and over any that one of them does."""
+    varying = frozenset(axes).union(*map(varying_axes, arrays.values()))
+    return {name: vary_over(varying, x) for name, x in arrays.items()}
+
+
+def call_kernel(
+    target: str,
+    results: Sequence[jax.ShapeDtypeStruct],
+    *operands: Any,
+    options: Mapping[str, Any] | None = None,
+    **attributes: Any,
+) -> list[Array]:
+    """An FFI call whose results vary over the same mesh axes as any of its operands."""
+    varying = frozenset().union(*map(varying_axes, operands))
+    given = (vary_over(varying, jnp.asarray(x)) for x in operands)
+    outputs = jax.ffi.ffi_call(target, results, **(options or {}))(*given, **attributes)
+    return [vary_over(varying, x) for x in outputs]
+
+
+def or_empty(x: Array | None, dtype: Any = jnp.float32) -> Array:
+    """Handlers take an empty array for an absent one."""
+    return jnp.zeros(0, dtype) if x is None else x
+
+
+def pad_head_size(x: Array, size: int) -> Array:
+    """Pads the last axis with zeros to `size` and on to a multiple of 8, as kernels read it."""
+    missing = size + -size % 8 - x.shape[-1]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x

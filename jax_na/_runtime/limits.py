@@ -1,0 +1,27 @@
+"""Limits that all families of CUDA kernels share. Each check gives a reason, or None."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._arrays.symbolic import is_symbolic
+
+
+def why_not_dtype(x: jax.Array) -> str | None:
+    if x.dtype in (jnp.float16, jnp.bfloat16, jnp.float32):
+        return None
+    return f"the kernels take float16, bfloat16 or float32, and the inputs are {x.dtype}"
+
+
+def why_too_large(name: str, shape: tuple[int, ...], widest: int, itemsize: int) -> str | None:
+    """Counts each vector as `widest` channels, and up to 7 more of padding.
+
+    Symbolic sizes are left to the handlers, which check the same limits.
+    """
+    vectors = math.prod(shape[:-1])
+    if is_symbolic(vectors):
+        return None
+    if vectors >= 2**31 or vectors * (widest + 7) * itemsize >= 2**36:
+        return f"{name} has shape {shape}; the kernels index 2^31 vectors or 64 GiB at most"
+    return None

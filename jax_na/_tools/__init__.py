@@ -1,0 +1,1 @@
+"""Functions that inspect, compare and export programs."""

@@ -1,0 +1,86 @@
+"""Reports the routes that a function's attention calls take."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_na._runtime.router import Decision, Implementation, record_decisions
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """The attention calls of a function, in the order of tracing. Prints as a table."""
+
+    calls: tuple[Decision, ...]
+    helpers: tuple[Decision, ...] = ()  # convolutions and norms, which the table lists last
+
+    def __iter__(self) -> Iterator[Decision]:
+        return iter(self.calls)
+
+    def __len__(self) -> int:
+        return len(self.calls)
+
+    def __repr__(self) -> str:
+        if not self.calls + self.helpers:
+            return "No jax_na attention calls."
+        rows = [("#", "operation", "arguments", "route", "why no faster route")]
+        for number, call in enumerate(self.calls + self.helpers, 1):
+            refusals = _by_reason(call.refusals)
+            note = "this one was named" if call.named else refusals
+            rows.append((str(number), call.operation, call.arguments, call.route, note))
+        return format_table(rows)
+
+
+def _by_reason(refusals: Mapping[Implementation, str]) -> str:
+    reasons = dict.fromkeys(refusals.values())
+    routes = (", ".join(route for route in refusals if refusals[route] == why) for why in reasons)
+    return "; ".join(f"{names}: {why}" for names, why in zip(routes, reasons, strict=True))
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(lines)
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Traces `fn(*args, **kwargs)`, without running it, and lists its attention calls.
+
+    Each call shows its route and why each faster route refused it. A call inside a loop body, or
+    inside a jitted function that is called again with the same shapes, is listed once.
+    `jax.ShapeDtypeStruct` can stand in for an array; arguments that are not arrays stay as given.
+    """
+    arrays, call = split_arrays(fn, args, kwargs)
+
+    def trace(arrays: dict[str, Any]) -> None:
+        call(arrays)  # whose result need not be made of arrays
+
+    with record_decisions() as decisions:
+        jax.eval_shape(trace, arrays)
+    calls = tuple(decision for decision in decisions if not decision.is_helper)
+    return Explanation(calls, tuple(decision for decision in decisions if decision.is_helper))
+
+
+def split_arrays(
+    fn: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]]:
+    """The arrays of a call by name, and the call as a function of them.
+
+    Those inside `fn` count too, so an nnx module is rebuilt for each call and never changed.
+    """
+    leaves, structure = jax.tree.flatten_with_path({"args": args, "fn": fn, "kwargs": kwargs})
+    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
+    kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+    arrays = {
+        n: leaf for n, (_, leaf) in zip(names, leaves, strict=True) if isinstance(leaf, kinds)
+    }
+
+    def call(arrays: dict[str, Any]) -> Any:
+        given = [arrays.get(n, leaf) for n, (_, leaf) in zip(names, leaves, strict=True)]
+        parts = jax.tree.unflatten(structure, given)
+        return parts["fn"](*parts["args"], **parts["kwargs"])
+
+    return arrays, call

@@ -1,0 +1,62 @@
+"""Runs a routed call, with each device of an explicit mesh on its own shard."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import NamedSharding
+
+from jax_na._runtime.custom_call import vary_together
+from jax_na._transform import derivatives, lowering, shards
+from jax_na._transform.operation import Direction, Operands, Operation, Split
+
+Array = jax.Array
+
+
+def execute(
+    operation: Operation, operands: Operands, with_aux: bool, manual: Split | None = None
+) -> tuple[Array, Array | None]:
+    """The output and the aux result. `manual` is what the caller's own shard_map has split."""
+    found = _execute(operation, with_aux, tuple((manual or {}).items()), operands)
+    return found["out"], found.get("aux")
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _execute(operation: Operation, with_aux: bool, manual: Any, operands: Operands) -> Operands:
+    forward = Direction(operation, ("out", "aux")[: 1 + with_aux])
+    shardings = {name: jax.typeof(x).sharding for name, x in operands.items()}
+    mesh = next((s.mesh for s in shardings.values() if s.mesh.explicit_axes), None)
+    if mesh is None:
+        return _on_shard(forward, dict(manual), operands)
+    given = {name: tuple(sharding.spec) for name, sharding in shardings.items()}
+    split = shards.choose_split(forward, operands, given, mesh)
+    specs, result_specs = shards.partition_specs(forward, operands, split)
+    on_shard = functools.partial(_on_shard, forward, dict(manual))
+    if mesh.auto_axes and not mesh.manual_axes:
+        # XLA cannot be told how to partition inside a shard_map, so it gets all the axes.
+        results = {name: NamedSharding(mesh, spec) for name, spec in result_specs.items()}
+        with jax.sharding.use_abstract_mesh(mesh):
+            return dict(jax.sharding.auto_axes(on_shard, out_sharding=results)(operands))
+    operands = shards.place(operands, mesh, specs)
+    found: Operands = jax.shard_map(
+        functools.partial(_on_shard, forward, dict(manual) | dict(split)),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=result_specs,
+        axis_names=set(shards.mesh_axes(split)),
+    )(operands)
+    return found
+
+
+def _on_shard(forward: Direction, split: Split, operands: Operands) -> Operands:
+    def attend(operation: Operation, operands: Operands) -> Operands:
+        if operation.route != "xla":
+            return lowering.run(Direction(operation, forward.results), operands)
+        found = dict(zip(forward.results, operation.reference(operands), strict=False))
+        return dict(checkpoint_name(found, derivatives.RESIDUAL_NAME))
+
+    # The transpose of this cast sums a shared operand's gradient, outside the shards' branches.
+    operands = vary_together(operands, shards.mesh_axes(split))
+    operands = shards.complete(forward.operation, operands, split)
+    return shards.on_own_shard(forward.operation, split, attend, operands)

@@ -1,0 +1,110 @@
+"""Runs a direction's kernels once, with the axes from `vmap` folded into the batch."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import batching
+
+from jax_na._transform.operation import Direction, KernelPair, Operands
+
+Array = jax.Array
+Shape = tuple[int, ...]
+
+
+def add_mapped_axis(
+    arrays: Operands, axes: Mapping[str, int | None], axis: Any, never_shared: Collection[str]
+) -> Operands:
+    """Brings one more mapped axis to the front of every array. `axis` is vmap's own record."""
+
+    def lead(name: str, x: Array) -> Array:
+        if axes[name] is None and name not in never_shared:
+            return x[None]
+        mapped: Array = batching.bdim_at_front(x, axes[name], axis.size, axis.explicit_mesh_axis)
+        return mapped
+
+    return {name: lead(name, x) for name, x in arrays.items()}
+
+
+def run_on(platform: str, direction: Direction, arrays: Operands) -> Operands:
+    """One device's work. Without kernels for it, an automatic route gives way to the reference."""
+    operation, depth = direction.operation, direction.depth
+    kernels = _find_kernels(platform, direction, arrays)
+    if arrays[direction.lead].size == 0:
+        types = direction.result_types(arrays)
+        return {
+            name: jnp.zeros_like(arrays[direction.lead], x.dtype, x.shape)
+            for name, x in types.items()
+        }
+    if isinstance(kernels, KernelPair):
+        return _run_folded(kernels, direction, arrays)
+    one = {n: jax.ShapeDtypeStruct(x.shape[depth:], x.dtype) for n, x in arrays.items()}
+    unmapped = dataclasses.replace(direction, depth=0)
+    if isinstance(_find_kernels(platform, unmapped, one), KernelPair):
+        return _run_in_turn(platform, direction, arrays)  # too large for one call
+    if operation.named:
+        raise NotImplementedError(
+            f"implementation={operation.route!r} cannot be compiled for {platform}: {kernels}. "
+            "implementation=None picks a route that works."
+        )
+    return direction.reference(arrays)
+
+
+def _shapes(direction: Direction, arrays: Mapping) -> dict[str, tuple[Shape, Shape]]:
+    """For each array: the shape that it is broadcast to, and what the kernels then see."""
+    depth = direction.depth
+    mapped, batch = arrays[direction.lead].shape[:depth], arrays[direction.lead].shape[depth]
+    unbatched = [n for n in arrays if direction.labels(n)[depth : depth + 1] != ("batch",)]
+    differ = any(math.prod(arrays[name].shape[:depth]) != 1 for name in unbatched)
+    shapes = {}
+    for name, x in arrays.items():
+        count = depth + (name not in unbatched)
+        if name in unbatched:
+            leading = mapped if differ else x.shape[:count]
+        elif direction.operation.can_share(name) and math.prod(x.shape[:count]) == 1:
+            leading = x.shape[:count]
+        else:
+            leading = (*mapped, batch)
+        shapes[name] = (*leading, *x.shape[count:]), (math.prod(leading), *x.shape[count:])
+    return shapes
+
+
+def _find_kernels(platform: str, direction: Direction, arrays: Mapping) -> KernelPair | str:
+    folded: dict = {
+        name: jax.ShapeDtypeStruct(shape, arrays[name].dtype)
+        for name, (_, shape) in _shapes(direction, arrays).items()
+    }
+    return direction.operation.kernels(platform, direction.operands(folded), direction.wanted)
+
+
+def _run_folded(kernels: KernelPair, direction: Direction, arrays: Operands) -> Operands:
+    shapes, types = _shapes(direction, arrays), direction.result_types(arrays)
+    folded = {n: jnp.broadcast_to(x, shapes[n][0]).reshape(shapes[n][1]) for n, x in arrays.items()}
+    operands = direction.operands(folded)
+    if not direction.wanted:
+        out, aux = kernels.forward(operands, "aux" in types)
+        found: dict[str, Any] = {"out": out, "aux": aux}
+        return {name: found[name].reshape(x.shape) for name, x in types.items()}
+    given = folded["out"], folded["aux"], folded["d_out"], folded.get("d_aux")
+    gradients = kernels.backward(operands, *given, direction.wanted)
+    return {
+        f"d_{name}": sum_to(arrays[name].shape, gradients[name].reshape(shapes[name][0]))
+        for name in direction.wanted
+    }
+
+
+def _run_in_turn(platform: str, direction: Direction, arrays: Operands) -> Operands:
+    inner = dataclasses.replace(direction, depth=direction.depth - 1)
+    size = arrays[direction.lead].shape[0]
+    shared = {name: x[0] for name, x in arrays.items() if x.shape[0] != size}
+    mapped = {name: x for name, x in arrays.items() if name not in shared}
+    found = jax.lax.map(lambda x: run_on(platform, inner, shared | x), mapped)
+    return {n: sum_to(x.shape, found[n]) for n, x in direction.result_types(arrays).items()}
+
+
+def sum_to(shape: Shape, x: Array) -> Array:
+    repeated = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
+    return x.sum(repeated, jnp.float32, keepdims=True).astype(x.dtype) if repeated else x

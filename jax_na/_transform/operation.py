@@ -1,0 +1,174 @@
+"""What an operation tells the code that differentiates, maps and shards it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+Array = jax.Array
+# An operation's arrays by name. Absent ones are left out.
+Operands = dict[str, Array]
+# For each axis of an array, what it counts; None if the kernels need it whole.
+Labels = tuple[str | None, ...]
+# The mesh axes over which each label is sharded.
+Split = Mapping[str, tuple[Any, ...]]
+
+
+class KernelPair(NamedTuple):
+    """The two functions that compute an operation on one device.
+
+    `forward(operands, with_aux)` gives `out`, and `aux` or None. `aux` is the second result:
+    attention's log-sum-exp, or the final state of a recurrence.
+    `backward(operands, out, aux, d_out, d_aux or None, wanted)` gives a gradient for each name in
+    `wanted`.
+
+    An operand that has no batch axis arrives with a leading axis of copies, because `vmap` may have
+    mapped it. Each copy belongs to an equal part of the batch.
+    """
+
+    forward: Callable[[Operands, bool], tuple[Array, Array | None]]
+    backward: Callable[[Operands, Array, Array, Array, Array | None, Sequence[str]], Operands]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """The static part of a call, once it has a route."""
+
+    route: str
+    named: bool  # by the caller, so no other route may stand in
+
+    # For "out" and "aux", the operand whose leading axes that result has. The first is called the
+    # lead: it has every axis that can be split, and vmap never shares it.
+    like: ClassVar[Mapping[str, str]]
+    aux_has_last_axis: ClassVar[bool] = False
+    # Maps a label to another one if each entry of the first serves a group of the second's.
+    serves: ClassVar[Mapping[str, str]] = {}
+
+    def labels(self, name: str) -> Labels:
+        raise NotImplementedError
+
+    def can_share(self, name: str) -> bool:
+        """Whether the kernels take this operand with a batch of 1 beside a larger batch."""
+        return False
+
+    def out_size(self, operands: Mapping[str, Any]) -> int:
+        """The size of the output's last axis. Its other axes are the lead's."""
+        return int(operands[self.like["out"]].shape[-1])
+
+    def aux_dtype(self, operands: Mapping[str, Any]) -> Any:
+        return operands[self.like["aux"]].dtype if self.aux_has_last_axis else jnp.float32
+
+    def reference(self, operands: Operands) -> tuple[Array, Array]:
+        """Computes both results in plain jnp."""
+        raise NotImplementedError
+
+    def reference_backward(
+        self,
+        operands: Operands,
+        _out: Array,
+        _aux: Array,
+        d_out: Array,
+        d_aux: Array | None,
+        wanted: Sequence[str],
+    ) -> Operands:
+        """Stands in for a missing backward kernel. Every operand must have a batch axis."""
+        varied = {name: operands[name] for name in wanted}
+        (_, aux), pull_back = jax.vjp(lambda varied: self.reference(operands | varied), varied)
+        (gradients,) = pull_back((d_out, jnp.zeros_like(aux) if d_aux is None else d_aux))
+        return dict(gradients)
+
+    def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
+        """The kernels for one direction, or the reason why there are none.
+
+        `wanted` names the gradients of a backward, and is empty for a forward. Only the shapes and
+        dtypes of the operands may be read.
+        """
+        raise NotImplementedError
+
+    def exchange(self, operands: Operands, split: Split) -> Operands:
+        """Adds to one shard's operands what it needs of the other shards'."""
+        return operands
+
+    def on_shards(self, split: Split) -> tuple[Sequence["Operation"], Array | int]:
+        """The distinct operations that the shards run, and the index of this shard's own."""
+        return [self], 0
+
+
+def shapes_of(operands: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the shardings too, under which an explicit mesh refuses most slices and reshapes."""
+    return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in operands.items()}
+
+
+def no_aux(out: Array) -> tuple[Array, Array]:
+    """Gives an operation with one result zeros for its `aux`. XLA drops them, as unused."""
+    return out, jnp.zeros_like(out, jnp.float32)[..., 0]
+
+
+_GIVEN_TO_BACKWARD = ("out", "aux", "d_out", "d_aux")
+
+
+@dataclasses.dataclass(frozen=True)
+class Direction:
+    """An operation's forward or backward, as a function from named arrays to named arrays.
+
+    The backward takes "out", "aux", "d_out" and perhaps "d_aux" besides the operands. Every array
+    starts with `depth` axes from `vmap`, which have size 1 where it is shared.
+    """
+
+    operation: Operation
+    results: tuple[str, ...]  # "out" and perhaps "aux"; or "d_" before some operands' names
+    depth: int = 0
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        return tuple(name[2:] for name in self.results if name.startswith("d_"))
+
+    @property
+    def lead(self) -> str:
+        return self.operation.like["out"]
+
+    @property
+    def never_shared(self) -> tuple[str, ...]:
+        return (*self.operation.like.values(), *_GIVEN_TO_BACKWARD, *self.wanted)
+
+    def operands(self, arrays: Operands) -> Operands:
+        return {name: x for name, x in arrays.items() if name not in _GIVEN_TO_BACKWARD}
+
+    def labels(self, name: str) -> Labels:
+        name = name.removeprefix("d_")
+        own = self.operation.labels(self.operation.like.get(name, name))
+        mapped = tuple(f"mapped{i}" for i in range(self.depth))
+        return mapped + (own[: self._end_of_aux] if name == "aux" else own)
+
+    @property
+    def _end_of_aux(self) -> int | None:
+        return None if self.operation.aux_has_last_axis else -1
+
+    def result_types(self, arrays: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+        lead, aux = arrays[self.lead], arrays[self.operation.like["aux"]]
+        types = {f"d_{name}": (arrays[name].shape, arrays[name].dtype) for name in self.wanted}
+        types["out"] = (*lead.shape[:-1], self.operation.out_size(arrays)), lead.dtype
+        types["aux"] = aux.shape[: self._end_of_aux], self.operation.aux_dtype(arrays)
+        return {name: jax.ShapeDtypeStruct(*types[name]) for name in self.results}
+
+    def reference(self, arrays: Operands) -> Operands:
+        operands = self.operands(arrays)
+        attend = functools.partial(mapped_reference, self.operation, self.depth)
+        if not self.wanted:
+            return dict(zip(self.results, attend(operands), strict=False))
+        varied = {name: operands[name] for name in self.wanted}
+        (_, aux), pull_back = jax.vjp(lambda varied: attend(operands | varied), varied)
+        (gradients,) = pull_back((arrays["d_out"], arrays.get("d_aux", jnp.zeros_like(aux))))
+        return {f"d_{name}": x for name, x in gradients.items()}
+
+
+def mapped_reference(operation: Operation, depth: int, operands: Operands) -> tuple[Array, Array]:
+    if depth == 0:
+        return operation.reference(operands)
+    size = operands[operation.like["out"]].shape[0]
+    shared = {name: x[0] for name, x in operands.items() if x.shape[0] != size}
+    mapped = {name: x for name, x in operands.items() if name not in shared}
+    return jax.vmap(lambda x: mapped_reference(operation, depth - 1, shared | x))(mapped)

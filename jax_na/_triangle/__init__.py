@@ -1,1 +1,0 @@
-"""Triangle attention: every row of a pair array attends with one shared bias."""

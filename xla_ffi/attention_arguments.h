@@ -1,0 +1,99 @@
+// Checks of the arguments that the patch, box and CPU handlers have in common.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "attention/score.h"
+#include "attention/unfused.h"
+#include "attention_binding.h"
+
+namespace jax_na::attention {
+
+struct HeadSizes {
+  int heads, kv_heads, dim, value_dim;
+};
+
+// Query, key and value are [tokens, heads, dim].
+inline HeadSizes read_head_sizes(Checks& checks, Array query, Array key, Array value) {
+  for (const Array& array : {query, key, value}) {
+    const auto shape = array.dimensions();
+    checks.require(shape.size() == 3, "query, key and value must have rank 3");
+    if (!checks.ok()) return {};
+    checks.require(shape[1] >= 1 && shape[2] >= 1 &&
+                       shape[1] * shape[2] <= std::numeric_limits<int32_t>::max(),
+                   "a token has no channels, or 2^31");
+  }
+  if (!checks.ok()) return {};
+  const auto size = [](Array array, int axis) {
+    return static_cast<int>(array.dimensions()[axis]);
+  };
+  const HeadSizes sizes = {size(query, 1), size(key, 1), size(query, 2), size(value, 2)};
+  checks.require(sizes.heads % sizes.kv_heads == 0, "key heads do not divide query heads");
+  checks.require(size(key, 2) == sizes.dim && size(value, 1) == sizes.kv_heads,
+                 "key and value do not match query");
+  return sizes;
+}
+
+inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t query_rows,
+                              int64_t key_tokens) {
+  const double dropout_rate = given.dropout_rate;
+  const auto words = [&](const char* name, Array array, int64_t count) {
+    return checks.optional_array<uint32_t>(name, array, ffi::U32, count);
+  };
+  checks.require(dropout_rate >= 0 && dropout_rate <= 1, "the dropout rate is out of range");
+  const ffi::DataType type = given.slots.element_type();
+  const int64_t slots = given.slots.element_count();
+  checks.require(type == ffi::PRED || type == ffi::F32 || type == given.query.element_type(),
+                 "the slots are not bool, float32 or of the query's type");
+  checks.require(slots < std::numeric_limits<uint32_t>::max(), "there are 2^32 slots");
+  if (!checks.ok()) return {};
+  const ScoreInputs score = {
+      checks.array<float>("scale", given.scale, ffi::F32, given.scale.element_count()),
+      words("the key codes", given.key_codes, key_tokens),
+      words("the query seeds", given.query_seeds, query_rows),
+      static_cast<uint32_t>(std::min(dropout_rate * 0x1p32, 0x1p32 - 1)),
+      dropout_rate < 1 ? static_cast<float>(1 / (1 - dropout_rate)) : 0,
+      words("the slot origins", given.slot_origins, slots ? query_rows : 0),
+      checks.array("the slots", given.slots, type, slots),
+      static_cast<uint32_t>(slots),
+      type == ffi::PRED  ? SlotType::kBool
+      : type == ffi::F32 ? SlotType::kFloat32
+                         : SlotType::kElement,
+      static_cast<uint32_t>(given.slots.size_bytes() / std::max<int64_t>(query_rows, 1))};
+  checks.require(!score.slots || score.slot_origins, "the slots have no origins");
+  checks.require(!score.query_seeds || score.key_codes, "dropout needs key codes");
+  return score;
+}
+
+// The slots' gradient, or null if it is not wanted.
+inline void* read_slot_gradient(Checks& checks, const Arguments& given, Array d_slots) {
+  checks.require(!d_slots.element_count() || given.slots.element_type() != ffi::PRED,
+                 "a mask has no gradient");
+  return checks.optional_array("d_slots", d_slots, given.slots.element_type(),
+                               given.slots.element_count());
+}
+
+// An unfused operation's result takes the place of an operand. The products leave empty slots as
+// they are, so where there are any, the caller passes filled slots that share the result's buffer.
+inline Arguments with_result(Arguments given, Unfused which, Array result) {
+  (which == Unfused::kProducts        ? given.slots
+   : which == Unfused::kSumForQueries ? given.query
+                                      : given.key) = result;
+  given.value = given.key;
+  return given;
+}
+
+inline void check_unfused_slots(Checks& checks, const Arguments& given, ffi::DataType type) {
+  checks.require(given.slots.element_count() && given.slots.element_type() == type,
+                 "the slots are empty or have the wrong dtype");
+}
+
+// Whether the caller has passed filled slots for the products.
+inline bool has_filled_slots(Checks& checks, const Arguments& given, Unfused which, Array result) {
+  if (which != Unfused::kProducts || !given.slots.element_count()) return false;
+  return checks.array("the filled slots", given.slots, result.element_type(),
+                      result.element_count());
+}
+
+}  // namespace jax_na::attention

@@ -1,0 +1,118 @@
+// The buffers of a call of the patch or box kernels, checked and put into the kernels' structs.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "attention/params.h"
+#include "attention_arguments.h"
+#include "common/exact_sum.h"
+#include "cuda_checks.h"
+
+namespace jax_na::attention {
+
+enum class Rows { kQueries, kKeys };
+
+class Call {
+ public:
+  // The counts of tokens come from the plan.
+  void read_inputs(Rows rows, int64_t row_tokens, int64_t column_tokens, const Arguments& given) {
+    const Array &query = given.query, &key = given.key, &value = given.value, &scale = given.scale;
+    type_ = VectorType(checks, query);
+    const auto [heads, kv_heads, dim, value_dim] = read_head_sizes(checks, query, key, value);
+    const int64_t copies = scale.element_count();
+    checks.require(copies >= 1 && copies <= 65535, "there are no scales, or over 65535");
+    if (!checks.ok()) return;
+    const int64_t queries = rows == Rows::kKeys ? column_tokens : row_tokens;
+    key_tokens_ = rows == Rows::kKeys ? row_tokens : column_tokens;
+    inputs = {type_.element(),
+              static_cast<int>(queries),
+              heads,
+              kv_heads,
+              static_cast<int>(copies),
+              vectors("query", query, queries, heads, dim),
+              vectors("key", key, key_tokens_, kv_heads, dim),
+              vectors("value", value, key_tokens_, kv_heads, value_dim),
+              nullptr,
+              read_score(checks, given, queries * heads, key_tokens_)};
+  }
+
+  int64_t per_unit() const { return type_.per_unit(); }
+  int64_t rpb_heads() const { return int64_t{inputs.copies} * inputs.heads; }
+  int64_t query_rows() const { return int64_t{inputs.query_tokens} * inputs.heads; }
+
+  ForwardArrays forward_arrays(Array out, Array lse) {
+    return {per_query("out", out, inputs.value),
+            checks.optional_array<float>("lse", lse, ffi::F32, query_rows())};
+  }
+
+  QueryGradientArrays query_gradient_arrays(const Arguments& given, Array out, Array lse,
+                                            Array d_out, Array d_lse, Array d_query,
+                                            Array statistics, Array d_slots) {
+    return {per_query("out", out, inputs.value),
+            checks.array<float>("lse", lse, ffi::F32, query_rows()),
+            per_query("d_out", d_out, inputs.value),
+            checks.optional_array<float>("d_lse", d_lse, ffi::F32, query_rows()),
+            per_query("d_query", d_query, inputs.query),
+            query_statistics(statistics),
+            read_slot_gradient(checks, given, d_slots)};
+  }
+
+  KeyGradientArrays key_gradient_arrays(Array d_out, Array statistics, Array d_key, Array d_value) {
+    return {per_query("d_out", d_out, inputs.value), query_statistics(statistics),
+            per_key("d_key", d_key, inputs.key), per_key("d_value", d_value, inputs.value)};
+  }
+
+  void read_rpb(Array rpb, int64_t size) {
+    checks.require(size >= 0 && rpb_heads() * size <= std::numeric_limits<int32_t>::max(),
+                   "the rpb has 2^31 entries");
+    inputs.rpb = checks.array<float>("rpb", rpb, ffi::F32, rpb_heads() * size);
+  }
+
+  RpbGradientArrays rpb_gradient_arrays(Array d_rpb, Array counters, int64_t size) {
+    const int64_t entries = rpb_heads() * size;
+    return {checks.array<float>("d_rpb", d_rpb, ffi::F32, entries),
+            checks.array<unsigned long long>("counters", counters, ffi::U32,
+                                             2 * kExactSumBins * entries),
+            nullptr};
+  }
+
+  template <typename Launcher, typename Schedule, typename... Arrays>
+  ffi::Error launch(Launcher launcher, cudaStream_t stream, const Schedule& schedule,
+                    const Arrays&... arrays) const {
+    return launch_if_ok(checks, [&] { return launcher(schedule, inputs, arrays..., stream); });
+  }
+
+  Checks checks;
+  Inputs inputs = {};
+
+ private:
+  Vectors vectors(const char* name, Array array, int64_t tokens, int64_t heads, int64_t dim) {
+    return type_.read(checks, name, array, tokens, heads, dim);
+  }
+
+  // An array with a vector as long as `like`'s for each query, or for each key.
+  Vectors per_query(const char* name, Array array, const Vectors& like) {
+    return vectors(name, array, inputs.query_tokens, inputs.heads, per_unit() * like.head_units);
+  }
+
+  Vectors per_key(const char* name, Array array, const Vectors& like) {
+    return vectors(name, array, key_tokens_, inputs.kv_heads, per_unit() * like.head_units);
+  }
+
+  QueryStatistics* query_statistics(Array array) {
+    constexpr int kFloats = sizeof(QueryStatistics) / sizeof(float);
+    return checks.array<QueryStatistics>("statistics", array, ffi::F32, kFloats * query_rows());
+  }
+
+  VectorType type_;
+  int64_t key_tokens_ = 0;
+};
+
+template <auto kFunction>
+constexpr XLA_FFI_Handler* kCudaHandler =
+    Bound<ffi::PlatformStream<cudaStream_t>, kFunction>::handler;
+
+}  // namespace jax_na::attention

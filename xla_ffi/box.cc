@@ -1,0 +1,106 @@
+// Handlers for the box kernels: check the buffers against the plan, then launch.
+#include "attention/box/plan.h"
+#include "attention_cuda.h"
+#include "handlers.h"
+
+namespace jax_na::attention::box {
+namespace {
+
+struct BoxCall : Call {
+  BoxCall(Rows rows, const Arguments& given) {
+    if (!checks.record(given.plan, schedule.plan)) return;
+    int64_t row_tokens = schedule.plan.batch, column_tokens = row_tokens, window_count = 0;
+    int64_t tile_rows = 1, box_columns = 1, pieces = 1, last_group = 0;
+    for (const AxisPlan& axis : schedule.plan.axis) {
+      checks.require(axis.rows >= 1 && axis.columns >= 1 && axis.first_window == window_count &&
+                         std::min(axis.log_tile, axis.log_box) >= 0 &&
+                         std::max(axis.log_tile, axis.log_box) <= 7,
+                     "the plan's axes are out of range");
+      if (!checks.ok()) return;
+      checks.require(axis.dilation >= 1 && axis.dilation <= std::min(axis.rows, axis.columns),
+                     "the plan's dilation is out of range");
+      if (!checks.ok()) return;
+      const int extra_rows = axis.rows % axis.dilation,
+                extra_columns = axis.columns % axis.dilation;
+      checks.require(extra_rows == extra_columns || !extra_rows || !extra_columns,
+                     "the plan's dilation groups have more than two sizes");
+      checks.require(axis.log_piece == axis.log_box || (box_columns == 1 && axis.log_piece >= 0 &&
+                                                        axis.log_piece == axis.log_box - 1),
+                     "the plan's copies are not whole or half boxes");
+      last_group = last_group * std::max(axis.rows, axis.columns) + axis.dilation - 1;
+      row_tokens *= axis.rows;
+      column_tokens *= axis.columns;
+      window_count += axis.rows;
+      tile_rows <<= axis.log_tile;
+      box_columns <<= axis.log_box;
+      pieces += axis.log_box != axis.log_piece;
+    }
+    checks.require(pieces == schedule.plan.pieces, "the plan's pieces do not make a box");
+    checks.require(
+        tile_rows == kTileRows && box_columns == (rows == Rows::kKeys ? kQueriesInBox : kKeysInBox),
+        "the plan's tiles have the wrong size");
+    read_inputs(rows, row_tokens, column_tokens, given);
+    checks.require(inputs.element != Element::kFloat32 && !inputs.score.depend_on_queries(),
+                   "the box kernels take no float32, slots or dropout");
+    checks.require(int64_t{schedule.plan.batch_of_copy} * inputs.copies == schedule.plan.batch,
+                   "the plan is for another number of scales");
+    const uint32_t dim = 8 * inputs.query.head_units;
+    checks.require((dim == 32 || dim == 64 || dim == 128) && 8 * inputs.value.head_units == dim,
+                   "the head sizes differ, or are not 32, 64 or 128");
+    schedule.windows = checks.array<int2>("the windows", given.words, ffi::S32, 2 * window_count);
+    checks.require((last_group + 1) * dim * inputs.heads <= std::numeric_limits<int32_t>::max(),
+                   "the dilation groups lie too far apart");
+    read_rpb(given.rpb, schedule.plan.rpb.size);
+    if (inputs.rpb) check_rpb_plan(schedule.plan.rpb);
+  }
+
+  // These numbers address shared memory.
+  void check_rpb_plan(const RpbPlan& plan) {
+    const auto [least_warp, most_warp] =
+        std::minmax_element(std::begin(plan.warp_shift), std::end(plan.warp_shift));
+    const auto [least_run, most_run] =
+        std::minmax_element(std::begin(plan.run_shift), std::end(plan.run_shift));
+    bool fits = std::min(*least_warp, *least_run) >= 0 &&
+                int64_t{*most_warp} + *most_run + 4 < plan.shifts && plan.shifts <= kMaxShifts;
+    for (const auto& blocks : plan.blocks) {
+      for (const uint8_t block : blocks) fits &= block <= kNoBlock;
+    }
+    checks.require(fits, "the plan's shifts are out of range");
+  }
+
+  Schedule schedule = {};
+};
+
+ffi::Error forward(cudaStream_t stream, const Arguments& given, Result out, Result lse) {
+  BoxCall call(Rows::kQueries, given);
+  const ForwardArrays arrays = call.forward_arrays(*out, *lse);
+  return call.launch(launch_forward, stream, call.schedule, arrays);
+}
+
+ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Array out, Array lse,
+                          Array d_out, Array d_lse, Result d_query, Result statistics,
+                          Result d_slots) {
+  BoxCall call(Rows::kQueries, given);
+  const QueryGradientArrays arrays =
+      call.query_gradient_arrays(given, out, lse, d_out, d_lse, *d_query, *statistics, *d_slots);
+  return call.launch(launch_query_gradient, stream, call.schedule, arrays);
+}
+
+ffi::Error key_gradient(cudaStream_t stream, const Arguments& given, Array d_out, Array statistics,
+                        Result d_key, Result d_value, Result d_rpb, Result counters) {
+  BoxCall call(Rows::kKeys, given);
+  const KeyGradientArrays arrays = call.key_gradient_arrays(d_out, statistics, *d_key, *d_value);
+  const RpbGradientArrays rpb_arrays = call.rpb_gradient_arrays(
+      *d_rpb, *counters, d_rpb->element_count() ? call.schedule.plan.rpb.size : 0);
+  return call.launch(launch_key_gradient, stream, call.schedule, arrays, rpb_arrays);
+}
+
+}  // namespace
+
+std::vector<Handler> handlers() {
+  return {{"jax_na_box_forward", kCudaHandler<forward>},
+          {"jax_na_box_query_gradient", kCudaHandler<query_gradient>},
+          {"jax_na_box_key_gradient", kCudaHandler<key_gradient>}};
+}
+
+}  // namespace jax_na::attention::box

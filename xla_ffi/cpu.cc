@@ -1,0 +1,218 @@
+// Handlers for the CPU kernels: check the buffers against the plan, then use XLA's threads.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <limits>
+#include <memory>
+#include <new>
+
+#include "attention/cpu/plan.h"
+#include "attention_arguments.h"
+#include "checks.h"
+#include "handlers.h"
+
+namespace jax_na::attention::cpu {
+namespace {
+
+class CpuCall : public Call {
+ public:
+  CpuCall(Pass which, const Arguments& given) : Call{}, type_(given.query.element_type()) {
+    pass = which;
+    is_bfloat16 = type_ == ffi::BF16;
+    copies = static_cast<int>(given.scale.element_count());
+    checks.require(is_bfloat16 || type_ == ffi::F32, "query is not float32 or bfloat16");
+    checks.require(copies >= 1, "scale is empty");
+    const HeadSizes sizes = read_head_sizes(checks, given.query, given.key, given.value);
+    if (!checks.record(given.plan, plan) || !check_plan()) return;
+    query = vectors("query", given.query, queries_, sizes.heads, sizes.dim);
+    key = vectors("key", given.key, keys_, sizes.kv_heads, sizes.dim);
+    value = vectors("value", given.value, keys_, sizes.kv_heads, sizes.value_dim);
+    checks.require(plan.heads >= 1 && row_heads() % plan.heads == 0, "the plan's heads do not fit");
+    rpb = checks.optional_array<float>("rpb", given.rpb, ffi::F32, rpb_entries());
+    score = read_score(checks, given, query_rows(), keys_);
+    checks.require(score.slot_type != SlotType::kElement, "the slots are not bool or float32");
+    const AxisPlan& last = plan.axis[kAxes - 1];
+    windows = checks.array<Window>("the windows", given.words, ffi::S32,
+                                   2 * (int64_t{last.first_window} + last.rows));
+    if (checks.ok()) check_windows();
+  }
+
+  int64_t rpb_entries() const { return int64_t{copies} * query.heads * rpb_size(); }
+  int64_t query_rows() const { return queries_ * query.heads; }
+
+  Vectors per_query(const char* name, Array array, const Vectors& like) {
+    return vectors(name, array, queries_, query.heads, like.dim);
+  }
+
+  Vectors per_key(const char* name, Array array, const Vectors& like) {
+    return vectors(name, array, keys_, like.heads, like.dim);
+  }
+
+  void read_statistics(Array array) {
+    statistics = checks.array<QueryStatistics>("statistics", array, ffi::F32, 2 * query_rows());
+  }
+
+  Checks checks{alignof(float)};
+
+ private:
+  bool check_plan() {
+    int64_t rows = int64_t{copies} * plan.batch, columns = rows, window_count = 0, log_lanes = 0;
+    for (const AxisPlan& axis : plan.axis) {
+      checks.require(axis.dilation >= 1 && axis.dilation <= std::min(axis.rows, axis.columns) &&
+                         axis.log_patch >= 0 && axis.first_window == window_count &&
+                         axis.rpb_size >= 1,
+                     "the plan's axes are out of range");
+      rows *= axis.rows;
+      columns *= axis.columns;
+      window_count += axis.rows;
+      log_lanes += axis.log_patch;
+    }
+    checks.require(log_lanes == 4 && plan.batch >= 1 && plan.jobs >= 1, "the plan is inconsistent");
+    queries_ = pass == Pass::kKeyGradient ? columns : rows;
+    keys_ = pass == Pass::kKeyGradient ? rows : columns;
+    return checks.ok();
+  }
+
+  void check_windows() {
+    for (const AxisPlan& axis : plan.axis) {
+      const Window* own = windows + axis.first_window;
+      bool right = true;
+      for (int row = 0; row < axis.rows; ++row) {
+        const Window before = own[row < axis.dilation ? row : row - axis.dilation];
+        const auto position = [&](int64_t member) {
+          return member * axis.dilation + row % axis.dilation;
+        };
+        right &= before.start <= own[row].start && own[row].start <= own[row].end &&
+                 before.end <= own[row].end && position(own[row].start) >= -axis.columns &&
+                 position(own[row].end - int64_t{1}) < 2 * int64_t{axis.columns};
+      }
+      checks.require(right, "a window is out of order or outside the grid");
+    }
+  }
+
+  Vectors vectors(const char* name, Array array, int64_t tokens, int heads, int dim) {
+    return {checks.array(name, array, type_, tokens * heads * dim), heads, dim};
+  }
+
+  ffi::DataType type_;
+  int64_t queries_ = 0, keys_ = 0;
+};
+
+// XLA gives a large result fresh pages, and faulting them in one by one can take as long as the
+// kernel. NumPy gives the same advice for its own arrays.
+void ask_for_huge_pages([[maybe_unused]] const Array& result) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t first = reinterpret_cast<uintptr_t>(result.untyped_data());
+  const uintptr_t begin = (first + kPage - 1) / kPage * kPage;
+  const uintptr_t end = (first + result.size_bytes()) / kPage * kPage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// What the threads of one call share. The last to finish completes it.
+struct Team {
+  Call call;
+  Worker* worker;
+  std::atomic<int64_t> next_job{0}, working{0};
+  std::atomic<bool> out_of_memory{false};
+  ffi::Promise done;
+
+  void work() {
+    try {
+      worker(call, next_job);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+    if (--working) return;
+    if (out_of_memory) {
+      return done.SetError({ffi::ErrorCode::kResourceExhausted, "jax_na: out of memory"});
+    }
+    if (call.d_rpb) add_up_rpb_gradient(call);
+    done.SetAvailable();
+  }
+};
+
+ffi::Future run(const CpuCall& call, ffi::ThreadPool& pool) {
+  const auto team = std::make_shared<Team>();
+  ffi::Future future(team->done);
+  if (!call.checks.ok()) {
+    team->done.SetError(call.checks.error());
+    return future;
+  }
+  team->call = call;
+  team->worker = worker_for(std::min(call.plan.instructions, widest_instructions()));
+  const int64_t threads = std::clamp<int64_t>(pool.num_threads(), 1, call.job_count());
+  team->working = threads;
+  for (int64_t i = 1; i < threads; ++i) pool.Schedule([team] { team->work(); });
+  team->work();
+  return future;
+}
+
+ffi::Future forward(ffi::ThreadPool pool, const Arguments& given, Result out, Result lse) {
+  CpuCall call(Pass::kForward, given);
+  ask_for_huge_pages(*out);
+  call.out = call.per_query("out", *out, call.value);
+  call.lse = call.checks.optional_array<float>("lse", *lse, ffi::F32, call.query_rows());
+  return run(call, pool);
+}
+
+ffi::Future query_gradient(ffi::ThreadPool pool, const Arguments& given, Array out, Array lse,
+                           Array d_out, Array d_lse, Result d_query, Result statistics,
+                           Result d_slots, Result d_rpb, Result partial_d_rpb) {
+  CpuCall call(Pass::kQueryGradient, given);
+  Checks& checks = call.checks;
+  call.out = call.per_query("out", out, call.value);
+  call.d_out = call.per_query("d_out", d_out, call.value);
+  ask_for_huge_pages(*d_query);
+  call.d_query = call.per_query("d_query", *d_query, call.query);
+  call.lse = checks.array<float>("lse", lse, ffi::F32, call.query_rows());
+  call.d_lse = checks.optional_array<float>("d_lse", d_lse, ffi::F32, call.query_rows());
+  call.read_statistics(*statistics);
+  call.d_slots = static_cast<float*>(read_slot_gradient(checks, given, *d_slots));
+  if (call.d_slots) std::fill_n(call.d_slots, call.score.slot_count, 0.f);
+  call.d_rpb = checks.optional_array<float>("d_rpb", *d_rpb, ffi::F32, call.rpb_entries());
+  call.partial_d_rpb = checks.array<float>("partial d_rpb", *partial_d_rpb, ffi::F32,
+                                           call.d_rpb ? call.rpb_entries() * call.plan.jobs : 0);
+  return run(call, pool);
+}
+
+ffi::Future key_gradient(ffi::ThreadPool pool, const Arguments& given, Array d_out,
+                         Array statistics, Result d_key, Result d_value) {
+  CpuCall call(Pass::kKeyGradient, given);
+  call.d_out = call.per_query("d_out", d_out, call.value);
+  ask_for_huge_pages(*d_key);
+  ask_for_huge_pages(*d_value);
+  call.d_key = call.per_key("d_key", *d_key, call.key);
+  call.d_value = call.per_key("d_value", *d_value, call.value);
+  call.read_statistics(statistics);
+  return run(call, pool);
+}
+
+template <Unfused kWhich>
+ffi::Future unfused(ffi::ThreadPool pool, const Arguments& operands, Result result) {
+  const Arguments given = with_result(operands, kWhich, *result);
+  CpuCall call(kWhich == Unfused::kSumForKeys ? Pass::kKeyGradient : Pass::kForward, given);
+  check_unfused_slots(call.checks, given, ffi::F32);
+  if (has_filled_slots(call.checks, operands, kWhich, *result))
+    std::memmove(result->untyped_data(), operands.slots.untyped_data(), result->size_bytes());
+  call.unfused = kWhich;
+  call.d_slots = static_cast<float*>(call.score.slots);
+  return run(call, pool);
+}
+
+template <auto kFunction>
+constexpr XLA_FFI_Handler* kHandler = Bound<ffi::ThreadPool, kFunction>::handler;
+
+}  // namespace
+
+std::vector<Handler> handlers() {
+  return {{"jax_na_cpu_forward", kHandler<forward>},
+          {"jax_na_cpu_query_gradient", kHandler<query_gradient>},
+          {"jax_na_cpu_key_gradient", kHandler<key_gradient>},
+          {"jax_na_cpu_products", kHandler<unfused<Unfused::kProducts>>},
+          {"jax_na_cpu_sum_for_queries", kHandler<unfused<Unfused::kSumForQueries>>},
+          {"jax_na_cpu_sum_for_keys", kHandler<unfused<Unfused::kSumForKeys>>}};
+}
+
+}  // namespace jax_na::attention::cpu

@@ -1,0 +1,129 @@
+// Handlers for the patch kernels: check the buffers against the plan, then launch.
+#include "attention/patch/plan.h"
+#include "attention_cuda.h"
+#include "handlers.h"
+
+namespace jax_na::attention::patch {
+namespace {
+
+struct PatchCall : Call {
+  PatchCall(Rows rows, const Arguments& given, Array stencils) {
+    const Plan& plan = schedule.plan;
+    if (!checks.record(given.plan, schedule.plan)) return;
+    check_plan();
+    const int64_t batch = plan.batch * given.scale.element_count();
+    read_inputs(rows, batch * plan.rows, batch * plan.columns, given);
+    const int64_t heads = inputs.heads;
+    checks.require(heads == plan.heads, "the plan is for another number of heads");
+    checks.require(
+        per_unit() * std::max(inputs.query.head_units, inputs.value.head_units) <= plan.kernel_dim,
+        "a head size exceeds the plan's");
+    checks.require(heads * plan.jobs <= std::numeric_limits<int32_t>::max(),
+                   "there are 2^31 blocks");
+    const int64_t stencil_steps =
+        int64_t{plan.stencils} * plan.most_steps * (plan.rpb_size ? rpb_heads() : 1);
+    check_extras(rows);
+    read_rpb(given.rpb, plan.rpb_size);
+    schedule.words = checks.array<int32_t>("the plan's tables", given.words, ffi::S32, plan.words);
+    schedule.stencils = checks.array<float>("the stencil workspace", stencils, ffi::F32,
+                                            stencil_steps * kStencilFloatsPerStep);
+  }
+
+  void check_plan() {
+    int64_t warps = 1, slab_tokens = 1, log_rows = 0;
+    for (const AxisPlan& axis : schedule.plan.axis) {
+      checks.require(axis.patches >= 1 && axis.patches <= kMaxWarps && axis.slab >= 1 &&
+                         axis.slab <= kMaxSlabExtent && axis.log_patch >= 0,
+                     "the plan's tiles are out of range");
+      if (!checks.ok()) return;
+      warps *= axis.patches;
+      slab_tokens *= axis.slab;
+      log_rows += axis.log_patch;
+    }
+    const Plan& plan = schedule.plan;
+    checks.require(
+        plan.cache_bytes >= 0 && plan.cache_bytes % 128 == 0 && plan.cache_bytes < 1 << 20,
+        "the plan's cache is out of range");
+    checks.require(warps <= kMaxWarps && log_rows == 4 && slab_tokens == plan.slab_tokens &&
+                       (plan.buffers == 1 || plan.buffers == 2) && plan.jobs >= 1,
+                   "the plan's tiles are inconsistent");
+    checks.require(!plan.stencils || (plan.most_slabs <= kMaxListedSlabs &&
+                                      plan.most_slabs * warps <= kMaxListedVisits),
+                   "the plan has too many slabs for stencils");
+  }
+
+  void check_extras(Rows rows) {
+    const Plan& plan = schedule.plan;
+    const bool masks = inputs.score.key_codes && rows == Rows::kQueries;
+    const Extras least = inputs.score.depend_on_queries() ? Extras::kPairs
+                         : masks                          ? Extras::kKeyMask
+                                                          : Extras::kNone;
+    checks.require(plan.extras == least || plan.extras >= std::max(least, Extras::kPairs),
+                   "the plan is for other masks");
+    checks.require(!plan.is_exact || (plan.is_exact == 1 && inputs.element == Element::kFloat32),
+                   "the plan is for another dtype");
+  }
+
+  Schedule schedule = {};
+};
+
+ffi::Error forward(cudaStream_t stream, const Arguments& given, Result stencils, Result out,
+                   Result lse) {
+  PatchCall call(Rows::kQueries, given, *stencils);
+  const ForwardArrays arrays = call.forward_arrays(*out, *lse);
+  return call.launch(launch_forward, stream, call.schedule, arrays);
+}
+
+ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Result stencils, Array out,
+                          Array lse, Array d_out, Array d_lse, Result d_query, Result statistics,
+                          Result d_slots, Result d_rpb, Result counters, Result partial_d_query) {
+  PatchCall call(Rows::kQueries, given, *stencils);
+  const QueryGradientArrays arrays =
+      call.query_gradient_arrays(given, out, lse, d_out, d_lse, *d_query, *statistics, *d_slots);
+  // The kernels write the visible slots alone. An error here is reported with the launch's.
+  if (arrays.d_slots) cudaMemsetAsync(arrays.d_slots, 0, d_slots->size_bytes(), stream);
+  const Plan& plan = call.schedule.plan;
+  if (!plan.summed_steps) return call.launch(launch_query_gradient, stream, call.schedule, arrays);
+
+  Checks& checks = call.checks;
+  checks.require(plan.rpb_size >= 1 && plan.most_steps <= plan.summed_steps,
+                 "the plan cannot give the rpb's gradient");
+  RpbGradientArrays rpb_arrays = call.rpb_gradient_arrays(*d_rpb, *counters, plan.rpb_size);
+  rpb_arrays.partial_d_query =
+      checks.array<float>("partial d_query", *partial_d_query, ffi::F32,
+                          plan.most_slabs > 1 ? call.query_rows() * plan.kernel_dim : 0);
+  return call.launch(launch_query_and_rpb_gradient, stream, call.schedule, arrays, rpb_arrays);
+}
+
+ffi::Error key_gradient(cudaStream_t stream, const Arguments& given, Result stencils, Array d_out,
+                        Array statistics, Result d_key, Result d_value) {
+  PatchCall call(Rows::kKeys, given, *stencils);
+  const KeyGradientArrays arrays = call.key_gradient_arrays(d_out, statistics, *d_key, *d_value);
+  return call.launch(launch_key_gradient, stream, call.schedule, arrays);
+}
+
+template <Unfused kWhich>
+ffi::Error unfused(cudaStream_t stream, const Arguments& operands, Result stencils, Result result) {
+  const Arguments given = with_result(operands, kWhich, *result);
+  PatchCall call(kWhich == Unfused::kSumForKeys ? Rows::kKeys : Rows::kQueries, given, *stencils);
+  check_unfused_slots(call.checks, given, given.query.element_type());
+  const bool filled = has_filled_slots(call.checks, operands, kWhich, *result);
+  return launch_if_ok(call.checks, [&] {
+    if (auto error = filled ? copy_unless_aliased(*result, operands.slots, stream) : cudaSuccess)
+      return error;
+    return launch_unfused(call.schedule, call.inputs, kWhich, stream);
+  });
+}
+
+}  // namespace
+
+std::vector<Handler> handlers() {
+  return {{"jax_na_patch_forward", kCudaHandler<forward>},
+          {"jax_na_patch_query_gradient", kCudaHandler<query_gradient>},
+          {"jax_na_patch_key_gradient", kCudaHandler<key_gradient>},
+          {"jax_na_patch_products", kCudaHandler<unfused<Unfused::kProducts>>},
+          {"jax_na_patch_sum_for_queries", kCudaHandler<unfused<Unfused::kSumForQueries>>},
+          {"jax_na_patch_sum_for_keys", kCudaHandler<unfused<Unfused::kSumForKeys>>}};
+}
+
+}  // namespace jax_na::attention::patch
