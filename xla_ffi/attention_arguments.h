@@ -37,11 +37,11 @@ inline HeadSizes read_head_sizes(Checks& checks, Array query, Array key, Array v
 
 inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t query_rows,
                               int64_t key_tokens) {
-  const double dropout_rate = given.dropout_rate;
+  ScoreConstants constants;
+  checks.record(given.constants, constants);
   const auto words = [&](const char* name, Array array, int64_t count) {
     return checks.optional_array<uint32_t>(name, array, ffi::U32, count);
   };
-  checks.require(dropout_rate >= 0 && dropout_rate <= 1, "the dropout rate is out of range");
   const ffi::DataType type = given.slots.element_type();
   const int64_t slots = given.slots.element_count();
   checks.require(type == ffi::PRED || type == ffi::F32 || type == given.query.element_type(),
@@ -49,11 +49,10 @@ inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t qu
   checks.require(slots < std::numeric_limits<uint32_t>::max(), "there are 2^32 slots");
   if (!checks.ok()) return {};
   const ScoreInputs score = {
+      constants,
       checks.array<float>("scale", given.scale, ffi::F32, given.scale.element_count()),
       words("the key codes", given.key_codes, key_tokens),
       words("the query seeds", given.query_seeds, query_rows),
-      static_cast<uint32_t>(std::min(dropout_rate * 0x1p32, 0x1p32 - 1)),
-      dropout_rate < 1 ? static_cast<float>(1 / (1 - dropout_rate)) : 0,
       words("the slot origins", given.slot_origins, slots ? query_rows : 0),
       checks.array("the slots", given.slots, type, slots),
       static_cast<uint32_t>(slots),

@@ -20,7 +20,7 @@ struct Operands {
 
 struct Attributes {
   Words plan;
-  double dropout_rate;
+  Words constants;  // ScoreConstants
 };
 
 struct Arguments : Operands, Attributes {};
@@ -29,7 +29,7 @@ struct Arguments : Operands, Attributes {};
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_na::attention::Attributes,
                                       xla::ffi::StructMember<jax_na::Words>("plan"),
-                                      xla::ffi::StructMember<double>("dropout_rate"));
+                                      xla::ffi::StructMember<jax_na::Words>("constants"));
 
 namespace jax_na::attention {
 

@@ -55,9 +55,10 @@ struct PatchCall : Call {
   void check_extras(Rows rows) {
     const Plan& plan = schedule.plan;
     const bool masks = inputs.score.key_codes && rows == Rows::kQueries;
-    const Extras least = inputs.score.depend_on_queries() ? Extras::kPairs
-                         : masks                          ? Extras::kKeyMask
-                                                          : Extras::kNone;
+    const Extras least = !inputs.score.is_linear()          ? Extras::kAll
+                         : inputs.score.depend_on_queries() ? Extras::kPairs
+                         : masks                            ? Extras::kKeyMask
+                                                            : Extras::kNone;
     checks.require(plan.extras == least || plan.extras >= std::max(least, Extras::kPairs),
                    "the plan is for other masks");
     checks.require(!plan.is_exact || (plan.is_exact == 1 && inputs.element == Element::kFloat32),

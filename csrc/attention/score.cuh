@@ -7,6 +7,10 @@
 
 namespace jax_na::attention {
 
+// Whether a kernel applies the terms that are not linear in the product. A branch for them costs
+// the quickest kernels too much.
+enum class Nonlinear { kNever, kIfGiven, kAlways };
+
 // Takes a fragment of gradients from the logits back to the products, except for the constant
 // `Score::scale()`, which kernels apply once to each finished row.
 template <typename T, int kColumns>
@@ -20,7 +24,7 @@ struct NoBias {
 };
 
 // T is the type of the vectors.
-template <typename T>
+template <typename T, Nonlinear kNonlinear = Nonlinear::kNever>
 class Score {
  public:
   using Element = T;
@@ -36,6 +40,11 @@ class Score {
   // may find a row's maximum before it multiplies.
   __device__ __forceinline__ bool only_scales() const { return factor_ > 1e-20f && factor_ < 1e6f; }
   __device__ __forceinline__ float factor() const { return factor_; }
+
+  // The state of a softmax before the first key. Its head is counted over the copies too.
+  __device__ __forceinline__ static OnlineSoftmax start_softmax(const ScoreInputs&, int) {
+    return {};
+  }
 
   // Turns products into logits. bias(n, i) is in base 2, and belongs to entry [n][i].
   template <int kColumns, typename Bias>

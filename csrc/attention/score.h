@@ -14,13 +14,20 @@ namespace jax_na::attention {
 
 enum class SlotType { kBool, kFloat32, kElement };  // the last is the query's type
 
+// The terms that are known while tracing. `Score.constants` in Python writes these words.
+struct ScoreConstants {
+  uint32_t least_kept;  // dropout keeps a pair whose hash is at least this
+  float kept_factor;
+
+  // Whether the product is only scaled before the bias is added. The quickest kernels need that.
+  bool is_linear() const { return true; }
+};
+
 // Each array but `scale` may be null.
-struct ScoreInputs {
+struct ScoreInputs : ScoreConstants {
   const float* scale;           // [copies]
   const uint32_t* key_codes;    // [key tokens]: zero hides the key, and other values seed dropout
   const uint32_t* query_seeds;  // [query tokens, heads], with dropout
-  uint32_t least_kept;          // dropout keeps a pair whose hash is at least this
-  float kept_factor;
   // A pair's entry of `slots` is its query's origin, plus along each axis the plan's slot_step
   // times the key's index in its dilation group minus the query's.
   const uint32_t* slot_origins;  // [query tokens, heads]

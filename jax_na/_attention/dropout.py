@@ -30,13 +30,21 @@ def draw_seeds(rng: Array | None, operands: Operands, mesh_axes: Sequence[Any]) 
     }
 
 
+def least_kept(rate: float) -> np.uint32:
+    """The lowest hash of a pair that is kept."""
+    return np.uint32(min(int(rate * 2**32), 2**32 - 1))
+
+
+def kept_factor(rate: float) -> float:
+    return 1 / (1 - rate) if rate < 1 else 0
+
+
 def keeps(query_seeds: Array, key_seeds: Array, rate: float) -> Array:
     """The same as `ScoreInputs::keeps` in csrc/attention/score.h."""
     mixed = (query_seeds ^ key_seeds) * np.uint32(0x21F0AAAD)
     mixed = (mixed ^ mixed >> 15) * np.uint32(0x735A2D97)
-    return mixed >= np.uint32(min(int(rate * 2**32), 2**32 - 1))
+    return mixed >= least_kept(rate)
 
 
 def drop(weights: Array, query_seeds: Array, key_seeds: Array, rate: float) -> Array:
-    factor = 1 / (1 - rate) if rate < 1 else 0
-    return jnp.where(keeps(query_seeds, key_seeds, rate), weights * factor, 0)
+    return jnp.where(keeps(query_seeds, key_seeds, rate), weights * kept_factor(rate), 0)

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jax_na._attention import dropout
 from jax_na._attention.softmax import freeze_dead_rows, softmax_parts
 from jax_na._transform.operation import Labels, Operands
 
@@ -18,6 +20,15 @@ Array = jax.Array
 VECTORS = ("query", "key", "value")
 # The operands that have no batch axis. Kernels take them in float32.
 PARAMETERS = ("scale", "rpb")
+# The terms that the patch, box and CPU kernels compute.
+KERNEL_TERMS = frozenset({*PARAMETERS, "key_mask", "slot_mask", "slot_bias"})
+KERNEL_TERMS |= {
+    "additional_keys",
+    "additional_values",
+    "query_seeds",
+    "key_seeds",
+    "additional_seeds",
+}
 # The operands that can push all of a query's logits below what float32 tells apart.
 _ADDED = frozenset({"rpb", "bias", "slot_bias"})
 
@@ -68,6 +79,18 @@ class Score:
     scale: float | None  # None: it is the operand "scale"
     precision: Any = None
     dropout_rate: float = 0.0
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the product is only scaled before the bias is added."""
+        return True
+
+    def constants(self) -> np.ndarray:
+        """The words of `struct ScoreConstants` in csrc/attention/score.h."""
+        floats = np.array([dropout.kept_factor(self.dropout_rate)], np.float32)
+        return np.append(
+            dropout.least_kept(self.dropout_rate).view(np.int32), floats.view(np.int32)
+        )
 
     def terms(self, operands: Operands) -> set[str]:
         """What a backend must know besides the vectors and a scale, if it is to take the call."""

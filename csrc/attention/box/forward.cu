@@ -52,15 +52,19 @@ struct ForwardPass : KeyBoxes<kDim, 1, kRpb> {
     const RpbPlan& rpb = schedule.plan.rpb;
     const int own_bias = BoxBias::own_offset(rpb);
     const ScoreType score(inputs.score, copy_index(schedule.plan));
-    const bool scale_first = kRpb || !score.only_scales();
+    const int head = copy_index(schedule.plan) * inputs.heads + blockIdx.y;
+    BoxSoftmax softmax = {score.start_softmax(inputs.score, head)};
+    // Unscaled maxima must start within range, or else far below every logit.
+    const float start = softmax.state.top[0];
+    const bool scale_first =
+        kRpb || !score.only_scales() || (start != -FLT_MAX && fabsf(start) > 1e9f);
     const float scale = scale_first ? 1 : score.factor();
+    if (!scale_first) softmax.state.top[0] = softmax.state.top[1] = fmaxf(start / scale, -1e30f);
     const int group = consumer_group(), boxes = tile.box_count();
     Accumulator<kKeysInBox> scores;
     Accumulator<kPanelWidth<kDim>> out = {};
     Operand<T, kKeysInBox> weights;
     Operand<T, kDim> queries;
-    BoxSoftmax softmax;
-    if (!kRpb) softmax.state = {{-1e30f, -1e30f}};  // which stays finite when it is scaled
 
     const auto start_scores = [&](int n) {
       start_dot_products(scores, queries, pipeline.box(n, kKey));

@@ -37,6 +37,7 @@ class Passes {
     const int64_t copy = first / call_.row_heads();
     const int first_head = first % call_.row_heads();
     const int64_t first_rpb = first * (call_.query.heads / call_.row_heads());
+    copy_ = copy;
     score_ = Score(call_.score, copy);
     for (size_t i = 0; i < rpbs_.size(); ++i) rpbs_[i].spread(first_rpb + i);
     for (SpreadRpb& sums : rpb_sums_) sums.clear();
@@ -88,9 +89,10 @@ class Passes {
   void forward(int head, int rpb) {
     rows_.fetch(call_.query, head, *patch_);
     value_sums_.clear();
-    // The maximum starts finite, so that a row of masked logits gives zeros and not NaN.
-    Lanes top, total = {}, factor;
-    std::fill_n(top.at, kLanes, -FLT_MAX);
+    const auto start = Score::start_softmax(call_.score, copy_ * call_.query.heads + head);
+    Lanes top, total, factor;
+    std::fill_n(top.at, kLanes, start[0]);
+    std::fill_n(total.at, kLanes, start[1]);
     patch_->for_each_chunk([&](const Chunk& chunk) {
       columns_.fetch(call_.key, head / members_, chunk);
       column_values_.fetch(call_.value, head / members_, chunk);
@@ -255,6 +257,7 @@ class Passes {
   const Call& call_;
   const int members_;  // query heads for each key head
   PairTerms pairs_;
+  int64_t copy_ = 0;
   Score score_;
   Patch patches_[2];  // the present one and the next
   const Patch* patch_ = nullptr;

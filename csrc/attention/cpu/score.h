@@ -14,6 +14,10 @@ class Score {
 
   float scale() const { return scale_; }
 
+  // The maximum and the sum of weights before the first key. The head is counted over the copies
+  // too. The maximum is finite, so that a row of masked logits gives zeros and not NaN.
+  static std::array<float, 2> start_softmax(const ScoreInputs&, int64_t) { return {-FLT_MAX, 0}; }
+
   // Turns `count` columns of products into logits. finish(n, part, term) adds the bias to the term
   // that comes from the product, and hides pairs.
   template <typename Finish>

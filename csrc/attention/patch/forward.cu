@@ -43,7 +43,7 @@ class ForwardPass {
     if (!stage.opens_item()) return;
     w_.open_queries(stage.item);
     w_.rows.load(0, queries_);
-    softmax_ = {};
+    softmax_ = w_.score.start_softmax(w_.inputs.score, blockIdx.y * w_.inputs.heads + w_.head);
     out_ = {};
   }
 

@@ -98,7 +98,9 @@ struct Warp {
   const Schedule& schedule;
   const Inputs& inputs;
   const int head;
-  const Score<typename V::Element> score;
+  const Score<typename V::Element,
+              V::kExtras == Extras::kAll ? Nonlinear::kIfGiven : Nonlinear::kNever>
+      score;
   const BlockJob<typename V::Bias> job;
   const RowBuffer<typename V::Element, V::kDim, kRowVectors> rows;
   const SlabLoader<V::kVector> slabs;

@@ -19,7 +19,7 @@ from jax_na._attention.patterns import slots
 from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis
 from jax_na._attention.patterns.band import Band
 from jax_na._attention.patterns.window import Window
-from jax_na._attention.score import PARAMETERS, VECTORS
+from jax_na._attention.score import KERNEL_TERMS, PARAMETERS, VECTORS
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._transform.folding import sum_to
 from jax_na._transform.operation import Operands
@@ -30,8 +30,7 @@ _ADDITIONAL = {"key": "additional_keys", "value": "additional_values"}
 
 
 class NativeBackend(Backend[Window | Band]):
-    terms = frozenset({*PARAMETERS, *_ADDITIONAL.values(), "key_mask", "slot_mask", "slot_bias"})
-    terms |= {"query_seeds", "key_seeds", "additional_seeds"}
+    terms = KERNEL_TERMS
     refusal = "the neighborhood kernels take no {}"
     takes_any_scale = True
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_na._attention.machine import Machine
 from jax_na._attention.patterns.axes import AnyAxis, DenseAxis
@@ -149,7 +148,7 @@ class Launcher(abc.ABC):
         """`plan` is a record, which becomes an attribute, and its tables."""
         record, words = plan
         given = (or_empty(x) for x in (words, *inputs, *more))
-        attributes = {"plan": record, "dropout_rate": np.float64(self.score.dropout_rate)}
+        attributes = {"plan": record, "constants": self.score.constants()}
         return call_kernel(f"jax_na_{target}", results, *given, options=options, **attributes)
 
     def call_unfused(

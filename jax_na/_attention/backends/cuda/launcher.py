@@ -100,6 +100,7 @@ class CudaLauncher(Launcher):
             element=element if inputs.query.dtype == jnp.float32 else Element.HALF,
             has_key_codes=inputs.key_codes is not None,
             has_slots=inputs.slots is not None,
+            is_linear=self.score.is_linear,
             has_dropout=inputs.query_seeds is not None,
         )
 

@@ -62,6 +62,7 @@ class Problem:
     has_key_codes: bool = False
     has_slots: bool = False
     has_dropout: bool = False
+    is_linear: bool = True  # see `Score.is_linear`
 
     @property
     def vector_bytes(self) -> int:
@@ -81,6 +82,8 @@ class Problem:
         least = Extras.KEY_MASK if self.has_key_codes and not self.rows_are_keys else Extras.NONE
         if self.has_slots or self.has_dropout:
             least = Extras.PAIRS
+        if not self.is_linear:
+            least = Extras.ALL
         is_compiled = functools.partial(
             extension.native().has_patch_variant, self.element, self.kernel_dim, with_stencils
         )
