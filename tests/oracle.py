@@ -92,7 +92,7 @@ def pairs_to_slots(x, rows, window, empty=0.0):
     return found.swapaxes(1, 2).reshape(*rows, *window["kernel_size"])
 
 
-def attention(inputs, window, scale, d_out, d_lse, key_mask=None, mask=None, kept=1.0):
+def attention(inputs, window, scale, d_out, d_lse, key_mask=None, mask=None, kept=1.0, cap=None):
     """`Expected` for out, lse, and "d_" + each input's name and "scale".
 
     `kept` [batch, heads, queries, keys] multiplies the weights.
@@ -133,7 +133,7 @@ def attention(inputs, window, scale, d_out, d_lse, key_mask=None, mask=None, kep
             found["d_bias"] = full.sum(shared).reshape(x["bias"].shape)
         return found
 
-    given = {"bias": bias, "scale": scale, "d_out": d_out, "d_lse": d_lse, "kept": kept}
+    given = {"bias": bias, "scale": scale, "d_out": d_out, "d_lse": d_lse, "kept": kept, "cap": cap}
     return _attention(**flat, **given).arranged(arrange)
 
 
@@ -147,6 +147,7 @@ def dense_attention(
     local_window_size=None,
     query_seq_lengths=None,
     key_value_seq_lengths=None,
+    cap=None,
 ):
     """The same for `dot_product_attention`. A bias has four axes."""
     x = {name: _float64(array) for name, array in inputs.items()}
@@ -172,7 +173,9 @@ def dense_attention(
             found["d_bias"] = found["d_logits"].sum(shared, keepdims=True)
         return found
 
-    return _attention(x["query"], x["key"], x["value"], bias, scale, d_out, d_lse).arranged(arrange)
+    return _attention(
+        x["query"], x["key"], x["value"], bias, scale, d_out, d_lse, cap=cap
+    ).arranged(arrange)
 
 
 def triangle_attention(inputs, mask, scale, d_out):
@@ -200,7 +203,7 @@ def _float64(array):
     return np.asarray(array).astype(np.float64)
 
 
-def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0):
+def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0, cap=None):
     """On [batch, tokens, heads, dim], with a bias that is -inf where a key is hidden."""
     batch, queries, heads, _ = query.shape
     kv_heads = key.shape[2]
@@ -209,6 +212,12 @@ def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0):
     )
     k, v = (np.repeat(x, heads // kv_heads, 2).swapaxes(1, 2) for x in (key, value))
     products = scale * q @ k.mT
+
+    def capped(x):
+        return x if cap is None else cap * np.tanh(x / cap)
+
+    def slopes(x):
+        return 1 if cap is None else 1 - np.tanh(x / cap) ** 2
 
     def softmax(logits):
         top = logits.max(-1, keepdims=True)
@@ -220,25 +229,31 @@ def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0):
     def over_groups(x):
         return x.reshape(batch, kv_heads, -1, *x.shape[2:]).sum(2).swapaxes(1, 2)
 
-    def results(weights, lse, q, k, v, d_out, d_lse, scale, sign=-1, rounded=exact):
+    def results(weights, lse, slope, q, k, v, d_out, d_lse, scale, sign=-1, rounded=exact):
         used = rounded(weights * kept)
         out = rounded(used @ v)
         delta = (d_out * out).sum(-1, keepdims=True)
         d_logits = rounded(weights * (rounded(d_out @ v.mT) * kept + sign * delta + d_lse))
-        pulled = d_logits @ k
+        d_products = d_logits if cap is None else rounded(d_logits * slope)
+        pulled = d_products @ k
         return {
             "out": out.swapaxes(1, 2),
             "lse": lse,
             "d_logits": d_logits,
             "d_query": rounded(scale * pulled).swapaxes(1, 2),
-            "d_key": rounded(over_groups(scale * d_logits.mT @ q)),
+            "d_key": rounded(over_groups(scale * d_products.mT @ q)),
             "d_value": rounded(over_groups(used.mT @ d_out)),
             "d_scale": (pulled * q).sum(),
         }
 
-    given, (weights, lse) = (q, k, v, d_out, d_lse, scale), softmax(products + bias)
+    def plain(rounded):
+        x = rounded(products)
+        return results(*softmax(capped(x) + bias), slopes(x), *given, rounded=rounded)
+
+    given, (weights, lse) = (q, k, v, d_out, d_lse, scale), softmax(capped(products) + bias)
+    lse_size = 1 + np.abs(np.nan_to_num(lse, neginf=0))
     return Expected(
-        results(weights, lse, *given),
-        results(weights, 1 + np.abs(np.nan_to_num(lse, neginf=0)), *map(np.abs, given), sign=1),
-        lambda rounded: results(*softmax(rounded(products) + bias), *given, rounded=rounded),
+        results(weights, lse, slopes(products), *given),
+        results(weights, lse_size, 1, *map(np.abs, given), sign=1),
+        plain,
     )

@@ -15,7 +15,30 @@ enum class Nonlinear { kNever, kIfGiven, kAlways };
 // `Score::scale()`, which kernels apply once to each finished row.
 template <typename T, int kColumns>
 struct Derivative {
-  __device__ __forceinline__ void apply(Accumulator<kColumns>&) const {}
+  bool is_capped;
+  // The slopes of tanh. Beside 16-bit vectors they are float16, which halves their registers.
+  std::conditional_t<sizeof(T) == 2, uint32_t, float2> slopes[kColumns / 4];
+
+  __device__ __forceinline__ void apply(Accumulator<kColumns>& gradient) const {
+    if (!is_capped) return;
+    gradient.for_each([&](float& x, int n, int i) {
+      float2 pair;
+      if constexpr (sizeof(T) == 2) {
+        pair = widen_pair<__half>(slopes[2 * n + i / 2]);
+      } else {
+        pair = slopes[2 * n + i / 2];
+      }
+      x *= i % 2 ? pair.y : pair.x;
+    });
+  }
+
+  __device__ __forceinline__ void keep(int pair, float left, float right) {
+    if constexpr (sizeof(T) == 2) {
+      slopes[pair] = round_pair<__half>(left, right);
+    } else {
+      slopes[pair] = {left, right};
+    }
+  }
 };
 
 // A bias of -0 lets the compiler drop the addition.
@@ -32,13 +55,19 @@ class Score {
   __device__ __forceinline__ explicit Score(float scale) : factor_(scale * kLog2E) {}
 
   __device__ __forceinline__ Score(const ScoreInputs& inputs, int copy)
-      : Score(__ldg(inputs.scale + copy)) {}
+      : Score(__ldg(inputs.scale + copy)) {
+    if (kNonlinear == Nonlinear::kNever || inputs.soft_cap == 0) return;
+    cap_ = inputs.soft_cap * kLog2E;
+    into_tanh_ = factor_ / cap_;
+  }
 
   __device__ __forceinline__ float scale() const { return factor_ * kLn2; }
 
   // Whether a logit without a bias is the product times `factor()`, in a range in which a kernel
   // may find a row's maximum before it multiplies.
-  __device__ __forceinline__ bool only_scales() const { return factor_ > 1e-20f && factor_ < 1e6f; }
+  __device__ __forceinline__ bool only_scales() const {
+    return !is_capped() && factor_ > 1e-20f && factor_ < 1e6f;
+  }
   __device__ __forceinline__ float factor() const { return factor_; }
 
   // The state of a softmax before the first key. Its head is counted over the copies too.
@@ -50,8 +79,20 @@ class Score {
   template <int kColumns, typename Bias>
   __device__ __forceinline__ Derivative<T, kColumns> to_logits(Accumulator<kColumns>& x,
                                                                Bias bias) const {
-    x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, factor_, bias(n, i)); });
-    return {};
+    Derivative<T, kColumns> derivative;
+    derivative.is_capped = is_capped();
+    if (is_capped()) {
+#pragma unroll
+      for (int pair = 0; pair < kColumns / 4; ++pair) {
+        float &left = x.at[pair / 2][pair % 2 * 2], &right = x.at[pair / 2][pair % 2 * 2 + 1];
+        left = tanh(left * into_tanh_);
+        right = tanh(right * into_tanh_);
+        derivative.keep(pair, fmaf(-left, left, 1), fmaf(-right, right, 1));
+      }
+    }
+    const float factor = is_capped() ? cap_ : factor_;
+    x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, factor, bias(n, i)); });
+    return derivative;
   }
 
   __device__ __forceinline__ Derivative<T, 16> to_logits(Scores& x, const Scores& bias) const {
@@ -59,7 +100,17 @@ class Score {
   }
 
  private:
-  float factor_;
+  __device__ __forceinline__ bool is_capped() const {
+    return kNonlinear == Nonlinear::kAlways || (kNonlinear == Nonlinear::kIfGiven && cap_ != 0);
+  }
+
+  __device__ __forceinline__ static float tanh(float x) {
+    if constexpr (sizeof(T) == 4) return tanhf(x);
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+
+  float factor_, cap_ = 0, into_tanh_ = 0;
 };
 
 template <typename ScoreType>
@@ -69,7 +120,8 @@ struct ScoreTag {
 
 // Calls `launch` with the ScoreTag of the quickest Score that serves these inputs.
 template <typename T, typename Launch>
-cudaError_t with_score(const ScoreInputs&, Launch launch) {
+cudaError_t with_score(const ScoreInputs& inputs, Launch launch) {
+  if (!inputs.is_linear()) return launch(ScoreTag<Score<T, Nonlinear::kAlways>>{});
   return launch(ScoreTag<Score<T>>{});
 }
 

@@ -18,9 +18,10 @@ enum class SlotType { kBool, kFloat32, kElement };  // the last is the query's t
 struct ScoreConstants {
   uint32_t least_kept;  // dropout keeps a pair whose hash is at least this
   float kept_factor;
+  float soft_cap;  // 0 for none
 
   // Whether the product is only scaled before the bias is added. The quickest kernels need that.
-  bool is_linear() const { return true; }
+  bool is_linear() const { return soft_cap == 0; }
 };
 
 // Each array but `scale` may be null.

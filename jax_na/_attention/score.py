@@ -21,7 +21,7 @@ VECTORS = ("query", "key", "value")
 # The operands that have no batch axis. Kernels take them in float32.
 PARAMETERS = ("scale", "rpb")
 # The terms that the patch, box and CPU kernels compute.
-KERNEL_TERMS = frozenset({*PARAMETERS, "key_mask", "slot_mask", "slot_bias"})
+KERNEL_TERMS = frozenset({*PARAMETERS, "key_mask", "slot_mask", "slot_bias", "logits_soft_cap"})
 KERNEL_TERMS |= {
     "additional_keys",
     "additional_values",
@@ -79,26 +79,30 @@ class Score:
     scale: float | None  # None: it is the operand "scale"
     precision: Any = None
     dropout_rate: float = 0.0
+    soft_cap: float | None = None
 
     @property
     def is_linear(self) -> bool:
         """Whether the product is only scaled before the bias is added."""
-        return True
+        return self.soft_cap is None
 
     def constants(self) -> np.ndarray:
         """The words of `struct ScoreConstants` in csrc/attention/score.h."""
-        floats = np.array([dropout.kept_factor(self.dropout_rate)], np.float32)
+        floats = np.array([dropout.kept_factor(self.dropout_rate), self.soft_cap or 0], np.float32)
         return np.append(
             dropout.least_kept(self.dropout_rate).view(np.int32), floats.view(np.int32)
         )
 
     def terms(self, operands: Operands) -> set[str]:
         """What a backend must know besides the vectors and a scale, if it is to take the call."""
-        return operands.keys() - {*VECTORS, "scale"}
+        static = {"logits_soft_cap"} if self.soft_cap else set()
+        return operands.keys() - {*VECTORS, "scale"} | static
 
     def logits(self, operands: Operands, pairs: Pairs) -> Array:
         dtype = pairs.products.dtype
         logits = pairs.products * jnp.asarray(operands.get("scale", self.scale), dtype)
+        if self.soft_cap:
+            logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
         for bias in pairs.biases:
             logits += bias.astype(dtype)
         return logits if pairs.visible is None else jnp.where(pairs.visible, logits, -jnp.inf)

@@ -126,6 +126,7 @@ def attend(
         rpb=rpb,
         boundary=layer.boundary,
         **masks._asdict(),
+        logits_soft_cap=layer.logits_soft_cap,
         dropout_rate=0.0 if dropout_rng is None else layer.attention_dropout_rate,
         dropout_rng=dropout_rng,
         precision=layer.precision,

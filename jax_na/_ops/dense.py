@@ -25,6 +25,7 @@ def dot_product_attention(
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: int | Sequence[int] | None = None,
+    logits_soft_cap: float | None = None,
     precision: jax.lax.PrecisionLike = None,
     return_lse: bool = False,
     return_residual: bool = False,
@@ -46,6 +47,7 @@ def dot_product_attention(
       key_value_seq_lengths: `[batch]`. Later keys are hidden.
       local_window_size: `(left, right)`, or one number for both: query `i` sees keys `i - left`
         to `i + right`. A side may be negative.
+      logits_soft_cap: Bounds each scaled product `s` as `cap * tanh(s / cap)`, before any bias.
       precision: As in `jnp.dot`.
       return_lse: Also return the float32 log-sum-exp `[batch, queries, heads]`.
       return_residual: `jax.nn`'s name for `return_lse`.
@@ -69,7 +71,7 @@ def dot_product_attention(
         )
     band = arguments.band(operands, local_window_size, is_causal)
     with_lse = bool(return_lse or return_residual)
-    score, operands = checked_score(operands, scale, precision)
+    score, operands = checked_score(operands, scale, precision, soft_cap=logits_soft_cap)
     results = engine.attend(
         "dot_product_attention", band, score, operands, with_lse, implementation
     )

@@ -35,6 +35,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         key_mask: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
+        logits_soft_cap: float | None = None,
         dropout_rate: float = 0.0,
         dropout_rng: Array | None = None,
         precision: jax.lax.PrecisionLike = None,
@@ -66,6 +67,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
           mask: bool, broadcastable to `[batch, *grid, heads, *kernel_size]`. False hides one slot
             of one query's window.
           bias: Added to the logits, and shaped like `mask`.
+          logits_soft_cap: Bounds each scaled product `s` as `cap * tanh(s / cap)`, before any bias.
           dropout_rate: The share of attention weights to drop. Not traced.
           dropout_rng: A `jax.random` key. Every route drops the same weights for the same key.
           precision: As in `jnp.dot`.
@@ -95,7 +97,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
             operands["rpb"] = arguments.checked_rpb(rpb, heads, axes)
         if rate := checked_rate("dropout_rate", dropout_rate):
             operands |= dropout.draw_seeds(dropout_rng, operands, sum(mesh_axes, ()))
-        score, operands = checked_score(operands, scale, precision, rate)
+        score, operands = checked_score(operands, scale, precision, rate, soft_cap=logits_soft_cap)
         window = Window.of(axes, mesh_axes)
         out, lse = engine.attend(name, window, score, operands, bool(return_lse), implementation)
         return (out, lse) if return_lse else out

@@ -1,8 +1,10 @@
 """Checks the arguments that make up a score, which all the attention functions share."""
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_na._arrays.checks import checked_precision, scale_or_default
@@ -11,13 +13,37 @@ from jax_na._transform.operation import Operands
 
 
 def checked_score(
-    operands: Operands, scale: Any, precision: Any, dropout_rate: float = 0.0
+    operands: Operands,
+    scale: Any,
+    precision: Any,
+    dropout_rate: float = 0.0,
+    *,
+    soft_cap: Any = None,
 ) -> tuple[Score, Operands]:
     """The score's static terms, and the operands with its arrays added."""
     factor = scale_or_default(scale, operands["query"].shape[-1])
     constant = factor if isinstance(factor, float) else None
     arrays = {} if isinstance(factor, float) else {"scale": factor}
-    return Score(constant, checked_precision(precision), dropout_rate), operands | arrays
+    score = Score(constant, checked_precision(precision), dropout_rate, checked_soft_cap(soft_cap))
+    return score, operands | arrays
+
+
+def checked_soft_cap(cap: Any) -> float | None:
+    if cap is None:
+        return None
+    is_static = not isinstance(cap, jax.core.Tracer)
+    if (
+        not is_static
+        or np.ndim(cap)
+        or not any(
+            jnp.issubdtype(np.asarray(cap).dtype, kind) for kind in (jnp.floating, jnp.integer)
+        )
+    ):
+        raise TypeError(f"logits_soft_cap is {cap!r}; pass a number that is not traced, or None.")
+    if not 0 < float(cap) < math.inf:
+        raise ValueError(f"logits_soft_cap is {cap}; it must be positive and finite, or None.")
+    # A cap further out acts like these in float32, where its quotients would overflow.
+    return min(max(float(cap), 2.0**-60), 2.0**60)
 
 
 def checked_rate(name: str, rate: Any) -> float:

@@ -50,6 +50,7 @@ class NeighborhoodAttention(linen.Module):
     boundary: BoundaryPerAxis = "shift"
     attention_dropout_rate: float = 0.0
     pad_input: bool = False
+    logits_soft_cap: float | None = None
 
     @linen.compact
     def __call__(

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_na._layers import neighborhood as layer
 from jax_na._layers import neighborhood_weights as weights
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis, per_axis
+from jax_na._ops.score_arguments import checked_soft_cap
 from jax_na._runtime.router import Implementation, check_implementation
 
 
@@ -36,7 +37,7 @@ class NeighborhoodAttention(nnx.Module):
       pad_input: Pad an axis that is shorter than `kernel_size * dilation` with zeros at its end,
         and crop the result, as DiNAT does. Queries see the padding.
       deterministic: Turns both dropouts off, as `eval()` does.
-      scale, precision, implementation: As in `jax_na.neighborhood_attention`.
+      scale, logits_soft_cap, precision, implementation: As in `jax_na.neighborhood_attention`.
       dtype: Of the computation.
     """
 
@@ -61,6 +62,7 @@ class NeighborhoodAttention(nnx.Module):
         pad_input: bool = False,
         deterministic: bool = False,
         scale: float | None = None,
+        logits_soft_cap: float | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: Any = None,
@@ -96,6 +98,7 @@ class NeighborhoodAttention(nnx.Module):
             window.values()
         )
         self.attention_dropout_rate, self.pad_input = attention_dropout_rate, pad_input
+        self.logits_soft_cap = checked_soft_cap(logits_soft_cap)
         self.rank, self.in_features = rank, in_features
         self.scale, self.precision, self.implementation = scale, precision, implementation
 

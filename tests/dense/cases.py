@@ -39,6 +39,7 @@ class Case:
     key_lengths: tuple | None = None
     scale: float | None = None
     with_lse: bool = False
+    cap: float | None = None
 
     def shape(self, spelling):
         full = self.batch, self.heads, self.queries, self.keys or self.queries
@@ -79,6 +80,7 @@ class Case:
 
     def attend(self, inputs, implementation, **options):
         options = self.masks | {"scale": self.scale, "precision": "highest"} | options
+        options = {"logits_soft_cap": self.cap} | options
         return jax_na.dot_product_attention(**inputs, **options, implementation=implementation)
 
     def results(self, inputs, cotangents, implementation):
@@ -92,7 +94,7 @@ class Case:
 
     def expected(self, inputs, cotangents):
         scale = self.dim**-0.5 if self.scale is None else self.scale
-        return oracle.dense_attention(inputs, scale, *cotangents, **self.masks)
+        return oracle.dense_attention(inputs, scale, *cotangents, **self.masks, cap=self.cap)
 
 
 CASES = {

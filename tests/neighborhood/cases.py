@@ -46,6 +46,7 @@ class Case:
     bias: str | None = None
     bias_dtype: str | None = None  # the query's by default
     dropout: float = 0.0
+    cap: float | None = None
 
     @property
     def window(self):
@@ -117,6 +118,7 @@ class Case:
 
     def attend(self, inputs, implementation, **options):
         options = {"scale": self.scale, "precision": "highest"} | self.masks | options
+        options = {"logits_soft_cap": self.cap} | options
         if self.dropout:
             options |= {"dropout_rate": self.dropout, "dropout_rng": jax.random.key(self.seed)}
         return jax_na.neighborhood_attention(
@@ -134,7 +136,7 @@ class Case:
     def expected(self, inputs, cotangents):
         scale = self.dim**-0.5 if self.scale is None else self.scale
         return oracle.attention(
-            inputs, self.window, scale, *cotangents, **self.masks, kept=self.kept()
+            inputs, self.window, scale, *cotangents, **self.masks, kept=self.kept(), cap=self.cap
         )
 
 
@@ -202,6 +204,11 @@ CASES = {
         bias="BHS",
         dropout=0.2,
     ),
+    "2d_capped": Case((17, 20), 7, batch=2, heads=4, kv_heads=2, additional=3, cap=1.5),
+    "1d_capped_causal": Case((700,), 300, is_causal=True, dim=128, heads=1, table=False, cap=2.0),
+    "2d_capped_with_masks": Case(
+        (9, 12), 5, dim=64, scale=-0.5, key_mask="random", bias="GHS", dropout=0.2, cap=5.0
+    ),
     "2d_dim_256": Case((11, 13), 5, dim=256, value_dim=384),
     "2d_dim_160": Case((9, 20), (3, 9), dim=160, value_dim=24, key_mask="random", table=False),
     "2d_wide_value": Case((9, 11), 3, value_dim=384, bias="BGHS", additional=2),
@@ -248,4 +255,5 @@ def cases(draw):
         bias=draw(slot_axes),
         bias_dtype=draw(st.sampled_from([None, "float32"])),
         dropout=draw(st.sampled_from([0.0, 0.0, 0.4])),
+        cap=draw(st.sampled_from([None, None, None, 2.0])),
     )

@@ -2,15 +2,27 @@
 // that step. Every pass takes both from here.
 #pragma once
 
-#include "attention/cpu/lanes.h"
+#include "attention/cpu/geometry.h"
 
 namespace jax_na::attention::cpu {
 namespace {
 
+// Within a few roundings. Near 0 the quotient would cancel, so a series takes over.
+inline Floats hyperbolic_tangent(Floats x) {
+  const Floats size = x < 0 ? -x : x, square = x * x, decay = exponential(-2 * size);
+  Floats series = square * (-1382.f / 155925) + 62.f / 2835;
+  series = series * square - 17.f / 315;
+  series = series * square + 2.f / 15;
+  series = series * square - 1.f / 3;
+  const Floats far = (1 - decay) / (1 + decay);
+  return size < 0.4f ? x + x * square * series : x < 0 ? -far : far;
+}
+
 class Score {
  public:
   Score() = default;
-  Score(const ScoreInputs& inputs, int64_t copy) : scale_(inputs.scale[copy]) {}
+  Score(const ScoreInputs& inputs, int64_t copy)
+      : scale_(inputs.scale[copy]), cap_(inputs.soft_cap) {}
 
   float scale() const { return scale_; }
 
@@ -22,7 +34,14 @@ class Score {
   // that comes from the product, and hides pairs.
   template <typename Finish>
   void to_logits(Lanes* x, int count, Finish finish) {
-    const Floats factor = all(scale_);
+    for (int n = 0; cap_ != 0 && n < count; ++n) {
+      for (int part = 0; part < kParts; ++part) {
+        const Floats bounded = hyperbolic_tangent(load(x[n], part) * (scale_ / cap_));
+        store(x[n], part, bounded);
+        store(slopes_[n], part, 1 - bounded * bounded);
+      }
+    }
+    const Floats factor = all(cap_ != 0 ? cap_ : scale_);
     for (int n = 0; n < count; ++n) {
       for (int part = 0; part < kParts; ++part)
         store(x[n], part, finish(n, part, load(x[n], part) * factor));
@@ -31,10 +50,18 @@ class Score {
 
   // Takes gradients from the last logits back to their products, except for the constant scale(),
   // which passes apply once to each finished row.
-  void apply_derivative(Lanes*, int) const {}
+  void apply_derivative(Lanes* gradient, int count) const {
+    for (int n = 0; cap_ != 0 && n < count; ++n) {
+      for (int part = 0; part < kParts; ++part) {
+        const Floats x = load(gradient[n], part);
+        store(gradient[n], part, x == 0 ? x : x * load(slopes_[n], part));  // padding may be NaN
+      }
+    }
+  }
 
  private:
-  float scale_ = 0;
+  float scale_ = 0, cap_ = 0;
+  Lanes slopes_[kChunk];  // of tanh
 };
 
 }  // namespace
