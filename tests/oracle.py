@@ -134,7 +134,7 @@ def attention(inputs, window, scale, d_out, d_lse, key_mask=None, mask=None, kep
         return found
 
     given = {"bias": bias, "scale": scale, "d_out": d_out, "d_lse": d_lse, "kept": kept, "cap": cap}
-    return _attention(**flat, **given).arranged(arrange)
+    return _attention(**flat, **given, sinks=x.get("sinks")).arranged(arrange)
 
 
 def dense_attention(
@@ -174,7 +174,7 @@ def dense_attention(
         return found
 
     return _attention(
-        x["query"], x["key"], x["value"], bias, scale, d_out, d_lse, cap=cap
+        x["query"], x["key"], x["value"], bias, scale, d_out, d_lse, cap=cap, sinks=x.get("sinks")
     ).arranged(arrange)
 
 
@@ -203,7 +203,7 @@ def _float64(array):
     return np.asarray(array).astype(np.float64)
 
 
-def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0, cap=None):
+def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0, cap=None, sinks=None):
     """On [batch, tokens, heads, dim], with a bias that is -inf where a key is hidden."""
     batch, queries, heads, _ = query.shape
     kv_heads = key.shape[2]
@@ -220,6 +220,10 @@ def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0, cap=None)
         return 1 if cap is None else 1 - np.tanh(x / cap) ** 2
 
     def softmax(logits):
+        """The last weight is the sink's."""
+        last = np.full(heads, -np.inf) if sinks is None else sinks
+        last = np.broadcast_to(last[:, None, None], (*logits.shape[:-1], 1))
+        logits = np.concatenate([logits, last], -1)
         top = logits.max(-1, keepdims=True)
         empty = np.isneginf(top)
         weights = np.exp(logits - np.where(empty, 0, top))
@@ -230,6 +234,7 @@ def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0, cap=None)
         return x.reshape(batch, kv_heads, -1, *x.shape[2:]).sum(2).swapaxes(1, 2)
 
     def results(weights, lse, slope, q, k, v, d_out, d_lse, scale, sign=-1, rounded=exact):
+        weights, of_sinks = weights[..., :-1], weights[..., -1:]
         used = rounded(weights * kept)
         out = rounded(used @ v)
         delta = (d_out * out).sum(-1, keepdims=True)
@@ -243,6 +248,7 @@ def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0, cap=None)
             "d_query": rounded(scale * pulled).swapaxes(1, 2),
             "d_key": rounded(over_groups(scale * d_products.mT @ q)),
             "d_value": rounded(over_groups(used.mT @ d_out)),
+            "d_sinks": rounded(of_sinks * (sign * delta + d_lse)).sum((0, 2, 3)),
             "d_scale": (pulled * q).sum(),
         }
 

@@ -16,7 +16,17 @@ MODULES = {
 PACKAGES = ["_arrays", "_runtime", "_transform", "_attention", "_delta", "_ops", "_layers"]
 PACKAGES += ["_tools", "nnx", "linen"]
 # The same inside the engine.
-ENGINE = ["softmax", "float16", "dropout", "scale", "patterns", "score", "machine", "backend"]
+ENGINE = [
+    "softmax",
+    "float16",
+    "dropout",
+    "scale",
+    "sinks",
+    "patterns",
+    "score",
+    "machine",
+    "backend",
+]
 ENGINE += ["native", "backends", "routing", "engine", "unfused"]
 
 

@@ -51,6 +51,8 @@ inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t qu
   const ScoreInputs score = {
       constants,
       checks.array<float>("scale", given.scale, ffi::F32, given.scale.element_count()),
+      checks.optional_array<float>("sinks", given.sinks, ffi::F32,
+                                   given.scale.element_count() * given.query.dimensions()[1]),
       words("the key codes", given.key_codes, key_tokens),
       words("the query seeds", given.query_seeds, query_rows),
       words("the slot origins", given.slot_origins, slots ? query_rows : 0),

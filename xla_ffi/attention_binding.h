@@ -14,7 +14,7 @@ struct Operands {
   Array words;  // the plan's tables
   Array query, key, value;
   Array scale;  // one for each copy
-  Array rpb;
+  Array rpb, sinks;
   Array key_codes, query_seeds, slot_origins, slots;
 };
 

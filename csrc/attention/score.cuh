@@ -71,8 +71,12 @@ class Score {
   __device__ __forceinline__ float factor() const { return factor_; }
 
   // The state of a softmax before the first key. Its head is counted over the copies too.
-  __device__ __forceinline__ static OnlineSoftmax start_softmax(const ScoreInputs&, int) {
-    return {};
+  __device__ __forceinline__ static OnlineSoftmax start_softmax(const ScoreInputs& inputs,
+                                                                int head) {
+    if (!inputs.sinks) return {};
+    const float sink = add_in_base_2(0, __ldg(inputs.sinks + head));
+    if (sink == -INFINITY) return {};
+    return {{sink, sink}, {0.25f, 0.25f}};  // a row's four lanes add up their sums
   }
 
   // Turns products into logits. bias(n, i) is in base 2, and belongs to entry [n][i].

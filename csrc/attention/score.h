@@ -27,6 +27,7 @@ struct ScoreConstants {
 // Each array but `scale` may be null.
 struct ScoreInputs : ScoreConstants {
   const float* scale;           // [copies]
+  const float* sinks;           // [copies, heads]: one more logit for each query, with no value
   const uint32_t* key_codes;    // [key tokens]: zero hides the key, and other values seed dropout
   const uint32_t* query_seeds;  // [query tokens, heads], with dropout
   // A pair's entry of `slots` is its query's origin, plus along each axis the plan's slot_step

@@ -15,6 +15,7 @@ from jax_na._attention.machine import Machine, present_machine
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.scale import with_positive_scale, with_scale_gradient
 from jax_na._attention.score import PARAMETERS, VECTORS, Score, labels
+from jax_na._attention.sinks import with_sinks
 from jax_na._runtime import device, router
 from jax_na._runtime.router import Implementation
 from jax_na._transform.execution import execute
@@ -61,7 +62,8 @@ def attend(
 def _without_keys(operands: Operands) -> tuple[Array, Array]:
     query = operands["query"]
     out = jnp.zeros((*query.shape[:-1], operands["value"].shape[-1]), query.dtype)
-    return out, jnp.full(query.shape[:-1], -jnp.inf, jnp.float32)
+    lse = jnp.asarray(operands.get("sinks", -jnp.inf), jnp.float32)
+    return out, jnp.broadcast_to(lse, query.shape[:-1])
 
 
 def _in_kernel_dtypes(operands: Operands) -> Operands:
@@ -124,6 +126,10 @@ class Attention(Operation):
         backend = self.first_to_accept(kinds, platform, operands, wanted)
         if isinstance(backend, str):
             return backend
+        kernels = self._with_any_scale(backend, operands)
+        return with_sinks(kernels, "sinks" in backend.terms) if "sinks" in operands else kernels
+
+    def _with_any_scale(self, backend: Backend, operands: Operands) -> KernelPair:
         if backend.takes_any_scale:
             return with_scale_gradient(KernelPair(backend.forward, backend.backward))
 
@@ -145,7 +151,7 @@ class Attention(Operation):
         for kind in (kind for kind in kinds if kind.platform == platform):
             backend = kind(self.pattern, self.score, self.machine)
             reason = backend.why_not(operands, wanted)
-            if not reason and (unknown := self.score.terms(operands) - kind.terms):
+            if not reason and (unknown := self.score.terms(operands) - kind.terms - {"sinks"}):
                 reason = kind.refusal.format(_ARGUMENTS.get(min(unknown), min(unknown)))
             if not reason:
                 return backend

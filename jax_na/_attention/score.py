@@ -19,7 +19,7 @@ Array = jax.Array
 
 VECTORS = ("query", "key", "value")
 # The operands that have no batch axis. Kernels take them in float32.
-PARAMETERS = ("scale", "rpb")
+PARAMETERS = ("scale", "rpb", "sinks")
 # The terms that the patch, box and CPU kernels compute.
 KERNEL_TERMS = frozenset({*PARAMETERS, "key_mask", "slot_mask", "slot_bias", "logits_soft_cap"})
 KERNEL_TERMS |= {
@@ -30,7 +30,7 @@ KERNEL_TERMS |= {
     "additional_seeds",
 }
 # The operands that can push all of a query's logits below what float32 tells apart.
-_ADDED = frozenset({"rpb", "bias", "slot_bias"})
+_ADDED = frozenset({"rpb", "bias", "slot_bias", "sinks"})
 
 
 def labels(name: str, tokens: Labels) -> Labels:
@@ -48,6 +48,7 @@ def labels(name: str, tokens: Labels) -> Labels:
         "key_lengths": ("batch",),
         "scale": (),
         "rpb": ("heads", *whole),
+        "sinks": ("heads",),
         "bias": per_pair,
         "mask": per_pair,
         "slot_bias": per_slot,
@@ -67,7 +68,7 @@ def labels(name: str, tokens: Labels) -> Labels:
 class Pairs(NamedTuple):
     """Queries against one set of keys. The other arrays broadcast to `products`."""
 
-    products: Array  # [..., queries, keys]
+    products: Array  # [..., heads, queries, keys], or with two axes for the heads
     biases: Sequence[Array] = ()
     visible: Array | None = None
 
@@ -111,7 +112,13 @@ class Score:
         self, operands: Operands, sets: Sequence[Pairs]
     ) -> tuple[list[Array], Array, Array]:
         """Each set's unnormalized weights, and each query's sum of weights and log-sum-exp."""
-        return softmax_parts([self.logits(operands, pairs) for pairs in sets])
+        logits = [self.logits(operands, pairs) for pairs in sets]
+        if "sinks" in operands:
+            like = logits[0]
+            sinks = operands["sinks"].astype(like.dtype).reshape(-1, like.shape[-3], 1, 1)
+            logits.append(jnp.expand_dims(sinks, range(like.ndim - 4)))
+        weights, total, lse = softmax_parts(logits)
+        return weights[: len(sets)], total, lse
 
     def finish(self, operands: Operands, out: Array, lse: Array) -> tuple[Array, Array]:
         """Takes the normalized output, and the log-sum-exp with a last axis of size 1."""

@@ -42,6 +42,7 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         scale: float | None = None,
         local_window_size: int | Sequence[int] | None = None,
         logits_soft_cap: float | None = None,
+        sinks: Array | None = None,
         implementation: Implementation | None = None,
         force_fp32_for_softmax: bool = False,
         einsum_dot_general: None = None,
@@ -51,8 +52,8 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         """A replacement for Flax's `dot_product_attention` in its multi-head attention layer.
 
         Arrays are `[batch..., length, heads, dim]`, and a mask is nonzero where a key is visible.
-        Bind `bias`, `scale`, `local_window_size`, `logits_soft_cap` or `implementation` with
-        `functools.partial`.
+        Bind `bias`, `scale`, `local_window_size`, `logits_soft_cap`, `sinks` or `implementation`
+        with `functools.partial`.
 
         With `module`, the weights are also computed in full and sown as "attention_weights". The
         softmax is always in float32, and `force_fp32_for_softmax` keeps the sown weights so.
@@ -82,7 +83,9 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
                 "wrong for one query against a cache; when decoding, express them in the mask."
             )
         band = arguments.band(operands, local_window_size, is_causal)
-        score, operands = checked_score(operands, scale, precision, soft_cap=logits_soft_cap)
+        score, operands = checked_score(
+            operands, scale, precision, soft_cap=logits_soft_cap, sinks=sinks
+        )
         out, _ = engine.attend(
             "dot_product_attention", band, score, operands, False, implementation
         )

@@ -91,6 +91,7 @@ def attend(
     x: Array,
     sizes: tuple[int, int, int],
     rpb: Array | None,
+    sinks: Array | None,
     masks: Masks,
     dropout_rng: Array | None,
 ) -> Array:
@@ -124,6 +125,7 @@ def attend(
         layer.is_causal,
         layer.scale,
         rpb=rpb,
+        sinks=sinks,
         boundary=layer.boundary,
         **masks._asdict(),
         logits_soft_cap=layer.logits_soft_cap,

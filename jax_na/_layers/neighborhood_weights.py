@@ -42,6 +42,8 @@ def convert(
 
     def load(keys: Any, like: jax.Array) -> jax.Array:
         path = tuple(key.key for key in keys)
+        if path == ("sinks",):  # which these PyTorch layers do not have
+            return like
         if path not in sources:
             raise ValueError(f"params has {'/'.join(path)}; pass one attention layer's parameters.")
         if path == ("qkv", "bias") and not qkv_bias:

@@ -26,6 +26,7 @@ def dot_product_attention(
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: int | Sequence[int] | None = None,
     logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
     return_lse: bool = False,
     return_residual: bool = False,
@@ -48,6 +49,8 @@ def dot_product_attention(
       local_window_size: `(left, right)`, or one number for both: query `i` sees keys `i - left`
         to `i + right`. A side may be negative.
       logits_soft_cap: Bounds each scaled product `s` as `cap * tanh(s / cap)`, before any bias.
+      sinks: `[heads]`. One more logit in each softmax, with no value. It is the log-sum-exp of
+        a query with no visible key.
       precision: As in `jnp.dot`.
       return_lse: Also return the float32 log-sum-exp `[batch, queries, heads]`.
       return_residual: `jax.nn`'s name for `return_lse`.
@@ -71,7 +74,9 @@ def dot_product_attention(
         )
     band = arguments.band(operands, local_window_size, is_causal)
     with_lse = bool(return_lse or return_residual)
-    score, operands = checked_score(operands, scale, precision, soft_cap=logits_soft_cap)
+    score, operands = checked_score(
+        operands, scale, precision, soft_cap=logits_soft_cap, sinks=sinks
+    )
     results = engine.attend(
         "dot_product_attention", band, score, operands, with_lse, implementation
     )

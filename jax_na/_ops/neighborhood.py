@@ -36,6 +36,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
         logits_soft_cap: float | None = None,
+        sinks: ArrayLike | None = None,
         dropout_rate: float = 0.0,
         dropout_rng: Array | None = None,
         precision: jax.lax.PrecisionLike = None,
@@ -68,6 +69,8 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
             of one query's window.
           bias: Added to the logits, and shaped like `mask`.
           logits_soft_cap: Bounds each scaled product `s` as `cap * tanh(s / cap)`, before any bias.
+          sinks: `[heads]`. One more logit in each softmax, with no value. It is the log-sum-exp of
+            a query with no visible key.
           dropout_rate: The share of attention weights to drop. Not traced.
           dropout_rng: A `jax.random` key. Every route drops the same weights for the same key.
           precision: As in `jnp.dot`.
@@ -97,7 +100,9 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
             operands["rpb"] = arguments.checked_rpb(rpb, heads, axes)
         if rate := checked_rate("dropout_rate", dropout_rate):
             operands |= dropout.draw_seeds(dropout_rng, operands, sum(mesh_axes, ()))
-        score, operands = checked_score(operands, scale, precision, rate, soft_cap=logits_soft_cap)
+        score, operands = checked_score(
+            operands, scale, precision, rate, soft_cap=logits_soft_cap, sinks=sinks
+        )
         window = Window.of(axes, mesh_axes)
         out, lse = engine.attend(name, window, score, operands, bool(return_lse), implementation)
         return (out, lse) if return_lse else out

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.checks import checked_precision, scale_or_default
+from jax_na._arrays.checks import check_shape, checked_precision, float_array, scale_or_default
 from jax_na._attention.score import Score
 from jax_na._transform.operation import Operands
 
@@ -19,11 +19,15 @@ def checked_score(
     dropout_rate: float = 0.0,
     *,
     soft_cap: Any = None,
+    sinks: Any = None,
 ) -> tuple[Score, Operands]:
     """The score's static terms, and the operands with its arrays added."""
     factor = scale_or_default(scale, operands["query"].shape[-1])
     constant = factor if isinstance(factor, float) else None
     arrays = {} if isinstance(factor, float) else {"scale": factor}
+    if sinks is not None:
+        arrays["sinks"] = float_array("sinks", sinks)
+        check_shape("sinks", arrays["sinks"], "[heads]", operands["query"].shape[-2:-1])
     score = Score(constant, checked_precision(precision), dropout_rate, checked_soft_cap(soft_cap))
     return score, operands | arrays
 

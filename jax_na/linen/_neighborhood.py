@@ -20,7 +20,7 @@ from jax_na._runtime.router import Implementation
 class NeighborhoodAttention(linen.Module):
     """Neighborhood self-attention on `[batch, *grid, features]`, at any resolution.
 
-    The attributes and the parameters `qkv`, `rpb` and `out` are those of
+    The attributes and the parameters `qkv`, `rpb`, `sinks` and `out` are those of
     `jax_na.nnx.NeighborhoodAttention`. The input gives the rank and the number of features.
     """
 
@@ -51,6 +51,8 @@ class NeighborhoodAttention(linen.Module):
     attention_dropout_rate: float = 0.0
     pad_input: bool = False
     logits_soft_cap: float | None = None
+    use_sinks: bool = False
+    sinks_init: Initializer = jax.nn.initializers.zeros
 
     @linen.compact
     def __call__(
@@ -83,10 +85,15 @@ class NeighborhoodAttention(linen.Module):
         if self.use_rpb:
             shape = layer.rpb_shape(self.num_heads, self.kernel_size, rank)
             rpb = self.param("rpb", self.rpb_init, shape, self.param_dtype)
+        sinks = None
+        if self.use_sinks:
+            sinks = self.param("sinks", self.sinks_init, (self.num_heads,), self.param_dtype)
         out = dense(out_features, kernel_init=self.out_kernel_init or self.kernel_init, name="out")
         drops = self.attention_dropout_rate and not deterministic
         rng = self.make_rng("dropout") if drops else None
-        y = out(layer.attend(self, qkv, x, sizes, rpb, layer.Masks(key_mask, mask, bias), rng))
+        y = out(
+            layer.attend(self, qkv, x, sizes, rpb, sinks, layer.Masks(key_mask, mask, bias), rng)
+        )
         if not self.dropout_rate:
             return y
         return linen.Dropout(self.dropout_rate)(y, deterministic=deterministic)

@@ -31,6 +31,7 @@ class NeighborhoodAttention(nnx.Module):
       out_features: Size of the result's last axis; `in_features` by default.
       num_kv_heads: Key and value heads; `num_heads` by default.
       use_rpb: Learn a relative position bias. It stays in `param_dtype`.
+      use_sinks: Learn a sink for each head, the parameter `sinks`.
       use_bias: Add a bias in both projections.
       dropout_rate: Of the dropout after the output projection.
       attention_dropout_rate: Of the dropout on attention weights.
@@ -56,6 +57,7 @@ class NeighborhoodAttention(nnx.Module):
         out_features: int | None = None,
         num_kv_heads: int | None = None,
         use_rpb: bool = True,
+        use_sinks: bool = False,
         use_bias: bool = True,
         dropout_rate: float = 0.0,
         attention_dropout_rate: float = 0.0,
@@ -70,6 +72,7 @@ class NeighborhoodAttention(nnx.Module):
         out_kernel_init: Initializer | None = None,
         bias_init: Initializer = jax.nn.initializers.zeros,
         rpb_init: Initializer = layer.default_rpb_init,
+        sinks_init: Initializer = jax.nn.initializers.zeros,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -124,6 +127,9 @@ class NeighborhoodAttention(nnx.Module):
             in_features if out_features is None else out_features,
             kernel_init=out_kernel_init or kernel_init,
         )
+        self.sinks = nnx.data(
+            nnx.Param(sinks_init(rngs.params(), (num_heads,), param_dtype)) if use_sinks else None
+        )
         self.dropout = nnx.Dropout(
             dropout_rate,
             deterministic=deterministic,
@@ -150,9 +156,9 @@ class NeighborhoodAttention(nnx.Module):
                 f"the input has shape {x.shape}; its last axis must be in_features, "
                 f"{self.in_features}."
             )
-        rpb = None if self.rpb is None else self.rpb[...]
+        rpb, sinks = (None if p is None else p[...] for p in (self.rpb, self.sinks))
         masks, rng = layer.Masks(key_mask, mask, bias), self._dropout_rng(deterministic, rngs)
-        y = self.out(layer.attend(self, self.qkv, x, self.sizes, rpb, masks, rng))
+        y = self.out(layer.attend(self, self.qkv, x, self.sizes, rpb, sinks, masks, rng))
         return self.dropout(y, deterministic=deterministic, rngs=rngs)
 
     def _dropout_rng(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> jax.Array | None:
@@ -168,6 +174,8 @@ class NeighborhoodAttention(nnx.Module):
         self, state: Mapping[str, Any], prefix: str = "", *, qkv_bias: bool = True
     ) -> None:
         """Takes over the weights of a NATTEN or a Hugging Face DiNAT attention layer.
+
+        Those have no sinks, so this layer's stay as they are.
 
         Args:
           state: Arrays by their PyTorch names, such as `safetensors.numpy.load_file` returns.

@@ -40,6 +40,7 @@ class Case:
     scale: float | None = None
     with_lse: bool = False
     cap: float | None = None
+    sinks: bool = False
 
     def shape(self, spelling):
         full = self.batch, self.heads, self.queries, self.keys or self.queries
@@ -59,6 +60,8 @@ class Case:
         if self.bias:
             bias = rng.standard_normal(self.shape(self.bias))
             inputs["bias"] = bias.astype(jnp.dtype(self.bias_dtype or dtype))
+        if self.sinks:
+            inputs["sinks"] = np.float32(2 + rng.standard_normal(heads))
         return inputs
 
     @property
@@ -108,6 +111,17 @@ CASES = {
     "bias_grouped_cross": Case(queries=40, keys=150, kv_heads=2, bias="BHTS"),
     "float32_bias": Case(8, 128, bias="1HTS", bias_dtype="float32"),
     "mask_with_empty_rows": Case(mask="BHTS"),
+    "sinks": Case(queries=130, kv_heads=2, window=(20, 0), sinks=True, with_lse=True),
+    "sinks_empty_rows": Case(
+        3,
+        40,
+        70,
+        bias="1HTS",
+        mask="B1TS",
+        query_lengths=(40, 9, 40),
+        key_lengths=(7, 70, 0),
+        sinks=True,
+    ),
     "odd_49": Case(queries=49, bias="1HTS"),
     "dim_72": Case(dim=72, bias="1HTS"),
 }

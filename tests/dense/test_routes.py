@@ -33,7 +33,9 @@ def test_every_broadcast_of_the_bias(shape, implementation, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["plain", "causal_with_lse", "window_left", "window_both_sides"])
+@pytest.mark.parametrize(
+    "name", ["plain", "causal_with_lse", "sinks", "window_left", "window_both_sides"]
+)
 def test_neighborhood_kernels_take_windows(name):
     check((CASES | MORE_CASES)[name], "fused", "bfloat16")
 

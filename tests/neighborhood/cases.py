@@ -47,6 +47,7 @@ class Case:
     bias_dtype: str | None = None  # the query's by default
     dropout: float = 0.0
     cap: float | None = None
+    sinks: bool = False
 
     @property
     def window(self):
@@ -72,6 +73,8 @@ class Case:
             shapes["rpb"] = (self.heads, *(2 * k - 1 for k in self.window["kernel_size"]))
         if self.bias is not None:
             shapes["bias"] = self.slot_shape(self.bias)
+        if self.sinks:
+            shapes["sinks"] = (self.heads,)
         return shapes
 
     def slot_shape(self, axes):
@@ -104,7 +107,7 @@ class Case:
 
     def inputs(self, dtype):
         rng = np.random.default_rng(self.seed)
-        dtypes = {"rpb": "float32", "bias": self.bias_dtype or dtype}
+        dtypes = {"rpb": "float32", "sinks": "float32", "bias": self.bias_dtype or dtype}
         return {
             name: rng.standard_normal(shape).astype(jnp.dtype(dtypes.get(name, dtype)))
             for name, shape in self.shapes.items()
@@ -209,6 +212,10 @@ CASES = {
     "2d_capped_with_masks": Case(
         (9, 12), 5, dim=64, scale=-0.5, key_mask="random", bias="GHS", dropout=0.2, cap=5.0
     ),
+    "2d_sinks": Case((9, 14), 3, batch=3, heads=6, kv_heads=2, key_mask="padding", sinks=True),
+    "1d_sinks_and_cap": Case(
+        (300,), 9, dim=64, value_dim=136, additional=2, dropout=0.2, cap=2.0, sinks=True
+    ),
     "2d_dim_256": Case((11, 13), 5, dim=256, value_dim=384),
     "2d_dim_160": Case((9, 20), (3, 9), dim=160, value_dim=24, key_mask="random", table=False),
     "2d_wide_value": Case((9, 11), 3, value_dim=384, bias="BGHS", additional=2),
@@ -256,4 +263,5 @@ def cases(draw):
         bias_dtype=draw(st.sampled_from([None, "float32"])),
         dropout=draw(st.sampled_from([0.0, 0.0, 0.4])),
         cap=draw(st.sampled_from([None, None, None, 2.0])),
+        sinks=draw(st.booleans()),
     )

@@ -28,7 +28,10 @@ class Score {
 
   // The maximum and the sum of weights before the first key. The head is counted over the copies
   // too. The maximum is finite, so that a row of masked logits gives zeros and not NaN.
-  static std::array<float, 2> start_softmax(const ScoreInputs&, int64_t) { return {-FLT_MAX, 0}; }
+  static std::array<float, 2> start_softmax(const ScoreInputs& inputs, int64_t head) {
+    if (!inputs.sinks || inputs.sinks[head] == -INFINITY) return {-FLT_MAX, 0};
+    return {inputs.sinks[head], 1};
+  }
 
   // Turns `count` columns of products into logits. finish(n, part, term) adds the bias to the term
   // that comes from the product, and hides pairs.

@@ -31,6 +31,7 @@ class Inputs(NamedTuple):
     value: Array
     scale: Array  # float32 [copies]
     rpb: Array | None = None  # float32 [copies, heads, ...]
+    sinks: Array | None = None  # float32 [copies, heads]
     key_codes: Array | None = None  # these four are described in csrc/attention/score.h
     query_seeds: Array | None = None
     slot_origins: Array | None = None

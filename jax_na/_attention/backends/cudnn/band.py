@@ -201,7 +201,7 @@ def _backward(
         d_out = jnp.where(used[..., None], d_out, 0)
         d_lse = None if d_lse is None else jnp.where(used, d_lse, 0)
     out, d_out = (pad_head_size(x, problem.value.shape[3]) for x in (out, d_out))
-    lse = lse.swapaxes(1, 2)
+    lse = _unless_padding(operands, "query", lse, -jnp.inf).swapaxes(1, 2)  # or else the sink
     if has_bias or has_lengths(operands):
         lse = jnp.where(lse < LOWEST_LIVE_LSE, -LOWEST_LIVE_LSE, lse)  # which zeroes the weights
     names = ["query", "key", "value"] + ["bias"] * ("bias" in wanted)
