@@ -60,31 +60,38 @@ enable_language(CUDA)
 
 include(cmake/architectures.cmake)
 
-# These use nothing newer than sm80, so one pass of the compiler's front end serves every card.
-file(GLOB for_every_card CONFIGURE_DEPENDS
-  csrc/attention/patch/*.cu csrc/attention/triangle/*.cu csrc/delta/*.cu)
-list(SORT for_every_card ORDER DESCENDING)  # starts the slowest, rpb_gradient.cu, early
-add_library(kernels STATIC ${for_every_card})
-list(TRANSFORM targets PREPEND -gencode=arch=compute_80,code= OUTPUT_VARIABLE gencodes)
-set_source_files_properties(${for_every_card} PROPERTIES COMPILE_OPTIONS "${gencodes}")
-target_include_directories(kernels PUBLIC csrc)
-target_compile_options(kernels PRIVATE -Xfatbin=-compress-all)
-set_target_properties(kernels PROPERTIES
-  POSITION_INDEPENDENT_CODE ON CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-target_sources(_native PRIVATE
-  xla_ffi/patch.cc xla_ffi/triangle.cc xla_ffi/delta.cc xla_ffi/delta_filters.cc)
+function(add_kernels name gencodes)
+  add_library(${name} STATIC ${ARGN})
+  target_include_directories(${name} PRIVATE csrc)
+  target_compile_options(${name} PRIVATE ${gencodes} -Xfatbin=-compress-all)
+  set_target_properties(${name} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
 
+# The slowest files come first, so that none is left to compile alone at the end.
+file(GLOB patch_sources CONFIGURE_DEPENDS csrc/attention/patch/*.cu)
+file(GLOB box_sources CONFIGURE_DEPENDS csrc/attention/box/*.cu)
+file(GLOB triangle_sources CONFIGURE_DEPENDS csrc/attention/triangle/*.cu)
+file(GLOB delta_sources CONFIGURE_DEPENDS csrc/delta/*.cu)
+list(REVERSE patch_sources)
+
+# All but the box kernels use nothing newer than sm80, so one pass of the compiler's front end
+# serves every card.
+list(TRANSFORM targets PREPEND -gencode=arch=compute_80,code= OUTPUT_VARIABLE every_card)
+add_kernels(patch_kernels "${every_card}" ${patch_sources})
 if(sm_90 IN_LIST targets)
-  file(GLOB box_sources CONFIGURE_DEPENDS csrc/attention/box/*.cu)
-  target_sources(kernels PRIVATE ${box_sources})
   # Spelled out, because -arch=sm_90a also makes plain sm90 PTX, which rejects wgmma.
-  set_source_files_properties(${box_sources} PROPERTIES COMPILE_OPTIONS
-    -gencode=arch=compute_90a,code=sm_90a)
+  add_kernels(box_kernels -gencode=arch=compute_90a,code=sm_90a ${box_sources})
   target_sources(_native PRIVATE xla_ffi/box.cc)
   target_compile_definitions(_native PRIVATE JAX_NA_WITH_BOX)
 endif()
+add_kernels(triangle_kernels "${every_card}" ${triangle_sources})
+set_target_properties(triangle_kernels PROPERTIES UNITY_BUILD ON)
+add_kernels(delta_kernels "${every_card}" ${delta_sources})
+target_sources(_native PRIVATE
+  xla_ffi/patch.cc xla_ffi/triangle.cc xla_ffi/delta.cc xla_ffi/delta_filters.cc)
 
 list(JOIN targets " " listed)
 target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_definitions(_native PRIVATE JAX_NA_CUDA_TARGETS="${listed}")
-target_link_libraries(_native PRIVATE kernels)

@@ -59,7 +59,8 @@ struct ForwardPass : KeyBoxes<kDim, 1, kRpb> {
     const bool scale_first =
         kRpb || !score.only_scales() || (start != -FLT_MAX && fabsf(start) > 1e9f);
     const float scale = scale_first ? 1 : score.factor();
-    if (!scale_first) softmax.state.top[0] = softmax.state.top[1] = fmaxf(start / scale, -1e30f);
+    if (!scale_first)
+      softmax.state.top[0] = softmax.state.top[1] = fmaxf(__fdividef(start, scale), -1e30f);
     const int group = consumer_group(), boxes = tile.box_count();
     Accumulator<kKeysInBox> scores;
     Accumulator<kPanelWidth<kDim>> out = {};

@@ -118,20 +118,23 @@ class RpbPass {
     }
     const int pitch = line_floats(plan);
     float* lines = memory + warp_index() * 8 * pitch;
+#pragma unroll 1
     for (int i = lane_index(); i < 8 * pitch; i += 32) lines[i] = 0;
+    float* rows[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      __syncwarp();
       int corner = 0;
 #pragma unroll
       for (int a = 0; a < kAxes; ++a) {
         corner = corner * extent[a] + reach[a] - row_coordinate(plan, half, a);
       }
-      add_row_to_line(footprint, extent, half, lines + lane_index() / 4 * pitch + corner);
+      rows[half] = lines + lane_index() / 4 * pitch + corner;
     }
+    add_rows_to_line(footprint, extent, rows);
     __syncwarp();
 
     const ExactSums exact = {rpb_.counters, rpb_entries(w_.inputs, plan.rpb_size)};
+#pragma unroll 1
     for (int diagonal = lane_index(); diagonal < diagonals; diagonal += 32) {
       float sum = 0;
 #pragma unroll
@@ -187,27 +190,54 @@ class RpbPass {
     for (int i = 0; i < 8; ++i) sums_[step].at[i / 4][i % 4] += gradient.at[i / 4][i % 4];
   }
 
-  __device__ __forceinline__ void add_row_to_line(const Footprint& footprint,
-                                                  const int (&extent)[kAxes], int half,
-                                                  float* line) const {
+  // `rows` has the place in the quad's line of each row's first column. This runs once a slab, so
+  // it is a loop: unrolled, it would be half of the kernel's code.
+  __device__ __forceinline__ void add_rows_to_line(const Footprint& footprint,
+                                                   const int (&extent)[kAxes],
+                                                   float* const (&rows)[2]) const {
     const int first =
         w_.schedule.plan.coordinates_at + 16 * footprint.first_step + lane_index() % 4 * 2;
-    const int left_over = V::kPairs ? 0 : footprint.steps & 1;
+    const int last = footprint.steps - 1;
+    int2 ahead[2] = {read_pair(w_.schedule, first), read_pair(w_.schedule, first + 8)};
+#pragma unroll 1
+    for (int step = 0; step <= last; ++step) {
+      const int columns[4] = {ahead[0].x, ahead[0].y, ahead[1].x, ahead[1].y};
+      int at[4] = {};
 #pragma unroll
-    for (int n = 0; n < 2 * kSteps; ++n) {
-      const bool is_left_over = n / 2 == kSteps - 1 && left_over;
-      if (n / 2 >= footprint.steps - left_over && !is_left_over) continue;
-      const int step = is_left_over ? footprint.steps - 1 : n / 2;
-      const int2 coordinates = read_pair(w_.schedule, first + 16 * step + 8 * (n % 2));
+      for (int i = 0; i < 4; ++i) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint32_t column = i ? coordinates.y : coordinates.x;
-        int at = 0;
+        for (int a = 0; a < kAxes; ++a)
+          at[i] = at[i] * extent[a] + unpack_coordinate(columns[i], a);
+      }
 #pragma unroll
-        for (int a = 0; a < kAxes; ++a) at = at * extent[a] + unpack_coordinate(column, a);
-        if (column != kPaddingColumn) line[at] += sums_[n / 2].at[n % 2][2 * half + i];
+      for (int n = 0; n < 2; ++n)
+        ahead[n] = read_pair(w_.schedule, first + 16 * min(step + 1, last) + 8 * n);
+      const bool is_left_over = !V::kPairs && step == last && step % 2 == 0;
+      const Scores sum = read_sum(is_left_over ? kSteps - 1 : step);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        __syncwarp();  // a quad's two rows meet on the same diagonals
+        float before[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          before[i] = columns[i] != kPaddingColumn ? rows[half][at[i]] : 0;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (columns[i] != kPaddingColumn)
+            rows[half][at[i]] = before[i] + sum.at[i / 2][2 * half + i % 2];
+        }
       }
     }
+  }
+
+  __device__ __forceinline__ Scores read_sum(int index) const {
+    Scores found = sums_[0];
+#pragma unroll
+    for (int i = 8; i < 8 * kSteps; ++i) {
+      float& x = found.at[i / 4 % 2][i % 4];
+      x = index == i / 8 ? sums_[i / 8].at[i / 4 % 2][i % 4] : x;
+    }
+    return found;
   }
 
   // Visits the places in the workspace of this lane's dQ: four values for each half and each 16

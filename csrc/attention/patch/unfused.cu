@@ -6,36 +6,35 @@ namespace jax_na::attention::patch {
 namespace {
 
 // Of a slab's two vectors, only the first is in use.
-template <typename V, Unfused kWhich>
+template <typename V>
 class UnfusedPass {
   using T = typename V::Element;
-  static constexpr bool kByKeys = kWhich == Unfused::kSumForKeys;
 
  public:
   using W = Warp<V, 1>;
 
-  __device__ __forceinline__ explicit UnfusedPass(W& warp)
-      : w_(warp), members_(warp.inputs.heads / warp.inputs.kv_heads) {
+  __device__ __forceinline__ UnfusedPass(W& warp, Unfused which)
+      : w_(warp), which_(which), members_(warp.inputs.heads / warp.inputs.kv_heads) {
     w_.go_to(0, 0);
   }
 
   __device__ __forceinline__ Stage next(const Stage& stage) const {
-    return w_.job.next(stage, kByKeys ? members_ : 1);
+    return w_.job.next(stage, by_keys() ? members_ : 1);
   }
 
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     const Inputs& in = w_.inputs;
     if (stage.opens_item()) {
       const RowTokens rows = w_.job.rows(stage.item);
-      if (kWhich == Unfused::kProducts) w_.rows.fetch(0, in.query, w_.head, rows);
-      if (!kByKeys) w_.pairs.prefetch_queries(in, rows, w_.head);
+      if (which_ == Unfused::kProducts) w_.rows.fetch(0, in.query, w_.head, rows);
+      if (!by_keys()) w_.pairs.prefetch_queries(in, rows, w_.head);
     }
     w_.follow_seams(stage.slab);
     const SlabExtent slab = w_.job.extent(stage);
-    const int head = kByKeys ? w_.head * members_ + stage.member : w_.head / members_;
-    const Vectors& columns = kByKeys ? in.query : in.key;
+    const int head = by_keys() ? w_.head * members_ + stage.member : w_.head / members_;
+    const Vectors& columns = by_keys() ? in.query : in.key;
     w_.slabs.template fetch<1>(0, w_.slabs.runs(), slab, buffer, columns, columns, head);
-    if (kByKeys) w_.slabs.fetch_words(slab, buffer, in.score.slot_origins + head, in.heads);
+    if (by_keys()) w_.slabs.fetch_words(slab, buffer, in.score.slot_origins + head, in.heads);
   }
 
   __device__ __forceinline__ void settle(const Stage&, uint32_t) const { __syncthreads(); }
@@ -43,15 +42,31 @@ class UnfusedPass {
   __device__ __forceinline__ void open(const Stage& stage) {
     if (w_.job.slabs > 1) w_.go_to(stage.slab, 0);
     if (!stage.opens_item()) return;
-    if (kWhich == Unfused::kProducts) w_.rows.load(0, queries_);
-    if (!kByKeys) w_.open_queries(stage.item);
+    if (which_ == Unfused::kProducts) w_.rows.load(0, queries_);
+    if (!by_keys()) w_.open_queries(stage.item);
     sums_ = {};
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
     const float scale = __ldg(w_.inputs.score.scale);
+    if (which_ == Unfused::kProducts) return take_steps<Unfused::kProducts>(buffer, scale);
+    if (by_keys()) {
+      take_steps<Unfused::kSumForKeys>(buffer, scale);
+    } else {
+      take_steps<Unfused::kSumForQueries>(buffer, scale);
+    }
+    if (!next(stage).opens_item()) return;
+    store_rows<T>(sums_, {scale, scale}, by_keys() ? w_.inputs.key : w_.inputs.query, w_.head,
+                  w_.job.rows(stage.item));
+  }
+
+ private:
+  __device__ __forceinline__ bool by_keys() const { return which_ == Unfused::kSumForKeys; }
+
+  template <Unfused kWhich>
+  __device__ __forceinline__ void take_steps(uint32_t buffer, float scale) {
     w_.template for_each_step<2>(buffer, [&](int step, const StepColumns& at, const Scores& bias) {
-      const StepTerms terms = find_slots(step, at, bias);
+      const StepTerms terms = find_slots<kWhich == Unfused::kSumForKeys>(step, at, bias);
       Scores x = {};
       if constexpr (kWhich == Unfused::kProducts) {
         add_dot_products(x, queries_, at.for_products);
@@ -66,12 +81,9 @@ class UnfusedPass {
         add_weighted(sums_, round_to<T>(x), at.for_sums);
       }
     });
-    if (kWhich == Unfused::kProducts || !next(stage).opens_item()) return;
-    store_rows<T>(sums_, {scale, scale}, kByKeys ? w_.inputs.key : w_.inputs.query, w_.head,
-                  w_.job.rows(stage.item));
   }
 
- private:
+  template <bool kByKeys>
   __device__ __forceinline__ StepTerms find_slots(int step, const StepColumns& columns,
                                                   const Scores& bias) const {
     StepTerms terms = {bias};
@@ -89,20 +101,22 @@ class UnfusedPass {
   }
 
   W& w_;
+  const Unfused which_;
   const int members_;
   RowOperand<T, V::kDim> queries_;
   Accumulator<V::kDim> sums_;
 };
 
-template <typename V, Unfused kWhich>
+// One kernel serves all three operations, because most of its code is the staging that they share.
+template <typename V>
 __global__ __launch_bounds__(32 * V::kWarps,
                              1) void unfused_kernel(const __grid_constant__ Schedule schedule,
-                                                    const __grid_constant__ Inputs inputs) {
+                                                    const __grid_constant__ Inputs inputs,
+                                                    Unfused which, int heads) {
   extern __shared__ uint4 memory[];
   __shared__ JobState state;
-  const int heads = kWhich == Unfused::kSumForKeys ? inputs.kv_heads : inputs.heads;
-  typename UnfusedPass<V, kWhich>::W warp(schedule, inputs, state, memory, heads);
-  UnfusedPass<V, kWhich> pass(warp);
+  typename UnfusedPass<V>::W warp(schedule, inputs, state, memory, heads);
+  UnfusedPass<V> pass(warp, which);
   run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{}, pass);
 }
 
@@ -114,14 +128,8 @@ cudaError_t launch_unfused(const Schedule& schedule, const Inputs& inputs, Unfus
     using V = decltype(variant);
     if constexpr (V::kPairs && V::kDim <= 128 && !std::is_same_v<typename V::Element, Tf32>) {
       const int bytes = Warp<V, 1>::L::bytes(schedule.plan, warps_per_block(schedule.plan));
-      const auto launch = [&](auto kernel, int heads) {
-        return launch_jobs(kernel, heads, bytes, stream, schedule, inputs);
-      };
-      if (which == Unfused::kProducts)
-        return launch(unfused_kernel<V, Unfused::kProducts>, inputs.heads);
-      if (which == Unfused::kSumForQueries)
-        return launch(unfused_kernel<V, Unfused::kSumForQueries>, inputs.heads);
-      return launch(unfused_kernel<V, Unfused::kSumForKeys>, inputs.kv_heads);
+      const int heads = which == Unfused::kSumForKeys ? inputs.kv_heads : inputs.heads;
+      return launch_jobs(unfused_kernel<V>, heads, bytes, stream, schedule, inputs, which, heads);
     } else {
       return cudaErrorInvalidValue;
     }
