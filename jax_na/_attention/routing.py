@@ -20,7 +20,7 @@ from jax_na._attention.patterns.window import Window
 from jax_na._runtime.router import Implementation
 from jax_na._transform.operation import Operands
 
-BACKENDS: Mapping[type[Pattern], Mapping[str, Sequence[type[Backend]]]] = {
+BACKENDS: Mapping[type[Pattern], Mapping[str, list[type[Backend]]]] = {
     Window: {"fused": [cuda.Cuda, cpu.Cpu], "cudnn": [cudnn_window.Cudnn]},
     Band: {"fused": [cuda.Cuda, cpu.Cpu], "cudnn": [cudnn_band.Cudnn]},
     Rows: {"fused": [triangle.Triangle], "cudnn": [cudnn_rows.Cudnn]},
