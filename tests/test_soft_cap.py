@@ -56,17 +56,29 @@ def test_the_bias_comes_after_the_cap_and_can_hide_a_key(implementation, dtype):
     np.testing.assert_allclose(np.float32(out), np.float32(inputs["value"]), 1e-5)
 
 
+def families(case, dtype):
+    inputs = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in case.shapes.items()}
+    step = jax.grad(lambda x: case.attend(x, "fused").astype("float32").sum())
+    return [name.split("_")[2] for name in custom_calls(step, inputs)]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("table", [False, True])
 @pytest.mark.parametrize("dim", [32, 64, 128])
-def test_box_kernels_in_float16(dim, table):
+def test_box_kernels(dim, table):
     if device.kernel_card().capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
     case = Neighborhood((20, 24), (13, 17), dim=dim, table=table, key_mask="random", cap=1.5)
     with force_kernel("box"):
-        names = custom_calls(jax.grad(lambda x: case.attend(x, "fused").sum()), case.inputs("f2"))
-        assert [name.split("_")[2] for name in names] == ["box"] * 3
-        check(case, "fused", "float16")
+        assert families(case, "bfloat16") == ["box"] * 3
+        check(case, "fused", "bfloat16")
+
+
+def test_float16_stays_on_the_patch_kernels():
+    case = Neighborhood((96, 96), 49, dim=128, cap=1.5)
+    with device.assume_card(H100):
+        assert families(case, "bfloat16") == ["box"] * 3
+        assert families(case, "float16") == ["patch"] * 3
 
 
 def test_cudnn_says_why_not_and_the_kernels_take_the_call():

@@ -42,6 +42,8 @@ struct BoxCall : Call {
     read_inputs(rows, row_tokens, column_tokens, given);
     checks.require(inputs.element != Element::kFloat32 && !inputs.score.depend_on_queries(),
                    "the box kernels take no float32, slots or dropout");
+    checks.require(inputs.score.is_linear() || inputs.element == Element::kBfloat16,
+                   "the box kernels take a score that is not linear in bfloat16 alone");
     checks.require(int64_t{schedule.plan.batch_of_copy} * inputs.copies == schedule.plan.batch,
                    "the plan is for another number of scales");
     const uint32_t dim = 8 * inputs.query.head_units;

@@ -117,16 +117,4 @@ class Score {
   float factor_, cap_ = 0, into_tanh_ = 0;
 };
 
-template <typename ScoreType>
-struct ScoreTag {
-  using Type = ScoreType;
-};
-
-// Calls `launch` with the ScoreTag of the quickest Score that serves these inputs.
-template <typename T, typename Launch>
-cudaError_t with_score(const ScoreInputs& inputs, Launch launch) {
-  if (!inputs.is_linear()) return launch(ScoreTag<Score<T, Nonlinear::kAlways>>{});
-  return launch(ScoreTag<Score<T>>{});
-}
-
 }  // namespace jax_na::attention

@@ -91,7 +91,7 @@ def test_random_cases(dim, hopper):
             # No box fits some circular axes.
             hypothesis.assume("circular" not in case.boundary or "box" in kernels_of(case, hopper))
             assert "box" in kernels_of(case, hopper)
-            check(case, "fused", "float16")
+            check(case, "fused", "bfloat16" if case.cap else "float16")
 
     holds()
 

@@ -24,7 +24,7 @@ from tests.neighborhood.tilings import random_tiling
 pytestmark = pytest.mark.gpu
 
 
-def check_tiled(case, choose, label, monkeypatch):
+def check_tiled(case, dtype, choose, label, monkeypatch):
     used = []
     monkeypatch.setattr(launcher, "choose_tiling", lambda p: used.append(p.kind) or choose(p))
     # A card of its own, so that jit cannot reuse a trace with another tiling.
@@ -32,7 +32,7 @@ def check_tiled(case, choose, label, monkeypatch):
         device.assume_card(dataclasses.replace(device.kernel_card(), name=label)),
         force_kernel("patch"),
     ):
-        check(case, "fused", "float16")
+        check(case, "fused", dtype)
     assert {Pass.FORWARD, Pass.RPB_GRADIENT, Pass.KEY_GRADIENT} <= set(used)
 
 
@@ -53,17 +53,19 @@ def check_tiled(case, choose, label, monkeypatch):
     ],
 )
 def test_any_tiling(name, seed, monkeypatch):
-    check_tiled(CASES[name], lambda p: random_tiling(p, seed), f"tiling {seed}", monkeypatch)
+    dtype = ("float16", "bfloat16")[seed // 2]
+    check_tiled(CASES[name], dtype, lambda p: random_tiling(p, seed), f"tiling {seed}", monkeypatch)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.table])
-def test_shared_cases_with_stencils(name, monkeypatch):
+def test_shared_cases_with_stencils(name, dtype, monkeypatch):
     """Left to themselves, calls this small would look their terms up."""
 
     def with_stencils(problem):
         return dataclasses.replace(choose_tiling(problem), stencils=True)
 
-    check_tiled(CASES[name], with_stencils, "stencils", monkeypatch)
+    check_tiled(CASES[name], dtype, with_stencils, "stencils", monkeypatch)
 
 
 @pytest.mark.parametrize(

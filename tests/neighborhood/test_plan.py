@@ -25,7 +25,7 @@ from tests.neighborhood.cases import CASES, Case, cases
 from tests.neighborhood.tilings import random_tiling
 
 
-def problem_of(case, kind, card=H100, element=Element.HALF):
+def problem_of(case, kind, card=H100, element=Element.BFLOAT16):
     axes = three_axes(tuple(map(Axis, case.grid, *case.window.values())))
     dim = min(size for size in KERNEL_DIMS if size >= case.dim)
     has_rpb = case.table or kind is Pass.RPB_GRADIENT

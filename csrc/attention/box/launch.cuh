@@ -124,25 +124,30 @@ cudaError_t launch_each_group_size(Schedule schedule, const Rest&... rest) {
   return cudaSuccess;
 }
 
-template <template <typename, int, bool> class Pass, typename Arrays>
-cudaError_t launch(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
-                   ArrayList rows, ArrayList columns, cudaStream_t stream) {
+template <template <typename, int, bool> class Pass, typename S, typename Arrays>
+cudaError_t launch_with(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
+                        ArrayList rows, ArrayList columns, cudaStream_t stream) {
   const auto run = [&](auto pass) {
     return launch_each_group_size<decltype(pass)>(schedule, inputs, arrays, rows, columns, stream);
   };
-  const auto with_dim = [&](auto score, auto rpb) {
-    using S = typename decltype(score)::Type;
+  const auto with_dim = [&](auto rpb) {
     constexpr bool kRpb = decltype(rpb)::value;
     const int dim = 8 * inputs.query.head_units;
     return dim == 32   ? run(Pass<S, 32, kRpb>{})
            : dim == 64 ? run(Pass<S, 64, kRpb>{})
                        : run(Pass<S, 128, kRpb>{});
   };
-  const auto with_rpb = [&](auto score) {
-    return inputs.rpb ? with_dim(score, std::true_type{}) : with_dim(score, std::false_type{});
-  };
-  return inputs.element == Element::kFloat16 ? with_score<__half>(inputs.score, with_rpb)
-                                             : with_score<__nv_bfloat16>(inputs.score, with_rpb);
+  return inputs.rpb ? with_dim(std::true_type{}) : with_dim(std::false_type{});
+}
+
+template <template <typename, int, bool> class Pass, typename Arrays>
+cudaError_t launch(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
+                   ArrayList rows, ArrayList columns, cudaStream_t stream) {
+  using NonlinearScore = Score<__nv_bfloat16, Nonlinear::kAlways>;
+  const auto run = inputs.element == Element::kFloat16 ? launch_with<Pass, Score<__half>, Arrays>
+                   : inputs.score.is_linear() ? launch_with<Pass, Score<__nv_bfloat16>, Arrays>
+                                              : launch_with<Pass, NonlinearScore, Arrays>;
+  return run(schedule, inputs, arrays, rows, columns, stream);
 }
 
 }  // namespace jax_na::attention::box

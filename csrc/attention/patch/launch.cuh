@@ -17,9 +17,10 @@ struct Variant {
   static constexpr int kWarps = kVector == 64 ? 16 : kVector == 128 ? 12 : 8;  // by registers
   // Whether the registers have room to unroll the steps.
   static constexpr bool kTuned = kVector <= 256 && !std::is_same_v<T, Float32>;
-  static constexpr Arithmetic kArithmetic = sizeof(T) == 2            ? Arithmetic::kHalf
-                                            : std::is_same_v<T, Tf32> ? Arithmetic::kTf32
-                                                                      : Arithmetic::kFloat32;
+  static constexpr Arithmetic kArithmetic = std::is_same_v<T, __nv_bfloat16> ? Arithmetic::kBfloat16
+                                            : std::is_same_v<T, __half>      ? Arithmetic::kFloat16
+                                            : std::is_same_v<T, Tf32>        ? Arithmetic::kTf32
+                                                                             : Arithmetic::kFloat32;
   static constexpr bool kExists =
       is_compiled(kArithmetic, kDim, std::is_same_v<Bias, StencilBias>, kExtras);
 };
@@ -46,8 +47,10 @@ cudaError_t with_extras(const Plan& plan, Launch launch) {
 template <typename T, int kDim = 32, typename Launch>
 cudaError_t with_dim(const Plan& plan, Launch launch) {
   if (plan.kernel_dim == kDim) {
-    return plan.stencils ? with_extras<T, kDim, StencilBias>(plan, launch)
-                         : with_extras<T, kDim, LookedUpBias>(plan, launch);
+    // The widest heads take longest to compile, so their exact variant stands in for TF32.
+    using E = std::conditional_t<kDim == 256 && std::is_same_v<T, Tf32>, Float32, T>;
+    return plan.stencils ? with_extras<E, kDim, StencilBias>(plan, launch)
+                         : with_extras<E, kDim, LookedUpBias>(plan, launch);
   }
   if constexpr (kDim < 256) return with_dim<T, 2 * kDim>(plan, launch);
   return cudaErrorInvalidValue;

@@ -174,20 +174,28 @@ class RpbPass {
     if (w_.visit.steps & 1) add_step(kSteps - 1, w_.visit.steps - 1);
   }
 
-  // For steps whose code is too long to repeat. Registers cannot be indexed, hence the search.
+  // For steps whose code is too long to repeat. Registers cannot be indexed, so each step looks for
+  // its sum. Branches do that sooner, and selections compile sooner.
   __device__ __forceinline__ void add_steps_in_a_loop(uint32_t buffer) {
     w_.template for_each_step<1>(buffer, [&](int step, const StepColumns& at, const Scores& bias) {
       const Scores gradient = patch_.backpropagate(step, at, bias);
 #pragma unroll
       for (int candidate = 0; candidate < kSteps; ++candidate) {
-        if (opaque(step) == candidate) add_to_sum(candidate, gradient);
+        if constexpr (V::kExtras == Extras::kAll) {
+          add_to_sum(candidate, gradient, step == candidate);
+        } else if (opaque(step) == candidate) {
+          add_to_sum(candidate, gradient);
+        }
       }
     });
   }
 
-  __device__ __forceinline__ void add_to_sum(int step, const Scores& gradient) {
+  __device__ __forceinline__ void add_to_sum(int step, const Scores& gradient, bool counts = true) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sums_[step].at[i / 4][i % 4] += gradient.at[i / 4][i % 4];
+    for (int i = 0; i < 8; ++i) {
+      float& sum = sums_[step].at[i / 4][i % 4];
+      sum = counts ? sum + gradient.at[i / 4][i % 4] : sum;
+    }
   }
 
   // `rows` has the place in the quad's line of each row's first column. This runs once a slab, so

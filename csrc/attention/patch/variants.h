@@ -14,15 +14,23 @@ enum class Extras : int32_t {
   kAll,    // every term
 };
 
-enum class Arithmetic : int32_t { kHalf, kTf32, kFloat32 };
+enum class Arithmetic : int32_t { kBfloat16, kFloat16, kTf32, kFloat32 };
 
 // One variant serves every call of each type and head size. Each of the others takes seconds to
 // compile, and is there because bench/ shows that it pays.
 constexpr bool is_compiled(Arithmetic type, int dim, bool stencils, Extras extras) {
   if (extras == Extras::kAll) return !stencils;
-  if (type == Arithmetic::kTf32) return dim <= 64 && stencils && extras == Extras::kNone;
-  if (type != Arithmetic::kHalf) return false;
-  return extras == Extras::kNone ? dim <= 128 : dim <= 64 && stencils;
+  const bool plain = extras == Extras::kNone;
+  switch (type) {
+    case Arithmetic::kBfloat16:
+      return plain ? dim <= 128 : stencils && dim <= 64;
+    case Arithmetic::kFloat16:
+      return plain && stencils && dim <= 128;
+    case Arithmetic::kTf32:
+      return plain && stencils && dim <= 64;
+    default:
+      return false;
+  }
 }
 
 }  // namespace jax_na::attention::patch

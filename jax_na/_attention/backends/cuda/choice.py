@@ -16,7 +16,8 @@ _START_OF_A_PATCH = 64  # in columns
 def prefers_box(problem: Problem, forced: str | None) -> bool:
     if (
         problem.card.capability != (9, 0)
-        or problem.element is not Element.HALF
+        or problem.element.bytes != 2
+        or not (problem.is_linear or problem.element is Element.BFLOAT16)
         or problem.kernel_dim not in _PATCH_PAIR
         or problem.has_slots
         or problem.has_dropout

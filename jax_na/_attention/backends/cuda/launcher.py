@@ -86,7 +86,9 @@ class CudaLauncher(Launcher):
         inputs = self.inputs
         _, heads, dim = inputs.query.shape
         _, kv_heads, value_dim = inputs.value.shape
-        element = Element.FLOAT32 if self.machine.exact_float32 else Element.TF32
+        element = Element[inputs.query.dtype.name.upper()]
+        if element is Element.FLOAT32 and not self.machine.exact_float32:
+            element = Element.TF32
         return Problem(
             kind=kind,
             axes=self.axes,
@@ -97,7 +99,7 @@ class CudaLauncher(Launcher):
             has_rpb=inputs.rpb is not None,
             card=self.card,
             copies=len(inputs.scale),
-            element=element if inputs.query.dtype == jnp.float32 else Element.HALF,
+            element=element,
             has_key_codes=inputs.key_codes is not None,
             has_slots=inputs.slots is not None,
             is_linear=self.score.is_linear,

@@ -33,9 +33,14 @@ class Pass(enum.Enum):
 class Element(enum.IntEnum):
     """`enum class Arithmetic` of csrc/attention/patch/variants.h."""
 
-    HALF = 0  # float16 or bfloat16
-    TF32 = 1  # float32, rounded in products
-    FLOAT32 = 2
+    BFLOAT16 = 0
+    FLOAT16 = 1
+    TF32 = 2  # float32, rounded in products
+    FLOAT32 = 3
+
+    @property
+    def bytes(self) -> int:
+        return 2 if self <= Element.FLOAT16 else 4
 
 
 class Extras(enum.IntEnum):
@@ -58,7 +63,7 @@ class Problem:
     has_rpb: bool
     card: Card
     copies: int = 1  # parts of the batch, each with an rpb of its own
-    element: Element = Element.HALF
+    element: Element = Element.BFLOAT16
     has_key_codes: bool = False
     has_slots: bool = False
     has_dropout: bool = False
@@ -66,7 +71,7 @@ class Problem:
 
     @property
     def vector_bytes(self) -> int:
-        return self.kernel_dim * (2 if self.element is Element.HALF else 4)
+        return self.kernel_dim * self.element.bytes
 
     @property
     def rows_stay_in_shared_memory(self) -> bool:
