@@ -7,7 +7,14 @@ from jax_na._delta.norm import l2norm
 from jax_na._layers.neighborhood_weights import resize_rpb
 from jax_na._ops.dense import dot_product_attention
 from jax_na._ops.merge import merge_attentions
-from jax_na._ops.neighborhood import na1d, na2d, na3d, neighborhood_attention
+from jax_na._ops.neighborhood import (
+    na1d,
+    na2d,
+    na3d,
+    neighborhood_attention,
+    packed_neighborhood_attention,
+)
+from jax_na._ops.rope import axial_rope
 from jax_na._ops.triangle import triangle_attention
 from jax_na._ops.unfused import neighbor_indices, neighborhood_apply, neighborhood_logits
 from jax_na._runtime import extension as _extension
@@ -22,6 +29,7 @@ __version__ = "0.1.0"
 __all__ = [
     "RESIDUAL_NAME",
     "GatedDeltaCache",
+    "axial_rope",
     "causal_conv1d",
     "causal_conv1d_step",
     "compare",
@@ -39,6 +47,7 @@ __all__ = [
     "neighborhood_apply",
     "neighborhood_attention",
     "neighborhood_logits",
+    "packed_neighborhood_attention",
     "resize_rpb",
     "triangle_attention",
     "use_implementation",

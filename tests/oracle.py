@@ -92,7 +92,18 @@ def pairs_to_slots(x, rows, window, empty=0.0):
     return found.swapaxes(1, 2).reshape(*rows, *window["kernel_size"])
 
 
-def attention(inputs, window, scale, d_out, d_lse, key_mask=None, mask=None, kept=1.0, cap=None):
+def attention(
+    inputs,
+    window,
+    scale,
+    d_out,
+    d_lse,
+    key_mask=None,
+    mask=None,
+    additional_key_mask=None,
+    kept=1.0,
+    cap=None,
+):
     """`Expected` for out, lse, and "d_" + each input's name and "scale".
 
     `kept` [batch, heads, queries, keys] multiplies the weights.
@@ -115,6 +126,9 @@ def attention(inputs, window, scale, d_out, d_lse, key_mask=None, mask=None, kep
         bias = np.concatenate(
             [bias, np.zeros((*bias.shape[:-1], x["additional_keys"].shape[1]))], -1
         )
+    if additional_key_mask is not None:
+        shown = np.pad(additional_key_mask, [(0, 0), (tokens, 0)], constant_values=True)
+        bias = np.where(shown[:, None, None], bias, -np.inf)
 
     def arrange(found):
         found["out"] = found["out"].reshape(batch, *grid, heads, -1)

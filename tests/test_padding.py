@@ -69,6 +69,19 @@ def box(route):
     return neighborhood(route, "box", 41)
 
 
+def additional(route, kernel="patch"):
+    def attend(q, k, v, keys, values):
+        with force_kernel(kernel):
+            text = {"additional_keys": keys, "additional_values": values}
+            return jax_na.na1d(q, k, v, 7, **text, additional_key_mask=USED, implementation=route)
+
+    return attend, [(TOKENS, True)] * 3 + [(TOKENS, USED)] * 2
+
+
+def box_additional(route):
+    return additional(route, "box")
+
+
 def slot_mask(route):
     mask = np.broadcast_to(np.arange(5) != 1, (2, 80, 2, 5))
 
@@ -171,6 +184,14 @@ LAYERS = {
         (2, 80, 16),
         USED,
     ),
+    "context": of_layer(
+        lambda **options: jax_na.nnx.NeighborhoodAttention(
+            2, 16, (5,), normalize_qk=True, **options
+        ),
+        lambda layer, x: layer(x[:, :9], context=x, context_mask=USED),
+        (2, 80, 16),
+        USED,
+    ),
     "triangle_layer": of_layer(
         lambda **options: jax_na.nnx.TriangleAttention(2, 16, **options),
         lambda layer, x: layer(x, np.outer(*[np.arange(9) < 7] * 2)),
@@ -180,17 +201,18 @@ LAYERS = {
 }
 FUNCTIONS = {f.__name__: f for f in (dense_lengths, dense_key_lengths, dense_mask, dense_local)}
 FUNCTIONS |= {f.__name__: f for f in (neighborhood, box, slot_mask, triangle, rule, rule_in_order)}
+FUNCTIONS |= {f.__name__: f for f in (additional, box_additional)}
 FUNCTIONS |= {f.__name__: f for f in (rule_step, convolution, convolution_step)} | LAYERS
 
 ON_CUDNN = ["dense_lengths", "dense_key_lengths", "dense_mask", "dense_local", "triangle"]
-ON_THE_CPU = ["neighborhood", "slot_mask", "neighborhood_layer"]
+ON_THE_CPU = ["neighborhood", "additional", "slot_mask", "neighborhood_layer", "context"]
 ON_OUR_KERNELS = [name for name in FUNCTIONS if not name.startswith("dense")]
 
 
 @pytest.mark.parametrize(
     ("name", "route", "dtype"),
     [
-        *((name, "xla", "float32") for name in FUNCTIONS if name != "box"),
+        *((name, "xla", "float32") for name in FUNCTIONS if "box" not in name),
         *(pytest.param(name, "fused", "float32", marks=pytest.mark.cpu) for name in ON_THE_CPU),
         *(
             pytest.param(name, route, dtype, marks=pytest.mark.gpu)

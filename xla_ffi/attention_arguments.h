@@ -10,33 +10,55 @@
 
 namespace jax_na::attention {
 
-struct HeadSizes {
-  int heads, kv_heads, dim, value_dim;
+// `count` heads from `first` on, in an array [tokens, all, dim].
+struct HeadRange {
+  int first, count, all, dim;
 };
 
-// Query, key and value are [tokens, heads, dim].
-inline HeadSizes read_head_sizes(Checks& checks, Array query, Array key, Array value) {
-  for (const Array& array : {query, key, value}) {
-    const auto shape = array.dimensions();
-    checks.require(shape.size() == 3, "query, key and value must have rank 3");
-    if (!checks.ok()) return {};
-    checks.require(shape[1] >= 1 && shape[2] >= 1 &&
-                       shape[1] * shape[2] <= std::numeric_limits<int32_t>::max(),
-                   "a token has no channels, or 2^31");
-  }
+struct Layout {
+  HeadRange query, key, value;
+
+  bool is_packed() const { return key.first > 0; }
+  HeadRange out() const { return {0, query.count, query.count, value.dim}; }
+};
+
+inline HeadRange read_head_range(Checks& checks, Array array, int first, int count) {
+  const auto shape = array.dimensions();
+  checks.require(shape.size() == 3, "query, key and value must have rank 3");
   if (!checks.ok()) return {};
-  const auto size = [](Array array, int axis) {
-    return static_cast<int>(array.dimensions()[axis]);
-  };
-  const HeadSizes sizes = {size(query, 1), size(key, 1), size(query, 2), size(value, 2)};
-  checks.require(sizes.heads % sizes.kv_heads == 0, "key heads do not divide query heads");
-  checks.require(size(key, 2) == sizes.dim && size(value, 1) == sizes.kv_heads,
-                 "key and value do not match query");
-  return sizes;
+  checks.require(
+      shape[1] >= 1 && shape[2] >= 1 && shape[1] * shape[2] <= std::numeric_limits<int32_t>::max(),
+      "a token has no channels, or 2^31");
+  checks.require(first >= 0 && count >= 1 && count <= shape[1] - first,
+                 "some heads lie outside their array");
+  return {first, count, static_cast<int>(shape[1]), static_cast<int>(shape[2])};
 }
 
-inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t query_rows,
+inline Layout read_layout(Checks& checks, const Arguments& given) {
+  Heads heads;
+  if (!checks.record(given.heads, heads)) return {};
+  checks.require(heads.kv_heads >= 1 && heads.heads % heads.kv_heads == 0,
+                 "key heads do not divide query heads");
+  const Layout layout = {read_head_range(checks, given.query, 0, heads.heads),
+                         read_head_range(checks, given.key, heads.first_key, heads.kv_heads),
+                         read_head_range(checks, given.value, heads.first_value, heads.kv_heads)};
+  if (!checks.ok()) return {};
+  checks.require(layout.key.dim == layout.query.dim, "key does not match query");
+  return layout;
+}
+
+// The key pass of a packed call writes all of its results into `d_key`. That starts as `d_query`,
+// the query pass's result, whose buffer it should share. Gives the buffer for the value's gradient.
+inline Array buffer_for_d_value(Checks& checks, const Layout& layout, Array d_query, Array d_key,
+                                Array d_value) {
+  checks.array("d_query", d_query, layout.is_packed() ? d_key.element_type() : ffi::F32,
+               layout.is_packed() ? d_key.element_count() : 0);
+  return layout.is_packed() ? d_key : d_value;
+}
+
+inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t queries, int heads,
                               int64_t key_tokens) {
+  const int64_t query_rows = queries * heads;
   ScoreConstants constants;
   checks.record(given.constants, constants);
   const auto words = [&](const char* name, Array array, int64_t count) {
@@ -52,7 +74,7 @@ inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t qu
       constants,
       checks.array<float>("scale", given.scale, ffi::F32, given.scale.element_count()),
       checks.optional_array<float>("sinks", given.sinks, ffi::F32,
-                                   given.scale.element_count() * given.query.dimensions()[1]),
+                                   given.scale.element_count() * heads),
       words("the key codes", given.key_codes, key_tokens),
       words("the query seeds", given.query_seeds, query_rows),
       words("the slot origins", given.slot_origins, slots ? query_rows : 0),

@@ -18,8 +18,16 @@ struct Operands {
   Array key_codes, query_seeds, slot_origins, slots;
 };
 
+// Where the heads lie in their arrays. The query's come first in its own. Query, key and value may
+// be one packed array, and a gradient is always laid out like its input.
+struct Heads {
+  int32_t heads, kv_heads;
+  int32_t first_key, first_value;  // zero unless packed
+};
+
 struct Attributes {
   Words plan;
+  Words heads;      // Heads
   Words constants;  // ScoreConstants
 };
 
@@ -29,6 +37,7 @@ struct Arguments : Operands, Attributes {};
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_na::attention::Attributes,
                                       xla::ffi::StructMember<jax_na::Words>("plan"),
+                                      xla::ffi::StructMember<jax_na::Words>("heads"),
                                       xla::ffi::StructMember<jax_na::Words>("constants"));
 
 namespace jax_na::attention {

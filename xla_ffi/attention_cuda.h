@@ -19,24 +19,23 @@ class Call {
  public:
   // The counts of tokens come from the plan.
   void read_inputs(Rows rows, int64_t row_tokens, int64_t column_tokens, const Arguments& given) {
-    const Array &query = given.query, &key = given.key, &value = given.value, &scale = given.scale;
-    type_ = VectorType(checks, query);
-    const auto [heads, kv_heads, dim, value_dim] = read_head_sizes(checks, query, key, value);
-    const int64_t copies = scale.element_count();
+    type_ = VectorType(checks, given.query);
+    layout = read_layout(checks, given);
+    const int64_t copies = given.scale.element_count();
     checks.require(copies >= 1 && copies <= 65535, "there are no scales, or over 65535");
     if (!checks.ok()) return;
     const int64_t queries = rows == Rows::kKeys ? column_tokens : row_tokens;
     key_tokens_ = rows == Rows::kKeys ? row_tokens : column_tokens;
     inputs = {type_.element(),
               static_cast<int>(queries),
-              heads,
-              kv_heads,
+              layout.query.count,
+              layout.key.count,
               static_cast<int>(copies),
-              vectors("query", query, queries, heads, dim),
-              vectors("key", key, key_tokens_, kv_heads, dim),
-              vectors("value", value, key_tokens_, kv_heads, value_dim),
+              vectors("query", given.query, queries, layout.query),
+              vectors("key", given.key, key_tokens_, layout.key),
+              vectors("value", given.value, key_tokens_, layout.value),
               nullptr,
-              read_score(checks, given, queries * heads, key_tokens_)};
+              read_score(checks, given, queries, layout.query.count, key_tokens_)};
   }
 
   int64_t per_unit() const { return type_.per_unit(); }
@@ -44,25 +43,29 @@ class Call {
   int64_t query_rows() const { return int64_t{inputs.query_tokens} * inputs.heads; }
 
   ForwardArrays forward_arrays(Array out, Array lse) {
-    return {per_query("out", out, inputs.value),
-            checks.optional_array<float>("lse", lse, ffi::F32, query_rows())};
+    return {like_out("out", out), checks.optional_array<float>("lse", lse, ffi::F32, query_rows())};
   }
 
   QueryGradientArrays query_gradient_arrays(const Arguments& given, Array out, Array lse,
                                             Array d_out, Array d_lse, Array d_query,
                                             Array statistics, Array d_slots) {
-    return {per_query("out", out, inputs.value),
+    return {like_out("out", out),
             checks.array<float>("lse", lse, ffi::F32, query_rows()),
-            per_query("d_out", d_out, inputs.value),
+            like_out("d_out", d_out),
             checks.optional_array<float>("d_lse", d_lse, ffi::F32, query_rows()),
-            per_query("d_query", d_query, inputs.query),
+            vectors("d_query", d_query, inputs.query_tokens, layout.query),
             query_statistics(statistics),
             read_slot_gradient(checks, given, d_slots)};
   }
 
-  KeyGradientArrays key_gradient_arrays(Array d_out, Array statistics, Array d_key, Array d_value) {
-    return {per_query("d_out", d_out, inputs.value), query_statistics(statistics),
-            per_key("d_key", d_key, inputs.key), per_key("d_value", d_value, inputs.value)};
+  KeyGradientArrays key_gradient_arrays(Array d_out, Array statistics, Array d_query, Array d_key,
+                                        Array d_value, cudaStream_t stream) {
+    d_value = buffer_for_d_value(checks, layout, d_query, d_key, d_value);
+    // An error here is reported with the launch's.
+    if (checks.ok() && layout.is_packed()) copy_unless_aliased(d_key, d_query, stream);
+    return {like_out("d_out", d_out), query_statistics(statistics),
+            vectors("d_key", d_key, key_tokens_, layout.key),
+            vectors("d_value", d_value, key_tokens_, layout.value)};
   }
 
   void read_rpb(Array rpb, int64_t size) {
@@ -86,20 +89,18 @@ class Call {
   }
 
   Checks checks;
+  Layout layout = {};
   Inputs inputs = {};
 
  private:
-  Vectors vectors(const char* name, Array array, int64_t tokens, int64_t heads, int64_t dim) {
-    return type_.read(checks, name, array, tokens, heads, dim);
+  Vectors vectors(const char* name, Array array, int64_t tokens, const HeadRange& heads) {
+    Vectors found = type_.read(checks, name, array, tokens, heads.all, heads.dim);
+    if (found.data) found.data += heads.first * found.head_units;
+    return found;
   }
 
-  // An array with a vector as long as `like`'s for each query, or for each key.
-  Vectors per_query(const char* name, Array array, const Vectors& like) {
-    return vectors(name, array, inputs.query_tokens, inputs.heads, per_unit() * like.head_units);
-  }
-
-  Vectors per_key(const char* name, Array array, const Vectors& like) {
-    return vectors(name, array, key_tokens_, inputs.kv_heads, per_unit() * like.head_units);
+  Vectors like_out(const char* name, Array array) {
+    return vectors(name, array, inputs.query_tokens, layout.out());
   }
 
   QueryStatistics* query_statistics(Array array) {

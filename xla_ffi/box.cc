@@ -50,7 +50,7 @@ struct BoxCall : Call {
     checks.require((dim == 32 || dim == 64 || dim == 128) && 8 * inputs.value.head_units == dim,
                    "the head sizes differ, or are not 32, 64 or 128");
     schedule.windows = checks.array<int2>("the windows", given.words, ffi::S32, 2 * window_count);
-    checks.require((last_group + 1) * dim * inputs.heads <= std::numeric_limits<int32_t>::max(),
+    checks.require((last_group + 1) * dim * layout.query.all <= std::numeric_limits<int32_t>::max(),
                    "the dilation groups lie too far apart");
     read_rpb(given.rpb, schedule.plan.rpb.size);
     if (inputs.rpb) check_rpb_plan(schedule.plan.rpb);
@@ -89,9 +89,11 @@ ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Array out
 }
 
 ffi::Error key_gradient(cudaStream_t stream, const Arguments& given, Array d_out, Array statistics,
-                        Result d_key, Result d_value, Result d_rpb, Result counters) {
+                        Array d_query, Result d_key, Result d_value, Result d_rpb,
+                        Result counters) {
   BoxCall call(Rows::kKeys, given);
-  const KeyGradientArrays arrays = call.key_gradient_arrays(d_out, statistics, *d_key, *d_value);
+  const KeyGradientArrays arrays =
+      call.key_gradient_arrays(d_out, statistics, d_query, *d_key, *d_value, stream);
   const RpbGradientArrays rpb_arrays = call.rpb_gradient_arrays(
       *d_rpb, *counters, d_rpb->element_count() ? call.schedule.plan.rpb.size : 0);
   return call.launch(launch_key_gradient, stream, call.schedule, arrays, rpb_arrays);

@@ -22,14 +22,14 @@ class CpuCall : public Call {
     copies = static_cast<int>(given.scale.element_count());
     checks.require(is_bfloat16 || type_ == ffi::F32, "query is not float32 or bfloat16");
     checks.require(copies >= 1, "scale is empty");
-    const HeadSizes sizes = read_head_sizes(checks, given.query, given.key, given.value);
+    layout = read_layout(checks, given);
     if (!checks.record(given.plan, plan) || !check_plan()) return;
-    query = vectors("query", given.query, queries_, sizes.heads, sizes.dim);
-    key = vectors("key", given.key, keys_, sizes.kv_heads, sizes.dim);
-    value = vectors("value", given.value, keys_, sizes.kv_heads, sizes.value_dim);
+    query = vectors("query", given.query, queries_, layout.query);
+    key = vectors("key", given.key, keys_, layout.key);
+    value = vectors("value", given.value, keys_, layout.value);
     checks.require(plan.heads >= 1 && row_heads() % plan.heads == 0, "the plan's heads do not fit");
     rpb = checks.optional_array<float>("rpb", given.rpb, ffi::F32, rpb_entries());
-    score = read_score(checks, given, query_rows(), keys_);
+    score = read_score(checks, given, queries_, query.heads, keys_);
     checks.require(score.slot_type != SlotType::kElement, "the slots are not bool or float32");
     const AxisPlan& last = plan.axis[kAxes - 1];
     windows = checks.array<Window>("the windows", given.words, ffi::S32,
@@ -40,12 +40,12 @@ class CpuCall : public Call {
   int64_t rpb_entries() const { return int64_t{copies} * query.heads * rpb_size(); }
   int64_t query_rows() const { return queries_ * query.heads; }
 
-  Vectors per_query(const char* name, Array array, const Vectors& like) {
-    return vectors(name, array, queries_, query.heads, like.dim);
+  Vectors per_query(const char* name, Array array, const HeadRange& heads) {
+    return vectors(name, array, queries_, heads);
   }
 
-  Vectors per_key(const char* name, Array array, const Vectors& like) {
-    return vectors(name, array, keys_, like.heads, like.dim);
+  Vectors per_key(const char* name, Array array, const HeadRange& heads) {
+    return vectors(name, array, keys_, heads);
   }
 
   void read_statistics(Array array) {
@@ -53,6 +53,7 @@ class CpuCall : public Call {
   }
 
   Checks checks{alignof(float)};
+  Layout layout = {};
 
  private:
   bool check_plan() {
@@ -90,8 +91,11 @@ class CpuCall : public Call {
     }
   }
 
-  Vectors vectors(const char* name, Array array, int64_t tokens, int heads, int dim) {
-    return {checks.array(name, array, type_, tokens * heads * dim), heads, dim};
+  Vectors vectors(const char* name, Array array, int64_t tokens, const HeadRange& heads) {
+    const int pitch = heads.all * heads.dim;
+    char* data = checks.array<char>(name, array, type_, tokens * pitch);
+    if (data) data += int64_t{heads.first} * heads.dim * (is_bfloat16 ? 2 : 4);
+    return {data, heads.count, heads.dim, pitch};
   }
 
   ffi::DataType type_;
@@ -108,6 +112,12 @@ void ask_for_huge_pages([[maybe_unused]] const Array& result) {
   const uintptr_t end = (first + result.size_bytes()) / kPage * kPage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
+}
+
+// For a result that Python has aliased to an operand, which XLA does not always honour.
+void copy_unless_aliased(const Array& result, const Array& operand) {
+  if (result.untyped_data() != operand.untyped_data())
+    std::memcpy(result.untyped_data(), operand.untyped_data(), result.size_bytes());
 }
 
 // What the threads of one call share. The last to finish completes it.
@@ -152,7 +162,7 @@ ffi::Future run(const CpuCall& call, ffi::ThreadPool& pool) {
 ffi::Future forward(ffi::ThreadPool pool, const Arguments& given, Result out, Result lse) {
   CpuCall call(Pass::kForward, given);
   ask_for_huge_pages(*out);
-  call.out = call.per_query("out", *out, call.value);
+  call.out = call.per_query("out", *out, call.layout.out());
   call.lse = call.checks.optional_array<float>("lse", *lse, ffi::F32, call.query_rows());
   return run(call, pool);
 }
@@ -162,10 +172,10 @@ ffi::Future query_gradient(ffi::ThreadPool pool, const Arguments& given, Array o
                            Result d_slots, Result d_rpb, Result partial_d_rpb) {
   CpuCall call(Pass::kQueryGradient, given);
   Checks& checks = call.checks;
-  call.out = call.per_query("out", out, call.value);
-  call.d_out = call.per_query("d_out", d_out, call.value);
+  call.out = call.per_query("out", out, call.layout.out());
+  call.d_out = call.per_query("d_out", d_out, call.layout.out());
   ask_for_huge_pages(*d_query);
-  call.d_query = call.per_query("d_query", *d_query, call.query);
+  call.d_query = call.per_query("d_query", *d_query, call.layout.query);
   call.lse = checks.array<float>("lse", lse, ffi::F32, call.query_rows());
   call.d_lse = checks.optional_array<float>("d_lse", d_lse, ffi::F32, call.query_rows());
   call.read_statistics(*statistics);
@@ -178,14 +188,16 @@ ffi::Future query_gradient(ffi::ThreadPool pool, const Arguments& given, Array o
 }
 
 ffi::Future key_gradient(ffi::ThreadPool pool, const Arguments& given, Array d_out,
-                         Array statistics, Result d_key, Result d_value) {
+                         Array statistics, Array d_query, Result d_key, Result d_value) {
   CpuCall call(Pass::kKeyGradient, given);
-  call.d_out = call.per_query("d_out", d_out, call.value);
+  call.d_out = call.per_query("d_out", d_out, call.layout.out());
   ask_for_huge_pages(*d_key);
   ask_for_huge_pages(*d_value);
-  call.d_key = call.per_key("d_key", *d_key, call.key);
-  call.d_value = call.per_key("d_value", *d_value, call.value);
+  call.d_key = call.per_key("d_key", *d_key, call.layout.key);
+  const Array for_d_value = buffer_for_d_value(call.checks, call.layout, d_query, *d_key, *d_value);
+  call.d_value = call.per_key("d_value", for_d_value, call.layout.value);
   call.read_statistics(statistics);
+  if (call.checks.ok() && call.layout.is_packed()) copy_unless_aliased(*d_key, d_query);
   return run(call, pool);
 }
 
@@ -195,7 +207,7 @@ ffi::Future unfused(ffi::ThreadPool pool, const Arguments& operands, Result resu
   CpuCall call(kWhich == Unfused::kSumForKeys ? Pass::kKeyGradient : Pass::kForward, given);
   check_unfused_slots(call.checks, given, ffi::F32);
   if (has_filled_slots(call.checks, operands, kWhich, *result))
-    std::memmove(result->untyped_data(), operands.slots.untyped_data(), result->size_bytes());
+    copy_unless_aliased(*result, operands.slots);
   call.unfused = kWhich;
   call.d_slots = static_cast<float*>(call.score.slots);
   return run(call, pool);

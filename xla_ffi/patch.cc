@@ -97,9 +97,10 @@ ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Result st
 }
 
 ffi::Error key_gradient(cudaStream_t stream, const Arguments& given, Result stencils, Array d_out,
-                        Array statistics, Result d_key, Result d_value) {
+                        Array statistics, Array d_query, Result d_key, Result d_value) {
   PatchCall call(Rows::kKeys, given, *stencils);
-  const KeyGradientArrays arrays = call.key_gradient_arrays(d_out, statistics, *d_key, *d_value);
+  const KeyGradientArrays arrays =
+      call.key_gradient_arrays(d_out, statistics, d_query, *d_key, *d_value, stream);
   return call.launch(launch_key_gradient, stream, call.schedule, arrays);
 }
 

@@ -9,8 +9,8 @@ namespace jax_na {
 
 enum class Element { kFloat16, kBfloat16, kFloat32 };
 
-// A dense [tokens, heads, dim] array, where `tokens` runs over all leading axes. Sizes count
-// units of 16 bytes, so 32-bit indices reach 64 GiB.
+// A [tokens, heads, dim] array, where `tokens` runs over all leading axes. Other arrays' heads may
+// lie between its tokens. Sizes count units of 16 bytes, so 32-bit indices reach 64 GiB.
 struct Vectors {
   uint4* data;
   uint32_t token_units;

@@ -20,6 +20,7 @@ from jax_na._runtime import device, router
 from jax_na._runtime.router import Implementation
 from jax_na._transform.execution import execute
 from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, Split
+from jax_na._transform.packing import PACKED
 
 Array = jax.Array
 
@@ -36,10 +37,13 @@ def attend(
     with_lse: bool,
     implementation: Implementation | None,
 ) -> tuple[Array, Array | None]:
-    """The output and perhaps the log-sum-exp, from checked arguments of the function `name`."""
+    """The output and perhaps the log-sum-exp, from checked arguments of the function `name`.
+
+    If query, key and value are the parts of one array, that may be given too, as `PACKED`.
+    """
 
     def with_batch(operands: Operands) -> tuple[Array, Array | None]:
-        operands = router.jittered(operands, VECTORS)
+        operands = router.jittered(operands, (*VECTORS, PACKED))
         call = Attention("xla", False, pattern, score, present_machine(score.precision))
         routes = {
             route: functools.partial(call.why_not, route, operands)
@@ -49,6 +53,8 @@ def attend(
         decision = router.choose_route(name, operands["query"], details, routes, implementation)
         if any(operands[name].size == 0 for name in VECTORS):
             return _without_keys(operands)
+        if decision.route != "fused":
+            operands = {name: x for name, x in operands.items() if name != PACKED}
         if decision.route != "xla":
             operands = _in_kernel_dtypes(operands)
         own, operands = routing.for_route(pattern, operands, decision.route, decision.named)
@@ -83,6 +89,7 @@ class Attention(Operation):
 
     like: ClassVar[Mapping[str, str]] = {"out": "query", "aux": "query"}
     serves: ClassVar[Mapping[str, str]] = {"kv_heads": "heads"}
+    packs: ClassVar[tuple[str, ...]] = VECTORS
 
     def labels(self, name: str) -> Labels:
         return labels(name, self.pattern.token_labels)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jax_na._attention.float16 import with_amplified_cotangents
 from jax_na._transform.operation import KernelPair, Operands
+from jax_na._transform.packing import PACKED
 
 Array = jax.Array
 
@@ -66,7 +67,8 @@ def _with_query_times(operands: Operands, factors: Array) -> Operands:
     """There is a factor for each equal part of the batch."""
     query = operands["query"]
     parts = query.astype(jnp.float32).reshape(factors.shape[0], -1) * factors[:, None]
-    return operands | {"query": parts.reshape(query.shape).astype(query.dtype)}
+    others = {name: x for name, x in operands.items() if name != PACKED}  # which has the old query
+    return others | {"query": parts.reshape(query.shape).astype(query.dtype)}
 
 
 def _through_the_query(

@@ -14,6 +14,7 @@ import numpy as np
 from jax_na._attention import dropout
 from jax_na._attention.softmax import freeze_dead_rows, softmax_parts
 from jax_na._transform.operation import Labels, Operands
+from jax_na._transform.packing import PACKED
 
 Array = jax.Array
 
@@ -25,6 +26,7 @@ KERNEL_TERMS = frozenset({*PARAMETERS, "key_mask", "slot_mask", "slot_bias", "lo
 KERNEL_TERMS |= {
     "additional_keys",
     "additional_values",
+    "additional_key_mask",
     "query_seeds",
     "key_seeds",
     "additional_seeds",
@@ -44,6 +46,7 @@ def labels(name: str, tokens: Labels) -> Labels:
         "value": ("batch", *tokens, "kv_heads", None),
         "additional_keys": ("batch", None, "kv_heads", None),
         "additional_values": ("batch", None, "kv_heads", None),
+        "additional_key_mask": ("batch", None),
         "query_lengths": ("batch",),
         "key_lengths": ("batch",),
         "scale": (),
@@ -97,7 +100,7 @@ class Score:
     def terms(self, operands: Operands) -> set[str]:
         """What a backend must know besides the vectors and a scale, if it is to take the call."""
         static = {"logits_soft_cap"} if self.soft_cap else set()
-        return operands.keys() - {*VECTORS, "scale"} | static
+        return operands.keys() - {*VECTORS, PACKED, "scale"} | static
 
     def logits(self, operands: Operands, pairs: Pairs) -> Array:
         dtype = pairs.products.dtype

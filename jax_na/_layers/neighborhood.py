@@ -1,5 +1,6 @@
 """The part of the NeighborhoodAttention layer that nnx and linen share. Imports no Flax."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,12 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._arrays.checks import float_array
 from jax_na._arrays.symbolic import check_known
-from jax_na._ops.neighborhood import neighborhood_attention
-from jax_na._ops.neighborhood_arguments import checked_key_mask, positive_integers
+from jax_na._ops.neighborhood import neighborhood_attention, packed_neighborhood_attention
+from jax_na._ops.neighborhood_arguments import (
+    checked_key_mask,
+    checked_token_mask,
+    positive_integers,
+    unpack,
+)
 from jax_na._ops.score_arguments import checked_rate
 
 Array = jax.Array
+QkTransform = Callable[[Array, Array], tuple[Array, Array]]
 
 default_kernel_init = jax.nn.initializers.lecun_normal()
 default_rpb_init = jax.nn.initializers.truncated_normal(0.02)
@@ -37,6 +45,14 @@ def projection_sizes(
 def fused_features(sizes: tuple[int, int, int]) -> int:
     heads, kv_heads, dim = sizes
     return (heads + 2 * kv_heads) * dim
+
+
+def context_projection(features: int, sizes: tuple[int, int, int]) -> tuple[int, int]:
+    """The inputs and outputs of a context's own projection, which gives keys, then values."""
+    if features < 1:
+        raise ValueError(f"context_features is {features}; it must be at least 1, or None.")
+    _, kv_heads, dim = sizes
+    return features, 2 * kv_heads * dim
 
 
 def check_dropout_rates(after_projection: float, of_weights: float) -> None:
@@ -64,6 +80,18 @@ def rpb_shape(num_heads: int, kernel_size: Any, rank: int) -> tuple[int, ...]:
     return (num_heads, *(2 * k - 1 for k in positive_integers("kernel_size", kernel_size, rank)))
 
 
+class Learned(NamedTuple):
+    """What a layer has learned before its output projection, as functions and arrays."""
+
+    sizes: tuple[int, int, int]
+    qkv: Callable[[Array], Array]
+    context_kv: Callable[[Array], Array] | None
+    query_ln: Callable[[Array], Array] | None
+    key_ln: Callable[[Array], Array] | None
+    rpb: Array | None
+    sinks: Array | None
+
+
 class Masks(NamedTuple):
     """The arguments of a layer's call that go on to `neighborhood_attention`."""
 
@@ -85,18 +113,60 @@ def _pad_grid(
     return jnp.pad(x, widths, constant_values=value)
 
 
+def context_arguments(
+    layer: Any, learned: Learned, x: Array, context: Any, context_mask: Any
+) -> dict[str, Any]:
+    """The additional keys, values and mask for `neighborhood_attention`."""
+    if context is None:
+        if context_mask is not None:
+            raise ValueError("context_mask is given, but there is no context.")
+        return {}
+    context, features = float_array("context", context), layer.context_features or x.shape[-1]
+    if context.ndim != 3 or context.shape[::2] != (x.shape[0], features):
+        raise ValueError(
+            f"context has shape {context.shape}; beside an input of shape {x.shape} it must be "
+            f"({x.shape[0]}, n, {features}). For another last axis, set context_features."
+        )
+    tokens, (_, kv_heads, dim) = context.shape[:2], learned.sizes
+    if context_mask is not None:
+        context_mask = checked_token_mask("context_mask", context_mask, "[batch, n]", tokens)
+        context = jnp.where(context_mask[..., None], context, 0)  # for the projection's gradient
+    projected = (learned.context_kv or learned.qkv)(context)[..., -2 * kv_heads * dim :]
+    keys, values = jnp.split(projected.reshape(*tokens, 2 * kv_heads, dim), 2, axis=-2)
+    keys = learned.key_ln(keys) if learned.key_ln else keys
+    return {
+        "additional_keys": keys,
+        "additional_values": values,
+        "additional_key_mask": context_mask,
+    }
+
+
+def _transformed(layer: Any, learned: Learned, qkv: Array) -> tuple[Array, Array, Array]:
+    (query, _), key, value = unpack(qkv, learned.sizes[1])
+    if learned.query_ln and learned.key_ln:
+        query, key = learned.query_ln(query), learned.key_ln(key)
+    if layer.qk_transform is None:
+        return query, key, value
+    found = layer.qk_transform(query, key)
+    shapes = jax.tree.map(jnp.shape, found)
+    if not isinstance(found, tuple | list) or tuple(shapes) != (query.shape, key.shape):
+        raise ValueError(
+            f"qk_transform gave {shapes}; it must give a query and a key of the shapes that it "
+            f"took, {query.shape} and {key.shape}."
+        )
+    return found[0], found[1], value
+
+
 def attend(
     layer: Any,
-    project: Callable[[Array], Array],
+    learned: Learned,
     x: Array,
-    sizes: tuple[int, int, int],
-    rpb: Array | None,
-    sinks: Array | None,
     masks: Masks,
+    additional: dict[str, Any],
     dropout_rng: Array | None,
 ) -> Array:
-    """Everything before the output projection. `project` gives query, key and value features."""
-    heads, kv_heads, dim = sizes
+    """Everything before the output projection. `additional` is from `context_arguments`."""
+    heads, kv_heads, dim = learned.sizes
     grid, rank = x.shape[1:-1], x.ndim - 2
     if masks.key_mask is not None:
         masks = masks._replace(key_mask=checked_key_mask(masks.key_mask, x.shape[:-1]))
@@ -113,21 +183,21 @@ def attend(
             _pad_grid(masks.mask, amounts, -2 * rank - 1, grid, True),
             _pad_grid(masks.bias, amounts, -2 * rank - 1, grid, 0),
         )
-    qkv = project(x).reshape(*x.shape[:-1], heads + 2 * kv_heads, dim)
-    query, key, value = jnp.split(qkv, [heads, heads + kv_heads], axis=-2)
-    out: Array = neighborhood_attention(
-        query,
-        key,
-        value,
+    qkv = learned.qkv(x).reshape(*x.shape[:-1], heads + 2 * kv_heads, dim)
+    attention = functools.partial(packed_neighborhood_attention, qkv, num_kv_heads=kv_heads)
+    if learned.query_ln or layer.qk_transform is not None:
+        attention = functools.partial(neighborhood_attention, *_transformed(layer, learned, qkv))
+    out: Array = attention(
         layer.kernel_size,
         layer.stride,
         layer.dilation,
         layer.is_causal,
         layer.scale,
-        rpb=rpb,
-        sinks=sinks,
+        rpb=learned.rpb,
+        sinks=learned.sinks,
         boundary=layer.boundary,
         **masks._asdict(),
+        **additional,
         logits_soft_cap=layer.logits_soft_cap,
         dropout_rate=0.0 if dropout_rng is None else layer.attention_dropout_rate,
         dropout_rng=dropout_rng,

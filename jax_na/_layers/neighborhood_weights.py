@@ -31,6 +31,7 @@ _DINAT: dict[Path, list[str]] = {
     ("out", "kernel"): ["output.dense.weight"],
     ("out", "bias"): ["output.dense.bias"],
 }
+_ONLY_OURS = ("sinks", "query_ln", "key_ln", "context_kv")
 
 
 def convert(
@@ -42,7 +43,7 @@ def convert(
 
     def load(keys: Any, like: jax.Array) -> jax.Array:
         path = tuple(key.key for key in keys)
-        if path == ("sinks",):  # which these PyTorch layers do not have
+        if path[0] in _ONLY_OURS:
             return like
         if path not in sources:
             raise ValueError(f"params has {'/'.join(path)}; pass one attention layer's parameters.")

@@ -33,6 +33,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         rpb: ArrayLike | None = None,
         boundary: BoundaryPerAxis = "shift",
         key_mask: ArrayLike | None = None,
+        additional_key_mask: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
         logits_soft_cap: float | None = None,
@@ -65,6 +66,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
           boundary: At a border, a window moves inwards ("shift", as in NATTEN), loses the keys
             outside the grid ("truncate"), or continues at the other end ("circular").
           key_mask: bool `[batch, *grid]`. False hides a token from every query.
+          additional_key_mask: bool `[batch, n]`. False hides an additional key.
           mask: bool, broadcastable to `[batch, *grid, heads, *kernel_size]`. False hides one slot
             of one query's window.
           bias: Added to the logits, and shaped like `mask`.
@@ -87,7 +89,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
           NotImplementedError: The named implementation cannot take this call.
         """
         operands = arguments.attention_operands(
-            query, key, value, additional_keys, additional_values, rank
+            query, key, value, additional_keys, additional_values, additional_key_mask, rank
         )
         _, *grid, heads, _ = operands["query"].shape
         mesh_axes = arguments.mesh_axes(grid_axis_names, len(grid))
@@ -118,3 +120,34 @@ neighborhood_attention = _for_rank("neighborhood_attention", None)
 na1d = _for_rank("na1d", 1)
 na2d = _for_rank("na2d", 2)
 na3d = _for_rank("na3d", 3)
+
+
+def packed_neighborhood_attention(
+    qkv: ArrayLike,
+    kernel_size: IntPerAxis,
+    stride: IntPerAxis = 1,
+    dilation: IntPerAxis = 1,
+    is_causal: BoolPerAxis = False,
+    scale: ArrayLike | None = None,
+    additional_keys: ArrayLike | None = None,
+    additional_values: ArrayLike | None = None,
+    *,
+    num_kv_heads: int | None = None,
+    **options: Any,
+) -> Any:
+    """`neighborhood_attention` on a query, key and value that one projection has made.
+
+    The kernels read `qkv` in place and write its gradient as one array, which saves the copies that
+    slicing it would cost.
+
+    Args:
+      qkv: `[batch, *grid, heads + 2 * num_kv_heads, dim]`: all query heads, then the key heads,
+        then the value heads.
+      num_kv_heads: The number of key heads, and of value heads. By default each has a third.
+      options: Like the other arguments and the result, as in `neighborhood_attention`.
+    """
+    window = kernel_size, stride, dilation, is_causal
+    parts: Any = arguments.unpack(qkv, num_kv_heads)
+    return neighborhood_attention(
+        *parts, *window, scale, additional_keys, additional_values, **options
+    )

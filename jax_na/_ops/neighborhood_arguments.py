@@ -2,9 +2,10 @@
 
 import dataclasses
 import itertools
+import math
 import operator
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,9 @@ from jax_na._arrays.checks import bool_array, check_heads, check_shape, float_ar
 from jax_na._arrays.dtypes import broadcast, compute_dtype, promoted_dtype
 from jax_na._arrays.symbolic import check_known
 from jax_na._attention.patterns.axes import Axis, Boundary
+from jax_na._transform import automatic
 from jax_na._transform.operation import Operands
+from jax_na._transform.packing import PACKED
 
 IntPerAxis = int | Sequence[int]
 BoolPerAxis = bool | Sequence[bool]
@@ -117,21 +120,82 @@ def mesh_axes(grid_axis_names: Any, rank: int) -> list[tuple[Any, ...]]:
     return names
 
 
+class PackedQuery(NamedTuple):
+    """A query, with the array from which it, the key and the value were sliced."""
+
+    query: jax.Array
+    packed: jax.Array
+
+
+def unpack(qkv: Any, num_kv_heads: Any) -> tuple[PackedQuery, jax.Array, jax.Array]:
+    """Query, key and value. XLA drops these slices if the kernels read `qkv` in place."""
+    qkv = float_array("qkv", qkv)
+    if not 4 <= qkv.ndim <= 6:
+        raise ValueError(
+            f"qkv has shape {qkv.shape}; it must be [batch, *grid, heads + 2 * num_kv_heads, dim] "
+            "with 1 to 3 grid axes."
+        )
+    check_known("qkv", qkv.shape)
+    heads, kv_heads = _packed_heads(qkv.shape, num_kv_heads)
+    *others, of_heads, last = automatic.axes_of(qkv)
+    if kv_heads % math.prod(
+        map(jax.typeof(qkv).sharding.mesh.shape.get, jax.tree.leaves(of_heads))
+    ):
+        (qkv,) = automatic.placed([qkv], [(*others, None, last)])  # the parts cannot be so split
+    query, key, value = jnp.split(qkv, [heads, heads + kv_heads], axis=-2)
+    return PackedQuery(query, qkv), key, value
+
+
+def _packed_heads(shape: tuple[int, ...], num_kv_heads: Any) -> tuple[int, int]:
+    *leading, count, dim = shape
+    kv_heads = max(count // 3, 1)
+    if num_kv_heads is not None:
+        if isinstance(num_kv_heads, bool) or not isinstance(num_kv_heads, int | np.integer):
+            raise TypeError(f"num_kv_heads is {num_kv_heads!r}; pass an integer, or None.")
+        if (kv_heads := int(num_kv_heads)) < 1:
+            raise ValueError(f"num_kv_heads is {kv_heads}; it must be at least 1.")
+    heads = kv_heads * (1 if num_kv_heads is None else max(count // kv_heads - 2, 1))
+    if heads + 2 * kv_heads != count:
+        rule = "a multiple of num_kv_heads" if num_kv_heads else "as many, without num_kv_heads"
+        raise ValueError(
+            f"qkv has shape {shape}, and num_kv_heads is {num_kv_heads}. It holds the query heads "
+            f"before the key and value heads, and they must be {rule}; "
+            f"{(*leading, heads + 2 * kv_heads, dim)} would fit."
+        )
+    return heads, kv_heads
+
+
 def attention_operands(
-    query: Any, key: Any, value: Any, additional_keys: Any, additional_values: Any, rank: int | None
+    query: Any,
+    key: Any,
+    value: Any,
+    additional_keys: Any,
+    additional_values: Any,
+    additional_key_mask: Any,
+    rank: int | None,
 ) -> Operands:
     """The arrays by name, with consistent shapes and one dtype."""
     if (additional_keys is None) != (additional_values is None):
         raise ValueError("additional_keys and additional_values go together; pass both or neither.")
+    if additional_keys is None and additional_key_mask is not None:
+        raise ValueError("additional_key_mask is given, but there are no additional_keys.")
     given = {"query": query, "key": key, "value": value}
+    if isinstance(query, PackedQuery):
+        given |= {"query": query.query, PACKED: query.packed}
     if additional_keys is not None:
         given |= {"additional_keys": additional_keys, "additional_values": additional_values}
     arrays = {name: float_array(name, x) for name, x in given.items()}
     _check_shapes({name: x.shape for name, x in arrays.items()}, rank)
     dtype = promoted_dtype(*arrays.values())
+    arrays = {name: x.astype(dtype) for name, x in arrays.items()}
+    if additional_key_mask is not None:
+        tokens = arrays["additional_keys"].shape[:2]
+        arrays["additional_key_mask"] = checked_token_mask(
+            "additional_key_mask", additional_key_mask, "[batch, n]", tokens
+        )
     if additional_keys is not None and arrays["additional_keys"].shape[1] == 0:
-        del arrays["additional_keys"], arrays["additional_values"]
-    return {name: x.astype(dtype) for name, x in arrays.items()}
+        return {name: x for name, x in arrays.items() if not name.startswith("additional")}
+    return arrays
 
 
 def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
@@ -188,11 +252,13 @@ def masks_and_bias(
 
 
 def checked_key_mask(key_mask: Any, tokens: tuple[int, ...]) -> jax.Array:
-    array = bool_array("key_mask", key_mask)
+    return checked_token_mask("key_mask", key_mask, "[batch, *grid]", tokens)
+
+
+def checked_token_mask(name: str, mask: Any, axes: str, tokens: tuple[int, ...]) -> jax.Array:
+    array = bool_array(name, mask)
     if array.ndim != len(tokens) or not _broadcasts(array.shape, tokens):
-        raise ValueError(
-            f"key_mask has shape {array.shape}; it must be [batch, *grid], here {tokens}."
-        )
+        raise ValueError(f"{name} has shape {array.shape}; it must be {axes}, here {tokens}.")
     return jnp.broadcast_to(array, tokens)
 
 

@@ -39,7 +39,7 @@ def neighborhood_logits(
 
     The arguments are those of `neighborhood_attention`. The result has the inputs' dtype.
     """
-    operands = arguments.attention_operands(query, key, key, None, None, None)
+    operands = arguments.attention_operands(query, key, key, None, None, None, None)
     query, key = operands["query"], operands["key"]
     *rows, dim = query.shape
     axes = arguments.window_axes(rows[1:-1], kernel_size, stride, dilation, is_causal, boundary)

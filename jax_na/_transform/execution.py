@@ -8,7 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 
 from jax_na._runtime.custom_call import vary_together
-from jax_na._transform import derivatives, lowering, shards
+from jax_na._transform import derivatives, lowering, packing, shards
 from jax_na._transform.operation import Direction, Operands, Operation, Split
 
 Array = jax.Array
@@ -18,6 +18,13 @@ def execute(
     operation: Operation, operands: Operands, with_aux: bool, manual: Split | None = None
 ) -> tuple[Array, Array | None]:
     """The output and the aux result. `manual` is what the caller's own shard_map has split."""
+    whole = not manual and all(
+        label == "batch" or axes is None
+        for name, x in operands.items()
+        if name != packing.PACKED
+        for label, axes in zip(operation.labels(name), jax.typeof(x).sharding.spec, strict=False)
+    )
+    operation, operands = packing.choose_form(operation, operands, whole)
     found = _execute(operation, with_aux, tuple((manual or {}).items()), operands)
     return found["out"], found.get("aux")
 

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
-from jax_na._transform import folding, partitioning
+from jax_na._transform import folding, packing, partitioning
 from jax_na._transform.operation import Direction, Operands
 
 Array = jax.Array
@@ -46,11 +46,15 @@ kernels = new_primitive("jax_na_kernels")
 
 def run(direction: Direction, arrays: Operands) -> Operands:
     """Binds the primitive, whose derivatives are in derivatives.py."""
-    partitioned = None
-    if partitioning.may_be_sharded_automatically(arrays[direction.lead]):
-        function = partitioning.partition_automatically(direction, _bind, arrays)
-        partitioned = jax.make_jaxpr(function)(*arrays.values())
-    return _bind(direction, arrays, partitioned)
+    if not partitioning.may_be_sharded_automatically(arrays[direction.lead]):
+        return _bind(direction, arrays)
+
+    def partitioned(*flat: Array) -> list[Array]:
+        given = direction, _bind, dict(zip(arrays, flat, strict=True))
+        found = packing.partition_by_parts(partitioning.partition_automatically, *given)
+        return [found[name] for name in direction.results]
+
+    return _bind(direction, arrays, jax.make_jaxpr(partitioned)(*arrays.values()))
 
 
 def _bind(direction: Direction, arrays: Operands, partitioned: Any = None) -> Operands:

@@ -46,6 +46,8 @@ class Operation:
     aux_has_last_axis: ClassVar[bool] = False
     # Maps a label to another one if each entry of the first serves a group of the second's.
     serves: ClassVar[Mapping[str, str]] = {}
+    # The operands that a caller may hold side by side in one array, as packing.py describes.
+    packs: ClassVar[tuple[str, ...]] = ()
 
     def labels(self, name: str) -> Labels:
         raise NotImplementedError
@@ -53,6 +55,10 @@ class Operation:
     def can_share(self, name: str) -> bool:
         """Whether the kernels take this operand with a batch of 1 beside a larger batch."""
         return False
+
+    def shape_like(self, result: str, operands: Mapping[str, Any]) -> tuple[int, ...]:
+        """The shape from which "out" or "aux" takes its leading axes."""
+        return tuple(operands[self.like[result]].shape)
 
     def out_size(self, operands: Mapping[str, Any]) -> int:
         """The size of the output's last axis. Its other axes are the lead's."""
@@ -148,10 +154,10 @@ class Direction:
         return None if self.operation.aux_has_last_axis else -1
 
     def result_types(self, arrays: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
-        lead, aux = arrays[self.lead], arrays[self.operation.like["aux"]]
+        out, aux = (self.operation.shape_like(name, arrays) for name in ("out", "aux"))
         types = {f"d_{name}": (arrays[name].shape, arrays[name].dtype) for name in self.wanted}
-        types["out"] = (*lead.shape[:-1], self.operation.out_size(arrays)), lead.dtype
-        types["aux"] = aux.shape[: self._end_of_aux], self.operation.aux_dtype(arrays)
+        types["out"] = (*out[:-1], self.operation.out_size(arrays)), arrays[self.lead].dtype
+        types["aux"] = aux[: self._end_of_aux], self.operation.aux_dtype(arrays)
         return {name: jax.ShapeDtypeStruct(*types[name]) for name in self.results}
 
     def reference(self, arrays: Operands) -> Operands:
@@ -163,6 +169,10 @@ class Direction:
         (_, aux), pull_back = jax.vjp(lambda varied: attend(operands | varied), varied)
         (gradients,) = pull_back((arrays["d_out"], arrays.get("d_aux", jnp.zeros_like(aux))))
         return {f"d_{name}": x for name, x in gradients.items()}
+
+
+# Computes a direction's results from its arrays.
+Run = Callable[[Direction, Operands], Operands]
 
 
 def mapped_reference(operation: Operation, depth: int, operands: Operands) -> tuple[Array, Array]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,10 +12,9 @@ from jax.sharding import AxisType, NamedSharding
 
 from jax_na._runtime.custom_call import vary_together
 from jax_na._transform import shards
-from jax_na._transform.operation import Direction, Operands, Operation, Split
+from jax_na._transform.operation import Direction, Operands, Operation, Run, Split
 
 Array = jax.Array
-Run = Callable[[Direction, Operands], Operands]
 
 
 def may_be_sharded_automatically(x: Array) -> bool:
@@ -25,10 +24,8 @@ def may_be_sharded_automatically(x: Array) -> bool:
     return any(backend.device_count() > 1 for backend in backends().values())
 
 
-def partition_automatically(
-    direction: Direction, run: Run, arrays: Operands
-) -> Callable[..., list[Array]]:
-    """`run` as a function of the arrays in order, which gives the results in order."""
+def partition_automatically(direction: Direction, run: Run, arrays: Operands) -> Operands:
+    """Leaves it to XLA's partitioner to say on which shards `run` is called."""
     names = tuple(arrays)
 
     def by_name(flat: Any) -> dict[str, Any]:
@@ -51,7 +48,7 @@ def partition_automatically(
 
     function = custom_partitioning(lambda *flat: in_order(run(direction, by_name(flat))))
     function.def_partition(partition, sharding_rule=_sharding_rule(direction, arrays))
-    return function
+    return dict(zip(direction.results, function(*arrays.values()), strict=True))
 
 
 def partition_explicitly(direction: Direction, run: Run, arrays: Operands) -> Operands:

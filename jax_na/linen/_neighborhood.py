@@ -20,7 +20,7 @@ from jax_na._runtime.router import Implementation
 class NeighborhoodAttention(linen.Module):
     """Neighborhood self-attention on `[batch, *grid, features]`, at any resolution.
 
-    The attributes and the parameters `qkv`, `rpb`, `sinks` and `out` are those of
+    The attributes, the parameters and the arguments of a call are those of
     `jax_na.nnx.NeighborhoodAttention`. The input gives the rank and the number of features.
     """
 
@@ -53,6 +53,9 @@ class NeighborhoodAttention(linen.Module):
     logits_soft_cap: float | None = None
     use_sinks: bool = False
     sinks_init: Initializer = jax.nn.initializers.zeros
+    normalize_qk: bool = False
+    qk_transform: layer.QkTransform | None = None
+    context_features: int | None = None
 
     @linen.compact
     def __call__(
@@ -62,6 +65,8 @@ class NeighborhoodAttention(linen.Module):
         key_mask: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
+        context: ArrayLike | None = None,
+        context_mask: ArrayLike | None = None,
         deterministic: bool | None = None,
     ) -> jax.Array:
         layer.check_dropout_rates(self.dropout_rate, self.attention_dropout_rate)
@@ -88,15 +93,30 @@ class NeighborhoodAttention(linen.Module):
         sinks = None
         if self.use_sinks:
             sinks = self.param("sinks", self.sinks_init, (self.num_heads,), self.param_dtype)
+        context_kv = None
+        if self.context_features is not None:
+            inputs, outputs = layer.context_projection(self.context_features, sizes)
+            context_kv = dense(outputs, kernel_init=self.kernel_init, name="context_kv")
+            if self.is_initializing():  # with or without a context
+                context_kv(jnp.zeros((1, inputs), x.dtype))
         out = dense(out_features, kernel_init=self.out_kernel_init or self.kernel_init, name="out")
         drops = self.attention_dropout_rate and not deterministic
         rng = self.make_rng("dropout") if drops else None
-        y = out(
-            layer.attend(self, qkv, x, sizes, rpb, sinks, layer.Masks(key_mask, mask, bias), rng)
-        )
+        learned = layer.Learned(sizes, qkv, context_kv, *self._norms(), rpb, sinks)
+        additional = layer.context_arguments(self, learned, x, context, context_mask)
+        y = out(layer.attend(self, learned, x, layer.Masks(key_mask, mask, bias), additional, rng))
         if not self.dropout_rate:
             return y
         return linen.Dropout(self.dropout_rate)(y, deterministic=deterministic)
+
+    @linen.nowrap
+    def _norms(self) -> tuple[Any, Any]:
+        if not self.normalize_qk:
+            return None, None
+        norm = functools.partial(
+            linen.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
+        )
+        return norm(name="query_ln"), norm(name="key_ln")
 
     @staticmethod
     def load_weights(

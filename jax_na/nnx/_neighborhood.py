@@ -32,7 +32,12 @@ class NeighborhoodAttention(nnx.Module):
       num_kv_heads: Key and value heads; `num_heads` by default.
       use_rpb: Learn a relative position bias. It stays in `param_dtype`.
       use_sinks: Learn a sink for each head, the parameter `sinks`.
-      use_bias: Add a bias in both projections.
+      use_bias: Add a bias in the projections.
+      normalize_qk: Put each head of the queries and keys through a layer norm, as Flax does.
+      qk_transform: A function from query and key to query and key, such as rotary positions. It
+        follows the norms, and takes `[batch, *grid, heads, dim]`. A context's keys skip it.
+      context_features: Size of a context's last axis, which then has the projection `context_kv`.
+        By default a context is like the input, and goes through `qkv`.
       dropout_rate: Of the dropout after the output projection.
       attention_dropout_rate: Of the dropout on attention weights.
       pad_input: Pad an axis that is shorter than `kernel_size * dilation` with zeros at its end,
@@ -59,6 +64,9 @@ class NeighborhoodAttention(nnx.Module):
         use_rpb: bool = True,
         use_sinks: bool = False,
         use_bias: bool = True,
+        normalize_qk: bool = False,
+        qk_transform: layer.QkTransform | None = None,
+        context_features: int | None = None,
         dropout_rate: float = 0.0,
         attention_dropout_rate: float = 0.0,
         pad_input: bool = False,
@@ -103,6 +111,7 @@ class NeighborhoodAttention(nnx.Module):
         self.attention_dropout_rate, self.pad_input = attention_dropout_rate, pad_input
         self.logits_soft_cap = checked_soft_cap(logits_soft_cap)
         self.rank, self.in_features = rank, in_features
+        self.qk_transform, self.context_features = qk_transform, context_features
         self.scale, self.precision, self.implementation = scale, precision, implementation
 
         qkv_features = in_features if qkv_features is None else qkv_features
@@ -130,6 +139,16 @@ class NeighborhoodAttention(nnx.Module):
         self.sinks = nnx.data(
             nnx.Param(sinks_init(rngs.params(), (num_heads,), param_dtype)) if use_sinks else None
         )
+        self.context_kv = nnx.data(
+            linear(*layer.context_projection(context_features, self.sizes), kernel_init=kernel_init)
+            if context_features is not None
+            else None
+        )
+        norm = functools.partial(
+            nnx.LayerNorm, use_bias=False, dtype=dtype, param_dtype=param_dtype, rngs=rngs
+        )
+        self.query_ln = nnx.data(norm(self.sizes[2]) if normalize_qk else None)
+        self.key_ln = nnx.data(norm(self.sizes[2]) if normalize_qk else None)
         self.dropout = nnx.Dropout(
             dropout_rate,
             deterministic=deterministic,
@@ -143,12 +162,15 @@ class NeighborhoodAttention(nnx.Module):
         key_mask: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
+        context: ArrayLike | None = None,
+        context_mask: ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> jax.Array:
         """The masks and the bias are those of `jax_na.neighborhood_attention`.
 
-        Tokens that `key_mask` hides are read as zeros.
+        Every query also sees the tokens of `context`, which is `[batch, n, features]`, unless
+        `context_mask`, bool `[batch, n]`, hides them. All hidden tokens are read as zeros.
         """
         layer.rank_of_input(x, self.rank)
         if x.shape[-1] != self.in_features:
@@ -158,7 +180,10 @@ class NeighborhoodAttention(nnx.Module):
             )
         rpb, sinks = (None if p is None else p[...] for p in (self.rpb, self.sinks))
         masks, rng = layer.Masks(key_mask, mask, bias), self._dropout_rng(deterministic, rngs)
-        y = self.out(layer.attend(self, self.qkv, x, self.sizes, rpb, sinks, masks, rng))
+        functions = self.qkv, self.context_kv, self.query_ln, self.key_ln
+        learned = layer.Learned(self.sizes, *functions, rpb, sinks)
+        additional = layer.context_arguments(self, learned, x, context, context_mask)
+        y = self.out(layer.attend(self, learned, x, masks, additional, rng))
         return self.dropout(y, deterministic=deterministic, rngs=rngs)
 
     def _dropout_rng(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> jax.Array | None:
@@ -175,7 +200,7 @@ class NeighborhoodAttention(nnx.Module):
     ) -> None:
         """Takes over the weights of a NATTEN or a Hugging Face DiNAT attention layer.
 
-        Those have no sinks, so this layer's stay as they are.
+        Those have no sinks, norms or context, so the parameters for these stay as they are.
 
         Args:
           state: Arrays by their PyTorch names, such as `safetensors.numpy.load_file` returns.

@@ -38,6 +38,20 @@ def with_masks(x):
     return jax_na.na1d(x, x, x, 3, additional_keys=x[:, :2], additional_values=x[:, :2], **options)
 
 
+def packed(x):
+    text = {"additional_keys": x[:, :2], "additional_values": x[:, :2]}
+    options = {"rpb": TABLE, "additional_key_mask": x[:, :2, 0, 0] < 0, **text}
+    return jax_na.packed_neighborhood_attention(jnp.concatenate([x, -x, x * x], 2), 3, **options)
+
+
+def with_context(layer, x):
+    return layer(x, context=x[:, 0], context_mask=x[:, 0, :, 0] < 0)
+
+
+def rotary(query, key):
+    return jax_na.axial_rope(query), jax_na.axial_rope(key)
+
+
 def dense(x):
     lengths = {"key_value_seq_lengths": 3 + (x[:, 0, 0, 0] > 0).astype(int)}
     return jax_na.dot_product_attention(x, x, x, x[..., :6].swapaxes(1, 2), **lengths)
@@ -80,6 +94,7 @@ CALLS = {
     "na1d": (TOKENS, with_masks),
     "na2d": (PAIRS, lambda x: jax_na.na2d(x, x, x, 3, boundary="circular", return_lse=True)),
     "na3d": ((2, *PAIRS), lambda x: jax_na.na3d(x, x, x, 2)),
+    "packed": (TOKENS, packed),
     "logits": (TOKENS, lambda x: jax_na.neighborhood_logits(x, x, 3, rpb=TABLE)),
     "apply": (TOKENS, lambda x: jax_na.neighborhood_apply(x[..., :3], x, 3)),
     "merge": (TOKENS, lambda x: jax_na.merge_attentions([x, x * x], [x[..., 0], x[..., 1]])),
@@ -106,6 +121,13 @@ CALLS = {
     "nnx_delta": (
         (6, 8),
         of_nnx(functools.partial(jax_na.nnx.GatedDeltaNet, 8, 1, 2, 8, 8), serve),
+    ),
+    "linen_context": (
+        FEATURES,
+        of_linen(
+            jax_na.linen.NeighborhoodAttention(2, 3, normalize_qk=True, qk_transform=rotary),
+            with_context,
+        ),
     ),
     "linen_neighborhood": (FEATURES, of_linen(jax_na.linen.NeighborhoodAttention(2, 3))),
     "linen_triangle": (

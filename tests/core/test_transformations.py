@@ -67,6 +67,11 @@ def neighborhood(q, k, v, term, **options):
     return jax_na.na2d(q, k, v, 3, rpb=term, **extra, **options)
 
 
+def packed(q, k, v, term, **options):
+    qkv = jnp.concatenate([q, k[..., :1, :], v[..., :1, :]], -2)
+    return jax_na.packed_neighborhood_attention(qkv, 3, num_kv_heads=1, rpb=term, **options)
+
+
 def masked(q, k, v, term, **options):
     """The masks come from the inputs, so that they are mapped with them."""
     masks = {"key_mask": v[..., 0, 0] < 1, "mask": k[..., :3, None] < 9, "bias": term}
@@ -108,6 +113,8 @@ SUBJECTS = [
     subject("cpu-local", "cpu", local, (9,), (), "fused", "float32"),
     subject("cpu-masked", "cpu", masked, (4, 5), (5, 2, 3, 3), "fused", "float32"),
     subject("cpu-unfused", "cpu", unfused, (9,), (2, 5), "fused", "float32"),
+    subject("cpu-packed", "cpu", packed, (9,), (2, 5), "fused", "float32"),
+    subject("packed", "gpu", packed, (9,), (2, 5), "fused", "float16", "patch"),
     subject("masked", "gpu", masked, (4, 5), (5, 2, 3, 3), "fused", "float16"),
     subject("unfused", "gpu", unfused, (9,), (2, 5), "fused", "float16"),
     subject("triangle", "gpu", triangle, (3, 5), (2, 1, 2, 5, 5), "fused", "float16", "patch"),

@@ -48,6 +48,8 @@ class Case:
     dropout: float = 0.0
     cap: float | None = None
     sinks: bool = False
+    additional_mask: bool = False  # which hides all of the first item's
+    packed: bool = False  # if the value's head size is the query's
 
     @property
     def window(self):
@@ -93,6 +95,9 @@ class Case:
                 item[tuple(slice(rng.integers(n // 2, n) + 1) for n in self.grid)] = True
         if self.mask is not None:
             masks["mask"] = rng.random(self.slot_shape(self.mask)) < 0.6
+        if self.additional and self.additional_mask:
+            masks["additional_key_mask"] = rng.random((self.batch, self.additional)) < 0.6
+            masks["additional_key_mask"][0] &= self.batch == 1
         return masks
 
     def kept(self):
@@ -124,9 +129,11 @@ class Case:
         options = {"logits_soft_cap": self.cap} | options
         if self.dropout:
             options |= {"dropout_rate": self.dropout, "dropout_rng": jax.random.key(self.seed)}
-        return jax_na.neighborhood_attention(
-            **inputs, **self.window, implementation=implementation, **options
-        )
+        options |= {**inputs, **self.window, "implementation": implementation}
+        if not self.packed or self.value_dim not in (None, self.dim):
+            return jax_na.neighborhood_attention(**options)
+        qkv = jnp.concatenate([options.pop(name) for name in ("query", "key", "value")], -2)
+        return jax_na.packed_neighborhood_attention(qkv, num_kv_heads=self.kv_heads, **options)
 
     def results(self, inputs, cotangents, implementation, **options):
         """out, lse and every input's gradient, by the oracle's names."""
@@ -216,6 +223,23 @@ CASES = {
     "1d_sinks_and_cap": Case(
         (300,), 9, dim=64, value_dim=136, additional=2, dropout=0.2, cap=2.0, sinks=True
     ),
+    "2d_packed": Case((15, 19), (5, 4), dilation=(3, 2), batch=2, heads=3, packed=True),
+    "1d_packed_groups": Case(
+        (400,), 150, dilation=2, heads=4, kv_heads=1, dim=128, key_mask="random", packed=True
+    ),
+    "2d_packed_with_text": Case(
+        (9, 11),
+        5,
+        batch=3,
+        heads=4,
+        kv_heads=2,
+        dim=20,
+        additional=21,
+        additional_mask=True,
+        dropout=0.2,
+        sinks=True,
+        packed=True,
+    ),
     "2d_dim_256": Case((11, 13), 5, dim=256, value_dim=384),
     "2d_dim_160": Case((9, 20), (3, 9), dim=160, value_dim=24, key_mask="random", table=False),
     "2d_wide_value": Case((9, 11), 3, value_dim=384, bias="BGHS", additional=2),
@@ -264,4 +288,6 @@ def cases(draw):
         dropout=draw(st.sampled_from([0.0, 0.0, 0.4])),
         cap=draw(st.sampled_from([None, None, None, 2.0])),
         sinks=draw(st.booleans()),
+        additional_mask=draw(st.booleans()),
+        packed=draw(st.booleans()),
     )

@@ -86,6 +86,7 @@ def test_bfloat16_keeps_nan_in_its_own_batch_item():
         ({"value": np.ones((40, 2, 4), jnp.bfloat16)}, "value has the wrong dtype"),
         ({"rpb": np.ones((1, 2, 3), "float32")}, "rpb has 6 elements, not 10"),
         ({"key": np.ones((40, 3, 4), "float32")}, "key heads do not divide"),
+        ({"value": np.ones((40, 1, 4), "float32")}, "heads lie outside their array"),
         ({"query": np.ones((40, 2, 4), "int32")}, "not float32 or bfloat16"),
         ({"axes": (Axis(), Axis(), Axis(40, 90)), "rpb": None}, "outside the grid"),
     ],

@@ -75,6 +75,7 @@ def input_specs(case, mesh, spec):
     specs = {"query": spec, "rpb": P(heads)}
     specs |= dict.fromkeys(("key", "value"), P(batch, *grid, kv))
     specs |= dict.fromkeys(("additional_keys", "additional_values"), P(batch, None, kv))
+    specs["additional_key_mask"] = P(batch)
     shapes = case.shapes | {name: x.shape for name, x in case.masks.items()}
     for name in shapes.keys() & {"key_mask", "mask", "bias"}:
         sizes = zip((batch, *grid, heads), shapes[name], strict=False)

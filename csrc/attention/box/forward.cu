@@ -122,8 +122,8 @@ struct ForwardPass : KeyBoxes<kDim, 1, kRpb> {
 
 cudaError_t launch_forward(const Schedule& schedule, const Inputs& inputs,
                            const ForwardArrays& arrays, cudaStream_t stream) {
-  return launch<ForwardPass>(schedule, inputs, arrays, {inputs.query}, {inputs.key, inputs.value},
-                             stream);
+  return launch<ForwardPass>(schedule, inputs, arrays, {inputs.heads, {inputs.query}},
+                             {inputs.kv_heads, {inputs.key, inputs.value}}, stream);
 }
 
 }  // namespace jax_na::attention::box

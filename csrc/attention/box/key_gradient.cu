@@ -167,7 +167,8 @@ cudaError_t launch_key_gradient(const Schedule& schedule, const Inputs& inputs,
   const ExactSums sums = {rpb.counters, rpb_entries(inputs, schedule.plan.rpb.size)};
   const auto run = [&] {
     return launch<KeyPass>(schedule, inputs, KeyPassArrays{arrays, sums},
-                           {inputs.key, inputs.value}, {inputs.query, arrays.d_out}, stream);
+                           {inputs.kv_heads, {inputs.key, inputs.value}},
+                           {inputs.heads, {inputs.query, arrays.d_out}}, stream);
   };
   return rpb.counters ? sum_exactly(sums, rpb.d_rpb, stream, run) : run();
 }

@@ -19,7 +19,8 @@ inline int group_size(int length, int dilation, int group) {
 // The launch's dilation groups of [batch, *grid, heads * dim], read in panels of one tile or one
 // box. A step along the grid stays in the group; the channel's coordinate selects the group.
 inline cudaError_t describe_array(CUtensorMap& map, const Schedule& schedule, const Vectors& array,
-                                  int32_t AxisPlan::* length, int32_t AxisPlan::* log_extent) {
+                                  int heads, int32_t AxisPlan::* length,
+                                  int32_t AxisPlan::* log_extent) {
   // Looked up at run time, so that the module links and loads without a driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -32,7 +33,7 @@ inline cudaError_t describe_array(CUtensorMap& map, const Schedule& schedule, co
   }();
   if (!encode) return cudaErrorInsufficientDriver;
   cuuint64_t channels = 8ull * array.token_units;  // from one position to the next
-  cuuint64_t sizes[5] = {channels}, strides[4];
+  cuuint64_t sizes[5] = {8ull * heads * array.head_units}, strides[4];
   cuuint32_t extents[5] = {kPanelChannels, 1, 1, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
   for (int i = 1, a = kAxes - 1; a >= 0; ++i, --a) {
     const AxisPlan& axis = schedule.plan.axis[a];
@@ -75,26 +76,35 @@ __global__ __launch_bounds__(kThreads, 1) void box_kernel(const __grid_constant_
   }
 }
 
-using ArrayList = std::initializer_list<Vectors>;
+// The one or two arrays that the rows come from, or the columns.
+struct ArrayList {
+  int heads;
+  std::initializer_list<Vectors> arrays;
+};
+
+inline cudaError_t describe_arrays(Maps& maps, const Schedule& schedule, ArrayList rows,
+                                   ArrayList columns) {
+  const auto describe = [&](ArrayList list, CUtensorMap* map, int* channels, auto... extents) {
+    for (const Vectors& array : list.arrays) {
+      *channels++ = 8 * array.token_units;
+      if (auto error = describe_array(*map++, schedule, array, list.heads, extents...))
+        return error;
+    }
+    return cudaSuccess;
+  };
+  if (auto error =
+          describe(rows, maps.rows, maps.row_channels, &AxisPlan::rows, &AxisPlan::log_tile))
+    return error;
+  return describe(columns, maps.columns, maps.column_channels, &AxisPlan::columns,
+                  &AxisPlan::log_piece);
+}
 
 template <typename Pass, typename Arrays>
 cudaError_t launch_groups(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
                           ArrayList rows, ArrayList columns, cudaStream_t stream) {
   Maps maps = {};
-  maps.row_channels = 8 * rows.begin()->token_units;
-  maps.column_channels = 8 * columns.begin()->token_units;
-  CUtensorMap* map = maps.rows;
-  for (const Vectors& array : rows) {
-    if (auto error = describe_array(*map++, schedule, array, &AxisPlan::rows, &AxisPlan::log_tile))
-      return error;
-  }
-  map = maps.columns;
-  for (const Vectors& array : columns) {
-    if (auto error =
-            describe_array(*map++, schedule, array, &AxisPlan::columns, &AxisPlan::log_piece))
-      return error;
-  }
-  dim3 blocks(1, rows.begin()->token_units / rows.begin()->head_units, schedule.plan.batch);
+  if (auto error = describe_arrays(maps, schedule, rows, columns)) return error;
+  dim3 blocks(1, rows.heads, schedule.plan.batch);
   for (const Groups& groups : schedule.groups) blocks.x *= groups.tiles.by * groups.count.by;
 
   constexpr int kBytes = sizeof(typename Pass::Shared) + Pass::Memory::kBytes;

@@ -14,7 +14,7 @@ constexpr int kPanelWidth = kDim < kPanelChannels ? kPanelChannels : kDim;
 struct Maps {
   CUtensorMap rows[2];
   CUtensorMap columns[2];
-  int row_channels, column_channels;  // of one token
+  int row_channels[2], column_channels[2];  // from one token to the next
 };
 
 // A stage holds one box of both column arrays, each with barriers of its own. Producer warp s
@@ -50,10 +50,10 @@ class Pipeline {
   __device__ __forceinline__ void load_rows(const Plan& plan, const Tile& tile,
                                             const Maps& maps) const {
     rows_full().arrive_expecting(kRowArrays * kRowBytes);
-    const int channel = tile.group_token(plan, &AxisPlan::rows) * maps.row_channels;
+    const int token = tile.group_token(plan, &AxisPlan::rows);
     for (int array = 0; array < kRowArrays; ++array) {
       copy<kTileRows>(memory_ + array * kRowBytes, maps.rows[array], rows_full(),
-                      channel + blockIdx.y * kDim,
+                      token * maps.row_channels[array] + blockIdx.y * kDim,
                       make_int3(tile.first[2], tile.first[1], tile.first[0]));
     }
   }
@@ -165,7 +165,7 @@ class Pipeline {
   __device__ __forceinline__ static void start_copy(Barrier arrived, uint32_t to, const Plan& plan,
                                                     const Tile& tile, const Maps& maps, int array,
                                                     int head, int3 corner) {
-    const int channel = tile.group_token(plan, &AxisPlan::columns) * maps.column_channels;
+    const int channel = tile.group_token(plan, &AxisPlan::columns) * maps.column_channels[array];
     if (lane_index() == 0) arrived.arrive_expecting(kBoxBytes);
     if (lane_index() >= plan.pieces) return;
     copy<kColumns>(to + lane_index() * kColumns / 2 * kPanelPitch, maps.columns[array], arrived,

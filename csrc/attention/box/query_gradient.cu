@@ -99,8 +99,8 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
 
 cudaError_t launch_query_gradient(const Schedule& schedule, const Inputs& inputs,
                                   const QueryGradientArrays& arrays, cudaStream_t stream) {
-  return launch<QueryPass>(schedule, inputs, arrays, {inputs.query, arrays.d_out},
-                           {inputs.key, inputs.value}, stream);
+  return launch<QueryPass>(schedule, inputs, arrays, {inputs.heads, {inputs.query, arrays.d_out}},
+                           {inputs.kv_heads, {inputs.key, inputs.value}}, stream);
 }
 
 }  // namespace jax_na::attention::box

@@ -41,10 +41,11 @@ struct Window {
   int32_t start, end;
 };
 
-// A dense [tokens, heads, dim] array of float32 or bfloat16.
+// A [tokens, heads, dim] array of float32 or bfloat16.
 struct Vectors {
   void* data;
   int heads, dim;
+  int pitch;  // elements from one token to the next
 };
 
 enum class Pass { kForward, kQueryGradient, kKeyGradient };

@@ -64,7 +64,7 @@ inline void transpose(Four (&x)[4]) {
 
 template <typename T>
 T* vector_at(const Vectors& array, int64_t token, int head) {
-  return static_cast<T*>(array.data) + (token * array.heads + head) * array.dim;
+  return static_cast<T*>(array.data) + token * array.pitch + head * array.dim;
 }
 
 // Asks for some heads of one token to be brought into the L2 cache.
@@ -154,7 +154,7 @@ class ColumnVectors {
 
   void fetch(const Vectors& from, int head, const Chunk& chunk) {
     count_ = chunk.count;
-    copy_channels<kLanes>(vector_at<T>(from, 0, head), int64_t{from.heads} * dim_, chunk, 0);
+    copy_channels<kLanes>(vector_at<T>(from, 0, head), from.pitch, chunk, 0);
   }
 
   // scores[n] = each row's dot product with column n.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._attention.native.backend import NativeBackend
-from jax_na._attention.native.launcher import Given, Inputs, Launcher, Unfused
+from jax_na._attention.native.launcher import Given, Inputs, Launcher, Reuse, Unfused
 from jax_na._attention.patterns.axes import PATCH_SHAPES, AnyAxis, spans, window_table
 from jax_na._attention.patterns.slots import slot_steps
 from jax_na._runtime import extension
@@ -47,7 +47,7 @@ class CpuLauncher(Launcher):
         query, d_rpb = self.inputs.query, self.flat_gradient("rpb", wanted)
         results = [
             Shape(query.shape, query.dtype),
-            Shape((*query.shape[:2], 2), jnp.float32),
+            Shape((len(query), self.heads.heads, 2), jnp.float32),
             self.flat_gradient("slots", wanted),
             d_rpb,
             Shape((d_rpb.size * self._shapes(False)[2],), jnp.float32),
@@ -56,9 +56,11 @@ class CpuLauncher(Launcher):
         found = {name: x for name, x in zip(("slots", "rpb"), more, strict=False) if name in wanted}
         return found | {"query": d_query}, statistics
 
-    def key_pass(self, d_out: Array, statistics: Array, wanted: Collection[str]) -> Operands:
-        results = [Shape(x.shape, x.dtype) for x in (self.inputs.key, self.inputs.value)]
-        d_key, d_value = self._call("key_gradient", results, d_out, statistics)
+    def key_pass(
+        self, d_out: Array, statistics: Array, wanted: Collection[str], d_query: Array | None = None
+    ) -> Operands:
+        given, reuse = (d_out, statistics, d_query), (-1, 0) if self.is_packed else None
+        d_key, d_value = self._call("key_gradient", self.key_pass_results(), *given, reuse=reuse)
         return {"key": d_key, "value": d_value}
 
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
@@ -70,8 +72,8 @@ class CpuLauncher(Launcher):
         """The patch, the heads of a job, and the jobs for each copy and each such set of heads."""
         cost = {patch: _columns(self.axes, rows_are_keys, patch) for patch in PATCH_SHAPES}
         patch = min(PATCH_SHAPES, key=cost.__getitem__)
-        _, heads, dim = (self.inputs.key if rows_are_keys else self.inputs.query).shape
-        copies = len(self.inputs.scale)
+        heads = self.heads.kv_heads if rows_are_keys else self.heads.heads
+        dim, copies = self.inputs.query.shape[2], len(self.inputs.scale)
         entries = or_empty(self.inputs.rpb).size // (copies * heads)
         most = max(min(_CHANNELS_OF_A_JOB // dim, _ENTRIES_OF_A_JOB // max(entries, 1)), 1)
         together = max(n for n in range(1, most + 1) if heads % n == 0)
@@ -100,13 +102,16 @@ class CpuLauncher(Launcher):
         slots = jax.tree.map(lambda x: x.astype(_held_as(x.dtype, True)), self.inputs.slots)
         return Inputs(*held)._replace(slots=slots)
 
-    def _call(self, name: str, results: Sequence[Shape], *more: Array | None) -> list[Array]:
+    def _call(
+        self, name: str, results: Sequence[Shape], *more: Array | None, reuse: Reuse = None
+    ) -> list[Array]:
         found = self.call(
             f"cpu_{name}",
             self._plan(name == "key_gradient"),
             [Shape(x.shape, _held_as(x.dtype, x.ndim == 1)) for x in results],
             self._held_inputs(),
             *jax.tree.map(lambda x: x.astype(_held_as(x.dtype)), more),
+            reuse=reuse,
         )
         return [x.astype(like.dtype) for x, like in zip(found, results, strict=True)]
 

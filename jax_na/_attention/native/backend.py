@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jax_na._arrays.symbolic import why_symbolic
 from jax_na._attention.backend import Backend
-from jax_na._attention.native.launcher import Given, Inputs, Launcher
+from jax_na._attention.native.launcher import Given, Heads, Inputs, Launcher
 from jax_na._attention.patterns import slots
 from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis
 from jax_na._attention.patterns.band import Band
@@ -23,6 +23,7 @@ from jax_na._attention.score import KERNEL_TERMS, PARAMETERS, VECTORS
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._transform.folding import sum_to
 from jax_na._transform.operation import Operands
+from jax_na._transform.packing import PACKED
 
 Array = jax.Array
 
@@ -72,7 +73,7 @@ class NativeBackend(Backend[Window | Band]):
             sizes = operands["slot_bias"].shape[lse.ndim :]
             own["slot_bias"] = jnp.broadcast_to(operands["slot_bias"], (*lse.shape, *sizes))
         window = self.launcher(own)
-        rows = window.inputs.query.shape[:2]
+        rows = len(window.inputs.query), window.heads.heads
         d_lse = None if d_lse is None else d_lse.reshape(rows)
         given = Given(self.flatten(out), lse.reshape(rows), self.flatten(d_out), d_lse)
 
@@ -81,8 +82,14 @@ class NativeBackend(Backend[Window | Band]):
         if "additional_keys" in operands:
             names = [name for name, full in _ADDITIONAL.items() if full in wanted]
             more = self._additional(window, operands).backward(given, names)
-            flat["query"] += more.pop("query")
+            own_heads = slice(None), slice(window.heads.heads)
+            flat["query"] = flat["query"].at[own_heads].add(more.pop("query")[own_heads])
             flat |= {_ADDITIONAL[name]: x for name, x in more.items()}
+
+        if window.is_packed:
+            flat = {name: x for name, x in flat.items() if name not in VECTORS} | {
+                PACKED: flat["query"]
+            }
 
         found = {}
         if "slot_bias" in wanted:
@@ -95,21 +102,21 @@ class NativeBackend(Backend[Window | Band]):
     def launcher(self, operands: Operands) -> Launcher:
         """The launcher for the keys on the grid."""
         axes = self._axes(operands)
-        given = {name: self.flatten(operands[name]) for name in VECTORS}
+        given = {name: self.flatten(operands.get(PACKED, operands[name])) for name in VECTORS}
+        heads, kv_heads = operands["query"].shape[-2], operands["key"].shape[-2]
+        packed = Heads(heads, kv_heads, heads, heads + kv_heads) if PACKED in operands else None
         parameters = {name: operands[name] for name in PARAMETERS if name in operands}
         if self.score.scale is not None:
             copies = max(map(len, parameters.values()), default=1)
             parameters["scale"] = jnp.full(copies, self.score.scale, jnp.float32)
-        codes = operands.get("key_seeds")
-        if "key_mask" in operands:
-            codes = jnp.where(operands["key_mask"], jnp.uint32(1) if codes is None else codes, 0)
+        codes = _key_codes(operands.get("key_seeds"), operands.get("key_mask"))
         inputs = Inputs(
             **given, **parameters, key_codes=codes, query_seeds=operands.get("query_seeds")
         )
         if (terms := slots.terms_of(operands)) is not None:
             origins = slots.slot_origins(terms, operands["query"].shape[:-1], axes)
             inputs = inputs._replace(slot_origins=origins, slots=terms)
-        return self.launcher_type(axes, self.score, self.machine, inputs)
+        return self.launcher_type(axes, self.score, self.machine, inputs, some_heads=packed)
 
     def flatten(self, x: Array) -> Array:
         """Turns [batch, ..., heads, dim] into [tokens, heads, dim], as the kernels read it."""
@@ -126,17 +133,23 @@ class NativeBackend(Backend[Window | Band]):
     def _additional(self, window: Launcher, operands: Operands) -> Launcher:
         key, value = (self.flatten(operands[name]) for name in _ADDITIONAL.values())
         queries, keys = math.prod(x.length for x in window.axes), len(key) // len(operands["key"])
+        codes = _key_codes(operands.get("additional_seeds"), operands.get("additional_key_mask"))
         inputs = Inputs(
             window.inputs.query,
             key,
             value,
             window.inputs.scale,
-            key_codes=jax.tree.map(jnp.ravel, operands.get("additional_seeds")),
+            key_codes=jax.tree.map(jnp.ravel, codes),
             query_seeds=window.inputs.query_seeds,
         )
-        return dataclasses.replace(
-            window, axes=(Axis(), Axis(), DenseAxis(queries, keys)), inputs=inputs
-        )
+        axes, heads = (Axis(), Axis(), DenseAxis(queries, keys)), Heads(*window.heads[:2])
+        return dataclasses.replace(window, axes=axes, inputs=inputs, some_heads=heads)
+
+
+def _key_codes(seeds: Array | None, visible: Array | None) -> Array | None:
+    if visible is None:
+        return seeds
+    return jnp.where(visible, jnp.uint32(1) if seeds is None else seeds, 0)
 
 
 def restore(x: Array, shape: Sequence[int]) -> Array:

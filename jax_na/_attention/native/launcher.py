@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_na._attention.machine import Machine
 from jax_na._attention.patterns.axes import AnyAxis, DenseAxis
@@ -18,6 +19,8 @@ from jax_na._transform.operation import Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
+# The place of an operand, counted from the query, and that of the result that takes its buffer.
+Reuse = tuple[int, int] | None
 
 
 class Inputs(NamedTuple):
@@ -36,6 +39,18 @@ class Inputs(NamedTuple):
     query_seeds: Array | None = None
     slot_origins: Array | None = None
     slots: Array | None = None
+
+
+class Heads(NamedTuple):
+    """Where the heads lie in the arrays of `Inputs`. The query's come first in its own.
+
+    Query, key and value may be one packed array. A gradient is laid out like its input.
+    """
+
+    heads: int
+    kv_heads: int
+    first_key: int = 0
+    first_value: int = 0
 
 
 class Given(NamedTuple):
@@ -67,17 +82,32 @@ class Launcher(abc.ABC):
     score: Score
     machine: Machine
     inputs: Inputs
+    some_heads: Heads | None = dataclasses.field(default=None, kw_only=True)  # or all of each array
+
+    @property
+    def heads(self) -> Heads:
+        return self.some_heads or Heads(self.inputs.query.shape[1], self.inputs.key.shape[1])
+
+    @property
+    def is_packed(self) -> bool:
+        return self.heads.first_key > 0
 
     @abc.abstractmethod
     def forward(self, with_lse: bool) -> tuple[Array, Array]:
         """The output, and the log-sum-exp, which is empty unless asked for."""
 
     def backward(self, given: Given, wanted: Collection[str]) -> Operands:
-        """Gradients by the names of `Inputs`. For "slots", no two queries may share theirs."""
+        """Gradients by the names of `Inputs`. For "slots", no two queries may share theirs.
+
+        If the inputs are packed, one array stands under the names of query, key and value.
+        """
         found, statistics = self.query_pass(given, wanted)
-        if rest := set(wanted) - found.keys():
-            found |= self._key_pass_in_shares(given.d_out, statistics, rest)
-        return found
+        if not (rest := set(wanted) - found.keys()):
+            return found
+        if not self.is_packed:
+            return found | self._key_pass_in_shares(given.d_out, statistics, rest)
+        found |= self.key_pass(given.d_out, statistics, rest, found["query"])
+        return found | {"query": found["key"], "value": found["key"]}
 
     @abc.abstractmethod
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
@@ -88,8 +118,10 @@ class Launcher(abc.ABC):
         """Some gradients, and the statistics of each query that the key pass needs."""
 
     @abc.abstractmethod
-    def key_pass(self, d_out: Array, statistics: Array, wanted: Collection[str]) -> Operands:
-        """The gradients that the query pass has left."""
+    def key_pass(
+        self, d_out: Array, statistics: Array, wanted: Collection[str], d_query: Array | None = None
+    ) -> Operands:
+        """The gradients that the query pass has left. A packed `d_query` is completed as "key"."""
 
     @property
     @abc.abstractmethod
@@ -126,11 +158,16 @@ class Launcher(abc.ABC):
 
     def forward_results(self, with_lse: bool) -> list[Shape]:
         query, value = self.inputs.query, self.inputs.value
-        tokens, heads, _ = query.shape
+        tokens, heads = len(query), self.heads.heads
         return [
             Shape((tokens, heads, value.shape[2]), query.dtype),
             Shape((tokens * with_lse, heads), "float32"),
         ]
+
+    def key_pass_results(self) -> list[Shape]:
+        key, value = self.inputs.key, self.inputs.value
+        d_value = (0 if self.is_packed else len(value), *value.shape[1:])
+        return [Shape(key.shape, key.dtype), Shape(d_value, value.dtype)]
 
     def flat_gradient(self, name: str, wanted: Collection[str]) -> Shape:
         """The result for the gradient of "slots" or "rpb", which is empty unless it is wanted."""
@@ -144,12 +181,16 @@ class Launcher(abc.ABC):
         results: Sequence[Shape],
         inputs: Inputs,
         *more: Array | None,
-        **options: Any,
+        reuse: Reuse = None,
     ) -> list[Array]:
         """`plan` is a record, which becomes an attribute, and its tables."""
         record, words = plan
-        given = (or_empty(x) for x in (words, *inputs, *more))
-        attributes = {"plan": record, "constants": self.score.constants()}
+        given = [or_empty(x) for x in (words, *inputs, *more)]
+        options = {
+            "input_output_aliases": {range(1, len(given))[reuse[0]]: reuse[1]} if reuse else {}
+        }
+        heads = np.array(self.heads, np.int32)
+        attributes = {"plan": record, "heads": heads, "constants": self.score.constants()}
         return call_kernel(f"jax_na_{target}", results, *given, options=options, **attributes)
 
     def call_unfused(
@@ -164,9 +205,7 @@ class Launcher(abc.ABC):
         written = getattr(inputs, which.value)
         unread = ["value"] + [which.value] * (not keep_empty_slots)
         inputs = inputs._replace(**{name: getattr(inputs, name).ravel()[:0] for name in unread})
-        aliases = (
-            {1 + Inputs._fields.index(which.value): len(workspaces)} if keep_empty_slots else {}
-        )
+        reuse = (Inputs._fields.index(which.value), len(workspaces)) if keep_empty_slots else None
         results = [*workspaces, Shape(written.shape, written.dtype)]
         target = f"{family}_{which.name.lower()}"
-        return self.call(target, plan, results, inputs, input_output_aliases=aliases)[-1]
+        return self.call(target, plan, results, inputs, reuse=reuse)[-1]

@@ -13,10 +13,12 @@ from jax_na._attention.patterns import halo
 from jax_na._attention.patterns.axes import Axis, three_axes, wraps
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._transform.operation import Labels, Operands, Split
+from jax_na._transform.packing import PACKED
 
 _GRID_LABELS = ("grid0", "grid1", "grid2")
 _ON_THE_KEYS_GRID = ("key", "value", "key_mask", "key_seeds")
 _ARGUMENTS = {
+    PACKED: "packed",
     "key_mask": "key_mask",
     "slot_mask": "mask",
     "slot_bias": "bias",

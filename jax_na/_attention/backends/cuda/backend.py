@@ -13,6 +13,7 @@ from jax_na._attention.native.backend import NativeBackend
 from jax_na._attention.score import PARAMETERS
 from jax_na._runtime.limits import why_not_dtype, why_too_large
 from jax_na._transform.operation import KernelPair, Operands
+from jax_na._transform.packing import PACKED
 
 Array = jax.Array
 
@@ -34,7 +35,7 @@ class Cuda(NativeBackend):
             if not 1 <= x.shape[-1] <= most:
                 return f"{name}'s head size is {x.shape[-1]}, and the kernels take 1 to {most}"
         widest = max(query.shape[-1], value.shape[-1])
-        for name in operands.keys() & {"query", "key", "additional_keys"}:
+        for name in operands.keys() & {"query", "key", "additional_keys", PACKED}:
             if reason := why_too_large(name, operands[name].shape, widest, query.dtype.itemsize):
                 return reason
         for name in operands.keys() & set(PARAMETERS):

@@ -14,6 +14,7 @@ _START_OF_A_PATCH = 64  # in columns
 
 
 def prefers_box(problem: Problem, forced: str | None) -> bool:
+    channels = (problem.heads + problem.other_heads) * problem.kernel_dim
     if (
         problem.card.capability != (9, 0)
         or problem.element.bytes != 2
@@ -22,7 +23,7 @@ def prefers_box(problem: Problem, forced: str | None) -> bool:
         or problem.has_slots
         or problem.has_dropout
         or max(problem.batch * problem.copies, problem.heads) > box.MOST_BLOCKS
-        or not box.can_reach_groups(problem.axes, problem.heads * problem.kernel_dim)
+        or not box.can_reach_groups(problem.axes, channels)
     ):
         return False
     if forced == "patch":

@@ -14,7 +14,7 @@ from jax_na._attention.backends.cuda.choice import prefers_box
 from jax_na._attention.backends.cuda.patch.plan import Plan, make_plan
 from jax_na._attention.backends.cuda.patch.problem import KERNEL_DIMS, Element, Pass, Problem
 from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
-from jax_na._attention.native.launcher import Given, Launcher, Unfused
+from jax_na._attention.native.launcher import Given, Launcher, Reuse, Unfused
 from jax_na._attention.softmax import in_base_2
 from jax_na._runtime.custom_call import or_empty, pad_head_size
 from jax_na._runtime.device import Card
@@ -49,7 +49,7 @@ class CudaLauncher(Launcher):
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
         query = self.inputs.query
-        tokens, heads, _ = query.shape
+        tokens, heads = len(query), self.heads.heads
         results = [
             Shape(query.shape, query.dtype),
             Shape((heads, tokens, 4), jnp.float32),
@@ -68,12 +68,14 @@ class CudaLauncher(Launcher):
         found = {name: x for name, x in zip(("slots", "rpb"), more, strict=False) if name in wanted}
         return found | {"query": d_query}, statistics
 
-    def key_pass(self, d_out: Array, statistics: Array, wanted: Collection[str]) -> Operands:
-        results = [Shape(x.shape, x.dtype) for x in (self.inputs.key, self.inputs.value)]
-        call = self._call_patch
+    def key_pass(
+        self, d_out: Array, statistics: Array, wanted: Collection[str], d_query: Array | None = None
+    ) -> Operands:
+        call, results = self._call_patch, self.key_pass_results()
         if "rpb" in wanted or self._prefers_box(Pass.KEY_GRADIENT):
             call, results = self._call_box, results + self._rpb_sums(wanted)
-        found = call("key_gradient", Pass.KEY_GRADIENT, results, d_out, statistics)
+        given, reuse = (d_out, statistics, d_query), (-1, 0) if self.is_packed else None
+        found = call("key_gradient", Pass.KEY_GRADIENT, results, *given, reuse=reuse)
         return dict(zip(["key", "value"] + ["rpb"] * ("rpb" in wanted), found, strict=False))
 
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
@@ -84,8 +86,7 @@ class CudaLauncher(Launcher):
 
     def problem(self, kind: Pass) -> Problem:
         inputs = self.inputs
-        _, heads, dim = inputs.query.shape
-        _, kv_heads, value_dim = inputs.value.shape
+        dim, value_dim = inputs.query.shape[2], inputs.value.shape[2]
         element = Element[inputs.query.dtype.name.upper()]
         if element is Element.FLOAT32 and not self.machine.exact_float32:
             element = Element.TF32
@@ -93,8 +94,8 @@ class CudaLauncher(Launcher):
             kind=kind,
             axes=self.axes,
             batch=self.batch_of_copy,
-            heads=heads,
-            kv_heads=kv_heads,
+            heads=self.heads.heads,
+            kv_heads=self.heads.kv_heads,
             kernel_dim=min(size for size in KERNEL_DIMS if size >= max(dim, value_dim)),
             has_rpb=inputs.rpb is not None,
             card=self.card,
@@ -103,6 +104,7 @@ class CudaLauncher(Launcher):
             has_key_codes=inputs.key_codes is not None,
             has_slots=inputs.slots is not None,
             is_linear=self.score.is_linear,
+            other_heads=inputs.query.shape[1] - self.heads.heads,
             has_dropout=inputs.query_seeds is not None,
         )
 
@@ -119,17 +121,28 @@ class CudaLauncher(Launcher):
         return [d_rpb, Shape((_COUNTER_WORDS * d_rpb.size,), jnp.uint32)]
 
     def _call_patch(
-        self, name: str, kind: Pass, results: Sequence[Shape], *more: Array | None
+        self,
+        name: str,
+        kind: Pass,
+        results: Sequence[Shape],
+        *more: Array | None,
+        reuse: Reuse = None,
     ) -> list[Array]:
         plan = self.plan(kind)
         results = [Shape((plan.stencil_floats,), jnp.float32), *results]
+        reuse = reuse and (reuse[0], reuse[1] + 1)
         found = self.call(
-            f"patch_{name}", (plan.attribute, plan.words), results, self.inputs, *more
+            f"patch_{name}", (plan.attribute, plan.words), results, self.inputs, *more, reuse=reuse
         )
         return found[1:]
 
     def _call_box(
-        self, name: str, kind: Pass, results: Sequence[Shape], *more: Array | None
+        self,
+        name: str,
+        kind: Pass,
+        results: Sequence[Shape],
+        *more: Array | None,
+        reuse: Reuse = None,
     ) -> list[Array]:
         """These kernels take only the head sizes that they are compiled for; others are padded."""
         problem, dtype = self.problem(kind), self.inputs.query.dtype
@@ -142,5 +155,5 @@ class CudaLauncher(Launcher):
             lambda x: pad_head_size(x, dim) if x.dtype == dtype else x, (inputs, *more)
         )
         wide = [Shape((*x.shape[:2], dim), dtype) if x.dtype == dtype else x for x in results]
-        found = self.call(f"box_{name}", plan, wide, *padded)
+        found = self.call(f"box_{name}", plan, wide, *padded, reuse=reuse)
         return [x[..., : like.shape[-1]] for x, like in zip(found, results, strict=True)]

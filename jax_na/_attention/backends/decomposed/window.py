@@ -119,6 +119,11 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
     per_key = _per_key(operands, dtype)
     shared = ("scale", "rpb", "slot_bias", "additional_keys", "additional_values")
     wide = operands | {name: operands[name].astype(dtype) for name in shared if name in operands}
+    shown = operands.get("additional_key_mask")
+    if shown is not None:
+        for name in ("additional_keys", "additional_values"):
+            wide[name] = jnp.where(shown[..., None, None], wide[name], 0)
+        shown = _as_columns(shown.T[None])
 
     def in_window(products: Array, own: Operands, near: Operands, geometry: Chunk) -> Pairs:
         biases = []
@@ -153,7 +158,8 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
         sets = [in_window(products, own, near, geometry)]
         values = [("cbhgqk,ckbhd->cbhgqd", near["value"])]
         if "additional_keys" in wide:
-            sets.append(Pairs(einsum("cbhgqd,bkhd->cbhgqk", queries, wide["additional_keys"])))
+            products = einsum("cbhgqd,bkhd->cbhgqk", queries, wide["additional_keys"])
+            sets.append(Pairs(products, visible=shown))
             values.append(("cbhgqk,bkhd->cbhgqd", wide["additional_values"]))
 
         weights, total, lse = score.softmax(wide, sets)

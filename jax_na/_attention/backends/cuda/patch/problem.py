@@ -68,6 +68,7 @@ class Problem:
     has_slots: bool = False
     has_dropout: bool = False
     is_linear: bool = True  # see `Score.is_linear`
+    other_heads: int = 0  # that a packed array has beside the query's
 
     @property
     def vector_bytes(self) -> int:

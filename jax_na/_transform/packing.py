@@ -1,0 +1,119 @@
+"""Lets kernels read several operands in place from one array, and write their gradients as one.
+
+The parts lie side by side on the axis before the last, and the first part is the lead.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._transform.operation import Direction, KernelPair, Labels, Operands, Operation, Run
+
+Array = jax.Array
+
+PACKED = "packed"
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed(Operation):
+    """`inner`, with the operand `PACKED` in the place of those that it `packs`.
+
+    The kernels of `inner` get the parts and the whole, and XLA drops what they do not read. They
+    give the gradient of either. Only the batch can be split, since other shards are not contiguous.
+    """
+
+    inner: Operation
+    sizes: tuple[int, ...]
+
+    like: ClassVar[Mapping[str, str]] = {"out": PACKED, "aux": PACKED}
+
+    def labels(self, name: str) -> Labels:
+        own = self.inner.labels(self.inner.packs[0] if name == PACKED else name)
+        return tuple(label if label == "batch" else None for label in own)
+
+    def can_share(self, name: str) -> bool:
+        return self.inner.can_share(name)
+
+    def shape_like(self, result: str, operands: Mapping[str, Any]) -> tuple[int, ...]:
+        *leading, _, last = operands[PACKED].shape
+        return (*leading, self.sizes[0], last)
+
+    def reference(self, operands: Operands) -> tuple[Array, Array]:
+        return self.inner.reference(self.unpack(operands))
+
+    def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
+        shapes = operands | jax.eval_shape(self.unpack, {PACKED: operands[PACKED]})
+        inner = self.inner.kernels(platform, shapes, self.part_names(wanted))
+        if isinstance(inner, str):
+            return inner
+
+        def forward(operands: Operands, with_aux: bool) -> tuple[Array, Array | None]:
+            return inner.forward(operands | self.unpack(operands), with_aux)
+
+        def backward(operands: Operands, *given: Any) -> Operands:
+            *results, wanted = given
+            arguments: Any = operands | self.unpack(operands), *results, self.part_names(wanted)
+            found = inner.backward(*arguments)
+            return self.pack(found) if PACKED in wanted and PACKED not in found else found
+
+        return KernelPair(forward, backward)
+
+    def part_names(self, names: Sequence[str], prefix: str = "") -> tuple[str, ...]:
+        parts = [prefix + part for part in self.inner.packs]
+        return tuple(itertools.chain(*(parts if n == prefix + PACKED else [n] for n in names)))
+
+    def unpack(self, arrays: Operands, prefix: str = "") -> Operands:
+        """`prefix` is "d_" for gradients."""
+        rest = dict(arrays)
+        if (whole := rest.pop(prefix + PACKED, None)) is None:
+            return rest
+        parts = jax.lax.split(whole, self.sizes, whole.ndim - 2)
+        return dict(zip(self.part_names([prefix + PACKED], prefix), parts, strict=True)) | rest
+
+    def pack(self, arrays: Operands, prefix: str = "") -> Operands:
+        rest, names = dict(arrays), self.part_names([prefix + PACKED], prefix)
+        if names[0] not in rest:
+            return rest
+        return {prefix + PACKED: jnp.concatenate([rest.pop(name) for name in names], -2)} | rest
+
+
+def choose_form(
+    operation: Operation, operands: Operands, whole: bool
+) -> tuple[Operation, Operands]:
+    """Of the parts and `PACKED`, keeps the latter if it is given and can stay `whole`."""
+    if PACKED not in operands or not whole:
+        return operation, {name: x for name, x in operands.items() if name != PACKED}
+    sizes = tuple(operands[name].shape[-2] for name in operation.packs)
+    rest = {name: x for name, x in operands.items() if name not in operation.packs}
+    return Packed(operation.route, operation.named, operation, sizes), rest
+
+
+def partition_by_parts(
+    partition: Callable[[Direction, Run, Operands], Operands],
+    direction: Direction,
+    run: Run,
+    arrays: Operands,
+) -> Operands:
+    """Lets the partitioner see the parts, so that it can split any axis.
+
+    Where it splits only the batch, each shard packs them again. XLA then cancels that
+    concatenation against the slices.
+    """
+    packed = direction.operation
+    if not isinstance(packed, Packed):
+        return partition(direction, run, arrays)
+    parts = packed.unpack(arrays)
+    after_batch = slice(direction.depth + 1, None)
+    whole = {name: parts[name].shape[after_batch] for name in packed.inner.packs}
+
+    def run_shard(of_parts: Direction, own: Operands) -> Operands:
+        if any(own[name].shape[after_batch] != shape for name, shape in whole.items()):
+            return run(of_parts, own)
+        return packed.unpack(run(direction, packed.pack(own)), "d_")
+
+    of_parts = Direction(packed.inner, packed.part_names(direction.results, "d_"), direction.depth)
+    return packed.pack(partition(of_parts, run_shard, parts), "d_")
