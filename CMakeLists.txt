@@ -26,8 +26,10 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/attention/cpu/*.cc)
 nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   xla_ffi/module.cc xla_ffi/cpu.cc ${cpu_sources})
 set(CMAKE_UNITY_BUILD OFF)
-set_source_files_properties(${cpu_sources} PROPERTIES
-  COMPILE_OPTIONS -ffp-contract=fast SKIP_UNITY_BUILD_INCLUSION ON)
+# Only the CPU kernels run long enough to be worth the optimizer's time.
+target_compile_options(_native PRIVATE -O1)
+set_source_files_properties(${cpu_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_OPTIONS "-ffp-contract=fast;$<$<NOT:$<BOOL:${JAX_NA_SANITIZE}>>:-O3>")
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE "${jaxlib_folder}/include")
 target_compile_definitions(_native PRIVATE JAX_NA_JAXLIB_VERSION="${jaxlib_version}")
@@ -35,7 +37,7 @@ install(TARGETS _native LIBRARY DESTINATION jax_na)
 
 if(JAX_NA_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(_native PRIVATE ${sanitizers} -O1 -g)
+  target_compile_options(_native PRIVATE ${sanitizers} -g)
   target_link_options(_native PRIVATE ${sanitizers})
 endif()
 
@@ -57,6 +59,8 @@ endif()
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
+# This level is for the host's code alone, which only picks a kernel and launches it.
+set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG")
 
 include(cmake/architectures.cmake)
 
