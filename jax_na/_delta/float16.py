@@ -34,8 +34,10 @@ def within_range(launcher: Launcher) -> KernelPair:
         squares = {name: (x * x).sum(-1, keepdims=True) for name, x in wide.items()}
         return {name: x * jax.lax.rsqrt(squares[name] + NORM_EPSILON) for name, x in wide.items()}
 
-    def prepare(operands: Operands, vectors: Operands, log_target: int) -> tuple[Operands, Array]:
-        gain = jnp.minimum(_gain(operands, operands["value"], operands["state"], log_target), 1)
+    def prepare(
+        operands: Operands, vectors: Operands, log_target: int, most: Array | int = 1
+    ) -> tuple[Operands, Array]:
+        gain = jnp.minimum(_gain(operands, operands["value"], operands["state"], log_target), most)
         given = {name: x.astype(jnp.float16) for name, x in vectors.items()}
         given |= {name: _by_head(operands[name], gain) for name in ("value", "state")}
         return operands | given, gain
@@ -57,8 +59,10 @@ def within_range(launcher: Launcher) -> KernelPair:
     ) -> Operands:
         raw = {name: operands[name] for name in ("query", "key")}
         vectors, pull_back = jax.vjp(lambda raw: vectors_of(operands | raw), raw)
-        given, gain = prepare(operands, vectors, _LOG_OF_A_STATE_IN_BACKWARD)
         boost = _gain(operands, d_out, d_final, _LOG_OF_A_COTANGENT)
+        # The query's and key's gradients carry both factors, so one may undo the other's shrinking.
+        most = jnp.maximum(1 / boost, 1)
+        given, gain = prepare(operands, vectors, _LOG_OF_A_STATE_IN_BACKWARD, most)
         d_out, d_final = jax.tree.map(lambda x: _by_head(x, boost), (d_out, d_final))
         found = plain.backward(given, out, final, d_out, d_final, wanted)
         found |= {name: found[name].astype(jnp.float32) for name in raw}
