@@ -133,18 +133,21 @@ def context_arguments(
         context = jnp.where(context_mask[..., None], context, 0)  # for the projection's gradient
     projected = (learned.context_kv or learned.qkv)(context)[..., -2 * kv_heads * dim :]
     keys, values = jnp.split(projected.reshape(*tokens, 2 * kv_heads, dim), 2, axis=-2)
-    keys = learned.key_ln(keys) if learned.key_ln else keys
     return {
-        "additional_keys": keys,
+        "additional_keys": _normalized(learned.key_ln, keys),
         "additional_values": values,
         "additional_key_mask": context_mask,
     }
 
 
+def _normalized(norm: Callable[[Array], Array] | None, x: Array) -> Array:
+    with jax.numpy_dtype_promotion("standard"):  # which Flax's norm relies on for 16-bit inputs
+        return norm(x) if norm else x
+
+
 def _transformed(layer: Any, learned: Learned, qkv: Array) -> tuple[Array, Array, Array]:
     (query, _), key, value = unpack(qkv, learned.sizes[1])
-    if learned.query_ln and learned.key_ln:
-        query, key = learned.query_ln(query), learned.key_ln(key)
+    query, key = _normalized(learned.query_ln, query), _normalized(learned.key_ln, key)
     if layer.qk_transform is None:
         return query, key, value
     found = layer.qk_transform(query, key)

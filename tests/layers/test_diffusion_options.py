@@ -89,6 +89,12 @@ def test_against_the_oracle(library, options):
 
 
 @libraries
+def test_the_norms_keep_a_16_bit_dtype(library):
+    _, layer = build(library, normalize_qk=True, dtype=jnp.bfloat16)
+    assert jax.eval_shape(lambda x: layer(x, context=TEXT), X).dtype == jnp.bfloat16
+
+
+@libraries
 def test_the_parameters_of_the_options(library):
     plain, _ = build(library, qk_transform=turn)
     parameters, _ = build(library, normalize_qk=True, context_features=6)
