@@ -237,11 +237,12 @@ def test_padding_changes_no_output_or_gradient(name, route, dtype):
             arrays.append(np.where(used, rng.standard_normal(shape), fill).astype(jnp.dtype(dtype)))
         return [np.float32(x) for x in jax.tree.leaves(run(*arrays))]
 
+    share = {"cudnn": 0.01, "xla": 2e-6}.get(route, 0)  # on a GPU these add in no fixed order
     expected = filled_with(0)
     assert expected[0].any() and expected[-1].any()
     for fill in (np.nan, np.inf, -np.inf):
         for n, (got, want) in enumerate(zip(filled_with(fill), expected, strict=True)):
-            allowed = 0.01 * np.abs(want).max() * (route == "cudnn")  # it adds in no fixed order
+            allowed = share * np.abs(want).max()
             if name == "triangle_layer" and n == 1:  # a masked pair that is finite is still a query
                 got, want = got[:7, :7], want[:7, :7]
             np.testing.assert_allclose(got, want, 0, allowed, False, f"array {n} with {fill}")

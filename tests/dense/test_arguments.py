@@ -34,7 +34,8 @@ def test_means_the_same_as_jax_nn(options):
 
 def test_inputs_of_rank_two_are_heads_of_one_token():
     x = INPUTS["key"][0, 0]
-    np.testing.assert_allclose(jax_na.dot_product_attention(x, x, x), x, atol=1e-5)
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(jax_na.dot_product_attention(x, x, x), x, atol=1e-5)
 
 
 def test_no_batch_axis_and_jax_nns_name_for_the_log_sum_exp():

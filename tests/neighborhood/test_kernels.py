@@ -180,12 +180,14 @@ def test_runs_inside_a_cuda_graph(tmp_path):
         ({"key_codes": np.ones(39, "uint32")}, "key codes has 39 elements"),
     ],
 )
-def test_handler_checks_its_buffers(change, message):
+def test_handler_checks_its_buffers(change, message, monkeypatch):
     x = jnp.ones((40, 2, 32), "bfloat16")
     axes = Axis(), Axis(), Axis(40, 3)
     inputs = Inputs(x, x, x, jnp.ones(1), jnp.ones((1, 2, 5)))
     good = launcher.CudaLauncher(axes, Score(None), present_machine(), inputs)
     bad = dataclasses.replace(good, inputs=inputs._replace(**change))
+    if "query" in change:  # whose dtype has no plan
+        monkeypatch.setattr(launcher.CudaLauncher, "problem", staticmethod(good.problem))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         jax.block_until_ready(bad.forward(True))
     np.testing.assert_array_equal(np.float32(good.forward(False)[0]).round(1), 1)

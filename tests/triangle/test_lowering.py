@@ -57,7 +57,9 @@ def test_other_wrong_arguments():
 @pytest.mark.parametrize("case", [Case(0, 3, 5), Case(1, 0, 5), Case(1, 3, 0), Case(1, 3, 1)])
 def test_empty_arrays_and_a_single_token(case):
     inputs = case.inputs("float32")
-    np.testing.assert_array_equal(case.attend(inputs, None), inputs["value"])
+    found = case.attend(inputs, None)
+    assert found.shape == inputs["value"].shape
+    np.testing.assert_allclose(found, inputs["value"], 2**-20)  # a GPU's products keep 21 bits
 
 
 @pytest.mark.parametrize(
