@@ -50,10 +50,13 @@ struct BoxBias {
 
   // The bias of a consumer's pairs, for Score::to_logits(). A warp's two lines against a run of
   // four lines are five shifts.
+  template <int kColumns>
   __device__ __forceinline__ auto of_pairs(const RpbPlan& rpb, int own_offset) const {
-    return [&rpb, own = &terms[0][0] + own_offset](int n, int i) {
-      return (own + 16 * rpb.run_shift[n / 4])[16 * (n % 4 + 1 - i / 2) + i % 2];
-    };
+    const float* runs[kColumns / 32];
+#pragma unroll
+    for (int run = 0; run < kColumns / 32; ++run)
+      runs[run] = &terms[rpb.run_shift[run]][0] + own_offset;
+    return [=](int n, int i) { return runs[n / 4][16 * (n % 4 + 1 - i / 2) + i % 2]; };
   }
 };
 
@@ -64,7 +67,7 @@ __device__ __forceinline__ auto to_logits(const Score& score, Accumulator<kColum
                                           const BoxBias* staged, int stage, const RpbPlan& rpb,
                                           int own_offset, Shift shift) {
   if constexpr (kRpb) {
-    const auto derivative = score.to_logits(x, staged[stage].of_pairs(rpb, own_offset));
+    const auto derivative = score.to_logits(x, staged[stage].of_pairs<kColumns>(rpb, own_offset));
     x.for_each([&](float& logit, int n, int i) { logit += shift(n, i); });
     return derivative;
   } else {
