@@ -107,8 +107,8 @@ class UnfusedPass {
   Accumulator<V::kDim> sums_;
 };
 
-// One kernel serves all three operations, because most of its code is the staging that they share.
-template <typename V>
+// Runs the operation `which`, or `kWhich` if that is fixed.
+template <typename V, bool kIsFixed, Unfused kWhich = Unfused{}>
 __global__ __launch_bounds__(32 * V::kWarps,
                              1) void unfused_kernel(const __grid_constant__ Schedule schedule,
                                                     const __grid_constant__ Inputs inputs,
@@ -116,8 +116,21 @@ __global__ __launch_bounds__(32 * V::kWarps,
   extern __shared__ uint4 memory[];
   __shared__ JobState state;
   typename UnfusedPass<V>::W warp(schedule, inputs, state, memory, heads);
-  UnfusedPass<V> pass(warp, which);
+  UnfusedPass<V> pass(warp, kIsFixed ? kWhich : which);
   run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{}, pass);
+}
+
+// One kernel for all three operations compiles sooner. A kernel for each needs fewer registers and
+// runs up to a tenth faster, so bfloat16 gets those.
+template <typename V>
+auto kernel_for(Unfused which) {
+  if constexpr (V::kArithmetic == Arithmetic::kBfloat16) {
+    if (which == Unfused::kProducts) return unfused_kernel<V, true, Unfused::kProducts>;
+    if (which == Unfused::kSumForKeys) return unfused_kernel<V, true, Unfused::kSumForKeys>;
+    return unfused_kernel<V, true, Unfused::kSumForQueries>;
+  } else {
+    return unfused_kernel<V, false>;
+  }
 }
 
 }  // namespace
@@ -129,7 +142,8 @@ cudaError_t launch_unfused(const Schedule& schedule, const Inputs& inputs, Unfus
     if constexpr (V::kPairs && V::kDim <= 128 && !std::is_same_v<typename V::Element, Tf32>) {
       const int bytes = Warp<V, 1>::L::bytes(schedule.plan, warps_per_block(schedule.plan));
       const int heads = which == Unfused::kSumForKeys ? inputs.kv_heads : inputs.heads;
-      return launch_jobs(unfused_kernel<V>, heads, bytes, stream, schedule, inputs, which, heads);
+      return launch_jobs(kernel_for<V>(which), heads, bytes, stream, schedule, inputs, which,
+                         heads);
     } else {
       return cudaErrorInvalidValue;
     }
