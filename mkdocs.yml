@@ -32,6 +32,7 @@ nav:
   - Performance:
       - performance.md
       - benchmarks/neighborhood.md
+      - benchmarks/calls.md
       - benchmarks/profile.md
       - benchmarks/model.md
       - benchmarks/shapes.md
