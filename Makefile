@@ -33,7 +33,8 @@ sanitize: .venv/installed
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .build/sanitized . \
 	  --config-settings cmake.define.JAX_NA_CUDA=OFF --config-settings cmake.define.JAX_NA_SANITIZE=ON
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -p tests.sanitized \
+	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu OPENBLAS_NUM_THREADS=1 \
+	  $(BIN)/python -m pytest -p tests.sanitized \
 	  -n auto --maxprocesses 8 --capture sys -m cpu tests/neighborhood \
 	  -k "test_cpu or test_case or test_faults or test_masks or pieces" $(ARGS)
 
