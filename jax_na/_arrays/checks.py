@@ -62,6 +62,14 @@ def check_shape(name: str, x: jax.Array, axes: str, expected: tuple[int, ...]) -
         raise ValueError(f"{name} has shape {x.shape}; it must be {axes}, here {expected}.")
 
 
+def check_on_a_grid(name: str, shape: tuple[int, ...], heads: str = "heads") -> None:
+    if not 4 <= len(shape) <= 6:
+        raise ValueError(
+            f"{name} has shape {shape}; it must be [batch, *grid, {heads}, dim] with 1 to 3 grid "
+            "axes."
+        )
+
+
 def check_heads(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> None:
     """Takes the shapes of arrays that end in [heads, dim]."""
     if key[-1] != query[-1] or query[-1] == 0:

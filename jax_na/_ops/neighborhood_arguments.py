@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.checks import bool_array, check_heads, check_shape, float_array
+from jax_na._arrays.checks import bool_array, check_heads, check_on_a_grid, check_shape, float_array
 from jax_na._arrays.dtypes import broadcast, compute_dtype, promoted_dtype
 from jax_na._arrays.symbolic import check_known
 from jax_na._attention.patterns.axes import Axis, Boundary
@@ -130,11 +130,7 @@ class PackedQuery(NamedTuple):
 def unpack(qkv: Any, num_kv_heads: Any) -> tuple[PackedQuery, jax.Array, jax.Array]:
     """Query, key and value. XLA drops these slices if the kernels read `qkv` in place."""
     qkv = float_array("qkv", qkv)
-    if not 4 <= qkv.ndim <= 6:
-        raise ValueError(
-            f"qkv has shape {qkv.shape}; it must be [batch, *grid, heads + 2 * num_kv_heads, dim] "
-            "with 1 to 3 grid axes."
-        )
+    check_on_a_grid("qkv", qkv.shape, "heads + 2 * num_kv_heads")
     check_known("qkv", qkv.shape)
     heads, kv_heads = _packed_heads(qkv.shape, num_kv_heads)
     *others, of_heads, last = automatic.axes_of(qkv)
@@ -205,10 +201,7 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
             f"query has shape {query}, but na{rank}d takes {rank + 3} axes: "
             f"[batch, {rank} grid axes, heads, dim]."
         )
-    if not 4 <= len(query) <= 6:
-        raise ValueError(
-            f"query has shape {query}; it must be [batch, *grid, heads, dim] with 1 to 3 grid axes."
-        )
+    check_on_a_grid("query", query)
     for name, shape in shapes.items():
         check_known(name, shape)
     for name in ("key", "value"):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_na._arrays.checks import float_array, integer_array
+from jax_na._arrays.checks import check_on_a_grid, float_array, integer_array
 from jax_na._arrays.dtypes import compute_dtype
 from jax_na._arrays.symbolic import check_known
 
@@ -39,10 +39,7 @@ def axial_rope(
       An array like `x`. The rotation is computed in float32 at least.
     """
     x = float_array("x", x)
-    if not 4 <= x.ndim <= 6:
-        raise ValueError(
-            f"x has shape {x.shape}; it must be [batch, *grid, heads, dim] with 1 to 3 grid axes."
-        )
+    check_on_a_grid("x", x.shape)
     check_known("x", x.shape)
     _, *grid, _, dim = x.shape
     dtype, rank = compute_dtype(x), len(grid)

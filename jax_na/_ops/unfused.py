@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_na._arrays.checks import float_array, scale_or_default
+from jax_na._arrays.checks import check_on_a_grid, float_array, scale_or_default
 from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._arrays.symbolic import check_known
 from jax_na._attention.patterns import slots
@@ -73,11 +73,7 @@ def neighborhood_apply(
     other arguments are those of `neighborhood_attention`.
     """
     weights, value = float_array("weights", weights), float_array("value", value)
-    if not 4 <= value.ndim <= 6:
-        raise ValueError(
-            f"value has shape {value.shape}; it must be [batch, *grid, heads, dim] with 1 to 3 "
-            "grid axes."
-        )
+    check_on_a_grid("value", value.shape)
     check_known("value", value.shape)
     *tokens, kv_heads, _ = value.shape
     axes = arguments.window_axes(tokens[1:], kernel_size, stride, dilation, is_causal, boundary)

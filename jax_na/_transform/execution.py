@@ -18,13 +18,7 @@ def execute(
     operation: Operation, operands: Operands, with_aux: bool, manual: Split | None = None
 ) -> tuple[Array, Array | None]:
     """The output and the aux result. `manual` is what the caller's own shard_map has split."""
-    whole = not manual and all(
-        label == "batch" or axes is None
-        for name, x in operands.items()
-        if name != packing.PACKED
-        for label, axes in zip(operation.labels(name), jax.typeof(x).sharding.spec, strict=False)
-    )
-    operation, operands = packing.choose_form(operation, operands, whole)
+    operation, operands = packing.choose_form(operation, operands, bool(manual))
     found = _execute(operation, with_aux, tuple((manual or {}).items()), operands)
     return found["out"], found.get("aux")
 

@@ -82,11 +82,21 @@ class Packed(Operation):
 
 
 def choose_form(
-    operation: Operation, operands: Operands, whole: bool
+    operation: Operation, operands: Operands, is_split: bool
 ) -> tuple[Operation, Operands]:
-    """Of the parts and `PACKED`, keeps the latter if it is given and can stay `whole`."""
-    if PACKED not in operands or not whole:
-        return operation, {name: x for name, x in operands.items() if name != PACKED}
+    """Keeps `PACKED` in the place of its parts, unless more than the batch is split.
+
+    `is_split` says that the caller's own shard_map has split more.
+    """
+    if PACKED not in operands:
+        return operation, operands
+    parts = {name: x for name, x in operands.items() if name != PACKED}
+    if is_split or any(
+        label != "batch" and axes is not None
+        for name, x in parts.items()
+        for label, axes in zip(operation.labels(name), jax.typeof(x).sharding.spec, strict=False)
+    ):
+        return operation, parts
     sizes = tuple(operands[name].shape[-2] for name in operation.packs)
     rest = {name: x for name, x in operands.items() if name not in operation.packs}
     return Packed(operation.route, operation.named, operation, sizes), rest

@@ -59,7 +59,7 @@ class CpuLauncher(Launcher):
     def key_pass(
         self, d_out: Array, statistics: Array, wanted: Collection[str], d_query: Array | None = None
     ) -> Operands:
-        given, reuse = (d_out, statistics, d_query), (-1, 0) if self.is_packed else None
+        given, reuse = (d_out, statistics, d_query), self.key_pass_reuse
         d_key, d_value = self._call("key_gradient", self.key_pass_results(), *given, reuse=reuse)
         return {"key": d_key, "value": d_value}
 

@@ -87,9 +87,7 @@ class NativeBackend(Backend[Window | Band]):
             flat |= {_ADDITIONAL[name]: x for name, x in more.items()}
 
         if window.is_packed:
-            flat = {name: x for name, x in flat.items() if name not in VECTORS} | {
-                PACKED: flat["query"]
-            }
+            flat[PACKED] = flat.pop("query")
 
         found = {}
         if "slot_bias" in wanted:

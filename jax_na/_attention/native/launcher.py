@@ -99,7 +99,7 @@ class Launcher(abc.ABC):
     def backward(self, given: Given, wanted: Collection[str]) -> Operands:
         """Gradients by the names of `Inputs`. For "slots", no two queries may share theirs.
 
-        If the inputs are packed, one array stands under the names of query, key and value.
+        If the inputs are packed, "query" has the gradient of the whole array.
         """
         found, statistics = self.query_pass(given, wanted)
         if not (rest := set(wanted) - found.keys()):
@@ -107,7 +107,9 @@ class Launcher(abc.ABC):
         if not self.is_packed:
             return found | self._key_pass_in_shares(given.d_out, statistics, rest)
         found |= self.key_pass(given.d_out, statistics, rest, found["query"])
-        return found | {"query": found["key"], "value": found["key"]}
+        found["query"] = found.pop("key")
+        del found["value"]
+        return found
 
     @abc.abstractmethod
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
@@ -168,6 +170,11 @@ class Launcher(abc.ABC):
         key, value = self.inputs.key, self.inputs.value
         d_value = (0 if self.is_packed else len(value), *value.shape[1:])
         return [Shape(key.shape, key.dtype), Shape(d_value, value.dtype)]
+
+    @property
+    def key_pass_reuse(self) -> Reuse:
+        """A packed key pass completes its last operand, `d_query`, as its first result."""
+        return (-1, 0) if self.is_packed else None
 
     def flat_gradient(self, name: str, wanted: Collection[str]) -> Shape:
         """The result for the gradient of "slots" or "rpb", which is empty unless it is wanted."""

@@ -74,7 +74,7 @@ class CudaLauncher(Launcher):
         call, results = self._call_patch, self.key_pass_results()
         if "rpb" in wanted or self._prefers_box(Pass.KEY_GRADIENT):
             call, results = self._call_box, results + self._rpb_sums(wanted)
-        given, reuse = (d_out, statistics, d_query), (-1, 0) if self.is_packed else None
+        given, reuse = (d_out, statistics, d_query), self.key_pass_reuse
         found = call("key_gradient", Pass.KEY_GRADIENT, results, *given, reuse=reuse)
         return dict(zip(["key", "value"] + ["rpb"] * ("rpb" in wanted), found, strict=False))
 
