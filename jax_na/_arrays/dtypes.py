@@ -1,6 +1,6 @@
 """The dtypes and precisions in which arrays are combined."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,12 @@ def promoted_dtype(*arrays: Any) -> jnp.dtype:
     """Mixed float dtypes are documented to promote, so they do under the strict mode too."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*arrays)
+
+
+def apply_norm(norm: Callable[[jax.Array], jax.Array] | None, x: jax.Array) -> jax.Array:
+    """Runs a Flax norm, if there is one. On 16-bit inputs those rely on standard promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        return norm(x) if norm else x
 
 
 def broadcast(x: jax.Array, shape: Sequence[int]) -> jax.Array:

@@ -20,7 +20,7 @@ from jax_na._runtime import device, router
 from jax_na._runtime.router import Implementation
 from jax_na._transform.execution import execute
 from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, Split
-from jax_na._transform.packing import PACKED
+from jax_na._transform.packing import PACKED, without_packed
 
 Array = jax.Array
 
@@ -54,7 +54,7 @@ def attend(
         if any(operands[name].size == 0 for name in VECTORS):
             return _without_keys(operands)
         if decision.route != "fused":
-            operands = {name: x for name, x in operands.items() if name != PACKED}
+            operands = without_packed(operands)
         if decision.route != "xla":
             operands = _in_kernel_dtypes(operands)
         own, operands = routing.for_route(pattern, operands, decision.route, decision.named)

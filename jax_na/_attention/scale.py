@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jax_na._attention.float16 import with_amplified_cotangents
 from jax_na._transform.operation import KernelPair, Operands
-from jax_na._transform.packing import PACKED
+from jax_na._transform.packing import without_packed
 
 Array = jax.Array
 
@@ -67,7 +67,7 @@ def _with_query_times(operands: Operands, factors: Array) -> Operands:
     """There is a factor for each equal part of the batch."""
     query = operands["query"]
     parts = query.astype(jnp.float32).reshape(factors.shape[0], -1) * factors[:, None]
-    others = {name: x for name, x in operands.items() if name != PACKED}  # which has the old query
+    others = without_packed(operands)  # the packed array has the old query
     return others | {"query": parts.reshape(query.shape).astype(query.dtype)}
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._arrays.checks import float_array
+from jax_na._arrays.dtypes import apply_norm
 from jax_na._arrays.symbolic import check_known
 from jax_na._ops.neighborhood import neighborhood_attention, packed_neighborhood_attention
 from jax_na._ops.neighborhood_arguments import (
@@ -134,20 +135,15 @@ def context_arguments(
     projected = (learned.context_kv or learned.qkv)(context)[..., -2 * kv_heads * dim :]
     keys, values = jnp.split(projected.reshape(*tokens, 2 * kv_heads, dim), 2, axis=-2)
     return {
-        "additional_keys": _normalized(learned.key_ln, keys),
+        "additional_keys": apply_norm(learned.key_ln, keys),
         "additional_values": values,
         "additional_key_mask": context_mask,
     }
 
 
-def _normalized(norm: Callable[[Array], Array] | None, x: Array) -> Array:
-    with jax.numpy_dtype_promotion("standard"):  # which Flax's norm relies on for 16-bit inputs
-        return norm(x) if norm else x
-
-
 def _transformed(layer: Any, learned: Learned, qkv: Array) -> tuple[Array, Array, Array]:
     (query, _), key, value = unpack(qkv, learned.sizes[1])
-    query, key = _normalized(learned.query_ln, query), _normalized(learned.key_ln, key)
+    query, key = apply_norm(learned.query_ln, query), apply_norm(learned.key_ln, key)
     if layer.qk_transform is None:
         return query, key, value
     found = layer.qk_transform(query, key)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.checks import bool_array, check_shape
+from jax_na._arrays.dtypes import apply_norm
 from jax_na._ops.triangle import triangle_attention
 
 Array = jax.Array
@@ -53,8 +54,7 @@ def attend(layer: Any, part: Callable[[str], Any], pair: Array, mask: Any) -> Ar
         pair = jnp.where(mask[..., None] | jnp.isfinite(pair), pair, 0)
     if is_ending:
         pair, mask = jax.tree.map(lambda x: x.swapaxes(1, 2), (pair, mask))
-    with jax.numpy_dtype_promotion("standard"):  # which Flax's norm relies on for 16-bit inputs
-        x = part("norm")(pair)
+    x = apply_norm(part("norm"), pair)
     bias = jnp.moveaxis(part("pair_bias")(x), -1, 1)[:, None]
     if is_ending and layer.bias_orientation == "alphafold3":
         bias = bias.swapaxes(-1, -2)

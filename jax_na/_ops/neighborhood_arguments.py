@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, get_args
@@ -15,7 +14,7 @@ from jax_na._arrays.checks import bool_array, check_heads, check_on_a_grid, chec
 from jax_na._arrays.dtypes import broadcast, compute_dtype, promoted_dtype
 from jax_na._arrays.symbolic import check_known
 from jax_na._attention.patterns.axes import Axis, Boundary
-from jax_na._transform import automatic
+from jax_na._transform import automatic, shards
 from jax_na._transform.operation import Operands
 from jax_na._transform.packing import PACKED
 
@@ -134,9 +133,7 @@ def unpack(qkv: Any, num_kv_heads: Any) -> tuple[PackedQuery, jax.Array, jax.Arr
     check_known("qkv", qkv.shape)
     heads, kv_heads = _packed_heads(qkv.shape, num_kv_heads)
     *others, of_heads, last = automatic.axes_of(qkv)
-    if kv_heads % math.prod(
-        map(jax.typeof(qkv).sharding.mesh.shape.get, jax.tree.leaves(of_heads))
-    ):
+    if kv_heads % shards.shard_count(jax.typeof(qkv).sharding.mesh, jax.tree.leaves(of_heads)):
         (qkv,) = automatic.placed([qkv], [(*others, None, last)])  # the parts cannot be so split
     query, key, value = jnp.split(qkv, [heads, heads + kv_heads], axis=-2)
     return PackedQuery(query, qkv), key, value

@@ -81,6 +81,10 @@ class Packed(Operation):
         return {prefix + PACKED: jnp.concatenate([rest.pop(name) for name in names], -2)} | rest
 
 
+def without_packed(operands: Operands) -> Operands:
+    return {name: x for name, x in operands.items() if name != PACKED}
+
+
 def choose_form(
     operation: Operation, operands: Operands, is_split: bool
 ) -> tuple[Operation, Operands]:
@@ -90,7 +94,7 @@ def choose_form(
     """
     if PACKED not in operands:
         return operation, operands
-    parts = {name: x for name, x in operands.items() if name != PACKED}
+    parts = without_packed(operands)
     if is_split or any(
         label != "batch" and axes is not None
         for name, x in parts.items()

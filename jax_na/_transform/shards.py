@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -23,15 +23,19 @@ def choose_split(
             label = label and serves.get(label, label)
             if not label or not axes or label in split or set(axes) & set(mesh_axes(split)):
                 continue
-            count = math.prod(mesh.shape[axis] for axis in axes)
+            count = shard_count(mesh, axes)
             groups = [sizes[own] for own, served in serves.items() if served == label]
             if sizes[label] % count == 0 and all(n % count == 0 or count % n == 0 for n in groups):
                 split[label] = axes
     # An axis with fewer entries than there are shards stays whole, and each shard picks its own.
     for own, served in serves.items():
-        if served in split and sizes[own] % math.prod(mesh.shape[a] for a in split[served]) == 0:
+        if served in split and sizes[own] % shard_count(mesh, split[served]) == 0:
             split[own] = split[served]
     return split
+
+
+def shard_count(mesh: Any, axes: Iterable[Any]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
 
 
 def label_sizes(direction: Direction, arrays: Mapping[str, Any]) -> dict[str | None, int]:
