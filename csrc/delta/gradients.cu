@@ -95,6 +95,7 @@ class GradientPass {
       shared_.norms[1][threadIdx.x] = f.key_norm[threadIdx.x];
     }
     head_ = {};
+    if (problem_.initial && gradients_.d_final) use_unrounded_states(f, head);
     __syncthreads();
     if (warp_index() == 0) write_gate_gradients(head);
     add_pair_terms();
@@ -133,9 +134,28 @@ class GradientPass {
       to_end.add(written * key);
     }
     to_end.store(shared_.sums.to_end[side_], row_);
-    const float states = sum_through_lane(head_.states.at[0] + head_.states.at[1]);
+    share_whole(f, head_.states.at[0] + head_.states.at[1]);
+  }
+
+  // Takes this lane's share of the dot product of the entering state and the leaving gradient.
+  __device__ __forceinline__ void share_whole(const TokenFactors& f, float states) const {
+    states = sum_through_lane(states);
     if (lane_index() == 31)
       shared_.sums.whole[warp_index()] = fast_exp2(f.log_decay[kChunk - 1]) * states;
+  }
+
+  // In a sequence of one chunk, that product can outweigh every other term of the gates' gradient,
+  // and the caller has given both of its factors in float32.
+  __device__ __forceinline__ void use_unrounded_states(const TokenFactors& f, int head) const {
+    const Sequence sequence = find_sequence(problem_, chunk_.number);
+    if (sequence.chunks() > 1) return;
+    const int size = problem_.key_dim * problem_.value_dim;
+    const size_t first = (size_t{sequence.number} * problem_.heads + head) * size;
+    float sum = 0;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < size; i += 32 * kWarps)
+      sum = fmaf(__ldg(problem_.initial + first + i), __ldg(gradients_.d_final + first + i), sum);
+    share_whole(f, sum);
   }
 
   __device__ __forceinline__ void share_pair_terms(const TokenFactors& f, RowSums& ending) {

@@ -152,6 +152,17 @@ def test_forward_mode_and_second_derivatives():
     assert_close(derivatives("fused"), jax.tree.map(np.float64, derivatives("xla")), "bfloat16")
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_short_sequences_keep_a_gate_gradient_whose_terms_cancel(dtype):
+    case = Case(106, key_dim=72, value_dim=72, offsets=(0, 2, 66, 106), gates=(-0.01,))
+    inputs, (d_out, d_final) = case.inputs(dtype), case.cotangents(dtype)
+    state, inputs["beta"] = inputs["initial_state"], 0 * inputs["beta"]
+    along, squares = ((x * state).sum((2, 3), keepdims=True) for x in (d_final, state))
+    given = inputs, (0 * d_out, d_final + (1 - along) / squares * state)
+    found = jax.jit(lambda *x: case.results(*x, implementation="fused"))(*given)
+    np.testing.assert_allclose(found["d_g"], case.expected(*given)["d_g"], 1e-3)
+
+
 def test_compare():
     case = KERNEL_CASES["qwen"]
     comparison = jax_na.compare(case.run, jax.tree.map(jnp.asarray, case.inputs("bfloat16")))
