@@ -94,7 +94,8 @@ def _measure(workload: workloads.Workload, card: device.Card, has_rpb: bool) -> 
 
         return jax.jit(run).lower(inputs, saved)
 
-    passes = [kind for kind in Pass if has_rpb or kind is not Pass.RPB_GRADIENT]
+    left_out = {Pass.TANGENT} if has_rpb else {Pass.TANGENT, Pass.RPB_GRADIENT}
+    passes = [kind for kind in Pass if kind not in left_out]
     tilings = {kind: _tilings(kernels.problem(kind)) for kind in passes}
     with ThreadPoolExecutor() as pool:
         compiled = [pool.submit(one_after_another(*pair).compile) for pair in tilings.items()]

@@ -103,36 +103,43 @@ def attention(
     additional_key_mask=None,
     kept=1.0,
     cap=None,
+    tangents=None,
 ):
     """`Expected` for out, lse, and "d_" + each input's name and "scale".
 
-    `kept` [batch, heads, queries, keys] multiplies the weights.
+    `kept` [batch, heads, queries, keys] multiplies the weights. With `tangents` of all inputs,
+    there are also "t_out" and "t_lse".
     """
     x = {name: _float64(array) for name, array in inputs.items()}
     batch, *grid, heads = rows = x["query"].shape[:-1]
     index = table_indices(grid, **window)
     tokens = len(index)
-    flat = {n: x[n].reshape(batch, tokens, *x[n].shape[-2:]) for n in ("query", "key", "value")}
-    bias = np.where(index < 0, -np.inf, x["rpb"].reshape(heads, -1)[:, index] if "rpb" in x else 0)
-    if "bias" in x:
-        bias = bias + slots_to_pairs(x["bias"], rows, window)
-    if mask is not None:
-        bias = np.where(slots_to_pairs(mask, rows, window), bias, -np.inf)
-    if key_mask is not None:
-        bias = np.where(key_mask.reshape(batch, 1, 1, tokens), bias, -np.inf)
-    if "additional_keys" in x:
-        for name in ("key", "value"):
-            flat[name] = np.concatenate([flat[name], x[f"additional_{name}s"]], 1)
-        bias = np.concatenate(
-            [bias, np.zeros((*bias.shape[:-1], x["additional_keys"].shape[1]))], -1
+
+    def as_dense(x, hidden):
+        flat = {n: x[n].reshape(batch, tokens, *x[n].shape[-2:]) for n in ("query", "key", "value")}
+        bias = np.where(
+            index < 0, hidden, x["rpb"].reshape(heads, -1)[:, index] if "rpb" in x else 0
         )
-    if additional_key_mask is not None:
-        shown = np.pad(additional_key_mask, [(0, 0), (tokens, 0)], constant_values=True)
-        bias = np.where(shown[:, None, None], bias, -np.inf)
+        if "bias" in x:
+            bias = bias + slots_to_pairs(x["bias"], rows, window)
+        if mask is not None:
+            bias = np.where(slots_to_pairs(mask, rows, window), bias, hidden)
+        if key_mask is not None:
+            bias = np.where(key_mask.reshape(batch, 1, 1, tokens), bias, hidden)
+        if "additional_keys" in x:
+            for name in ("key", "value"):
+                flat[name] = np.concatenate([flat[name], x[f"additional_{name}s"]], 1)
+            bias = np.concatenate(
+                [bias, np.zeros((*bias.shape[:-1], x["additional_keys"].shape[1]))], -1
+            )
+        if additional_key_mask is not None:
+            shown = np.pad(additional_key_mask, [(0, 0), (tokens, 0)], constant_values=True)
+            bias = np.where(shown[:, None, None], bias, hidden)
+        return flat | {"bias": bias, "sinks": x.get("sinks")}
 
     def arrange(found):
-        found["out"] = found["out"].reshape(batch, *grid, heads, -1)
-        found["lse"] = found["lse"].reshape(batch, *grid, heads)
+        for name in found.keys() & {"out", "lse", "t_out", "t_lse"}:
+            found[name] = found[name].reshape(*rows, *found[name].shape[3:])
         for name in ("query", "key", "value"):
             found[f"d_additional_{name}s"] = found[f"d_{name}"][:, tokens:]
             found[f"d_{name}"] = found[f"d_{name}"][:, :tokens].reshape(x[name].shape)
@@ -147,8 +154,10 @@ def attention(
             found["d_bias"] = full.sum(shared).reshape(x["bias"].shape)
         return found
 
-    given = {"bias": bias, "scale": scale, "d_out": d_out, "d_lse": d_lse, "kept": kept, "cap": cap}
-    return _attention(**flat, **given, sinks=x.get("sinks")).arranged(arrange)
+    given = {"scale": scale, "d_out": d_out, "d_lse": d_lse, "kept": kept, "cap": cap}
+    if tangents:
+        given["tangents"] = as_dense({name: _float64(t) for name, t in tangents.items()}, 0)
+    return _attention(**as_dense(x, -np.inf), **given).arranged(arrange)
 
 
 def dense_attention(
@@ -162,6 +171,7 @@ def dense_attention(
     query_seq_lengths=None,
     key_value_seq_lengths=None,
     cap=None,
+    tangents=None,
 ):
     """The same for `dot_product_attention`. A bias has four axes."""
     x = {name: _float64(array) for name, array in inputs.items()}
@@ -187,9 +197,11 @@ def dense_attention(
             found["d_bias"] = found["d_logits"].sum(shared, keepdims=True)
         return found
 
-    return _attention(
-        x["query"], x["key"], x["value"], bias, scale, d_out, d_lse, cap=cap, sinks=x.get("sinks")
-    ).arranged(arrange)
+    given = {"cap": cap, "sinks": x.get("sinks")}
+    if tangents:
+        given["tangents"] = {name: _float64(t) for name, t in tangents.items()}
+    vectors = x["query"], x["key"], x["value"]
+    return _attention(*vectors, bias, scale, d_out, d_lse, **given).arranged(arrange)
 
 
 def triangle_attention(inputs, mask, scale, d_out):
@@ -217,14 +229,20 @@ def _float64(array):
     return np.asarray(array).astype(np.float64)
 
 
-def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0, cap=None, sinks=None):
+def _attention(
+    query, key, value, bias, scale, d_out, d_lse, kept=1.0, cap=None, sinks=None, tangents=None
+):
     """On [batch, tokens, heads, dim], with a bias that is -inf where a key is hidden."""
     batch, queries, heads, _ = query.shape
     kv_heads = key.shape[2]
     q, d_out, d_lse = (
         _float64(x).reshape(batch, queries, heads, -1).swapaxes(1, 2) for x in (query, d_out, d_lse)
     )
-    k, v = (np.repeat(x, heads // kv_heads, 2).swapaxes(1, 2) for x in (key, value))
+
+    def by_query_head(x):
+        return np.repeat(x, heads // x.shape[2], 2).swapaxes(1, 2)
+
+    k, v = by_query_head(key), by_query_head(value)
     products = scale * q @ k.mT
 
     def capped(x):
@@ -255,7 +273,7 @@ def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0, cap=None,
         d_logits = rounded(weights * (rounded(d_out @ v.mT) * kept + sign * delta + d_lse))
         d_products = d_logits if cap is None else rounded(d_logits * slope)
         pulled = d_products @ k
-        return {
+        found = {
             "out": out.swapaxes(1, 2),
             "lse": lse,
             "d_logits": d_logits,
@@ -264,6 +282,18 @@ def _attention(query, key, value, bias, scale, d_out, d_lse, kept=1.0, cap=None,
             "d_value": rounded(over_groups(used.mT @ d_out)),
             "d_sinks": rounded(of_sinks * (sign * delta + d_lse)).sum((0, 2, 3)),
             "d_scale": (pulled * q).sum(),
+        }
+        if not tangents:
+            return found
+        t = {n: np.abs(x) if sign > 0 else x for n, x in tangents.items() if x is not None}
+        t_q, t_k, t_v = (by_query_head(t[name]) for name in ("query", "key", "value"))
+        t_logits = slope * scale * rounded(t_q @ k.mT + q @ t_k.mT) + t.get("bias", 0)
+        t_lse = (weights * t_logits).sum(-1, keepdims=True)
+        t_lse += of_sinks * t.get("sinks", np.zeros(heads))[:, None, None]
+        t_out = rounded(weights * kept * (t_logits + sign * t_lse)) @ v + used @ t_v
+        return found | {
+            "t_out": rounded(t_out).swapaxes(1, 2),
+            "t_lse": t_lse[..., 0].swapaxes(1, 2),
         }
 
     def plain(rounded):

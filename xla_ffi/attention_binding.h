@@ -16,6 +16,7 @@ struct Operands {
   Array scale;  // one for each copy
   Array rpb, sinks;
   Array key_codes, query_seeds, slot_origins, slots;
+  Array additional_key, additional_value, additional_codes;
 };
 
 // Where the heads lie in their arrays. The query's come first in its own. Query, key and value may

@@ -15,10 +15,18 @@ namespace jax_na::attention {
 
 enum class Rows { kQueries, kKeys };
 
+// The operands that a tangent pass takes after its Arguments, and its results.
+struct TangentBuffers {
+  Array query, key, value, rpb, additional_key, additional_value;  // the tangents of those
+  Array out, lse;
+  Array t_out, t_lse;
+};
+
 class Call {
  public:
   // The counts of tokens come from the plan.
-  void read_inputs(Rows rows, int64_t row_tokens, int64_t column_tokens, const Arguments& given) {
+  void read_inputs(Rows rows, int64_t batch, int64_t row_tokens, int64_t column_tokens,
+                   const Arguments& given) {
     type_ = VectorType(checks, given.query);
     layout = read_layout(checks, given);
     const int64_t copies = given.scale.element_count();
@@ -36,6 +44,7 @@ class Call {
               vectors("value", given.value, key_tokens_, layout.value),
               nullptr,
               read_score(checks, given, queries, layout.query.count, key_tokens_)};
+    read_additional_keys(batch, given);
   }
 
   int64_t per_unit() const { return type_.per_unit(); }
@@ -68,10 +77,25 @@ class Call {
             vectors("d_value", d_value, key_tokens_, layout.value)};
   }
 
+  // After read_rpb().
+  TangentArrays tangent_arrays(const TangentBuffers& t) {
+    checks.require(inputs.rpb || !t.rpb.element_count(), "there is no rpb for its tangent");
+    return {{vectors("the query's tangent", t.query, inputs.query_tokens, layout.query),
+             vectors("the key's tangent", t.key, key_tokens_, layout.key),
+             vectors("the value's tangent", t.value, key_tokens_, layout.value),
+             checks.optional_array<float>("the rpb's tangent", t.rpb, ffi::F32, rpb_entries_),
+             additional_vectors(t.additional_key, t.additional_value)},
+            like_out("out", t.out),
+            checks.array<float>("lse", t.lse, ffi::F32, query_rows()),
+            like_out("t_out", t.t_out),
+            checks.array<float>("t_lse", t.t_lse, ffi::F32, query_rows())};
+  }
+
   void read_rpb(Array rpb, int64_t size) {
     checks.require(size >= 0 && rpb_heads() * size <= std::numeric_limits<int32_t>::max(),
                    "the rpb has 2^31 entries");
-    inputs.rpb = checks.array<float>("rpb", rpb, ffi::F32, rpb_heads() * size);
+    rpb_entries_ = rpb_heads() * size;
+    inputs.rpb = checks.array<float>("rpb", rpb, ffi::F32, rpb_entries_);
   }
 
   RpbGradientArrays rpb_gradient_arrays(Array d_rpb, Array counters, int64_t size) {
@@ -99,6 +123,28 @@ class Call {
     return found;
   }
 
+  void read_additional_keys(int64_t batch, const Arguments& given) {
+    checks.require(batch >= 1, "the plan has no batch");
+    if (!checks.ok()) return;
+    inputs.additional.count = static_cast<int>(given.additional_key.element_count() /
+                                               (batch * layout.key.count * layout.key.dim));
+    additional_tokens_ = batch * inputs.additional.count;
+    inputs.additional = additional_vectors(given.additional_key, given.additional_value);
+    inputs.additional.codes = checks.optional_array<uint32_t>(
+        "the additional codes", given.additional_codes, ffi::U32, additional_tokens_);
+    checks.require(!inputs.score.query_seeds || !additional_tokens_ || inputs.additional.codes,
+                   "dropout needs codes for the additional keys");
+  }
+
+  AdditionalKeys additional_vectors(Array key, Array value) {
+    const auto read = [&](const char* name, Array array, const HeadRange& like) {
+      if (!additional_tokens_ && !array.element_count()) return Vectors{};
+      return type_.read(checks, name, array, additional_tokens_, like.count, like.dim);
+    };
+    return {inputs.additional.count, read("an additional key", key, layout.key),
+            read("an additional value", value, layout.value), nullptr};
+  }
+
   Vectors like_out(const char* name, Array array) {
     return vectors(name, array, inputs.query_tokens, layout.out());
   }
@@ -109,7 +155,7 @@ class Call {
   }
 
   VectorType type_;
-  int64_t key_tokens_ = 0;
+  int64_t key_tokens_ = 0, additional_tokens_ = 0, rpb_entries_ = 0;
 };
 
 template <auto kFunction>

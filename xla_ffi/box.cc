@@ -39,7 +39,7 @@ struct BoxCall : Call {
     checks.require(
         tile_rows == kTileRows && box_columns == (rows == Rows::kKeys ? kQueriesInBox : kKeysInBox),
         "the plan's tiles have the wrong size");
-    read_inputs(rows, row_tokens, column_tokens, given);
+    read_inputs(rows, schedule.plan.batch, row_tokens, column_tokens, given);
     checks.require(inputs.element != Element::kFloat32 && !inputs.score.depend_on_queries(),
                    "the box kernels take no float32, slots or dropout");
     checks.require(inputs.score.is_linear() || inputs.element == Element::kBfloat16,
@@ -79,6 +79,15 @@ ffi::Error forward(cudaStream_t stream, const Arguments& given, Result out, Resu
   return call.launch(launch_forward, stream, call.schedule, arrays);
 }
 
+ffi::Error tangent(cudaStream_t stream, const Arguments& given, Array query, Array key, Array value,
+                   Array rpb, Array additional_key, Array additional_value, Array out, Array lse,
+                   Result t_out, Result t_lse) {
+  BoxCall call(Rows::kQueries, given);
+  const TangentArrays arrays = call.tangent_arrays(
+      {query, key, value, rpb, additional_key, additional_value, out, lse, *t_out, *t_lse});
+  return call.launch(launch_tangent, stream, call.schedule, arrays);
+}
+
 ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Array out, Array lse,
                           Array d_out, Array d_lse, Result d_query, Result statistics,
                           Result d_slots) {
@@ -103,6 +112,7 @@ ffi::Error key_gradient(cudaStream_t stream, const Arguments& given, Array d_out
 
 std::vector<Handler> handlers() {
   return {{"jax_na_box_forward", kCudaHandler<forward>},
+          {"jax_na_box_tangent", kCudaHandler<tangent>},
           {"jax_na_box_query_gradient", kCudaHandler<query_gradient>},
           {"jax_na_box_key_gradient", kCudaHandler<key_gradient>}};
 }

@@ -22,6 +22,8 @@ class CpuCall : public Call {
     copies = static_cast<int>(given.scale.element_count());
     checks.require(is_bfloat16 || type_ == ffi::F32, "query is not float32 or bfloat16");
     checks.require(copies >= 1, "scale is empty");
+    checks.require(!given.additional_key.element_count(),
+                   "the CPU kernels take no additional keys");
     layout = read_layout(checks, given);
     if (!checks.record(given.plan, plan) || !check_plan()) return;
     query = vectors("query", given.query, queries_, layout.query);

@@ -7,12 +7,12 @@ namespace jax_na::attention::patch {
 namespace {
 
 struct PatchCall : Call {
-  PatchCall(Rows rows, const Arguments& given, Array stencils) {
+  PatchCall(Rows rows, const Arguments& given, Array stencils, int sources = 1) {
     const Plan& plan = schedule.plan;
     if (!checks.record(given.plan, schedule.plan)) return;
     check_plan();
     const int64_t batch = plan.batch * given.scale.element_count();
-    read_inputs(rows, batch * plan.rows, batch * plan.columns, given);
+    read_inputs(rows, batch, batch * plan.rows, batch * plan.columns, given);
     const int64_t heads = inputs.heads;
     checks.require(heads == plan.heads, "the plan is for another number of heads");
     checks.require(
@@ -21,8 +21,9 @@ struct PatchCall : Call {
     checks.require(heads * plan.jobs <= std::numeric_limits<int32_t>::max(),
                    "there are 2^31 blocks");
     const int64_t stencil_steps =
-        int64_t{plan.stencils} * plan.most_steps * (plan.rpb_size ? rpb_heads() : 1);
+        int64_t{plan.stencils} * plan.most_steps * (plan.rpb_size ? sources * rpb_heads() : 1);
     check_extras(rows);
+    if (rows == Rows::kQueries) check_chunks();
     read_rpb(given.rpb, plan.rpb_size);
     schedule.words = checks.array<int32_t>("the plan's tables", given.words, ffi::S32, plan.words);
     schedule.stencils = checks.array<float>("the stencil workspace", stencils, ffi::F32,
@@ -65,6 +66,27 @@ struct PatchCall : Call {
                    "the plan is for another dtype");
   }
 
+  void check_chunks() {
+    const Plan& plan = schedule.plan;
+    const int64_t count = inputs.additional.count, chunk = plan.additional_chunk;
+    checks.require(chunk >= (count > 0) && chunk <= std::min<int64_t>(count, 1024) &&
+                       plan.additional_chunks == (count ? (count + chunk - 1) / chunk : 0),
+                   "the plan is for another number of additional keys");
+  }
+
+  // Null if the query pass is not to give the additional keys' gradients.
+  uint4* additional_gradients(Array array) {
+    if (!array.element_count()) return nullptr;
+    const Plan& plan = schedule.plan;
+    checks.require(inputs.element != Element::kFloat32 && plan.additional_chunks == 1 &&
+                       inputs.additional.count <= kFewAdditionalKeys,
+                   "the query pass cannot give these additional keys' gradients");
+    int64_t vectors = 2 * inputs.additional.count * rpb_heads() * plan.batch * plan.tiles;
+    for (const AxisPlan& axis : plan.axis) vectors *= axis.patches;
+    const ffi::DataType type = inputs.element == Element::kFloat16 ? ffi::F16 : ffi::BF16;
+    return checks.array<uint4>("d_additional", array, type, vectors * plan.kernel_dim);
+  }
+
   Schedule schedule = {};
 };
 
@@ -75,12 +97,23 @@ ffi::Error forward(cudaStream_t stream, const Arguments& given, Result stencils,
   return call.launch(launch_forward, stream, call.schedule, arrays);
 }
 
+ffi::Error tangent(cudaStream_t stream, const Arguments& given, Result stencils, Array query,
+                   Array key, Array value, Array rpb, Array additional_key, Array additional_value,
+                   Array out, Array lse, Result t_out, Result t_lse) {
+  PatchCall call(Rows::kQueries, given, *stencils, 2);
+  const TangentArrays arrays = call.tangent_arrays(
+      {query, key, value, rpb, additional_key, additional_value, out, lse, *t_out, *t_lse});
+  return call.launch(launch_tangent, stream, call.schedule, arrays);
+}
+
 ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Result stencils, Array out,
                           Array lse, Array d_out, Array d_lse, Result d_query, Result statistics,
-                          Result d_slots, Result d_rpb, Result counters, Result partial_d_query) {
+                          Result d_slots, Result d_rpb, Result counters, Result partial_d_query,
+                          Result d_additional) {
   PatchCall call(Rows::kQueries, given, *stencils);
-  const QueryGradientArrays arrays =
+  QueryGradientArrays arrays =
       call.query_gradient_arrays(given, out, lse, d_out, d_lse, *d_query, *statistics, *d_slots);
+  arrays.d_additional = call.additional_gradients(*d_additional);
   // The kernels write the visible slots alone. An error here is reported with the launch's.
   if (arrays.d_slots) cudaMemsetAsync(arrays.d_slots, 0, d_slots->size_bytes(), stream);
   const Plan& plan = call.schedule.plan;
@@ -121,6 +154,7 @@ ffi::Error unfused(cudaStream_t stream, const Arguments& operands, Result stenci
 
 std::vector<Handler> handlers() {
   return {{"jax_na_patch_forward", kCudaHandler<forward>},
+          {"jax_na_patch_tangent", kCudaHandler<tangent>},
           {"jax_na_patch_query_gradient", kCudaHandler<query_gradient>},
           {"jax_na_patch_key_gradient", kCudaHandler<key_gradient>},
           {"jax_na_patch_products", kCudaHandler<unfused<Unfused::kProducts>>},

@@ -8,6 +8,14 @@
 
 namespace jax_na::attention {
 
+// Keys that all queries of a batch item see besides their windows. The vectors of a hidden one must
+// be finite. The key pass ignores them.
+struct AdditionalKeys {
+  int count;  // for each batch item
+  Vectors key, value;
+  const uint32_t* codes;  // like ScoreInputs::key_codes
+};
+
 struct Inputs {
   Element element;
   int query_tokens;
@@ -16,6 +24,7 @@ struct Inputs {
   Vectors query, key, value;
   const float* rpb;  // [copies, heads, rpb size], or null
   ScoreInputs score;
+  AdditionalKeys additional;
 };
 
 struct ForwardArrays {
@@ -39,6 +48,9 @@ struct QueryGradientArrays {
   Vectors d_query;
   QueryStatistics* statistics;  // [heads, tokens]
   void* d_slots;                // or null
+  // Each patch's terms of the additional values' and keys' gradients, or null:
+  // [batch, tiles, warps, heads, 2, count, kernel dim] in the query's type.
+  uint4* d_additional;
 };
 
 struct RpbGradientArrays {
@@ -52,6 +64,21 @@ struct KeyGradientArrays {
   const QueryStatistics* statistics;
   Vectors d_key;
   Vectors d_value;
+};
+
+// The tangents of Inputs. Only `rpb` may be null.
+struct Tangents {
+  Vectors query, key, value;
+  const float* rpb;
+  AdditionalKeys additional;  // without codes
+};
+
+struct TangentArrays {
+  Tangents given;
+  Vectors out;
+  const float* lse;
+  Vectors t_out;
+  float* t_lse;
 };
 
 }  // namespace jax_na::attention

@@ -103,6 +103,16 @@ class Score {
     return to_logits(x, [&](int n, int i) { return bias.at[n][i]; });
   }
 
+  // Turns the tangents of products into those of their logits. These are not in base 2, and neither
+  // is bias(n, i), the tangent of the bias.
+  template <int kColumns, typename Bias>
+  __device__ __forceinline__ void to_tangents(Accumulator<kColumns>& x,
+                                              const Derivative<T, kColumns>& derivative,
+                                              Bias bias) const {
+    derivative.apply(x);
+    x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, scale(), bias(n, i)); });
+  }
+
  private:
   __device__ __forceinline__ bool is_capped() const {
     return kNonlinear == Nonlinear::kAlways || (kNonlinear == Nonlinear::kIfGiven && cap_ != 0);

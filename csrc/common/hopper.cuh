@@ -144,17 +144,17 @@ JAX_NA_PRODUCTS(__nv_bfloat16, "bf16")
 // clang-format on
 
 // Starts scores = the dot product of each of the warpgroup's 64 rows with each of kColumns
-// vectors. The rows lie in panels of kRows tokens.
+// vectors, or with `add` scores += that. The rows lie in panels of kRows tokens.
 template <typename T, int kDim, int kRows, int kColumns>
 __device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores, uint32_t rows,
-                                                   uint32_t columns) {
+                                                   uint32_t columns, bool add = false) {
   const uint64_t a = describe_panels<kRows>(rows), b = describe_panels<kColumns>(columns);
   pin(scores);
   asm volatile("wgmma.fence.sync.aligned;");
 #pragma unroll
   for (int k = 0; k < kDim / 16; ++k) {
     const int panel = k / 4 * kPanelPitch / 16, within = k % 4 * 2;
-    wgmma(T{}, scores, a + panel * kRows + within, b + panel * kColumns + within, k);
+    wgmma(T{}, scores, a + panel * kRows + within, b + panel * kColumns + within, add || k);
   }
   asm volatile("wgmma.commit_group.sync.aligned;");
 }

@@ -1,4 +1,4 @@
-// How a warp's 16 rows of results reach the caller's arrays.
+// How a warp's 16 rows of results reach the caller's arrays, and come back from them.
 #pragma once
 
 #include "common/live_rows.h"
@@ -31,6 +31,33 @@ __device__ __forceinline__ void store_rows(const Accumulator<kDim>& fragment,
       store_floats(fragment.at, half, factor[half], unit(0), units);
     } else {
       store_half<T>(fragment, half, factor[half], unit(lane_index() % 4), units);
+    }
+  }
+}
+
+// Adds `factor` times this warp's rows of an array, in the layout that store_rows() writes from.
+template <typename T, int kDim>
+__device__ __forceinline__ void add_rows(Accumulator<kDim>& fragment, const float (&factor)[2],
+                                         const Vectors& from, int head, const RowTokens& rows) {
+  constexpr int kUnits = kDim * sizeof(T) / 64;  // for each lane and half
+#pragma unroll
+  for (int i = 0; i < 2 * kUnits; ++i) {
+    const int half = i / kUnits, k = i % kUnits, own = lane_index() % 4;
+    const int unit = sizeof(T) == 4 ? 2 * own + k / 2 * 8 + k % 2 : own + 4 * k;
+    uint4 found = {};
+    if (rows.inside[half] && unit < from.head_units)
+      found = __ldg(from.data + unit_index(from, rows.token[half], head, unit));
+    uint32_t words[4] = {found.x, found.y, found.z, found.w};
+    if constexpr (sizeof(T) == 2) transpose_quad(words);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if constexpr (sizeof(T) == 4) {
+        fragment.at[k / 2 * 4 + j][2 * half + k % 2] += factor[half] * __uint_as_float(words[j]);
+      } else {
+        const float2 pair = widen_pair<T>(words[j]);
+        fragment.at[4 * k + j][2 * half] += factor[half] * pair.x;
+        fragment.at[4 * k + j][2 * half + 1] += factor[half] * pair.y;
+      }
     }
   }
 }

@@ -57,3 +57,13 @@ class Backend(abc.ABC, Generic[AnyPattern]):
         wanted: Sequence[str],
     ) -> Operands:
         """A gradient for each name in `wanted`, and perhaps for others."""
+
+    def why_no_tangent(self, operands: Operands, varied: Sequence[str]) -> str | None:
+        """Like `why_not`, for tangents of the operands in `varied`. A backend may have none."""
+        return "these kernels have no tangent"
+
+    def tangent(
+        self, operands: Operands, out: Array, lse: Array, tangents: Operands
+    ) -> tuple[Array, Array]:
+        """The tangents of the output and the log-sum-exp, except for the sinks' share."""
+        raise NotImplementedError

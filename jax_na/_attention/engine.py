@@ -15,11 +15,11 @@ from jax_na._attention.machine import Machine, present_machine
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.scale import with_positive_scale, with_scale_gradient
 from jax_na._attention.score import PARAMETERS, VECTORS, Score, labels
-from jax_na._attention.sinks import with_sinks
+from jax_na._attention.sinks import with_sinks, with_sinks_tangent
 from jax_na._runtime import device, router
 from jax_na._runtime.router import Implementation
 from jax_na._transform.execution import execute
-from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, Split
+from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, Split, Tangent
 from jax_na._transform.packing import PACKED, without_packed
 
 Array = jax.Array
@@ -136,6 +136,14 @@ class Attention(Operation):
         kernels = self._with_any_scale(backend, operands)
         return with_sinks(kernels, "sinks" in backend.terms) if "sinks" in operands else kernels
 
+    def tangent_kernel(
+        self, platform: str, operands: Operands, varied: Sequence[str]
+    ) -> Tangent | str:
+        if not (kinds := routing.TANGENTS.get(type(self.pattern))):
+            return super().tangent_kernel(platform, operands, varied)
+        backend = self.first_to_accept(kinds, platform, operands, varied, for_tangent=True)
+        return backend if isinstance(backend, str) else with_sinks_tangent(backend.tangent)
+
     def _with_any_scale(self, backend: Backend, operands: Operands) -> KernelPair:
         if backend.takes_any_scale:
             return with_scale_gradient(KernelPair(backend.forward, backend.backward))
@@ -152,12 +160,13 @@ class Attention(Operation):
         platform: str,
         operands: Operands,
         wanted: Sequence[str],
+        for_tangent: bool = False,
     ) -> Backend | str:
         """If none of these backends accepts, the reason of the first one."""
         reasons = []
         for kind in (kind for kind in kinds if kind.platform == platform):
             backend = kind(self.pattern, self.score, self.machine)
-            reason = backend.why_not(operands, wanted)
+            reason = (backend.why_no_tangent if for_tangent else backend.why_not)(operands, wanted)
             if not reason and (unknown := self.score.terms(operands) - kind.terms - {"sinks"}):
                 reason = kind.refusal.format(_ARGUMENTS.get(min(unknown), min(unknown)))
             if not reason:

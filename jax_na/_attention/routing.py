@@ -25,6 +25,8 @@ BACKENDS: Mapping[type[Pattern], Mapping[str, list[type[Backend]]]] = {
     Band: {"fused": [cuda.Cuda, cpu.Cpu], "cudnn": [cudnn_band.Cudnn]},
     Rows: {"fused": [triangle.Triangle], "cudnn": [cudnn_rows.Cudnn]},
 }
+# What gives a tangent after the forward of any of those.
+TANGENTS: Mapping[type[Pattern], list[type[Backend]]] = {Window: [cuda.Cuda], Band: [cuda.Cuda]}
 # The route "xla", which takes every call: (operands, pattern, score) to the output and the lse.
 DECOMPOSED: Mapping[type[Pattern], Callable[..., tuple[jax.Array, jax.Array]]] = {
     Window: window.attend,

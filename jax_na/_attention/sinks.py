@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.softmax import LOWEST_LIVE_LSE
-from jax_na._transform.operation import KernelPair, Operands
+from jax_na._transform.operation import KernelPair, Operands, Tangent
 
 Array = jax.Array
 
@@ -41,6 +41,21 @@ def with_sinks(kernels: KernelPair, forward_adds_them: bool) -> KernelPair:
         return found | {"sinks": terms.reshape(len(sinks), -1, sinks.shape[1]).sum(1)}
 
     return KernelPair(forward, backward)
+
+
+def with_sinks_tangent(kernel: Tangent) -> Tangent:
+    def tangent(
+        operands: Operands, out: Array, lse: Array, tangents: Operands
+    ) -> tuple[Array, Array]:
+        t_out, t_lse = kernel(_without_sinks(operands), out, lse, _without_sinks(tangents))
+        if "sinks" not in tangents:
+            return t_out, t_lse
+        sinks, t_sinks = (_for_each_query(x["sinks"], lse) for x in (operands, tangents))
+        change = jnp.where(lse < LOWEST_LIVE_LSE, 0, jnp.exp(sinks - lse) * t_sinks)
+        whole = t_out.astype(jnp.float32) - change[..., None] * out.astype(jnp.float32)
+        return whole.astype(out.dtype), t_lse + change
+
+    return tangent
 
 
 def _without_sinks(operands: Operands) -> Operands:

@@ -128,9 +128,12 @@ def helper_takes_kernel(operation: str, x: jax.Array, details: str, why_not: Why
     return not reason
 
 
+def describe_arguments(x: jax.Array, details: str) -> str:
+    return f"{x.dtype}[{','.join(map(str, x.shape))}] {details}".rstrip()
+
+
 def _record(operation: str, x: jax.Array, details: str, *fields: Any) -> Decision:
-    arguments = f"{x.dtype}[{','.join(map(str, x.shape))}] {details}".rstrip()
-    decision = Decision(operation, arguments, x.dtype, *fields)
+    decision = Decision(operation, describe_arguments(x, details), x.dtype, *fields)
     if _log.value is not None:
         _log.value.decisions.append(decision)
     return decision

@@ -7,7 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_na._runtime.router import Decision, Implementation, record_decisions
+from jax_na._runtime import device
+from jax_na._runtime.router import Decision, Implementation, describe_arguments, record_decisions
+from jax_na._transform.derivatives import tangents_in
+from jax_na._transform.folding import find_kernels
+from jax_na._transform.operation import Direction
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -16,6 +20,8 @@ class Explanation:
 
     calls: tuple[Decision, ...]
     helpers: tuple[Decision, ...] = ()  # convolutions and norms, which the table lists last
+    # The forward-mode tangents of calls on a kernel route. They have routes of their own.
+    tangents: tuple[Decision, ...] = ()
 
     def __iter__(self) -> Iterator[Decision]:
         return iter(self.calls)
@@ -24,10 +30,10 @@ class Explanation:
         return len(self.calls)
 
     def __repr__(self) -> str:
-        if not self.calls + self.helpers:
+        if not (listed := self.calls + self.tangents + self.helpers):
             return "No jax_na attention calls."
         rows = [("#", "operation", "arguments", "route", "why no faster route")]
-        for number, call in enumerate(self.calls + self.helpers, 1):
+        for number, call in enumerate(listed, 1):
             refusals = _by_reason(call.refusals)
             note = "this one was named" if call.named else refusals
             rows.append((str(number), call.operation, call.arguments, call.route, note))
@@ -51,6 +57,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     Each call shows its route and why each faster route refused it. A call inside a loop body, or
     inside a jitted function that is called again with the same shapes, is listed once.
+    The tangents that `jax.jvp` takes of them follow, as `tangents`.
     `jax.ShapeDtypeStruct` can stand in for an array; arguments that are not arrays stay as given.
     """
     arrays, call = split_arrays(fn, args, kwargs)
@@ -59,9 +66,22 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         call(arrays)  # whose result need not be made of arrays
 
     with record_decisions() as decisions:
-        jax.eval_shape(trace, arrays)
+        program = jax.make_jaxpr(trace)(arrays)
     calls = tuple(decision for decision in decisions if not decision.is_helper)
-    return Explanation(calls, tuple(decision for decision in decisions if decision.is_helper))
+    helpers = tuple(decision for decision in decisions if decision.is_helper)
+    tangents = dict.fromkeys(
+        (direction, tuple(types.items())) for direction, types in tangents_in(program.jaxpr)
+    )
+    return Explanation(calls, helpers, tuple(_route_of_tangent(d, dict(x)) for d, x in tangents))
+
+
+def _route_of_tangent(direction: Direction, types: Mapping[str, Any]) -> Decision:
+    kernel = find_kernels("cpu" if device.expects_cpu() else "cuda", direction, types)
+    refusals: dict[Implementation, str] = {"fused": kernel} if isinstance(kernel, str) else {}
+    varied = ", ".join(direction.tangents(dict(types)))
+    arguments = describe_arguments(types[direction.lead], f"of {varied}")
+    route: Implementation = "xla" if refusals else "fused"
+    return Decision("tangent", arguments, types[direction.lead].dtype, route, False, refusals)
 
 
 def split_arrays(

@@ -1,20 +1,21 @@
 """Differentiates a kernel route, forwards and backwards, to any order.
 
 The route's tangent is a linear primitive. Reverse mode never evaluates it but transposes it, into
-the backward kernels. Forward mode evaluates it on the decomposed route, which also supplies every
-derivative after the first.
+the backward kernels. Forward mode evaluates it, with the tangent kernel if there is one. The
+decomposed route supplies every derivative after the first.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from jax_na._transform import folding, lowering
-from jax_na._transform.operation import Direction, Operands
+from jax_na._transform.operation import TANGENT_RESULTS, Direction, Operands
 
 Array = jax.Array
 
@@ -73,18 +74,37 @@ def _tangent_avals(*avals: Any, backward: Direction, names: Sequence[str]) -> li
     return lowering.result_avals(_forward_of(backward), _unpack(avals, backward, names)[0])
 
 
-def _evaluate_tangent(*flat: Array, backward: Direction, names: Sequence[str]) -> list[Array]:
-    found = _push_forward(_forward_of(backward), *_unpack(flat, backward, names))
-    return [found["out"], found["aux"]]
+def _as_direction(
+    flat: Sequence[Any], backward: Direction, names: Sequence[str]
+) -> tuple[Direction, Operands]:
+    arrays, tangents = _unpack(flat, backward, names)
+    arrays |= {f"t_{name}": x for name, x in tangents.items()}
+    return dataclasses.replace(backward, results=TANGENT_RESULTS), arrays
+
+
+def _evaluate_tangent(*flat: Array, **parameters: Any) -> list[Array]:
+    return list(lowering.run(*_as_direction(flat, **parameters)).values())
+
+
+def tangents_in(jaxpr: Any) -> Iterator[tuple[Direction, Operands]]:
+    """The tangents that a program evaluates, each with the types of its arrays."""
+    for equation in jaxpr.eqns:
+        if equation.primitive is _tangent:
+            yield _as_direction([x.aval for x in equation.invars], **equation.params)
+        for inner in jaxprs_in_params(equation.params):
+            yield from tangents_in(inner)
 
 
 def _tangent_jvp(flat: Sequence[Array], tangents: Sequence[Any], **parameters: Any) -> Any:
+    """Under `stop_gradient`, only the kernel is left of this."""
     varied = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
 
     def evaluate(replaced: dict[int, Array]) -> list[Array]:
-        return _evaluate_tangent(*(replaced.get(i, x) for i, x in enumerate(flat)), **parameters)
+        given = [replaced.get(i, x) for i, x in enumerate(flat)]
+        return list(Direction.reference(*_as_direction(given, **parameters)).values())
 
-    return jax.jvp(evaluate, ({i: flat[i] for i in varied},), (varied,))
+    changes = jax.jvp(evaluate, ({i: flat[i] for i in varied},), (varied,))[1]
+    return _tangent.bind(*flat, **parameters), changes
 
 
 def _transpose_tangent(

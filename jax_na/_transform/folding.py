@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jax_na._transform.operation import Direction, KernelPair, Operands
+from jax_na._transform.operation import Direction, KernelPair, Operands, Tangent
 
 Array = jax.Array
 Shape = tuple[int, ...]
@@ -32,20 +32,20 @@ def add_mapped_axis(
 def run_on(platform: str, direction: Direction, arrays: Operands) -> Operands:
     """One device's work. Without kernels for it, an automatic route gives way to the reference."""
     operation, depth = direction.operation, direction.depth
-    kernels = _find_kernels(platform, direction, arrays)
+    kernels = find_kernels(platform, direction, arrays)
     if arrays[direction.lead].size == 0:
         types = direction.result_types(arrays)
         return {
             name: jnp.zeros_like(arrays[direction.lead], x.dtype, x.shape)
             for name, x in types.items()
         }
-    if isinstance(kernels, KernelPair):
+    if not isinstance(kernels, str):
         return _run_folded(kernels, direction, arrays)
     one = {n: jax.ShapeDtypeStruct(x.shape[depth:], x.dtype) for n, x in arrays.items()}
     unmapped = dataclasses.replace(direction, depth=0)
-    if isinstance(_find_kernels(platform, unmapped, one), KernelPair):
+    if not isinstance(find_kernels(platform, unmapped, one), str):
         return _run_in_turn(platform, direction, arrays)  # too large for one call
-    if operation.named:
+    if operation.named and not direction.is_tangent:
         raise NotImplementedError(
             f"implementation={operation.route!r} cannot be compiled for {platform}: {kernels}. "
             "implementation=None picks a route that works."
@@ -72,22 +72,29 @@ def _shapes(direction: Direction, arrays: Mapping) -> dict[str, tuple[Shape, Sha
     return shapes
 
 
-def _find_kernels(platform: str, direction: Direction, arrays: Mapping) -> KernelPair | str:
+def find_kernels(
+    platform: str, direction: Direction, arrays: Mapping
+) -> KernelPair | Tangent | str:
     folded: dict = {
         name: jax.ShapeDtypeStruct(shape, arrays[name].dtype)
         for name, (_, shape) in _shapes(direction, arrays).items()
     }
-    return direction.operation.kernels(platform, direction.operands(folded), direction.wanted)
+    operation, operands = direction.operation, direction.operands(folded)
+    if direction.is_tangent:
+        return operation.tangent_kernel(platform, operands, tuple(direction.tangents(folded)))
+    return operation.kernels(platform, operands, direction.wanted)
 
 
-def _run_folded(kernels: KernelPair, direction: Direction, arrays: Operands) -> Operands:
+def _run_folded(kernels: KernelPair | Tangent, direction: Direction, arrays: Operands) -> Operands:
     shapes, types = _shapes(direction, arrays), direction.result_types(arrays)
     folded = {n: jnp.broadcast_to(x, shapes[n][0]).reshape(shapes[n][1]) for n, x in arrays.items()}
     operands = direction.operands(folded)
+    if not isinstance(kernels, KernelPair):
+        found: Any = kernels(operands, folded["out"], folded["aux"], direction.tangents(folded))
+        return {name: x.reshape(types[name].shape) for name, x in zip(types, found, strict=True)}
     if not direction.wanted:
-        out, aux = kernels.forward(operands, "aux" in types)
-        found: dict[str, Any] = {"out": out, "aux": aux}
-        return {name: found[name].reshape(x.shape) for name, x in types.items()}
+        found = kernels.forward(operands, "aux" in types)
+        return {name: x.reshape(types[name].shape) for name, x in zip(types, found, strict=False)}
     given = folded["out"], folded["aux"], folded["d_out"], folded.get("d_aux")
     gradients = kernels.backward(operands, *given, direction.wanted)
     return {

@@ -11,7 +11,7 @@ from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
 from jax_na._transform import folding, packing, partitioning
-from jax_na._transform.operation import Direction, Operands
+from jax_na._transform.operation import Direction, Operands, unprefixed
 
 Array = jax.Array
 
@@ -33,8 +33,8 @@ def result_avals(direction: Direction, avals: Mapping[str, Any]) -> list[Any]:
     """Each result is sharded like the operand that it resembles, or whose gradient it is."""
 
     def aval(name: str, x: jax.ShapeDtypeStruct) -> Any:
-        operand = name.removeprefix("d_") if direction.wanted else direction.operation.like[name]
-        like = avals[operand]
+        name = unprefixed(name)
+        like = avals[name if direction.wanted else direction.operation.like[name]]
         sharding = like.sharding.update(spec=PartitionSpec(*tuple(like.sharding.spec)[: x.ndim]))
         return like.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding)
 

@@ -33,6 +33,10 @@ class KernelPair(NamedTuple):
     backward: Callable[[Operands, Array, Array, Array, Array | None, Sequence[str]], Operands]
 
 
+# (operands, out, aux, tangents of some operands) to the tangents of `out` and `aux`, on one device.
+Tangent = Callable[[Operands, Array, Array, Operands], tuple[Array, Array]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Operation:
     """The static part of a call, once it has a route."""
@@ -94,6 +98,12 @@ class Operation:
         """
         raise NotImplementedError
 
+    def tangent_kernel(
+        self, platform: str, operands: Operands, varied: Sequence[str]
+    ) -> Tangent | str:
+        """Like `kernels`, for tangents of the operands in `varied`."""
+        return "this operation has no tangent kernel"
+
     def exchange(self, operands: Operands, split: Split) -> Operands:
         """Adds to one shard's operands what it needs of the other shards'."""
         return operands
@@ -101,6 +111,11 @@ class Operation:
     def on_shards(self, split: Split) -> tuple[Sequence["Operation"], Array | int]:
         """The distinct operations that the shards run, and the index of this shard's own."""
         return [self], 0
+
+
+def unprefixed(name: str) -> str:
+    """What a gradient or a tangent belongs to."""
+    return name.removeprefix("d_").removeprefix("t_")
 
 
 def shapes_of(operands: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,23 +129,30 @@ def no_aux(out: Array) -> tuple[Array, Array]:
 
 
 _GIVEN_TO_BACKWARD = ("out", "aux", "d_out", "d_aux")
+TANGENT_RESULTS = ("t_out", "t_aux")
 
 
 @dataclasses.dataclass(frozen=True)
 class Direction:
-    """An operation's forward or backward, as a function from named arrays to named arrays.
+    """An operation's forward, backward or tangent, as a function between named arrays.
 
-    The backward takes "out", "aux", "d_out" and perhaps "d_aux" besides the operands. Every array
-    starts with `depth` axes from `vmap`, which have size 1 where it is shared.
+    Besides the operands, the backward takes "out", "aux", "d_out" and perhaps "d_aux". The tangent
+    takes "out", "aux", and "t_" before some operands' names. Every array starts with `depth` axes
+    from `vmap`, which have size 1 where it is shared.
     """
 
     operation: Operation
-    results: tuple[str, ...]  # "out" and perhaps "aux"; or "d_" before some operands' names
+    # "out" and perhaps "aux"; or "d_" before some operands' names; or TANGENT_RESULTS
+    results: tuple[str, ...]
     depth: int = 0
 
     @property
     def wanted(self) -> tuple[str, ...]:
         return tuple(name[2:] for name in self.results if name.startswith("d_"))
+
+    @property
+    def is_tangent(self) -> bool:
+        return self.results == TANGENT_RESULTS
 
     @property
     def lead(self) -> str:
@@ -141,10 +163,14 @@ class Direction:
         return (*self.operation.like.values(), *_GIVEN_TO_BACKWARD, *self.wanted)
 
     def operands(self, arrays: Operands) -> Operands:
-        return {name: x for name, x in arrays.items() if name not in _GIVEN_TO_BACKWARD}
+        return {n: x for n, x in arrays.items() if n not in _GIVEN_TO_BACKWARD and n[:2] != "t_"}
+
+    def tangents(self, arrays: Operands) -> Operands:
+        """By the names of their operands."""
+        return {name[2:]: x for name, x in arrays.items() if name[:2] == "t_"}
 
     def labels(self, name: str) -> Labels:
-        name = name.removeprefix("d_")
+        name = unprefixed(name)
         own = self.operation.labels(self.operation.like.get(name, name))
         mapped = tuple(f"mapped{i}" for i in range(self.depth))
         return mapped + (own[: self._end_of_aux] if name == "aux" else own)
@@ -158,11 +184,18 @@ class Direction:
         types = {f"d_{name}": (arrays[name].shape, arrays[name].dtype) for name in self.wanted}
         types["out"] = (*out[:-1], self.operation.out_size(arrays)), arrays[self.lead].dtype
         types["aux"] = aux[: self._end_of_aux], self.operation.aux_dtype(arrays)
-        return {name: jax.ShapeDtypeStruct(*types[name]) for name in self.results}
+        return {
+            name: jax.ShapeDtypeStruct(*types[name.removeprefix("t_")]) for name in self.results
+        }
 
     def reference(self, arrays: Operands) -> Operands:
         operands = self.operands(arrays)
         attend = functools.partial(mapped_reference, self.operation, self.depth)
+        if self.is_tangent:
+            tangents = self.tangents(arrays)
+            varied = {name: operands[name] for name in tangents}
+            found = jax.jvp(lambda varied: attend(operands | varied), (varied,), (tangents,))[1]
+            return dict(zip(self.results, found, strict=True))
         if not self.wanted:
             return dict(zip(self.results, attend(operands), strict=False))
         varied = {name: operands[name] for name in self.wanted}

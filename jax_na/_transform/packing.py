@@ -11,7 +11,15 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jax_na._transform.operation import Direction, KernelPair, Labels, Operands, Operation, Run
+from jax_na._transform.operation import (
+    Direction,
+    KernelPair,
+    Labels,
+    Operands,
+    Operation,
+    Run,
+    Tangent,
+)
 
 Array = jax.Array
 
@@ -46,8 +54,7 @@ class Packed(Operation):
         return self.inner.reference(self.unpack(operands))
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
-        shapes = operands | jax.eval_shape(self.unpack, {PACKED: operands[PACKED]})
-        inner = self.inner.kernels(platform, shapes, self.part_names(wanted))
+        inner = self.inner.kernels(platform, self._shapes(operands), self.part_names(wanted))
         if isinstance(inner, str):
             return inner
 
@@ -62,12 +69,37 @@ class Packed(Operation):
 
         return KernelPair(forward, backward)
 
+    def tangent_kernel(
+        self, platform: str, operands: Operands, varied: Sequence[str]
+    ) -> Tangent | str:
+        inner = self.inner.tangent_kernel(platform, self._shapes(operands), self.part_names(varied))
+        if isinstance(inner, str):
+            return inner
+
+        def tangent(
+            operands: Operands, out: Array, aux: Array, tangents: Operands
+        ) -> tuple[Array, Array]:
+            tangents = (
+                tangents
+                if PACKED in tangents
+                else tangents | {PACKED: jnp.zeros_like(operands[PACKED])}
+            )
+            return inner(
+                operands | self.unpack(operands), out, aux, tangents | self.unpack(tangents)
+            )
+
+        return tangent
+
+    def _shapes(self, operands: Operands) -> Operands:
+        parts: Operands = jax.eval_shape(self.unpack, {PACKED: operands[PACKED]})
+        return operands | parts
+
     def part_names(self, names: Sequence[str], prefix: str = "") -> tuple[str, ...]:
         parts = [prefix + part for part in self.inner.packs]
         return tuple(itertools.chain(*(parts if n == prefix + PACKED else [n] for n in names)))
 
     def unpack(self, arrays: Operands, prefix: str = "") -> Operands:
-        """`prefix` is "d_" for gradients."""
+        """`prefix` is "d_" for gradients and "t_" for tangents."""
         rest = dict(arrays)
         if (whole := rest.pop(prefix + PACKED, None)) is None:
             return rest
@@ -120,14 +152,14 @@ def partition_by_parts(
     packed = direction.operation
     if not isinstance(packed, Packed):
         return partition(direction, run, arrays)
-    parts = packed.unpack(arrays)
+    parts = packed.unpack(packed.unpack(arrays), "t_")
     after_batch = slice(direction.depth + 1, None)
     whole = {name: parts[name].shape[after_batch] for name in packed.inner.packs}
 
     def run_shard(of_parts: Direction, own: Operands) -> Operands:
         if any(own[name].shape[after_batch] != shape for name, shape in whole.items()):
             return run(of_parts, own)
-        return packed.unpack(run(direction, packed.pack(own)), "d_")
+        return packed.unpack(run(direction, packed.pack(packed.pack(own), "t_")), "d_")
 
     of_parts = Direction(packed.inner, packed.part_names(direction.results, "d_"), direction.depth)
     return packed.pack(partition(of_parts, run_shard, parts), "d_")

@@ -102,6 +102,11 @@ def _run_shard(
     def run_variant(variant: Operation, arrays: Operands) -> Operands:
         return run(dataclasses.replace(direction, operation=variant), arrays)
 
+    if tangents := direction.tangents(arrays):
+        varied = {name: operands[name] for name in tangents}
+        _, tangents, whole = jax.jvp(complete, (varied,), (tangents,), has_aux=True)
+        whole |= {f"t_{name}": x for name, x in tangents.items()}
+        return shards.on_own_shard(operation, split, run_variant, arrays | whole)
     varied = {name: operands[name] for name in direction.wanted}
     _, give_back, whole = jax.vjp(complete, varied, has_aux=True)
     found = shards.on_own_shard(operation, split, run_variant, arrays | whole)

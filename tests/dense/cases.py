@@ -95,9 +95,10 @@ class Case:
         (gradients,) = pull_back(tuple(cotangents[: 1 + self.with_lse]))
         return {"out": out, "lse": lse} | {f"d_{name}": g for name, g in gradients.items()}
 
-    def expected(self, inputs, cotangents):
+    def expected(self, inputs, cotangents, tangents=None):
         scale = self.dim**-0.5 if self.scale is None else self.scale
-        return oracle.dense_attention(inputs, scale, *cotangents, **self.masks, cap=self.cap)
+        options = self.masks | {"cap": self.cap, "tangents": tangents}
+        return oracle.dense_attention(inputs, scale, *cotangents, **options)
 
 
 CASES = {

@@ -143,11 +143,10 @@ class Case:
         (gradients,) = pull_back(cotangents)
         return {"out": out, "lse": lse} | {f"d_{name}": g for name, g in gradients.items()}
 
-    def expected(self, inputs, cotangents):
+    def expected(self, inputs, cotangents, tangents=None):
         scale = self.dim**-0.5 if self.scale is None else self.scale
-        return oracle.attention(
-            inputs, self.window, scale, *cotangents, **self.masks, kept=self.kept(), cap=self.cap
-        )
+        options = {"kept": self.kept(), "cap": self.cap, "tangents": tangents}
+        return oracle.attention(inputs, self.window, scale, *cotangents, **self.masks, **options)
 
 
 CASES = {
@@ -172,6 +171,7 @@ CASES = {
     "2d_grouped_heads": Case((10, 13), (3, 5), heads=6, kv_heads=2, batch=2),
     "2d_additional": Case((9, 11), 5, heads=4, kv_heads=2, additional=7, batch=2),
     "2d_many_additional": Case((30, 40), 3, additional=150, dim=72, table=False),
+    "2d_registers": Case((21, 30), 7, batch=3, additional=4, additional_mask=True, packed=True),
     "2d_odd_head_sizes": Case((8, 9), 3, dim=5, value_dim=19),
     "2d_narrow_value": Case((8, 9), 3, dim=96, value_dim=8),
     "2d_zero_scale": Case((8, 9), 3, scale=0.0),

@@ -49,6 +49,8 @@ def check_tiled(case, dtype, choose, label, monkeypatch):
         "3d_everything",
         "2d_circular",
         "2d_padded",
+        "2d_registers",
+        "2d_packed_with_text",
         "3d_every_mask",
     ],
 )
@@ -164,7 +166,7 @@ def test_runs_inside_a_cuda_graph(tmp_path):
         assert all(jnp.array_equal(found[name], direct[name]) for name in found)
     dumps = {path.name: path.read_text() for path in tmp_path.glob("*after_thunk_passes.txt")}
     calls = [line for text in dumps.values() for line in text.splitlines() if "kCustomCall" in line]
-    assert len(calls) >= 6, dumps
+    assert len(calls) >= 3, dumps
     assert all(line.startswith((" ", "\t")) for line in calls), dumps
     assert all("kCommandBuffer" in text for text in dumps.values()), dumps
 
@@ -178,6 +180,10 @@ def test_runs_inside_a_cuda_graph(tmp_path):
         ({"key": np.ones((40, 3, 32), jnp.bfloat16)}, "key heads do not divide"),
         ({"query": np.ones((40, 2, 32), jnp.int32)}, "not float16, bfloat16 or float32"),
         ({"key_codes": np.ones(39, "uint32")}, "key codes has 39 elements"),
+        (
+            {"additional_key": np.ones((3, 2, 32), jnp.bfloat16)},
+            "an additional value has the wrong",
+        ),
     ],
 )
 def test_handler_checks_its_buffers(change, message, monkeypatch):

@@ -31,7 +31,8 @@ def cases(draw):
     along = (draw(axes(longest) | nearly_whole_circles(longest)) for _ in range(rank))
     *geometry, boundary = zip(*along, strict=True)
     dim, table = draw(st.sampled_from([32, 64, 128, 256])), draw(st.booleans())
-    return Case(*geometry, heads=1, dim=dim, table=table, boundary=boundary)
+    additional = draw(st.sampled_from([0, 0, 5, 200]))
+    return Case(*geometry, heads=1, dim=dim, additional=additional, table=table, boundary=boundary)
 
 
 @hypothesis.settings(max_examples=60)
@@ -41,8 +42,13 @@ def cases(draw):
 )
 def test_an_accepted_call_has_a_plan_for_every_pass(case, card, forced):
     inputs = {name: jax.ShapeDtypeStruct(shape, "float16") for name, shape in case.shapes.items()}
-    step = jax.value_and_grad(lambda x: case.attend(x, "fused").astype("float32").sum())
     make_plan = box.make_plan
+
+    def loss(x):
+        return case.attend(x, "fused").astype("float32").sum()
+
+    def step(x):
+        return jax.value_and_grad(loss)(x), jax.jvp(loss, (x,), (x,))
 
     def checked(window, rows_are_keys, has_rpb, *sizes):
         assert box.choose_shapes(window, rows_are_keys, has_rpb).pairs < box.IMPOSSIBLE
@@ -55,7 +61,7 @@ def test_an_accepted_call_has_a_plan_for_every_pass(case, card, forced):
     ):
         patch.setattr(box, "make_plan", checked)
         text = jax.jit(step).trace(inputs).lower(lowering_platforms=("cuda",)).as_text()
-    for name in ("forward", "query_gradient", "key_gradient"):
+    for name in ("forward", "query_gradient", "key_gradient", "tangent"):
         assert f"jax_na_patch_{name}" in text or f"jax_na_box_{name}" in text
 
 

@@ -40,6 +40,7 @@ def problem_of(case, kind, card=H100, element=Element.BFLOAT16):
         card,
         element=element,
         has_slots=case.bias is not None,
+        additional_keys=0 if kind is Pass.KEY_GRADIENT else case.additional,
     )
 
 
@@ -107,9 +108,9 @@ class Walker:
         """[row token, column token, table entry] of every pair that is not masked."""
         slab_tokens = self.read(self.plan.slab_tokens_at, self.plan.slab_tokens)
         found = []
-        for job in self.read(self.plan.jobs_at, self.plan.jobs, 6):
+        for job in self.read(self.plan.jobs_at, self.plan.jobs, 7):
             classes = [self.tile_class(a, job[a]) for a in range(3)]
-            origins = self.origins(classes, *job[3:])
+            origins = self.origins(classes, *job[3:6])
             for slab, patch in itertools.product(
                 np.ndindex(*(tile.slabs for tile in classes)),
                 np.ndindex(*(axis.patches for axis in self.axes)),
@@ -198,6 +199,7 @@ def test_band_plan_visits_each_pair_once(left, right, kind):
         Case((30000,), 5, dilation=2048, dim=12),
         Case((121, 136, 192), 11, dim=64),
         Case((121, 136, 192), 11, dim=256, boundary="circular", bias="S"),
+        Case((64, 64), 9, dim=256, additional=512),
     ],
     ids=lambda case: f"{case.grid}",
 )
@@ -219,6 +221,18 @@ def test_plan_fits_the_card_and_stays_small(case, kind, card):
 def test_a_single_image_launches_no_kernel_for_stencils(kind, batch):
     problem = problem_of(Case((56, 56), 7, batch=batch, heads=2, dim=32), kind)
     assert bool(make_plan(problem, choose_tiling(problem)).record.stencils) == (batch > 1)
+
+
+@pytest.mark.parametrize("name", ["2d_registers", "3d_everything", "2d_uneven_groups"])
+def test_each_tile_has_a_number_of_its_own(name):
+    problem = problem_of(CASES[name], Pass.QUERY_GRADIENT)
+    walker = Walker(make_plan(problem, random_tiling(problem, 0)), problem.column_pitch)
+    plan, found = walker.plan, []
+    for *classes, first, stride, length, first_tile in walker.read(plan.jobs_at, plan.jobs, 7):
+        tiles = np.prod([walker.tile_class(a, classes[a]).tiles for a in range(3)])
+        batch, tile = np.divmod(first + stride * np.arange(length), tiles)
+        found += list(batch * plan.tiles + first_tile + tile)
+    assert sorted(found) == list(range(plan.batch * plan.tiles))
 
 
 @pytest.mark.parametrize("width", [14, 18, 22, 23, 34])

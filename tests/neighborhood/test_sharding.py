@@ -125,6 +125,22 @@ def run_sharded(case, mesh, spec, mode, implementation, cotangent_spec=None):
     return collectives(compiled)
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("name", ["batch", "more_shards_than_key_heads", "everything"])
+def test_tangents_stay_on_their_own_shards(name, mode):
+    case, shape, spec = LAYOUTS[name]
+    case, mesh = dataclasses.replace(case, packed=name == "batch"), mesh_for(mode, shape)
+    given = case.inputs("float32"), dataclasses.replace(case, seed=7).inputs("float32")
+    shardings = {n: NamedSharding(mesh, x) for n, x in input_specs(case, mesh, spec)[0].items()}
+    placed = jax.device_put(given, (shardings, shardings))
+    push = jax.jit(lambda x, t: jax.jvp(lambda x: case.attend(x, "fused"), (x,), (t,))[1])
+    compiled = push.lower(*placed).compile()
+    expected = case.expected(given[0], case.cotangents("float32"), given[1])
+    assert_close({"t_out": compiled(*placed)}, expected, "float32")
+    assert {kind for kind, _ in collectives(compiled)} <= {"collective-permute"}
+
+
 def mesh_for(mode, shape):
     return make_mesh(shape, AxisType.Explicit if mode == "explicit" else AxisType.Auto)
 

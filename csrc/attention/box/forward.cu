@@ -61,7 +61,7 @@ struct ForwardPass : KeyBoxes<kDim, 1, kRpb> {
     const float scale = scale_first ? 1 : score.factor();
     if (!scale_first)
       softmax.state.top[0] = softmax.state.top[1] = fmaxf(__fdividef(start, scale), -1e30f);
-    const int group = consumer_group(), boxes = tile.box_count();
+    const int group = consumer_group(), boxes = Base::box_count(inputs, tile);
     Accumulator<kKeysInBox> scores;
     Accumulator<kPanelWidth<kDim>> out = {};
     Operand<T, kKeysInBox> weights;
@@ -122,8 +122,7 @@ struct ForwardPass : KeyBoxes<kDim, 1, kRpb> {
 
 cudaError_t launch_forward(const Schedule& schedule, const Inputs& inputs,
                            const ForwardArrays& arrays, cudaStream_t stream) {
-  return launch<ForwardPass>(schedule, inputs, arrays, {inputs.heads, {inputs.query}},
-                             {inputs.kv_heads, {inputs.key, inputs.value}}, stream);
+  return launch_over_keys<ForwardPass>(schedule, inputs, arrays, {inputs.query}, stream);
 }
 
 }  // namespace jax_na::attention::box

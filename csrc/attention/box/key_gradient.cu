@@ -50,7 +50,7 @@ struct KeyPass {
 #pragma unroll
       for (int array : {kQuery, kDOut}) {
         pipeline.wait_for_room(n, array);
-        pipeline.load_box(n, array, plan, tile, maps, head, place);
+        pipeline.load_box(n, array, on_the_grid<kDim>(plan, tile, maps, array, head, place));
       }
       const int first = first_entry(plan, inputs, head),
                 entry = corner_entry(plan.rpb, tile, corner);
@@ -167,8 +167,9 @@ cudaError_t launch_key_gradient(const Schedule& schedule, const Inputs& inputs,
   const ExactSums sums = {rpb.counters, rpb_entries(inputs, schedule.plan.rpb.size)};
   const auto run = [&] {
     return launch<KeyPass>(schedule, inputs, KeyPassArrays{arrays, sums},
-                           {inputs.kv_heads, {inputs.key, inputs.value}},
-                           {inputs.heads, {inputs.query, arrays.d_out}}, stream);
+                           {{inputs.kv_heads, {inputs.key, inputs.value}},
+                            {inputs.heads, {inputs.query, arrays.d_out}}},
+                           stream);
   };
   return rpb.counters ? sum_exactly(sums, rpb.d_rpb, stream, run) : run();
 }

@@ -76,35 +76,56 @@ __global__ __launch_bounds__(kThreads, 1) void box_kernel(const __grid_constant_
   }
 }
 
-// The one or two arrays that the rows come from, or the columns.
 struct ArrayList {
   int heads;
   std::initializer_list<Vectors> arrays;
 };
 
-inline cudaError_t describe_arrays(Maps& maps, const Schedule& schedule, ArrayList rows,
-                                   ArrayList columns) {
-  const auto describe = [&](ArrayList list, CUtensorMap* map, int* channels, auto... extents) {
+// The arrays that a pass reads through the copy engine.
+struct Sources {
+  ArrayList rows, columns;
+  ArrayList additional;  // in the order of `columns`; none in the key pass
+};
+
+// Additional keys are a grid of their own, with one axis.
+inline Schedule as_a_grid(int additional_keys, int batch) {
+  Schedule line = {};
+  for (int a = 0; a < kAxes; ++a) {
+    line.plan.axis[a].columns = a == kAxes - 1 ? additional_keys : 1;
+    line.plan.axis[a].log_piece = a == kAxes - 1 ? __builtin_ctz(kKeysInBox) : 0;
+    line.plan.axis[a].dilation = line.groups[a].count.by = 1;
+  }
+  line.plan.batch = batch;
+  return line;
+}
+
+inline cudaError_t describe_arrays(Maps& maps, const Schedule& schedule, const Inputs& inputs,
+                                   const Sources& from) {
+  const auto describe = [](const Schedule& grid, ArrayList list, CUtensorMap* map, int* channels,
+                           auto... extents) {
     for (const Vectors& array : list.arrays) {
-      *channels++ = 8 * array.token_units;
-      if (auto error = describe_array(*map++, schedule, array, list.heads, extents...))
-        return error;
+      if (channels) *channels++ = 8 * array.token_units;
+      if (auto error = describe_array(*map++, grid, array, list.heads, extents...)) return error;
     }
     return cudaSuccess;
   };
-  if (auto error =
-          describe(rows, maps.rows, maps.row_channels, &AxisPlan::rows, &AxisPlan::log_tile))
+  if (auto error = describe(schedule, from.rows, maps.rows, maps.row_channels, &AxisPlan::rows,
+                            &AxisPlan::log_tile))
     return error;
-  return describe(columns, maps.columns, maps.column_channels, &AxisPlan::columns,
-                  &AxisPlan::log_piece);
+  if (auto error = describe(schedule, from.columns, maps.columns, maps.column_channels,
+                            &AxisPlan::columns, &AxisPlan::log_piece))
+    return error;
+  if (!inputs.additional.count) return cudaSuccess;
+  return describe(as_a_grid(inputs.additional.count, schedule.plan.batch), from.additional,
+                  maps.additional, nullptr, &AxisPlan::columns, &AxisPlan::log_piece);
 }
 
 template <typename Pass, typename Arrays>
 cudaError_t launch_groups(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
-                          ArrayList rows, ArrayList columns, cudaStream_t stream) {
+                          const Sources& from, cudaStream_t stream) {
   Maps maps = {};
-  if (auto error = describe_arrays(maps, schedule, rows, columns)) return error;
-  dim3 blocks(1, rows.heads, schedule.plan.batch);
+  if (auto error = describe_arrays(maps, schedule, inputs, from)) return error;
+  dim3 blocks(1, from.rows.heads, schedule.plan.batch);
   for (const Groups& groups : schedule.groups) blocks.x *= groups.tiles.by * groups.count.by;
 
   constexpr int kBytes = sizeof(typename Pass::Shared) + Pass::Memory::kBytes;
@@ -136,9 +157,9 @@ cudaError_t launch_each_group_size(Schedule schedule, const Rest&... rest) {
 
 template <template <typename, int, bool> class Pass, typename S, typename Arrays>
 cudaError_t launch_with(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
-                        ArrayList rows, ArrayList columns, cudaStream_t stream) {
+                        const Sources& from, cudaStream_t stream) {
   const auto run = [&](auto pass) {
-    return launch_each_group_size<decltype(pass)>(schedule, inputs, arrays, rows, columns, stream);
+    return launch_each_group_size<decltype(pass)>(schedule, inputs, arrays, from, stream);
   };
   const auto with_dim = [&](auto rpb) {
     constexpr bool kRpb = decltype(rpb)::value;
@@ -152,12 +173,12 @@ cudaError_t launch_with(const Schedule& schedule, const Inputs& inputs, const Ar
 
 template <template <typename, int, bool> class Pass, typename Arrays>
 cudaError_t launch(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
-                   ArrayList rows, ArrayList columns, cudaStream_t stream) {
+                   const Sources& from, cudaStream_t stream) {
   using NonlinearScore = Score<__nv_bfloat16, Nonlinear::kAlways>;
   const auto run = inputs.element == Element::kFloat16 ? launch_with<Pass, Score<__half>, Arrays>
                    : inputs.score.is_linear() ? launch_with<Pass, Score<__nv_bfloat16>, Arrays>
                                               : launch_with<Pass, NonlinearScore, Arrays>;
-  return run(schedule, inputs, arrays, rows, columns, stream);
+  return run(schedule, inputs, arrays, from, stream);
 }
 
 }  // namespace jax_na::attention::box

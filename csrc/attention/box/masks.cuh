@@ -9,6 +9,11 @@ namespace jax_na::attention::box {
 template <int kColumns>
 using MaskWords = uint32_t[kAxes][kColumns + 1][4];
 
+// A bit for each of a lane's columns.
+struct alignas(8) ColumnMask {
+  uint32_t in_every_window, visible;
+};
+
 // A window is a product of ranges, so a row's mask is the AND of one word for each axis.
 template <int kColumns>
 class Masks {
@@ -38,10 +43,10 @@ class Masks {
     outer_[half] = keep_[half] = 0;
   }
 
-  // In the present box, those of this lane's columns whose bit is clear.
-  __device__ __forceinline__ void hide_columns(uint32_t visible) {
-    keep_[0] &= visible;
-    keep_[1] &= visible;
+  // For the present box.
+  __device__ __forceinline__ void amend(ColumnMask columns) {
+    keep_[0] = (keep_[0] | columns.in_every_window) & columns.visible;
+    keep_[1] = (keep_[1] | columns.in_every_window) & columns.visible;
   }
 
   // Moves to the next box, and from the last back to the first.

@@ -10,12 +10,30 @@ namespace jax_na::attention::box {
 template <int kDim>
 constexpr int kPanelWidth = kDim < kPanelChannels ? kPanelChannels : kDim;
 
-// The arrays that rows and columns come from: for example (query, d_out) and (key, value).
+// The arrays that rows and columns come from: for example (query, d_out) and (key, value). The
+// tangent pass has four arrays of columns.
 struct Maps {
   CUtensorMap rows[2];
-  CUtensorMap columns[2];
-  int row_channels[2], column_channels[2];  // from one token to the next
+  CUtensorMap columns[4], additional[4];
+  int row_channels[2], column_channels[4];  // from one token to the next
 };
+
+// Where a box comes from. Each of the first `pieces` lanes copies the piece at its own `corner`.
+struct BoxSource {
+  const CUtensorMap& map;
+  int channel;
+  int3 corner;
+  int pieces;
+};
+
+// `corner` is from own_piece().
+template <int kDim>
+__device__ __forceinline__ BoxSource on_the_grid(const Plan& plan, const Tile& tile,
+                                                 const Maps& maps, int array, int head,
+                                                 int3 corner) {
+  const int channel = tile.group_token(plan, &AxisPlan::columns) * maps.column_channels[array];
+  return {maps.columns[array], channel + head * kDim, corner, plan.pieces};
+}
 
 // A stage holds one box of both column arrays, each with barriers of its own. Producer warp s
 // fills stage s. With `kExtras` it adds data of its own to the first array's box.
@@ -64,19 +82,17 @@ class Pipeline {
     __syncwarp();
   }
 
-  // Once there is room. `corner` is from own_piece().
-  __device__ __forceinline__ void load_box(int n, int array, const Plan& plan, const Tile& tile,
-                                           const Maps& maps, int head, int3 corner) const {
-    start_copy(full(stage_of(n), array), box(n, array), plan, tile, maps, array, head, corner);
+  // Once there is room.
+  __device__ __forceinline__ void load_box(int n, int array, const BoxSource& from) const {
+    start_copy(full(stage_of(n), array), box(n, array), from);
   }
 
   // The same, but with zeros in own_column(t) wherever bit t of `hidden` is set. The copy passes
   // through the barrier that only the key pass needs for draining; `uses` counts its phases.
-  __device__ __forceinline__ void load_box_in_part(int n, int array, const Plan& plan,
-                                                   const Tile& tile, const Maps& maps, int head,
-                                                   int3 corner, uint32_t hidden, int& uses) const {
+  __device__ __forceinline__ void load_box_in_part(int n, int array, const BoxSource& from,
+                                                   uint32_t hidden, int& uses) const {
     const Barrier arrived = drained(stage_of(n));
-    start_copy(arrived, box(n, array), plan, tile, maps, array, head, corner);
+    start_copy(arrived, box(n, array), from);
     arrived.wait(uses++ % 2);
 #pragma unroll 1
     for (int t = 0; t < 4; ++t) {
@@ -162,14 +178,12 @@ class Pipeline {
     return {barriers_ + 8 * (1 + 4 * kStages + stage)};
   }
 
-  __device__ __forceinline__ static void start_copy(Barrier arrived, uint32_t to, const Plan& plan,
-                                                    const Tile& tile, const Maps& maps, int array,
-                                                    int head, int3 corner) {
-    const int channel = tile.group_token(plan, &AxisPlan::columns) * maps.column_channels[array];
+  __device__ __forceinline__ static void start_copy(Barrier arrived, uint32_t to,
+                                                    const BoxSource& from) {
     if (lane_index() == 0) arrived.arrive_expecting(kBoxBytes);
-    if (lane_index() >= plan.pieces) return;
-    copy<kColumns>(to + lane_index() * kColumns / 2 * kPanelPitch, maps.columns[array], arrived,
-                   channel + head * kDim, corner);
+    if (lane_index() >= from.pieces) return;
+    copy<kColumns>(to + lane_index() * kColumns / 2 * kPanelPitch, from.map, arrived, from.channel,
+                   from.corner);
   }
 
   // Zeroes a token's panels, or a kStep-th of them. `first` spreads the lanes over the banks.

@@ -13,7 +13,7 @@ namespace jax_na::attention::box {
 
 constexpr int kAxes = 3;
 constexpr int kTileRows = 128;
-constexpr int kKeysInBox = 128;    // forward, and in the query pass
+constexpr int kKeysInBox = 128;    // wherever rows are queries
 constexpr int kQueriesInBox = 64;  // in the key pass, whose registers hold two gradients
 
 constexpr int kMaxShifts = 64;
@@ -66,6 +66,8 @@ struct Schedule {
 cudaError_t launch_forward(const Schedule&, const Inputs&, const ForwardArrays&, cudaStream_t);
 cudaError_t launch_query_gradient(const Schedule&, const Inputs&, const QueryGradientArrays&,
                                   cudaStream_t);
+// The tangent of the rpb is not in base 2.
+cudaError_t launch_tangent(const Schedule&, const Inputs&, const TangentArrays&, cudaStream_t);
 // Also gives the rpb's gradient, unless its arrays are null.
 cudaError_t launch_key_gradient(const Schedule&, const Inputs&, const KeyGradientArrays&,
                                 const RpbGradientArrays&, cudaStream_t);

@@ -43,7 +43,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
     Accumulator<kPanelWidth<kDim>> d_query = {};
 
     pipeline.wait_for_rows();
-    for (int n = 0; n < tile.box_count(); ++n) {
+    for (int n = 0; n < Base::box_count(inputs, tile); ++n) {
       Base::wait_for_keys(pipeline, shared, n, masks);
       const uint32_t keys = pipeline.box(n, kKey);
       start_dot_products<T, kDim, kTileRows>(weights, pipeline.rows(kQuery), keys);
@@ -85,7 +85,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
       const uint32_t row = token * inputs.heads + blockIdx.y;
       const float sum = sum_of_quad(dot_share<T, kDim>(arrays.out, arrays.d_out, token));
       const bool dead = arrays.lse[row] < kLowestLiveLse;
-      lse[half] = dead ? kLseOfTheDead : arrays.lse[row] * kLog2E;
+      lse[half] = shift_in_base_2(arrays.lse[row]);
       delta[half] = dead ? 0 : sum - (arrays.d_lse ? arrays.d_lse[row] : 0);
       if (rows.inside[half] && lane_index() % 4 == 0) {
         arrays.statistics[blockIdx.y * inputs.query_tokens + token] =
@@ -99,8 +99,8 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
 
 cudaError_t launch_query_gradient(const Schedule& schedule, const Inputs& inputs,
                                   const QueryGradientArrays& arrays, cudaStream_t stream) {
-  return launch<QueryPass>(schedule, inputs, arrays, {inputs.heads, {inputs.query, arrays.d_out}},
-                           {inputs.kv_heads, {inputs.key, inputs.value}}, stream);
+  return launch_over_keys<QueryPass>(schedule, inputs, arrays, {inputs.query, arrays.d_out},
+                                     stream);
 }
 
 }  // namespace jax_na::attention::box

@@ -42,6 +42,12 @@ struct BoxBias {
     }
   }
 
+  // A producer warp, for a box without a bias.
+  __device__ __forceinline__ void clear(const RpbPlan& rpb) {
+    for (int shift = lane_index() / 16; shift < rpb.shifts; shift += 2)
+      terms[shift][lane_index() % 16] = 0;
+  }
+
   // A consumer's place in `terms`, for the upper line of its rows and the first line of columns.
   __device__ __forceinline__ static int own_offset(const RpbPlan& rpb) {
     const int diagonal = lane_index() % 4 * 2 - lane_index() / 4 + kMainDiagonal;

@@ -35,7 +35,7 @@ class LookedUpBias {
     }
   }
 
-  __device__ __forceinline__ Scores read(const Schedule& schedule, const Inputs& inputs,
+  __device__ __forceinline__ Scores read(const Schedule& schedule, const float* rpb,
                                          int step) const {
     const int column = column_ + 16 * step;
     const int2* all_coordinates = pairs_at(schedule, schedule.plan.coordinates_at + column);
@@ -49,8 +49,8 @@ class LookedUpBias {
         const uint32_t at = i % 2 ? coordinates.y : coordinates.x;
         const bool visible = keeps_guards((at + from_[i / 2]) & (to_[i / 2] - at));
         float term = visible ? 0 : -INFINITY;
-        if (visible && inputs.rpb) {
-          term = __ldg(inputs.rpb + (entry_[i / 2] + (i % 2 ? entries.y : entries.x)));
+        if (visible && rpb) {
+          term = __ldg(rpb + (entry_[i / 2] + (i % 2 ? entries.y : entries.x)));
         }
         bias.at[n][i] = add_in_base_2(0, term);
       }
@@ -80,7 +80,7 @@ class StencilBias {
 
   __device__ __forceinline__ explicit StencilBias(const float4* terms) : terms_(terms) {}
 
-  __device__ __forceinline__ Scores read(const Schedule&, const Inputs&, int step) const {
+  __device__ __forceinline__ Scores read(const Schedule&, const float*, int step) const {
     const float4* terms = terms_ + 64 * step;
     const float4 left = terms[0], right = terms[32];
     return {{{left.x, left.y, left.z, left.w}, {right.x, right.y, right.z, right.w}}};

@@ -1,6 +1,6 @@
 // The forward pass: each warp attends from a patch of 16 queries to the keys of its footprint.
+#include "attention/patch/additional.cuh"
 #include "attention/patch/launch.cuh"
-#include "attention/patch/warp.cuh"
 #include "common/online_softmax.cuh"
 
 namespace jax_na::attention::patch {
@@ -22,16 +22,20 @@ class ForwardPass {
   __device__ __forceinline__ ForwardPass(W& warp, const ForwardArrays& arrays)
       : w_(warp),
         arrays_(arrays),
-        kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {
+        kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)),
+        additional_(warp, kv_head_) {
     w_.go_to(0, w_.head);
   }
 
   __device__ __forceinline__ Stage next(const Stage& stage) const { return w_.job.next(stage); }
 
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
-    if (stage.opens_item()) w_.fetch_queries(0, w_.job.rows(stage.item));
+    if (stage.opens_item()) {
+      w_.fetch_queries(0, w_.job.rows(stage.item));
+      additional_.fetch(stage.item);
+    }
     w_.follow_seams(stage.slab);
-    w_.fetch_keys(stage, buffer, kv_head_, w_.slabs.runs());
+    w_.fetch_keys(w_.inputs, stage, buffer, kv_head_, w_.slabs.runs());
   }
 
   __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) {
@@ -45,6 +49,12 @@ class ForwardPass {
     w_.rows.load(0, queries_);
     softmax_ = w_.score.start_softmax(w_.inputs.score, blockIdx.y * w_.inputs.heads + w_.head);
     out_ = {};
+    additional_.for_each(stage.item, [this](const StepColumns& columns, const StepTerms& terms) {
+      Scores scores[1] = {};
+      add_dot_products(scores[0], queries_, columns.for_products);
+      w_.score.to_logits(scores[0], terms.bias);
+      add_values(scores, &columns, &terms);
+    });
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
@@ -84,6 +94,12 @@ class ForwardPass {
       if constexpr (V::kPairs) add_slots<T>(w_.inputs.score, terms[j]);
       w_.score.to_logits(scores[j], terms[j].bias);
     }
+    add_values(scores, columns, terms);
+  }
+
+  template <int kSteps>
+  __device__ __forceinline__ void add_values(Scores (&scores)[kSteps], const StepColumns* columns,
+                                             const StepTerms* terms) {
     softmax_.weigh(scores, out_);
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
@@ -105,6 +121,7 @@ class ForwardPass {
   Hidden hidden_;
   const ForwardArrays& arrays_;
   const int kv_head_;
+  const AdditionalSteps<W> additional_;
   RowOperand<T, kDim> queries_;
   OnlineSoftmax softmax_;
   Accumulator<kDim> out_;
@@ -119,7 +136,7 @@ __global__ __launch_bounds__(32 * V::kWarps,
   __shared__ JobState state;
   typename ForwardPass<V>::W warp(schedule, inputs, state, memory, inputs.heads);
   ForwardPass<V> pass(warp, arrays);
-  run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages(schedule.plan, warp.job.length, memory, Stage{}, pass);
 }
 
 }  // namespace

@@ -24,6 +24,7 @@ struct JobState {
   int2 origins[kMaxJobLength];  // each item's first row and first column, as tokens
   Patch patches[kMaxWarps];
   TileClass tile[kAxes];
+  int first, stride, first_tile;  // of the Job
   SlabExtent listed_slabs[kMaxListedSlabs];
   ListedVisit listed_visits[kMaxListedVisits];  // [warp][slab]
   StencilCache cache;
@@ -36,6 +37,11 @@ struct Stage {
   int item, member, slab;
 
   __device__ __forceinline__ bool opens_item() const { return (member | slab) == 0; }
+};
+
+// The batch item of one of a job's items, counted over all copies, and the tile's number in it.
+struct Place {
+  uint32_t batch, tile;
 };
 
 // A warp's visit to one slab: where each step's columns lie, and their bias.
@@ -68,6 +74,8 @@ class BlockJob {
       if (threadIdx.x == 0) state.tile[a] = tile[a];
     }
     if (lane_index() == 0) state.patches[warp_index()] = patch;
+    if (threadIdx.x == 0)
+      state.first = job.first, state.stride = job.stride, state.first_tile = job.first_tile;
     length = uniform(job.length);
     slabs = uniform(tile[0].slabs * tile[1].slabs * tile[2].slabs);
     list_origins(job, tile);
@@ -105,6 +113,17 @@ class BlockJob {
       const uint32_t* first = addresses(b.first_step);
       return {b.cell, uniform(b.steps), first, __ldg(first), {schedule_, patch(), b, head}};
     }
+  }
+
+  // Only with stencils.
+  __device__ __forceinline__ int stencil(int slab) const {
+    return state_.listed_visits[warp_index() * slabs + slab].stencil;
+  }
+
+  __device__ __forceinline__ Place place(int item) const {
+    const uint32_t tiles = state_.tile[0].tiles * state_.tile[1].tiles * state_.tile[2].tiles;
+    const uint32_t index = state_.first + item * state_.stride;
+    return {blockIdx.y * schedule_.plan.batch + index / tiles, state_.first_tile + index % tiles};
   }
 
   // With the first token counted from the array's.

@@ -166,7 +166,7 @@ __global__ __launch_bounds__(32 * V::kWarps,
   __shared__ JobState state;
   typename KeyPass<V>::W warp(schedule, inputs, state, memory, inputs.kv_heads);
   KeyPass<V> pass(warp, arrays);
-  run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages(schedule.plan, warp.job.length, memory, Stage{}, pass);
 }
 
 }  // namespace

@@ -114,20 +114,24 @@ class PairTerms {
                                                   int step, uint32_t codes,
                                                   StepTerms& terms) const {
     terms.dropped = 0;
-    if (in.key_codes) {
-      const uint32_t by_lane = load_shared_word(codes - (lane_index() & 16));
-      uint32_t own[2][2];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) own[i / 2][i % 2] = of_own_column(by_lane, i / 2, i % 2);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (own[i / 4][i % 2] == 0) terms.bias.at[i / 4][i % 4] = -INFINITY;
-      }
-      drop(in, own, terms);
-    }
+    if (in.key_codes) add_codes<true>(in, load_shared_word(codes - (lane_index() & 16)), terms);
     if (!in.slots) return;
     slots.find(schedule, step, terms, [&](int, int i) { return origin[i / 2]; });
     load_slots(in, terms);
+  }
+
+  // `by_lane` has each column's code in the first 16 lanes.
+  template <bool kMayDrop>
+  __device__ __forceinline__ void add_codes(const ScoreInputs& in, uint32_t by_lane,
+                                            StepTerms& terms) const {
+    uint32_t own[2][2];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) own[i / 2][i % 2] = of_own_column(by_lane, i / 2, i % 2);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (own[i / 4][i % 2] == 0) terms.bias.at[i / 4][i % 4] = -INFINITY;
+    }
+    if constexpr (kMayDrop) drop(in, own, terms);
   }
 
   // Where rows are keys, with the origins and seeds of this lane's columns.

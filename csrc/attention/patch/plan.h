@@ -25,6 +25,8 @@ constexpr int kSlabTokensPerWarp = 16;
 // With stencils, a block lists its slabs and its warps' visits to them in shared memory.
 constexpr int kMaxListedSlabs = 30;
 constexpr int kMaxListedVisits = 128;
+// The query pass can give the gradients of so many additional keys, in 16-bit types.
+constexpr int kFewAdditionalKeys = 8;
 
 struct AxisPlan {
   int32_t log_patch;    // a patch has 2^log_patch rows
@@ -65,6 +67,9 @@ struct Plan {
   int32_t rpb_size;        // for each head; 0 without an rpb
   int32_t summed_steps;    // capacity of the rpb gradient's registers; 0 in other passes
   int32_t diagonals;       // most distinct column-minus-row offsets in a footprint
+  int32_t additional_chunk;  // additional keys that are copied at a time; 0 without any
+  int32_t additional_chunks;
+  int32_t tiles;  // in one batch item
   int32_t jobs;
   int32_t jobs_at;  // Job[jobs]
   int32_t words;
@@ -88,6 +93,7 @@ struct TileClass {
 struct Job {
   int32_t tile_class[kAxes];
   int32_t first, stride, length;
+  int32_t first_tile;  // the tiles of earlier classes, in one batch item
 };
 
 constexpr int kStencilFloatsPerStep = 16 * 16;
@@ -106,6 +112,8 @@ cudaError_t launch_query_and_rpb_gradient(const Schedule&, const Inputs&,
                                           cudaStream_t);
 cudaError_t launch_key_gradient(const Schedule&, const Inputs&, const KeyGradientArrays&,
                                 cudaStream_t);
+// With an rpb, the workspace of stencils has a second half for its tangent.
+cudaError_t launch_tangent(const Schedule&, const Inputs&, const TangentArrays&, cudaStream_t);
 cudaError_t launch_unfused(const Schedule&, const Inputs&, Unfused, cudaStream_t);
 
 }  // namespace jax_na::attention::patch

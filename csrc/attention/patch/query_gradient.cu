@@ -32,6 +32,7 @@ class QueryPass {
     if (!stage.opens_item()) return;
     patch_.load_rows(stage.item);
     patch_.d_query = {};
+    patch_.backpropagate_additional(stage.item);
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
@@ -60,7 +61,7 @@ __global__ __launch_bounds__(32 * V::kWarps, 1) void query_kernel(
   __shared__ JobState state;
   typename QueryPass<V>::W warp(schedule, inputs, state, memory, inputs.heads);
   QueryPass<V> pass(warp, arrays);
-  run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages(schedule.plan, warp.job.length, memory, Stage{}, pass);
 }
 
 }  // namespace

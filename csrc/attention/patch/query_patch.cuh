@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "attention/patch/warp.cuh"
+#include "attention/patch/additional.cuh"
 
 namespace jax_na::attention::patch {
 
@@ -19,11 +19,12 @@ class QueryPatch {
   __device__ __forceinline__ QueryPatch(W& warp, const QueryGradientArrays& arrays)
       : w_(warp),
         arrays_(arrays),
-        kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)) {}
+        kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)),
+        additional_(warp, kv_head_) {}
 
   __device__ __forceinline__ void fetch_columns(const Stage& stage, uint32_t buffer,
                                                 int runs) const {
-    w_.fetch_keys(stage, buffer, kv_head_, runs);
+    w_.fetch_keys(w_.inputs, stage, buffer, kv_head_, runs);
   }
 
   __device__ __forceinline__ void fetch_run(const Stage& stage, uint32_t buffer, int run) const {
@@ -42,6 +43,7 @@ class QueryPatch {
                  own.inside, own.word == 0);
       return;
     }
+    additional_.fetch(item);
     w_.rows.fetch(kOut, arrays_.out, w_.head, rows);
     const float* array = own.word ? arrays_.d_lse : arrays_.lse;
     copy_async(w_.rows.statistics(own.half) + 4 * own.word,
@@ -69,35 +71,28 @@ class QueryPatch {
     for (int half = 0; half < 2; ++half) {
       const uint2 given = load_shared_pair(w_.rows.statistics(half));
       const float lse = __uint_as_float(given.x), d_lse = __uint_as_float(given.y);
-      const bool dead = lse < kLowestLiveLse;
-      lse_[half] = dead ? kLseOfTheDead : lse * kLog2E;
-      delta_[half] = dead ? 0 : delta_[half] - d_lse;
+      lse_[half] = shift_in_base_2(lse);
+      delta_[half] = lse < kLowestLiveLse ? 0 : delta_[half] - d_lse;
     }
+  }
+
+  // After load_rows(), while the rows are still in their buffer. The whole block calls this.
+  __device__ __forceinline__ void backpropagate_additional(int item) {
+    additional_.for_each(item, [&](const StepColumns& columns, StepTerms& terms) {
+      StepGradients step = add_to_d_query<false>(columns, terms);
+      if constexpr (sizeof(T) == 2) {
+        if (!arrays_.d_additional) return;
+        if constexpr (V::kPairs) apply_dropout(w_.inputs.score, terms.dropped, step.weights);
+        store_additional_gradients(item, step);
+      }
+    });
   }
 
   // Adds one step's share to dQ and returns the gradient of its logits.
   __device__ __forceinline__ Scores backpropagate(int step, const StepColumns& columns,
                                                   const Scores& bias) {
     StepTerms terms = w_.terms(step, columns, bias);
-    Scores scores = {}, gradient;
-    // Dropout has to come before delta; without it, the product can start from delta.
-#pragma unroll
-    for (int i = 0; i < 8; ++i) gradient.at[i / 4][i % 4] = V::kPairs ? 0 : -delta_[i % 4 / 2];
-    add_dot_products(scores, queries_, columns.for_products);
-    add_dot_products(gradient, d_out_, columns.for_products + W::L::kVector);
-    if constexpr (V::kPairs) {
-      apply_dropout(w_.inputs.score, terms.dropped, gradient);
-      add_slots<T>(w_.inputs.score, terms);
-    }
-    const auto derivative = w_.score.to_logits(scores, terms.bias);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if constexpr (V::kPairs) gradient.at[i / 4][i % 4] -= delta_[i % 4 / 2];
-      gradient.at[i / 4][i % 4] *= fast_exp2(scores.at[i / 4][i % 4] - lse_[i % 4 / 2]);
-    }
-    Scores of_products = gradient;
-    derivative.apply(of_products);
-    add_weighted(d_query, round_to<T>(of_products), columns.for_sums);
+    const Scores gradient = add_to_d_query<true>(columns, terms).of_logits;
     if (V::kPairs && arrays_.d_slots) {
       if (sizeof(T) == 4 || w_.inputs.score.slot_type == SlotType::kFloat32) {
         write_slots<float>(arrays_.d_slots, terms, gradient);
@@ -128,6 +123,68 @@ class QueryPatch {
   Accumulator<kDim> d_query;
 
  private:
+  struct StepGradients {
+    Scores weights, of_logits;
+    Operand<T, 16> of_products;
+  };
+
+  template <bool kInWindow>
+  __device__ __forceinline__ StepGradients add_to_d_query(const StepColumns& columns,
+                                                          StepTerms& terms) {
+    Scores scores = {}, gradient;
+    // Dropout has to come before delta; without it, the product can start from delta.
+#pragma unroll
+    for (int i = 0; i < 8; ++i) gradient.at[i / 4][i % 4] = V::kPairs ? 0 : -delta_[i % 4 / 2];
+    add_dot_products(scores, queries_, columns.for_products);
+    add_dot_products(gradient, d_out_, columns.for_products + W::L::kVector);
+    if constexpr (V::kPairs) {
+      apply_dropout(w_.inputs.score, terms.dropped, gradient);
+      if constexpr (kInWindow) add_slots<T>(w_.inputs.score, terms);
+    }
+    const auto derivative = w_.score.to_logits(scores, terms.bias);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if constexpr (V::kPairs) gradient.at[i / 4][i % 4] -= delta_[i % 4 / 2];
+      float& weight = scores.at[i / 4][i % 4];
+      weight = fast_exp2(weight - lse_[i % 4 / 2]);
+      gradient.at[i / 4][i % 4] *= weight;
+    }
+    Scores of_products = gradient;
+    derivative.apply(of_products);
+    const Operand<T, 16> rounded = round_to<T>(of_products);
+    add_weighted(d_query, rounded, columns.for_sums);
+    return {scores, gradient, rounded};
+  }
+
+  // Transposed, the step's first 8 columns sum over the patch's queries: the upper half of a
+  // fragment gets the values' gradients, and the lower half the keys'.
+  __device__ __forceinline__ void store_additional_gradients(int item,
+                                                             const StepGradients& step) const {
+    const Operand<T, 16> weights = round_to<T>(step.weights);
+    Operand<T, 16> for_values = {}, for_keys = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      for_values.at[0][2 * half] = transpose_matrix(weights.at[0][half]);
+      for_keys.at[0][2 * half + 1] = transpose_matrix(step.of_products.at[0][half]);
+    }
+    const Place place = w_.job.place(item);
+    const uint32_t thread = additional_.thread();
+    const int count = w_.inputs.additional.count, key = thread % 32 / 4;
+    const uint32_t tile = place.batch * w_.schedule.plan.tiles + place.tile;
+    const uint64_t patch = uint64_t{tile} * (blockDim.x / 32) + thread / 32;
+    uint4* own = arrays_.d_additional + thread % 4 +
+                 ((patch * w_.inputs.heads + w_.head) * 2 * count + key) * (kDim / 8);
+#pragma unroll 1
+    for (int piece = 0; piece < kDim / 32; ++piece, own += 4) {
+      Accumulator<32> sums = {};
+      add_weighted(sums, for_values, w_.rows.address(kDOut) + 64 * piece);
+      add_weighted(sums, for_keys, w_.rows.address(kQuery) + 64 * piece);
+      const int units = key < count ? 4 : 0;
+      store_half<T>(sums, 0, 1, own, units);
+      store_half<T>(sums, 1, w_.score.scale(), own + count * (kDim / 8), units);
+    }
+  }
+
   // For scalars, a quad's four lanes split up its two rows and two words of each.
   struct OwnRow {
     __device__ __forceinline__ explicit OwnRow(const RowTokens& rows)
@@ -153,6 +210,7 @@ class QueryPatch {
   W& w_;
   const QueryGradientArrays& arrays_;
   const int kv_head_;
+  const AdditionalSteps<W> additional_;
   RowOperand<T, kDim> queries_, d_out_;
   float lse_[2], delta_[2];
 };

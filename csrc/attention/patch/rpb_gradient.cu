@@ -82,6 +82,7 @@ class RpbPass {
       });
     }
     patch_.load_rows(stage.item, stage.slab > 0);
+    if (stage.slab == 0) patch_.backpropagate_additional(stage.item);
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
@@ -289,7 +290,7 @@ __global__ __launch_bounds__(32 * RpbPass<V, kSteps>::kWarps,
   RpbPass<V, kSteps> pass(warp, arrays, rpb, memory);
   for (int slab = 0; slab < warp.job.slabs; ++slab) {
     pass.begin_slab(slab);
-    run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{0, 0, slab}, pass);
+    run_stages(schedule.plan, warp.job.length, memory, Stage{0, 0, slab}, pass);
     __syncthreads();
     pass.end_slab(slab, reinterpret_cast<float*>(memory));
   }

@@ -6,12 +6,14 @@
 
 namespace jax_na::attention::patch {
 
-// Shared memory holds one or two slabs, 16 rows for each warp, and the list of a slab's tokens. A
-// token's vectors lie side by side, followed by 16 bytes for its statistics or code. Those also
-// make the pitch an odd number of 16-byte units, so that ldmatrix reads tokens that differ modulo 8
-// without a bank conflict.
-template <int kVectorBytes, int kRowVectors>
+// Shared memory holds one or two buffers for slabs, 16 rows for each warp, the list of a slab's
+// tokens, and two buffers for additional keys. With two kSources, each of those buffers is followed
+// by its tangents. A token's vectors lie side by side, followed by 16 bytes for its statistics or
+// code. Those also make the pitch an odd number of 16-byte units, so that ldmatrix reads tokens
+// that differ modulo 8 without a bank conflict.
+template <int kVectorBytes, int kRowVectors, int kSourceCount = 1>
 struct Layout {
+  static constexpr int kSources = kSourceCount;
   static constexpr int kVector = kVectorBytes;
   static constexpr int kColumnPitch = 2 * kVector + 16;
   static constexpr int kRowPitch = kRowVectors * kVector + 16;
@@ -20,13 +22,25 @@ struct Layout {
     return plan.slab_tokens * kColumnPitch;
   }
 
+  __host__ __device__ static int chunk_bytes(const Plan& plan) {
+    return plan.additional_chunk * kColumnPitch;
+  }
+
+  __host__ __device__ static int rows_at(const Plan& plan) {
+    return plan.buffers * kSources * slab_bytes(plan);
+  }
+
   __host__ __device__ static int list_at(const Plan& plan, int warps) {
-    return plan.buffers * slab_bytes(plan) + warps * 16 * kRowPitch;
+    return rows_at(plan) + warps * 16 * kRowPitch;
+  }
+
+  __host__ __device__ static int additional_at(const Plan& plan, int warps) {
+    const int runs = (plan.slab_tokens + kSlabTokensPerWarp - 1) / kSlabTokensPerWarp;
+    return list_at(plan, warps) + runs * kSlabTokensPerWarp * sizeof(int2);
   }
 
   __host__ __device__ static int bytes(const Plan& plan, int warps) {
-    const int runs = (plan.slab_tokens + kSlabTokensPerWarp - 1) / kSlabTokensPerWarp;
-    return list_at(plan, warps) + runs * kSlabTokensPerWarp * sizeof(int2);
+    return additional_at(plan, warps) + 2 * kSources * chunk_bytes(plan);
   }
 };
 
@@ -39,10 +53,9 @@ class RowBuffer {
   using L = Layout<kDim * sizeof(T), kVectors>;
 
  public:
-  __device__ __forceinline__ RowBuffer(const Plan& plan, const void* memory) {
+  __device__ __forceinline__ explicit RowBuffer(uint32_t of_block) {
     const int lane = lane_index();
-    const uint32_t first = shared_address(memory) + plan.buffers * L::slab_bytes(plan) +
-                           warp_index() * 16 * L::kRowPitch;
+    const uint32_t first = of_block + warp_index() * 16 * L::kRowPitch;
     own_ = keep(first + spread(lane / 4) * L::kRowPitch + lane % 4 * 16);
     operand_ = keep(first + (spread(lane) + (lane & 8)) * L::kRowPitch + (lane & 16));
   }
@@ -62,7 +75,12 @@ class RowBuffer {
   }
 
   __device__ __forceinline__ void load(int vector, RowOperand<T, kDim>& to) const {
-    to.load(operand_ + vector * L::kVector);
+    to.load(address(vector));
+  }
+
+  // This lane's, for Operand::load() and add_weighted().
+  __device__ __forceinline__ uint32_t address(int vector) const {
+    return operand_ + vector * L::kVector;
   }
 
   __device__ __forceinline__ uint32_t statistics(int half) const {
@@ -254,12 +272,13 @@ class ColumnCursor {
 //                           may overwrite
 //   compute(stage, buffer)
 // With one buffer, only other blocks on the multiprocessor cover the wait for the copies.
-template <int kVector, typename Pass>
+template <typename Pass>
 __device__ __forceinline__ void run_stages(const Plan& plan, int length, const void* memory,
                                            Stage stage, Pass& pass) {
+  using L = typename Pass::W::L;
   uint32_t buffer = uniform(shared_address(memory));
   const uint32_t swap =
-      uniform(buffer ^ (buffer + (plan.buffers - 1) * Layout<kVector, 0>::slab_bytes(plan)));
+      uniform(buffer ^ (buffer + (plan.buffers - 1) * L::kSources * L::slab_bytes(plan)));
   for (bool fetched = false; stage.item < length; stage = pass.next(stage), buffer ^= swap) {
     if (!fetched) {
       __syncthreads();

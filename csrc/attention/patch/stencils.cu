@@ -30,7 +30,7 @@ __global__ __launch_bounds__(32 *
   const LookedUpBias bias(schedule, patch, footprint, head);
   float4* out = stencil_terms(schedule, head, stencil);
   for (int step = warp_index(); step < footprint.steps; step += kWarps) {
-    const Scores terms = bias.read(schedule, inputs, step);
+    const Scores terms = bias.read(schedule, inputs.rpb, step);
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       out[64 * step + 32 * n] = {terms.at[n][0], terms.at[n][1], terms.at[n][2], terms.at[n][3]};

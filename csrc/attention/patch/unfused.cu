@@ -117,7 +117,7 @@ __global__ __launch_bounds__(32 * V::kWarps,
   __shared__ JobState state;
   typename UnfusedPass<V>::W warp(schedule, inputs, state, memory, heads);
   UnfusedPass<V> pass(warp, kIsFixed ? kWhich : which);
-  run_stages<V::kVector>(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages(schedule.plan, warp.job.length, memory, Stage{}, pass);
 }
 
 // One kernel for all three operations compiles sooner. A kernel for each needs fewer registers and

@@ -6,9 +6,10 @@
 
 namespace jax_na::attention::patch {
 
-template <typename V, int kRowVectors>
+template <typename V, int kRowVectors, int kSources = 1>
 struct Warp {
-  using L = Layout<V::kVector, kRowVectors>;
+  using Variant = V;
+  using L = Layout<V::kVector, kRowVectors, kSources>;
   using Cursor = ColumnCursor<V::kVector, typename V::Bias>;
 
   // Block `blockIdx.x` takes one job for one of `heads` heads of rows.
@@ -19,7 +20,7 @@ struct Warp {
         head(blockIdx.x % heads),
         score(inputs.score, blockIdx.y),
         job(schedule, state, blockIdx.x / heads, head * (inputs.heads / heads)),
-        rows(schedule.plan, memory),
+        rows(shared_address(memory) + L::rows_at(schedule.plan)),
         slabs(schedule.plan, shared_address(memory) + L::list_at(schedule.plan, blockDim.x / 32)) {
     slabs.template list_tokens<false>(schedule, job.seams(0));
   }
@@ -37,7 +38,7 @@ struct Warp {
   }
 
   __device__ __forceinline__ Scores bias(int step) const {
-    return visit.bias.read(schedule, inputs, step);
+    return visit.bias.read(schedule, inputs.rpb, step);
   }
 
   // Calls act(step, columns, bias) for each step of the visit, with the next step's bias on its
@@ -66,10 +67,12 @@ struct Warp {
   }
 
   // Starts the copies of the first `runs` runs of the keys and values, and of all their codes.
-  __device__ __forceinline__ void fetch_keys(const Stage& stage, uint32_t buffer, int kv_head,
-                                             int runs) const {
+  // They come `from` the Inputs or the Tangents.
+  template <typename Source>
+  __device__ __forceinline__ void fetch_keys(const Source& from, const Stage& stage,
+                                             uint32_t buffer, int kv_head, int runs) const {
     const SlabExtent slab = job.extent(stage);
-    slabs.fetch(0, runs, slab, buffer, inputs.key, inputs.value, kv_head);
+    slabs.fetch(0, runs, slab, buffer, from.key, from.value, kv_head);
     if (has_key_codes()) slabs.fetch_words(slab, buffer, inputs.score.key_codes, 1);
   }
 

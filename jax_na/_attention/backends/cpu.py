@@ -1,15 +1,16 @@
 """The backend of the CPU kernels in csrc/attention/cpu, and their plans."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_na._attention.native.backend import NativeBackend
-from jax_na._attention.native.launcher import Given, Inputs, Launcher, Reuse, Unfused
+from jax_na._attention.native.launcher import ADDITIONAL, Given, Inputs, Launcher, Reuse, Unfused
 from jax_na._attention.patterns.axes import PATCH_SHAPES, AnyAxis, spans, window_table
 from jax_na._attention.patterns.slots import slot_steps
 from jax_na._runtime import extension
@@ -35,15 +36,28 @@ def _columns(axes: Sequence[AnyAxis], rows_are_keys: bool, patch: Sequence[int])
 
 
 class CpuLauncher(Launcher):
+    """The kernels take one set of keys, so additional keys get calls of their own."""
+
     @property
     def patches_at_once(self) -> int:
         return 32
 
     def forward(self, with_lse: bool) -> tuple[Array, Array]:
+        if self.additional_keys:
+            parts = [x.forward(True) for x in (self._of_windows(), self.of_additional_keys())]
+            lse = jnp.logaddexp(parts[0][1], parts[1][1])
+            shift = jnp.where(lse == -jnp.inf, 0, lse)
+            near, far = (x.astype(jnp.float32) * jnp.exp(y - shift)[..., None] for x, y in parts)
+            return (near + far).astype(self.inputs.query.dtype), lse[: len(lse) * with_lse]
         out, lse = self._call("forward", self.forward_results(with_lse))
         return out, lse
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
+        if self.additional_keys:
+            found, statistics = self._of_windows().query_pass(given, wanted)
+            term = self.of_additional_keys().query_pass(given, ())[0]["query"]
+            own_heads = slice(None), slice(self.heads.heads)
+            return found | {"query": found["query"].at[own_heads].add(term[own_heads])}, statistics
         query, d_rpb = self.inputs.query, self.flat_gradient("rpb", wanted)
         results = [
             Shape(query.shape, query.dtype),
@@ -60,13 +74,18 @@ class CpuLauncher(Launcher):
         self, d_out: Array, statistics: Array, wanted: Collection[str], d_query: Array | None = None
     ) -> Operands:
         given, reuse = (d_out, statistics, d_query), self.key_pass_reuse
-        d_key, d_value = self._call("key_gradient", self.key_pass_results(), *given, reuse=reuse)
+        call = self._of_windows()._call
+        d_key, d_value = call("key_gradient", self.key_pass_results(), *given, reuse=reuse)
         return {"key": d_key, "value": d_value}
 
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
         plan = self._plan(which is Unfused.SUM_FOR_KEYS)
         found = self.call_unfused("cpu", plan, [], self._held_inputs(), which, keep_empty_slots)
         return found.astype(self.inputs.query.dtype)
+
+    def _of_windows(self) -> Self:
+        none: Any = dict.fromkeys((*ADDITIONAL, "additional_codes"))
+        return dataclasses.replace(self, inputs=self.inputs._replace(**none))
 
     def _shapes(self, rows_are_keys: bool) -> tuple[tuple[int, ...], int, int]:
         """The patch, the heads of a job, and the jobs for each copy and each such set of heads."""
@@ -121,8 +140,8 @@ class Cpu(NativeBackend):
     launcher_type = CpuLauncher
     pads_heads = False
 
-    def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
-        if reason := super().why_not(operands, wanted):
+    def why_not_arrays(self, operands: Operands) -> str | None:
+        if reason := super().why_not_arrays(operands):
             return reason
         if (dtype := operands["query"].dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
             return f"the CPU kernels take float32, bfloat16 or float16, and the inputs are {dtype}"

@@ -1,10 +1,5 @@
-"""Brings a window or a band into the form that a `Launcher` takes, and its results back.
+"""Brings a window or a band into the form that a `Launcher` takes, and its results back."""
 
-Additional keys get a second launcher, as one window that every query shares. The two outputs merge
-by their log-sum-exps, and both backwards take the merged results.
-"""
-
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -27,7 +22,8 @@ from jax_na._transform.packing import PACKED
 
 Array = jax.Array
 
-_ADDITIONAL = {"key": "additional_keys", "value": "additional_values"}
+# The operands whose names differ in `Inputs`.
+_ADDITIONAL = {"additional_keys": "additional_key", "additional_values": "additional_value"}
 
 
 class NativeBackend(Backend[Window | Band]):
@@ -44,17 +40,14 @@ class NativeBackend(Backend[Window | Band]):
                 return "the neighborhood kernels need as many keys as queries"
             if self.pattern.may_be_empty:
                 return "the neighborhood kernels take no window with a negative side"
+        return self.why_not_arrays(operands)
+
+    def why_not_arrays(self, operands: Operands) -> str | None:
+        """The limits that do not depend on the pattern."""
         return why_symbolic(operands) or _why_too_many_slots(operands)
 
     def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
-        window = self.launcher(operands)
-        out, lse = window.forward(with_lse or "additional_keys" in operands)
-        if "additional_keys" in operands:
-            parts = [(out, lse), self._additional(window, operands).forward(True)]
-            lse = jnp.logaddexp(lse, parts[1][1])
-            shift = jnp.where(lse == -jnp.inf, 0, lse)
-            near, far = (x.astype(jnp.float32) * jnp.exp(y - shift)[..., None] for x, y in parts)
-            out = (near + far).astype(out.dtype)
+        out, lse = self.launcher(operands).forward(with_lse)
         rows = operands["query"].shape[:-1]
         out = restore(out, (*rows, operands["value"].shape[-1]))
         return out, lse.reshape(rows) if with_lse else None
@@ -77,15 +70,9 @@ class NativeBackend(Backend[Window | Band]):
         d_lse = None if d_lse is None else d_lse.reshape(rows)
         given = Given(self.flatten(out), lse.reshape(rows), self.flatten(d_out), d_lse)
 
-        names = [name for name in wanted if name in Inputs._fields]
-        flat = window.backward(given, names + ["slots"] * ("slot_bias" in wanted))
-        if "additional_keys" in operands:
-            names = [name for name, full in _ADDITIONAL.items() if full in wanted]
-            more = self._additional(window, operands).backward(given, names)
-            own_heads = slice(None), slice(window.heads.heads)
-            flat["query"] = flat["query"].at[own_heads].add(more.pop("query")[own_heads])
-            flat |= {_ADDITIONAL[name]: x for name, x in more.items()}
-
+        names = [({"slot_bias": "slots"} | _ADDITIONAL).get(name, name) for name in wanted]
+        flat = window.backward(given, [name for name in names if name in Inputs._fields])
+        flat |= {full: flat.pop(name) for full, name in _ADDITIONAL.items() if name in flat}
         if window.is_packed:
             flat[PACKED] = flat.pop("query")
 
@@ -98,9 +85,10 @@ class NativeBackend(Backend[Window | Band]):
         return found | {name: restore(x, operands[name].shape) for name, x in flat.items()}
 
     def launcher(self, operands: Operands) -> Launcher:
-        """The launcher for the keys on the grid."""
-        axes = self._axes(operands)
-        given = {name: self.flatten(operands.get(PACKED, operands[name])) for name in VECTORS}
+        axes, visible = self._axes(operands), operands.get("additional_key_mask")
+        given = self.flat_vectors(operands, visible)
+        if (codes := _key_codes(operands.get("additional_seeds"), visible)) is not None:
+            given["additional_codes"] = codes.ravel()
         heads, kv_heads = operands["query"].shape[-2], operands["key"].shape[-2]
         packed = Heads(heads, kv_heads, heads, heads + kv_heads) if PACKED in operands else None
         parameters = {name: operands[name] for name in PARAMETERS if name in operands}
@@ -116,6 +104,16 @@ class NativeBackend(Backend[Window | Band]):
             inputs = inputs._replace(slot_origins=origins, slots=terms)
         return self.launcher_type(axes, self.score, self.machine, inputs, some_heads=packed)
 
+    def flat_vectors(self, arrays: Operands, additional_key_mask: Array | None) -> Operands:
+        """The vectors among the operands or their tangents, by the names of `Inputs`."""
+        found = {name: arrays.get(PACKED, arrays[name]) for name in VECTORS}
+        for full in filter(arrays.__contains__, _ADDITIONAL):
+            x, visible = arrays[full], additional_key_mask
+            found[_ADDITIONAL[full]] = (
+                x if visible is None else jnp.where(visible[..., None, None], x, 0)
+            )
+        return {name: self.flatten(x) for name, x in found.items()}
+
     def flatten(self, x: Array) -> Array:
         """Turns [batch, ..., heads, dim] into [tokens, heads, dim], as the kernels read it."""
         x = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
@@ -124,24 +122,11 @@ class NativeBackend(Backend[Window | Band]):
     def _axes(self, operands: Operands) -> tuple[Any, ...]:
         if isinstance(self.pattern, Window):
             return self.pattern.axes
-        length = operands["query"].shape[1]
+        length, keys = operands["query"].shape[1], operands["key"].shape[1]
+        if keys != length:
+            return Axis(), Axis(), DenseAxis(length, keys)
         left, right = (length if n is None else n for n in (self.pattern.left, self.pattern.right))
         return Axis(), Axis(), BandAxis(length, left, right)
-
-    def _additional(self, window: Launcher, operands: Operands) -> Launcher:
-        key, value = (self.flatten(operands[name]) for name in _ADDITIONAL.values())
-        queries, keys = math.prod(x.length for x in window.axes), len(key) // len(operands["key"])
-        codes = _key_codes(operands.get("additional_seeds"), operands.get("additional_key_mask"))
-        inputs = Inputs(
-            window.inputs.query,
-            key,
-            value,
-            window.inputs.scale,
-            key_codes=jax.tree.map(jnp.ravel, codes),
-            query_seeds=window.inputs.query_seeds,
-        )
-        axes, heads = (Axis(), Axis(), DenseAxis(queries, keys)), Heads(*window.heads[:2])
-        return dataclasses.replace(window, axes=axes, inputs=inputs, some_heads=heads)
 
 
 def _key_codes(seeds: Array | None, visible: Array | None) -> Array | None:

@@ -5,14 +5,14 @@ import dataclasses
 import enum
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_na._attention.machine import Machine
-from jax_na._attention.patterns.axes import AnyAxis, DenseAxis
+from jax_na._attention.patterns.axes import AnyAxis, Axis, DenseAxis
 from jax_na._attention.score import Score
 from jax_na._runtime.custom_call import call_kernel, or_empty
 from jax_na._transform.operation import Operands
@@ -39,6 +39,12 @@ class Inputs(NamedTuple):
     query_seeds: Array | None = None
     slot_origins: Array | None = None
     slots: Array | None = None
+    additional_key: Array | None = None  # [batch * count, heads, dim], and zero where hidden
+    additional_value: Array | None = None
+    additional_codes: Array | None = None
+
+
+ADDITIONAL = ("additional_key", "additional_value")
 
 
 class Heads(NamedTuple):
@@ -70,9 +76,13 @@ class Unfused(enum.Enum):
     SUM_FOR_KEYS = "key"
 
 
+def sum_over(axes: int | tuple[int, ...], x: Array) -> Array:
+    return x.sum(axes, jnp.float32).astype(x.dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class Launcher(abc.ABC):
-    """One set of queries against one set of keys.
+    """The queries against the keys of their windows, and perhaps against additional keys.
 
     The backward is a query pass and then a key pass, which get no further than this class and its
     subclasses. The query pass gives what it can of the wanted gradients, and the key pass the rest.
@@ -102,10 +112,13 @@ class Launcher(abc.ABC):
         If the inputs are packed, "query" has the gradient of the whole array.
         """
         found, statistics = self.query_pass(given, wanted)
-        if not (rest := set(wanted) - found.keys()):
+        rest = set(wanted) - found.keys()
+        if rest & set(ADDITIONAL):
+            found |= self._additional_gradients(given.d_out, statistics)
+        if not (rest := rest - found.keys()):
             return found
         if not self.is_packed:
-            return found | self._key_pass_in_shares(given.d_out, statistics, rest)
+            return found | self.key_pass(given.d_out, statistics, rest)
         found |= self.key_pass(given.d_out, statistics, rest, found["query"])
         found["query"] = found.pop("key")
         del found["value"]
@@ -135,27 +148,42 @@ class Launcher(abc.ABC):
         tokens = len(self.inputs.query)
         return tokens // math.prod(x.length for x in self.axes) // len(self.inputs.scale)
 
-    def _key_pass_in_shares(self, d_out: Array, statistics: Array, wanted: set[str]) -> Operands:
-        """A few keys that every query sees would leave most of the machine idle.
+    @property
+    def additional_keys(self) -> int:
+        """How many each batch item has."""
+        batch = self.batch_of_copy * len(self.inputs.scale)
+        return len(or_empty(self.inputs.additional_key)) // batch
 
-        So they are repeated, once for each equal share of the queries.
-        """
-        axis, inputs = self.axes[-1], self.inputs
-        if not isinstance(axis, DenseAxis):
-            return self.key_pass(d_out, statistics, wanted)
-        patches = len(inputs.key) // axis.keys * inputs.key.shape[1] * -(-axis.keys // 16)
-        shares = max(min(self.patches_at_once // patches, axis.length // 256), 1)
+    def of_additional_keys(self, shares: int = 1) -> Self:
+        """The additional keys alone, as one window. Each share of the queries has its own copy."""
+        own = self.inputs
         key, value, codes = jax.tree.map(
-            lambda x: jnp.repeat(x, shares, 0), (inputs.key, inputs.value, inputs.key_codes)
+            lambda x: jnp.repeat(x, shares, 0),
+            (own.additional_key, own.additional_value, own.additional_codes),
         )
-        shared = dataclasses.replace(
+        inputs = Inputs(own.query, key, value, own.scale)
+        queries = math.prod(x.length for x in self.axes)
+        return dataclasses.replace(
             self,
-            axes=(*self.axes[:-1], dataclasses.replace(axis, dilation=shares)),
-            inputs=inputs._replace(key=key, value=value, key_codes=codes),
+            axes=(Axis(), Axis(), DenseAxis(queries, self.additional_keys, shares)),
+            inputs=inputs._replace(key_codes=codes, query_seeds=own.query_seeds),
+            some_heads=Heads(*self.heads[:2]),
         )
+
+    def _additional_gradients(self, d_out: Array, statistics: Array) -> Operands:
+        """Keys that every query sees would leave most of the machine idle, unless it is shared out.
+
+        Shares of one size are quicker.
+        """
+        queries = math.prod(x.length for x in self.axes)
+        patches = len(self.inputs.query) // queries * self.heads.kv_heads
+        patches *= -(-self.additional_keys // 16)
+        most = max(min(self.patches_at_once // patches, queries // 256), 1)
+        shares = max(range(most // 2 + 1, most + 1), key=lambda n: (queries % n == 0, n))
+        found = self.of_additional_keys(shares).key_pass(d_out, statistics, ("key", "value"))
         return {
-            name: x.reshape(-1, shares, *x.shape[1:]).sum(1, dtype=jnp.float32).astype(x.dtype)
-            for name, x in shared.key_pass(d_out, statistics, wanted).items()
+            f"additional_{name}": sum_over(1, x.reshape(-1, shares, *x.shape[1:]))
+            for name, x in found.items()
         }
 
     def forward_results(self, with_lse: bool) -> list[Shape]:

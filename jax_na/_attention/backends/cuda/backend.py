@@ -4,19 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.launcher import CudaLauncher
 from jax_na._attention.backends.cuda.patch.problem import KERNEL_DIMS
-from jax_na._attention.backends.cuda.wide_values import in_slices
+from jax_na._attention.backends.cuda.wide_values import in_slices, tangent_in_slices
 from jax_na._attention.float16 import with_amplified_cotangents
-from jax_na._attention.native.backend import NativeBackend
-from jax_na._attention.score import PARAMETERS
+from jax_na._attention.native.backend import NativeBackend, restore
+from jax_na._attention.patterns.band import Band
+from jax_na._attention.score import PARAMETERS, VECTORS
+from jax_na._runtime.device import Card
 from jax_na._runtime.limits import why_not_dtype, why_too_large
 from jax_na._transform.operation import KernelPair, Operands
 from jax_na._transform.packing import PACKED
 
 Array = jax.Array
 
+_VECTORS = (*VECTORS, "additional_keys", "additional_values")
 _MOST_COPIES = 65535
 _WIDEST_VALUE = 1024  # each slice of it is a launch
 
@@ -28,8 +32,18 @@ class Cuda(NativeBackend):
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
         if isinstance(self.machine.card, str):
             return self.machine.card
+        return super().why_not(operands, wanted)
+
+    def why_no_tangent(self, operands: Operands, varied: Sequence[str]) -> str | None:
+        if others := set(varied) - {*_VECTORS, "rpb", "sinks"}:
+            return f"the kernels take no tangent of the {min(others).removeprefix('slot_')}"
+        if self.pattern == Band() and isinstance(self.machine.card, Card):
+            return self.why_not_arrays(operands)  # with any number of keys
+        return self.why_not(operands, varied)
+
+    def why_not_arrays(self, operands: Operands) -> str | None:
         query, value = operands["query"], operands["value"]
-        if reason := super().why_not(operands, wanted) or why_not_dtype(query):
+        if reason := super().why_not_arrays(operands) or why_not_dtype(query):
             return reason
         for name, x, most in (("query", query, KERNEL_DIMS[-1]), ("value", value, _WIDEST_VALUE)):
             if not 1 <= x.shape[-1] <= most:
@@ -53,10 +67,25 @@ class Cuda(NativeBackend):
     def backward(self, operands: Operands, *given: Any) -> Operands:  # type: ignore[override]
         return self._in_slices(operands).backward(operands, *given)
 
+    def tangent(
+        self, operands: Operands, out: Array, lse: Array, tangents: Operands
+    ) -> tuple[Array, Array]:
+        missing = (name for name in _VECTORS if name in operands and name not in tangents)
+        tangents = tangents | {name: jnp.zeros_like(operands[name]) for name in missing}
+        return tangent_in_slices(self._tangent_of_slice, operands, out, lse, tangents)
+
     def _in_slices(self, operands: Operands) -> KernelPair:
-        # The largest head size of the value that one launch takes, given the query's.
-        widest = 128 if operands["query"].shape[-1] <= 128 else 256
-        return in_slices(KernelPair(super().forward, self._backward_of_slice), operands, widest)
+        return in_slices(KernelPair(super().forward, self._backward_of_slice), operands)
+
+    def _tangent_of_slice(
+        self, operands: Operands, out: Array, lse: Array, tangents: Operands
+    ) -> tuple[Array, Array]:
+        launcher = self.launcher(operands)
+        assert isinstance(launcher, CudaLauncher)
+        flat = self.flat_vectors(tangents, operands.get("additional_key_mask"))
+        flat |= {"rpb": tangents["rpb"]} if "rpb" in tangents else {}
+        t_out, t_lse = launcher.tangent(self.flatten(out), lse.reshape(-1, lse.shape[-1]), flat)
+        return restore(t_out, out.shape), t_lse.reshape(lse.shape)
 
     def _backward_of_slice(self, operands: Operands, *given: Any) -> Operands:
         # The box kernels round the logits' gradients before they sum them into the rpb's.

@@ -35,10 +35,15 @@ def prefers_box(problem: Problem, forced: str | None) -> bool:
     patch_cost = _PATCH_PAIR[problem.kernel_dim] * patch_pairs
     if problem.kind is Pass.RPB_GRADIENT:
         patch_cost *= _WITH_RPB_GRADIENT
-    return shapes.pairs < patch_cost
+    queries = math.prod(axis.length for axis in problem.axes)
+    return shapes.pairs + queries * _whole(problem.additional_keys, box.KEYS_IN_BOX) < patch_cost
+
+
+def _whole(count: int, step: int) -> int:
+    return count + -count % step
 
 
 def _patch_pairs(problem: Problem, patch: tuple[int, ...]) -> int:
     along = [spans(x, problem.rows_are_keys, p) for x, p in zip(problem.axes, patch, strict=True)]
     patches, columns = math.prod(s.runs for s in along), math.prod(s.total for s in along)
-    return 16 * (columns + patches * _START_OF_A_PATCH)
+    return 16 * (columns + patches * (_START_OF_A_PATCH + _whole(problem.additional_keys, 16)))

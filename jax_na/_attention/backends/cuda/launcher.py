@@ -4,7 +4,10 @@ Both families exchange the same arrays. The rpb's gradient comes from the query 
 kernels, or from the key pass of the box kernels.
 """
 
+import dataclasses
+import math
 from collections.abc import Collection, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +15,15 @@ import jax.numpy as jnp
 from jax_na._attention.backends.cuda.box import plan as box
 from jax_na._attention.backends.cuda.choice import prefers_box
 from jax_na._attention.backends.cuda.patch.plan import Plan, make_plan
-from jax_na._attention.backends.cuda.patch.problem import KERNEL_DIMS, Element, Pass, Problem
+from jax_na._attention.backends.cuda.patch.problem import (
+    FEW_ADDITIONAL_KEYS,
+    KERNEL_DIMS,
+    Element,
+    Pass,
+    Problem,
+)
 from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
-from jax_na._attention.native.launcher import Given, Launcher, Reuse, Unfused
+from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher, Reuse, Unfused, sum_over
 from jax_na._attention.softmax import in_base_2
 from jax_na._runtime.custom_call import or_empty, pad_head_size
 from jax_na._runtime.device import Card
@@ -34,7 +43,7 @@ class CudaLauncher(Launcher):
 
     @property
     def patches_at_once(self) -> int:
-        return 16 * self.card.processors
+        return 32 * self.card.processors
 
     @property
     def box_sums_rpb(self) -> bool:
@@ -46,6 +55,13 @@ class CudaLauncher(Launcher):
         call = self._call_box if self._prefers_box(Pass.FORWARD) else self._call_patch
         out, lse = call("forward", Pass.FORWARD, self.forward_results(with_lse))
         return out, lse
+
+    def tangent(self, out: Array, lse: Array, tangents: Operands) -> tuple[Array, Array]:
+        """`tangents` has those of all vectors, by the names of `Inputs`, and perhaps the rpb's."""
+        given = *map(tangents.get, ("query", "key", "value", "rpb", *ADDITIONAL)), out, lse
+        call = self._call_box if self._prefers_box(Pass.TANGENT) else self._call_patch
+        t_out, t_lse = call("tangent", Pass.TANGENT, self.forward_results(True), *given)
+        return t_out, t_lse
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
         query = self.inputs.query
@@ -63,9 +79,12 @@ class CudaLauncher(Launcher):
             record = self.plan(kind).record
             parks = "rpb" in wanted and record.most_slabs > 1
             parked = Shape((tokens * parks, heads, record.kernel_dim), jnp.float32)
-            call, results = self._call_patch, [*results, *self._rpb_sums(wanted), parked]
+            results += [*self._rpb_sums(wanted), parked, self._terms_of_additional(kind, wanted)]
+            call = self._call_patch
         d_query, statistics, *more = call("query_gradient", kind, results, *given)
         found = {name: x for name, x in zip(("slots", "rpb"), more, strict=False) if name in wanted}
+        if more[-1].ndim > 1:
+            found |= self._sum_additional(more[-1])
         return found | {"query": d_query}, statistics
 
     def key_pass(
@@ -83,6 +102,20 @@ class CudaLauncher(Launcher):
         stencils = [Shape((plan.stencil_floats,), jnp.float32)]
         given = self.inputs, which, keep_empty_slots
         return self.call_unfused("patch", (plan.attribute, plan.words), stencils, *given)
+
+    def of_additional_keys(self, shares: int = 1) -> Self:
+        alone = super().of_additional_keys(shares)
+        inputs = alone.inputs
+        if self.inputs.slots is None or inputs.query_seeds is not None:
+            return alone
+        # Slots change the form of the statistics as dropout does, here at a rate of zero.
+        seeds = jnp.zeros((len(inputs.query), self.heads.heads), jnp.uint32)
+        codes = (
+            jnp.ones(len(inputs.key), jnp.uint32) if inputs.key_codes is None else inputs.key_codes
+        )
+        return dataclasses.replace(
+            alone, inputs=inputs._replace(key_codes=codes, query_seeds=seeds)
+        )
 
     def problem(self, kind: Pass) -> Problem:
         inputs = self.inputs
@@ -106,6 +139,7 @@ class CudaLauncher(Launcher):
             is_linear=self.score.is_linear,
             other_heads=inputs.query.shape[1] - self.heads.heads,
             has_dropout=inputs.query_seeds is not None,
+            additional_keys=0 if kind is Pass.KEY_GRADIENT else self.additional_keys,
         )
 
     def plan(self, kind: Pass) -> Plan:
@@ -119,6 +153,28 @@ class CudaLauncher(Launcher):
         """The rpb's gradient and its workspace."""
         d_rpb = self.flat_gradient("rpb", wanted)
         return [d_rpb, Shape((_COUNTER_WORDS * d_rpb.size,), jnp.uint32)]
+
+    def _terms_of_additional(self, kind: Pass, wanted: Collection[str]) -> Shape:
+        """`d_additional` of csrc/attention/params.h. It is empty if a key pass gives those."""
+        dtype, count, (heads, kv_heads, *_) = (
+            self.inputs.query.dtype,
+            self.additional_keys,
+            self.heads,
+        )
+        if not set(ADDITIONAL) & set(wanted) or count > FEW_ADDITIONAL_KEYS or dtype.itemsize != 2:
+            return Shape((0,), jnp.float32)
+        plan, batch = self.plan(kind), self.batch_of_copy * len(self.inputs.scale)
+        patches = plan.record.tiles * math.prod(axis.patches for axis in plan.axes)
+        each = kv_heads, heads // kv_heads, 2, count, plan.record.kernel_dim
+        return Shape((batch, patches, *each), dtype)
+
+    def _sum_additional(self, terms: Array) -> Operands:
+        both = sum_over((1, 3), terms).transpose(2, 0, 3, 1, 4)
+        value, key = both.reshape(2, -1, *both.shape[3:])
+        return {
+            "additional_key": key[..., : self.inputs.key.shape[2]],
+            "additional_value": value[..., : self.inputs.value.shape[2]],
+        }
 
     def _call_patch(
         self,

@@ -8,23 +8,39 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_na._transform.operation import KernelPair, Operands
+from jax_na._transform.operation import KernelPair, Operands, Tangent
 
 Array = jax.Array
 
 _SLICED = ("value", "additional_values")
 
 
-def in_slices(kernels: KernelPair, operands: Operands, widest: int) -> KernelPair:
-    cuts = [slice(at, at + widest) for at in range(0, operands["value"].shape[-1], widest)]
-    if len(cuts) == 1:
+def _cuts(operands: Operands) -> list[slice]:
+    """How much of the value one launch takes depends on the query's head size."""
+    widest = 128 if operands["query"].shape[-1] <= 128 else 256
+    return [slice(at, at + widest) for at in range(0, operands["value"].shape[-1], widest)]
+
+
+def _sliced(operands: Operands, cut: slice) -> Operands:
+    return {name: x[..., cut] if name in _SLICED else x for name, x in operands.items()}
+
+
+def tangent_in_slices(
+    kernel: Tangent, operands: Operands, out: Array, lse: Array, tangents: Operands
+) -> tuple[Array, Array]:
+    parts = [
+        kernel(_sliced(operands, cut), out[..., cut], lse, _sliced(tangents, cut))
+        for cut in _cuts(operands)
+    ]
+    return jnp.concatenate([t_out for t_out, _ in parts], -1), parts[0][1]
+
+
+def in_slices(kernels: KernelPair, operands: Operands) -> KernelPair:
+    if len(cuts := _cuts(operands)) == 1:
         return kernels
 
-    def sliced(operands: Operands, cut: slice) -> Operands:
-        return {name: x[..., cut] if name in _SLICED else x for name, x in operands.items()}
-
     def forward(operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
-        parts = [kernels.forward(sliced(operands, c), with_lse and c.start == 0) for c in cuts]
+        parts = [kernels.forward(_sliced(operands, c), with_lse and c.start == 0) for c in cuts]
         return jnp.concatenate([out for out, _ in parts], -1), parts[0][1]
 
     def backward(
@@ -37,7 +53,7 @@ def in_slices(kernels: KernelPair, operands: Operands, widest: int) -> KernelPai
     ) -> Operands:
         def of_slice(cut: slice) -> Operands:
             given = out[..., cut], lse, d_out[..., cut], d_lse if cut.start == 0 else None
-            return kernels.backward(sliced(operands, cut), *given, wanted)
+            return kernels.backward(_sliced(operands, cut), *given, wanted)
 
         parts = list(map(of_slice, cuts))
         return {name: _join(name, [part[name] for part in parts]) for name in wanted}

@@ -18,6 +18,7 @@ IMPOSSIBLE = 2**62  # boxes, where some box would have to straddle a seam
 _NO_PERIOD = 2**30
 _LOG_TILE = 7
 _LOG_KEYS_IN_BOX, _LOG_QUERIES_IN_BOX = 7, 6
+KEYS_IN_BOX = 1 << _LOG_KEYS_IN_BOX
 _START_OF_A_TILE = 3 * 128  # in columns: filling the pipeline and writing the results
 
 

@@ -107,7 +107,7 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
     used = blocks * (tiling.shared_bytes(problem) + min(room, cached_bytes))
     return Counts(
         size=problem.vector_bytes / 64,
-        products={Pass.FORWARD: 2, Pass.KEY_GRADIENT: 4}.get(problem.kind, 3),
+        products={Pass.FORWARD: 2, Pass.KEY_GRADIENT: 4, Pass.TANGENT: 5}.get(problem.kind, 3),
         row_vectors=problem.row_vectors,
         warps=tiling.warps,
         buffers=tiling.buffers,
@@ -116,7 +116,7 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         stages=stages * share,
         steps=steps,
         longest_steps=(longest / 16 + stages / 2) * share,
-        columns=columns * share,
+        columns=columns * share * problem.sources,
         row_loads=row_loads,
         slabs=slabs,
         blocks=blocks,

@@ -18,7 +18,7 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
     """Tries a few job lengths and keeps the one whose last block should finish first."""
     slots = problem.card.processors * tiling.resident_blocks(problem)
     concurrent = slots / problem.row_heads
-    items = problem.batch * _outer([[len(tile.origins) for tile in axis] for axis in classes])
+    items = problem.batch * tiles_by_class(classes)
     costs = np.ones(items.shape)
     if problem.rows_are_keys:  # those near a border have more queries than the others
         footprints = _outer([[tile.widest_span for tile in axis] for axis in classes])
@@ -41,6 +41,11 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
         for slack in (1.0, 1.1)
     }
     return min((deal_jobs(items, costs, n, concurrent) for n in sorted(lengths)), key=finish_time)
+
+
+def tiles_by_class(classes: list[list[TileClass]]) -> Indices:
+    """In one batch item, indexed by the class along each axis."""
+    return _outer([[len(tile.origins) for tile in axis] for axis in classes])
 
 
 def _outer(along_axes: list[list[int]]) -> Indices:

@@ -16,7 +16,7 @@ from jax_na._attention.backends.cuda.patch.columns import (
     footprint_columns,
     lane_addresses,
 )
-from jax_na._attention.backends.cuda.patch.jobs import choose_jobs
+from jax_na._attention.backends.cuda.patch.jobs import choose_jobs, tiles_by_class
 from jax_na._attention.backends.cuda.patch.problem import (
     CACHED_STEP_BYTES,
     JOB_STATE_BYTES,
@@ -75,6 +75,9 @@ class PlanRecord(NamedTuple):
     rpb_size: int
     summed_steps: int
     diagonals: int
+    additional_chunk: int
+    additional_chunks: int
+    tiles: int
     jobs: int
     jobs_at: int
     words: int
@@ -144,7 +147,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     widest = [int(extent[-1]) for extent in extents]
     footprint = math.prod(widest)
     most_steps = -(-footprint // 16)
-    stencil_floats = 256 * most_steps * (problem.copies * problem.heads if problem.has_rpb else 1)
+    rpb_heads = problem.sources * problem.copies * problem.heads
+    stencil_floats = 256 * most_steps * (rpb_heads if problem.has_rpb else 1)
     shapes = [footprint_columns(e, slab) for e in itertools.product(*(e.tolist() for e in extents))]
     steps = np.array([len(shape) // 16 for shape in shapes])
     columns = np.concatenate(shapes)
@@ -199,7 +203,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     slab_tokens = np.indices(slab).reshape(3, -1).T @ COORDINATE_WEIGHTS
     padding = np.full(-len(slab_tokens) % SLAB_TOKENS_PER_WARP, PADDING_COLUMN)
 
-    jobs = choose_jobs(problem, tiling, classes)
+    jobs, tile_counts = choose_jobs(problem, tiling, classes), tiles_by_class(classes)
+    first_tiles = tile_counts.cumsum().reshape(tile_counts.shape) - tile_counts
     diagonals = math.prod(w + p - 1 for w, p in zip(widest, tiling.patch, strict=True))
     record = PlanRecord(
         batch=problem.batch,
@@ -227,8 +232,11 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         rpb_size=math.prod(rpb_sizes) * problem.has_rpb,
         summed_steps=tiling.summed_steps,
         diagonals=diagonals,
+        additional_chunk=problem.additional_chunk,
+        additional_chunks=-(-problem.additional_keys // max(problem.additional_chunk, 1)),
+        tiles=int(tile_counts.sum()),
         jobs=len(jobs),
-        jobs_at=words.add(jobs),
+        jobs_at=words.add(np.column_stack([jobs, first_tiles[tuple(jobs[:, :3].T)]])),
         words=words.size,
     )
     return Plan(

@@ -19,6 +19,9 @@ MAX_LISTED_VISITS = 128
 JOB_STATE_BYTES = 3840
 SLAB_TOKENS_PER_WARP = 16
 CACHED_STEP_BYTES = 1152
+FEW_ADDITIONAL_KEYS = 8
+
+_BYTES_OF_A_CHUNK = 4096  # of additional keys, without their values
 
 Triple = tuple[int, ...]
 
@@ -28,6 +31,7 @@ class Pass(enum.Enum):
     QUERY_GRADIENT = "query"
     RPB_GRADIENT = "rpb"  # computes the query's gradient too
     KEY_GRADIENT = "key"
+    TANGENT = "tangent"
 
 
 class Element(enum.IntEnum):
@@ -69,6 +73,7 @@ class Problem:
     has_dropout: bool = False
     is_linear: bool = True  # see `Score.is_linear`
     other_heads: int = 0  # that a packed array has beside the query's
+    additional_keys: int = 0  # that each row sees besides its window
 
     @property
     def vector_bytes(self) -> int:
@@ -110,9 +115,23 @@ class Problem:
         return 2 * self.vector_bytes + 16
 
     @property
+    def sources(self) -> int:
+        """In the tangent pass, each column comes a second time as its tangent."""
+        return 2 if self.kind is Pass.TANGENT else 1
+
+    @property
+    def additional_chunk(self) -> int:
+        return min(self.additional_keys, _BYTES_OF_A_CHUNK // self.vector_bytes)
+
+    @property
+    def additional_bytes(self) -> int:
+        """Shared memory for two chunks of additional keys."""
+        return 2 * self.sources * self.additional_chunk * self.column_pitch
+
+    @property
     def row_vectors(self) -> int:
-        """Vectors that a row brings: q; or k and v; or q, the output and its gradient."""
-        return {Pass.FORWARD: 1, Pass.KEY_GRADIENT: 2}.get(self.kind, 3)
+        """What a row brings: q; k and v; q and its tangent; or q, the output and its gradient."""
+        return {Pass.FORWARD: 1, Pass.KEY_GRADIENT: 2, Pass.TANGENT: 2}.get(self.kind, 3)
 
     @property
     def patch_bytes(self) -> int:
@@ -170,8 +189,8 @@ class Tiling:
         each_warp = problem.patch_bytes
         if self.summed_steps and any(map(operator.lt, self.slab, self.halo(problem))):
             each_warp += problem.parked_bytes
-        slabs = self.buffers * tokens * problem.column_pitch + 8 * listed
-        return JOB_STATE_BYTES + slabs + self.warps * each_warp
+        slabs = self.buffers * problem.sources * tokens * problem.column_pitch + 8 * listed
+        return JOB_STATE_BYTES + slabs + self.warps * each_warp + problem.additional_bytes
 
     def room_for_stencils(self, problem: Problem, at_least: int = 0) -> int:
         """Shared memory that is left over, if a block needs `at_least` bytes besides."""

@@ -119,8 +119,8 @@ def _slabs(
 ) -> Iterator[Triple]:
     """The largest slab that fits, if any. Outer axes are cut first, to keep lines whole."""
     warps, whole = math.prod(tile.patches), math.prod(tile.halo)
-    left = room - warps * problem.patch_bytes - 8 * SLAB_TOKENS_PER_WARP
-    token_bytes = buffers * problem.column_pitch + 8
+    left = room - warps * problem.patch_bytes - 8 * SLAB_TOKENS_PER_WARP - problem.additional_bytes
+    token_bytes = buffers * problem.sources * problem.column_pitch + 8
 
     def fits(slab: list[int]) -> bool:
         tokens = math.prod(slab)

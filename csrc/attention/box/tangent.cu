@@ -1,0 +1,92 @@
+// The tangent pass: the tangents of the output and the log-sum-exp, both of which are known.
+#include "attention/box/key_boxes.cuh"
+
+namespace jax_na::attention::box {
+namespace {
+
+template <typename ScoreType, int kDim, bool kRpb>
+struct TangentPass : KeyBoxes<kDim, 2, kRpb, 2> {
+  using T = typename ScoreType::Element;
+  using Base = KeyBoxes<kDim, 2, kRpb, 2>;
+  using Base::kKey, Base::kValue, typename Base::Memory, typename Base::Shared;
+  enum { kQuery, kTangent };
+
+  __device__ __forceinline__ static void consume(const Schedule& schedule, const Inputs& inputs,
+                                                 const TangentArrays& arrays, const Tile& tile,
+                                                 const Memory& pipeline, Shared& shared) {
+    float lse[2], mean[2] = {0, 0};
+    read_lse(inputs, arrays, tile.row_tokens(schedule.plan), lse);
+    Masks<kKeysInBox> masks(schedule, tile, shared.words);
+    const RpbPlan& rpb = schedule.plan.rpb;
+    const int own_bias = BoxBias::own_offset(rpb);
+    const ScoreType score(inputs.score, copy_index(schedule.plan));
+    Accumulator<kKeysInBox> weights, changes;
+    Accumulator<kPanelWidth<kDim>> sum = {};
+
+    pipeline.wait_for_rows();
+    for (int n = 0; n < 2 * Base::box_count(inputs, tile); n += 2) {
+      Base::wait_for_keys(pipeline, shared, n, masks);
+      const uint32_t keys = pipeline.box(n, kKey);
+      start_dot_products<T, kDim, kTileRows>(weights, pipeline.rows(kQuery), keys);
+      const uint32_t t_keys = pipeline.wait_for_box(n + 1, kKey);
+      start_dot_products<T, kDim, kTileRows>(changes, pipeline.rows(kTangent), keys);
+      start_dot_products<T, kDim, kTileRows>(changes, pipeline.rows(kQuery), t_keys, true);
+      wait_for_products<2>();
+      pin(weights);
+      const auto derivative = to_logits<kRpb>(score, weights, shared.bias, Memory::stage_of(n), rpb,
+                                              own_bias, [&](int, int i) { return -lse[i / 2]; });
+      weights.for_each([](float& weight, int, int) { weight = fast_exp2(weight); });
+      masks.apply(weights, 0);
+      wait_for_products<0>();
+      pin(changes);
+      pipeline.release(n, kKey);
+      if constexpr (kRpb) {
+        const BoxBias& t_bias = shared.bias[Memory::stage_of(n + 1)];
+        score.to_tangents(changes, derivative, t_bias.of_pairs<kKeysInBox>(rpb, own_bias));
+      } else {
+        score.to_tangents(changes, derivative, NoBias{});
+      }
+      pipeline.release(n + 1, kKey);
+      changes.for_each([&](float& change, int line, int i) {
+        change *= weights.at[line][i];
+        mean[i / 2] += change;
+      });
+      const auto rounded_weights = round_to<T>(weights), rounded_changes = round_to<T>(changes);
+      const uint32_t values = pipeline.wait_for_box(n, kValue);
+      const uint32_t t_values = pipeline.wait_for_box(n + 1, kValue);
+      start_weighted_sum(sum, rounded_changes, values);
+      start_weighted_sum(sum, rounded_weights, t_values);
+      masks.advance();
+      wait_for_products<0>();
+      pin(sum);
+      pipeline.release(n, kValue);
+      pipeline.release(n + 1, kValue);
+    }
+    store_tangents<T>(sum, mean, arrays, inputs.heads, blockIdx.y, tile.row_tokens(schedule.plan));
+  }
+
+  __device__ __forceinline__ static void read_lse(const Inputs& inputs, const TangentArrays& arrays,
+                                                  const RowTokens& rows, float (&lse)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t token = rows.inside[half] ? rows.token[half] : 0;
+      lse[half] = shift_in_base_2(arrays.lse[token * inputs.heads + blockIdx.y]);
+    }
+  }
+};
+
+}  // namespace
+
+cudaError_t launch_tangent(const Schedule& schedule, const Inputs& in, const TangentArrays& arrays,
+                           cudaStream_t stream) {
+  const Tangents& t = arrays.given;
+  return launch<TangentPass>(
+      schedule, in, arrays,
+      {{in.heads, {in.query, t.query}},
+       {in.kv_heads, {in.key, in.value, t.key, t.value}},
+       {in.kv_heads,
+        {in.additional.key, in.additional.value, t.additional.key, t.additional.value}}},
+      stream);
+}
+
+}  // namespace jax_na::attention::box

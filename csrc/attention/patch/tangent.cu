@@ -1,0 +1,180 @@
+// The tangent pass: the tangents of the output and the log-sum-exp, both of which are known.
+#include "attention/patch/additional.cuh"
+#include "attention/patch/launch.cuh"
+
+namespace jax_na::attention::patch {
+namespace {
+
+template <typename V>
+class TangentPass {
+  using T = typename V::Element;
+  static constexpr int kDim = V::kDim;
+  enum Vector { kQuery, kTangent, kVectors };
+
+ public:
+  using W = Warp<V, kVectors, 2>;
+
+  __device__ __forceinline__ TangentPass(W& warp, const TangentArrays& arrays)
+      : w_(warp),
+        arrays_(arrays),
+        kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)),
+        additional_(warp, kv_head_, &arrays.given.additional) {
+    go_to(0);
+  }
+
+  __device__ __forceinline__ Stage next(const Stage& stage) const { return w_.job.next(stage); }
+
+  __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
+    if (stage.opens_item()) {
+      fetch_rows(w_.job.rows(stage.item));
+      additional_.fetch(stage.item);
+    }
+    w_.follow_seams(stage.slab);
+    w_.fetch_keys(w_.inputs, stage, buffer, kv_head_, w_.slabs.runs());
+    w_.fetch_keys(arrays_.given, stage, buffer + tangents_at(), kv_head_, w_.slabs.runs());
+  }
+
+  __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) {
+    if (w_.has_key_codes()) w_.settle_keys(stage, buffer + tangents_at());
+    hidden_ = w_.settle_keys(stage, buffer);
+  }
+
+  __device__ __forceinline__ void open(const Stage& stage) {
+    if (w_.job.slabs > 1) go_to(stage.slab);
+    if (!stage.opens_item()) return;
+    w_.open_queries(stage.item);
+    w_.rows.load(kQuery, queries_);
+    w_.rows.load(kTangent, t_queries_);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      lse_[half] = shift_in_base_2(__uint_as_float(load_shared_word(w_.rows.statistics(half))));
+      mean_[half] = 0;
+    }
+    sum_ = {};
+    additional_.for_each(stage.item, [this](const StepColumns& columns, StepTerms& terms) {
+      add_step<false>(columns, additional_.tangents_at(), terms, {});
+    });
+  }
+
+  __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    if (hidden_ != Hidden::kAll) {
+      Scores ahead = t_bias(0);
+      w_.template for_each_step<V::kTuned && !V::kPairs ? 2 : 1>(
+          buffer, [&](int step, const StepColumns& columns, const Scores& bias) {
+            const Scores now = ahead;
+            ahead = t_bias(min(step + 1, w_.visit.steps - 1));
+            StepTerms terms = w_.terms(step, columns, bias);
+            add_step<true>(columns, tangents_at(), terms, now);
+          });
+    }
+    if (!next(stage).opens_item()) return;
+    store_tangents<T>(sum_, mean_, arrays_, w_.inputs.heads, w_.head, w_.job.rows(stage.item));
+  }
+
+ private:
+  // Bytes from a key of a slab to its tangent.
+  __device__ __forceinline__ uint32_t tangents_at() const {
+    return W::L::slab_bytes(w_.schedule.plan);
+  }
+
+  __device__ __forceinline__ void go_to(int slab) {
+    w_.go_to(slab, w_.head);
+    if constexpr (std::is_same_v<typename V::Bias, StencilBias>) {
+      const int head = gridDim.y * w_.inputs.heads + w_.head;  // after all of the rpb's own
+      t_bias_ = StencilBias(stencil_terms(w_.schedule, head, w_.job.stencil(slab)));
+    } else {
+      t_bias_ = w_.visit.bias;
+    }
+  }
+
+  // Like a bias, it is in base 2 and -inf outside the window.
+  __device__ __forceinline__ Scores t_bias(int step) const {
+    const float* rpb = arrays_.given.rpb;
+    return rpb ? t_bias_.read(w_.schedule, rpb, step) : Scores{};
+  }
+
+  __device__ __forceinline__ void fetch_rows(const RowTokens& rows) const {
+    w_.fetch_queries(kQuery, rows);
+    w_.rows.fetch(kTangent, arrays_.given.query, w_.head, rows);
+    const int half = lane_index() % 2;
+    const uint32_t token = half ? rows.token[1] : rows.token[0];
+    const bool inside = half ? rows.inside[1] : rows.inside[0];
+    if (lane_index() % 4 < 2) {
+      copy_async(w_.rows.statistics(half), arrays_.lse + (token * w_.inputs.heads + w_.head),
+                 inside);
+    } else if (inside) {
+      touch(arrays_.out.data + unit_index(arrays_.out, token, w_.head, 0));
+    }
+  }
+
+  template <bool kInWindow>
+  __device__ __forceinline__ void add_step(const StepColumns& columns, uint32_t tangents_at,
+                                           StepTerms& terms, const Scores& t_bias) {
+    Scores weights = {}, changes = {};
+    add_dot_products(weights, queries_, columns.for_products);
+    add_dot_products(changes, t_queries_, columns.for_products);
+    add_dot_products(changes, queries_, columns.for_products + tangents_at);
+    if constexpr (kInWindow && V::kPairs) add_slots<T>(w_.inputs.score, terms);
+    const auto derivative = w_.score.to_logits(weights, terms.bias);
+    w_.score.to_tangents(changes, derivative, [&](int n, int i) { return kLn2 * t_bias.at[n][i]; });
+    changes.for_each([&](float& change, int n, int i) {
+      float& weight = weights.at[n][i];
+      weight = fast_exp2(weight - lse_[i / 2]);
+      change = weight == 0 ? 0 : weight * change;
+      mean_[i / 2] += change;
+    });
+    if constexpr (V::kPairs) {
+      apply_dropout(w_.inputs.score, terms.dropped, weights);
+      apply_dropout(w_.inputs.score, terms.dropped, changes);
+    }
+    const uint32_t values = columns.for_sums + V::kVector;
+    add_weighted(sum_, round_to<T>(weights), values + tangents_at);
+    add_weighted(sum_, round_to<T>(changes), values);
+  }
+
+  W& w_;
+  Hidden hidden_;
+  const TangentArrays& arrays_;
+  const int kv_head_;
+  const AdditionalSteps<W> additional_;
+  typename V::Bias t_bias_;
+  RowOperand<T, kDim> queries_, t_queries_;
+  float lse_[2], mean_[2];
+  Accumulator<kDim> sum_;
+};
+
+template <typename V>
+__global__ __launch_bounds__(32 * V::kWarps,
+                             1) void tangent_kernel(const __grid_constant__ Schedule schedule,
+                                                    const __grid_constant__ Inputs inputs,
+                                                    const __grid_constant__ TangentArrays arrays) {
+  extern __shared__ uint4 memory[];
+  __shared__ JobState state;
+  typename TangentPass<V>::W warp(schedule, inputs, state, memory, inputs.heads);
+  TangentPass<V> pass(warp, arrays);
+  run_stages(schedule.plan, warp.job.length, memory, Stage{}, pass);
+}
+
+cudaError_t build_tangent_stencils(Schedule schedule, Inputs inputs, const float* t_rpb,
+                                   cudaStream_t stream) {
+  const Plan& plan = schedule.plan;
+  if (!plan.stencils || !t_rpb) return cudaSuccess;
+  schedule.stencils += int64_t{inputs.copies} * inputs.heads * plan.stencils * plan.most_steps *
+                       kStencilFloatsPerStep;
+  inputs.rpb = t_rpb;
+  return build_stencils(schedule, inputs, stream);
+}
+
+}  // namespace
+
+cudaError_t launch_tangent(const Schedule& schedule, const Inputs& inputs,
+                           const TangentArrays& arrays, cudaStream_t stream) {
+  if (auto error = build_tangent_stencils(schedule, inputs, arrays.given.rpb, stream)) return error;
+  return with_variant(schedule, inputs, stream, [&](auto variant) {
+    using V = decltype(variant);
+    const int bytes = TangentPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
+    return launch_jobs(tangent_kernel<V>, inputs.heads, bytes, stream, schedule, inputs, arrays);
+  });
+}
+
+}  // namespace jax_na::attention::patch

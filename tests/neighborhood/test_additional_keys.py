@@ -1,0 +1,42 @@
+"""Additional keys in the main loop of the CUDA kernels."""
+
+import jax
+import pytest
+
+from jax_na._attention.machine import force_kernel
+from jax_na._runtime import device
+from tests.cards import H100
+from tests.closeness import check
+from tests.neighborhood.cases import Case
+from tests.programs import custom_calls
+
+
+@pytest.mark.parametrize(
+    ("kernel", "count", "key_passes"), [("patch", 4, 1), ("patch", 77, 2), ("box", 512, 2)]
+)
+def test_the_queries_have_one_pass_in_each_direction(kernel, count, key_passes):
+    case = Case((32, 32), 7, additional=count)
+    inputs = {name: jax.ShapeDtypeStruct(shape, "bfloat16") for name, shape in case.shapes.items()}
+    step = jax.value_and_grad(lambda x: case.attend(x, "fused").astype("float32").sum())
+    with device.assume_card(H100), force_kernel(kernel):
+        passes = [name.removeprefix(f"jax_na_{kernel}_") for name in custom_calls(step, inputs)]
+    assert passes == ["forward", "query_gradient"] + ["key_gradient"] * key_passes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["patch", "box"])
+@pytest.mark.parametrize(
+    ("count", "dim"),
+    [(1, 32), (8, 64), (8, 128), (9, 32), (64, 32), (128, 64), (129, 128), (300, 32)],
+)
+def test_counts_around_the_size_of_a_step_a_chunk_and_a_box(count, dim, kernel):
+    case = Case((23, 26), 5, batch=2, dim=dim, additional=count, additional_mask=count % 2 == 0)
+    with force_kernel(kernel):
+        check(case, "fused", "bfloat16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [3, 20])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_beside_a_bias_on_the_window(dropout, count):
+    check(Case((20, 31), 3, additional=count, bias="GHS", dropout=dropout), "fused", "float16")
