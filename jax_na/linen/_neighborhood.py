@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_na._layers import neighborhood as layer
 from jax_na._layers import neighborhood_weights as weights
+from jax_na._layers.projection import product_for
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._runtime.router import Implementation
 
@@ -84,6 +85,7 @@ class NeighborhoodAttention(linen.Module):
             param_dtype=self.param_dtype,
             precision=self.precision,
             bias_init=self.bias_init,
+            dot_general=product_for(self.use_bias),
         )
         qkv = dense(layer.fused_features(sizes), kernel_init=self.kernel_init, name="qkv")
         rpb = None

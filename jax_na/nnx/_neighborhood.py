@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_na._layers import neighborhood as layer
 from jax_na._layers import neighborhood_weights as weights
+from jax_na._layers.projection import product_for
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis, per_axis
 from jax_na._ops.score_arguments import checked_soft_cap
 from jax_na._runtime.router import Implementation, check_implementation
@@ -123,6 +124,7 @@ class NeighborhoodAttention(nnx.Module):
             param_dtype=param_dtype,
             precision=precision,
             bias_init=bias_init,
+            dot_general=product_for(use_bias),
             rngs=rngs,
         )
         self.qkv = linear(in_features, layer.fused_features(self.sizes), kernel_init=kernel_init)
