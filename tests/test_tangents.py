@@ -191,6 +191,14 @@ def test_explain_says_why_a_tangent_is_decomposed():
     assert "fused: the kernels take no tangent of the bias" in str(explanation)
 
 
+def test_the_unfused_operations_keep_a_decomposed_tangent():
+    def push(x):
+        return jax.jvp(lambda x: jax_na.neighborhood_logits(x, x, 3), (x,), (x,))
+
+    with device.assume_card(H100):
+        assert custom_calls(push, jnp.ones((1, 8, 1, 8), "float16")) == ["jax_na_patch_products"]
+
+
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
 def test_explain_lists_no_tangent_for_a_gradient(wrap):
     step = jax.grad(wrap(lambda x: jax_na.na1d(x, x, x, 3).sum()))

@@ -27,9 +27,9 @@ nb::dict capsules(std::initializer_list<std::vector<jax_na::Handler>> lists) {
   return by_name;
 }
 
-bool has_patch_variant(int arithmetic, int dim, bool stencils, int extras) {
+bool has_patch_variant(int arithmetic, int dim, bool stencils, int extras, bool additional) {
   using namespace attention::patch;
-  return is_compiled(Arithmetic{arithmetic}, dim, stencils, Extras{extras});
+  return is_compiled(Arithmetic{arithmetic}, dim, stencils, Extras{extras}, additional);
 }
 
 #ifdef JAX_NA_CUDA_TARGETS

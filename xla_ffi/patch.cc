@@ -69,7 +69,8 @@ struct PatchCall : Call {
   void check_chunks() {
     const Plan& plan = schedule.plan;
     const int64_t count = inputs.additional.count, chunk = plan.additional_chunk;
-    checks.require(chunk >= (count > 0) && chunk <= std::min<int64_t>(count, 1024) &&
+    checks.require((plan.takes_additional || !count) && chunk >= (count > 0) &&
+                       chunk <= std::min<int64_t>(count, 1024) &&
                        plan.additional_chunks == (count ? (count + chunk - 1) / chunk : 0),
                    "the plan is for another number of additional keys");
   }

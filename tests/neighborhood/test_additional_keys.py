@@ -36,6 +36,18 @@ def test_counts_around_the_size_of_a_step_a_chunk_and_a_box(count, dim, kernel):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "dim", "key_mask"),
+    [("float16", dim, None) for dim in (32, 64, 128)]
+    + [("bfloat16", dim, "padding") for dim in (32, 64)],
+)
+def test_each_quick_variant(dtype, dim, key_mask):
+    case = Case((14, 14), 5, batch=24, heads=1, dim=dim, additional=5, key_mask=key_mask)
+    with force_kernel("patch"):
+        check(case, "fused", dtype)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("count", [3, 20])
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_beside_a_bias_on_the_window(dropout, count):

@@ -43,7 +43,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
     Accumulator<kPanelWidth<kDim>> d_query = {};
 
     pipeline.wait_for_rows();
-    for (int n = 0; n < Base::box_count(inputs, tile); ++n) {
+    for (int n = 0, boxes = Base::box_count(inputs, tile); n < boxes; ++n) {
       Base::wait_for_keys(pipeline, shared, n, masks);
       const uint32_t keys = pipeline.box(n, kKey);
       start_dot_products<T, kDim, kTileRows>(weights, pipeline.rows(kQuery), keys);

@@ -21,7 +21,7 @@ class AdditionalSteps {
   // The whole block calls this with the copies that open an item.
   __device__ __forceinline__ void fetch(int item, int chunk = 0) const {
     constexpr int kUnits = L::kVector / 16;
-    if (!keys_.count) return;
+    if (chunks() == 0) return;
 #pragma unroll 1
     for (uint32_t i = thread(); i < tokens(chunk) * kUnits; i += blockDim.x) {
       const uint32_t cell = i / kUnits, unit = i % kUnits;
@@ -37,14 +37,13 @@ class AdditionalSteps {
   // Calls act(columns, terms) for each step. The whole block calls this when it opens an item.
   template <typename Action>
   __device__ __forceinline__ void for_each(int item, Action act) const {
-    const int chunks = w_.schedule.plan.additional_chunks;
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk) {
+    for (int chunk = 0; chunk < chunks(); ++chunk) {
       if (chunk > 0) {
         wait_for_copies();
         __syncthreads();
       }
-      if (chunk + 1 < chunks) fetch(item, chunk + 1);
+      if (chunk + 1 < chunks()) fetch(item, chunk + 1);
 #pragma unroll 1
       for (int first = 0; first < tokens(chunk); first += 16)
         take_step(buffer(item, chunk), first, tokens(chunk) - 1, act);
@@ -57,7 +56,7 @@ class AdditionalSteps {
   }
 
   // threadIdx.x. The compiler cannot move what depends on this out of the loop over the items,
-  // where it would take registers from the calls that have no additional keys.
+  // where it would take registers from the window's steps.
   __device__ __forceinline__ static uint32_t thread() { return keep(threadIdx.x); }
 
  private:
@@ -87,6 +86,10 @@ class AdditionalSteps {
                unit < from.value.head_units);
   }
 
+  __device__ __forceinline__ int chunks() const {
+    return W::Variant::kAdditional ? w_.schedule.plan.additional_chunks : 0;
+  }
+
   __device__ __forceinline__ int first_key(int chunk) const {
     return chunk * w_.schedule.plan.additional_chunk;
   }
@@ -98,7 +101,7 @@ class AdditionalSteps {
   __device__ __forceinline__ uint32_t buffer(int item, int chunk) const {
     extern __shared__ uint4 memory[];
     const Plan& plan = w_.schedule.plan;
-    const int turn = (item * plan.additional_chunks + chunk) & 1;
+    const int turn = (item * chunks() + chunk) & 1;
     return shared_address(memory) + L::additional_at(plan, blockDim.x / 32) +
            turn * L::kSources * L::chunk_bytes(plan);
   }

@@ -175,7 +175,7 @@ cudaError_t launch_key_gradient(const Schedule& schedule, const Inputs& inputs,
                                 const KeyGradientArrays& arrays, cudaStream_t stream) {
   return with_variant(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
-    if constexpr (V::kExtras == Extras::kKeyMask) {
+    if constexpr (V::kExtras == Extras::kKeyMask || (V::kAdditional && !V::kPairs)) {
       return cudaErrorInvalidValue;
     } else {
       const int bytes = KeyPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));

@@ -6,13 +6,15 @@
 
 namespace jax_na::attention::patch {
 
-template <typename T, int kDimension, typename BiasSource, Extras kExtrasOfPairs>
+template <typename T, int kDimension, typename BiasSource, Extras kExtrasOfPairs,
+          bool kTakesAdditional>
 struct Variant {
   using Element = T;
   using Bias = BiasSource;
   static constexpr int kDim = kDimension;
   static constexpr int kVector = kDim * sizeof(T);  // bytes
   static constexpr Extras kExtras = kExtrasOfPairs;
+  static constexpr bool kAdditional = kTakesAdditional;  // keys
   static constexpr bool kPairs = kExtras >= Extras::kPairs;
   static constexpr int kWarps = kVector == 64 ? 16 : kVector == 128 ? 12 : 8;  // by registers
   // Whether the registers have room to unroll the steps.
@@ -22,7 +24,7 @@ struct Variant {
                                             : std::is_same_v<T, Tf32>        ? Arithmetic::kTf32
                                                                              : Arithmetic::kFloat32;
   static constexpr bool kExists =
-      is_compiled(kArithmetic, kDim, std::is_same_v<Bias, StencilBias>, kExtras);
+      is_compiled(kArithmetic, kDim, std::is_same_v<Bias, StencilBias>, kExtras, kAdditional);
 };
 
 template <typename V, typename Launch>
@@ -33,15 +35,22 @@ cudaError_t if_it_exists(const Plan& plan, Launch launch) {
   return cudaErrorInvalidValue;
 }
 
+template <typename T, int kDim, typename Bias, Extras kExtras, typename Launch>
+cudaError_t with_or_without_additional(const Plan& plan, Launch launch) {
+  if (plan.takes_additional)
+    return if_it_exists<Variant<T, kDim, Bias, kExtras, true>>(plan, launch);
+  return if_it_exists<Variant<T, kDim, Bias, kExtras, false>>(plan, launch);
+}
+
 template <typename T, int kDim, typename Bias, typename Launch>
 cudaError_t with_extras(const Plan& plan, Launch launch) {
   if (plan.extras == Extras::kNone)
-    return if_it_exists<Variant<T, kDim, Bias, Extras::kNone>>(plan, launch);
+    return with_or_without_additional<T, kDim, Bias, Extras::kNone>(plan, launch);
   if (plan.extras == Extras::kKeyMask)
-    return if_it_exists<Variant<T, kDim, Bias, Extras::kKeyMask>>(plan, launch);
+    return with_or_without_additional<T, kDim, Bias, Extras::kKeyMask>(plan, launch);
   if (plan.extras == Extras::kPairs)
-    return if_it_exists<Variant<T, kDim, Bias, Extras::kPairs>>(plan, launch);
-  return if_it_exists<Variant<T, kDim, Bias, Extras::kAll>>(plan, launch);
+    return with_or_without_additional<T, kDim, Bias, Extras::kPairs>(plan, launch);
+  return if_it_exists<Variant<T, kDim, Bias, Extras::kAll, true>>(plan, launch);
 }
 
 template <typename T, int kDim = 32, typename Launch>

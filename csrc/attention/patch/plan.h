@@ -67,6 +67,7 @@ struct Plan {
   int32_t rpb_size;        // for each head; 0 without an rpb
   int32_t summed_steps;    // capacity of the rpb gradient's registers; 0 in other passes
   int32_t diagonals;       // most distinct column-minus-row offsets in a footprint
+  int32_t takes_additional;  // the variant has code for additional keys
   int32_t additional_chunk;  // additional keys that are copied at a time; 0 without any
   int32_t additional_chunks;
   int32_t tiles;  // in one batch item

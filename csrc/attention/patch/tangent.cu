@@ -172,8 +172,12 @@ cudaError_t launch_tangent(const Schedule& schedule, const Inputs& inputs,
   if (auto error = build_tangent_stencils(schedule, inputs, arrays.given.rpb, stream)) return error;
   return with_variant(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
-    const int bytes = TangentPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
-    return launch_jobs(tangent_kernel<V>, inputs.heads, bytes, stream, schedule, inputs, arrays);
+    if constexpr (V::kAdditional) {
+      const int bytes = TangentPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
+      return launch_jobs(tangent_kernel<V>, inputs.heads, bytes, stream, schedule, inputs, arrays);
+    } else {
+      return cudaErrorInvalidValue;
+    }
   });
 }
 

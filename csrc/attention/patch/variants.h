@@ -17,10 +17,15 @@ enum class Extras : int32_t {
 enum class Arithmetic : int32_t { kBfloat16, kFloat16, kTf32, kFloat32 };
 
 // One variant serves every call of each type and head size. Each of the others takes seconds to
-// compile, and is there because bench/ shows that it pays.
-constexpr bool is_compiled(Arithmetic type, int dim, bool stencils, Extras extras) {
+// compile, and is there because bench/ shows that it pays. Those come with and without the code
+// for `additional` keys, since even a branch past it costs 3%. The tangent pass has only the
+// former.
+constexpr bool is_compiled(Arithmetic type, int dim, bool stencils, Extras extras,
+                           bool additional) {
   if (extras == Extras::kAll) return !stencils;
   const bool plain = extras == Extras::kNone;
+  if (additional && (!stencils || extras == Extras::kPairs || type == Arithmetic::kTf32))
+    return false;
   switch (type) {
     case Arithmetic::kBfloat16:
       return plain ? dim <= 128 : stencils && dim <= 64;

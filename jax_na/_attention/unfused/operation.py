@@ -98,6 +98,9 @@ class UnfusedOperation(Attention):
 
         return KernelPair(forward, backward)
 
+    def tangent_kernel(self, platform: str, operands: Operands, varied: Sequence[str]) -> str:
+        return "the unfused operations have no tangent kernel"
+
     def _backend(self, platform: str, operands: Operands) -> Any:
         """The backend that would take attention with a bias for each slot, or why there is none."""
         key, rows = operands["key"], operands["query"].shape[:-1]

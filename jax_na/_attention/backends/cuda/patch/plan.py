@@ -75,6 +75,7 @@ class PlanRecord(NamedTuple):
     rpb_size: int
     summed_steps: int
     diagonals: int
+    takes_additional: int
     additional_chunk: int
     additional_chunks: int
     tiles: int
@@ -232,6 +233,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         rpb_size=math.prod(rpb_sizes) * problem.has_rpb,
         summed_steps=tiling.summed_steps,
         diagonals=diagonals,
+        takes_additional=problem.takes_additional,
         additional_chunk=problem.additional_chunk,
         additional_chunks=-(-problem.additional_keys // max(problem.additional_chunk, 1)),
         tiles=int(tile_counts.sum()),

@@ -98,7 +98,8 @@ class Problem:
         is_compiled = functools.partial(
             extension.native().has_patch_variant, self.element, self.kernel_dim, with_stencils
         )
-        return next((x for x in Extras if x >= least and is_compiled(x)), None)
+        serving = (x for x in Extras if x >= least and is_compiled(x, self.takes_additional))
+        return next(serving, None)
 
     @property
     def rows_are_keys(self) -> bool:
@@ -118,6 +119,11 @@ class Problem:
     def sources(self) -> int:
         """In the tangent pass, each column comes a second time as its tangent."""
         return 2 if self.kind is Pass.TANGENT else 1
+
+    @property
+    def takes_additional(self) -> bool:
+        """Whether it runs a variant that has the code for additional keys."""
+        return self.additional_keys > 0 or self.kind is Pass.TANGENT
 
     @property
     def additional_chunk(self) -> int:
