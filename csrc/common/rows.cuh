@@ -63,9 +63,9 @@ __device__ __forceinline__ void add_rows(Accumulator<kDim>& fragment, const floa
 }
 
 // Writes the normalized output, and the log-sum-exp if it is wanted.
-template <typename T, int kDim>
+template <typename T, int kDim, typename Softmax>
 __device__ __forceinline__ void store_attention(const Accumulator<kDim>& out,
-                                                const OnlineSoftmax& softmax, const Vectors& to,
+                                                const Softmax& softmax, const Vectors& to,
                                                 float* lses, int heads, int head,
                                                 const RowTokens& rows) {
   const float total[2] = {softmax.total(0), softmax.total(1)};

@@ -32,15 +32,25 @@ struct KeyBoxes {
                                                  const Arrays& arrays, const Maps& maps,
                                                  const Tile& tile, const Memory& pipeline,
                                                  Shared& shared) {
+    int uses = 0;
+    fill_ring(schedule, inputs, arrays, maps, tile, pipeline, shared, 0, uses);
+  }
+
+  // Takes all boxes through the ring, after the `earlier` ones. `uses` is for load_box_in_part().
+  template <typename Arrays>
+  __device__ __forceinline__ static void fill_ring(const Schedule& schedule, const Inputs& inputs,
+                                                   const Arrays& arrays, const Maps& maps,
+                                                   const Tile& tile, const Memory& pipeline,
+                                                   Shared& shared, int earlier, int& uses) {
     const Plan& plan = schedule.plan;
     const int kv_head = blockIdx.y / (inputs.heads / inputs.kv_heads);
     if (warp_index() >= kStages) return;
     const int first_array = warp_index() % kSources * 2;
     const float* rpb = inputs.rpb;
     if constexpr (kSources == 2) rpb = first_array ? arrays.given.rpb : rpb;
-    int uses = 0, n = warp_index();
-    for (; n < kSources * tile.box_count(); n += kStages) {
-      const int3 corner = tile.box_corner(plan, n / kSources);
+    int n = earlier + Memory::stage_of(warp_index() - earlier);
+    for (; n - earlier < kSources * tile.box_count(); n += kStages) {
+      const int3 corner = tile.box_corner(plan, (n - earlier) / kSources);
       const uint32_t hidden = find_hidden(plan, inputs.score.key_codes, tile, corner);
       int3 place = Tile::own_piece(plan, corner);
       const bool none_seen = __all_sync(kAllLanes, hidden == 15);
@@ -61,8 +71,8 @@ struct KeyBoxes {
                    corner_entry(plan.rpb, tile, corner));
       });
     }
-    for (; n < kSources * box_count(inputs, tile); n += kStages) {
-      const int first = (n / kSources - tile.box_count()) * kKeysInBox;
+    for (; n - earlier < kSources * box_count(inputs, tile); n += kStages) {
+      const int first = ((n - earlier) / kSources - tile.box_count()) * kKeysInBox;
       const auto load = [&](int array) {
         pipeline.load_box(n, array,
                           {maps.additional[first_array + array], kv_head * kDim, {first, 0, 0}, 1});

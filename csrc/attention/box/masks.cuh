@@ -49,6 +49,12 @@ class Masks {
     keep_[1] = (keep_[1] | columns.in_every_window) & columns.visible;
   }
 
+  __device__ __forceinline__ void rewind() {
+    at_[0] = at_[1] = at_[2] = 0;
+    find_outer();
+    find_inner();
+  }
+
   // Moves to the next box, and from the last back to the first.
   __device__ __forceinline__ void advance() {
     if (++at_[2] == tile_.boxes[2]) {

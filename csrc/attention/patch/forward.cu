@@ -1,27 +1,52 @@
 // The forward pass: each warp attends from a patch of 16 queries to the keys of its footprint.
 #include "attention/patch/additional.cuh"
 #include "attention/patch/launch.cuh"
-#include "common/online_softmax.cuh"
+#include "common/fixed_shift.cuh"
 
 namespace jax_na::attention::patch {
 namespace {
 
-template <typename V>
+// Which softmax a pass has. The second try is an exact one that stores only what has failed.
+enum class Try { kExact, kUnshifted, kSecond };
+
+// The items of a job in which this warp's patch has left the range of the unshifted softmax.
+class Failures {
+  static_assert(kMaxJobLength <= 32 * 32);
+
+ public:
+  __device__ __forceinline__ void add(int item) {
+    if (lane_index() == item % 32) bits_ |= 1 << item / 32;
+  }
+
+  __device__ __forceinline__ bool has(int item) const {
+    return __shfl_sync(kAllLanes, bits_, item % 32) >> item / 32 & 1;
+  }
+
+  // These two ask the whole block.
+  __device__ __forceinline__ bool any() const { return __syncthreads_or(bits_); }
+  __device__ __forceinline__ bool any_in(int item) const { return __syncthreads_or(has(item)); }
+
+ private:
+  uint32_t bits_ = 0;
+};
+
+template <typename V, Try kTry>
 class ForwardPass {
   using T = typename V::Element;
   static constexpr int kDim = V::kDim;
   // Steps that share one rescaling of the output: as many as the registers hold.
-  static constexpr int kChunk = !V::kTuned                       ? 1
-                                : V::kPairs                      ? 2
-                                : V::kExtras == Extras::kKeyMask ? 3
-                                                                 : 4;
+  static constexpr int kChunk = !V::kTuned || kTry == Try::kSecond ? 1
+                                : V::kPairs                        ? 2
+                                : V::kExtras == Extras::kKeyMask   ? 3
+                                                                   : 4;
 
  public:
   using W = Warp<V, 1>;
 
-  __device__ __forceinline__ ForwardPass(W& warp, const ForwardArrays& arrays)
+  __device__ __forceinline__ ForwardPass(W& warp, const ForwardArrays& arrays, Failures& failures)
       : w_(warp),
         arrays_(arrays),
+        failures_(failures),
         kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)),
         additional_(warp, kv_head_) {
     w_.go_to(0, w_.head);
@@ -47,7 +72,13 @@ class ForwardPass {
     if (!stage.opens_item()) return;
     w_.open_queries(stage.item);
     w_.rows.load(0, queries_);
-    softmax_ = w_.score.start_softmax(w_.inputs.score, blockIdx.y * w_.inputs.heads + w_.head);
+    const OnlineSoftmax start =
+        w_.score.start_softmax(w_.inputs.score, blockIdx.y * w_.inputs.heads + w_.head);
+    if constexpr (kTry == Try::kUnshifted) {
+      softmax_ = UnshiftedSoftmax::from(start);
+    } else {
+      softmax_ = start;
+    }
     out_ = {};
     additional_.for_each(stage.item, [this](const StepColumns& columns, const StepTerms& terms) {
       Scores scores[1] = {};
@@ -64,8 +95,15 @@ class ForwardPass {
       attend_to_slab<false>(buffer);
     }
     if (!next(stage).opens_item()) return;
-    store_attention<T>(out_, softmax_, arrays_.out, arrays_.lse, w_.inputs.heads, w_.head,
-                       w_.job.rows(stage.item));
+    const RowTokens rows = w_.job.rows(stage.item);
+    if constexpr (kTry == Try::kUnshifted) {
+      const auto fails = [&](int half) {
+        return rows.inside[half] && !is_in_range(softmax_.total(half), out_, half);
+      };
+      if (__any_sync(kAllLanes, fails(0) | fails(1))) failures_.add(stage.item);
+    }
+    if (kTry == Try::kSecond && !failures_.has(stage.item)) return;
+    store_attention<T>(out_, softmax_, arrays_.out, arrays_.lse, w_.inputs.heads, w_.head, rows);
   }
 
  private:
@@ -120,10 +158,11 @@ class ForwardPass {
   W& w_;
   Hidden hidden_;
   const ForwardArrays& arrays_;
+  Failures& failures_;
   const int kv_head_;
   const AdditionalSteps<W> additional_;
   RowOperand<T, kDim> queries_;
-  OnlineSoftmax softmax_;
+  std::conditional_t<kTry == Try::kUnshifted, UnshiftedSoftmax, OnlineSoftmax> softmax_;
   Accumulator<kDim> out_;
 };
 
@@ -134,9 +173,20 @@ __global__ __launch_bounds__(32 * V::kWarps,
                                                     const __grid_constant__ ForwardArrays arrays) {
   extern __shared__ uint4 memory[];
   __shared__ JobState state;
-  typename ForwardPass<V>::W warp(schedule, inputs, state, memory, inputs.heads);
-  ForwardPass<V> pass(warp, arrays);
+  // Masks leave many rows without a key, and a sum of zero would send each of those round again.
+  constexpr bool kUnshifted = kCanFixShift<typename V::Element> && V::kExtras == Extras::kNone;
+  Warp<V, 1> warp(schedule, inputs, state, memory, inputs.heads);
+  Failures failures;
+  ForwardPass<V, kUnshifted ? Try::kUnshifted : Try::kExact> pass(warp, arrays, failures);
   run_stages(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  if constexpr (kUnshifted) {
+    if (!failures.any()) return;
+    ForwardPass<V, Try::kSecond> again(warp, arrays, failures);
+    for (int first = 0, end = 0; first < warp.job.length; first = ++end) {
+      while (end < warp.job.length && failures.any_in(end)) ++end;
+      run_stages(schedule.plan, end, memory, Stage{first}, again);
+    }
+  }
 }
 
 }  // namespace
@@ -145,7 +195,7 @@ cudaError_t launch_forward(const Schedule& schedule, const Inputs& inputs,
                            const ForwardArrays& arrays, cudaStream_t stream) {
   return with_variant(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
-    const int bytes = ForwardPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
+    const int bytes = Warp<V, 1>::L::bytes(schedule.plan, warps_per_block(schedule.plan));
     return launch_jobs(forward_kernel<V>, inputs.heads, bytes, stream, schedule, inputs, arrays);
   });
 }
