@@ -5,6 +5,15 @@
 
 KERNELS = glob(["csrc/**/*.cu"])
 
+# These are compiled a second time, for Hopper's tensor copies.
+RING_KERNELS = glob(
+    ["csrc/attention/patch/*.cu"],
+    exclude = [
+        "**/stencils.cu",
+        "**/unfused.cu",
+    ],
+)
+
 HEADERS = glob([
     "csrc/**/*.h",
     "csrc/**/*.cuh",
@@ -34,8 +43,17 @@ EVERY_CARD = "$$(printf -- '-gencode=arch=compute_80,code=%s ' $(targets))"
     name = source + "_object",
     srcs = [source] + HEADERS,
     outs = [source + ".o"],
-    cmd = NVCC + (HOPPER if "/box/" in source else EVERY_CARD) + " -c $(location %s) -o $@" % source,
+    cmd = NVCC + (HOPPER if "/box/" in source else EVERY_CARD) +
+          " -DJAX_NA_TENSOR_COPIES=false -c $(location %s) -o $@" % source,
 ) for source in KERNELS]
+
+[genrule(
+    name = source + "_ring_object",
+    srcs = [source] + HEADERS,
+    outs = [source + ".ring.o"],
+    cmd = NVCC + "-gencode=arch=compute_90,code=sm_90" +
+          " -DJAX_NA_TENSOR_COPIES=true -c $(location %s) -o $@" % source,
+) for source in RING_KERNELS]
 
 [genrule(
     name = source + "_object",
@@ -46,7 +64,10 @@ EVERY_CARD = "$$(printf -- '-gencode=arch=compute_80,code=%s ' $(targets))"
         -isystem "$$jaxlib/include" -c $(location %s) -o $@""" % source,
 ) for source in HOST_SOURCES]
 
-OBJECTS = [source + ".o" for source in KERNELS + HOST_SOURCES]
+OBJECTS = [source + ".o" for source in KERNELS + HOST_SOURCES] + [
+    source + ".ring.o"
+    for source in RING_KERNELS
+]
 
 # PyPI's nvcc keeps its libraries in lib/, and looks for them in lib64/.
 genrule(

@@ -80,11 +80,17 @@ file(GLOB triangle_sources CONFIGURE_DEPENDS csrc/attention/triangle/*.cu)
 file(GLOB delta_sources CONFIGURE_DEPENDS csrc/delta/*.cu)
 list(REVERSE patch_sources)
 
-# All but the box kernels use nothing newer than sm80, so one pass of the compiler's front end
+# All but the box and ring kernels use nothing newer than sm80, so one pass of the compiler's front end
 # serves every card.
 list(TRANSFORM targets PREPEND -gencode=arch=compute_80,code= OUTPUT_VARIABLE every_card)
 add_kernels(patch_kernels "${every_card}" ${patch_sources})
+target_compile_definitions(patch_kernels PRIVATE JAX_NA_TENSOR_COPIES=false)
 if(sm_90 IN_LIST targets)
+  # The patch passes a second time, with tensor copies.
+  list(FILTER patch_sources EXCLUDE REGEX "(stencils|unfused)[.]cu$")
+  add_kernels(ring_kernels -gencode=arch=compute_90,code=sm_90 ${patch_sources})
+  target_compile_definitions(ring_kernels PRIVATE JAX_NA_TENSOR_COPIES=true)
+  target_link_libraries(ring_kernels PRIVATE patch_kernels)
   # Spelled out, because -arch=sm_90a also makes plain sm90 PTX, which rejects wgmma.
   add_kernels(box_kernels -gencode=arch=compute_90a,code=sm_90a ${box_sources})
   target_sources(_native PRIVATE xla_ffi/box.cc)

@@ -10,6 +10,7 @@ Copy the weights that `fit` prints into jax_na/_neighborhood/patch/cost.py.
 
 import argparse
 import dataclasses
+import math
 import pathlib
 import pickle
 import random
@@ -159,6 +160,24 @@ def _fit(times: Times) -> None:
     print(f"geometric mean {np.exp(losses.mean()):.3f}")
     for name, weight in zip(cost.Weights._fields, np.exp(best), strict=True):
         print(f"    {name}: float = {weight:.3g}")
+
+
+def random_workload(seed: int) -> workloads.Workload:
+    """A window for the patch kernels, on 1 to 50 million channels."""
+    rng = random.Random(seed)
+    rank, dim = rng.choice([1, 2, 2, 2, 3, 3]), rng.choice([32, 32, 32, 64, 64, 128])
+    widest, longest = {1: (129, 20000), 2: (15, 260), 3: (7, 70)}[rank]
+    window = [rng.randint(3, widest) | (rng.random() < 0.8)] * rank
+    dilation, stride = rng.choice([(1, 1)] * 5 + [(2, 1), (4, 1), (1, 2)])
+    least = 2 * window[0] if rank < 3 else window[0]
+    grid = [round(least * (longest / least) ** rng.random()) for _ in window]
+    grid = [max(length // dilation, window[0]) * dilation for length in grid]
+    heads = rng.choice([1, 2, 3, 4, 6, 8, 12, 16])
+    channels = 50e6 / 50 ** rng.random() ** 3
+    batch = max(round(channels / (math.prod(grid) * heads * dim)), 1)
+    return workloads.Workload(
+        f"random {seed}", "random", batch, grid, heads, dim, window, stride, dilation
+    )
 
 
 def _cases(names: Sequence[str]) -> Iterator[tuple[workloads.Workload, bool]]:

@@ -27,9 +27,11 @@ nb::dict capsules(std::initializer_list<std::vector<jax_na::Handler>> lists) {
   return by_name;
 }
 
-bool has_patch_variant(int arithmetic, int dim, bool stencils, int extras, bool additional) {
+bool has_patch_variant(int arithmetic, int dim, bool stencils, int extras, bool additional,
+                       bool tensor_copies) {
   using namespace attention::patch;
-  return is_compiled(Arithmetic{arithmetic}, dim, stencils, Extras{extras}, additional);
+  return is_compiled(Arithmetic{arithmetic}, dim, stencils, Extras{extras}, additional,
+                     tensor_copies);
 }
 
 #ifdef JAX_NA_CUDA_TARGETS

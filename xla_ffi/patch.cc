@@ -6,11 +6,18 @@
 namespace jax_na::attention::patch {
 namespace {
 
+#ifdef JAX_NA_WITH_BOX
+constexpr bool kBuiltForHopper = true;
+#else
+constexpr bool kBuiltForHopper = false;
+#endif
+
 struct PatchCall : Call {
   PatchCall(Rows rows, const Arguments& given, Array stencils, int sources = 1) {
     const Plan& plan = schedule.plan;
     if (!checks.record(given.plan, schedule.plan)) return;
     check_plan();
+    if (plan.tensor_copies) check_tensor_copies();
     const int64_t batch = plan.batch * given.scale.element_count();
     read_inputs(rows, batch, batch * plan.rows, batch * plan.columns, given);
     const int64_t heads = inputs.heads;
@@ -46,11 +53,21 @@ struct PatchCall : Call {
         plan.cache_bytes >= 0 && plan.cache_bytes % 128 == 0 && plan.cache_bytes < 1 << 20,
         "the plan's cache is out of range");
     checks.require(warps <= kMaxWarps && log_rows == 4 && slab_tokens == plan.slab_tokens &&
-                       (plan.buffers == 1 || plan.buffers == 2) && plan.jobs >= 1,
+                       plan.buffers >= 1 &&
+                       plan.buffers <= (plan.tensor_copies ? kMaxBuffers : 2) && plan.jobs >= 1,
                    "the plan's tiles are inconsistent");
     checks.require(!plan.stencils || (plan.most_slabs <= kMaxListedSlabs &&
                                       plan.most_slabs * warps <= kMaxListedVisits),
                    "the plan has too many slabs for stencils");
+  }
+
+  void check_tensor_copies() {
+    checks.require(kBuiltForHopper, "this build has no tensor copies");
+    for (const AxisPlan& axis : schedule.plan.axis) {
+      checks.require(axis.slab <= kMaxCopiedExtent && axis.column_step >= 1 && axis.period >= 1 &&
+                         axis.period % axis.column_step == 0,
+                     "the plan's slabs do not suit tensor copies");
+    }
   }
 
   void check_extras(Rows rows) {
@@ -88,6 +105,13 @@ struct PatchCall : Call {
     return checks.array<uint4>("d_additional", array, type, vectors * plan.kernel_dim);
   }
 
+  template <typename Launcher, typename... Arrays>
+  ffi::Error run(Launcher* plain, Launcher* with_tensor_copies, cudaStream_t stream,
+                 const Arrays&... arrays) const {
+    return launch(schedule.plan.tensor_copies ? with_tensor_copies : plain, stream, schedule,
+                  arrays...);
+  }
+
   Schedule schedule = {};
 };
 
@@ -95,7 +119,7 @@ ffi::Error forward(cudaStream_t stream, const Arguments& given, Result stencils,
                    Result lse) {
   PatchCall call(Rows::kQueries, given, *stencils);
   const ForwardArrays arrays = call.forward_arrays(*out, *lse);
-  return call.launch(launch_forward, stream, call.schedule, arrays);
+  return call.run(launch_forward<false>, launch_forward<kBuiltForHopper>, stream, arrays);
 }
 
 ffi::Error tangent(cudaStream_t stream, const Arguments& given, Result stencils, Array query,
@@ -104,7 +128,7 @@ ffi::Error tangent(cudaStream_t stream, const Arguments& given, Result stencils,
   PatchCall call(Rows::kQueries, given, *stencils, 2);
   const TangentArrays arrays = call.tangent_arrays(
       {query, key, value, rpb, additional_key, additional_value, out, lse, *t_out, *t_lse});
-  return call.launch(launch_tangent, stream, call.schedule, arrays);
+  return call.run(launch_tangent<false>, launch_tangent<kBuiltForHopper>, stream, arrays);
 }
 
 ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Result stencils, Array out,
@@ -118,7 +142,9 @@ ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Result st
   // The kernels write the visible slots alone. An error here is reported with the launch's.
   if (arrays.d_slots) cudaMemsetAsync(arrays.d_slots, 0, d_slots->size_bytes(), stream);
   const Plan& plan = call.schedule.plan;
-  if (!plan.summed_steps) return call.launch(launch_query_gradient, stream, call.schedule, arrays);
+  if (!plan.summed_steps)
+    return call.run(launch_query_gradient<false>, launch_query_gradient<kBuiltForHopper>, stream,
+                    arrays);
 
   Checks& checks = call.checks;
   checks.require(plan.rpb_size >= 1 && plan.most_steps <= plan.summed_steps,
@@ -127,7 +153,8 @@ ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Result st
   rpb_arrays.partial_d_query =
       checks.array<float>("partial d_query", *partial_d_query, ffi::F32,
                           plan.most_slabs > 1 ? call.query_rows() * plan.kernel_dim : 0);
-  return call.launch(launch_query_and_rpb_gradient, stream, call.schedule, arrays, rpb_arrays);
+  return call.run(launch_query_and_rpb_gradient<false>,
+                  launch_query_and_rpb_gradient<kBuiltForHopper>, stream, arrays, rpb_arrays);
 }
 
 ffi::Error key_gradient(cudaStream_t stream, const Arguments& given, Result stencils, Array d_out,
@@ -135,7 +162,7 @@ ffi::Error key_gradient(cudaStream_t stream, const Arguments& given, Result sten
   PatchCall call(Rows::kKeys, given, *stencils);
   const KeyGradientArrays arrays =
       call.key_gradient_arrays(d_out, statistics, d_query, *d_key, *d_value, stream);
-  return call.launch(launch_key_gradient, stream, call.schedule, arrays);
+  return call.run(launch_key_gradient<false>, launch_key_gradient<kBuiltForHopper>, stream, arrays);
 }
 
 template <Unfused kWhich>

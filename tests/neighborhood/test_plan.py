@@ -49,8 +49,9 @@ def unpack(packed):
 
 
 class Walker:
-    def __init__(self, plan, pitch):
-        self.pitch = pitch
+    def __init__(self, problem, tiling):
+        plan = make_plan(problem, tiling)
+        self.pitch = problem.slab_pitch(plan.record.tensor_copies)
         self.axes, self.plan, self.words = plan.axes, plan.record, plan.words.astype(np.int64)
         self.patch = [1 << axis.log_patch for axis in self.axes]
         self.rows = np.indices(self.patch).reshape(3, -1).T
@@ -145,7 +146,7 @@ def assert_visits_each_pair_once(problem, tiling, index):
     batch = np.arange(problem.batch)[:, None]
     parts = batch * index.shape[0] + row, batch * index.shape[1] + column, index[row, column]
     expected = np.stack(np.broadcast_arrays(*parts), -1).reshape(-1, 3) * [1, 1, problem.has_rpb]
-    found = Walker(make_plan(problem, tiling), problem.column_pitch).pairs()
+    found = Walker(problem, tiling).pairs()
     np.testing.assert_array_equal(found[np.lexsort((found[:, 1], found[:, 0]))], expected)
 
 
@@ -226,7 +227,7 @@ def test_a_single_image_launches_no_kernel_for_stencils(kind, batch):
 @pytest.mark.parametrize("name", ["2d_registers", "3d_everything", "2d_uneven_groups"])
 def test_each_tile_has_a_number_of_its_own(name):
     problem = problem_of(CASES[name], Pass.QUERY_GRADIENT)
-    walker = Walker(make_plan(problem, random_tiling(problem, 0)), problem.column_pitch)
+    walker = Walker(problem, random_tiling(problem, 0))
     plan, found = walker.plan, []
     for *classes, first, stride, length, first_tile in walker.read(plan.jobs_at, plan.jobs, 7):
         tiles = np.prod([walker.tile_class(a, classes[a]).tiles for a in range(3)])

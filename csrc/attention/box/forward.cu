@@ -147,14 +147,16 @@ struct ForwardPass : KeyBoxes<kDim, 1, kRpb> {
       wait_for_products<0>();
       weigh(n);
       weights = round_to<T>(scores);
+      if (n + 1 < end) Base::wait_for_keys(pipeline, shared, n + 1, masks);
       for (++n; n < end; ++n) {
-        Base::wait_for_keys(pipeline, shared, n, masks);
         sync_named(1 + group, kConsumers);
         start_scores(n);
         start_values(n - 1);
         arrive_named(2 - group, kConsumers);
         wait_for_products<1>();
         weigh(n);
+        // Without this loop between them, ptxas moves the next wait before the exponentials.
+        if (n + 1 < end) Base::wait_for_keys(pipeline, shared, n + 1, masks);
         wait_for_products<0>();
         pin(out);
         pipeline.release(n - 1, kValue);

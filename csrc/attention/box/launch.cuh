@@ -1,14 +1,13 @@
 // Describes a call's arrays to the copy engine, and launches the kernel that fits its types.
 #pragma once
 
-#include <cudaTypedefs.h>
-
 #include <algorithm>
 #include <initializer_list>
 
 #include "attention/box/pipeline.cuh"
 #include "attention/score.cuh"
 #include "common/launch.cuh"
+#include "common/tensor_map.cuh"
 
 namespace jax_na::attention::box {
 
@@ -21,20 +20,9 @@ inline int group_size(int length, int dilation, int group) {
 inline cudaError_t describe_array(CUtensorMap& map, const Schedule& schedule, const Vectors& array,
                                   int heads, int32_t AxisPlan::* length,
                                   int32_t AxisPlan::* log_extent) {
-  // Looked up at run time, so that the module links and loads without a driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-#else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  if (!encode) return cudaErrorInsufficientDriver;
   cuuint64_t channels = 8ull * array.token_units;  // from one position to the next
-  cuuint64_t sizes[5] = {8ull * heads * array.head_units}, strides[4];
-  cuuint32_t extents[5] = {kPanelChannels, 1, 1, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
+  TensorShape shape = {{8ull * heads * array.head_units}, {}, {kPanelChannels, 1, 1, 1, 1}};
+  auto& [sizes, strides, extents] = shape;
   for (int i = 1, a = kAxes - 1; a >= 0; ++i, --a) {
     const AxisPlan& axis = schedule.plan.axis[a];
     const Groups& groups = schedule.groups[a];
@@ -46,11 +34,7 @@ inline cudaError_t describe_array(CUtensorMap& map, const Schedule& schedule, co
   }
   sizes[4] = schedule.plan.batch;
   strides[3] = 2 * channels;
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, array.data, sizes, strides, extents, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+  return describe_tensor(map, array.data, shape, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
 // A pass has the types `Memory`, its Pipeline, and `Shared`, and the functions produce() and

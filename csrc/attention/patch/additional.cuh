@@ -73,7 +73,8 @@ class AdditionalSteps {
     StepTerms terms = {};
     w_.pairs.template add_codes<W::Variant::kPairs>(w_.inputs.score,
                                                     first + lane % 16 <= last ? code : 0, terms);
-    act(StepColumns{address(lane % 8 + lane / 16 * 8) + lane / 8 % 2 * 16, own + (lane & 16)},
+    act(StepColumns{address(lane % 8 + lane / 16 * 8) + lane / 8 % 2 * 16, own + (lane & 16),
+                    L::kVector},
         terms);
   }
 

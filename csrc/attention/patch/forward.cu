@@ -60,7 +60,7 @@ class ForwardPass {
       additional_.fetch(stage.item);
     }
     w_.follow_seams(stage.slab);
-    w_.fetch_keys(w_.inputs, stage, buffer, kv_head_, w_.slabs.runs());
+    w_.fetch_keys(w_.inputs, stage, buffer, kv_head_, w_.runs());
   }
 
   __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) {
@@ -109,7 +109,7 @@ class ForwardPass {
  private:
   template <bool kMasks>
   __device__ __forceinline__ void attend_to_slab(uint32_t buffer) {
-    typename W::Cursor cursor(w_.visit, buffer);
+    typename W::Cursor cursor(w_.schedule.plan, w_.visit, buffer);
     int step = 0;
     for (; step + kChunk <= w_.visit.steps; step += kChunk) attend<kChunk, kMasks>(cursor, step);
     if constexpr (kChunk > 1) attend_to_rest<kChunk - 1, kMasks>(cursor, step);
@@ -142,7 +142,7 @@ class ForwardPass {
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
       if constexpr (V::kPairs) apply_dropout(w_.inputs.score, terms[j].dropped, scores[j]);
-      add_weighted(out_, round_to<T>(scores[j]), columns[j].for_sums + W::L::kVector);
+      add_weighted(out_, round_to<T>(scores[j]), columns[j].for_sums + columns[j].to_second);
     }
   }
 
@@ -168,7 +168,8 @@ class ForwardPass {
 
 template <typename V>
 __global__ __launch_bounds__(32 * V::kWarps,
-                             1) void forward_kernel(const __grid_constant__ Schedule schedule,
+                             1) void forward_kernel(const __grid_constant__
+                                                    typename V::Schedule schedule,
                                                     const __grid_constant__ Inputs inputs,
                                                     const __grid_constant__ ForwardArrays arrays) {
   extern __shared__ uint4 memory[];
@@ -178,26 +179,31 @@ __global__ __launch_bounds__(32 * V::kWarps,
   Warp<V, 1> warp(schedule, inputs, state, memory, inputs.heads);
   Failures failures;
   ForwardPass<V, kUnshifted ? Try::kUnshifted : Try::kExact> pass(warp, arrays, failures);
-  run_stages(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages(warp, warp.job.length, memory, Stage{}, pass);
   if constexpr (kUnshifted) {
     if (!failures.any()) return;
     ForwardPass<V, Try::kSecond> again(warp, arrays, failures);
     for (int first = 0, end = 0; first < warp.job.length; first = ++end) {
       while (end < warp.job.length && failures.any_in(end)) ++end;
-      run_stages(schedule.plan, end, memory, Stage{first}, again);
+      run_stages(warp, end, memory, Stage{first}, again);
     }
   }
 }
 
 }  // namespace
 
+template <bool kTensorCopies>
 cudaError_t launch_forward(const Schedule& schedule, const Inputs& inputs,
                            const ForwardArrays& arrays, cudaStream_t stream) {
-  return with_variant(schedule, inputs, stream, [&](auto variant) {
+  return with_variant<kTensorCopies>(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
     const int bytes = Warp<V, 1>::L::bytes(schedule.plan, warps_per_block(schedule.plan));
-    return launch_jobs(forward_kernel<V>, inputs.heads, bytes, stream, schedule, inputs, arrays);
+    return launch_jobs<Warp<V, 1>>(forward_kernel<V>, {{inputs.key}, {inputs.value}}, inputs.heads,
+                                   bytes, stream, schedule, inputs, arrays);
   });
 }
+
+template cudaError_t launch_forward<JAX_NA_TENSOR_COPIES>(const Schedule&, const Inputs&,
+                                                          const ForwardArrays&, cudaStream_t);
 
 }  // namespace jax_na::attention::patch

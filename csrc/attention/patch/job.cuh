@@ -30,7 +30,7 @@ struct JobState {
   StencilCache cache;
 };
 
-static_assert(sizeof(JobState) <= kJobStateBytes);
+static_assert(sizeof(JobState) == kJobStateBytes);
 
 // One slab of one item. In the key pass, `member` counts the query heads that share a key head.
 struct Stage {

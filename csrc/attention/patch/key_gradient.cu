@@ -13,7 +13,7 @@ class KeyPass {
   enum Vector { kKey, kValue, kVectors };
 
  public:
-  using W = Warp<V, kVectors>;
+  using W = Warp<V, kVectors, Columns::kQueries>;
 
   __device__ __forceinline__ KeyPass(W& warp, const KeyGradientArrays& arrays)
       : w_(warp), arrays_(arrays), members_(warp.inputs.heads / warp.inputs.kv_heads) {
@@ -34,13 +34,14 @@ class KeyPass {
       if (in.score.key_codes && (half ? rows.inside[1] : rows.inside[0]))
         touch(in.score.key_codes + (half ? rows.token[1] : rows.token[0]));
     }
+    if (V::kTensorCopies) return;
     w_.follow_seams(stage.slab);
     const uint32_t head = query_head(stage);
-    w_.slabs.template fetch<3>(0, w_.slabs.runs(), w_.job.extent(stage), buffer, in.query,
-                               arrays_.d_out, head, arrays_.statistics + head * in.query_tokens);
+    w_.slabs.template fetch<3>(0, w_.runs(), w_.job.extent(stage), buffer, in.query, arrays_.d_out,
+                               head, arrays_.statistics + head * in.query_tokens);
   }
 
-  __device__ __forceinline__ void settle(const Stage&, uint32_t) const { __syncthreads(); }
+  __device__ __forceinline__ void settle(const Stage&, uint32_t) const { w_.share_copies(); }
 
   __device__ __forceinline__ void open(const Stage& stage) {
     if (w_.job.slabs > 1 || members_ > 1) w_.go_to(stage.slab, query_head(stage));
@@ -75,12 +76,11 @@ class KeyPass {
   }
 
   __device__ __forceinline__ void backpropagate(const StepColumns& columns, Scores shift) {
-    constexpr int kVector = W::L::kVector;
     Scores weights = {}, gradient = {};
     // Statistics belong to columns here. A product with a row of -1 and 0 spreads them down the
     // fragment for one load, where reading them lane by lane would take four.
     uint32_t statistics[2];
-    load_matrices(statistics, columns.for_sums + 2 * kVector);
+    load_matrices(statistics, columns.tails);
     const float take_lse = lane_index() % 4 < 2 ? -1.f : 0.f, take_delta = -1.f - take_lse;
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
@@ -88,7 +88,7 @@ class KeyPass {
       mma_tf32(gradient.at[n], take_delta, statistics[n]);
     }
     add_dot_products(weights, keys_, columns.for_products);
-    add_dot_products(gradient, values_, columns.for_products + kVector);
+    add_dot_products(gradient, values_, columns.for_products + columns.to_second);
     const auto derivative = w_.score.to_logits(weights, shift);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -119,7 +119,7 @@ class KeyPass {
     w_.pairs.add_for_keys(w_.schedule, in, step, origins, seeds, terms);
     Scores weights = {}, gradient = {};
     add_dot_products(weights, keys_, columns.for_products);
-    add_dot_products(gradient, values_, columns.for_products + V::kVector);
+    add_dot_products(gradient, values_, columns.for_products + columns.to_second);
     apply_dropout(in, terms.dropped, gradient);
     add_slots<T>(in, terms);
     const auto derivative = w_.score.to_logits(weights, terms.bias);
@@ -136,7 +136,7 @@ class KeyPass {
 
   __device__ __forceinline__ void accumulate(const StepColumns& columns, const Scores& weights,
                                              const Scores& gradient) {
-    add_weighted(d_value_, round_to<T>(weights), columns.for_sums + V::kVector);
+    add_weighted(d_value_, round_to<T>(weights), columns.for_sums + columns.to_second);
     add_weighted(d_key_, round_to<T>(gradient), columns.for_sums);
   }
 
@@ -159,29 +159,39 @@ class KeyPass {
 
 template <typename V>
 __global__ __launch_bounds__(32 * V::kWarps,
-                             1) void key_kernel(const __grid_constant__ Schedule schedule,
+                             1) void key_kernel(const __grid_constant__
+                                                typename V::Schedule schedule,
                                                 const __grid_constant__ Inputs inputs,
                                                 const __grid_constant__ KeyGradientArrays arrays) {
   extern __shared__ uint4 memory[];
   __shared__ JobState state;
   typename KeyPass<V>::W warp(schedule, inputs, state, memory, inputs.kv_heads);
   KeyPass<V> pass(warp, arrays);
-  run_stages(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages(warp, warp.job.length, memory, Stage{}, pass);
 }
 
 }  // namespace
 
+template <bool kTensorCopies>
 cudaError_t launch_key_gradient(const Schedule& schedule, const Inputs& inputs,
                                 const KeyGradientArrays& arrays, cudaStream_t stream) {
-  return with_variant(schedule, inputs, stream, [&](auto variant) {
+  return with_variant<kTensorCopies>(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
     if constexpr (V::kExtras == Extras::kKeyMask || (V::kAdditional && !V::kPairs)) {
       return cudaErrorInvalidValue;
     } else {
       const int bytes = KeyPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
-      return launch_jobs(key_kernel<V>, inputs.kv_heads, bytes, stream, schedule, inputs, arrays);
+      const ColumnArray statistics = {{(uint4*)arrays.statistics, 1, 1},
+                                      uint32_t(inputs.query_tokens)};
+      return launch_jobs<typename KeyPass<V>::W>(
+          key_kernel<V>, {{inputs.query}, {arrays.d_out}, statistics}, inputs.kv_heads, bytes,
+          stream, schedule, inputs, arrays);
     }
   });
 }
+
+template cudaError_t launch_key_gradient<JAX_NA_TENSOR_COPIES>(const Schedule&, const Inputs&,
+                                                               const KeyGradientArrays&,
+                                                               cudaStream_t);
 
 }  // namespace jax_na::attention::patch

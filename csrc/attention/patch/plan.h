@@ -20,6 +20,8 @@ constexpr int kMaxWarps = 16;
 constexpr int kMaxJobLength = 128;
 constexpr int kJobStateBytes = 3840;
 constexpr int kMaxSlabExtent = 511;
+// With tensor copies.
+constexpr int kMaxBuffers = 4, kMaxCopiedExtent = 256, kRingStateBytes = 128;
 // A warp copies so many tokens at a time; the list of a slab's tokens is padded to a multiple.
 constexpr int kSlabTokensPerWarp = 16;
 // With stencils, a block lists its slabs and its warps' visits to them in shared memory.
@@ -51,8 +53,9 @@ struct Plan {
   int32_t kernel_dim;     // head size that the kernel is compiled for
   int32_t is_exact;       // float32 is multiplied in full, not as TF32
   Extras extras;
-  int32_t seams_move;  // a circular axis has several slabs
-  int32_t buffers;     // slabs in shared memory at once: 1 or 2
+  int32_t seams_move;     // a circular axis has several slabs
+  int32_t tensor_copies;  // Hopper's copy engine brings the slabs
+  int32_t buffers;        // slabs in shared memory at once: 1 or 2, or more with tensor copies
   int32_t slab_tokens;
   int32_t slab_tokens_at;  // packed coordinates[slab_tokens, then padding]
   int32_t most_slabs;      // of any tile
@@ -105,15 +108,21 @@ struct Schedule {
   float* stencils;  // workspace [heads of the rpb, plan.stencils, plan.most_steps, 16 x 16]
 };
 
+// The sources of these are compiled once for each value of JAX_NA_TENSOR_COPIES.
+template <bool kTensorCopies>
 cudaError_t launch_forward(const Schedule&, const Inputs&, const ForwardArrays&, cudaStream_t);
+template <bool kTensorCopies>
 cudaError_t launch_query_gradient(const Schedule&, const Inputs&, const QueryGradientArrays&,
                                   cudaStream_t);
+template <bool kTensorCopies>
 cudaError_t launch_query_and_rpb_gradient(const Schedule&, const Inputs&,
                                           const QueryGradientArrays&, const RpbGradientArrays&,
                                           cudaStream_t);
+template <bool kTensorCopies>
 cudaError_t launch_key_gradient(const Schedule&, const Inputs&, const KeyGradientArrays&,
                                 cudaStream_t);
 // With an rpb, the workspace of stencils has a second half for its tangent.
+template <bool kTensorCopies>
 cudaError_t launch_tangent(const Schedule&, const Inputs&, const TangentArrays&, cudaStream_t);
 cudaError_t launch_unfused(const Schedule&, const Inputs&, Unfused, cudaStream_t);
 

@@ -20,7 +20,7 @@ class QueryPass {
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     if (stage.opens_item()) patch_.fetch_rows(stage.item);
     w_.follow_seams(stage.slab);
-    patch_.fetch_columns(stage, buffer, w_.slabs.runs());
+    patch_.fetch_columns(stage, buffer, w_.runs());
   }
 
   __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) {
@@ -55,24 +55,31 @@ class QueryPass {
 
 template <typename V>
 __global__ __launch_bounds__(32 * V::kWarps, 1) void query_kernel(
-    const __grid_constant__ Schedule schedule, const __grid_constant__ Inputs inputs,
+    const __grid_constant__ typename V::Schedule schedule, const __grid_constant__ Inputs inputs,
     const __grid_constant__ QueryGradientArrays arrays) {
   extern __shared__ uint4 memory[];
   __shared__ JobState state;
   typename QueryPass<V>::W warp(schedule, inputs, state, memory, inputs.heads);
   QueryPass<V> pass(warp, arrays);
-  run_stages(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages(warp, warp.job.length, memory, Stage{}, pass);
 }
 
 }  // namespace
 
+template <bool kTensorCopies>
 cudaError_t launch_query_gradient(const Schedule& schedule, const Inputs& inputs,
                                   const QueryGradientArrays& arrays, cudaStream_t stream) {
-  return with_variant(schedule, inputs, stream, [&](auto variant) {
+  return with_variant<kTensorCopies>(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
     const int bytes = QueryPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
-    return launch_jobs(query_kernel<V>, inputs.heads, bytes, stream, schedule, inputs, arrays);
+    return launch_jobs<typename QueryPass<V>::W>(query_kernel<V>, {{inputs.key}, {inputs.value}},
+                                                 inputs.heads, bytes, stream, schedule, inputs,
+                                                 arrays);
   });
 }
+
+template cudaError_t launch_query_gradient<JAX_NA_TENSOR_COPIES>(const Schedule&, const Inputs&,
+                                                                 const QueryGradientArrays&,
+                                                                 cudaStream_t);
 
 }  // namespace jax_na::attention::patch

@@ -136,7 +136,7 @@ class QueryPatch {
 #pragma unroll
     for (int i = 0; i < 8; ++i) gradient.at[i / 4][i % 4] = V::kPairs ? 0 : -delta_[i % 4 / 2];
     add_dot_products(scores, queries_, columns.for_products);
-    add_dot_products(gradient, d_out_, columns.for_products + W::L::kVector);
+    add_dot_products(gradient, d_out_, columns.for_products + columns.to_second);
     if constexpr (V::kPairs) {
       apply_dropout(w_.inputs.score, terms.dropped, gradient);
       if constexpr (kInWindow) add_slots<T>(w_.inputs.score, terms);

@@ -39,7 +39,7 @@ class RpbPass {
     if (slab > 0) {
       // The last slab's sums went through the same shared memory.
       __syncthreads();
-      w_.slabs.template list_tokens<false>(w_.schedule, w_.job.seams(slab));
+      w_.list_tokens(slab);
     }
     w_.go_to(slab, w_.head);
 #pragma unroll
@@ -62,7 +62,7 @@ class RpbPass {
     }
     const bool ahead = !V::kPairs && stage.item > 0 && w_.schedule.plan.buffers == 2;
     const int gaps = ahead ? max(w_.visit.steps / 2 - 1, 0) : 0;
-    fetched_runs_ = max(w_.slabs.runs() - gaps, min(w_.slabs.runs(), 1));
+    fetched_runs_ = max(w_.runs() - gaps, min(w_.runs(), 1));
     fetched_buffer_ = buffer;
     patch_.fetch_columns(stage, buffer, fetched_runs_);
   }
@@ -158,7 +158,7 @@ class RpbPass {
   // Steps go in pairs, so that one's latency hides behind the other. A step that is left over adds
   // to the last sum, which is free then. So its code stands once, and not after each pair.
   __device__ __forceinline__ void add_steps_in_pairs(const Stage& stage, uint32_t buffer) {
-    typename W::Cursor cursor(w_.visit, buffer);
+    typename W::Cursor cursor(w_.schedule.plan, w_.visit, buffer);
     const auto add_step = [&](int sum, int step) {
       add_to_sum(sum, patch_.backpropagate(step, cursor.next(), w_.bias(step)));
     };
@@ -167,7 +167,7 @@ class RpbPass {
       if (step + 1 < w_.visit.steps) {
         add_step(step, step);
         add_step(step + 1, step + 1);
-        if (fetched_runs_ < w_.slabs.runs()) {
+        if (!V::kTensorCopies && fetched_runs_ < w_.runs()) {
           patch_.fetch_run(next(stage), fetched_buffer_, fetched_runs_++);
         }
       }
@@ -280,7 +280,8 @@ class RpbPass {
 
 template <typename V, int kSteps>
 __global__ __launch_bounds__(32 * RpbPass<V, kSteps>::kWarps,
-                             1) void rpb_kernel(const __grid_constant__ Schedule schedule,
+                             1) void rpb_kernel(const __grid_constant__
+                                                typename V::Schedule schedule,
                                                 const __grid_constant__ Inputs inputs,
                                                 const __grid_constant__ QueryGradientArrays arrays,
                                                 const __grid_constant__ RpbGradientArrays rpb) {
@@ -290,7 +291,7 @@ __global__ __launch_bounds__(32 * RpbPass<V, kSteps>::kWarps,
   RpbPass<V, kSteps> pass(warp, arrays, rpb, memory);
   for (int slab = 0; slab < warp.job.slabs; ++slab) {
     pass.begin_slab(slab);
-    run_stages(schedule.plan, warp.job.length, memory, Stage{0, 0, slab}, pass);
+    run_stages(warp, warp.job.length, memory, Stage{0, 0, slab}, pass);
     __syncthreads();
     pass.end_slab(slab, reinterpret_cast<float*>(memory));
   }
@@ -298,6 +299,7 @@ __global__ __launch_bounds__(32 * RpbPass<V, kSteps>::kWarps,
 
 }  // namespace
 
+template <bool kTensorCopies>
 cudaError_t launch_query_and_rpb_gradient(const Schedule& schedule, const Inputs& inputs,
                                           const QueryGradientArrays& arrays,
                                           const RpbGradientArrays& rpb, cudaStream_t stream) {
@@ -310,7 +312,9 @@ cudaError_t launch_query_and_rpb_gradient(const Schedule& schedule, const Inputs
     const int bytes = std::max<int>(QueryPatch<V>::W::L::bytes(plan, warps) + warps * parked,
                                     warps * 8 * line_floats(plan) * sizeof(float));
     const auto launch = [&](auto kernel) {
-      return launch_jobs(kernel, inputs.heads, bytes, stream, schedule, inputs, arrays, rpb);
+      return launch_jobs<typename QueryPatch<V>::W>(kernel, {{inputs.key}, {inputs.value}},
+                                                    inputs.heads, bytes, stream, schedule, inputs,
+                                                    arrays, rpb);
     };
     constexpr int kSteps = V::kVector == 128 ? 12 : 8;  // as many as the registers hold
     if (plan.summed_steps == kSteps) return launch(rpb_kernel<V, kSteps>);
@@ -319,8 +323,15 @@ cudaError_t launch_query_and_rpb_gradient(const Schedule& schedule, const Inputs
     }
     return cudaErrorInvalidValue;
   };
-  return sum_exactly(sums, rpb.d_rpb, stream,
-                     [&] { return with_variant(schedule, inputs, stream, launch_variant); });
+  return sum_exactly(sums, rpb.d_rpb, stream, [&] {
+    return with_variant<kTensorCopies>(schedule, inputs, stream, launch_variant);
+  });
 }
+
+template cudaError_t launch_query_and_rpb_gradient<JAX_NA_TENSOR_COPIES>(const Schedule&,
+                                                                         const Inputs&,
+                                                                         const QueryGradientArrays&,
+                                                                         const RpbGradientArrays&,
+                                                                         cudaStream_t);
 
 }  // namespace jax_na::attention::patch

@@ -2,47 +2,10 @@
 #pragma once
 
 #include "attention/patch/job.cuh"
+#include "attention/patch/layout.cuh"
 #include "common/fragments.cuh"
 
 namespace jax_na::attention::patch {
-
-// Shared memory holds one or two buffers for slabs, 16 rows for each warp, the list of a slab's
-// tokens, and two buffers for additional keys. With two kSources, each of those buffers is followed
-// by its tangents. A token's vectors lie side by side, followed by 16 bytes for its statistics or
-// code. Those also make the pitch an odd number of 16-byte units, so that ldmatrix reads tokens
-// that differ modulo 8 without a bank conflict.
-template <int kVectorBytes, int kRowVectors, int kSourceCount = 1>
-struct Layout {
-  static constexpr int kSources = kSourceCount;
-  static constexpr int kVector = kVectorBytes;
-  static constexpr int kColumnPitch = 2 * kVector + 16;
-  static constexpr int kRowPitch = kRowVectors * kVector + 16;
-
-  __host__ __device__ static int slab_bytes(const Plan& plan) {
-    return plan.slab_tokens * kColumnPitch;
-  }
-
-  __host__ __device__ static int chunk_bytes(const Plan& plan) {
-    return plan.additional_chunk * kColumnPitch;
-  }
-
-  __host__ __device__ static int rows_at(const Plan& plan) {
-    return plan.buffers * kSources * slab_bytes(plan);
-  }
-
-  __host__ __device__ static int list_at(const Plan& plan, int warps) {
-    return rows_at(plan) + warps * 16 * kRowPitch;
-  }
-
-  __host__ __device__ static int additional_at(const Plan& plan, int warps) {
-    const int runs = (plan.slab_tokens + kSlabTokensPerWarp - 1) / kSlabTokensPerWarp;
-    return list_at(plan, warps) + runs * kSlabTokensPerWarp * sizeof(int2);
-  }
-
-  __host__ __device__ static int bytes(const Plan& plan, int warps) {
-    return additional_at(plan, warps) + 2 * kSources * chunk_bytes(plan);
-  }
-};
 
 // Neighbouring quads of lanes write tokens 4 apart, which lie in opposite halves of the banks.
 __device__ __forceinline__ int spread(int index) { return index % 8 / 2 + index % 2 * 4; }
@@ -235,22 +198,28 @@ class SlabLoader {
 struct StepColumns {
   uint32_t for_products;  // add_dot_products
   uint32_t for_sums;      // add_weighted
+  uint32_t to_second;     // bytes from there to the second vector
+  uint32_t tails;         // in the first 16 lanes, each column's statistics or code
 };
 
 // Walks through a visit's steps. Each step's offsets are read during the one before, which is why
 // the plan's list ends with a spare step.
-template <int kVector, typename Bias>
+template <typename L, typename Bias>
 class ColumnCursor {
  public:
-  __device__ __forceinline__ ColumnCursor(const Visit<Bias>& visit, uint32_t buffer)
-      : corner_(buffer + visit.cell * Layout<kVector, 0>::kColumnPitch),
+  __device__ __forceinline__ ColumnCursor(const Plan& plan, const Visit<Bias>& visit,
+                                          uint32_t buffer)
+      : buffer_(buffer),
+        to_second_(L::second_at(plan)),
+        corner_(buffer + visit.cell * L::kSlabPitch),
         addresses_(visit.addresses),
         units_(visit.first_address) {}
 
   __device__ __forceinline__ StepColumns next() {
     // Each dp2a picks one 16-bit half, multiplies it by 16 and adds the corner.
-    const StepColumns columns = {__dp2a_lo(units_, 16u, corner_),
-                                 __dp2a_lo(units_, 16u << 8, corner_)};
+    const uint32_t for_sums = __dp2a_lo(units_, 16u << 8, corner_);
+    const StepColumns columns = {__dp2a_lo(units_, 16u, corner_), for_sums, to_second_,
+                                 tails(for_sums)};
     addresses_ += 32;
     // Only a stencil's may lie in shared memory. Beside a plain load, nvcc branches for each term
     // that is looked up.
@@ -259,41 +228,15 @@ class ColumnCursor {
   }
 
  private:
-  uint32_t corner_;
+  __device__ __forceinline__ uint32_t tails(uint32_t vector) const {
+    constexpr uint32_t kOverUnits = ~0u / (L::kSlabPitch / 16) + 1;
+    const uint32_t apart = buffer_ + (__umulhi(vector - buffer_, kOverUnits) & ~15u);
+    return (L::kArraysApart ? apart : vector) + 2 * to_second_;
+  }
+
+  uint32_t buffer_, to_second_, corner_;
   const uint32_t* addresses_;
   uint32_t units_;
 };
-
-// Runs a pass over the stages from `stage` to the end of the job. The pass supplies:
-//   next(stage)             the stage after this one
-//   fetch(stage, buffer)    start the stage's copies
-//   settle(stage, buffer)   amend what this warp has copied, then wait for the whole block
-//   open(stage)             take rows out of their buffer, which with two buffers the next fetch
-//                           may overwrite
-//   compute(stage, buffer)
-// With one buffer, only other blocks on the multiprocessor cover the wait for the copies.
-template <typename Pass>
-__device__ __forceinline__ void run_stages(const Plan& plan, int length, const void* memory,
-                                           Stage stage, Pass& pass) {
-  using L = typename Pass::W::L;
-  uint32_t buffer = uniform(shared_address(memory));
-  const uint32_t swap =
-      uniform(buffer ^ (buffer + (plan.buffers - 1) * L::kSources * L::slab_bytes(plan)));
-  for (bool fetched = false; stage.item < length; stage = pass.next(stage), buffer ^= swap) {
-    if (!fetched) {
-      __syncthreads();
-      pass.fetch(stage, buffer);
-    }
-    wait_for_copies();
-    pass.settle(stage, buffer);
-    pass.open(stage);
-    fetched = swap != 0;
-    if (const Stage ahead = pass.next(stage); fetched && ahead.item < length) {
-      __syncwarp();
-      pass.fetch(ahead, buffer ^ swap);
-    }
-    pass.compute(stage, buffer);
-  }
-}
 
 }  // namespace jax_na::attention::patch

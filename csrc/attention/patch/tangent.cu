@@ -12,7 +12,7 @@ class TangentPass {
   enum Vector { kQuery, kTangent, kVectors };
 
  public:
-  using W = Warp<V, kVectors, 2>;
+  using W = Warp<V, kVectors, Columns::kKeysAndTangents>;
 
   __device__ __forceinline__ TangentPass(W& warp, const TangentArrays& arrays)
       : w_(warp),
@@ -30,8 +30,8 @@ class TangentPass {
       additional_.fetch(stage.item);
     }
     w_.follow_seams(stage.slab);
-    w_.fetch_keys(w_.inputs, stage, buffer, kv_head_, w_.slabs.runs());
-    w_.fetch_keys(arrays_.given, stage, buffer + tangents_at(), kv_head_, w_.slabs.runs());
+    w_.fetch_keys(w_.inputs, stage, buffer, kv_head_, w_.runs());
+    w_.fetch_keys(arrays_.given, stage, buffer + tangents_at(), kv_head_, w_.runs());
   }
 
   __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) {
@@ -127,7 +127,7 @@ class TangentPass {
       apply_dropout(w_.inputs.score, terms.dropped, weights);
       apply_dropout(w_.inputs.score, terms.dropped, changes);
     }
-    const uint32_t values = columns.for_sums + V::kVector;
+    const uint32_t values = columns.for_sums + columns.to_second;
     add_weighted(sum_, round_to<T>(weights), values + tangents_at);
     add_weighted(sum_, round_to<T>(changes), values);
   }
@@ -145,14 +145,15 @@ class TangentPass {
 
 template <typename V>
 __global__ __launch_bounds__(32 * V::kWarps,
-                             1) void tangent_kernel(const __grid_constant__ Schedule schedule,
+                             1) void tangent_kernel(const __grid_constant__
+                                                    typename V::Schedule schedule,
                                                     const __grid_constant__ Inputs inputs,
                                                     const __grid_constant__ TangentArrays arrays) {
   extern __shared__ uint4 memory[];
   __shared__ JobState state;
   typename TangentPass<V>::W warp(schedule, inputs, state, memory, inputs.heads);
   TangentPass<V> pass(warp, arrays);
-  run_stages(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages(warp, warp.job.length, memory, Stage{}, pass);
 }
 
 cudaError_t build_tangent_stencils(Schedule schedule, Inputs inputs, const float* t_rpb,
@@ -167,18 +168,25 @@ cudaError_t build_tangent_stencils(Schedule schedule, Inputs inputs, const float
 
 }  // namespace
 
+template <bool kTensorCopies>
 cudaError_t launch_tangent(const Schedule& schedule, const Inputs& inputs,
                            const TangentArrays& arrays, cudaStream_t stream) {
   if (auto error = build_tangent_stencils(schedule, inputs, arrays.given.rpb, stream)) return error;
-  return with_variant(schedule, inputs, stream, [&](auto variant) {
+  return with_variant<kTensorCopies>(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
     if constexpr (V::kAdditional) {
       const int bytes = TangentPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
-      return launch_jobs(tangent_kernel<V>, inputs.heads, bytes, stream, schedule, inputs, arrays);
+      return launch_jobs<typename TangentPass<V>::W>(
+          tangent_kernel<V>,
+          {{inputs.key}, {inputs.value}, {arrays.given.key}, {arrays.given.value}}, inputs.heads,
+          bytes, stream, schedule, inputs, arrays);
     } else {
       return cudaErrorInvalidValue;
     }
   });
 }
+
+template cudaError_t launch_tangent<JAX_NA_TENSOR_COPIES>(const Schedule&, const Inputs&,
+                                                          const TangentArrays&, cudaStream_t);
 
 }  // namespace jax_na::attention::patch

@@ -117,7 +117,7 @@ __global__ __launch_bounds__(32 * V::kWarps,
   __shared__ JobState state;
   typename UnfusedPass<V>::W warp(schedule, inputs, state, memory, heads);
   UnfusedPass<V> pass(warp, kIsFixed ? kWhich : which);
-  run_stages(schedule.plan, warp.job.length, memory, Stage{}, pass);
+  run_stages(warp, warp.job.length, memory, Stage{}, pass);
 }
 
 // One kernel for all three operations compiles sooner. A kernel for each needs fewer registers and
@@ -137,13 +137,13 @@ auto kernel_for(Unfused which) {
 
 cudaError_t launch_unfused(const Schedule& schedule, const Inputs& inputs, Unfused which,
                            cudaStream_t stream) {
-  return with_variant(schedule, inputs, stream, [&](auto variant) {
+  return with_variant<false>(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
     if constexpr (V::kPairs && V::kDim <= 128 && !std::is_same_v<typename V::Element, Tf32>) {
       const int bytes = Warp<V, 1>::L::bytes(schedule.plan, warps_per_block(schedule.plan));
       const int heads = which == Unfused::kSumForKeys ? inputs.kv_heads : inputs.heads;
-      return launch_jobs(kernel_for<V>(which), heads, bytes, stream, schedule, inputs, which,
-                         heads);
+      return launch_jobs<Warp<V, 1>>(kernel_for<V>(which), {}, heads, bytes, stream, schedule,
+                                     inputs, which, heads);
     } else {
       return cudaErrorInvalidValue;
     }

@@ -20,8 +20,10 @@ enum class Arithmetic : int32_t { kBfloat16, kFloat16, kTf32, kFloat32 };
 // compile, and is there because bench/ shows that it pays. Those come with and without the code
 // for `additional` keys, since even a branch past it costs 3%. The tangent pass has only the
 // former.
-constexpr bool is_compiled(Arithmetic type, int dim, bool stencils, Extras extras,
-                           bool additional) {
+constexpr bool is_compiled(Arithmetic type, int dim, bool stencils, Extras extras, bool additional,
+                           bool tensor_copies) {
+  if (tensor_copies)
+    return type == Arithmetic::kBfloat16 && dim <= 128 && stencils && extras == Extras::kNone;
   if (extras == Extras::kAll) return !stencils;
   const bool plain = extras == Extras::kNone;
   if (additional && (!stencils || extras == Extras::kPairs || type == Arithmetic::kTf32))

@@ -2,19 +2,20 @@
 #pragma once
 
 #include "attention/patch/pairs.cuh"
+#include "attention/patch/stages.cuh"
 #include "attention/score.cuh"
 
 namespace jax_na::attention::patch {
 
-template <typename V, int kRowVectors, int kSources = 1>
+template <typename V, int kRowVectors, Columns kColumns = Columns::kKeys>
 struct Warp {
   using Variant = V;
-  using L = Layout<V::kVector, kRowVectors, kSources>;
-  using Cursor = ColumnCursor<V::kVector, typename V::Bias>;
+  using L = Layout<V::kVector, kRowVectors, kColumns, V::kTensorCopies>;
+  using Cursor = ColumnCursor<L, typename V::Bias>;
 
   // Block `blockIdx.x` takes one job for one of `heads` heads of rows.
-  __device__ __forceinline__ Warp(const Schedule& schedule, const Inputs& inputs, JobState& state,
-                                  const void* memory, int heads)
+  __device__ __forceinline__ Warp(const typename V::Schedule& schedule, const Inputs& inputs,
+                                  JobState& state, const void* memory, int heads)
       : schedule(schedule),
         inputs(inputs),
         head(blockIdx.x % heads),
@@ -22,12 +23,32 @@ struct Warp {
         job(schedule, state, blockIdx.x / heads, head * (inputs.heads / heads)),
         rows(shared_address(memory) + L::rows_at(schedule.plan)),
         slabs(schedule.plan, shared_address(memory) + L::list_at(schedule.plan, blockDim.x / 32)) {
-    slabs.template list_tokens<false>(schedule, job.seams(0));
+    if constexpr (V::kTensorCopies) ring.prepare();
+    list_tokens(0);
+  }
+
+  __device__ __forceinline__ void list_tokens(int slab) const {
+    if constexpr (!V::kTensorCopies) slabs.template list_tokens<false>(schedule, job.seams(slab));
+  }
+
+  // Of a slab's tokens, that this warp copies.
+  __device__ __forceinline__ int runs() const { return V::kTensorCopies ? 0 : slabs.runs(); }
+
+  __device__ __forceinline__ int column_head(const Stage& stage) const {
+    const int members = inputs.heads / inputs.kv_heads;
+    return kColumns == Columns::kQueries ? head * members + stage.member : head / members;
+  }
+
+  // Once this warp's copies have arrived: waits for the other warps' too, if it reads any.
+  __device__ __forceinline__ void share_copies() const {
+    if (V::kTensorCopies && !(V::kAdditional && schedule.plan.additional_chunks))
+      return __syncwarp();
+    __syncthreads();
   }
 
   // Before a slab's copies start.
   __device__ __forceinline__ void follow_seams(int slab) const {
-    if (schedule.plan.seams_move && job.seams_move())
+    if (!V::kTensorCopies && schedule.plan.seams_move && job.seams_move())
       slabs.template list_tokens<true>(schedule, job.seams(slab));
   }
 
@@ -45,7 +66,7 @@ struct Warp {
   // way.
   template <int kUnroll, typename Action>
   __device__ __forceinline__ void for_each_step(uint32_t buffer, Action act) const {
-    Cursor cursor(visit, buffer);
+    Cursor cursor(schedule.plan, visit, buffer);
     Scores ahead = bias(0);
 #pragma unroll kUnroll
     for (int step = 0; step < visit.steps; ++step) {
@@ -71,15 +92,16 @@ struct Warp {
   template <typename Source>
   __device__ __forceinline__ void fetch_keys(const Source& from, const Stage& stage,
                                              uint32_t buffer, int kv_head, int runs) const {
+    if (V::kTensorCopies) return;
     const SlabExtent slab = job.extent(stage);
     slabs.fetch(0, runs, slab, buffer, from.key, from.value, kv_head);
     if (has_key_codes()) slabs.fetch_words(slab, buffer, inputs.score.key_codes, 1);
   }
 
-  // Once this warp's copies have arrived. Waits for the whole block.
+  // Once this warp's copies have arrived.
   __device__ __forceinline__ Hidden settle_keys(const Stage& stage, uint32_t buffer) const {
     if (has_key_codes()) return slabs.template erase_hidden<!V::kPairs>(job.extent(stage), buffer);
-    __syncthreads();
+    share_copies();
     return Hidden::kNone;
   }
 
@@ -88,9 +110,9 @@ struct Warp {
   __device__ __forceinline__ StepTerms terms(int step, const StepColumns& columns,
                                              const Scores& bias) const {
     StepTerms found = {bias};
-    const uint32_t tails = columns.for_sums + 2 * L::kVector;
-    if constexpr (kMasks && V::kExtras == Extras::kKeyMask) add_key_mask(found.bias, tails);
-    if constexpr (V::kPairs) pairs.add_for_queries(schedule, inputs.score, step, tails, found);
+    if constexpr (kMasks && V::kExtras == Extras::kKeyMask) add_key_mask(found.bias, columns.tails);
+    if constexpr (V::kPairs)
+      pairs.add_for_queries(schedule, inputs.score, step, columns.tails, found);
     return found;
   }
 
@@ -98,7 +120,7 @@ struct Warp {
     return V::kPairs ? inputs.score.key_codes != nullptr : V::kExtras == Extras::kKeyMask;
   }
 
-  const Schedule& schedule;
+  const typename V::Schedule& schedule;
   const Inputs& inputs;
   const int head;
   const Score<typename V::Element,
@@ -107,6 +129,7 @@ struct Warp {
   const BlockJob<typename V::Bias> job;
   const RowBuffer<typename V::Element, V::kDim, kRowVectors> rows;
   const SlabLoader<V::kVector> slabs;
+  SlabRing<L> ring;  // takes its place if V::kTensorCopies
   Visit<typename V::Bias> visit;
   PairTerms<typename V::Element> pairs;  // used only if V::kPairs
 };

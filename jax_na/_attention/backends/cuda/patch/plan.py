@@ -20,6 +20,7 @@ from jax_na._attention.backends.cuda.patch.jobs import choose_jobs, tiles_by_cla
 from jax_na._attention.backends.cuda.patch.problem import (
     CACHED_STEP_BYTES,
     JOB_STATE_BYTES,
+    RING_STATE_BYTES,
     SLAB_TOKENS_PER_WARP,
     Element,
     Extras,
@@ -60,6 +61,7 @@ class PlanRecord(NamedTuple):
     is_exact: int
     extras: Extras | None
     seams_move: int
+    tensor_copies: int
     buffers: int
     slab_tokens: int
     slab_tokens_at: int
@@ -163,6 +165,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     )
     kind_counts = [len(k.examples) for k in kinds] if kinds else [0, 0, 0]
 
+    tensor_copies = kinds is not None and problem.suits_tensor_copies
+
     words, records = _Words(), []
     for a in range(3):
         class_records = [
@@ -216,13 +220,14 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         is_exact=problem.element is Element.FLOAT32,
         extras=problem.extras(kinds is not None),
         seams_move=any(wraps(x) and count > 1 for x, count in zip(axes, slabs, strict=True)),
+        tensor_copies=tensor_copies,
         buffers=tiling.buffers,
         slab_tokens=len(slab_tokens),
         slab_tokens_at=words.add(np.concatenate([slab_tokens, padding])),
         most_slabs=most_slabs,
         shapes_at=words.add(np.stack([np.cumsum(steps) - steps, steps], 1)),
         addresses_at=words.add(
-            lane_addresses(np.pad(columns[:, 0], (0, 16)), problem.column_pitch)
+            lane_addresses(np.pad(columns[:, 0], (0, 16)), problem.slab_pitch(tensor_copies))
         ),
         coordinates_at=words.add(columns[:, 1]),
         entries_at=words.add(columns[:, 2:] @ rpb_steps),
@@ -256,7 +261,11 @@ def _cache_bytes(
     """Enough for the tile with the most stencils, or whatever is left."""
     most = math.prod(max(len(np.unique(tile)) for tile in axis.of_footprint) for axis in kinds)
     # The rpb pass adds up its diagonals in the memory before the cache.
-    lines = JOB_STATE_BYTES + 32 * tiling.warps * (diagonals | 1) * bool(tiling.summed_steps)
+    lines = (
+        JOB_STATE_BYTES
+        + RING_STATE_BYTES
+        + 32 * tiling.warps * (diagonals | 1) * bool(tiling.summed_steps)
+    )
     return min(most * (steps * CACHED_STEP_BYTES + 128), tiling.room_for_stencils(problem, lines))
 
 

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 
-from jax_na._attention.patterns.axes import AnyAxis, spans
+from jax_na._attention.patterns.axes import AnyAxis, spans, wraps
 from jax_na._runtime import extension
 from jax_na._runtime.device import Card
 
@@ -14,6 +14,8 @@ from jax_na._runtime.device import Card
 KERNEL_DIMS = (32, 64, 128, 256)
 MAX_JOB_LENGTH = 128
 MAX_SLAB_EXTENT = 511
+MAX_COPIED_EXTENT = 256
+RING_STATE_BYTES = 128
 MAX_LISTED_SLABS = 30
 MAX_LISTED_VISITS = 128
 JOB_STATE_BYTES = 3840
@@ -98,8 +100,38 @@ class Problem:
         is_compiled = functools.partial(
             extension.native().has_patch_variant, self.element, self.kernel_dim, with_stencils
         )
-        serving = (x for x in Extras if x >= least and is_compiled(x, self.takes_additional))
+        serving = (x for x in Extras if x >= least and is_compiled(x, self.takes_additional, False))
         return next(serving, None)
+
+    @functools.cached_property
+    def suits_tensor_copies(self) -> bool:
+        """Whether Hopper's copy engine can bring the slabs. It does so in plans with stencils."""
+        extras, variant = self.extras(True), (self.element, self.kernel_dim, True)
+        lengths = (x.length if self.rows_are_keys else x.key_length for x in self.axes)
+        return (
+            self.card.capability == (9, 0)
+            and not any(wraps(x) or n % x.dilation for x, n in zip(self.axes, lengths, strict=True))
+            and extras is not None
+            and extension.native().has_patch_variant(*variant, extras, self.takes_additional, True)
+        )
+
+    @property
+    def longest_slab(self) -> int:
+        return MAX_COPIED_EXTENT if self.suits_tensor_copies else MAX_SLAB_EXTENT
+
+    def slab_pitch(self, tensor_copies: bool) -> int:
+        """Bytes from one column of a slab to the next."""
+        return self.vector_bytes + 16 if tensor_copies else self.column_pitch
+
+    def slab_bytes(self, tokens: int, buffers: int) -> int:
+        """Shared memory for the slabs and what steers their copies, whichever way those go."""
+        listed = -(-tokens // SLAB_TOKENS_PER_WARP) * SLAB_TOKENS_PER_WARP
+        plain = buffers * self.sources * tokens * self.column_pitch + 8 * listed
+        if not self.suits_tensor_copies:
+            return plain
+        sizes = [self.slab_pitch(True)] * 2 * self.sources + [16] * self.rows_are_keys
+        lines = sum(-(-tokens * size // 128) for size in sizes)
+        return max(plain, buffers * 128 * lines + RING_STATE_BYTES)
 
     @property
     def rows_are_keys(self) -> bool:
@@ -189,13 +221,11 @@ class Tiling:
         return tuple(spans(axis, problem.rows_are_keys, p * n).widest for axis, p, n in sizes)
 
     def shared_bytes(self, problem: Problem) -> int:
-        """One block's shared memory: `Layout` in staging.cuh, and the job's state."""
-        tokens = math.prod(self.slab)
-        listed = -(-tokens // SLAB_TOKENS_PER_WARP) * SLAB_TOKENS_PER_WARP
+        """One block's shared memory: `Layout` in layout.cuh, and the job's state."""
         each_warp = problem.patch_bytes
         if self.summed_steps and any(map(operator.lt, self.slab, self.halo(problem))):
             each_warp += problem.parked_bytes
-        slabs = self.buffers * problem.sources * tokens * problem.column_pitch + 8 * listed
+        slabs = problem.slab_bytes(math.prod(self.slab), self.buffers)
         return JOB_STATE_BYTES + slabs + self.warps * each_warp + problem.additional_bytes
 
     def room_for_stencils(self, problem: Problem, at_least: int = 0) -> int:

@@ -11,8 +11,6 @@ from jax_na._attention.backends.cuda.patch.counts import Counts, count
 from jax_na._attention.backends.cuda.patch.plan import make_plan
 from jax_na._attention.backends.cuda.patch.problem import (
     JOB_STATE_BYTES,
-    MAX_SLAB_EXTENT,
-    SLAB_TOKENS_PER_WARP,
     Problem,
     Tiling,
     Triple,
@@ -119,13 +117,12 @@ def _slabs(
 ) -> Iterator[Triple]:
     """The largest slab that fits, if any. Outer axes are cut first, to keep lines whole."""
     warps, whole = math.prod(tile.patches), math.prod(tile.halo)
-    left = room - warps * problem.patch_bytes - 8 * SLAB_TOKENS_PER_WARP - problem.additional_bytes
-    token_bytes = buffers * problem.sources * problem.column_pitch + 8
+    left = room - warps * problem.patch_bytes - problem.additional_bytes
 
     def fits(slab: list[int]) -> bool:
         tokens = math.prod(slab)
         parked = warps * problem.parked_bytes * (tokens < whole)
-        if tokens * token_bytes + parked > left or max(slab) > MAX_SLAB_EXTENT:
+        if problem.slab_bytes(tokens, buffers) + parked > left or max(slab) > problem.longest_slab:
             return False
         if not summed_steps:
             return True
@@ -141,7 +138,7 @@ def _slabs(
         slab[axis] = 1
         if not fits(slab):
             continue
-        low, high = 1, min(halo, MAX_SLAB_EXTENT)
+        low, high = 1, min(halo, problem.longest_slab)
         while low < high:
             slab[axis] = (low + high + 1) // 2
             low, high = (slab[axis], high) if fits(slab) else (low, slab[axis] - 1)

@@ -1,0 +1,143 @@
+// On Hopper, the copy engine keeps a ring of slabs full, so no warp copies a slab or waits for
+// another warp. The last one to finish a slab starts the copy that takes its place.
+#pragma once
+
+#include <initializer_list>
+
+#include "attention/patch/layout.cuh"
+#include "common/divisor.h"
+#include "common/hopper.cuh"
+#include "common/tensor_map.cuh"
+
+namespace jax_na::attention::patch {
+
+// An array of a slab's columns. Its axes are the channel, the vector, and the three of the grid,
+// along which a step stays in the dilation group. The vector's coordinate selects the batch item,
+// the group and the head.
+struct SlabSource {
+  CUtensorMap map;
+  uint32_t token_step, head_step;  // vectors
+};
+
+struct RingSchedule : Schedule {
+  SlabSource sources[4];
+  Divisor period[kAxes], column_step[kAxes];
+};
+
+struct ColumnArray {
+  Vectors vectors;
+  uint32_t head_step = 1;  // vectors
+};
+
+template <typename L>
+constexpr int kSlabArrays = L::kColumns == Columns::kQueries ? 3 : 2 * L::kSources;
+
+// The gap after a vector lies past the end of the channels, so the copy engine fills it with zeros.
+template <typename L>
+cudaError_t describe_ring(RingSchedule& to, std::initializer_list<ColumnArray> arrays) {
+  for (int i = 0; i < kSlabArrays<L>; ++i) {
+    const auto& [vectors, head_step] = arrays.begin()[i];
+    const bool statistics = L::kColumns == Columns::kQueries && i == 2;
+    TensorShape shape = {{8 * vectors.head_units, 1ull << 31},
+                         {16 * vectors.head_units},
+                         {statistics ? 8u : L::kSlabPitch / 2, 1}};
+    for (int a = 0; a < kAxes; ++a) {
+      const AxisPlan& axis = to.plan.axis[a];
+      shape.sizes[4 - a] = axis.period / axis.column_step;
+      shape.strides[3 - a] = 16ull * vectors.token_units * axis.column_step;
+      shape.box[4 - a] = axis.slab;
+      to.period[a] = Divisor::of(axis.period);
+      to.column_step[a] = Divisor::of(axis.column_step);
+    }
+    SlabSource& source = to.sources[i];
+    source.token_step = vectors.token_units / vectors.head_units;
+    source.head_step = head_step;
+    if (auto error = describe_tensor(source.map, vectors.data, shape, CU_TENSOR_MAP_SWIZZLE_NONE))
+      return error;
+  }
+  return cudaSuccess;
+}
+
+template <typename L>
+class SlabRing {
+ public:
+  // Before a barrier for the block.
+  __device__ __forceinline__ void prepare() const {
+    if (threadIdx.x >= kMaxBuffers) return;
+    full(threadIdx.x).initialize(1);
+    state().finished[threadIdx.x] = 0;
+  }
+
+  // For one thread. Fills the buffer that is `ahead` of the present one.
+  __device__ __forceinline__ void fill(const RingSchedule& schedule, int ahead,
+                                       uint32_t first_token, int head) const {
+    const Plan& plan = schedule.plan;
+    const int slot = slot_ + ahead - (slot_ + ahead >= plan.buffers ? plan.buffers : 0);
+    uint32_t corner[kAxes], group = first_token;
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      uint32_t token = first_token;
+      corner[a] = schedule.period[a].take_from(token);
+      schedule.column_step[a].take_from(corner[a]);
+      group -= corner[a] * plan.axis[a].column_step;
+    }
+    constexpr int kBytes = 2 * L::kSources * L::kSlabPitch + kSlabArrays<L> % 2 * 16;
+    full(slot).arrive_expecting(plan.slab_tokens * kBytes);
+#pragma unroll
+    for (int i = 0; i < kSlabArrays<L>; ++i) {
+      const SlabSource& from = schedule.sources[i];
+      copy_box(buffer(plan, slot) + i * L::second_at(plan), from.map, full(slot), 0,
+               group * from.token_step + head * from.head_step, corner[2], corner[1], corner[0]);
+    }
+  }
+
+  // Gives the present buffer's address.
+  __device__ __forceinline__ uint32_t wait(const Plan& plan) const {
+    full(slot_).wait(parity_);
+    return buffer(plan, slot_);
+  }
+
+  // True in one thread of the block's last warp to call this. The count takes the same way into
+  // shared memory as the warp's loads, so it cannot overtake them.
+  __device__ __forceinline__ bool finish() const {
+    const uint32_t others = blockDim.x / 32 - 1;
+    uint32_t earlier = ~0u;
+    __syncwarp();
+    if (lane_index() == 0) {
+      asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
+                   : "=r"(earlier)
+                   : "r"(shared_address(state().finished + slot_)), "r"(others)
+                   : "memory");
+    }
+    return earlier == others;
+  }
+
+  __device__ __forceinline__ void advance(const Plan& plan) {
+    if (++slot_ == plan.buffers) slot_ = 0, parity_ ^= 1;
+  }
+
+ private:
+  // Its size keeps the slabs aligned.
+  struct alignas(kRingStateBytes) State {
+    uint64_t full[kMaxBuffers];
+    uint32_t finished[kMaxBuffers];  // warps
+  };
+
+  __device__ __forceinline__ static State& state() {
+    __shared__ State shared;
+    return shared;
+  }
+
+  __device__ __forceinline__ static Barrier full(int slot) {
+    return {shared_address(state().full + slot)};
+  }
+
+  __device__ __forceinline__ static uint32_t buffer(const Plan& plan, int slot) {
+    extern __shared__ uint4 memory[];
+    return shared_address(memory) + slot * L::kSources * L::slab_bytes(plan);
+  }
+
+  int slot_ = 0, parity_ = 0;
+};
+
+}  // namespace jax_na::attention::patch
