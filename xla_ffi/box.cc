@@ -11,10 +11,11 @@ struct BoxCall : Call {
     if (!checks.record(given.plan, schedule.plan)) return;
     int64_t row_tokens = schedule.plan.batch, column_tokens = row_tokens, window_count = 0;
     int64_t tile_rows = 1, box_columns = 1, pieces = 1, last_group = 0;
+    bool has_seam = false;
     for (const AxisPlan& axis : schedule.plan.axis) {
       checks.require(axis.rows >= 1 && axis.columns >= 1 && axis.first_window == window_count &&
-                         std::min(axis.log_tile, axis.log_box) >= 0 &&
-                         std::max(axis.log_tile, axis.log_box) <= 7,
+                         std::min(axis.tile, axis.box) >= 1 &&
+                         std::max(axis.tile, axis.box) <= kTileRows,
                      "the plan's axes are out of range");
       if (!checks.ok()) return;
       checks.require(axis.dilation >= 1 && axis.dilation <= std::min(axis.rows, axis.columns),
@@ -24,21 +25,24 @@ struct BoxCall : Call {
                 extra_columns = axis.columns % axis.dilation;
       checks.require(extra_rows == extra_columns || !extra_rows || !extra_columns,
                      "the plan's dilation groups have more than two sizes");
-      checks.require(axis.log_piece == axis.log_box || (box_columns == 1 && axis.log_piece >= 0 &&
-                                                        axis.log_piece == axis.log_box - 1),
+      checks.require(axis.piece == axis.box || (box_columns == 1 && 2ll * axis.piece == axis.box),
                      "the plan's copies are not whole or half boxes");
       last_group = last_group * std::max(axis.rows, axis.columns) + axis.dilation - 1;
       row_tokens *= axis.rows;
       column_tokens *= axis.columns;
       window_count += axis.rows;
-      tile_rows <<= axis.log_tile;
-      box_columns <<= axis.log_box;
-      pieces += axis.log_box != axis.log_piece;
+      tile_rows *= axis.tile;
+      box_columns *= axis.box;
+      pieces += axis.box != axis.piece;
+      has_seam |= axis.period <= axis.columns;
     }
     checks.require(pieces == schedule.plan.pieces, "the plan's pieces do not make a box");
-    checks.require(
-        tile_rows == kTileRows && box_columns == (rows == Rows::kKeys ? kQueriesInBox : kKeysInBox),
-        "the plan's tiles have the wrong size");
+    const int64_t spare_rows = kTileRows - tile_rows;
+    const int64_t spare_columns = (rows == Rows::kKeys ? kQueriesInBox : kKeysInBox) - box_columns;
+    const bool may_spare = !has_seam && pieces == 1 && !schedule.plan.rpb.size;
+    checks.require(spare_rows >= 0 && spare_rows < kTileRows / 2 && spare_columns >= 0 &&
+                       (may_spare || spare_rows + spare_columns == 0),
+                   "the plan's tiles have the wrong size");
     read_inputs(rows, schedule.plan.batch, row_tokens, column_tokens, given);
     checks.require(inputs.element != Element::kFloat32 && !inputs.score.depend_on_queries(),
                    "the box kernels take no float32, slots or dropout");

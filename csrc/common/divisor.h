@@ -23,6 +23,11 @@ struct Divisor {
     number = (high + whole) >> shift;
     return whole - number * by;
   }
+
+  __host__ __device__ uint32_t quotient(uint32_t number) const {
+    take_from(number);
+    return number;
+  }
 };
 
 }  // namespace jax_na

@@ -47,18 +47,6 @@ __device__ __forceinline__ void sync_named(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// Waits like sync_named(), and tells whether any of the threads has voted yes.
-__device__ __forceinline__ bool vote_named(int name, int threads, bool yes) {
-  int any;
-  asm volatile(
-      "{.reg .pred vote; setp.ne.b32 vote, %3, 0; barrier.red.or.pred vote, %1, %2, vote;"
-      "selp.b32 %0, 1, 0, vote;}"
-      : "=r"(any)
-      : "r"(name), "r"(threads), "r"(int{yes})
-      : "memory");
-  return any;
-}
-
 __device__ __forceinline__ void arrive_named(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }

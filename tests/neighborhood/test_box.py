@@ -11,9 +11,10 @@ import pytest
 from hypothesis import strategies as st
 
 from bench import workloads
-from jax_na._attention.backends.cuda.box.plan import IMPOSSIBLE, choose_shapes, make_plan
+from jax_na._attention.backends.cuda.box import plan
 from jax_na._attention.backends.cuda.box.rpb import RECORD_WORDS, count_shifts
 from jax_na._attention.backends.cuda.box.rpb import record as rpb_record
+from jax_na._attention.backends.cuda.box.shapes import Shapes, choose_shapes
 from jax_na._attention.machine import force_kernel
 from jax_na._attention.patterns.axes import Axis, three_axes
 from jax_na._runtime import device
@@ -23,6 +24,13 @@ from tests.closeness import assert_close, check, worst_row
 from tests.neighborhood.cases import CASES, Case, cases
 from tests.neighborhood.sampled import check_sampled_rows
 from tests.programs import custom_calls
+
+# With one, three and two boxes for each tile, so that tiles start in every stage of the ring.
+MANY_TILES = [
+    Case((20,), 9, batch=600, heads=4, kv_heads=2, table=False, sinks=True),
+    Case((6,), 3, batch=150, heads=8, kv_heads=1, dim=128, key_mask="random", additional=130),
+    Case((3, 4), 3, batch=1100, heads=4, dim=64, additional=3, additional_mask=True),
+]
 
 
 def kernels_of(case, card):
@@ -57,6 +65,47 @@ def check_on_box(case, dtype, card):
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"1d_circular_whole"}))
 def test_shared_cases(name, table, hopper):
     check_on_box(dataclasses.replace(for_box(CASES[name]), table=table), "bfloat16", hopper)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tile", "keys", "queries"),
+    [
+        ((5, 5, 5), (1, 11, 11), (7, 3, 3)),
+        ((2, 7, 7), (3, 3, 14), (2, 5, 5)),
+        ((1, 3, 40), (7, 7, 2), (1, 1, 49)),
+    ],
+)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((9, 12, 17), (5, 7, 7), dim=128, heads=1),
+        Case(
+            (3, 16, 45), (2, 5, 9), dilation=(1, 2, 2), is_causal=(True, False, False), kv_heads=1
+        ),
+        Case((7, 9, 11), 5, batch=2, dim=64, key_mask="random", additional=130),
+    ],
+    ids=["plain", "dilated_groups", "masked_with_text"],
+)
+def test_tiles_and_boxes_with_spare_tokens(case, tile, keys, queries, hopper, monkeypatch):
+    used = set()
+
+    def chosen(axes, rows_are_keys, has_rpb):
+        used.add(rows_are_keys)
+        return Shapes(tile, queries if rows_are_keys else keys, 1)
+
+    monkeypatch.setattr(plan, "choose_shapes", chosen)
+    # A card of its own, so that jit cannot reuse a trace with other shapes.
+    card = dataclasses.replace(hopper, name=f"tile {tile}")
+    with device.assume_card(card):
+        check_on_box(dataclasses.replace(case, table=False), "bfloat16", card)
+    assert used == {False, True}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", MANY_TILES, ids=lambda case: f"{case.grid}")
+def test_blocks_that_take_many_tiles(case, hopper):
+    check_on_box(case, "bfloat16", hopper)
 
 
 @pytest.mark.gpu
@@ -152,10 +201,12 @@ def test_choice_of_kernel(case, card, kernel):
 def test_plan_lists_every_window(case, rows_are_keys):
     seen = oracle.table_indices(case.grid, **case.window) >= 0
     window = three_axes(tuple(map(Axis, case.grid, *case.window.values())))
-    hypothesis.assume(choose_shapes(window, rows_are_keys, case.table).pairs < IMPOSSIBLE)
-    record, bounds = make_plan(window, rows_are_keys, case.table, 1)
+    hypothesis.assume(choose_shapes(window, rows_are_keys, case.table).pairs < np.inf)
+    record, bounds = plan.make_plan(window, rows_are_keys, case.table, 1)
     axes = record[RECORD_WORDS:-4].reshape(3, 8)
-    assert axes[:, 4:6].sum(0).tolist() == [7, 6 if rows_are_keys else 7]
+    filled = axes[:, 4:6].prod(0) / [128, 64 if rows_are_keys else 128]
+    least = 1 if case.table or "circular" in case.window["boundary"] else 0.75
+    assert ((least <= filled) & (filled <= 1)).all()
     covered = np.ones((1, 1), bool)
     for rows, columns, dilation, period, *_, first in axes:
         start, end = bounds[first : first + rows].T[..., None]
@@ -168,8 +219,8 @@ def test_plan_lists_every_window(case, rows_are_keys):
 @pytest.mark.parametrize("rows_are_keys", [False, True])
 def test_shifts_give_each_pair_its_table_entry(rows_are_keys):
     axes = Axis(200, 130), Axis(200, 140), Axis(200, 150)
-    logs = list(itertools.product(range(8), repeat=3))
-    tiles, boxes = ([x for x in logs if sum(x) == n] for n in (7, 7 - rows_are_keys))
+    extents = list(itertools.product([2**n for n in range(8)], repeat=3))
+    tiles, boxes = ([x for x in extents if np.prod(x) == n] for n in (128, 128 >> rows_are_keys))
     shapes = [pair for pair in itertools.product(tiles, boxes) if count_shifts(*pair)]
     assert len(shapes) > 20
     for pair in shapes:
@@ -177,7 +228,7 @@ def test_shifts_give_each_pair_its_table_entry(rows_are_keys):
         blocks, entry, warps, runs, (shifts, *step, origin, _) = np.split(
             record, [128, 192, 200, 204]
         )
-        rows, columns = (np.indices(1 << np.array(x)).reshape(3, -1) for x in pair)
+        rows, columns = (np.indices(x).reshape(3, -1) for x in pair)
         offset = (columns[:, None] - rows[..., None]) * (-1 if rows_are_keys else 1)
         expected = np.ravel_multi_index(
             np.add(offset, [[[129]], [[139]], [[149]]]), (259, 279, 299)

@@ -51,7 +51,7 @@ def test_an_accepted_call_has_a_plan_for_every_pass(case, card, forced):
         return jax.value_and_grad(loss)(x), jax.jvp(loss, (x,), (x,))
 
     def checked(window, rows_are_keys, has_rpb, *sizes):
-        assert box.choose_shapes(window, rows_are_keys, has_rpb).pairs < box.IMPOSSIBLE
+        assert box.choose_shapes(window, rows_are_keys, has_rpb).pairs < math.inf
         return make_plan(window, rows_are_keys, has_rpb, *sizes)
 
     with (

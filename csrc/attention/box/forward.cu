@@ -56,15 +56,21 @@ struct BoxSoftmax {
     }
   }
 
-  // Marks the rows that have overflowed, for a second try. Tells whether this lane has any.
+  // The warp's rows that have overflowed. Each pair of lanes has a bit for each half.
   template <int kDim>
-  __device__ __forceinline__ bool find_failures(const Accumulator<kDim>& out) {
+  __device__ __forceinline__ uint32_t failures(const Accumulator<kDim>& out) const {
+    bool fails[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float total = state.total(half);
-      never_settles[half] = max_of_quad(total != 0 && !is_in_range(total, out, half));
+      fails[half] = max_of_quad(total != 0 && !is_in_range(total, out, half));
     }
-    return never_settles[0] || never_settles[1];
+    return __ballot_sync(kAllLanes, lane_index() % 2 ? fails[1] : fails[0]);
+  }
+
+  __device__ __forceinline__ void never_settle(uint32_t failures) {
+    never_settles[0] = failures >> (lane_index() & ~1) & 1;
+    never_settles[1] = failures >> (lane_index() | 1) & 1;
   }
 };
 
@@ -72,46 +78,45 @@ template <typename ScoreType, int kDim, bool kRpb>
 struct ForwardPass : KeyBoxes<kDim, 1, kRpb> {
   using T = typename ScoreType::Element;
   using Base = KeyBoxes<kDim, 1, kRpb>;
-  using Base::kKey, Base::kValue, typename Base::Memory, typename Base::Shared;
+  using Base::kKey, Base::kValue, typename Base::Memory;
 
   static constexpr bool kSettles = kCanFixShift<T>;
 
-  // After the first try, the whole block decides whether the boxes come again.
-  __device__ __forceinline__ static bool tries_again(bool has_failed) {
-    return kSettles && vote_named(4, kThreads, has_failed);
-  }
+  struct Shared : Base::Shared {
+    uint32_t failed_rows[kMostTurns][kConsumers / 32];  // as BoxSoftmax::failures()
+  };
 
-  __device__ __forceinline__ static void produce(const Schedule& schedule, const Inputs& inputs,
-                                                 const ForwardArrays& arrays, const Maps& maps,
-                                                 const Tile& tile, const Memory& pipeline,
-                                                 Shared& shared) {
-#pragma unroll 1
-    for (int earlier = 0, uses = 0;; earlier = Base::box_count(inputs, tile)) {
-      Base::fill_ring(schedule, inputs, arrays, maps, tile, pipeline, shared, earlier, uses);
-      if (earlier || !tries_again(false)) return;
+  // For the whole block, after its first try of each tile.
+  __device__ __forceinline__ static uint32_t failed_turns(const Shared& shared, int taken) {
+    if (!kSettles) return 0;
+    __syncwarp();
+    sync_named(4, kThreads);
+    uint32_t any = 0;
+    if (lane_index() < taken) {
+      for (const uint32_t rows : shared.failed_rows[lane_index()]) any |= rows;
     }
+    return __ballot_sync(kAllLanes, any);
   }
 
   __device__ __forceinline__ static void consume(const Schedule& schedule, const Inputs& inputs,
-                                                 const ForwardArrays& arrays, const Tile& tile,
-                                                 const Memory& pipeline, Shared& shared) {
+                                                 const ForwardArrays& arrays, const Turns& turns,
+                                                 const Tile& tile, const Memory& pipeline,
+                                                 Shared& shared) {
     Masks<kKeysInBox> masks(schedule, tile, shared.words);
     const RpbPlan& rpb = schedule.plan.rpb;
     const int own_bias = BoxBias::own_offset(rpb);
-    const ScoreType score(inputs.score, copy_index(schedule.plan));
-    const auto first_state = [&] {
-      return score.start_softmax(inputs.score,
-                                 copy_index(schedule.plan) * inputs.heads + blockIdx.y);
-    };
+    const ScoreType score(inputs.score, tile.copy(schedule.plan));
+    const OnlineSoftmax first_state =
+        score.start_softmax(inputs.score, tile.copy(schedule.plan) * inputs.heads + tile.head);
     // Unscaled maxima must start within range, or else far below every logit.
-    const float start = first_state().top[0];
+    const float start = first_state.top[0];
     const bool scale_first =
         kRpb || !score.only_scales() || (start != -FLT_MAX && fabsf(start) > 1e9f);
     const float scale = scale_first ? 1 : score.factor();
     BoxSoftmax<kSettles> softmax;
-    const int group = consumer_group(), boxes = Base::box_count(inputs, tile);
+    const int group = consumer_group(), boxes = Base::stage_count(schedule, tile);
     Accumulator<kKeysInBox> scores;
-    Accumulator<kPanelWidth<kDim>> out;
+    Accumulator<kPanelWidth<kDim>> out = {};
     Operand<T, kKeysInBox> weights;
     Operand<T, kDim> queries;
 
@@ -123,57 +128,56 @@ struct ForwardPass : KeyBoxes<kDim, 1, kRpb> {
       start_weighted_sum(out, weights, pipeline.wait_for_box(n, kValue));
     };
     const auto weigh = [&](int n) {
-      if (!kRpb) pipeline.release(n, kKey);
+      pipeline.release(n, kKey);
       pin(scores);
       if (scale_first)
-        to_logits<kRpb>(score, scores, shared.bias, Memory::stage_of(n), rpb, own_bias, NoBias{});
-      if (kRpb) pipeline.release(n, kKey);
+        to_logits<kRpb>(score, scores, shared.bias, pipeline.long_stage_of(n), rpb, own_bias,
+                        NoBias{});
       masks.apply(scores, -INFINITY);
       masks.advance();
       softmax.weigh(scores, scale);
     };
 
+    softmax.state = first_state;
+    for (float& top : softmax.state.top)
+      top = scale_first ? top : fmaxf(__fdividef(top, scale), -1e30f);
+    uint32_t& failed_rows = shared.failed_rows[turns.number()][warp_index() - 4];
+    if (kSettles && turns.is_second_try()) softmax.never_settle(failed_rows);
+    // Group 0 has the tensor cores first, and the groups then alternate through all their tiles.
+    if (group == 1 && turns.number() == 0 && !turns.is_second_try()) arrive_named(1, kConsumers);
+
     pipeline.wait_for_rows();
     load_panels<kTileRows>(queries, pipeline.rows(0));
-#pragma unroll 1
-    for (int n = 0, end = boxes;; end += boxes) {
-      softmax.state = first_state();
-      for (float& top : softmax.state.top)
-        top = scale_first ? top : fmaxf(__fdividef(top, scale), -1e30f);
-      out = {};
-      if (group == 1) arrive_named(1, kConsumers);  // the first turn is group 0's
-      Base::wait_for_keys(pipeline, shared, n, masks);
+    Base::wait_for_keys(pipeline, shared, 0, masks);
+    start_scores(0);
+    wait_for_products<0>();
+    pipeline.release_rows();
+    weigh(0);
+    weights = round_to<T>(scores);
+    if (boxes > 1) Base::wait_for_keys(pipeline, shared, 1, masks);
+    for (int n = 1; n < boxes; ++n) {
+      sync_named(1 + group, kConsumers);
       start_scores(n);
-      wait_for_products<0>();
-      weigh(n);
-      weights = round_to<T>(scores);
-      if (n + 1 < end) Base::wait_for_keys(pipeline, shared, n + 1, masks);
-      for (++n; n < end; ++n) {
-        sync_named(1 + group, kConsumers);
-        start_scores(n);
-        start_values(n - 1);
-        arrive_named(2 - group, kConsumers);
-        wait_for_products<1>();
-        weigh(n);
-        // Without this loop between them, ptxas moves the next wait before the exponentials.
-        if (n + 1 < end) Base::wait_for_keys(pipeline, shared, n + 1, masks);
-        wait_for_products<0>();
-        pin(out);
-        pipeline.release(n - 1, kValue);
-        weights = round_to<T>(scores);
-      }
-      if (group == 0) sync_named(1, kConsumers);
       start_values(n - 1);
+      arrive_named(2 - group, kConsumers);
+      wait_for_products<1>();
+      weigh(n);
+      // Without this loop between them, ptxas moves the next wait before the exponentials.
+      if (n + 1 < boxes) Base::wait_for_keys(pipeline, shared, n + 1, masks);
       wait_for_products<0>();
       pin(out);
-
-      for (float& top : softmax.state.top) top *= scale;
-      store_attention<T>(out, softmax.state, arrays.out, arrays.lse, inputs.heads, blockIdx.y,
-                         tile.row_tokens(schedule.plan));
-      if (!kSettles || end > boxes || !tries_again(softmax.find_failures(out))) return;
       pipeline.release(n - 1, kValue);
-      masks.rewind();
+      weights = round_to<T>(scores);
     }
+    start_values(boxes - 1);
+    wait_for_products<0>();
+    pin(out);
+    pipeline.release(boxes - 1, kValue);
+
+    for (float& top : softmax.state.top) top *= scale;
+    store_attention<T>(out, softmax.state, arrays.out, arrays.lse, inputs.heads, tile.head,
+                       tile.row_tokens(schedule));
+    if (kSettles && !turns.is_second_try()) failed_rows = softmax.failures(out);
   }
 };
 

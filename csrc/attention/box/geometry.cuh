@@ -18,59 +18,61 @@ __device__ __forceinline__ int own_column(int t) {
   return lane_index() / 2 * 8 + 2 * t + lane_index() % 2;
 }
 
-// The coordinate along `axis` of token `index` of a tile or box, whose extents are powers of two.
-template <int32_t AxisPlan::* kLog>
-__device__ __forceinline__ int coordinate(const Plan& plan, int index, int axis) {
+// The coordinate along `axis` of token `index` of a tile or box. A spare one, past the last token,
+// lies past the end of the outermost axis.
+__device__ __forceinline__ int coordinate(const Divisor (&extents)[kAxes], uint32_t index,
+                                          int axis) {
+  asm volatile("" : "+r"(index));  // or the result would take a register from one tile to the next
 #pragma unroll
-  for (int inner = axis + 1; inner < kAxes; ++inner) index >>= plan.axis[inner].*kLog;
-  return index & ((1 << plan.axis[axis].*kLog) - 1);
+  for (int inner = kAxes - 1; inner > axis; --inner) extents[inner].take_from(index);
+  return axis == 0 ? index : extents[axis].take_from(index);
 }
 
-// Of this consumer thread's row in the given half.
-__device__ __forceinline__ int row_coordinate(const Plan& plan, int half, int axis) {
-  const int index = (warp_index() - 4) * 16 + lane_index() / 4 + 8 * half;
-  return coordinate<&AxisPlan::log_tile>(plan, index, axis);
+// This consumer thread's row in the given half.
+__device__ __forceinline__ int own_row(int half) {
+  return (warp_index() - 4) * 16 + lane_index() / 4 + 8 * half;
 }
 
-__device__ __forceinline__ int copy_index(const Plan& plan) {
-  return blockIdx.z / plan.batch_of_copy;
-}
-
-// Blocks are (tile, head, batch item). Boxes start where the tile's first window starts, so none
-// is spent on alignment, unless the windows wrap around: then no copy may straddle the seam. Rows
-// and columns are counted within the tile's dilation group.
+// Tiles are numbered by batch item, head, dilation group and place. Boxes start where the tile's
+// first window starts, so none is spent on alignment, unless the windows wrap around: then no copy
+// may straddle the seam. Rows and columns are counted within the tile's dilation group.
 struct Tile {
   int group[kAxes];
   int first[kAxes];   // row
   int origin[kAxes];  // the first column
   int boxes[kAxes];
+  uint32_t head, batch;
 
-  __device__ __forceinline__ explicit Tile(const Schedule& schedule) {
-    uint32_t rest = blockIdx.x;
+  __device__ __forceinline__ Tile(const Schedule& schedule, uint32_t number) {
+    uint32_t rest = number;
 #pragma unroll
     for (int a = kAxes - 1; a >= 0; --a) {
-      first[a] = schedule.groups[a].tiles.take_from(rest) << schedule.plan.axis[a].log_tile;
+      first[a] = schedule.groups[a].tiles.take_from(rest) * schedule.plan.axis[a].tile;
     }
     int end[kAxes];
 #pragma unroll
     for (int a = kAxes - 1; a >= 0; --a) {
       group[a] = schedule.groups[a].first + schedule.groups[a].count.take_from(rest);
       origin[a] = window(schedule, a, 0).x;
-      end[a] = window(schedule, a, (1 << schedule.plan.axis[a].log_tile) - 1).y;
+      end[a] = window(schedule, a, schedule.plan.axis[a].tile - 1).y;
     }
+    head = schedule.heads.take_from(rest);
+    batch = rest;
     // In a loop of its own, so that no branch makes one axis's loads wait for another's.
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
       const AxisPlan& axis = schedule.plan.axis[a];
-      const int size = axis.period, whole = -1 << axis.log_piece;
+      const int size = axis.period, whole = -axis.piece;
       if (origin[a] < 0) {
         origin[a] &= whole;
       } else if (end[a] > size) {
         origin[a] = size + ((origin[a] - size) & whole);
       }
-      boxes[a] = ((end[a] - origin[a] - 1) >> axis.log_box) + 1;
+      boxes[a] = schedule.box[a].quotient(end[a] - origin[a] + axis.box - 1);
     }
   }
+
+  __device__ __forceinline__ int copy(const Plan& plan) const { return batch / plan.batch_of_copy; }
 
   __device__ __forceinline__ int position(const Plan& plan, int a, int member) const {
     return member * plan.axis[a].dilation + group[a];
@@ -88,37 +90,37 @@ struct Tile {
   // Innermost axis first, as the copy engine takes it.
   __device__ __forceinline__ int3 box_corner(const Plan& plan, uint32_t box) const {
     const uint32_t line = box / boxes[2], plane = line / boxes[1];
-    const auto along = [&](int a, int index) {
-      return origin[a] + (index << plan.axis[a].log_box);
-    };
+    const auto along = [&](int a, int index) { return origin[a] + index * plan.axis[a].box; };
     return make_int3(along(2, box - line * boxes[2]), along(1, line - plane * boxes[1]),
                      along(0, plane));
   }
 
   // Where the copy that starts at this column lies in the grid.
   __device__ __forceinline__ static int wrapped(const AxisPlan& axis, int column) {
-    if (column + (1 << axis.log_piece) <= 0) return column + axis.period;
+    if (column + axis.piece <= 0) return column + axis.period;
     return column >= axis.period ? column - axis.period : column;
   }
 
   // Where the piece that this lane copies lies in the grid.
   __device__ __forceinline__ static int3 own_piece(const Plan& plan, int3 corner) {
     const auto along = [&](const AxisPlan& axis, int column) {
-      return wrapped(axis, column + (lane_index() << axis.log_piece & (1 << axis.log_box) - 1));
+      return wrapped(axis, column + lane_index() * (axis.box - axis.piece));
     };
     return make_int3(along(plan.axis[2], corner.x), along(plan.axis[1], corner.y),
                      along(plan.axis[0], corner.z));
   }
 
-  // The token of a column of the box with this corner; negative outside the grid.
-  __device__ __forceinline__ int column_token(const Plan& plan, int3 corner, int column) const {
+  // The token of a column of the box with this corner; negative if it is spare or outside the grid.
+  __device__ __forceinline__ int column_token(const Schedule& schedule, int3 corner,
+                                              int column) const {
+    const Plan& plan = schedule.plan;
     const int corners[kAxes] = {corner.z, corner.y, corner.x};
-    uint32_t token = blockIdx.z;
-    bool inside = true;
+    uint32_t token = batch;
+    bool inside = column < schedule.box_columns;
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
-      const int in_box = coordinate<&AxisPlan::log_box>(plan, column, a);
-      const int copy = in_box & -1 << plan.axis[a].log_piece;
+      const int in_box = coordinate(schedule.box, column, a);
+      const int copy = in_box < plan.axis[a].piece ? 0 : plan.axis[a].piece;
       const uint32_t at =
           position(plan, a, wrapped(plan.axis[a], corners[a] + copy) + in_box - copy);
       token = token * plan.axis[a].columns + at;
@@ -132,12 +134,14 @@ struct Tile {
     return (group[0] * plan.axis[1].*length + group[1]) * plan.axis[2].*length + group[2];
   }
 
-  __device__ __forceinline__ RowTokens row_tokens(const Plan& plan) const {
-    RowTokens rows = {{blockIdx.z, blockIdx.z}, {true, true}};
+  __device__ __forceinline__ RowTokens row_tokens(const Schedule& schedule) const {
+    const Plan& plan = schedule.plan;
+    RowTokens rows = {{batch, batch},
+                      {own_row(0) < schedule.tile_rows, own_row(1) < schedule.tile_rows}};
 #pragma unroll
     for (int i = 0; i < 2 * kAxes; ++i) {
       const int half = i / kAxes, a = i % kAxes;
-      const int at = position(plan, a, first[a] + row_coordinate(plan, half, a));
+      const int at = position(plan, a, first[a] + coordinate(schedule.tile, own_row(half), a));
       rows.token[half] = rows.token[half] * plan.axis[a].rows + at;
       rows.inside[half] &= at < plan.axis[a].rows;
     }
@@ -152,17 +156,23 @@ struct OwnBoxes {
 
   __device__ __forceinline__ OwnBoxes(const Schedule& schedule, const Tile& tile)
       : first(0), count(tile.box_count()) {
-    const int group = consumer_group();
+    const int first_row = 64 * consumer_group(),
+              last_row = min(first_row + 64, schedule.tile_rows) - 1;
     int inner = 1;
 #pragma unroll
     for (int a = kAxes - 1; a >= 0; inner *= tile.boxes[a--]) {
-      const AxisPlan& axis = schedule.plan.axis[a];
-      const auto box_of = [&](int column) { return (column - tile.origin[a]) >> axis.log_box; };
       if (inner * tile.boxes[a] != tile.box_count() || tile.boxes[a] == 1) continue;
-      const int begin = coordinate<&AxisPlan::log_tile>(schedule.plan, 64 * group, a);
-      const int last = coordinate<&AxisPlan::log_tile>(schedule.plan, 64 * group + 63, a);
-      first = uniform(inner * box_of(tile.window(schedule, a, begin).x));
-      count = uniform(inner * (box_of(tile.window(schedule, a, last).y - 1) + 1) - first);
+      const auto along = [&](int row, int axis) { return coordinate(schedule.tile, row, axis); };
+      bool is_one_range = true;
+#pragma unroll
+      for (int outer = 0; outer < a; ++outer)
+        is_one_range &= along(first_row, outer) == along(last_row, outer);
+      if (!is_one_range) continue;
+      const Divisor& box = schedule.box[a];
+      const int begin = tile.window(schedule, a, along(first_row, a)).x - tile.origin[a];
+      const int end = tile.window(schedule, a, along(last_row, a)).y - tile.origin[a];
+      first = uniform(inner * box.quotient(begin));
+      count = uniform(inner * box.quotient(end + box.by - 1) - first);
     }
   }
 

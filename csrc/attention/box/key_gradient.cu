@@ -15,6 +15,8 @@ template <typename ScoreType, int kDim, bool kRpb>
 struct KeyPass {
   using T = typename ScoreType::Element;
   static constexpr int kStages = kRpb && kDim == 128 ? 3 : 4, kProducerRegisters = kRpb ? 56 : 40;
+  // Keys near a border are seen by more or fewer queries, so shares of several tiles are uneven.
+  static constexpr int kTurns = 1;
   using Memory = Pipeline<kDim, 2, kQueriesInBox, kStages, true>;
   enum { kKey, kValue };
   enum { kQuery, kDOut };
@@ -44,7 +46,7 @@ struct KeyPass {
 
     uint32_t n = stage;
     for (; n < members * count; n += kStages) {
-      const uint32_t head = blockIdx.y * members + n / count;
+      const uint32_t head = tile.head * members + n / count;
       const int3 corner = tile.box_corner(plan, n % count);
       const int3 place = Tile::own_piece(plan, corner);
 #pragma unroll
@@ -52,10 +54,11 @@ struct KeyPass {
         pipeline.wait_for_room(n, array);
         pipeline.load_box(n, array, on_the_grid<kDim>(plan, tile, maps, array, head, place));
       }
-      const int first = first_entry(plan, inputs, head),
+      const int first = first_entry(plan, inputs, tile, head),
                 entry = corner_entry(plan.rpb, tile, corner);
       if (kRpb) shared.bias[stage].fetch(plan.rpb, inputs.rpb + first, entry);
-      copy_statistics(plan, tile, corner, arrays.statistics + head * inputs.query_tokens, shared);
+      copy_statistics(schedule, tile, corner, arrays.statistics + head * inputs.query_tokens,
+                      shared);
       pipeline.finish_extras(n);
       sum_gradient();
       if (kRpb) pipeline.finish_draining(n);
@@ -66,12 +69,12 @@ struct KeyPass {
     sum_gradient();
   }
 
-  __device__ __forceinline__ static void copy_statistics(const Plan& plan, const Tile& tile,
+  __device__ __forceinline__ static void copy_statistics(const Schedule& schedule, const Tile& tile,
                                                          int3 corner, const QueryStatistics* from,
                                                          Shared& shared) {
 #pragma unroll
     for (int column = lane_index(); column < kQueriesInBox; column += 32) {
-      const int token = tile.column_token(plan, corner, column);
+      const int token = tile.column_token(schedule, corner, column);
       const QueryStatistics terms = token >= 0 ? from[token] : QueryStatistics{};
       shared.lse[warp_index()][column] = terms.lse[0] + terms.lse[1];
       shared.delta[warp_index()][column] = terms.delta[0] + terms.delta[1];
@@ -94,12 +97,13 @@ struct KeyPass {
   }
 
   __device__ __forceinline__ static void consume(const Schedule& schedule, const Inputs& inputs,
-                                                 const KeyPassArrays& arrays, const Tile& tile,
-                                                 const Memory& pipeline, Shared& shared) {
+                                                 const KeyPassArrays& arrays, const Turns&,
+                                                 const Tile& tile, const Memory& pipeline,
+                                                 Shared& shared) {
     Masks<kQueriesInBox> masks(schedule, tile, shared.words);
     const RpbPlan& rpb = schedule.plan.rpb;
     const int own_bias = BoxBias::own_offset(rpb);
-    const ScoreType score(inputs.score, copy_index(schedule.plan));
+    const ScoreType score(inputs.score, tile.copy(schedule.plan));
     const int boxes = tile.box_count() * (inputs.heads / inputs.kv_heads);
     Accumulator<kQueriesInBox> weights, gradient;
     Accumulator<kPanelWidth<kDim>> d_key = {}, d_value = {};
@@ -112,7 +116,7 @@ struct KeyPass {
 
     const OwnBoxes own(schedule, tile);
     pipeline.wait_for_rows();
-    hide_rows(inputs.score, tile.row_tokens(schedule.plan), pipeline, masks);
+    hide_rows(inputs.score, tile.row_tokens(schedule), pipeline, masks);
     for (int box = 0; box < boxes; ++box) {
       const uint32_t queries = pipeline.wait_for_box(box, kQuery);
       if (!kRpb && boxes == tile.box_count() && !own.has(box)) {
@@ -125,7 +129,7 @@ struct KeyPass {
       start_dot_products<T, kDim, kTileRows>(gradient, pipeline.rows(kValue), d_out);
       wait_for_products<1>();
       pin(weights);
-      const int stage = Memory::stage_of(box);
+      const int stage = pipeline.stage_of(box);
       const auto derivative =
           to_logits<kRpb>(score, weights, shared.bias, stage, rpb, own_bias,
                           [&](int n, int i) { return -of_column(shared.lse[stage], n, i); });
@@ -152,10 +156,10 @@ struct KeyPass {
       pipeline.release(box, kQuery);
       pipeline.release(box, kDOut);
     }
-    const RowTokens rows = tile.row_tokens(schedule.plan);
+    const RowTokens rows = tile.row_tokens(schedule);
     const float factor = score.scale();
-    store_rows<T>(d_key, {factor, factor}, arrays.d_key, blockIdx.y, rows);
-    store_rows<T>(d_value, {1, 1}, arrays.d_value, blockIdx.y, rows);
+    store_rows<T>(d_key, {factor, factor}, arrays.d_key, tile.head, rows);
+    store_rows<T>(d_value, {1, 1}, arrays.d_value, tile.head, rows);
   }
 };
 

@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "attention/box/masks.cuh"
 #include "attention/box/pipeline.cuh"
+#include "attention/box/turns.cuh"
 #include "attention/score.cuh"
 #include "common/launch.cuh"
 #include "common/tensor_map.cuh"
@@ -19,7 +21,7 @@ inline int group_size(int length, int dilation, int group) {
 // box. A step along the grid stays in the group; the channel's coordinate selects the group.
 inline cudaError_t describe_array(CUtensorMap& map, const Schedule& schedule, const Vectors& array,
                                   int heads, int32_t AxisPlan::* length,
-                                  int32_t AxisPlan::* log_extent) {
+                                  int32_t AxisPlan::* extent) {
   cuuint64_t channels = 8ull * array.token_units;  // from one position to the next
   TensorShape shape = {{8ull * heads * array.head_units}, {}, {kPanelChannels, 1, 1, 1, 1}};
   auto& [sizes, strides, extents] = shape;
@@ -29,7 +31,7 @@ inline cudaError_t describe_array(CUtensorMap& map, const Schedule& schedule, co
     sizes[0] += (groups.first + groups.count.by - 1) * channels;
     sizes[i] = group_size(axis.*length, axis.dilation, groups.first);
     strides[i - 1] = 2 * channels * axis.dilation;
-    extents[i] = 1 << axis.*log_extent;
+    extents[i] = axis.*extent;
     channels *= axis.*length;
   }
   sizes[4] = schedule.plan.batch;
@@ -37,8 +39,8 @@ inline cudaError_t describe_array(CUtensorMap& map, const Schedule& schedule, co
   return describe_tensor(map, array.data, shape, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-// A pass has the types `Memory`, its Pipeline, and `Shared`, and the functions produce() and
-// consume().
+// A pass has the types `Memory`, its Pipeline, and `Shared`, the functions produce() and consume(),
+// and kTurns, the most tiles for a block. With several, it has stage_count() and failed_turns().
 template <typename Pass, typename Arrays>
 __global__ __launch_bounds__(kThreads, 1) void box_kernel(const __grid_constant__ Schedule schedule,
                                                           const __grid_constant__ Inputs inputs,
@@ -47,16 +49,33 @@ __global__ __launch_bounds__(kThreads, 1) void box_kernel(const __grid_constant_
   extern __shared__ __align__(128) uint4 memory[];
   __shared__ typename Pass::Memory::Barriers barriers;
   auto& shared = *reinterpret_cast<typename Pass::Shared*>(memory);
-  const Tile tile(schedule);
-  const typename Pass::Memory pipeline(&shared + 1, barriers);
+  typename Pass::Memory pipeline(schedule, &shared + 1, barriers);
+  const auto for_each_tile = [&](auto act) {
+    Turns turns(schedule);
+    if constexpr (Pass::kTurns == 1) {
+      act(turns, Tile(schedule, blockIdx.x));
+    } else {
+      do {
+        const Tile tile = turns.tile(schedule);
+        act(turns, tile);
+        pipeline.advance(Pass::stage_count(schedule, tile));
+      } while (turns.advance([&](int taken) { return Pass::failed_turns(shared, taken); }));
+    }
+  };
   // Each warpgroup starts with 168 registers a thread; these move to where the accumulators are.
   if (is_producer()) {
     shrink_registers<Pass::kProducerRegisters>();
-    if (threadIdx.x == 0) pipeline.load_rows(schedule.plan, tile, maps);
-    Pass::produce(schedule, inputs, arrays, maps, tile, pipeline, shared);
+    for_each_tile([&](const Turns&, const Tile& tile) {
+      if (threadIdx.x == 96) pipeline.load_rows(schedule.plan, tile, maps);
+      __syncwarp();
+      Pass::produce(schedule, inputs, arrays, maps, tile, pipeline, shared);
+    });
   } else {
     grow_registers<(3 * 168 - Pass::kProducerRegisters) / 2>();
-    Pass::consume(schedule, inputs, arrays, tile, pipeline, shared);
+    write_words(schedule, shared.words);
+    for_each_tile([&](const Turns& turns, const Tile& tile) {
+      Pass::consume(schedule, inputs, arrays, turns, tile, pipeline, shared);
+    });
   }
 }
 
@@ -72,14 +91,14 @@ struct Sources {
 };
 
 // Additional keys are a grid of their own, with one axis.
-inline Schedule as_a_grid(int additional_keys, int batch) {
+inline Schedule as_a_grid(int additional_keys, const Schedule& schedule) {
   Schedule line = {};
   for (int a = 0; a < kAxes; ++a) {
     line.plan.axis[a].columns = a == kAxes - 1 ? additional_keys : 1;
-    line.plan.axis[a].log_piece = a == kAxes - 1 ? __builtin_ctz(kKeysInBox) : 0;
+    line.plan.axis[a].piece = a == kAxes - 1 ? schedule.box_columns : 1;
     line.plan.axis[a].dilation = line.groups[a].count.by = 1;
   }
-  line.plan.batch = batch;
+  line.plan.batch = schedule.plan.batch;
   return line;
 }
 
@@ -94,23 +113,38 @@ inline cudaError_t describe_arrays(Maps& maps, const Schedule& schedule, const I
     return cudaSuccess;
   };
   if (auto error = describe(schedule, from.rows, maps.rows, maps.row_channels, &AxisPlan::rows,
-                            &AxisPlan::log_tile))
+                            &AxisPlan::tile))
     return error;
   if (auto error = describe(schedule, from.columns, maps.columns, maps.column_channels,
-                            &AxisPlan::columns, &AxisPlan::log_piece))
+                            &AxisPlan::columns, &AxisPlan::piece))
     return error;
   if (!inputs.additional.count) return cudaSuccess;
-  return describe(as_a_grid(inputs.additional.count, schedule.plan.batch), from.additional,
-                  maps.additional, nullptr, &AxisPlan::columns, &AxisPlan::log_piece);
+  return describe(as_a_grid(inputs.additional.count, schedule), from.additional, maps.additional,
+                  nullptr, &AxisPlan::columns, &AxisPlan::piece);
 }
 
 template <typename Pass, typename Arrays>
-cudaError_t launch_groups(const Schedule& schedule, const Inputs& inputs, const Arrays& arrays,
+cudaError_t launch_groups(Schedule schedule, const Inputs& inputs, const Arrays& arrays,
                           const Sources& from, cudaStream_t stream) {
+  schedule.heads = Divisor::of(from.rows.heads);
+  uint32_t tiles = from.rows.heads * schedule.plan.batch;
+  schedule.tile_rows = schedule.box_columns = 1;
+  for (int a = 0; a < kAxes; ++a) {
+    const AxisPlan& axis = schedule.plan.axis[a];
+    schedule.tile[a] = Divisor::of(axis.tile), schedule.tile_rows *= axis.tile;
+    schedule.box[a] = Divisor::of(axis.box), schedule.box_columns *= axis.box;
+    tiles *= schedule.groups[a].tiles.by * schedule.groups[a].count.by;
+  }
+  schedule.additional_boxes =
+      (inputs.additional.count + schedule.box_columns - 1) / schedule.box_columns;
+
   Maps maps = {};
   if (auto error = describe_arrays(maps, schedule, inputs, from)) return error;
-  dim3 blocks(1, from.rows.heads, schedule.plan.batch);
-  for (const Groups& groups : schedule.groups) blocks.x *= groups.tiles.by * groups.count.by;
+  int device, processors;
+  if (auto error = cudaGetDevice(&device)) return error;
+  if (auto error = cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device))
+    return error;
+  const uint32_t blocks = deal_tiles(schedule, tiles, processors, Pass::kTurns);
 
   constexpr int kBytes = sizeof(typename Pass::Shared) + Pass::Memory::kBytes;
   return launch_kernel(box_kernel<Pass, Arrays>, blocks, kThreads, kBytes, stream, schedule, inputs,
@@ -131,7 +165,7 @@ cudaError_t launch_each_group_size(Schedule schedule, const Rest&... rest) {
       if (!exists) break;
       const int rows = group_size(axis.rows, axis.dilation, first);
       schedule.groups[a] = {first, rows, Divisor::of(end - first),
-                            Divisor::of(((rows - 1) >> axis.log_tile) + 1)};
+                            Divisor::of((rows - 1) / axis.tile + 1)};
     }
     if (!exists) continue;
     if (auto error = launch_groups<Pass>(schedule, rest...)) return error;

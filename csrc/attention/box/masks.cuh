@@ -9,6 +9,28 @@ namespace jax_na::attention::box {
 template <int kColumns>
 using MaskWords = uint32_t[kAxes][kColumns + 1][4];
 
+// All consumers call this together. The warps take coordinates in turn, and lane i answers for
+// bit i. Spare columns lie before no coordinate of the outermost axis.
+template <int kEntries>
+__device__ __forceinline__ void write_words(const Schedule& schedule,
+                                            uint32_t (&words)[kAxes][kEntries][4]) {
+#pragma unroll
+  for (int a = 0; a < kAxes; ++a) {
+    int at[4];
+#pragma unroll
+    for (int t = 0; t < 4; ++t) at[t] = coordinate(schedule.box, own_column(t), a);
+#pragma unroll 1
+    for (int c = uniform(warp_index()) - 4; c <= schedule.plan.axis[a].box; c += kConsumers / 32) {
+#pragma unroll
+      for (int t = 0; t < 4; ++t) {
+        const uint32_t word = __ballot_sync(kAllLanes, at[t] < c && own_column(t) < kEntries - 1);
+        if (lane_index() == 0) words[a][c][t] = word;
+      }
+    }
+  }
+  sync_named(3, kConsumers);
+}
+
 // A bit for each of a lane's columns.
 struct alignas(8) ColumnMask {
   uint32_t in_every_window, visible;
@@ -21,19 +43,17 @@ class Masks {
   static constexpr uint32_t kAll = ~0u >> (32 - kBits);
 
  public:
-  // Starts at the first box. All consumers construct this together.
+  // Starts at the first box. Spare rows borrow the last row's window.
   __device__ __forceinline__ Masks(const Schedule& schedule, const Tile& tile,
-                                   MaskWords<kColumns>& words)
+                                   const MaskWords<kColumns>& words)
       : plan_(schedule.plan), tile_(tile), words_(words), own_(keep(lane_index() % 4 * 4)) {
 #pragma unroll
     for (int i = 0; i < 2 * kAxes; ++i) {
       const int half = i / kAxes, a = i % kAxes;
-      const int2 window = tile.window(schedule, a, row_coordinate(plan_, half, a));
+      const int row = min(own_row(half), schedule.tile_rows - 1);
+      const int2 window = tile.window(schedule, a, coordinate(schedule.tile, row, a));
       window_[half][a] = make_int2(window.x - tile.origin[a], window.y - tile.origin[a]);
     }
-#pragma unroll
-    for (int a = 0; a < kAxes; ++a) write_words(words, a);
-    sync_named(3, kConsumers);
     find_outer();
     find_inner();
   }
@@ -47,12 +67,6 @@ class Masks {
   __device__ __forceinline__ void amend(ColumnMask columns) {
     keep_[0] = (keep_[0] | columns.in_every_window) & columns.visible;
     keep_[1] = (keep_[1] | columns.in_every_window) & columns.visible;
-  }
-
-  __device__ __forceinline__ void rewind() {
-    at_[0] = at_[1] = at_[2] = 0;
-    find_outer();
-    find_inner();
   }
 
   // Moves to the next box, and from the last back to the first.
@@ -82,19 +96,6 @@ class Masks {
   }
 
  private:
-  // The warps take coordinates in turn, and lane i answers for bit i.
-  __device__ __forceinline__ void write_words(MaskWords<kColumns>& words, int a) const {
-#pragma unroll 1
-    for (int c = uniform(warp_index()) - 4; c <= 1 << plan_.axis[a].log_box; c += kConsumers / 32) {
-#pragma unroll
-      for (int t = 0; t < 4; ++t) {
-        const int at = coordinate<&AxisPlan::log_box>(plan_, own_column(t), a);
-        const uint32_t word = __ballot_sync(kAllLanes, at < c) & kAll;
-        if (lane_index() == 0) words[a][c][t] = word;
-      }
-    }
-  }
-
   __device__ __forceinline__ void find_outer() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) outer_[half] = inside(half, 0) & inside(half, 1);
@@ -106,9 +107,9 @@ class Masks {
   }
 
   __device__ __forceinline__ uint32_t inside(int half, int a) const {
-    const int log = plan_.axis[a].log_box;
+    const int extent = plan_.axis[a].box;
     const auto before = [&](int column) {
-      const uint32_t* four = words_[a][__vimin_s32_relu(column - (at_[a] << log), 1 << log)];
+      const uint32_t* four = words_[a][__vimin_s32_relu(column - at_[a] * extent, extent)];
       return *reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(four) + own_);
     };
     return before(window_[half][a].y) & ~before(window_[half][a].x);

@@ -23,7 +23,7 @@ struct BoxSource {
   const CUtensorMap& map;
   int channel;
   int3 corner;
-  int pieces;
+  int pieces, batch;
 };
 
 // `corner` is from own_piece().
@@ -32,47 +32,62 @@ __device__ __forceinline__ BoxSource on_the_grid(const Plan& plan, const Tile& t
                                                  const Maps& maps, int array, int head,
                                                  int3 corner) {
   const int channel = tile.group_token(plan, &AxisPlan::columns) * maps.column_channels[array];
-  return {maps.columns[array], channel + head * kDim, corner, plan.pieces};
+  return {maps.columns[array], channel + head * kDim, corner, plan.pieces, int(tile.batch)};
 }
 
 // A stage holds one box of both column arrays, each with barriers of its own. Producer warp s
-// fills stage s. With `kExtras` it adds data of its own to the first array's box.
+// fills stage s. With `kExtras` it adds data of its own to the first array's box. Boxes
+// are counted from the present tile's first, and the ring goes on from one tile to the next.
 template <int kDim, int kRowArrays, int kColumns, int kStages, bool kExtras>
 class Pipeline {
-  static constexpr int kRowBytes = kTileRows * 2 * kPanelWidth<kDim>,
-                       kBoxBytes = kColumns * 2 * kPanelWidth<kDim>;
+  static constexpr int kTokenBytes = 2 * kPanelWidth<kDim>, kPanels = kTokenBytes / kPanelPitch;
+  static constexpr int kRowBytes = kTileRows * kTokenBytes, kBoxBytes = kColumns * kTokenBytes;
   static constexpr int kAlignment = 1024;  // of the swizzle
 
  public:
   static constexpr int kBytes = kRowArrays * kRowBytes + 2 * kStages * kBoxBytes + kAlignment;
-  using Barriers = uint64_t[1 + 5 * kStages];
+  using Barriers = uint64_t[2 + 5 * kStages];
 
   // The whole block constructs this together.
-  __device__ __forceinline__ Pipeline(const void* memory, Barriers& barriers)
-      : memory_((shared_address(memory) + kAlignment - 1) / kAlignment * kAlignment),
+  __device__ __forceinline__ Pipeline(const Schedule& schedule, const void* memory,
+                                      Barriers& barriers)
+      : schedule_(schedule),
+        memory_((shared_address(memory) + kAlignment - 1) / kAlignment * kAlignment),
         barriers_(shared_address(barriers)),
         group_(consumer_group()) {
     if (threadIdx.x == 0) {
       rows_full().initialize(1);
+      rows_vacant().initialize(kConsumers / 32);
       for (int i = 0; i < 2 * kStages; ++i) {
         full(i / 2, i % 2).initialize(1 + (kExtras && i % 2 == 0));
         vacant(i / 2, i % 2).initialize(kExtras ? kConsumers / 32 : 2);
       }
       for (int stage = 0; stage < kStages; ++stage) drained(stage).initialize(1);
-      publish_stores();
     }
+    erase_spare<kTileRows, kRowArrays>(memory_, schedule.tile_rows);
+    erase_spare<kColumns, 2 * kStages>(box(0, 0), schedule.box_columns);
+    publish_stores();
     __syncthreads();
+  }
+
+  // For every thread, after a tile.
+  __device__ __forceinline__ void advance(int boxes) { earlier_ += boxes, tile_parity_ ^= 1; }
+
+  // Of the boxes that this producer warp fills.
+  __device__ __forceinline__ int first_own_box() const {
+    return (warp_index() - earlier_) % kStages;
   }
 
   // For one thread of the producers.
   __device__ __forceinline__ void load_rows(const Plan& plan, const Tile& tile,
                                             const Maps& maps) const {
-    rows_full().arrive_expecting(kRowArrays * kRowBytes);
+    rows_vacant().wait(tile_parity_ ^ 1);
+    rows_full().arrive_expecting(kRowArrays * kTokenBytes * schedule_.tile_rows);
     const int token = tile.group_token(plan, &AxisPlan::rows);
     for (int array = 0; array < kRowArrays; ++array) {
       copy<kTileRows>(memory_ + array * kRowBytes, maps.rows[array], rows_full(),
-                      token * maps.row_channels[array] + blockIdx.y * kDim,
-                      make_int3(tile.first[2], tile.first[1], tile.first[0]));
+                      token * maps.row_channels[array] + tile.head * kDim,
+                      make_int3(tile.first[2], tile.first[1], tile.first[0]), tile.batch);
     }
   }
 
@@ -88,12 +103,12 @@ class Pipeline {
   }
 
   // The same, but with zeros in own_column(t) wherever bit t of `hidden` is set. The copy passes
-  // through the barrier that only the key pass needs for draining; `uses` counts its phases.
+  // through the barrier that only the key pass needs for draining.
   __device__ __forceinline__ void load_box_in_part(int n, int array, const BoxSource& from,
-                                                   uint32_t hidden, int& uses) const {
+                                                   uint32_t hidden) {
     const Barrier arrived = drained(stage_of(n));
     start_copy(arrived, box(n, array), from);
-    arrived.wait(uses++ % 2);
+    arrived.wait(copies_in_part_++ % 2);
 #pragma unroll 1
     for (int t = 0; t < 4; ++t) {
       if (hidden >> t & 1) erase<kColumns, 1>(box(n, array), own_column(t), lane_index());
@@ -121,7 +136,13 @@ class Pipeline {
     return memory_ + array * kRowBytes + group_ * 64 * kPanelPitch;
   }
 
-  __device__ __forceinline__ void wait_for_rows() const { rows_full().wait(0); }
+  __device__ __forceinline__ void wait_for_rows() const { rows_full().wait(tile_parity_); }
+
+  // Once this warp's loads and products that read them have finished.
+  __device__ __forceinline__ void release_rows() const {
+    __syncwarp();
+    if (lane_index() == 0) rows_vacant().arrive();
+  }
 
   // A quad of lanes zeroes its row in the given half, of every array.
   __device__ __forceinline__ void erase_row(int half) const {
@@ -159,12 +180,21 @@ class Pipeline {
     release(n, 1);
   }
 
-  __device__ __forceinline__ static int stage_of(uint32_t n) { return n % kStages; }
+  __device__ __forceinline__ int stage_of(uint32_t n) const { return (earlier_ + n) % kStages; }
+
+  // Box n's place in a ring that is twice as long.
+  __device__ __forceinline__ int long_stage_of(uint32_t n) const {
+    return (earlier_ + n) % (2 * kStages);
+  }
 
  private:
-  __device__ __forceinline__ static int parity(uint32_t n) { return n / kStages % 2; }
+  __device__ __forceinline__ int parity(uint32_t n) const { return (earlier_ + n) / kStages % 2; }
 
   __device__ __forceinline__ Barrier rows_full() const { return {barriers_}; }
+
+  __device__ __forceinline__ Barrier rows_vacant() const {
+    return {barriers_ + 8 * (1 + 5 * kStages)};
+  }
 
   __device__ __forceinline__ Barrier full(int stage, int array) const {
     return {barriers_ + 8 * (1 + 4 * stage + array)};
@@ -178,12 +208,24 @@ class Pipeline {
     return {barriers_ + 8 * (1 + 4 * kStages + stage)};
   }
 
-  __device__ __forceinline__ static void start_copy(Barrier arrived, uint32_t to,
-                                                    const BoxSource& from) {
-    if (lane_index() == 0) arrived.arrive_expecting(kBoxBytes);
+  __device__ __forceinline__ void start_copy(Barrier arrived, uint32_t to,
+                                             const BoxSource& from) const {
+    if (lane_index() == 0) arrived.arrive_expecting(kTokenBytes * schedule_.box_columns);
     if (lane_index() >= from.pieces) return;
     copy<kColumns>(to + lane_index() * kColumns / 2 * kPanelPitch, from.map, arrived, from.channel,
-                   from.corner);
+                   from.corner, from.batch);
+  }
+
+  // No copy writes the tokens from `used` on, and the products multiply them by weights of zero.
+  template <int kTokens, int kArrays>
+  __device__ __forceinline__ static void erase_spare(uint32_t first, int used) {
+#pragma unroll 1
+    for (int at = used * kPanelPitch + 16 * threadIdx.x; at < kTokens * kPanelPitch;
+         at += 16 * kThreads) {
+#pragma unroll
+      for (int panel = 0; panel < kArrays * kPanels; ++panel)
+        store_shared_unit(first + panel * kTokens * kPanelPitch + at, 0);
+    }
   }
 
   // Zeroes a token's panels, or a kStep-th of them. `first` spreads the lanes over the banks.
@@ -198,15 +240,17 @@ class Pipeline {
 
   template <int kTokens>
   __device__ __forceinline__ static void copy(uint32_t to, const CUtensorMap& map, Barrier arrived,
-                                              int channel, int3 corner) {
+                                              int channel, int3 corner, int batch) {
 #pragma unroll
-    for (int panel = 0; panel < kPanelWidth<kDim> / kPanelChannels; ++panel) {
+    for (int panel = 0; panel < kPanels; ++panel) {
       copy_box(to + panel * kTokens * kPanelPitch, map, arrived, channel + panel * kPanelChannels,
-               corner.x, corner.y, corner.z, blockIdx.z);
+               corner.x, corner.y, corner.z, batch);
     }
   }
 
+  const Schedule& schedule_;
   uint32_t memory_, barriers_, group_;
+  uint32_t earlier_ = 0, tile_parity_ = 0, copies_in_part_ = 0;
 };
 
 __device__ __forceinline__ bool is_producer() { return uniform(threadIdx.x / 128) == 0; }

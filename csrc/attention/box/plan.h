@@ -12,6 +12,7 @@
 namespace jax_na::attention::box {
 
 constexpr int kAxes = 3;
+// Tiles and boxes may have fewer tokens than these, except with an rpb or a circular axis.
 constexpr int kTileRows = 128;
 constexpr int kKeysInBox = 128;    // wherever rows are queries
 constexpr int kQueriesInBox = 64;  // in the key pass, whose registers hold two gradients
@@ -22,9 +23,9 @@ constexpr int kNoBlock = kTileRows / 8 * kQueriesInBox / 8;
 struct AxisPlan {
   int32_t rows, columns;  // lengths
   int32_t dilation;
-  int32_t period;  // columns of a dilation group on a circular axis; else more than there are
-  int32_t log_tile, log_box;
-  int32_t log_piece;     // of a piece of a box; only its outermost axis may be halved
+  int32_t period;        // columns of a dilation group on a circular axis; else more than there are
+  int32_t tile, box;     // extents
+  int32_t piece;         // of a box; only its outermost axis may be halved
   int32_t first_window;  // of this axis, in Schedule::windows
 };
 
@@ -57,8 +58,13 @@ struct Groups {
 
 struct Schedule {
   Plan plan;
-  const int2* windows;   // each row's first column and end in its dilation group, axis after axis
-  Groups groups[kAxes];  // set by the launcher
+  const int2* windows;  // each row's first column and end in its dilation group, axis after axis
+  // The launcher sets the rest.
+  Groups groups[kAxes];
+  Divisor tile[kAxes], box[kAxes], heads;
+  int32_t tile_rows, box_columns, additional_boxes;
+  Divisor processors;           // that many blocks take neighbouring tiles
+  uint32_t long_blocks, turns;  // the first blocks take that many tiles each, and the others one
 };
 
 // Query, key and value have one head size, 32, 64 or 128, and the rpb is in base 2. Of ScoreInputs

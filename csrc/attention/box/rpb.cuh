@@ -13,8 +13,9 @@ namespace jax_na::attention::box {
 
 constexpr int kMainDiagonal = 7;
 
-__device__ __forceinline__ int first_entry(const Plan& plan, const Inputs& inputs, int head) {
-  return (copy_index(plan) * inputs.heads + head) * plan.rpb.size;
+__device__ __forceinline__ int first_entry(const Plan& plan, const Inputs& inputs, const Tile& tile,
+                                           int head) {
+  return (tile.copy(plan) * inputs.heads + head) * plan.rpb.size;
 }
 
 // The rpb index of the pair that a tile's first row and a box's first column form.

@@ -12,19 +12,20 @@ struct TangentPass : KeyBoxes<kDim, 2, kRpb, 2> {
   enum { kQuery, kTangent };
 
   __device__ __forceinline__ static void consume(const Schedule& schedule, const Inputs& inputs,
-                                                 const TangentArrays& arrays, const Tile& tile,
-                                                 const Memory& pipeline, Shared& shared) {
+                                                 const TangentArrays& arrays, const Turns&,
+                                                 const Tile& tile, const Memory& pipeline,
+                                                 Shared& shared) {
     float lse[2], mean[2] = {0, 0};
-    read_lse(inputs, arrays, tile.row_tokens(schedule.plan), lse);
+    read_lse(inputs, arrays, tile.head, tile.row_tokens(schedule), lse);
     Masks<kKeysInBox> masks(schedule, tile, shared.words);
     const RpbPlan& rpb = schedule.plan.rpb;
     const int own_bias = BoxBias::own_offset(rpb);
-    const ScoreType score(inputs.score, copy_index(schedule.plan));
+    const ScoreType score(inputs.score, tile.copy(schedule.plan));
     Accumulator<kKeysInBox> weights, changes;
     Accumulator<kPanelWidth<kDim>> sum = {};
 
     pipeline.wait_for_rows();
-    for (int n = 0; n < 2 * Base::box_count(inputs, tile); n += 2) {
+    for (int n = 0, end = Base::stage_count(schedule, tile); n < end; n += 2) {
       Base::wait_for_keys(pipeline, shared, n, masks);
       const uint32_t keys = pipeline.box(n, kKey);
       start_dot_products<T, kDim, kTileRows>(weights, pipeline.rows(kQuery), keys);
@@ -33,20 +34,22 @@ struct TangentPass : KeyBoxes<kDim, 2, kRpb, 2> {
       start_dot_products<T, kDim, kTileRows>(changes, pipeline.rows(kQuery), t_keys, true);
       wait_for_products<2>();
       pin(weights);
-      const auto derivative = to_logits<kRpb>(score, weights, shared.bias, Memory::stage_of(n), rpb,
-                                              own_bias, [&](int, int i) { return -lse[i / 2]; });
+      const auto derivative =
+          to_logits<kRpb>(score, weights, shared.bias, pipeline.long_stage_of(n), rpb, own_bias,
+                          [&](int, int i) { return -lse[i / 2]; });
       weights.for_each([](float& weight, int, int) { weight = fast_exp2(weight); });
       masks.apply(weights, 0);
       wait_for_products<0>();
       pin(changes);
       pipeline.release(n, kKey);
+      pipeline.release(n + 1, kKey);
+      if (n + 2 == end) pipeline.release_rows();
       if constexpr (kRpb) {
-        const BoxBias& t_bias = shared.bias[Memory::stage_of(n + 1)];
+        const BoxBias& t_bias = shared.bias[pipeline.long_stage_of(n + 1)];
         score.to_tangents(changes, derivative, t_bias.of_pairs<kKeysInBox>(rpb, own_bias));
       } else {
         score.to_tangents(changes, derivative, NoBias{});
       }
-      pipeline.release(n + 1, kKey);
       changes.for_each([&](float& change, int line, int i) {
         change *= weights.at[line][i];
         mean[i / 2] += change;
@@ -62,15 +65,16 @@ struct TangentPass : KeyBoxes<kDim, 2, kRpb, 2> {
       pipeline.release(n, kValue);
       pipeline.release(n + 1, kValue);
     }
-    store_tangents<T>(sum, mean, arrays, inputs.heads, blockIdx.y, tile.row_tokens(schedule.plan));
+    store_tangents<T>(sum, mean, arrays, inputs.heads, tile.head, tile.row_tokens(schedule));
   }
 
   __device__ __forceinline__ static void read_lse(const Inputs& inputs, const TangentArrays& arrays,
-                                                  const RowTokens& rows, float (&lse)[2]) {
+                                                  uint32_t head, const RowTokens& rows,
+                                                  float (&lse)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t token = rows.inside[half] ? rows.token[half] : 0;
-      lse[half] = shift_in_base_2(arrays.lse[token * inputs.heads + blockIdx.y]);
+      lse[half] = shift_in_base_2(arrays.lse[token * inputs.heads + head]);
     }
   }
 };

@@ -2,7 +2,8 @@
 
 import math
 
-from jax_na._attention.backends.cuda.box import plan as box
+from jax_na._attention.backends.cuda.box.plan import can_reach_groups
+from jax_na._attention.backends.cuda.box.shapes import KEYS_IN_BOX, choose_shapes
 from jax_na._attention.backends.cuda.patch.problem import Element, Pass, Problem
 from jax_na._attention.patterns.axes import PATCH_SHAPES, spans
 
@@ -22,21 +23,20 @@ def prefers_box(problem: Problem, forced: str | None) -> bool:
         or problem.kernel_dim not in _PATCH_PAIR
         or problem.has_slots
         or problem.has_dropout
-        or max(problem.batch * problem.copies, problem.heads) > box.MOST_BLOCKS
-        or not box.can_reach_groups(problem.axes, channels)
+        or not can_reach_groups(problem.axes, channels)
     ):
         return False
     if forced == "patch":
         return False
-    shapes = box.choose_shapes(problem.axes, problem.rows_are_keys, problem.has_rpb)
+    shapes = choose_shapes(problem.axes, problem.rows_are_keys, problem.has_rpb)
     if forced == "box":
-        return shapes.pairs < box.IMPOSSIBLE
+        return shapes.pairs < math.inf
     patch_pairs = min(_patch_pairs(problem, patch) for patch in PATCH_SHAPES)
     patch_cost = _PATCH_PAIR[problem.kernel_dim] * patch_pairs
     if problem.kind is Pass.RPB_GRADIENT:
         patch_cost *= _WITH_RPB_GRADIENT
     queries = math.prod(axis.length for axis in problem.axes)
-    return shapes.pairs + queries * _whole(problem.additional_keys, box.KEYS_IN_BOX) < patch_cost
+    return shapes.pairs + queries * _whole(problem.additional_keys, KEYS_IN_BOX) < patch_cost
 
 
 def _whole(count: int, step: int) -> int:

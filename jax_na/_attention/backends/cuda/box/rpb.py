@@ -14,19 +14,19 @@ RECORD_WORDS = 210
 _LOG_LINE = 3
 _NO_BLOCK = 128
 
-Logs = tuple[int, ...]
+Extents = Sequence[int]
 
 
-def _in_lines(logs: Logs) -> list[int]:
-    return [1 << logs[0], 1 << logs[1], (1 << logs[2]) >> _LOG_LINE]
+def _in_lines(extents: Extents) -> list[int]:
+    return [extents[0], extents[1], extents[2] >> _LOG_LINE]
 
 
-def count_shifts(log_tile: Logs, log_box: Logs) -> int | None:
+def count_shifts(tile_extents: Extents, box_extents: Extents) -> int | None:
     """None if the kernels cannot read an rpb with these shapes.
 
     They need two lines of rows and four lines of columns that follow each other along one axis.
     """
-    tile, box = _in_lines(log_tile), _in_lines(log_box)
+    tile, box = _in_lines(tile_extents), _in_lines(box_extents)
     if not (tile[2] and box[2]):
         return None
     along = max(a for a in range(3) if tile[a] * box[a] > 1)
@@ -35,9 +35,9 @@ def count_shifts(log_tile: Logs, log_box: Logs) -> int | None:
 
 
 def record(
-    axes: Sequence[AnyAxis], log_tile: Logs, log_box: Logs, rows_are_keys: bool
+    axes: Sequence[AnyAxis], tile_extents: Extents, box_extents: Extents, rows_are_keys: bool
 ) -> npt.NDArray[np.int32]:
-    tile, box = np.array(_in_lines(log_tile)), np.array(_in_lines(log_box))
+    tile, box = np.array(_in_lines(tile_extents)), np.array(_in_lines(box_extents))
     extents, reach = tuple(tile + box - 1), tile[:, None] - 1
     rows, columns = (np.indices(tuple(lines)).reshape(3, -1) for lines in (tile, box))
     weights = np.array([extents[1] * extents[2], extents[2], 1])
