@@ -1,20 +1,18 @@
 """Times many tilings of each patch kernel, and fits the cost model's weights to those times.
 
-    python -m bench.tune measure times.pkl [workload ...]    # on a GPU
-    python -m bench.tune fit times.pkl [more.pkl ...]        # anywhere
+    python -m bench.tune measure times.pkl [workload or seed ...]    # on a GPU
+    python -m bench.tune fit times.pkl [more.pkl ...]                # anywhere
 
-Each workload is timed without a table and, unless it is a large one, with one. Without names, the
-shapes that bench/shapes.py sweeps are timed too.
-Copy the weights that `fit` prints into jax_na/_neighborhood/patch/cost.py.
+A seed stands for a random shape; the default is the first 500. The weights are fitted to two thirds
+of the random shapes, and the loss is reported for those, for the other third and for the workloads.
+Copy the weights that `fit` prints into jax_na/_attention/backends/cuda/patch/cost.py.
 """
 
 import argparse
 import dataclasses
-import math
 import pathlib
 import pickle
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -23,13 +21,17 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import optimize
 
-from bench import shapes, timer, workloads
+from bench import timer, workloads
 from jax_na._attention.backends.cuda.launcher import CudaLauncher
 from jax_na._attention.backends.cuda.patch import cost
-from jax_na._attention.backends.cuda.patch.counts import count
+from jax_na._attention.backends.cuda.patch.counts import Counts, count, stack
 from jax_na._attention.backends.cuda.patch.plan import Plan, make_plan
 from jax_na._attention.backends.cuda.patch.problem import Pass, Problem, Tiling
-from jax_na._attention.backends.cuda.patch.tiling import as_planned, candidates, choose_tiling
+from jax_na._attention.backends.cuda.patch.tiling import (
+    as_planned,
+    choose_tiling,
+    counted_candidates,
+)
 from jax_na._attention.machine import Machine
 from jax_na._attention.native.launcher import Given, Inputs
 from jax_na._attention.patterns.axes import three_axes
@@ -39,11 +41,8 @@ from jax_na._runtime import device
 
 Times = dict[tuple[str, Problem], dict[Tiling, float]]
 
-_BEST_RATED, _SAMPLED = 44, 20
-_SOFTNESS = 0.02
-# By regime or name; any other shape has 1. Few shapes resemble the two that are named.
-_IMPORTANCE = {"small": 4, "other": 2, "strided": 16, "window_11": 16}
-_LARGE_HEADS = 2  # enough to fill the card
+_TILINGS = 40  # of each problem
+_SEEDS = 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,23 +54,26 @@ class _Tiled(CudaLauncher):
 
 
 def _tilings(problem: Problem) -> list[Tiling]:
-    """The rule's choice, the best-rated, and a sample of the rest."""
-    found = list(candidates(problem))
-    ranked = [found[n] for n in np.argsort(cost.estimate([count(problem, t) for t in found]))]
-    rest = ranked[_BEST_RATED : 4 * _BEST_RATED]
-    sample = random.Random(0).sample(rest, min(len(rest), _SAMPLED))
-    return list(dict.fromkeys([choose_tiling(problem), *ranked[:_BEST_RATED], *sample]))
+    """The model's choice, and those that it would make if its weights were more and more off."""
+    counted = counted_candidates(problem)
+    tilings, counts = list(counted), stack(counted.values())
+    rng, chosen = np.random.default_rng(0), [choose_tiling(problem)]
+    for spread in np.linspace(0.1, 1.2, min(_TILINGS, len(tilings)) - 1):
+        weights = cost.Weights(*rng.lognormal(np.log(cost.Weights()), spread))
+        ranked = np.argsort(cost.estimate(counts, weights._replace(overlap=2)))
+        chosen.append(next(tilings[n] for n in ranked if tilings[n] not in chosen))
+    return chosen
 
 
 def _label(name: str, problem: Problem) -> str:
     return f"{name:18} {problem.kind.value:8} {'table' if problem.has_rpb else 'none':6}"
 
 
-def _measure(workload: workloads.Workload, card: device.Card, has_rpb: bool) -> Times:
+def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dtype: str) -> Times:
     axes = three_axes(window_axes(workload.grid, **workload.window, boundary="shift"))
     settings = axes, Score(None), Machine(card, card.capability, "patch")
     *arrays, rpb = workload.random_arrays()
-    query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]) for x in arrays)
+    query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]).astype(dtype) for x in arrays)
     scale = jnp.full(1, workload.head_dim**-0.5, jnp.float32)
     inputs = Inputs(query, key, value, scale, rpb[None] if has_rpb else None)
     kernels = CudaLauncher(*settings, inputs)
@@ -117,79 +119,48 @@ def _measure(workload: workloads.Workload, card: device.Card, has_rpb: bool) -> 
 
 
 def _fit(times: Times) -> None:
-    """Arrays here hold every problem's tilings, one problem after another."""
-    rows = [as_planned(p, t, count(p, t)) for (_, p), measured in times.items() for t in measured]
-    counts, sizes = np.asfortranarray(rows, float), np.array([len(m) for m in times.values()])
-    firsts = np.cumsum(sizes) - sizes
-    listed = {w.name: value for key, value in _IMPORTANCE.items() for w in workloads.load([key])}
-    importance = np.array([listed.get(name, 1) for name, _ in times])
+    """Arrays here are [problem, tiling]. A problem with fewer tilings repeats them."""
+    widest = max(map(len, times.values()))
+    counted = [[as_planned(p, t, count(p, t)) for t in times[name, p]] for name, p in times]
+    counts = np.array([np.resize(rows, (widest, len(Counts._fields))) for rows in counted])
+    measured = np.log([np.resize(list(each.values()), widest) for each in times.values()])
+    lost = measured - measured.min(1, keepdims=True)
+    seeds = np.array([int(name) if name.isdigit() else -1 for name, _ in times])
+    fitted, start = (seeds >= 0) & (seeds % 3 > 0), np.log(cost.Weights())
 
-    def over_least(values: Any) -> Any:
-        return np.log(values / np.repeat(np.minimum.reduceat(values, firsts), sizes))
+    def rate(logarithms: Any, counts: Any) -> Any:
+        weights = cost.Weights(*jnp.exp(logarithms))
+        return jnp.log(cost.estimate(Counts(*jnp.moveaxis(counts, -1, 0)), weights, jnp))
 
-    def mean(values: Any) -> Any:
-        return np.add.reduceat(values, firsts) / sizes
-
-    lost = over_least(np.concatenate([list(measured.values()) for measured in times.values()]))
-
-    def rate(logarithms: Any) -> Any:
-        return over_least(cost.estimate(counts, cost.Weights(*np.exp(logarithms))))
-
-    def loss(logarithms: Any, softness: float = _SOFTNESS) -> float:
+    @jax.jit
+    @jax.value_and_grad
+    def loss(logarithms: Any, softness: float, counts: Any) -> Any:
         """How slow the tilings are that would be chosen, softened so that it has a gradient."""
-        rated = rate(logarithms)
-        chosen = np.exp(-rated / softness)
-        regret = mean(chosen * (lost + 8 * lost**2)) / mean(chosen)
+        rated = rate(logarithms, counts)
+        regret = jax.nn.softmax(-rated / softness) * (lost + 4 * lost**2)[fitted]
         # The spread of its errors keeps the model honest about tilings that it does not choose.
-        spread = mean((rated - lost) ** 2) - mean(rated - lost) ** 2
-        drift = np.sum((logarithms - start) ** 2)
-        return float(np.mean(regret * importance + spread) + 2e-4 * drift)
+        spread = jnp.var(rated - measured[fitted])
+        return regret.sum(1).mean() + spread / 2 + 2e-5 * jnp.sum((logarithms - start) ** 2)
 
-    start = np.log(cost.Weights())
-    fitted = optimize.minimize(loss, start, method="BFGS", options={"maxiter": 100})
-    # Near ties decide the real choice, so random steps follow, on sharper terms.
-    rng, best, least = np.random.default_rng(0), fitted.x, loss(fitted.x, _SOFTNESS / 8)
-    for _ in range(20000):
-        tried = best + rng.normal(0, 0.25, len(best)) * (rng.random(len(best)) < 0.1)
-        if (found := loss(tried, _SOFTNESS / 8)) < least:
-            best, least = tried, found
-    chosen = rate(best) == 0
-    losses = mean(lost * chosen) / mean(chosen * 1.0)
-    for key, excess in zip(times, losses, strict=True):
-        print(f"{_label(*key)} {np.exp(excess):.2f} times the best measured")
-    print(f"geometric mean {np.exp(losses.mean()):.3f}")
+    best = start
+    for softness in (0.05, 0.02, 0.01):
+        best = optimize.minimize(loss, best, (softness, counts[fitted]), "L-BFGS-B", jac=True).x
+    losses = lost[np.arange(len(lost)), np.argmin(rate(best, counts), 1)]
+    groups = {"fitted": fitted, "unseen": (seeds >= 0) & ~fitted, "workloads": seeds < 0}
+    for name, group in groups.items():
+        if group.any():
+            mean, tail = np.exp([losses[group].mean(), np.quantile(losses[group], 0.95)])
+            print(f"{group.sum()} passes, {name}: {mean:.3f} times the best, 95% within {tail:.2f}")
     for name, weight in zip(cost.Weights._fields, np.exp(best), strict=True):
         print(f"    {name}: float = {weight:.3g}")
 
 
-def random_workload(seed: int) -> workloads.Workload:
-    """A window for the patch kernels, on 1 to 50 million channels."""
-    rng = random.Random(seed)
-    rank, dim = rng.choice([1, 2, 2, 2, 3, 3]), rng.choice([32, 32, 32, 64, 64, 128])
-    widest, longest = {1: (129, 20000), 2: (15, 260), 3: (7, 70)}[rank]
-    window = [rng.randint(3, widest) | (rng.random() < 0.8)] * rank
-    dilation, stride = rng.choice([(1, 1)] * 5 + [(2, 1), (4, 1), (1, 2)])
-    least = 2 * window[0] if rank < 3 else window[0]
-    grid = [round(least * (longest / least) ** rng.random()) for _ in window]
-    grid = [max(length // dilation, window[0]) * dilation for length in grid]
-    heads = rng.choice([1, 2, 3, 4, 6, 8, 12, 16])
-    channels = 50e6 / 50 ** rng.random() ** 3
-    batch = max(round(channels / (math.prod(grid) * heads * dim)), 1)
-    return workloads.Workload(
-        f"random {seed}", "random", batch, grid, heads, dim, window, stride, dilation
-    )
-
-
-def _cases(names: Sequence[str]) -> Iterator[tuple[workloads.Workload, bool]]:
-    """Each workload, and whether it has a table."""
-    for workload in workloads.load(names):
-        if workload.regime == "large":
-            yield dataclasses.replace(workload, heads=_LARGE_HEADS), False
-        else:
-            yield from ((workload, False), (workload, True))
-    if not names:
-        whole_units = (w for w in shapes.swept() if w.head_dim % 8 == 0)
-        yield from ((workload, True) for workload in whole_units)
+def _case(name: str) -> tuple[workloads.Workload, bool, str]:
+    """The workload, whether it has a table, and its dtype."""
+    if not name.isdigit():
+        return workloads.load([name])[0], True, "bfloat16"
+    seed = int(name)
+    return workloads.at_random(seed), seed % 4 > 0, "bfloat16" if seed % 5 else "float16"
 
 
 def main() -> None:
@@ -198,19 +169,22 @@ def main() -> None:
     )
     parser.add_argument("action", choices=("measure", "fit"))
     parser.add_argument("file", type=pathlib.Path)
-    parser.add_argument("more", nargs="*", help="workloads to measure, or more files to fit")
+    parser.add_argument(
+        "more", nargs="*", help="workloads or seeds to measure, or more files to fit"
+    )
     args = parser.parse_args()
     times: Times = {}
     if args.action == "fit":
         for path in [args.file, *map(pathlib.Path, args.more)]:
             for key, measured in pickle.loads(path.read_bytes()).items():
                 times.setdefault(key, {}).update(measured)
-        return _fit(times)
+        with jax.enable_x64():
+            return _fit(times)
     card = device.kernel_card()
     if isinstance(card, str):
         raise SystemExit(f"Cannot measure: {card}.")
-    for workload, has_rpb in _cases(args.more):
-        times |= _measure(workload, card, has_rpb)
+    for name in args.more or map(str, range(_SEEDS)):
+        times |= _measure(card, *_case(name))
         args.file.write_bytes(pickle.dumps(times))
 
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import math
 import pathlib
+import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,3 +59,25 @@ def load(names: Sequence[str] = ()) -> list[Workload]:
     if unknown := set(names) - known:
         raise SystemExit(f"Unknown workload {sorted(unknown)}; choose from {sorted(known)}.")
     return [w for w in workloads if not names or w.name in names or w.regime in names]
+
+
+def at_random(seed: int) -> Workload:
+    """A window of a size that the patch kernels take, on up to about 50 million channels."""
+    rng = random.Random(seed)
+    rank, dim = rng.choice([1, 2, 2, 2, 3, 3]), rng.choice([32, 32, 32, 64, 64, 128])
+    widest, longest = {1: (129, 20000), 2: (15, 260), 3: (7, 70)}[rank]
+    channels = 50e6 / 1000 ** rng.random() ** 3
+    if rng.random() < 0.1:  # as on a card without the box kernels
+        widest, channels = {1: 3000, 2: 60, 3: 16}[rank], channels / 10
+    window = rng.randint(3, widest) | (rng.random() < 0.8)
+    dilation, stride = rng.choice([(1, 1)] * 5 + [(2, 1), (4, 1), (1, 2)])
+    least = 2 * window if rank < 3 else window
+    members = [round(least * (longest / least) ** rng.random() / dilation) for _ in range(rank)]
+    grid = [max(count, window) * dilation for count in members]
+    heads = rng.choice([1, 2, 3, 4, 6, 8, 12, 16])
+    while math.prod(grid) * heads * dim > 2 * channels and max(grid) >= 2 * window * dilation:
+        grid[grid.index(max(grid))] = max(grid) // (2 * dilation) * dilation
+    while math.prod(grid) * heads * dim > 2 * channels and heads > 1:
+        heads //= 2
+    batch = max(round(channels / (math.prod(grid) * heads * dim)), 1)
+    return Workload(str(seed), "random", batch, grid, heads, dim, [window] * rank, stride, dilation)

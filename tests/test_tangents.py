@@ -15,8 +15,8 @@ from tests.cards import H100
 from tests.closeness import assert_close, poison_free_memory
 from tests.dense import cases as dense
 from tests.neighborhood.cases import CASES, Case
-from tests.neighborhood.test_box import for_box, hopper  # noqa: F401
-from tests.neighborhood.tilings import random_tiling
+from tests.neighborhood.test_box import MANY_TILES, for_box, hopper  # noqa: F401
+from tests.neighborhood.tilings import SUIT_TENSOR_COPIES, random_tiling, staged_tiling
 from tests.programs import custom_calls
 
 
@@ -92,6 +92,22 @@ def test_any_tiling(name, seed, monkeypatch):
 )
 def test_box_kernels(name, dtype):
     check(for_box(CASES[name]), "fused", dtype, "box")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("case", SUIT_TENSOR_COPIES, ids=lambda case: f"{case.grid}")
+def test_slabs_from_tensor_copies(case, monkeypatch):
+    monkeypatch.setattr(launcher, "choose_tiling", lambda problem: staged_tiling(problem, True))
+    with device.assume_card(dataclasses.replace(device.kernel_card(), name="tensor copies")):
+        check(case, "fused", "bfloat16", "patch")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("case", MANY_TILES, ids=lambda case: f"{case.grid}")
+def test_blocks_that_take_many_tiles(case):
+    check(case, "fused", "bfloat16", "box")
 
 
 @pytest.mark.gpu

@@ -53,8 +53,7 @@ struct PatchCall : Call {
         plan.cache_bytes >= 0 && plan.cache_bytes % 128 == 0 && plan.cache_bytes < 1 << 20,
         "the plan's cache is out of range");
     checks.require(warps <= kMaxWarps && log_rows == 4 && slab_tokens == plan.slab_tokens &&
-                       plan.buffers >= 1 &&
-                       plan.buffers <= (plan.tensor_copies ? kMaxBuffers : 2) && plan.jobs >= 1,
+                       plan.buffers >= 1 && plan.buffers <= kMaxBuffers && plan.jobs >= 1,
                    "the plan's tiles are inconsistent");
     checks.require(!plan.stencils || (plan.most_slabs <= kMaxListedSlabs &&
                                       plan.most_slabs * warps <= kMaxListedVisits),

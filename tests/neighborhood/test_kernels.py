@@ -19,7 +19,7 @@ from jax_na._runtime import device
 from tests.cards import RTX_4090
 from tests.closeness import assert_close, check, worst_row
 from tests.neighborhood.cases import CASES, Case
-from tests.neighborhood.tilings import random_tiling
+from tests.neighborhood.tilings import SUIT_TENSOR_COPIES, random_tiling, staged_tiling
 
 pytestmark = pytest.mark.gpu
 
@@ -68,6 +68,18 @@ def test_shared_cases_with_stencils(name, dtype, monkeypatch):
         return dataclasses.replace(choose_tiling(problem), stencils=True)
 
     check_tiled(CASES[name], dtype, with_stencils, "stencils", monkeypatch)
+
+
+@pytest.mark.parametrize("tensor_copies", [False, True], ids=["warps", "ring"])
+@pytest.mark.parametrize("case", SUIT_TENSOR_COPIES, ids=lambda case: f"{case.grid}")
+def test_each_way_to_bring_slabs(case, tensor_copies, monkeypatch):
+    if tensor_copies and device.kernel_card().capability != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+    def staged(problem):
+        return staged_tiling(problem, tensor_copies)
+
+    check_tiled(case, "bfloat16", staged, f"tensor copies {tensor_copies}", monkeypatch)
 
 
 @pytest.mark.parametrize(

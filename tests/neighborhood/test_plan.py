@@ -8,7 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from jax_na._attention.backends.cuda.patch.columns import PADDING_COLUMN, footprint_columns
+from jax_na._attention.backends.cuda.patch.columns import (
+    PADDING_COLUMN,
+    count_steps,
+    footprint_columns,
+)
 from jax_na._attention.backends.cuda.patch.plan import ClassRecord, make_plan
 from jax_na._attention.backends.cuda.patch.problem import (
     KERNEL_DIMS,
@@ -17,7 +21,7 @@ from jax_na._attention.backends.cuda.patch.problem import (
     Pass,
     Problem,
 )
-from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
+from jax_na._attention.backends.cuda.patch.tiling import candidates, choose_tiling
 from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, three_axes
 from tests import oracle
 from tests.cards import A100, H100, RTX_4090
@@ -234,6 +238,27 @@ def test_each_tile_has_a_number_of_its_own(name):
         batch, tile = np.divmod(first + stride * np.arange(length), tiles)
         found += list(batch * plan.tiles + first_tile + tile)
     assert sorted(found) == list(range(plan.batch * plan.tiles))
+
+
+@pytest.mark.parametrize("slab", [(1, 14, 24), (1, 14, 20), (6, 8, 8), (6, 9, 10)])
+def test_counted_steps_and_conflicts_are_those_of_the_listed_columns(slab):
+    extent = min(slab[0], 3), 8, 4
+    cells = footprint_columns(extent, slab)[:, 0]
+    steps, conflicts = count_steps(tuple(((size, 1.0),) for size in extent), slab)
+    assert steps == len(cells) / 16
+    assert 1 + conflicts == np.bincount(cells % 8).max() / (len(cells) / 8)
+
+
+def test_a_slab_whose_lines_share_their_banks_is_also_offered_padded():
+    problem = problem_of(Case((96, 96), 9, batch=32), Pass.FORWARD)
+    square = [t for t in candidates(problem) if (t.patch, t.patches) == ((1, 4, 4), (1, 4, 4))]
+    padded = [t for t in square if t.slab[2] > t.halo(problem)[2] == 24]
+    assert padded
+    index = oracle.table_indices((32, 32), **Case((32, 32), 9).window)
+    assert_visits_each_pair_once(problem_of(Case((32, 32), 9), Pass.FORWARD), padded[-1], index)
+    for tiling in padded:
+        cells = footprint_columns((1, 12, 12), tiling.slab)[:, 0].reshape(-1, 8)
+        assert np.mean([len(set(group % 8)) == 8 for group in cells]) > 0.8
 
 
 @pytest.mark.parametrize("width", [14, 18, 22, 23, 34])

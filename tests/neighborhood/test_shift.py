@@ -12,7 +12,7 @@ from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
 from tests.closeness import assert_close, poison_free_memory
 from tests.neighborhood.cases import Case
-from tests.neighborhood.tilings import random_tiling
+from tests.neighborhood.tilings import random_tiling, staged_tiling
 from tests.programs import custom_calls
 
 pytestmark = pytest.mark.gpu
@@ -112,6 +112,24 @@ def test_a_second_try_in_any_tiling(seed, monkeypatch):
     card = dataclasses.replace(device.kernel_card(), name=f"long jobs {seed}")
     with device.assume_card(card), force_kernel("patch"):
         check(case, with_offsets(case, OFFSETS["at_the_edges_of_the_range"]), "patch")
+
+
+def test_a_second_try_from_tensor_copies(monkeypatch):
+    card = dataclasses.replace(device.kernel_card(), name="tensor copies")
+    if card.capability != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(launcher, "choose_tiling", lambda problem: staged_tiling(problem, True))
+    case = Case((LENGTH,), 45, batch=9, scale=0.125)
+    with device.assume_card(card), force_kernel("patch"):
+        check(case, with_offsets(case, OFFSETS["at_the_edges_of_the_range"]), "patch")
+
+
+def test_a_second_try_among_the_many_tiles_of_a_block(kernel):
+    case = Case((8,), 3, batch=1100, additional=2, scale=0.125)
+    inputs = case.inputs("bfloat16")
+    inputs["query"][1::7, ..., 0] = 1 / case.scale
+    inputs["additional_keys"][1::7, 0, :, 0] = 300
+    check(case, inputs, kernel)
 
 
 def test_a_second_try_changes_no_bit_of_another_item_or_another_run(kernel):

@@ -20,8 +20,8 @@ constexpr int kMaxWarps = 16;
 constexpr int kMaxJobLength = 128;
 constexpr int kJobStateBytes = 3840;
 constexpr int kMaxSlabExtent = 511;
-// With tensor copies.
-constexpr int kMaxBuffers = 4, kMaxCopiedExtent = 256, kRingStateBytes = 128;
+constexpr int kMaxBuffers = 2;  // a third gains nothing, even with tensor copies
+constexpr int kMaxCopiedExtent = 256, kRingStateBytes = 128;  // with tensor copies
 // A warp copies so many tokens at a time; the list of a slab's tokens is padded to a multiple.
 constexpr int kSlabTokensPerWarp = 16;
 // With stencils, a block lists its slabs and its warps' visits to them in shared memory.
@@ -55,7 +55,7 @@ struct Plan {
   Extras extras;
   int32_t seams_move;     // a circular axis has several slabs
   int32_t tensor_copies;  // Hopper's copy engine brings the slabs
-  int32_t buffers;        // slabs in shared memory at once: 1 or 2, or more with tensor copies
+  int32_t buffers;        // slabs in shared memory at once
   int32_t slab_tokens;
   int32_t slab_tokens_at;  // packed coordinates[slab_tokens, then padding]
   int32_t most_slabs;      // of any tile

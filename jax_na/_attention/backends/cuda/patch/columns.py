@@ -1,6 +1,7 @@
-"""Lists the columns of a footprint in the order that a warp visits them."""
+"""Lists the columns of a footprint in the order that a warp visits them, and counts their steps."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from jax_na._attention.patterns.axes import Indices
 
 COORDINATE_WEIGHTS = np.array([1 << 20, 1 << 10, 1])
 PADDING_COLUMN = MAX_SLAB_EXTENT
+
+# Each extent that footprints have along one axis, and its share of them.
+Extents = tuple[tuple[int, float], ...]
 
 
 def lane_addresses(cells: Indices, pitch: int) -> Indices:
@@ -53,3 +57,27 @@ def footprint_columns(extent: Triple, slab: Triple) -> Indices:
     packed = coordinates[order] @ COORDINATE_WEIGHTS
     packed[padding] = PADDING_COLUMN
     return np.column_stack([cells[order], packed, coordinates[order]])
+
+
+def count_steps(extents: tuple[Extents, ...], slab: Triple) -> tuple[float, float]:
+    """A footprint's mean steps, and the share of its reads that bank conflicts repeat."""
+    return _count_steps(extents, (slab[1] * slab[2] % 8, slab[2] % 8, 1))
+
+
+@functools.lru_cache(maxsize=4096)
+def _count_steps(extents: tuple[Extents, ...], strides: Triple) -> tuple[float, float]:
+    # The cells of each residue are a circular convolution over the axes, which is a product here.
+    spectra, shares = zip(*map(_spectra, extents, strides), strict=True)
+    cells = np.fft.ifft(np.einsum("ir,jr,kr->ijkr", *spectra)).real.round()
+    share = np.einsum("i,j,k->ijk", *shares)
+    steps = -(-cells.sum(-1) // 16)
+    mean, reads = (float((share * x).sum()) for x in (steps, np.maximum(cells.max(-1) / 2, steps)))
+    return mean, reads / max(mean, 1) - 1
+
+
+@functools.lru_cache(maxsize=4096)
+def _spectra(extents: Extents, stride: int) -> tuple[Any, Any]:
+    """For each extent: the Fourier transform of its count of cells by residue, and its share."""
+    sizes, shares = np.reshape(extents, (-1, 2)).T
+    cells = [np.bincount(np.arange(int(size)) * stride % 8, minlength=8) for size in sizes]
+    return np.fft.fft(np.reshape(cells, (-1, 8))), shares

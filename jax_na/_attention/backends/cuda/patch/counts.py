@@ -1,16 +1,22 @@
 """Counts the work that a tiling makes, as products over the axes."""
 
+import collections
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_na._attention.backends.cuda.patch.columns import Extents, count_steps
 from jax_na._attention.backends.cuda.patch.problem import CACHED_STEP_BYTES, Pass, Problem, Tiling
 from jax_na._attention.patterns.axes import AnyAxis, row_windows, spans
 
 _SAMPLED_TILES = 24
-_LEAST_CACHE_BYTES = 28 << 10  # L1 is what shared memory leaves, and at least this
+_SCHEDULERS = 4  # of a multiprocessor; a block's warps are dealt out to them in turn
+
+# For each kind of tile along one axis: its patches' columns, times the number of such tiles.
+Loads = tuple[tuple[int, ...], ...]
 
 
 class _Stages(NamedTuple):
@@ -20,6 +26,8 @@ class _Stages(NamedTuple):
     footprints: float  # that are not empty
     longest: float  # each slab's largest extent, for which the other warps wait
     kinds: float  # of footprint in a tile, on average
+    extents: Extents
+    loads: Loads
 
 
 @functools.lru_cache(maxsize=4096)
@@ -47,7 +55,20 @@ def _stages(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, slab: 
         for own in footprints.reshape(sampled, -1, 3).tolist()
     )
     stages, visited, waited = (float(value) * weight for value in sums)
-    return _Stages(stages, visited, waited, kinds / sampled)
+    sizes, often = np.unique(extent[extent > 0], return_counts=True)
+    extents = tuple(zip(sizes.tolist(), (often / often.sum()).tolist(), strict=True))
+    tiles_alike = collections.Counter(map(tuple, extent.sum(-2).reshape(sampled, -1).tolist()))
+    loads = tuple(tuple(n * load for load in own) for own, n in tiles_alike.items())
+    return _Stages(stages, visited, waited, kinds / sampled, extents, loads)
+
+
+@functools.lru_cache(maxsize=4096)
+def _unevenness(loads: tuple[Loads, ...]) -> float:
+    """How much more than an even share of a tile's steps its busiest scheduler has."""
+    patches = [len(along[0]) for along in loads]
+    warps = np.einsum("ai,bj,ck->abcijk", *map(np.array, loads)).reshape(-1, math.prod(patches))
+    each = warps @ np.eye(_SCHEDULERS)[np.arange(warps.shape[1]) % _SCHEDULERS]
+    return float(_SCHEDULERS * each.max(1).sum() / max(each.sum(), 1) - 1)
 
 
 class Counts(NamedTuple):
@@ -62,22 +83,33 @@ class Counts(NamedTuple):
     tokens: float
     stages: float
     steps: float
+    conflicts: float  # the reads of a slab that banks make them repeat, for each one
     longest_steps: float  # summed over stages, each of which waits for its slowest warp
     columns: float  # tokens copied into slabs
+    slab_columns: float  # the same for tensor copies, which fill a slab even past the halo's end
     row_loads: float  # times that a block copies its rows
     slabs: float  # of the largest halo
     blocks: float  # at once
     rounds: float  # of blocks, at least: no job mixes tile classes
-    crowding: float  # the resident blocks' stencils, as a share of the L1 cache that is left
+    unfilled: float  # what the last items leave of the resident blocks' time, for each item
     uncached: float  # the share of a tile's stencils that shared memory has no room for
     looks_up: bool  # for certain; a plan may find more reasons to have no stencils
+    tensor_copies: bool  # unless it looks its terms up
+    uneven: float  # the busiest scheduler's steps beyond an even share, for a block alone
     idle: float  # warps with no footprint, for each that has one
     fullness: float  # of shared memory, whose remainder holds the copies in flight
 
 
+def stack(counts: Iterable[Counts]) -> Counts:
+    """With an array in each field."""
+    fields: Any = np.array(list(counts), float).T.copy()
+    return Counts(*fields)
+
+
 def count(problem: Problem, tiling: Tiling) -> Counts:
-    items = stages = footprints = longest = visited = columns = kinds = 1.0
+    items = stages = footprints = longest = columns = kinds = 1.0
     slabs = classes = 1
+    extents, loads = [], []
     for axis, p, n, slab in zip(
         problem.axes, tiling.patch, tiling.patches, tiling.slab, strict=True
     ):
@@ -89,7 +121,8 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         border_tiles = -(-(halos.widest - p * n) // (2 * p * n))
         classes *= min(halos.in_a_group, 1 + 2 * max(border_tiles, 0))
         kinds *= staged.kinds
-        visited *= spans(axis, problem.rows_are_keys, p).total
+        extents.append(staged.extents)
+        loads.append(staged.loads)
         stages *= staged.stages
         footprints *= staged.footprints
         longest *= staged.longest
@@ -98,11 +131,9 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
     share = problem.batch * problem.copies * problem.heads / busy
     items *= problem.batch * problem.row_heads / busy
     blocks = min(tiling.resident_blocks(problem), items)
-    steps = (visited / 16 + footprints / 2) * share
+    steps, conflicts = count_steps(tuple(extents), tiling.slab)  # of a footprint
     row_loads = stages * share if tiling.summed_steps else items
-    stencil_bytes = 1024 * steps / (row_loads * tiling.warps)
-    cache = problem.card.shared_bytes + _LEAST_CACHE_BYTES - blocks * tiling.shared_bytes(problem)
-    cached_bytes = max(CACHED_STEP_BYTES * kinds * (visited / 16 / max(footprints, 1) + 0.5), 1)
+    cached_bytes = max(CACHED_STEP_BYTES * kinds * steps, 1)
     room = tiling.room_for_stencils(problem)
     used = blocks * (tiling.shared_bytes(problem) + min(room, cached_bytes))
     return Counts(
@@ -114,16 +145,22 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         summed_steps=tiling.summed_steps,
         tokens=math.prod(axis.length for axis in problem.axes) * share,
         stages=stages * share,
-        steps=steps,
+        steps=steps * footprints * share,
+        conflicts=conflicts,
         longest_steps=(longest / 16 + stages / 2) * share,
         columns=columns * share * problem.sources,
+        slab_columns=stages * math.prod(tiling.slab) * share * problem.sources,
         row_loads=row_loads,
         slabs=slabs,
         blocks=blocks,
         rounds=1 + classes * problem.row_heads / (busy * blocks),
-        crowding=blocks * stencil_bytes / cache,
+        unfilled=math.ceil(items / blocks) * blocks / items - 1,
         uncached=max(1 - room / cached_bytes, 0),
-        looks_up=slabs > tiling.most_listed_slabs or not problem.can_use_stencils,
+        looks_up=slabs > tiling.most_listed_slabs
+        or not problem.can_use_stencils
+        or tiling.stencils is False,
+        tensor_copies=tiling.tensor_copies,
+        uneven=_unevenness(tuple(loads)),
         idle=tiling.warps * stages / max(footprints, 1) - 1,
         fullness=used / problem.card.shared_bytes,
     )

@@ -24,7 +24,6 @@ from jax_na._attention.backends.cuda.patch.problem import (
     SLAB_TOKENS_PER_WARP,
     Element,
     Extras,
-    Pass,
     Problem,
     Tiling,
 )
@@ -34,7 +33,6 @@ from jax_na._attention.patterns.slots import slot_steps
 _MOST_FOOTPRINTS_FOR_STENCILS = 2048  # along one axis; bounds the planning time
 _MOST_STENCIL_BYTES = 63 << 20  # which also keeps a stencil's number within 16 bits
 _LEAST_USES_OF_A_STENCIL = 4
-_STEPS_OF_A_LAUNCH = 48  # for each multiprocessor: as many lookups take as long as one more kernel
 
 
 class AxisRecord(NamedTuple):
@@ -148,8 +146,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     ]
     extents = [tiles.footprint_extents(*pair) for pair in zip(classes, slab, strict=True)]
     widest = [int(extent[-1]) for extent in extents]
-    footprint = math.prod(widest)
-    most_steps = -(-footprint // 16)
+    most_steps = -(-math.prod(widest) // 16)
     rpb_heads = problem.sources * problem.copies * problem.heads
     stencil_floats = 256 * most_steps * (rpb_heads if problem.has_rpb else 1)
     shapes = [footprint_columns(e, slab) for e in itertools.product(*(e.tolist() for e in extents))]
@@ -158,14 +155,10 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     slabs = [max(tile.slabs(slab[a]) for tile in classes[a]) for a in range(3)]
     most_slabs = math.prod(slabs)
     can_list = most_slabs <= tiling.most_listed_slabs and steps.sum() < 1 << 16
-    kinds = (
-        _stencil_kinds(problem, tiling, classes, footprint, 4 * stencil_floats)
-        if can_list
-        else None
-    )
+    kinds = _stencil_kinds(problem, tiling, classes, 4 * stencil_floats) if can_list else None
     kind_counts = [len(k.examples) for k in kinds] if kinds else [0, 0, 0]
 
-    tensor_copies = kinds is not None and problem.suits_tensor_copies
+    tensor_copies = kinds is not None and tiling.tensor_copies
 
     words, records = _Words(), []
     for a in range(3):
@@ -269,26 +262,14 @@ def _cache_bytes(
     return min(most * (steps * CACHED_STEP_BYTES + 128), tiling.room_for_stencils(problem, lines))
 
 
-def _is_brief(problem: Problem, footprint: int) -> bool:
-    """Whether lookups cost less than launching the kernel that writes stencils."""
-    if problem.kind is Pass.QUERY_GRADIENT or problem.extras(False) is not Extras.NONE:
-        return False  # their lookups are slower
-    tokens = problem.batch * problem.copies * math.prod(axis.length for axis in problem.axes)
-    steps = tokens * problem.heads / 16 * max(footprint / 16, 1)
-    return footprint <= 128 and steps < _STEPS_OF_A_LAUNCH * problem.card.processors
-
-
 def _stencil_kinds(
     problem: Problem,
     tiling: Tiling,
     classes: list[list[tiles.TileClass]],
-    footprint: int,
     stencil_bytes: int,
 ) -> list[tiles.FootprintKinds] | None:
     """Each axis's kinds of footprint, or None if the kernel should look its biases up instead."""
     if tiling.stencils is False or not problem.can_use_stencils:
-        return None
-    if not tiling.stencils and _is_brief(problem, footprint):
         return None
     visits = problem.batch * tiling.warps * (1 if problem.has_rpb else problem.heads)
     kinds = []

@@ -90,6 +90,11 @@ class Problem:
     def can_use_stencils(self) -> bool:
         return self.extras(True) is not None
 
+    @property
+    def has_quick_lookups(self) -> bool:
+        """Whether looking terms up can cost less than launching the kernel that writes stencils."""
+        return self.kind is not Pass.QUERY_GRADIENT and self.extras(False) is Extras.NONE
+
     def extras(self, with_stencils: bool) -> Extras | None:
         """Those of the quickest compiled variant that serves. Without stencils one always does."""
         least = Extras.KEY_MASK if self.has_key_codes and not self.rows_are_keys else Extras.NONE
@@ -105,7 +110,7 @@ class Problem:
 
     @functools.cached_property
     def suits_tensor_copies(self) -> bool:
-        """Whether Hopper's copy engine can bring the slabs. It does so in plans with stencils."""
+        """Whether Hopper's copy engine can bring the slabs, if the plan has stencils."""
         extras, variant = self.extras(True), (self.element, self.kernel_dim, True)
         lengths = (x.length if self.rows_are_keys else x.key_length for x in self.axes)
         return (
@@ -115,19 +120,15 @@ class Problem:
             and extension.native().has_patch_variant(*variant, extras, self.takes_additional, True)
         )
 
-    @property
-    def longest_slab(self) -> int:
-        return MAX_COPIED_EXTENT if self.suits_tensor_copies else MAX_SLAB_EXTENT
-
     def slab_pitch(self, tensor_copies: bool) -> int:
         """Bytes from one column of a slab to the next."""
         return self.vector_bytes + 16 if tensor_copies else self.column_pitch
 
-    def slab_bytes(self, tokens: int, buffers: int) -> int:
-        """Shared memory for the slabs and what steers their copies, whichever way those go."""
+    def slab_bytes(self, tokens: int, buffers: int, tensor_copies: bool) -> int:
+        """Shared memory for the slabs and what steers their copies. A plan may decline the ring."""
         listed = -(-tokens // SLAB_TOKENS_PER_WARP) * SLAB_TOKENS_PER_WARP
         plain = buffers * self.sources * tokens * self.column_pitch + 8 * listed
-        if not self.suits_tensor_copies:
+        if not tensor_copies:
             return plain
         sizes = [self.slab_pitch(True)] * 2 * self.sources + [16] * self.rows_are_keys
         lines = sum(-(-tokens * size // 128) for size in sizes)
@@ -204,8 +205,9 @@ class Tiling:
     slab: Triple  # columns
     buffers: int
     summed_steps: int = 0
+    tensor_copies: bool = False  # if the plan has stencils
     job_length: int | None = None  # None: chosen to fill the card
-    stencils: bool | None = None  # None: used where they are small enough to pay
+    stencils: bool | None = None  # None: used unless they are too many to pay
 
     @property
     def warps(self) -> int:
@@ -225,7 +227,7 @@ class Tiling:
         each_warp = problem.patch_bytes
         if self.summed_steps and any(map(operator.lt, self.slab, self.halo(problem))):
             each_warp += problem.parked_bytes
-        slabs = problem.slab_bytes(math.prod(self.slab), self.buffers)
+        slabs = problem.slab_bytes(math.prod(self.slab), self.buffers, self.tensor_copies)
         return JOB_STATE_BYTES + slabs + self.warps * each_warp + problem.additional_bytes
 
     def room_for_stencils(self, problem: Problem, at_least: int = 0) -> int:

@@ -1,16 +1,21 @@
 """Chooses patch, tile and slab shapes from a problem's shapes, by estimated time."""
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from jax_na._attention.backends.cuda.patch.columns import count_steps
 from jax_na._attention.backends.cuda.patch.cost import estimate
-from jax_na._attention.backends.cuda.patch.counts import Counts, count
+from jax_na._attention.backends.cuda.patch.counts import Counts, count, stack
 from jax_na._attention.backends.cuda.patch.plan import make_plan
 from jax_na._attention.backends.cuda.patch.problem import (
     JOB_STATE_BYTES,
+    MAX_COPIED_EXTENT,
+    MAX_SLAB_EXTENT,
     Problem,
     Tiling,
     Triple,
@@ -31,14 +36,26 @@ class _Tile(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def choose_tiling(problem: Problem) -> Tiling:
-    counts = {tiling: count(problem, tiling) for tiling in candidates(problem)}
-    times = dict(zip(counts, estimate(list(counts.values())), strict=True))
+    counts = counted_candidates(problem)
+    times = dict(zip(counts, estimate(stack(counts.values())), strict=True))
     checked: dict[Tiling, float] = {}
     for tiling in sorted(times, key=times.__getitem__)[:_MOST_PLANS]:
         if times[tiling] >= min(checked.values(), default=math.inf):
             break
-        (checked[tiling],) = estimate([as_planned(problem, tiling, counts[tiling])])
+        checked[tiling] = estimate(as_planned(problem, tiling, counts[tiling]))
     return min(checked, key=checked.__getitem__)
+
+
+def counted_candidates(problem: Problem) -> dict[Tiling, Counts]:
+    """The candidates, and each again without stencils where that may be quicker."""
+    counts = {tiling: count(problem, tiling) for tiling in candidates(problem)}
+    if not problem.has_quick_lookups:
+        return counts
+    return counts | {
+        dataclasses.replace(tiling, stencils=False): counted._replace(looks_up=True)
+        for tiling, counted in counts.items()
+        if not tiling.tensor_copies and not counted.looks_up
+    }
 
 
 def as_planned(problem: Problem, tiling: Tiling, counts: Counts) -> Counts:
@@ -51,6 +68,7 @@ def as_planned(problem: Problem, tiling: Tiling, counts: Counts) -> Counts:
 def candidates(problem: Problem) -> Iterator[Tiling]:
     """Tilings that fit the card and are worth comparing."""
     longest_sums = max(problem.summed_step_options)
+    ring_options = (False, True) if problem.suits_tensor_copies else (False,)
     for summed_steps in problem.summed_step_options:
         resident_warps = problem.resident_warps(summed_steps)
         # The longest sums leave registers for so few warps that nothing would hide a wait.
@@ -62,16 +80,16 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
                 continue  # longer sums would park dQ less often
             warps = math.prod(tile.patches)
             seen = set()
-            for blocks, buffers in itertools.product(
-                range(1, resident_warps // warps + 1), buffer_options
+            for blocks, buffers, ring in itertools.product(
+                range(1, resident_warps // warps + 1), buffer_options, ring_options
             ):
                 if buffers == 1 and 2 * warps > resident_warps and problem.vector_bytes == 64:
                     continue  # one block with one buffer overlaps nothing, and here two fit
                 room = problem.card.shared_bytes_for(blocks) - JOB_STATE_BYTES
-                for slab in _slabs(problem, tile, room, buffers, summed_steps):
-                    if (slab, buffers) not in seen:
-                        seen.add((slab, buffers))
-                        yield Tiling(tile.patch, tile.patches, slab, buffers, summed_steps)
+                for slab in _slabs(problem, tile, room, buffers, summed_steps, ring):
+                    if (slab, buffers, ring) not in seen:
+                        seen.add((slab, buffers, ring))
+                        yield Tiling(tile.patch, tile.patches, slab, buffers, summed_steps, ring)
 
 
 def _compact_tiles(problem: Problem, most_warps: int) -> Iterator[_Tile]:
@@ -113,16 +131,17 @@ def _compact_tiles(problem: Problem, most_warps: int) -> Iterator[_Tile]:
 
 
 def _slabs(
-    problem: Problem, tile: _Tile, room: int, buffers: int, summed_steps: int
+    problem: Problem, tile: _Tile, room: int, buffers: int, summed_steps: int, tensor_copies: bool
 ) -> Iterator[Triple]:
-    """The largest slab that fits, if any. Outer axes are cut first, to keep lines whole."""
-    warps, whole = math.prod(tile.patches), math.prod(tile.halo)
+    """The largest slab that fits, if any, and the same with fewer bank conflicts."""
+    warps = math.prod(tile.patches)
     left = room - warps * problem.patch_bytes - problem.additional_bytes
+    longest = MAX_COPIED_EXTENT if tensor_copies else MAX_SLAB_EXTENT
 
-    def fits(slab: list[int]) -> bool:
-        tokens = math.prod(slab)
-        parked = warps * problem.parked_bytes * (tokens < whole)
-        if problem.slab_bytes(tokens, buffers) + parked > left or max(slab) > problem.longest_slab:
+    def fits(slab: Sequence[int]) -> bool:
+        parked = warps * problem.parked_bytes * any(map(operator.lt, slab, tile.halo))
+        needed = problem.slab_bytes(math.prod(slab), buffers, tensor_copies) + parked
+        if needed > left or max(slab) > longest:
             return False
         if not summed_steps:
             return True
@@ -130,20 +149,43 @@ def _slabs(
         diagonals = math.prod(b + p - 1 for b, p in zip(footprint, tile.patch, strict=True))
         return math.prod(footprint) <= 16 * summed_steps and 32 * (diagonals | 1) <= room // warps
 
-    slab = list(tile.halo)
+    if slab := _largest_slab(tile.halo, longest, fits):
+        yield slab
+        yield from filter(fits, _padded(slab, tile.span))
+
+
+@functools.lru_cache(maxsize=1024)
+def _padded(slab: Triple, span: Triple) -> list[Triple]:
+    """The least longer lines and planes that spread the widest footprint evenly over the banks."""
+
+    def conflicts(slab: Triple) -> float:
+        only_the_widest = tuple(((size, 1),) for size in map(min, slab, span))
+        return count_steps(only_the_widest, slab)[1]
+
+    if conflicts(slab) == 0:
+        return []
+    lines = range(slab[1], slab[1] + 1 + (slab[0] > 1))
+    longer = [(slab[0], y, x) for y in lines for x in range(slab[2], slab[2] + 5)]
+    return [min(longer, key=lambda padded: (1 + conflicts(padded)) ** 2 * math.prod(padded))]
+
+
+def _largest_slab(
+    whole: Triple, longest: int, fits: Callable[[Sequence[int]], bool]
+) -> Triple | None:
+    """Outer axes are cut first, to keep lines whole."""
+    slab = list(whole)
     if fits(slab):
-        yield tile.halo
-        return
-    for axis, halo in enumerate(tile.halo):
+        return whole
+    for axis, halo in enumerate(whole):
         slab[axis] = 1
         if not fits(slab):
             continue
-        low, high = 1, min(halo, problem.longest_slab)
+        low, high = 1, min(halo, longest)
         while low < high:
             slab[axis] = (low + high + 1) // 2
             low, high = (slab[axis], high) if fits(slab) else (low, slab[axis] - 1)
         slab[axis] = -(-halo // -(-halo // low))  # as many slabs, of even size
         if axis == 2 and slab[axis] < halo and low >= 16:
             slab[axis] = min(-(-slab[axis] // 16), low // 16) * 16  # whole steps
-        yield tuple(slab)
-        return
+        return tuple(slab)
+    return None
