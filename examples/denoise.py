@@ -75,8 +75,7 @@ def denoise(model: Denoiser, noisy: Photograph) -> jax.Array:
 def random_crops(images: list[Photograph], count: int, rng: np.random.Generator) -> Photograph:
     crops = []
     for index in rng.integers(len(images), size=count):
-        y, x = (rng.integers(side - CROP + 1) for side in images[index].shape[:2])
-        crop = images[index][y : y + CROP, x : x + CROP]
+        crop = photographs.random_crop(images[index], CROP, rng)
         crops.append(np.rot90(crop, int(rng.integers(4)))[..., rng.permutation(3)])
     return np.stack(crops)
 

@@ -106,10 +106,8 @@ def sample(model: MeanFlow, labels: Array, key: Array) -> Array:
 
 def crops(sources: list[Photograph], count: int, rng: np.random.Generator) -> tuple[Array, Array]:
     """Crops in [-1, 1], and the photograph that each came from."""
-    labels, found = rng.integers(len(sources), size=count, dtype=np.int32), []
-    for label in labels:
-        y, x = (rng.integers(side - CROP + 1) for side in sources[label].shape[:2])
-        found.append(sources[label][y : y + CROP, x : x + CROP])
+    labels = rng.integers(len(sources), size=count, dtype=np.int32)
+    found = [photographs.random_crop(sources[label], CROP, rng) for label in labels]
     return jnp.asarray(2 * np.stack(found) - 1), jnp.asarray(labels)
 
 

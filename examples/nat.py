@@ -88,9 +88,7 @@ def batches(size: int, side: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     rng, sources = np.random.default_rng(0), photographs.bundled()
 
     def crop(label: int) -> np.ndarray:
-        source = sources[label // 4]
-        y, x = (rng.integers(extent - side + 1) for extent in source.shape[:2])
-        return np.rot90(source[y : y + side, x : x + side], label % 4)
+        return np.rot90(photographs.random_crop(sources[label // 4], side, rng), label % 4)
 
     while True:
         labels = rng.integers(4 * len(sources), size=size, dtype=np.int32)

@@ -1,4 +1,4 @@
-"""Loads the photographs for denoise.py as RGB floats in [0, 1]."""
+"""Loads the photographs for the examples as RGB floats in [0, 1]."""
 
 import pathlib
 import sys
@@ -45,6 +45,11 @@ def from_folder(folder: pathlib.Path, shortest_side: int, most: int = 200) -> li
             "on and one to hold out. Leave out --images to use the bundled photographs."
         )
     return photographs
+
+
+def random_crop(photograph: Photograph, side: int, rng: np.random.Generator) -> Photograph:
+    y, x = (rng.integers(extent - side + 1) for extent in photograph.shape[:2])
+    return photograph[y : y + side, x : x + side]
 
 
 def _prepare(image: Image.Image) -> Photograph:

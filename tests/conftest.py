@@ -37,6 +37,14 @@ def _on_the_cpu_if_marked(request):
         yield
 
 
+@pytest.fixture
+def hopper():
+    card = device.kernel_card()
+    if card.capability != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return card
+
+
 def pytest_runtest_setup(item):
     # Only a missing GPU skips. With a GPU and a broken extension, these tests fail.
     if item.get_closest_marker("gpu") and not device.cuda_devices():

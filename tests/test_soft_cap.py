@@ -65,9 +65,7 @@ def families(case, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("table", [False, True])
 @pytest.mark.parametrize("dim", [32, 64, 128])
-def test_box_kernels(dim, table):
-    if device.kernel_card().capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def test_box_kernels(dim, table, hopper):
     case = Neighborhood((20, 24), (13, 17), dim=dim, table=table, key_mask="random", cap=1.5)
     with force_kernel("box"):
         assert families(case, "bfloat16") == ["box"] * 3

@@ -15,7 +15,7 @@ from tests.cards import H100
 from tests.closeness import assert_close, poison_free_memory
 from tests.dense import cases as dense
 from tests.neighborhood.cases import CASES, Case
-from tests.neighborhood.test_box import MANY_TILES, for_box, hopper  # noqa: F401
+from tests.neighborhood.test_box import MANY_TILES, for_box
 from tests.neighborhood.tilings import SUIT_TENSOR_COPIES, random_tiling, staged_tiling
 from tests.programs import custom_calls
 

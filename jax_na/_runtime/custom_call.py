@@ -44,7 +44,11 @@ def or_empty(x: Array | None, dtype: Any = jnp.float32) -> Array:
     return jnp.zeros(0, dtype) if x is None else x
 
 
+def round_up(size: int, step: int) -> int:
+    return size + -size % step
+
+
 def pad_head_size(x: Array, size: int) -> Array:
     """Pads the last axis with zeros to `size` and on to a multiple of 8, as kernels read it."""
-    missing = size + -size % 8 - x.shape[-1]
+    missing = round_up(size, 8) - x.shape[-1]
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x

@@ -37,19 +37,13 @@ def _kernels_jvp(
         if not isinstance(x, ad.Zero) and x.dtype != jax.dtypes.float0
     }
     if direction.wanted:
-        found, changes = lowering.run(direction, arrays), _push_forward(direction, arrays, varied)
+        found, changes = lowering.run(direction, arrays), direction.push_forward(arrays, varied)
     else:
         found = checkpoint_name(lowering.run(_forward_of(direction), arrays), RESIDUAL_NAME)
         backward = dataclasses.replace(direction, results=tuple(f"d_{name}" for name in varied))
         d_out, d_aux = _bind_tangent(backward, arrays | found, list(varied.values()))
         changes = {"out": d_out, "aux": d_aux}
     return [found[n] for n in direction.results], [changes[n] for n in direction.results]
-
-
-def _push_forward(direction: Direction, arrays: Operands, tangents: Operands) -> Operands:
-    varied = {name: arrays[name] for name in tangents}
-    found: Operands = jax.jvp(lambda x: direction.reference(arrays | x), (varied,), (tangents,))[1]
-    return found
 
 
 # Takes the operands, "out" and "aux", then a tangent for each operand that `backward` wants.

@@ -192,16 +192,21 @@ class Direction:
         operands = self.operands(arrays)
         attend = functools.partial(mapped_reference, self.operation, self.depth)
         if self.is_tangent:
-            tangents = self.tangents(arrays)
-            varied = {name: operands[name] for name in tangents}
-            found = jax.jvp(lambda varied: attend(operands | varied), (varied,), (tangents,))[1]
-            return dict(zip(self.results, found, strict=True))
+            forward = dataclasses.replace(self, results=("out", "aux"))
+            found = forward.push_forward(operands, self.tangents(arrays))
+            return {name: found[unprefixed(name)] for name in self.results}
         if not self.wanted:
             return dict(zip(self.results, attend(operands), strict=False))
         varied = {name: operands[name] for name in self.wanted}
         (_, aux), pull_back = jax.vjp(lambda varied: attend(operands | varied), varied)
         (gradients,) = pull_back((arrays["d_out"], arrays.get("d_aux", jnp.zeros_like(aux))))
         return {f"d_{name}": x for name, x in gradients.items()}
+
+    def push_forward(self, arrays: Operands, tangents: Operands) -> Operands:
+        """The tangents of the reference's results, given those of some arrays."""
+        varied = {name: arrays[name] for name in tangents}
+        found: Operands = jax.jvp(lambda x: self.reference(arrays | x), (varied,), (tangents,))[1]
+        return found
 
 
 # Computes a direction's results from its arrays.

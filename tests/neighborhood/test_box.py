@@ -40,14 +40,6 @@ def kernels_of(case, card):
         return [name.split("_")[2] for name in custom_calls(step, inputs)]
 
 
-@pytest.fixture
-def hopper():
-    card = device.kernel_card()
-    if card.capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    return card
-
-
 def for_box(case):
     """Without what only the patch kernels take."""
     plain = {"mask": None, "bias": None, "dropout": 0.0}

@@ -72,9 +72,9 @@ def test_shared_cases_with_stencils(name, dtype, monkeypatch):
 
 @pytest.mark.parametrize("tensor_copies", [False, True], ids=["warps", "ring"])
 @pytest.mark.parametrize("case", SUIT_TENSOR_COPIES, ids=lambda case: f"{case.grid}")
-def test_each_way_to_bring_slabs(case, tensor_copies, monkeypatch):
-    if tensor_copies and device.kernel_card().capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def test_each_way_to_bring_slabs(case, tensor_copies, monkeypatch, request):
+    if tensor_copies:
+        request.getfixturevalue("hopper")
 
     def staged(problem):
         return staged_tiling(problem, tensor_copies)

@@ -15,7 +15,6 @@ from jax.sharding import PartitionSpec as P
 import jax_na
 import jax_na.nnx
 from jax_na._attention.machine import force_kernel
-from jax_na._runtime import device
 from tests.closeness import assert_close, check
 from tests.neighborhood.cases import ROUTES, Case
 from tests.neighborhood.test_sharding import mesh_for
@@ -65,9 +64,9 @@ def sliced(qkv, rpb):
 @pytest.mark.parametrize(
     "transform", [lambda f: f, jax.checkpoint, jax.vmap], ids=["jit", "checkpoint", "vmap"]
 )
-def test_nothing_is_sliced_copied_or_joined(transform, kernel, dtype):
-    if kernel == "box" and device.kernel_card().capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def test_nothing_is_sliced_copied_or_joined(transform, kernel, dtype, request):
+    if kernel == "box":
+        request.getfixturevalue("hopper")
     given = packed_inputs(dtype), CASE.cotangents(dtype)[0]
     if transform is jax.vmap:
         given = jax.tree.map(lambda x: np.stack([x, -x]), given)

@@ -38,8 +38,8 @@ CASES = {
 
 @pytest.fixture(params=["patch", "box"])
 def kernel(request):
-    if request.param == "box" and device.kernel_card().capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    if request.param == "box":
+        request.getfixturevalue("hopper")
     with force_kernel(request.param):
         yield request.param
 
@@ -114,10 +114,8 @@ def test_a_second_try_in_any_tiling(seed, monkeypatch):
         check(case, with_offsets(case, OFFSETS["at_the_edges_of_the_range"]), "patch")
 
 
-def test_a_second_try_from_tensor_copies(monkeypatch):
-    card = dataclasses.replace(device.kernel_card(), name="tensor copies")
-    if card.capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def test_a_second_try_from_tensor_copies(hopper, monkeypatch):
+    card = dataclasses.replace(hopper, name="tensor copies")
     monkeypatch.setattr(launcher, "choose_tiling", lambda problem: staged_tiling(problem, True))
     case = Case((LENGTH,), 45, batch=9, scale=0.125)
     with device.assume_card(card), force_kernel("patch"):

@@ -144,15 +144,23 @@ class Launcher(abc.ABC):
         """About how many patches of 16 rows it takes to keep the machine busy."""
 
     @property
+    def queries(self) -> int:
+        """How many each batch item has."""
+        return math.prod(x.length for x in self.axes)
+
+    @property
+    def batch(self) -> int:
+        """Over all copies."""
+        return len(self.inputs.query) // self.queries
+
+    @property
     def batch_of_copy(self) -> int:
-        tokens = len(self.inputs.query)
-        return tokens // math.prod(x.length for x in self.axes) // len(self.inputs.scale)
+        return self.batch // len(self.inputs.scale)
 
     @property
     def additional_keys(self) -> int:
         """How many each batch item has."""
-        batch = self.batch_of_copy * len(self.inputs.scale)
-        return len(or_empty(self.inputs.additional_key)) // batch
+        return len(or_empty(self.inputs.additional_key)) // self.batch
 
     def of_additional_keys(self, shares: int = 1) -> Self:
         """The additional keys alone, as one window. Each share of the queries has its own copy."""
@@ -162,10 +170,9 @@ class Launcher(abc.ABC):
             (own.additional_key, own.additional_value, own.additional_codes),
         )
         inputs = Inputs(own.query, key, value, own.scale)
-        queries = math.prod(x.length for x in self.axes)
         return dataclasses.replace(
             self,
-            axes=(Axis(), Axis(), DenseAxis(queries, self.additional_keys, shares)),
+            axes=(Axis(), Axis(), DenseAxis(self.queries, self.additional_keys, shares)),
             inputs=inputs._replace(key_codes=codes, query_seeds=own.query_seeds),
             some_heads=Heads(*self.heads[:2]),
         )
@@ -175,11 +182,9 @@ class Launcher(abc.ABC):
 
         Shares of one size are quicker.
         """
-        queries = math.prod(x.length for x in self.axes)
-        patches = len(self.inputs.query) // queries * self.heads.kv_heads
-        patches *= -(-self.additional_keys // 16)
-        most = max(min(self.patches_at_once // patches, queries // 256), 1)
-        shares = max(range(most // 2 + 1, most + 1), key=lambda n: (queries % n == 0, n))
+        patches = self.batch * self.heads.kv_heads * -(-self.additional_keys // 16)
+        most = max(min(self.patches_at_once // patches, self.queries // 256), 1)
+        shares = max(range(most // 2 + 1, most + 1), key=lambda n: (self.queries % n == 0, n))
         found = self.of_additional_keys(shares).key_pass(d_out, statistics, ("key", "value"))
         return {
             f"additional_{name}": sum_over(1, x.reshape(-1, shares, *x.shape[1:]))

@@ -30,6 +30,11 @@ class Groups(NamedTuple):
     end: Indices
     wraps: bool = False
 
+    def of_runs(self, rows: int) -> tuple[Indices, Indices]:
+        """The start and the end of the keys that each run of `rows` queries sees."""
+        start = self.start[::rows]
+        return start, np.append(self.end[rows - 1 :: rows], self.end[-1])[: len(start)]
+
     def transposed(self) -> "Groups":
         """The same pairs with the roles swapped: for each key, the queries that see it."""
         key = np.arange(self.keys)
@@ -215,8 +220,8 @@ class Spans(NamedTuple):
 def spans(axis: AnyAxis, rows_are_keys: bool, rows: int) -> Spans:
     count = total = widest = in_a_group = 0
     for groups in row_windows(axis, rows_are_keys):
-        start, end = groups.start[::rows], groups.end[rows - 1 :: rows]
-        width = np.append(end, groups.end[-1])[: len(start)] - start
+        start, end = groups.of_runs(rows)
+        width = end - start
         count += len(groups.numbers) * len(width)
         total += len(groups.numbers) * int(width.sum())
         widest, in_a_group = max(widest, int(width.max())), max(in_a_group, len(width))

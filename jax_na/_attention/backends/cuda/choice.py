@@ -6,6 +6,7 @@ from jax_na._attention.backends.cuda.box.plan import can_reach_groups
 from jax_na._attention.backends.cuda.box.shapes import KEYS_IN_BOX, choose_shapes
 from jax_na._attention.backends.cuda.patch.problem import Element, Pass, Problem
 from jax_na._attention.patterns.axes import PATCH_SHAPES, spans
+from jax_na._runtime.custom_call import round_up
 
 # What a pair costs on the patch kernels, by head size, where it costs 1 on the box kernels.
 # bench/sweep.py shows where the two cross.
@@ -36,14 +37,10 @@ def prefers_box(problem: Problem, forced: str | None) -> bool:
     if problem.kind is Pass.RPB_GRADIENT:
         patch_cost *= _WITH_RPB_GRADIENT
     queries = math.prod(axis.length for axis in problem.axes)
-    return shapes.pairs + queries * _whole(problem.additional_keys, KEYS_IN_BOX) < patch_cost
-
-
-def _whole(count: int, step: int) -> int:
-    return count + -count % step
+    return shapes.pairs + queries * round_up(problem.additional_keys, KEYS_IN_BOX) < patch_cost
 
 
 def _patch_pairs(problem: Problem, patch: tuple[int, ...]) -> int:
     along = [spans(x, problem.rows_are_keys, p) for x, p in zip(problem.axes, patch, strict=True)]
     patches, columns = math.prod(s.runs for s in along), math.prod(s.total for s in along)
-    return 16 * (columns + patches * (_START_OF_A_PATCH + _whole(problem.additional_keys, 16)))
+    return 16 * (columns + patches * (_START_OF_A_PATCH + round_up(problem.additional_keys, 16)))

@@ -156,17 +156,14 @@ class CudaLauncher(Launcher):
 
     def _terms_of_additional(self, kind: Pass, wanted: Collection[str]) -> Shape:
         """`d_additional` of csrc/attention/params.h. It is empty if a key pass gives those."""
-        dtype, count, (heads, kv_heads, *_) = (
-            self.inputs.query.dtype,
-            self.additional_keys,
-            self.heads,
-        )
+        dtype, count = self.inputs.query.dtype, self.additional_keys
+        heads, kv_heads = self.heads[:2]
         if not set(ADDITIONAL) & set(wanted) or count > FEW_ADDITIONAL_KEYS or dtype.itemsize != 2:
             return Shape((0,), jnp.float32)
-        plan, batch = self.plan(kind), self.batch_of_copy * len(self.inputs.scale)
+        plan = self.plan(kind)
         patches = plan.record.tiles * math.prod(axis.patches for axis in plan.axes)
         each = kv_heads, heads // kv_heads, 2, count, plan.record.kernel_dim
-        return Shape((batch, patches, *each), dtype)
+        return Shape((self.batch, patches, *each), dtype)
 
     def _sum_additional(self, terms: Array) -> Operands:
         both = sum_over((1, 3), terms).transpose(2, 0, 3, 1, 4)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_na._runtime.custom_call import round_up
 from jax_na._transform.operation import KernelPair, Operands
 
 Array = jax.Array
@@ -19,14 +20,10 @@ MOST_ELEMENTS = 2**31 - 1
 _AXES = {"bias": (0, 1), "mask": (0, 1), "query_lengths": (0, None), "key_lengths": (0, None)}
 
 
-def _round_up(size: int, step: int) -> int:
-    return size + -size % step
-
-
 def elements_of_a_head(operands: Operands, with_bias_gradient: bool) -> int:
     """In the backward's largest array. Its workspaces hold whole tiles, for each query head."""
-    queries, keys = (_round_up(operands[name].shape[1], 128) for name in ("query", "key"))
-    dim = _round_up(max(operands[name].shape[3] for name in ("query", "value")), 64)
+    queries, keys = (round_up(operands[name].shape[1], 128) for name in ("query", "key"))
+    dim = round_up(max(operands[name].shape[3] for name in ("query", "value")), 64)
     return max(max(queries, keys) * dim, queries * keys * with_bias_gradient)
 
 
@@ -37,7 +34,7 @@ def in_pieces(kernels: KernelPair) -> KernelPair:
             return {"out": out} | ({} if lse is None else {"lse": lse})
 
         def elements(own: Operands) -> int:
-            dim = _round_up(max(own["query"].shape[3], own["value"].shape[3]), 8)
+            dim = round_up(max(own["query"].shape[3], own["value"].shape[3]), 8)
             return max(own[name].size // own[name].shape[3] for name in ("query", "key")) * dim
 
         found = _in_halves(run, elements, operands)

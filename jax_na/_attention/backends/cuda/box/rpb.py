@@ -14,14 +14,12 @@ RECORD_WORDS = 210
 _LOG_LINE = 3
 _NO_BLOCK = 128
 
-Extents = Sequence[int]
 
-
-def _in_lines(extents: Extents) -> list[int]:
+def _in_lines(extents: Sequence[int]) -> list[int]:
     return [extents[0], extents[1], extents[2] >> _LOG_LINE]
 
 
-def count_shifts(tile_extents: Extents, box_extents: Extents) -> int | None:
+def count_shifts(tile_extents: Sequence[int], box_extents: Sequence[int]) -> int | None:
     """None if the kernels cannot read an rpb with these shapes.
 
     They need two lines of rows and four lines of columns that follow each other along one axis.
@@ -35,7 +33,10 @@ def count_shifts(tile_extents: Extents, box_extents: Extents) -> int | None:
 
 
 def record(
-    axes: Sequence[AnyAxis], tile_extents: Extents, box_extents: Extents, rows_are_keys: bool
+    axes: Sequence[AnyAxis],
+    tile_extents: Sequence[int],
+    box_extents: Sequence[int],
+    rows_are_keys: bool,
 ) -> npt.NDArray[np.int32]:
     tile, box = np.array(_in_lines(tile_extents)), np.array(_in_lines(box_extents))
     extents, reach = tuple(tile + box - 1), tile[:, None] - 1

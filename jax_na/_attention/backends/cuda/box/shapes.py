@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jax_na._attention.backends.cuda.box import rpb
-from jax_na._attention.patterns.axes import AnyAxis, Indices, row_windows, wraps
+from jax_na._attention.patterns.axes import AnyAxis, Groups, Indices, row_windows, wraps
 
 TILE_ROWS, KEYS_IN_BOX, QUERIES_IN_BOX = 128, 128, 64
 
@@ -78,19 +78,15 @@ def _count(
     for axis, tile, box, piece in zip(axes, tiles.T, boxes.T, pieces(axes, boxes).T, strict=True):
         groups = row_windows(axis, rows_are_keys)[0]  # the longest, which the others follow
         extents, of_tile = np.unique(tile, return_inverse=True)
-        along = [_boxes_along(axis, rows_are_keys, extent, box, piece) for extent in extents]
+        along = [_boxes_along(groups, extent, box, piece) for extent in extents]
         starts *= axis.dilation * -(-len(groups.start) // tile)
         visits *= axis.dilation * np.array(along)[of_tile]
     return starts, visits
 
 
-def _boxes_along(
-    axis: AnyAxis, rows_are_keys: bool, tile: int, box: Indices, piece: Indices
-) -> Any:
+def _boxes_along(groups: Groups, tile: int, box: Indices, piece: Indices) -> Any:
     """Over all tiles, as `Tile` in geometry.cuh places them."""
-    groups = row_windows(axis, rows_are_keys)[0]
-    start, keys = groups.start[::tile], groups.keys
-    end = np.append(groups.end[tile - 1 :: tile], groups.end[-1])[: len(start)]
+    (start, end), keys = groups.of_runs(tile), groups.keys
     at_seam = (start < 0) | (end > keys)
     widths, counts = np.unique((end - start)[~at_seam], return_counts=True)
     start, end = start[at_seam, None], end[at_seam, None]

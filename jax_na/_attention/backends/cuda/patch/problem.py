@@ -8,6 +8,7 @@ import operator
 
 from jax_na._attention.patterns.axes import AnyAxis, spans, wraps
 from jax_na._runtime import extension
+from jax_na._runtime.custom_call import round_up
 from jax_na._runtime.device import Card
 
 # These mirror csrc/attention/patch/plan.h. The handlers refuse a plan that exceeds them.
@@ -126,13 +127,13 @@ class Problem:
 
     def slab_bytes(self, tokens: int, buffers: int, tensor_copies: bool) -> int:
         """Shared memory for the slabs and what steers their copies. A plan may decline the ring."""
-        listed = -(-tokens // SLAB_TOKENS_PER_WARP) * SLAB_TOKENS_PER_WARP
+        listed = round_up(tokens, SLAB_TOKENS_PER_WARP)
         plain = buffers * self.sources * tokens * self.column_pitch + 8 * listed
         if not tensor_copies:
             return plain
         sizes = [self.slab_pitch(True)] * 2 * self.sources + [16] * self.rows_are_keys
-        lines = sum(-(-tokens * size // 128) for size in sizes)
-        return max(plain, buffers * 128 * lines + RING_STATE_BYTES)
+        buffer = sum(round_up(tokens * size, 128) for size in sizes)
+        return max(plain, buffers * buffer + RING_STATE_BYTES)
 
     @property
     def rows_are_keys(self) -> bool:
