@@ -36,6 +36,7 @@ nav:
       - benchmarks/profile.md
       - benchmarks/model.md
       - benchmarks/shapes.md
+      - benchmarks/volumes.md
       - benchmarks/features.md
       - benchmarks/sweep.md
       - benchmarks/dense.md

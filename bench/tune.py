@@ -5,7 +5,7 @@
 
 A seed stands for a random shape; the default is the first 500. The weights are fitted to two thirds
 of the random shapes, and the loss is reported for those, for the other third and for the workloads.
-Copy the weights that `fit` prints into jax_na/_attention/backends/cuda/patch/cost.py.
+Copy the numbers that `fit` prints into jax_na/_attention/backends/cuda/patch/cost.py.
 """
 
 import argparse
@@ -151,6 +151,8 @@ def _fit(times: Times) -> None:
         if group.any():
             mean, tail = np.exp([losses[group].mean(), np.quantile(losses[group], 0.95)])
             print(f"{group.sum()} passes, {name}: {mean:.3f} times the best, 95% within {tail:.2f}")
+    unit = 1e3 * np.exp(np.median(measured - rate(best, counts)))
+    print(f"MICROSECONDS = {unit:.3g}")
     for name, weight in zip(cost.Weights._fields, np.exp(best), strict=True):
         print(f"    {name}: float = {weight:.3g}")
 

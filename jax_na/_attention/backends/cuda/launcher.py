@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.box import plan as box
-from jax_na._attention.backends.cuda.choice import prefers_box
+from jax_na._attention.backends.cuda.choice import box_sums_rpb, prefers_box
 from jax_na._attention.backends.cuda.patch.plan import Plan, make_plan
 from jax_na._attention.backends.cuda.patch.problem import (
     FEW_ADDITIONAL_KEYS,
@@ -48,8 +48,8 @@ class CudaLauncher(Launcher):
     @property
     def box_sums_rpb(self) -> bool:
         """Whether the box kernels give the rpb's gradient. They then take the key pass."""
-        can_take_keys = prefers_box(self.problem(Pass.KEY_GRADIENT), "box")
-        return can_take_keys and self._prefers_box(Pass.RPB_GRADIENT)
+        passes = self.problem(Pass.QUERY_GRADIENT), self.problem(Pass.KEY_GRADIENT)
+        return box_sums_rpb(*passes, self.machine.forced)
 
     def forward(self, with_lse: bool) -> tuple[Array, Array]:
         call = self._call_box if self._prefers_box(Pass.FORWARD) else self._call_patch

@@ -13,7 +13,7 @@ from jax_na._attention.patterns.axes import AnyAxis, Groups, Indices, row_window
 
 TILE_ROWS, KEYS_IN_BOX, QUERIES_IN_BOX = 128, 128, 64
 
-_START_OF_A_TILE = 3 * 128  # in columns: filling the pipeline and writing the results
+_START_OF_A_TILE = 2.6  # in boxes: filling the pipeline and writing the results
 _WITH_SPARE_TOKENS = 1.03  # a factor on the cost: a box with spare columns never skips its mask
 
 
@@ -21,6 +21,7 @@ _WITH_SPARE_TOKENS = 1.03  # a factor on the cost: a box with spare columns neve
 class Shapes:
     tile: tuple[int, ...]
     box: tuple[int, ...]
+    tiles: int  # in one batch item
     # That one head of one batch item costs, masked ones and starts of tiles included. They are
     # infinite if some box would have to straddle a seam.
     pairs: float
@@ -34,7 +35,7 @@ def choose_shapes(axes: tuple[AnyAxis, ...], rows_are_keys: bool, has_rpb: bool)
     starts, visits = _count(axes, rows_are_keys, tiles, boxes)
     if rows_are_keys and not has_rpb:
         visits = _without_unneeded(axes, tiles, boxes, visits)
-    pairs = TILE_ROWS * (columns * visits + _START_OF_A_TILE * starts[:, None])
+    pairs = TILE_ROWS * columns * (visits + _START_OF_A_TILE * starts[:, None])
     pairs[(tiles.prod(1) < TILE_ROWS)[:, None] | (boxes.prod(1) < columns)] *= _WITH_SPARE_TOKENS
 
     shifts = np.ones_like(pairs)
@@ -46,7 +47,8 @@ def choose_shapes(axes: tuple[AnyAxis, ...], rows_are_keys: bool, has_rpb: bool)
     # Ties go to the fewest rpb entries, then to the longest lines of memory.
     tied = np.argwhere(pairs == pairs.min())
     t, b = min(tied.tolist(), key=lambda at: (shifts[at[0], at[1]], at[1], at[0]))
-    return Shapes(tuple(tiles[t].tolist()), tuple(boxes[b].tolist()), float(pairs[t, b]))
+    tile, box = tuple(tiles[t].tolist()), tuple(boxes[b].tolist())
+    return Shapes(tile, box, int(starts[t]), float(pairs[t, b]))
 
 
 def pieces(axes: tuple[AnyAxis, ...], boxes: npt.ArrayLike) -> Indices:

@@ -6,48 +6,54 @@ import numpy as np
 
 from jax_na._attention.backends.cuda.patch.counts import Counts
 
+MICROSECONDS = 0.00398  # in one unit of the estimate
+
 
 class Weights(NamedTuple):
     """Relative costs, fitted to times by `python -m bench.tune`. A bare step costs 1."""
 
-    product: float = 0.658
-    conflict: float = 1.39
-    rpb_sums: float = 1.41
-    lookup: float = 1.67
-    uncached: float = 0.321
-    column_at_any_size: float = 7.03
-    statistics: float = 1.86
-    row_issue: float = 0.698
-    stage_issue: float = 0.262
-    column_issue: float = 0.00216
-    ring_issue: float = 0.0398
-    uneven_patches: float = 0.31
-    evening: float = 1.39
-    column_traffic: float = 0.0402
-    ring_traffic: float = 0.031
-    row_traffic: float = 0.253
-    full_memory: float = 0.536
-    fullness_power: float = 8.76
-    step_latency: float = 4.67
-    bias_latency: float = 6.37
-    stage_latency: float = 92.3
-    parked_latency: float = 99.1
-    unbuffered_traffic: float = 0.254
-    hiding: float = 0.579
-    overlap: float = 3
-    last_round: float = 0.576
-    idle_warps: float = 0.244
-    lone_block: float = 0.689
-    lone_ring: float = 0.242
-    lone_buffer: float = 0.296
-    block_start: float = 10
-    rpb_flush: float = 66.8
-    launch: float = 600
-    stencil_launch: float = 434
+    product: float = 0.522
+    conflict: float = 1.1
+    rpb_sums: float = 0.947
+    lookup: float = 1.89
+    uncached: float = 0.317
+    column_at_any_size: float = 0.866
+    statistics: float = 1.33
+    row_issue: float = 1.39
+    stage_issue: float = 1.63
+    ring_issue: float = 0.0829
+    uneven_patches: float = 0.621
+    evening: float = 1.98
+    column_traffic: float = 0.103
+    ring_traffic: float = 0.112
+    row_traffic: float = 0.082
+    ring_row_traffic: float = 0.00867
+    full_memory: float = 0.818
+    fullness_power: float = 10.1
+    step_latency: float = 5.2
+    bias_latency: float = 11.1
+    stage_latency: float = 74.7
+    parked_latency: float = 153
+    unbuffered_traffic: float = 0.156
+    hiding: float = 0.387
+    last_round: float = 0.56
+    idle_warps: float = 0.187
+    lone_block: float = 0.778
+    lone_ring: float = 0.396
+    lone_buffer: float = 0.412
+    forward_buffer: float = 0.589
+    floor: float = 0.632
+    ring_floor: float = 0.943
+    unbuffered_floor: float = 0.0557
+    overlap: float = 5.31
+    block_start: float = 931
+    rpb_flush: float = 130
+    launch: float = 25.3
+    stencil_launch: float = 861
 
 
 def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B008
-    """A time in any unit: a smooth maximum of three limits, plus what starts cost.
+    """A smooth maximum of the work and the floor, plus what starts cost.
 
     The counts may be arrays, as `stack` makes them. `xp` is NumPy or `jnp`.
     """
@@ -59,12 +65,13 @@ def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B
     copied = column * xp.where(ring, c.slab_columns, c.columns)
 
     issue = c.steps * step * (1 + w.uneven_patches * c.uneven / c.blocks**w.evening)
-    issue += copied * xp.where(ring, w.ring_issue, w.column_issue)
+    issue += copied * w.ring_issue * ring
     issue += c.warps * c.row_loads * (c.row_vectors + 1) * c.size * w.row_issue
     issue += c.warps * c.stages * w.stage_issue
 
     traffic = copied * xp.where(ring, w.ring_traffic, w.column_traffic)
-    traffic += c.tokens * c.size * (c.row_vectors + 1) * w.row_traffic
+    rows = c.tokens * c.size
+    traffic += rows * (c.row_vectors + 1) * xp.where(ring, w.ring_row_traffic, w.row_traffic)
     traffic *= 1 + w.full_memory * c.fullness**w.fullness_power
 
     # What one block does in sequence, which only the other resident blocks can hide.
@@ -73,9 +80,15 @@ def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B
     chain += traffic * w.unbuffered_traffic * (c.buffers == 1)
     chain /= c.blocks**w.hiding
 
-    limit = (issue**w.overlap + traffic**w.overlap + chain**w.overlap) ** (1 / w.overlap)
-    alone = xp.where(ring, w.lone_ring, w.lone_block) + w.lone_buffer * (c.buffers == 1)
+    waiting = xp.where(c.products > 2, w.lone_buffer, w.forward_buffer)
+    alone = xp.where(ring, w.lone_ring, w.lone_block) + waiting * (c.buffers == 1)
     losses = w.last_round * c.unfilled + w.idle_warps * c.idle + alone / c.blocks
+    work = (issue + traffic + chain) * (1 + losses)
+
+    # Each array passes through memory once: four of them forward, and six in the other passes.
+    floor = rows * xp.where(c.products > 2, 6, 4) * xp.where(ring, w.ring_floor, w.floor)
+    floor *= 1 + w.unbuffered_floor * (c.buffers == 1)
+    limit = work * (1 + (floor / work) ** w.overlap) ** (1 / w.overlap)
     each_round = w.block_start + w.rpb_flush * c.slabs * c.summed_steps
     launches = w.launch + w.stencil_launch * (1 - c.looks_up)
-    return limit * (1 + losses) + c.rounds * each_round + launches
+    return limit + c.rounds * each_round + launches

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax_na._attention.backends.cuda.patch.columns import count_steps
-from jax_na._attention.backends.cuda.patch.cost import estimate
+from jax_na._attention.backends.cuda.patch.cost import MICROSECONDS, estimate
 from jax_na._attention.backends.cuda.patch.counts import Counts, count, stack
 from jax_na._attention.backends.cuda.patch.plan import make_plan
 from jax_na._attention.backends.cuda.patch.problem import (
     JOB_STATE_BYTES,
     MAX_COPIED_EXTENT,
     MAX_SLAB_EXTENT,
+    RING_STATE_BYTES,
+    Extras,
     Problem,
     Tiling,
     Triple,
@@ -24,6 +26,7 @@ from jax_na._attention.patterns.axes import PATCH_SHAPES, Spans, spans
 
 _PATCHES_ALONG_AN_AXIS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MOST_PLANS = 20
+_GENERAL_VARIANT = 1.5  # a factor on the model's time, which is fitted to the quicker variants
 _WASTE_OF_A_PATCH = 1.06  # the most steps worth trying, over those of the best shape
 
 
@@ -44,6 +47,14 @@ def choose_tiling(problem: Problem) -> Tiling:
             break
         checked[tiling] = estimate(as_planned(problem, tiling, counts[tiling]))
     return min(checked, key=checked.__getitem__)
+
+
+def estimated_time(problem: Problem) -> float:
+    """Of the chosen tiling, in microseconds on an H100."""
+    tiling = choose_tiling(problem)
+    counts = as_planned(problem, tiling, count(problem, tiling))
+    is_general = problem.extras(not counts.looks_up) is Extras.ALL
+    return float(MICROSECONDS * estimate(counts) * (_GENERAL_VARIANT if is_general else 1))
 
 
 def counted_candidates(problem: Problem) -> dict[Tiling, Counts]:
@@ -147,7 +158,8 @@ def _slabs(
             return True
         footprint = [min(pair) for pair in zip(slab, tile.span, strict=True)]
         diagonals = math.prod(b + p - 1 for b, p in zip(footprint, tile.patch, strict=True))
-        return math.prod(footprint) <= 16 * summed_steps and 32 * (diagonals | 1) <= room // warps
+        lines = RING_STATE_BYTES + 32 * warps * (diagonals | 1)
+        return math.prod(footprint) <= 16 * summed_steps and lines <= room
 
     if slab := _largest_slab(tile.halo, longest, fits):
         yield slab

@@ -1,0 +1,43 @@
+"""Times 3D windows from 3 x 3 x 3 to 13 x 13 x 13 beside their floors.
+
+    python -m bench.volumes
+
+Rewrites bench/results/volumes.json.
+"""
+
+from typing import Any
+
+from bench import floors, report, timer
+from bench.workloads import Workload
+
+GRID, CHANNELS = (24, 40, 40), 512
+VOLUMES = [
+    Workload(f"window {size}, head size {dim}", "", 1, GRID, CHANNELS // dim, dim, (size,) * 3)
+    for dim in (32, 64, 128)
+    for size in (3, 5, 7, 9, 11, 13)
+]
+
+
+def measure(workload: Workload) -> dict[str, float]:
+    return timer.both_passes(workload.attend, workload.random_arrays()[:3], [None], repeats=5)
+
+
+def tables(rows: dict[str, Any]) -> str:
+    def cells(workload: Workload, part: str) -> str:
+        time, floor = rows[workload.name][part], floors.floor(workload, part, rows["ceilings"])
+        return f"{time:.3g} | {floor:.3g} | {time / floor:.1f}"
+
+    return report.table(
+        f"A grid of {' x '.join(map(str, GRID))} with {CHANNELS} channels, and no table",
+        "Shape | Forward | Floor | Ratio | Training | Floor | Ratio",
+        [[w.name, *(cells(w, part) for part in timer.PASSES)] for w in VOLUMES],
+    )
+
+
+def main() -> None:
+    rows = {"ceilings": floors.measure_ceilings()} | {w.name: measure(w) for w in VOLUMES}
+    report.publish("volumes", rows, tables, save=True)
+
+
+if __name__ == "__main__":
+    main()
