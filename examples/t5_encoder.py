@@ -1,26 +1,22 @@
 """Runs the encoder of T5-small, with its position bias and a padded batch, through jax_na.
 
-Downloads google-t5/t5-small (242 MB) from Hugging Face. Needs `pip install -e ".[t5]"`.
+Downloads google-t5/t5-small (242 MB) from Hugging Face. Needs `pip install -e ".[pretrained]"`.
 """
 
 import argparse
 import functools
-import json
 import math
-import pathlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import hf_hub_download
-from safetensors import safe_open
-from tokenizers import Tokenizer
+import pretrained
+from pretrained import Weights
 
 import jax_na
 
 Array = jax.Array
-Weights = dict[str, Array]
 
 MODEL = "google-t5/t5-small"
 SENTENCES = [
@@ -30,24 +26,6 @@ SENTENCES = [
     "Hello!",
 ]
 POSITION_TABLE = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-
-
-def load(model: str) -> tuple[dict[str, Any], Weights, Any]:
-    """`model` is a name on Hugging Face or a folder."""
-
-    def file(name: str) -> str:
-        local = pathlib.Path(model, name)
-        return str(local) if local.parent.is_dir() else hf_hub_download(model, name)
-
-    config = json.loads(pathlib.Path(file("config.json")).read_text())
-    if config.get("model_type") != "t5" or config.get("feed_forward_proj", "relu") != "relu":
-        raise SystemExit(f"{model} is not a T5 with ReLU feed-forward layers, such as {MODEL}.")
-    with safe_open(file("model.safetensors"), "numpy") as stored:
-        names = [n for n in stored.keys() if n.startswith(("encoder.", "shared."))]  # noqa: SIM118
-        weights = {name: jnp.asarray(stored.get_tensor(name)) for name in names}
-    tokenizer = Tokenizer.from_file(file("tokenizer.json"))
-    # From tokenizers 1.0, only a compiled tokenizer encodes.
-    return config, weights, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def position_bias(table: Array, length: int, farthest: int) -> Array:
@@ -111,10 +89,9 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
     parser.add_argument("--check", action="store_true", help="compare with transformers' own model")
     args = parser.parse_args()
-    try:
-        config, weights, tokenizer = load(args.model)
-    except Exception as error:  # the hub, the file system and safetensors each have their own kinds
-        raise SystemExit(f"Cannot load {args.model}: {error}") from None
+    config, weights, tokenizer = pretrained.load(args.model, ("encoder.", "shared."))
+    if config.get("model_type") != "t5" or config.get("feed_forward_proj", "relu") != "relu":
+        raise SystemExit(f"{args.model} is not a T5 with ReLU feed-forward layers, as {MODEL} is.")
     sentences = [list(tokenizer.encode(sentence).ids) for sentence in args.sentences]
     lengths = np.array([len(ids) for ids in sentences])
     valid = np.arange(lengths.max()) < lengths[:, None]

@@ -170,6 +170,9 @@ def dense_attention(
     local_window_size=None,
     query_seq_lengths=None,
     key_value_seq_lengths=None,
+    query_offset=None,
+    segment_ids=None,
+    key_segment_ids=None,
     cap=None,
     tangents=None,
 ):
@@ -179,11 +182,17 @@ def dense_attention(
     seen = np.ones((batch, heads, queries, x["key"].shape[1]), bool) & (
         True if mask is None else mask
     )
-    if is_causal:
-        seen = np.tril(seen)
-    if local_window_size is not None:
-        seen = np.triu(np.tril(seen, local_window_size[1]), -local_window_size[0])
-    for b in range(batch):
+    offsets = np.broadcast_to(0 if query_offset is None else query_offset, batch).tolist()
+    for b, offset in enumerate(offsets):
+        ahead = np.arange(seen.shape[3]) - np.arange(queries)[:, None] - offset
+        if is_causal:
+            seen[b] &= ahead <= 0
+        if local_window_size is not None:
+            left, right = map(int, local_window_size)
+            seen[b] &= (-left <= ahead) & (ahead <= right)
+        if segment_ids is not None:
+            of_keys = segment_ids if key_segment_ids is None else key_segment_ids
+            seen[b] &= np.equal.outer(segment_ids[b], of_keys[b])
         if query_seq_lengths is not None:
             seen[b, :, query_seq_lengths[b] :] = False
         if key_value_seq_lengths is not None:

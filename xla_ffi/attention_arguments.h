@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "attention/ranges.h"
 #include "attention/score.h"
 #include "attention/unfused.h"
 #include "attention_binding.h"
@@ -87,6 +88,21 @@ inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t qu
   checks.require(!score.slots || score.slot_origins, "the slots have no origins");
   checks.require(!score.query_seeds || score.key_codes, "dropout needs key codes");
   return score;
+}
+
+// `is_a_line`: the plan has one axis, which is not dilated.
+inline Ranges read_ranges(Checks& checks, const Arguments& given, bool is_a_line,
+                          int64_t row_tokens, int64_t column_tokens) {
+  const Ranges ranges = {
+      checks.optional_array<RowRange>("the ranges", given.ranges, ffi::S32, 4 * row_tokens),
+      checks.optional_array<int32_t>("the columns' segments", given.column_segments, ffi::S32,
+                                     column_tokens)};
+  checks.require(ranges.of_rows || !ranges.column_segments, "segments need ranges");
+  checks.require(
+      !ranges.of_rows || (is_a_line && !given.rpb.element_count() && !given.slots.element_count() &&
+                          !given.additional_key.element_count()),
+      "ranges go with one axis, and with no rpb, slots or additional keys");
+  return ranges;
 }
 
 // The slots' gradient, or null if it is not wanted.

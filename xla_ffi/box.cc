@@ -40,10 +40,21 @@ struct BoxCall : Call {
     const int64_t spare_rows = kTileRows - tile_rows;
     const int64_t spare_columns = (rows == Rows::kKeys ? kQueriesInBox : kKeysInBox) - box_columns;
     const bool may_spare = !has_seam && pieces == 1 && !schedule.plan.rpb.size;
-    checks.require(spare_rows >= 0 && spare_rows < kTileRows / 2 && spare_columns >= 0 &&
-                       (may_spare || spare_rows + spare_columns == 0),
+    checks.require(spare_rows >= 0 &&
+                       (spare_rows < kTileRows / 2 || given.ranges.element_count()) &&
+                       spare_columns >= 0 && (may_spare || spare_rows + spare_columns == 0),
                    "the plan's tiles have the wrong size");
     read_inputs(rows, schedule.plan.batch, row_tokens, column_tokens, given);
+    const AxisPlan& last = schedule.plan.axis[kAxes - 1];
+    const bool is_a_line = row_tokens == int64_t{schedule.plan.batch} * last.rows &&
+                           column_tokens == int64_t{schedule.plan.batch} * last.columns &&
+                           tile_rows == last.tile && box_columns == last.box && last.dilation == 1;
+    schedule.ranges = read_ranges(checks, given, is_a_line && may_spare, row_tokens, column_tokens);
+    if (schedule.ranges.of_rows) window_count -= last.rows;
+    const int row_heads = rows == Rows::kKeys ? inputs.kv_heads : inputs.heads;
+    checks.require(
+        schedule.plan.heads_together >= 1 && row_heads % schedule.plan.heads_together == 0,
+        "the plan is for another number of heads");
     checks.require(inputs.element != Element::kFloat32 && !inputs.score.depend_on_queries(),
                    "the box kernels take no float32, slots or dropout");
     checks.require(inputs.score.is_linear() || inputs.element == Element::kBfloat16,

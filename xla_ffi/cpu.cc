@@ -34,9 +34,16 @@ class CpuCall : public Call {
     score = read_score(checks, given, queries_, query.heads, keys_);
     checks.require(score.slot_type != SlotType::kElement, "the slots are not bool or float32");
     const AxisPlan& last = plan.axis[kAxes - 1];
-    windows = checks.array<Window>("the windows", given.words, ffi::S32,
-                                   2 * (int64_t{last.first_window} + last.rows));
-    if (checks.ok()) check_windows();
+    const int64_t batch = int64_t{copies} * plan.batch;
+    const bool is_a_line = queries_ + keys_ == batch * (int64_t{last.rows} + last.columns) &&
+                           last.dilation == 1 && 1 << last.log_patch == kLanes;
+    ranges = read_ranges(checks, given, is_a_line, batch * last.rows, batch * last.columns);
+    windows =
+        checks.array<Window>("the windows", given.words, ffi::S32,
+                             2 * (int64_t{last.first_window} + (ranges.of_rows ? 0 : last.rows)));
+    for (int a = 0; a < kAxes - bool(ranges.of_rows) && checks.ok(); ++a)
+      check_windows(plan.axis[a]);
+    if (checks.ok() && ranges.of_rows) check_ranges(batch * last.rows, last.columns);
   }
 
   int64_t rpb_entries() const { return int64_t{copies} * query.heads * rpb_size(); }
@@ -76,21 +83,27 @@ class CpuCall : public Call {
     return checks.ok();
   }
 
-  void check_windows() {
-    for (const AxisPlan& axis : plan.axis) {
-      const Window* own = windows + axis.first_window;
-      bool right = true;
-      for (int row = 0; row < axis.rows; ++row) {
-        const Window before = own[row < axis.dilation ? row : row - axis.dilation];
-        const auto position = [&](int64_t member) {
-          return member * axis.dilation + row % axis.dilation;
-        };
-        right &= before.start <= own[row].start && own[row].start <= own[row].end &&
-                 before.end <= own[row].end && position(own[row].start) >= -axis.columns &&
-                 position(own[row].end - int64_t{1}) < 2 * int64_t{axis.columns};
-      }
-      checks.require(right, "a window is out of order or outside the grid");
+  void check_windows(const AxisPlan& axis) {
+    const Window* own = windows + axis.first_window;
+    bool right = true;
+    for (int row = 0; row < axis.rows; ++row) {
+      const Window before = own[row < axis.dilation ? row : row - axis.dilation];
+      const auto position = [&](int64_t member) {
+        return member * axis.dilation + row % axis.dilation;
+      };
+      right &= before.start <= own[row].start && own[row].start <= own[row].end &&
+               before.end <= own[row].end && position(own[row].start) >= -axis.columns &&
+               position(own[row].end - int64_t{1}) < 2 * int64_t{axis.columns};
     }
+    checks.require(right, "a window is out of order or outside the grid");
+  }
+
+  void check_ranges(int64_t rows, int columns) {
+    const auto fits = [&](const RowRange& range) {
+      return range.start >= 0 && range.end <= columns;
+    };
+    checks.require(std::all_of(ranges.of_rows, ranges.of_rows + rows, fits),
+                   "a range leaves the columns");
   }
 
   Vectors vectors(const char* name, Array array, int64_t tokens, const HeadRange& heads) {

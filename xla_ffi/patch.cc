@@ -20,6 +20,9 @@ struct PatchCall : Call {
     if (plan.tensor_copies) check_tensor_copies();
     const int64_t batch = plan.batch * given.scale.element_count();
     read_inputs(rows, batch, batch * plan.rows, batch * plan.columns, given);
+    const bool is_a_line =
+        plan.axis[kAxes - 1].period == plan.columns && plan.axis[kAxes - 1].column_step == 1;
+    inputs.ranges = read_ranges(checks, given, is_a_line, batch * plan.rows, batch * plan.columns);
     const int64_t heads = inputs.heads;
     checks.require(heads == plan.heads, "the plan is for another number of heads");
     checks.require(
@@ -72,10 +75,10 @@ struct PatchCall : Call {
   void check_extras(Rows rows) {
     const Plan& plan = schedule.plan;
     const bool masks = inputs.score.key_codes && rows == Rows::kQueries;
-    const Extras least = !inputs.score.is_linear()          ? Extras::kAll
-                         : inputs.score.depend_on_queries() ? Extras::kPairs
-                         : masks                            ? Extras::kKeyMask
-                                                            : Extras::kNone;
+    const Extras least = !inputs.score.is_linear() || inputs.ranges.column_segments ? Extras::kAll
+                         : inputs.score.depend_on_queries()                         ? Extras::kPairs
+                         : masks ? Extras::kKeyMask
+                                 : Extras::kNone;
     checks.require(plan.extras == least || plan.extras >= std::max(least, Extras::kPairs),
                    "the plan is for other masks");
     checks.require(!plan.is_exact || (plan.is_exact == 1 && inputs.element == Element::kFloat32),

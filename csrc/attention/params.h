@@ -1,8 +1,9 @@
-// The arrays of one neighborhood attention call, as its kernels receive them.
+// The arrays of one attention call, as its kernels receive them.
 #pragma once
 
 #include <cstdint>
 
+#include "attention/ranges.h"
 #include "attention/score.h"
 #include "common/vectors.h"
 
@@ -25,6 +26,7 @@ struct Inputs {
   const float* rpb;  // [copies, heads, rpb size], or null
   ScoreInputs score;
   AdditionalKeys additional;
+  Ranges ranges;
 };
 
 struct ForwardArrays {

@@ -9,17 +9,26 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.symbolic import with_known_batch
-from jax_na._attention import routing
+from jax_na._attention import parts, ring, routing
 from jax_na._attention.backend import Backend
 from jax_na._attention.machine import Machine, present_machine
 from jax_na._attention.patterns.pattern import Pattern
+from jax_na._attention.patterns.sequence import KEYS, QUERIES
 from jax_na._attention.scale import with_positive_scale, with_scale_gradient
 from jax_na._attention.score import PARAMETERS, VECTORS, Score, labels
 from jax_na._attention.sinks import with_sinks, with_sinks_tangent
 from jax_na._runtime import device, router
 from jax_na._runtime.router import Implementation
 from jax_na._transform.execution import execute
-from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, Split, Tangent
+from jax_na._transform.operation import (
+    KernelPair,
+    Labels,
+    Operands,
+    Operation,
+    Parts,
+    Split,
+    Tangent,
+)
 from jax_na._transform.packing import PACKED, without_packed
 
 Array = jax.Array
@@ -44,10 +53,11 @@ def attend(
 
     def with_batch(operands: Operands) -> tuple[Array, Array | None]:
         operands = router.jittered(operands, (*VECTORS, PACKED))
-        call = Attention("xla", False, pattern, score, present_machine(score.precision))
+        machine = present_machine(score.precision)
+        call = Attention("xla", False, pattern, score, machine, may_mix=not router.is_trial())
         routes = {
             route: functools.partial(call.why_not, route, operands)
-            for route in routing.fastest_first(pattern, operands)
+            for route in routing.fastest_first(pattern, operands, machine)
         }
         details = ", ".join(pattern.describe(operands))
         decision = router.choose_route(name, operands["query"], details, routes, implementation)
@@ -86,13 +96,16 @@ class Attention(Operation):
     pattern: Pattern
     score: Score
     machine: Machine
+    # Whether an automatic route may give a direction to a quicker backend of another.
+    may_mix: bool = dataclasses.field(default=True, kw_only=True)
 
     like: ClassVar[Mapping[str, str]] = {"out": "query", "aux": "query"}
     serves: ClassVar[Mapping[str, str]] = {"kv_heads": "heads"}
+    twins: ClassVar[Mapping[str, str]] = {KEYS: QUERIES}
     packs: ClassVar[tuple[str, ...]] = VECTORS
 
     def labels(self, name: str) -> Labels:
-        return labels(name, self.pattern.token_labels)
+        return labels(name, self.pattern.token_labels, self.pattern.key_labels)
 
     def can_share(self, name: str) -> bool:
         return self.pattern.can_share(name)
@@ -107,8 +120,17 @@ class Attention(Operation):
         patterns, own = self.pattern.on_shards(split)
         return [dataclasses.replace(self, pattern=pattern) for pattern in patterns], own
 
+    def partial_over(self, split: Split) -> Parts | None:
+        if not (axes := self.pattern.partial_over(split)):
+            return None
+        return Parts(functools.partial(parts.joined, mesh_axes=axes), parts.cotangents_of)
+
     def reference(self, operands: Operands) -> tuple[Array, Array]:
-        return routing.DECOMPOSED[type(self.pattern)](operands, self.pattern, self.score)
+        def attend(operands: Operands) -> tuple[Array, Array]:
+            return routing.DECOMPOSED[type(self.pattern)](operands, self.pattern, self.score)
+
+        axes = self.pattern.ring
+        return ring.reference_round(axes, attend, operands) if axes else attend(operands)
 
     def why_not(self, route: str, operands: Operands) -> str | None:
         """Why the route cannot run both directions, on the platform that tracing expects."""
@@ -129,12 +151,18 @@ class Attention(Operation):
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
         kinds = [*routing.BACKENDS[type(self.pattern)][self.route]]
-        kinds += [] if self.named else routing.stand_ins(self.pattern, self.route)
+        if not self.named:
+            kinds += routing.stand_ins(self.pattern, self.route)
+        if not self.named and self.may_mix:
+            kinds[:0] = routing.quicker(self.pattern, self.route, operands, self.machine, wanted)
         backend = self.first_to_accept(kinds, platform, operands, wanted)
         if isinstance(backend, str):
             return backend
         kernels = self._with_any_scale(backend, operands)
-        return with_sinks(kernels, "sinks" in backend.terms) if "sinks" in operands else kernels
+        if axes := self.pattern.ring:
+            kernels = ring.kernels_round(axes, kernels)
+        adds_sinks = "sinks" in backend.terms and not axes
+        return with_sinks(kernels, adds_sinks) if "sinks" in operands else kernels
 
     def tangent_kernel(
         self, platform: str, operands: Operands, varied: Sequence[str]
@@ -142,7 +170,10 @@ class Attention(Operation):
         if not (kinds := routing.TANGENTS.get(type(self.pattern))):
             return super().tangent_kernel(platform, operands, varied)
         backend = self.first_to_accept(kinds, platform, operands, varied, for_tangent=True)
-        return backend if isinstance(backend, str) else with_sinks_tangent(backend.tangent)
+        if isinstance(backend, str):
+            return backend
+        axes, kernel = self.pattern.ring, backend.tangent
+        return with_sinks_tangent(ring.tangent_round(axes, kernel) if axes else kernel)
 
     def _with_any_scale(self, backend: Backend, operands: Operands) -> KernelPair:
         if backend.takes_any_scale:

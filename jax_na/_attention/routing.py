@@ -11,8 +11,10 @@ from jax_na._attention.backends import cpu, triangle
 from jax_na._attention.backends.cuda import backend as cuda
 from jax_na._attention.backends.cudnn import band as cudnn_band
 from jax_na._attention.backends.cudnn import rows as cudnn_rows
+from jax_na._attention.backends.cudnn import speed as cudnn_speed
 from jax_na._attention.backends.cudnn import window as cudnn_window
 from jax_na._attention.backends.decomposed import band, rows, window
+from jax_na._attention.machine import Machine
 from jax_na._attention.patterns.band import Band
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.rows import Rows
@@ -35,11 +37,23 @@ DECOMPOSED: Mapping[type[Pattern], Callable[..., tuple[jax.Array, jax.Array]]] =
 }
 
 
-def fastest_first(pattern: Pattern, operands: Operands) -> tuple[Implementation, ...]:
-    cudnn_leads = (isinstance(pattern, Window) and cudnn_window.beats_fused(operands, pattern)) or (
-        isinstance(pattern, Band) and cudnn_band.beats_fused(operands, pattern)
-    )
-    return ("cudnn", "fused", "xla") if cudnn_leads else ("fused", "cudnn", "xla")
+def fastest_first(
+    pattern: Pattern, operands: Operands, machine: Machine
+) -> tuple[Implementation, ...]:
+    """A route is that of the forward."""
+    leads = cudnn_speed.beats_fused(pattern, operands, machine, backward=False)
+    return ("cudnn", "fused", "xla") if leads else ("fused", "cudnn", "xla")
+
+
+def quicker(
+    pattern: Pattern, route: str, operands: Operands, machine: Machine, wanted: Sequence[str]
+) -> Sequence[type[Backend]]:
+    """What goes before an automatic route's own backends, for one direction of one shard."""
+    cudnn_leads = cudnn_speed.beats_fused(pattern, operands, machine, backward=bool(wanted))
+    if route == "fused" and wanted and cudnn_leads:
+        return BACKENDS[type(pattern)]["cudnn"]
+    is_shard = isinstance(pattern, Band) and pattern.sharing.is_shard
+    return BACKENDS[Band]["fused"] if is_shard and not cudnn_leads else []
 
 
 def stand_ins(pattern: Pattern, route: str) -> Sequence[type[Backend]]:
@@ -55,4 +69,6 @@ def for_route(
         return pattern.unwrapped(operands)
     if isinstance(pattern, Window) and route == "cudnn" and named:
         return dataclasses.replace(pattern, may_be_split=False), operands
+    if isinstance(pattern, Band) and not (route == "cudnn" and named):
+        return pattern.to_be_split(operands), operands
     return pattern, operands

@@ -35,20 +35,24 @@ KERNEL_TERMS |= {
 _ADDED = frozenset({"rpb", "bias", "slot_bias", "sinks"})
 
 
-def labels(name: str, tokens: Labels) -> Labels:
-    """The axes of each operand, given those of the query between its batch and its heads."""
+def labels(name: str, tokens: Labels, keys: Labels) -> Labels:
+    """The axes of each operand, given those of query and key between their batch and heads."""
     whole = (None,) * len(tokens)
     per_slot = ("batch", *tokens, "heads", *whole)
-    per_pair = ("batch", *whole[1:], "heads", None, None)
+    per_pair = ("batch", *whole[1:], "heads", tokens[-1], None)
     by_name: dict[str, Labels] = {
         "query": ("batch", *tokens, "heads", None),
-        "key": ("batch", *tokens, "kv_heads", None),
-        "value": ("batch", *tokens, "kv_heads", None),
+        "key": ("batch", *keys, "kv_heads", None),
+        "value": ("batch", *keys, "kv_heads", None),
         "additional_keys": ("batch", None, "kv_heads", None),
         "additional_values": ("batch", None, "kv_heads", None),
         "additional_key_mask": ("batch", None),
         "query_lengths": ("batch",),
         "key_lengths": ("batch",),
+        "window_left": ("batch",),
+        "window_right": ("batch",),
+        "query_segments": ("batch", *tokens),
+        "key_segments": ("batch", *keys),
         "scale": (),
         "rpb": ("heads", *whole),
         "sinks": ("heads",),
@@ -56,10 +60,10 @@ def labels(name: str, tokens: Labels) -> Labels:
         "mask": per_pair,
         "slot_bias": per_slot,
         "slot_mask": per_slot,
-        "key_mask": ("batch", *tokens),
+        "key_mask": ("batch", *keys),
         # Dropout by a hash of two seeds.
         "query_seeds": ("batch", *tokens, "heads"),
-        "key_seeds": ("batch", *tokens),
+        "key_seeds": ("batch", *keys),
         "additional_seeds": ("batch", None),
         # Dropout by a mask that Flax has drawn.
         "keep": per_pair,

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_na._arrays.checks import any_array, float_array, random_key
 from jax_na._arrays.dtypes import broadcast
@@ -40,7 +40,10 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         *,
         is_causal: bool = False,
         scale: float | None = None,
-        local_window_size: int | Sequence[int] | None = None,
+        local_window_size: ArrayLike | Sequence[ArrayLike] | None = None,
+        query_offset: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        key_segment_ids: ArrayLike | None = None,
         logits_soft_cap: float | None = None,
         sinks: Array | None = None,
         implementation: Implementation | None = None,
@@ -52,8 +55,8 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         """A replacement for Flax's `dot_product_attention` in its multi-head attention layer.
 
         Arrays are `[batch..., length, heads, dim]`, and a mask is nonzero where a key is visible.
-        Bind `bias`, `scale`, `local_window_size`, `logits_soft_cap`, `sinks` or `implementation`
-        with `functools.partial`.
+        Bind `bias`, `implementation`, or any of the keywords from `scale` to `sinks` with
+        `functools.partial`. They mean what they do in `jax_na.dot_product_attention`.
 
         With `module`, the weights are also computed in full and sown as "attention_weights". The
         softmax is always in float32, and `force_fp32_for_softmax` keeps the sown weights so.
@@ -74,15 +77,18 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         if dropout_rate and not deterministic:
             operands |= _dropout(dropout_rate, dropout_rng, broadcast_dropout, pairs)
 
-        is_decoding = operands["query"].shape[1] == 1 != pairs[-1]
+        is_decoding = operands["query"].shape[1] == 1 != pairs[-1] and query_offset is None
         if is_decoding and mask is not None:
             is_causal = False  # Flax's mask ends at the token that is being decoded
         if is_decoding and (is_causal or local_window_size is not None):
             raise ValueError(
                 "is_causal and local_window_size count positions from the first key, which is "
-                "wrong for one query against a cache; when decoding, express them in the mask."
+                "wrong for one query against a cache; when decoding, pass query_offset, or "
+                "express them in the mask."
             )
-        band = arguments.band(operands, local_window_size, is_causal)
+        batch = pairs[:-3]
+        band, sides = arguments.band(operands, local_window_size, is_causal, query_offset, batch)
+        operands |= sides | arguments.segments(operands, segment_ids, key_segment_ids, batch)
         score, operands = checked_score(
             operands, scale, precision, soft_cap=logits_soft_cap, sinks=sinks
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_na._attention import engine
@@ -24,7 +25,10 @@ def dot_product_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | Sequence[int] | None = None,
+    local_window_size: ArrayLike | Sequence[ArrayLike] | None = None,
+    query_offset: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    key_segment_ids: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
@@ -47,7 +51,13 @@ def dot_product_attention(
       query_seq_lengths: `[batch]`. Later queries see no key.
       key_value_seq_lengths: `[batch]`. Later keys are hidden.
       local_window_size: `(left, right)`, or one number for both: query `i` sees keys `i - left`
-        to `i + right`. A side may be negative.
+        to `i + right`. A side may be negative, and may be traced.
+      query_offset: An integer or `[batch]`, which may be traced. Query `i` stands at position
+        `query_offset + i` for `is_causal` and the window. Keys past the last one that a query can
+        see may hold anything.
+      segment_ids: Integers `[batch, queries]`. A query sees only the keys with its own id. No id is
+        special, and ids that come in runs are fastest.
+      key_segment_ids: `[batch, keys]`; `segment_ids` by default.
       logits_soft_cap: Bounds each scaled product `s` as `cap * tanh(s / cap)`, before any bias.
       sinks: `[heads]`. One more logit in each softmax, with no value. It is the log-sum-exp of
         a query with no visible key.
@@ -72,7 +82,9 @@ def dot_product_attention(
         operands["key_lengths"] = arguments.lengths(
             "key_value_seq_lengths", key_value_seq_lengths, batch
         )
-    band = arguments.band(operands, local_window_size, is_causal)
+    leading = np.shape(query)[:-3]
+    band, sides = arguments.band(operands, local_window_size, is_causal, query_offset, leading)
+    operands |= sides | arguments.segments(operands, segment_ids, key_segment_ids, leading)
     with_lse = bool(return_lse or return_residual)
     score, operands = checked_score(
         operands, scale, precision, soft_cap=logits_soft_cap, sinks=sinks

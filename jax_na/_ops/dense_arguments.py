@@ -9,8 +9,11 @@ import numpy as np
 from jax_na._arrays.checks import any_array, check_heads, check_shape, float_array, integer_array
 from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._arrays.symbolic import is_symbolic
-from jax_na._attention.patterns.band import Band
+from jax_na._attention.patterns.band import FAR, SEGMENTS, Band
+from jax_na._attention.patterns.sequence import SIDES
 from jax_na._transform.operation import Operands
+
+_MOST = 2**31 - 1
 
 
 def vectors(query: Any, key: Any, value: Any) -> Operands:
@@ -68,20 +71,96 @@ def bias_and_mask(operands: Operands, bias: Any, mask: Any) -> Operands:
 def lengths(name: str, value: Any, batch: int) -> jax.Array:
     array = integer_array(name, value)
     check_shape(name, array, "[batch]", (batch,))
-    return array.astype(jnp.int32)
+    return jnp.clip(_in_int32(array), 0, FAR)
 
 
-def band(operands: Operands, local_window_size: Any, is_causal: Any) -> Band:
+def segments(
+    operands: Operands, segment_ids: Any, key_segment_ids: Any, batch: tuple[int, ...]
+) -> Operands:
+    """`batch` is the shape of the caller's axes before the length."""
+    queries, keys = operands["query"].shape[1], operands["key"].shape[1]
+    if segment_ids is None:
+        if key_segment_ids is not None:
+            raise ValueError("key_segment_ids is given without segment_ids; pass the queries' too.")
+        return {}
+    if key_segment_ids is None and queries != keys:
+        raise ValueError(
+            f"there are {queries} queries and {keys} keys, so segment_ids cannot serve both; pass "
+            "key_segment_ids too."
+        )
+    of_queries = integer_array("segment_ids", segment_ids)
+    check_shape("segment_ids", of_queries, "[batch, queries]", (*batch, queries))
+    of_keys = of_queries
+    if key_segment_ids is not None:
+        of_keys = integer_array("key_segment_ids", key_segment_ids)
+        check_shape("key_segment_ids", of_keys, "[batch, keys]", (*batch, keys))
+    dtype = "int64" if 8 in (of_queries.dtype.itemsize, of_keys.dtype.itemsize) else "int32"
+    return {
+        name: x.astype(dtype).reshape(operands["query"].shape[0], x.shape[-1])
+        for name, x in zip(SEGMENTS, (of_queries, of_keys), strict=True)
+    }
+
+
+def band(
+    operands: Operands, window: Any, is_causal: Any, query_offset: Any, batch: tuple[int, ...]
+) -> tuple[Band, Operands]:
+    """The band's static sides, and as operands those that are known only at run time."""
     if not isinstance(is_causal, int | np.bool_ | np.integer | None):
         raise TypeError(f"is_causal is {is_causal!r}; pass True or False, as a static value.")
-    window = None
-    if local_window_size is not None:
-        sides = local_window_size
-        sides = tuple(sides) if isinstance(sides, tuple | list) else (sides, sides)
-        are_integers = all(isinstance(x, int | np.integer) and type(x) is not bool for x in sides)
-        if len(sides) != 2 or not are_integers:
-            raise TypeError(
-                f"local_window_size is {local_window_size!r}; pass an integer or (left, right)."
-            )
-        window = int(sides[0]), int(sides[1])
-    return Band.of(window, bool(is_causal), operands["query"].shape[1], operands["key"].shape[1])
+    left, right = _window(window)
+    if is_causal:
+        right = jnp.minimum(right, 0) if isinstance(right, jax.Array) else min(right or 0, 0)
+    offset = _offset(query_offset, batch)
+    static: list[int | None] = []
+    traced, (items, queries) = {}, operands["query"].shape[:2]
+    for name, side, sign in zip(SIDES, (left, right), (-1, 1), strict=True):
+        if side is not None and (isinstance(side, jax.Array) or isinstance(offset, jax.Array)):
+            moved = _saturated_sum(_in_int32(side), sign * _in_int32(offset))
+            traced[name], side = jnp.broadcast_to(moved.ravel(), items), None
+        static.append(None if side is None else side + sign * offset)
+    return Band.of(static[0], static[1], queries, operands["key"].shape[1]), traced
+
+
+def _window(window: Any) -> tuple[Any, Any]:
+    """Each side is None, an integer or an int32 scalar."""
+    if window is None:
+        return None, None
+    sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
+    if len(sides) != 2 or not all(_is_integer(x) and np.ndim(x) == 0 for x in sides):
+        raise TypeError(
+            f"local_window_size is {window!r}; pass an integer or (left, right), which may be "
+            "traced scalars."
+        )
+    left, right = (_in_int32(x) if isinstance(x, jax.Array) else int(x) for x in sides)
+    return left, right
+
+
+def _offset(offset: Any, batch: tuple[int, ...]) -> Any:
+    """An integer, or an array."""
+    if offset is None:
+        return 0
+    if isinstance(offset, list | tuple):
+        offset = np.array(offset)
+    if not _is_integer(offset):
+        raise TypeError(f"query_offset is {offset!r}; pass an integer, or integers [batch].")
+    if np.ndim(offset) == 0:
+        return offset if isinstance(offset, jax.Array) else int(offset)
+    check_shape("query_offset", offset, "a scalar or [batch]", batch)
+    return _in_int32(offset)
+
+
+def _is_integer(x: Any) -> bool:
+    return type(x) is int or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.integer))
+
+
+def _in_int32(x: Any) -> jax.Array:
+    """Clips, so that the result can be negated too."""
+    if isinstance(x, int):
+        return jnp.int32(min(max(x, -_MOST), _MOST))
+    limits = jnp.iinfo(x.dtype)
+    return jnp.asarray(x.clip(max(limits.min, -_MOST), min(limits.max, _MOST)), jnp.int32)
+
+
+def _saturated_sum(scalar: jax.Array, x: jax.Array) -> jax.Array:
+    fitting = jnp.clip(x, -_MOST - jnp.minimum(scalar, 0), _MOST - jnp.maximum(scalar, 0))
+    return jnp.clip(fitting + scalar, -FAR, FAR)

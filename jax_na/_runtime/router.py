@@ -58,6 +58,10 @@ def try_route(route: Implementation, jitter: bool = False) -> Iterator[None]:
         yield
 
 
+def is_trial() -> bool:
+    return _trial.value is not None
+
+
 def jittered(operands: dict[str, jax.Array], names: Sequence[str]) -> dict[str, jax.Array]:
     """In a trial with jitter, moves a quarter of the named arrays' entries by one rounding.
 

@@ -51,13 +51,18 @@ def _execute(operation: Operation, with_aux: bool, manual: Any, operands: Operan
 
 
 def _on_shard(forward: Direction, split: Split, operands: Operands) -> Operands:
+    parts = forward.operation.partial_over(split)
+    results = ("out", "aux") if parts else forward.results
+
     def attend(operation: Operation, operands: Operands) -> Operands:
         if operation.route != "xla":
-            return lowering.run(Direction(operation, forward.results), operands)
-        found = dict(zip(forward.results, operation.reference(operands), strict=False))
+            return lowering.run(Direction(operation, results), operands)
+        found = dict(zip(results, operation.reference(operands), strict=False))
         return dict(checkpoint_name(found, derivatives.RESIDUAL_NAME))
 
     # The transpose of this cast sums a shared operand's gradient, outside the shards' branches.
     operands = vary_together(operands, shards.mesh_axes(split))
     operands = shards.complete(forward.operation, operands, split)
-    return shards.on_own_shard(forward.operation, split, attend, operands)
+    found = shards.on_own_shard(forward.operation, split, attend, operands)
+    found = parts.join(found) if parts else found
+    return {name: found[name] for name in forward.results}

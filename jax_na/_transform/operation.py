@@ -37,6 +37,17 @@ class KernelPair(NamedTuple):
 Tangent = Callable[[Operands, Array, Array, Operands], tuple[Array, Array]]
 
 
+class Parts(NamedTuple):
+    """For shards that each compute a part of the same results.
+
+    `join(part)` gives "out" and "aux" from a shard's own. `cotangents(part, arrays)` gives its
+    "d_out" and "d_aux" from the arrays of the whole backward.
+    """
+
+    join: Callable[[Operands], Operands]
+    cotangents: Callable[[Operands, Operands], Operands]
+
+
 @dataclasses.dataclass(frozen=True)
 class Operation:
     """The static part of a call, once it has a route."""
@@ -50,6 +61,8 @@ class Operation:
     aux_has_last_axis: ClassVar[bool] = False
     # Maps a label to another one if each entry of the first serves a group of the second's.
     serves: ClassVar[Mapping[str, str]] = {}
+    # Maps a label to another one if both may be split over the same mesh axes.
+    twins: ClassVar[Mapping[str, str]] = {}
     # The operands that a caller may hold side by side in one array, as packing.py describes.
     packs: ClassVar[tuple[str, ...]] = ()
 
@@ -111,6 +124,10 @@ class Operation:
     def on_shards(self, split: Split) -> tuple[Sequence["Operation"], Array | int]:
         """The distinct operations that the shards run, and the index of this shard's own."""
         return [self], 0
+
+    def partial_over(self, split: Split) -> Parts | None:
+        """None unless several shards have a part in each result."""
+        return None
 
 
 def unprefixed(name: str) -> str:

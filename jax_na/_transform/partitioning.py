@@ -12,7 +12,15 @@ from jax.sharding import AxisType, NamedSharding
 
 from jax_na._runtime.custom_call import vary_together
 from jax_na._transform import shards
-from jax_na._transform.operation import Direction, Operands, Operation, Run, Split
+from jax_na._transform.operation import (
+    Direction,
+    Operands,
+    Operation,
+    Parts,
+    Run,
+    Split,
+    unprefixed,
+)
 
 Array = jax.Array
 
@@ -76,7 +84,8 @@ def _manual(mesh: Any) -> Any:
 def _sharding_rule(direction: Direction, arrays: Operands) -> SdyShardingRule:
     """Axes with one label and one size should be sharded alike."""
     sizes = shards.label_sizes(direction, arrays)
-    same = {a: b for a, b in direction.operation.serves.items() if sizes.get(a) == sizes.get(b)}
+    related = {**direction.operation.serves, **direction.operation.twins}
+    same = {a: b for a, b in related.items() if sizes.get(a) == sizes.get(b)}
 
     def mapping(name: str, x: Any) -> ArrayMapping:
         factors = (
@@ -100,7 +109,9 @@ def _run_shard(
         return {name: whole[name] for name in varied}, whole
 
     def run_variant(variant: Operation, arrays: Operands) -> Operands:
-        return run(dataclasses.replace(direction, operation=variant), arrays)
+        own = dataclasses.replace(direction, operation=variant)
+        parts = operation.partial_over(split)
+        return _run_part(own, run, parts, arrays) if parts else run(own, arrays)
 
     if tangents := direction.tangents(arrays):
         varied = {name: operands[name] for name in tangents}
@@ -114,6 +125,19 @@ def _run_shard(
         return found
     (gradients,) = give_back({name: found[f"d_{name}"] for name in varied})
     return {f"d_{n}": _sum_copies(x, split, result_specs[f"d_{n}"]) for n, x in gradients.items()}
+
+
+def _run_part(direction: Direction, run: Run, parts: Parts, arrays: Operands) -> Operands:
+    """Every direction starts from the shard's own forward, since only the joined one was kept."""
+    part = run(dataclasses.replace(direction, results=("out", "aux")), direction.operands(arrays))
+    if direction.wanted:
+        return run(direction, arrays | part | parts.cotangents(part, arrays))
+    if direction.is_tangent:
+        changes = direction.tangents(run(direction, arrays | part))
+        found = jax.jvp(parts.join, (part,), (changes,))[1]
+    else:
+        found = parts.join(part)
+    return {name: found[unprefixed(name)] for name in direction.results}
 
 
 def _sum_copies(x: Array, split: Split, spec: Any) -> Array:

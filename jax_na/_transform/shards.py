@@ -16,12 +16,16 @@ def choose_split(
 ) -> Split:
     """Follows the arrays' own shardings, the lead's first, wherever they divide evenly."""
     sizes, serves = label_sizes(direction, arrays), direction.operation.serves
+    twins = direction.operation.twins.items()
     split: dict[str, tuple[Any, ...]] = {}
     for name in sorted(specs, key=lambda name: name != direction.lead):
         for label, entry in zip(direction.labels(name), specs[name], strict=False):
             axes = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
             label = label and serves.get(label, label)
-            if not label or not axes or label in split or set(axes) & set(mesh_axes(split)):
+            if not label or not axes or label in split:
+                continue
+            follows_twin = any(label in pair and axes in map(split.get, pair) for pair in twins)
+            if set(axes) & set(mesh_axes(split)) and not follows_twin:
                 continue
             count = shard_count(mesh, axes)
             groups = [sizes[own] for own, served in serves.items() if served == label]

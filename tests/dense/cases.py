@@ -19,6 +19,21 @@ ROUTES = [XLA, *CUDNN]
 ONE_DTYPE = [XLA, CUDNN[0]]
 
 
+def _runs(rng, length, mean):
+    return np.cumsum(rng.random(length) < 1 / mean)
+
+
+# Each gives the ids of one batch item.
+SEGMENTS = {
+    "runs": lambda rng, n: _runs(rng, n, n / 4),
+    "short_runs": lambda rng, n: _runs(rng, n, 3),
+    "hashes": lambda rng, n: rng.integers(-(2**31), 2**31, n + 1)[_runs(rng, n, n / 6)],
+    "returning": lambda rng, n: _runs(rng, n, n / 8) % 3 - 1,
+    "scattered": lambda rng, n: rng.choice([-(2**31), 0, 7, 2**31 - 1], n),
+    "colliding": lambda rng, n: _runs(rng, n, n / 5) * (4 * n + 1),  # in the kernels' hash table
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     """`bias` and `mask` spell shapes: a letter of "BHTS" for a full axis, "1" for a shared one."""
@@ -41,6 +56,9 @@ class Case:
     with_lse: bool = False
     cap: float | None = None
     sinks: bool = False
+    offset: int | tuple | None = None  # a tuple has one for each batch item, and is an array
+    traces_window: bool = False
+    segments: str | None = None  # a key of SEGMENTS
 
     def shape(self, spelling):
         full = self.batch, self.heads, self.queries, self.keys or self.queries
@@ -74,6 +92,17 @@ class Case:
         for name, lengths in (("query", self.query_lengths), ("key_value", self.key_lengths)):
             if lengths is not None:
                 masks[f"{name}_seq_lengths"] = np.int32(lengths)
+        if self.traces_window:
+            masks["local_window_size"] = tuple(map(jnp.int32, self.window))
+        if (offset := self.offset) is not None:
+            masks["query_offset"] = offset if type(offset) is int else np.int32(offset)
+        if self.segments:
+            rng, keys = np.random.default_rng(3), self.keys or self.queries
+            length = max(keys, self.queries)
+            ids = np.int32([SEGMENTS[self.segments](rng, length) for _ in range(self.batch)])
+            masks["segment_ids"] = ids[:, -self.queries :]
+            if keys != self.queries:
+                masks["key_segment_ids"] = ids[:, :keys]
         return masks
 
     def cotangents(self, dtype):
@@ -153,4 +182,43 @@ MORE_CASES = {
     "float32_padding_bias": Case(bias="B11S", bias_dtype="float32"),
     "zero_scale": Case(scale=0.0, bias="1HTS"),
     "negative_scale": Case(scale=-0.3, is_causal=True),
+}
+
+# Bands for the fused kernels, most with ranges that are worked out at run time.
+BANDS = {
+    "documents": Case(queries=400, is_causal=True, segments="runs", kv_heads=2, with_lse=True),
+    "short_documents": Case(queries=150, segments="short_runs", dim=64),
+    "hashed_ids": Case(1, 520, segments="hashes", heads=2, dim=128),
+    "ids_that_return": Case(queries=300, segments="returning", is_causal=True, heads=2),
+    "scattered_ids": Case(queries=140, keys=270, segments="scattered", heads=2, kv_heads=1),
+    "colliding_ids": Case(1, 290, segments="colliding", heads=2),
+    "ids_without_keys": Case(queries=300, keys=100, segments="runs", heads=1, sinks=True),
+    "static_offset": Case(queries=130, keys=330, is_causal=True, offset=170, heads=2),
+    "offsets": Case(4, 70, 270, is_causal=True, offset=(200, 3, -40, 900), heads=2),
+    "traced_window": Case(queries=300, window=(150, 20), traces_window=True, heads=2, dim=20),
+    "negative_left": Case(queries=200, window=(-3, 60), traces_window=True, heads=1),
+    "negative_right": Case(queries=200, window=(140, -1), heads=1, value_dim=48),
+    "nothing_visible": Case(queries=40, window=(-5, 2), heads=1),
+    "lengths": MORE_CASES["causal_lengths"],
+    "more_queries": MORE_CASES["causal_more_queries"],
+    "cross": Case(queries=150, keys=210, kv_heads=2),
+    "decoding": Case(3, 1, 1100, heads=8, kv_heads=2, is_causal=True, offset=(1099, 0, 517)),
+    "full_cache": Case(1, 1, 4500, kv_heads=1, dim=128, with_lse=True),
+    "drafts": Case(2, 5, 700, 6, 2, 64, window=(300, 0), offset=(600, 77), sinks=True),
+    "chunk": Case(1, 140, 900, kv_heads=2, is_causal=True, offset=(700,), segments="returning"),
+    "everything": Case(
+        queries=200,
+        keys=330,
+        kv_heads=2,
+        is_causal=True,
+        window=(170, 9),
+        traces_window=True,
+        query_lengths=(200, 131),
+        key_lengths=(300, 330),
+        offset=(130, 60),
+        segments="runs",
+        cap=5.0,
+        sinks=True,
+        with_lse=True,
+    ),
 }

@@ -9,6 +9,7 @@ import jax_na
 from tests.dense.cases import Case
 
 INPUTS = Case(2, 6, 9, kv_heads=2, dim=8).inputs("float32")
+IDS = np.zeros((2, 9), "int32")
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,7 @@ INPUTS = Case(2, 6, 9, kv_heads=2, dim=8).inputs("float32")
         {"is_causal": True, "scale": 0.5},
         {"local_window_size": 2},
         {"local_window_size": (-1, 3), "is_causal": None},
+        {"local_window_size": (jnp.int32(1), jnp.int32(3))},
         {"is_causal": 1, "mask": True},
         {"local_window_size": (1, 3), "bias": np.arange(9, dtype="float32")},
         {"mask": np.arange(9) % 3 > 0, "bias": np.arange(24).reshape(4, 6, 1)},
@@ -72,6 +74,17 @@ def test_empty_axes(batch, queries, keys):
         ({"key_value_seq_lengths": np.ones(2)}, TypeError, "key_value_seq_lengths has dtype"),
         ({"local_window_size": (1, 2, 3)}, TypeError, "local_window_size"),
         ({"value": np.ones((2, 9, 2, 0))}, ValueError, "head size must be at least 1"),
+        ({"local_window_size": jnp.float32(2)}, TypeError, "local_window_size"),
+        ({"local_window_size": (jnp.int32([1, 2]), 0)}, TypeError, "traced scalars"),
+        ({"query_offset": 1.5}, TypeError, "query_offset is 1.5"),
+        ({"query_offset": True}, TypeError, "query_offset is True"),
+        ({"query_offset": np.ones(2)}, TypeError, "query_offset is"),
+        ({"query_offset": [1, 2, 3]}, ValueError, r"query_offset has shape \(3,\).*\(2,\)"),
+        ({"segment_ids": IDS[:, :6]}, ValueError, "6 queries and 9 keys.*key_segment_ids"),
+        ({"key_segment_ids": IDS}, ValueError, "without segment_ids"),
+        ({"segment_ids": IDS, "key_segment_ids": IDS}, ValueError, r"^segment_ids.*\(2, 6\)"),
+        ({"segment_ids": IDS[:, :6], "key_segment_ids": IDS[0]}, ValueError, r"^key_.*\(2, 9\)"),
+        ({"segment_ids": IDS[:, :6] > 0, "key_segment_ids": IDS}, TypeError, "dtype bool"),
         ({"is_causal": "yes"}, TypeError, "is_causal is 'yes'"),
         ({"implementation": "cudnn"}, NotImplementedError, "cannot use implementation='cudnn'"),
     ],

@@ -35,7 +35,8 @@ __device__ __forceinline__ int own_row(int half) {
 
 // Tiles are numbered by batch item, head, dilation group and place. Boxes start where the tile's
 // first window starts, so none is spent on alignment, unless the windows wrap around: then no copy
-// may straddle the seam. Rows and columns are counted within the tile's dilation group.
+// may straddle the seam. With ranges they end where the last range ends, since what lies past that
+// may be NaN. Rows and columns are counted within the tile's dilation group.
 struct Tile {
   int group[kAxes];
   int first[kAxes];   // row
@@ -44,20 +45,52 @@ struct Tile {
   uint32_t head, batch;
 
   __device__ __forceinline__ Tile(const Schedule& schedule, uint32_t number) {
-    uint32_t rest = number;
+    locate(schedule, number);
+    if (schedule.ranges.of_rows) {
+      cover_ranges(schedule);
+    } else {
+      cover_windows(schedule);
+    }
+  }
+
+  __device__ __forceinline__ void locate(const Schedule& schedule, uint32_t rest) {
+    head = schedule.heads_together.take_from(rest);
 #pragma unroll
     for (int a = kAxes - 1; a >= 0; --a) {
-      first[a] = schedule.groups[a].tiles.take_from(rest) * schedule.plan.axis[a].tile;
+      uint32_t index = schedule.groups[a].tiles.take_from(rest);
+      if (a == kAxes - 1 && schedule.plan.is_reversed)
+        index = schedule.groups[a].tiles.by - 1 - index;
+      first[a] = index * schedule.plan.axis[a].tile;
     }
+#pragma unroll
+    for (int a = kAxes - 1; a >= 0; --a)
+      group[a] = schedule.groups[a].first + schedule.groups[a].count.take_from(rest);
+    head += schedule.sets_of_heads.take_from(rest) * schedule.heads_together.by;
+    batch = rest;
+  }
+
+  // For a whole warp. A tile that sees nothing gets one box, before the first column.
+  __device__ __forceinline__ void cover_ranges(const Schedule& schedule) {
+    const AxisPlan& axis = schedule.plan.axis[kAxes - 1];
+    int start = axis.columns, end = 0;
+#pragma unroll
+    for (int row = 0; row < kTileRows; row += 32) {
+      const int2 own = window(schedule, kAxes - 1, min(row + lane_index(), axis.tile - 1));
+      start = min(start, own.x), end = max(end, own.y);
+    }
+    start = __reduce_min_sync(kAllLanes, start), end = __reduce_max_sync(kAllLanes, end);
+    boxes[0] = boxes[1] = 1, origin[0] = origin[1] = 0;
+    boxes[2] = schedule.box[2].quotient(max(end - start, 1) + axis.box - 1);
+    origin[2] = end - boxes[2] * axis.box;
+  }
+
+  __device__ __forceinline__ void cover_windows(const Schedule& schedule) {
     int end[kAxes];
 #pragma unroll
     for (int a = kAxes - 1; a >= 0; --a) {
-      group[a] = schedule.groups[a].first + schedule.groups[a].count.take_from(rest);
       origin[a] = window(schedule, a, 0).x;
       end[a] = window(schedule, a, schedule.plan.axis[a].tile - 1).y;
     }
-    head = schedule.heads.take_from(rest);
-    batch = rest;
     // In a loop of its own, so that no branch makes one axis's loads wait for another's.
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
@@ -82,7 +115,15 @@ struct Tile {
   __device__ __forceinline__ int2 window(const Schedule& schedule, int a, int coordinate) const {
     const AxisPlan& axis = schedule.plan.axis[a];
     const int row = min(first[a] + coordinate, schedule.groups[a].rows - 1);
-    return schedule.windows[axis.first_window + position(schedule.plan, a, row)];
+    const int2* found = schedule.windows + (axis.first_window + position(schedule.plan, a, row));
+    if (a == kAxes - 1 && schedule.ranges.of_rows)
+      found = reinterpret_cast<const int2*>(range(schedule, coordinate));
+    return *found;
+  }
+
+  __device__ __forceinline__ const RowRange* range(const Schedule& schedule, int coordinate) const {
+    const int rows = schedule.plan.axis[kAxes - 1].rows;
+    return schedule.ranges.of_rows + (batch * rows + min(first[kAxes - 1] + coordinate, rows - 1));
   }
 
   __device__ __forceinline__ int box_count() const { return boxes[0] * boxes[1] * boxes[2]; }
@@ -156,6 +197,7 @@ struct OwnBoxes {
 
   __device__ __forceinline__ OwnBoxes(const Schedule& schedule, const Tile& tile)
       : first(0), count(tile.box_count()) {
+    if (schedule.ranges.of_rows) return;
     const int first_row = 64 * consumer_group(),
               last_row = min(first_row + 64, schedule.tile_rows) - 1;
     int inner = 1;

@@ -126,7 +126,8 @@ inline cudaError_t describe_arrays(Maps& maps, const Schedule& schedule, const I
 template <typename Pass, typename Arrays>
 cudaError_t launch_groups(Schedule schedule, const Inputs& inputs, const Arrays& arrays,
                           const Sources& from, cudaStream_t stream) {
-  schedule.heads = Divisor::of(from.rows.heads);
+  schedule.heads_together = Divisor::of(schedule.plan.heads_together);
+  schedule.sets_of_heads = Divisor::of(from.rows.heads / schedule.plan.heads_together);
   uint32_t tiles = from.rows.heads * schedule.plan.batch;
   schedule.tile_rows = schedule.box_columns = 1;
   for (int a = 0; a < kAxes; ++a) {

@@ -46,7 +46,7 @@ class Masks {
   // Starts at the first box. Spare rows borrow the last row's window.
   __device__ __forceinline__ Masks(const Schedule& schedule, const Tile& tile,
                                    const MaskWords<kColumns>& words)
-      : plan_(schedule.plan), tile_(tile), words_(words), own_(keep(lane_index() % 4 * 4)) {
+      : schedule_(schedule), tile_(tile), words_(words), own_(keep(lane_index() % 4 * 4)) {
 #pragma unroll
     for (int i = 0; i < 2 * kAxes; ++i) {
       const int half = i / kAxes, a = i % kAxes;
@@ -54,6 +54,8 @@ class Masks {
       const int2 window = tile.window(schedule, a, coordinate(schedule.tile, row, a));
       window_[half][a] = make_int2(window.x - tile.origin[a], window.y - tile.origin[a]);
     }
+    is_mixed_ = schedule.ranges.column_segments &&
+                __any_sync(kAllLanes, own_range(0).is_mixed | own_range(1).is_mixed);
     find_outer();
     find_inner();
   }
@@ -104,10 +106,31 @@ class Masks {
   __device__ __forceinline__ void find_inner() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) keep_[half] = outer_[half] & inside(half, 2);
+    if (__builtin_expect(is_mixed_, false)) hide_other_segments();
+  }
+
+  __device__ __forceinline__ const RowRange& own_range(int half) const {
+    return *tile_.range(schedule_, min(own_row(half), schedule_.tile_rows - 1));
+  }
+
+  // Only for segments that are not runs, so this spares registers rather than time.
+  __device__ __forceinline__ void hide_other_segments() {
+    const uint32_t first = tile_.batch * schedule_.plan.axis[2].columns + tile_.origin[2] +
+                           at_[2] * schedule_.box_columns + own_ / 2;
+    const int segments[2] = {own_range(0).segment, own_range(1).segment};
+#pragma unroll 1
+    for (uint32_t left = keep_[0] | keep_[1]; left; left &= left - 1) {
+      const uint32_t i = __ffs(left) - 1;
+      const int segment = __ldg(schedule_.ranges.column_segments + (first + i / 2 * 8 + i % 2));
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        keep_[half] &= ~(uint32_t{segment != segments[half]} << i);
+    }
+    __syncwarp();
   }
 
   __device__ __forceinline__ uint32_t inside(int half, int a) const {
-    const int extent = plan_.axis[a].box;
+    const int extent = schedule_.plan.axis[a].box;
     const auto before = [&](int column) {
       const uint32_t* four = words_[a][__vimin_s32_relu(column - at_[a] * extent, extent)];
       return *reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(four) + own_);
@@ -115,13 +138,14 @@ class Masks {
     return before(window_[half][a].y) & ~before(window_[half][a].x);
   }
 
-  const Plan& plan_;
+  const Schedule& schedule_;
   const Tile& tile_;
   const MaskWords<kColumns>& words_;
   const uint32_t own_;     // this lane's place among four words, in bytes
   int2 window_[2][kAxes];  // from the first box's corner
   int at_[kAxes] = {0, 0, 0};
   uint32_t outer_[2], keep_[2];
+  bool is_mixed_;  // for some row of the warp
 };
 
 }  // namespace jax_na::attention::box

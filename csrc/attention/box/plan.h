@@ -47,7 +47,10 @@ struct Plan {
   AxisPlan axis[kAxes];
   int32_t batch, batch_of_copy;
   int32_t pieces;  // of a box: 1 or 2
-  int32_t padding;
+  // Neighbouring tiles are those of so many heads in turn. With the last axis reversed if need
+  // be, that leaves the short tiles of a causal band for the end of the launch.
+  int32_t heads_together, is_reversed;
+  int32_t single_rounds;  // at least so many rounds at the end have blocks of one tile
 };
 
 // The dilation groups that one launch covers along an axis. They are all of one size.
@@ -59,9 +62,10 @@ struct Groups {
 struct Schedule {
   Plan plan;
   const int2* windows;  // each row's first column and end in its dilation group, axis after axis
+  Ranges ranges;        // if there are any, they replace the last axis's windows
   // The launcher sets the rest.
   Groups groups[kAxes];
-  Divisor tile[kAxes], box[kAxes], heads;
+  Divisor tile[kAxes], box[kAxes], heads_together, sets_of_heads;
   int32_t tile_rows, box_columns, additional_boxes;
   Divisor processors;           // that many blocks take neighbouring tiles
   uint32_t long_blocks, turns;  // the first blocks take that many tiles each, and the others one

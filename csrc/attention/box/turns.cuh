@@ -18,7 +18,8 @@ inline uint32_t deal_tiles(Schedule& schedule, uint32_t tiles, uint32_t processo
   const uint32_t rounds = tiles / processors, turns = std::clamp(rounds / 4, 1u, most_turns);
   schedule.processors = Divisor::of(processors);
   schedule.turns = turns;
-  schedule.long_blocks = (rounds - turns / 2) / turns * processors;
+  const uint32_t single = std::max<uint32_t>(turns / 2, schedule.plan.single_rounds);
+  schedule.long_blocks = (rounds - std::min(single, rounds)) / turns * processors;
   return tiles - schedule.long_blocks * (turns - 1);
 }
 

@@ -48,7 +48,11 @@ class Patch {
   void move_to(int64_t number) {
     for (int a = kAxes - 1; a >= 0; --a) {
       const int64_t count = patch_count(call_.plan.axis[a]);
-      if (number % count != along_[a].number) place(a, number % count);
+      if (a == kAxes - 1 && call_.ranges.of_rows) {
+        place_in_ranges(number / count, number % count);
+      } else if (number % count != along_[a].number) {
+        place(a, number % count);
+      }
       number /= count;
     }
     item_ = first_row_ = number;
@@ -165,6 +169,39 @@ class Patch {
                 std::clamp(entry, 0, diagonal_count(axis) - 1),
                 (entry - axis.rpb_size / 2) * slot_step(a), seen_by};
     }
+  }
+
+  // The patch lies along the only axis. Leaves out the columns that no row sees.
+  void place_in_ranges(int64_t item, int number) {
+    const AxisPlan& axis = call_.plan.axis[kAxes - 1];
+    Along& along = along_[kAxes - 1];
+    along.first_row = number * kLanes;
+    const int rows = std::min(kLanes, axis.rows - along.first_row);
+    const RowRange* ranges = call_.ranges.of_rows + item * axis.rows + along.first_row;
+    along.inside = (1u << rows) - 1;
+    int start = axis.columns, end = 0;
+    uint32_t mixed = 0;
+    for (int row = 0; row < rows; ++row) {
+      start = std::min(start, ranges[row].start), end = std::max(end, ranges[row].end);
+      mixed |= uint32_t{call_.ranges.column_segments && ranges[row].is_mixed} << row;
+    }
+    along.columns.assign(std::max(end - start, 0) + 1, {});
+    for (int row = 0; row < rows; ++row) {
+      if (ranges[row].start >= ranges[row].end) continue;
+      along.columns[ranges[row].start - start].seen_by ^= 1u << row;
+      along.columns[ranges[row].end - start].seen_by ^= 1u << row;
+    }
+    uint32_t in_range = 0, kept = 0;
+    for (int column = start; column < end; ++column) {
+      uint32_t seen_by = in_range ^= along.columns[column - start].seen_by;
+      for (uint32_t lanes = in_range & mixed; lanes; lanes &= lanes - 1) {
+        const int row = __builtin_ctz(lanes);
+        if (call_.ranges.column_segments[item * axis.columns + column] != ranges[row].segment)
+          seen_by ^= 1u << row;
+      }
+      if (seen_by) along.columns[kept++] = {column, 0, 0, seen_by};
+    }
+    along.columns.resize(kept);
   }
 
   const Call& call_;

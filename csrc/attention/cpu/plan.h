@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "attention/ranges.h"
 #include "attention/score.h"
 #include "attention/unfused.h"
 #include "common/live_rows.h"
@@ -61,6 +62,7 @@ struct Call {
   std::optional<Unfused> unfused;  // runs in place of the pass, on the same rows
   Plan plan;
   const Window* windows;  // axis after axis
+  Ranges ranges;          // if there are any, they replace the last axis's windows
   bool is_bfloat16;
   int copies;
   Vectors query, key, value, out, d_out, d_query, d_key, d_value;

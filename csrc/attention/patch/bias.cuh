@@ -58,6 +58,18 @@ class LookedUpBias {
     return bias;
   }
 
+  // On one axis. `of_columns` starts at the footprint's first column.
+  __device__ __forceinline__ void hide_other_segments(const Schedule& schedule, int step,
+                                                      const int (&of_rows)[2],
+                                                      const int32_t* of_columns,
+                                                      Scores& bias) const {
+    bias.for_each([&](float& term, int n, int i) {
+      const int at = schedule.plan.coordinates_at + column_ + 16 * step + 8 * n + i % 2;
+      if (term != -INFINITY && __ldg(of_columns + read_word(schedule, at)) != of_rows[i / 2])
+        term = -INFINITY;
+    });
+  }
+
  private:
   int column_;
   uint32_t from_[2],

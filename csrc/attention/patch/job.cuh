@@ -69,7 +69,8 @@ class BlockJob {
     Patch patch;
 #pragma unroll
     for (int a = kAxes - 1, rest = warp_index(); a >= 0; rest /= plan.axis[a].patches, --a) {
-      tile[a] = read_class(schedule, a, job.tile_class[a]);
+      const int earlier = a == kAxes - 1 ? blockIdx.y * plan.classes_of_copy : 0;
+      tile[a] = read_class(schedule, a, earlier + job.tile_class[a]);
       patch.axis[a] = read_patch(schedule, a, tile[a], rest % plan.axis[a].patches);
       if (threadIdx.x == 0) state.tile[a] = tile[a];
     }
@@ -126,11 +127,13 @@ class BlockJob {
     return {blockIdx.y * schedule_.plan.batch + index / tiles, state_.first_tile + index % tiles};
   }
 
+  __device__ __forceinline__ int first_column(int item) const { return state_.origins[item].y; }
+
   // With the first token counted from the array's.
   __device__ __forceinline__ SlabExtent extent(const Stage& stage) const {
     SlabExtent slab = kListed ? state_.listed_slabs[stage.slab]
                               : measure(split(stage.slab, state_.tile), state_.tile);
-    slab.first_token += state_.origins[stage.item].y;
+    slab.first_token += first_column(stage.item);
     return slab;
   }
 

@@ -75,7 +75,8 @@ struct Plan {
   int32_t additional_chunks;
   int32_t tiles;  // in one batch item
   int32_t jobs;
-  int32_t jobs_at;  // Job[jobs]
+  int32_t jobs_at;          // Job[jobs]
+  int32_t classes_of_copy;  // along the last axis, if each copy has its own; else 0
   int32_t words;
 };
 

@@ -54,12 +54,28 @@ struct Warp {
 
   __device__ __forceinline__ void go_to(int slab, int query_head) {
     visit = job.visit(slab, query_head);
+    if (has_segments()) first_column = job.first_column(0) + job.footprint(slab).begin[kAxes - 1];
     if (V::kPairs && inputs.score.slots)
       pairs.slots.visit(schedule.plan, job.patch(), job.footprint(slab));
   }
 
   __device__ __forceinline__ Scores bias(int step) const {
-    return visit.bias.read(schedule, inputs.rpb, step);
+    Scores terms = visit.bias.read(schedule, inputs.rpb, step);
+    if constexpr (V::kExtras == Extras::kAll) {
+      if (!has_segments()) return terms;
+      const RowTokens own = job.rows(0);
+      const auto segment = [&](int half) {
+        return own.inside[half] ? __ldg(&inputs.ranges.of_rows[own.token[half]].segment) : 0;
+      };
+      visit.bias.hide_other_segments(schedule, step, {segment(0), segment(1)},
+                                     inputs.ranges.column_segments + first_column, terms);
+    }
+    return terms;
+  }
+
+  // Then each job has one item.
+  __device__ __forceinline__ bool has_segments() const {
+    return V::kExtras == Extras::kAll && inputs.ranges.column_segments;
   }
 
   // Calls act(step, columns, bias) for each step of the visit, with the next step's bias on its
@@ -131,6 +147,7 @@ struct Warp {
   const SlabLoader<V::kVector> slabs;
   SlabRing<L> ring;  // takes its place if V::kTensorCopies
   Visit<typename V::Bias> visit;
+  int first_column;                      // the visit's, as a token, if there are segments
   PairTerms<typename V::Element> pairs;  // used only if V::kPairs
 };
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._attention import parts
 from jax_na._attention.native.backend import NativeBackend
 from jax_na._attention.native.launcher import ADDITIONAL, Given, Inputs, Launcher, Reuse, Unfused
 from jax_na._attention.patterns.axes import PATCH_SHAPES, AnyAxis, spans, window_table
@@ -44,11 +45,9 @@ class CpuLauncher(Launcher):
 
     def forward(self, with_lse: bool) -> tuple[Array, Array]:
         if self.additional_keys:
-            parts = [x.forward(True) for x in (self._of_windows(), self.of_additional_keys())]
-            lse = jnp.logaddexp(parts[0][1], parts[1][1])
-            shift = jnp.where(lse == -jnp.inf, 0, lse)
-            near, far = (x.astype(jnp.float32) * jnp.exp(y - shift)[..., None] for x, y in parts)
-            return (near + far).astype(self.inputs.query.dtype), lse[: len(lse) * with_lse]
+            near, far = (x.forward(True) for x in (self._of_windows(), self.of_additional_keys()))
+            out, lse = parts.with_part(near, far)
+            return out.astype(self.inputs.query.dtype), lse[: len(lse) * with_lse]
         out, lse = self._call("forward", self.forward_results(with_lse))
         return out, lse
 
@@ -140,8 +139,8 @@ class Cpu(NativeBackend):
     launcher_type = CpuLauncher
     pads_heads = False
 
-    def why_not_arrays(self, operands: Operands) -> str | None:
-        if reason := super().why_not_arrays(operands):
+    def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
+        if reason := super().why_not(operands, wanted):
             return reason
         if (dtype := operands["query"].dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
             return f"the CPU kernels take float32, bfloat16 or float16, and the inputs are {dtype}"

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 
 from jax_na._arrays.symbolic import why_symbolic
 from jax_na._attention.backend import Backend
+from jax_na._attention.native import few_queries, ranges
 from jax_na._attention.native.launcher import Given, Heads, Inputs, Launcher
 from jax_na._attention.patterns import slots
-from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis
-from jax_na._attention.patterns.band import Band
+from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, RangeAxis
+from jax_na._attention.patterns.band import BAND_TERMS, Band, unless_padding
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.score import KERNEL_TERMS, PARAMETERS, VECTORS
 from jax_na._runtime.custom_call import pad_head_size
@@ -27,30 +28,31 @@ _ADDITIONAL = {"additional_keys": "additional_key", "additional_values": "additi
 
 
 class NativeBackend(Backend[Window | Band]):
-    terms = KERNEL_TERMS
-    refusal = "the neighborhood kernels take no {}"
+    terms = KERNEL_TERMS | BAND_TERMS
+    refusal = "the fused kernels take no {}"
     takes_any_scale = True
 
     launcher_type: ClassVar[type[Launcher]]
     pads_heads: ClassVar[bool]  # to a multiple of 8 channels
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
-        if isinstance(self.pattern, Band):
-            if operands["query"].shape[1] != operands["key"].shape[1]:
-                return "the neighborhood kernels need as many keys as queries"
-            if self.pattern.may_be_empty:
-                return "the neighborhood kernels take no window with a negative side"
-        return self.why_not_arrays(operands)
-
-    def why_not_arrays(self, operands: Operands) -> str | None:
-        """The limits that do not depend on the pattern."""
         return why_symbolic(operands) or _why_too_many_slots(operands)
 
     def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
-        out, lse = self.launcher(operands).forward(with_lse)
+        is_band = isinstance(self.pattern, Band)
+        if is_band and (fold := few_queries.choose_fold(operands, self.tiles_at_once)):
+            out, lse = few_queries.forward(self.launcher(operands, with_ranges=True), fold)
+        else:
+            out, lse = self.launcher(operands).forward(with_lse)
         rows = operands["query"].shape[:-1]
         out = restore(out, (*rows, operands["value"].shape[-1]))
-        return out, lse.reshape(rows) if with_lse else None
+        out = self.unless_padding(operands, "query", out)
+        if not with_lse:
+            return out, None
+        alone: Any = -jnp.inf
+        if "sinks" in operands and is_band:
+            alone = jnp.repeat(operands["sinks"], rows[0] // len(operands["sinks"]), 0)[:, None]
+        return out, self.unless_padding(operands, "query", lse.reshape(rows), alone)
 
     def backward(
         self,
@@ -82,10 +84,23 @@ class NativeBackend(Backend[Window | Band]):
             found["slot_bias"] = sum_to(operands["slot_bias"].shape, each)
         if "rpb" in wanted:
             found["rpb"] = flat.pop("rpb").reshape(operands["rpb"].shape)
-        return found | {name: restore(x, operands[name].shape) for name, x in flat.items()}
+        for name, x in flat.items():
+            found[name] = self.unless_padding(operands, name, restore(x, operands[name].shape))
+        return found
 
-    def launcher(self, operands: Operands) -> Launcher:
-        axes, visible = self._axes(operands), operands.get("additional_key_mask")
+    def unless_padding(self, operands: Operands, name: str, x: Array, fill: Any = 0) -> Array:
+        """A band's padding is never a column, but what it holds may reach its own row."""
+        if not isinstance(self.pattern, Band):
+            return x
+        return unless_padding(operands, self.pattern, name, x, fill)
+
+    @property
+    def tiles_at_once(self) -> int:
+        """How many tiles of 128 rows it takes to keep the machine busy."""
+        return 1
+
+    def launcher(self, operands: Operands, with_ranges: bool = False) -> Launcher:
+        axes, visible = self._axes(operands, with_ranges), operands.get("additional_key_mask")
         given = self.flat_vectors(operands, visible)
         if (codes := _key_codes(operands.get("additional_seeds"), visible)) is not None:
             given["additional_codes"] = codes.ravel()
@@ -102,7 +117,12 @@ class NativeBackend(Backend[Window | Band]):
         if (terms := slots.terms_of(operands)) is not None:
             origins = slots.slot_origins(terms, operands["query"].shape[:-1], axes)
             inputs = inputs._replace(slot_origins=origins, slots=terms)
-        return self.launcher_type(axes, self.score, self.machine, inputs, some_heads=packed)
+        of_keys = {}
+        if isinstance(self.pattern, Band) and isinstance(axes[2], RangeAxis):
+            inputs = inputs._replace(**ranges.of_rows(operands, self.pattern, False))
+            of_keys = ranges.of_rows(operands, self.pattern, True)
+        settings = axes, self.score, self.machine
+        return self.launcher_type(*settings, inputs, some_heads=packed, of_keys=of_keys)
 
     def flat_vectors(self, arrays: Operands, additional_key_mask: Array | None) -> Operands:
         """The vectors among the operands or their tangents, by the names of `Inputs`."""
@@ -119,10 +139,12 @@ class NativeBackend(Backend[Window | Band]):
         x = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
         return pad_head_size(x, x.shape[-1]) if self.pads_heads else x
 
-    def _axes(self, operands: Operands) -> tuple[Any, ...]:
+    def _axes(self, operands: Operands, with_ranges: bool) -> tuple[Any, ...]:
         if isinstance(self.pattern, Window):
             return self.pattern.axes
         length, keys = operands["query"].shape[1], operands["key"].shape[1]
+        if with_ranges or ranges.needs_ranges(operands, self.pattern):
+            return Axis(), Axis(), RangeAxis(length, keys)
         if keys != length:
             return Axis(), Axis(), DenseAxis(length, keys)
         left, right = (length if n is None else n for n in (self.pattern.left, self.pattern.right))

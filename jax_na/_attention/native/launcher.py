@@ -42,6 +42,8 @@ class Inputs(NamedTuple):
     additional_key: Array | None = None  # [batch * count, heads, dim], and zero where hidden
     additional_value: Array | None = None
     additional_codes: Array | None = None
+    ranges: Array | None = None  # [batch, rows, 4]; these two are in csrc/attention/ranges.h
+    column_segments: Array | None = None
 
 
 ADDITIONAL = ("additional_key", "additional_value")
@@ -93,6 +95,8 @@ class Launcher(abc.ABC):
     machine: Machine
     inputs: Inputs
     some_heads: Heads | None = dataclasses.field(default=None, kw_only=True)  # or all of each array
+    # The fields of the inputs that differ where rows are keys.
+    of_keys: Operands = dataclasses.field(default_factory=dict, kw_only=True)
 
     @property
     def heads(self) -> Heads:
@@ -117,9 +121,10 @@ class Launcher(abc.ABC):
             found |= self._additional_gradients(given.d_out, statistics)
         if not (rest := rest - found.keys()):
             return found
+        by_keys = dataclasses.replace(self, inputs=self.inputs._replace(**self.of_keys))
         if not self.is_packed:
-            return found | self.key_pass(given.d_out, statistics, rest)
-        found |= self.key_pass(given.d_out, statistics, rest, found["query"])
+            return found | by_keys.key_pass(given.d_out, statistics, rest)
+        found |= by_keys.key_pass(given.d_out, statistics, rest, found["query"])
         found["query"] = found.pop("key")
         del found["value"]
         return found

@@ -14,6 +14,7 @@ Boundary = Literal["shift", "truncate", "circular"]
 
 # The ways to arrange 16 rows on three axes.
 PATCH_SHAPES = [p for p in itertools.product((1, 2, 4, 8, 16), repeat=3) if math.prod(p) == 16]
+LONGEST_RUN = 128
 
 
 class Groups(NamedTuple):
@@ -163,6 +164,16 @@ class DenseAxis:
 
 
 @dataclasses.dataclass(frozen=True)
+class RangeAxis(DenseAxis):
+    """Each row sees a range of those columns, which is known only at run time.
+
+    No tile may mix rows of different runs of `run` rows, a power of two from 16 on.
+    """
+
+    run: int = LONGEST_RUN
+
+
+@dataclasses.dataclass(frozen=True)
 class BandAxis:
     """Query `i` sees those of keys `i - left` to `i + right` that exist, with no position bias."""
 
@@ -199,7 +210,9 @@ def row_windows(axis: AnyAxis, rows_are_keys: bool) -> list[Groups]:
 
 
 def window_table(axis: AnyAxis, rows_are_keys: bool) -> npt.NDArray[np.int32]:
-    """[position, 2]: each row's first column and end, in its group."""
+    """[position, 2]: each row's first column and end, in its group. Ranges need no table."""
+    if isinstance(axis, RangeAxis):
+        return np.empty((0, 2), np.int32)
     table = np.empty((axis.key_length if rows_are_keys else axis.length, 2), np.int32)
     for groups in row_windows(axis, rows_are_keys):
         positions = np.arange(len(groups.start))[:, None] * axis.dilation + groups.numbers

@@ -1,104 +1,190 @@
-"""The pattern of dense attention: a band around the diagonal, cut short by lengths."""
+"""The pattern of dense attention: a band around the diagonal, cut short by lengths and segments."""
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.symbolic import is_symbolic
+from jax_na._attention.patterns import sequence
 from jax_na._attention.patterns.pattern import Pattern
-from jax_na._transform.operation import Labels, Operands
+from jax_na._attention.patterns.sequence import SIDES, Sharing
+from jax_na._transform.operation import Labels, Operands, Split
 
 Array = jax.Array
+
+FAR = 2**29  # no side or length lies further from zero, so their sums with positions fit int32
+LENGTHS = ("query_lengths", "key_lengths")
+SEGMENTS = ("query_segments", "key_segments")
+# The operands that shape a band at run time.
+BAND_TERMS = frozenset({*SIDES, *LENGTHS, *SEGMENTS})
+# Arrays that broadcast to [batch, heads, queries, keys].
+PER_PAIR = frozenset({"bias", "mask", "keep"})
 
 
 @dataclasses.dataclass(frozen=True)
 class Band(Pattern):
-    """Query `i` sees keys `i - left` to `i + right`. None is no bound; causal is `right == 0`."""
+    """Query `i` sees keys `i - left` to `i + right`. None is no bound; causal is `right == 0`.
+
+    A side that is known only at run time is None here, and one of the operands `SIDES`, `[batch]`.
+    An offset of the queries is part of the sides.
+    """
 
     left: int | None = None
     right: int | None = None
+    sharing: Sharing = Sharing()  # noqa: RUF009
 
     @staticmethod
-    def of(window: tuple[int, int] | None, is_causal: bool, queries: int, keys: int) -> "Band":
+    def of(left: int | None, right: int | None, queries: int, keys: int) -> "Band":
         """Drops bounds that are known to hide nothing."""
-        left, right = window or (None, None)
-        if is_causal:
-            right = min(right or 0, 0)
 
         def bound(side: int | None, length: int) -> int | None:
-            return side if side is None or is_symbolic(length) or side < length - 1 else None
+            if side is None or (not is_symbolic(length) and side >= length - 1):
+                return None
+            return min(max(side, -FAR), FAR)
 
         return Band(bound(left, queries), bound(right, keys))
+
+    @property
+    def is_full(self) -> bool:
+        return self.left is None and self.right is None
 
     @property
     def may_be_empty(self) -> bool:
         """A negative side leaves out the query's own position."""
         return min(self.left or 0, self.right or 0) < 0
 
-    @property
-    def token_labels(self) -> Labels:
-        return (None,)
+    def sides(self, operands: Operands) -> tuple[Any, Any]:
+        """Left and right: each is None, an integer, or an array `[batch, 1]`."""
+        left, right = (
+            operands[name][:, None] if name in operands else side
+            for name, side in zip(SIDES, (self.left, self.right), strict=True)
+        )
+        return left, right
 
     def describe(self, operands: Operands) -> list[str]:
         found = [f"{operands['key'].shape[1]} keys"]
         found += [name for name in ("bias", "mask") if name in operands]
-        found += ["lengths"] * has_lengths(operands) + ["dropout"] * ("keep" in operands)
-        if self != Band():
-            found.append(
-                "causal" if self == Band(None, 0) else f"window ({self.left}, {self.right})"
-            )
+        found += ["lengths"] * has_lengths(operands) + ["segments"] * (SEGMENTS[0] in operands)
+        found += ["dropout"] * ("keep" in operands)
+        if operands.keys() & set(SIDES):
+            found.append("a band set at run time")
+        elif (self.left, self.right) == (None, 0):
+            found.append("causal")
+        elif not self.is_full:
+            found.append(f"window ({self.left}, {self.right})")
         return found
 
     def can_share(self, name: str) -> bool:
         return name in ("bias", "mask")
 
+    def to_be_split(self, operands: Operands) -> Self:
+        """The same band, for a call whose sequence may stay sharded."""
+        queries, keys = operands["query"].shape[1], operands["key"].shape[1]
+        reach = None
+        if self.left is not None and self.right is not None and queries == keys:
+            reach = sequence.Reach(keys, max(self.left, 0), max(self.right, 0))
+        # Beside an array with an entry for each pair, whole keys are small.
+        sharing = Sharing(queries=True, keys=not operands.keys() & PER_PAIR, reach=reach)
+        return dataclasses.replace(self, sharing=sharing)
+
+    @property
+    def token_labels(self) -> Labels:
+        return (sequence.QUERIES if self.sharing.queries else None,)
+
+    @property
+    def key_labels(self) -> Labels:
+        return (sequence.KEYS if self.sharing.keys else None,)
+
+    @property
+    def ring(self) -> tuple[Any, ...]:
+        return self.sharing.ring
+
+    def exchange(self, operands: Operands, split: Split) -> Operands:
+        return self.sharing.exchange(operands, (self.left, self.right), split)
+
+    def on_shards(self, split: Split) -> tuple[Sequence[Self], Array | int]:
+        if not sequence.is_split(split):
+            return [self], 0
+        return [type(self)(sharing=self.sharing.on_a_shard(split))], 0
+
+    def partial_over(self, split: Split) -> tuple[Any, ...]:
+        return sequence.of_keys_alone(split)
+
 
 def has_lengths(operands: Operands) -> bool:
-    return "query_lengths" in operands or "key_lengths" in operands
+    return bool(operands.keys() & set(LENGTHS))
 
 
 def visible(operands: Operands, band: Band, positions: Array) -> Array | None:
     """Broadcastable to [batch, heads, queries at `positions`, keys]; None if all are visible."""
     query = positions.reshape(1, 1, -1, 1)
-    key = jnp.arange(operands["key"].shape[1]).reshape(1, 1, 1, -1)
+    key = jnp.arange(operands["key"].shape[1], dtype=positions.dtype).reshape(1, 1, 1, -1)
+
+    def of_each_item(x: Any) -> Array:
+        return jnp.asarray(x, positions.dtype).reshape(-1, 1, 1, 1)
+
     conditions = [operands["mask"]] if "mask" in operands else []
-    if band.left is not None:
-        conditions.append(key >= query - band.left)
-    if band.right is not None:
-        conditions.append(key <= query + band.right)
-    for name, position in (("query_lengths", query), ("key_lengths", key)):
+    left, right = band.sides(operands)
+    if left is not None:
+        conditions.append(key >= query - of_each_item(left))
+    if right is not None:
+        conditions.append(key <= query + of_each_item(right))
+    for name, position in zip(LENGTHS, (query, key), strict=True):
         if name in operands:
-            conditions.append(position < operands[name].reshape(-1, 1, 1, 1))
+            conditions.append(position < of_each_item(operands[name]))
+    if SEGMENTS[0] in operands:
+        of_queries, of_keys = (operands[name] for name in SEGMENTS)
+        of_queries = of_queries.take(positions, axis=1, mode="clip")
+        conditions.append(of_queries[:, None, :, None] == of_keys[:, None, None, :])
     return functools.reduce(jnp.logical_and, conditions) if conditions else None
 
 
-def in_use(operands: Operands) -> dict[str, Array]:
-    """For "query", "key" and "value", False where lengths or the mask make a token padding.
+def in_use(operands: Operands, band: Band) -> dict[str, Array]:
+    """For "query", "key" and "value", False where a token is padding.
 
-    Each is broadcastable to [batch, tokens, heads]. An array without such tokens is left out.
+    Lengths and the mask make it so, and keys are padding past the last that a query can see. Each
+    array is broadcastable to [batch, tokens, heads]. One without such tokens is left out.
     """
     found: dict[str, list[Array]] = {"query": [], "key": []}
+
+    def before(name: str, end: Any) -> Array:
+        index = jnp.arange(operands[name].shape[1], dtype=jnp.int32)
+        return index.reshape(1, -1, 1) < jnp.asarray(end, jnp.int32).reshape(-1, 1, 1)
+
     for name, other, summed in (("query", "key", 3), ("key", "query", 2)):
-        _, tokens, heads, _ = operands[name].shape
         if (own := operands.get(f"{name}_lengths")) is not None:
-            found[name].append(jnp.arange(tokens).reshape(1, -1, 1) < own.reshape(-1, 1, 1))
+            found[name].append(before(name, own))
         if (others := operands.get(f"{other}_lengths")) is not None:
             found[name].append(others.reshape(-1, 1, 1) > 0)
         if (mask := operands.get("mask")) is not None:
-            used = mask.any(summed).swapaxes(1, 2)
+            used, heads = mask.any(summed).swapaxes(1, 2), operands[name].shape[2]
             if used.shape[2] > heads:  # a key head serves a group of query heads
                 used = used.reshape(*used.shape[:2], heads, used.shape[2] // heads).any(3)
             found[name].append(used)
+    if (right := band.sides(operands)[1]) is not None:
+        queries: Any = operands["query"].shape[1]
+        if "query_lengths" in operands:
+            queries = jnp.minimum(operands["query_lengths"], queries)[:, None]
+        end = queries + right
+        if not isinstance(end, int) or is_symbolic(keys := operands["key"].shape[1]) or end < keys:
+            found["key"].append(before("key", end))
     used_by = {name: functools.reduce(jnp.logical_and, x) for name, x in found.items() if x}
     return used_by | ({"value": used_by["key"]} if "key" in used_by else {})
 
 
 def without_padding(
-    operands: Operands, names: Collection[str] = ("query", "key", "value")
+    operands: Operands, band: Band, names: Collection[str] = ("query", "key", "value")
 ) -> Operands:
     """Padding may hold anything, but a weight of zero does not cancel a NaN. So this zeroes it."""
-    used = {name: x for name, x in in_use(operands).items() if name in names}
+    used = {name: x for name, x in in_use(operands, band).items() if name in names}
     return operands | {name: jnp.where(x[..., None], operands[name], 0) for name, x in used.items()}
+
+
+def unless_padding(operands: Operands, band: Band, name: str, x: Array, fill: Any = 0) -> Array:
+    """`x` [batch, tokens of `name`, heads, ...], with `fill` where the band marks padding."""
+    used = in_use({n: array for n, array in operands.items() if n != "mask"}, band).get(name)
+    return x if used is None else jnp.where(jnp.expand_dims(used, range(3, x.ndim)), x, fill)

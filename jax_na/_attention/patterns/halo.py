@@ -35,6 +35,18 @@ def _places(mesh_axes: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
     return ordered, numbers.transpose([ordered.index(a) for a in mesh_axes]).ravel().tolist()
 
 
+def borrow(x: Array, hop: int, mesh_axes: tuple[Any, ...], goes_round: bool = False) -> Array:
+    """What the shard that lies `hop` further on has as `x`. Past an end there are zeros."""
+    count = jax.lax.axis_size(mesh_axes)
+    in_mesh_order, place = _places(mesh_axes)
+    hop = hop % count if goes_round else hop
+    senders = ((to + hop) % count if goes_round else to + hop for to in range(count))
+    pairs = [(place[by], place[to]) for to, by in enumerate(senders) if 0 <= by < count]
+    if not pairs or not x.size:
+        return jnp.zeros_like(x)
+    return jnp.asarray(jax.lax.ppermute(x, in_mesh_order, pairs)) if hop else x
+
+
 def with_halo(x: Array, axis: int, whole: Axis, mesh_axes: tuple[Any, ...]) -> Array:
     """This shard's tokens between its neighbours'. Past an end that does not wrap are zeros."""
     count = jax.lax.axis_size(mesh_axes)
@@ -42,18 +54,9 @@ def with_halo(x: Array, axis: int, whole: Axis, mesh_axes: tuple[Any, ...]) -> A
     member, group = np.divmod(np.arange(shard.key_length), shard.dilation)
     hops, places = np.divmod((member - shard.before) * whole.dilation + group, shard.length)
     breaks = np.flatnonzero((np.diff(hops) != 0) | (np.diff(places) != 1)) + 1
-    in_mesh_order, place = _places(mesh_axes)
     pieces = []
     for begin, end in itertools.pairwise([0, *breaks, len(hops)]):
         hop, first = int(hops[begin]), int(places[begin])
         piece = jax.lax.slice_in_dim(x, first, first + end - begin, axis=axis)
-        if wraps(whole):
-            hop %= count
-        senders = ((to + hop) % count if wraps(whole) else to + hop for to in range(count))
-        pairs = [(place[by], place[to]) for to, by in enumerate(senders) if 0 <= by < count]
-        if not pairs:
-            piece = jnp.zeros_like(piece)
-        elif hop:
-            piece = jax.lax.ppermute(piece, in_mesh_order, pairs)
-        pieces.append(piece)
+        pieces.append(borrow(piece, hop, mesh_axes, wraps(whole)))
     return jnp.concatenate(pieces, axis)

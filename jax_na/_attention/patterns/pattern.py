@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 
@@ -17,6 +17,11 @@ class Pattern(abc.ABC):
     def token_labels(self) -> Labels:
         """Names the query's axes between the batch and the heads. None keeps an axis whole."""
 
+    @property
+    def key_labels(self) -> Labels:
+        """The same for the key."""
+        return self.token_labels
+
     @abc.abstractmethod
     def describe(self, operands: Operands) -> list[str]:
         """Phrases about the call, for `jax_na.explain`."""
@@ -25,6 +30,11 @@ class Pattern(abc.ABC):
     def manual_split(self) -> Split:
         """The axes that the caller's own shard_map has split."""
         return {}
+
+    @property
+    def ring(self) -> tuple[Any, ...]:
+        """The mesh axes round which this shard must pass its keys, to see all the others'."""
+        return ()
 
     def can_share(self, name: str) -> bool:
         """Whether this operand may have a batch of 1 beside a larger batch."""
@@ -37,3 +47,7 @@ class Pattern(abc.ABC):
     def on_shards(self, split: Split) -> tuple[Sequence[Self], jax.Array | int]:
         """The distinct patterns that the shards have, and the index of this shard's own."""
         return [self], 0
+
+    def partial_over(self, split: Split) -> tuple[Any, ...]:
+        """The mesh axes whose shards have the same queries and each a part of the keys."""
+        return ()

@@ -11,7 +11,6 @@ from jax_na._attention.backends.cuda.patch.problem import KERNEL_DIMS
 from jax_na._attention.backends.cuda.wide_values import in_slices, tangent_in_slices
 from jax_na._attention.float16 import with_amplified_cotangents
 from jax_na._attention.native.backend import NativeBackend, restore
-from jax_na._attention.patterns.band import Band
 from jax_na._attention.score import PARAMETERS, VECTORS
 from jax_na._runtime.device import Card
 from jax_na._runtime.limits import why_not_dtype, why_too_large
@@ -29,21 +28,21 @@ class Cuda(NativeBackend):
     launcher_type = CudaLauncher
     pads_heads = True
 
-    def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
-        if isinstance(self.machine.card, str):
-            return self.machine.card
-        return super().why_not(operands, wanted)
+    @property
+    def tiles_at_once(self) -> int:
+        assert isinstance(self.machine.card, Card)
+        return self.machine.card.processors
 
     def why_no_tangent(self, operands: Operands, varied: Sequence[str]) -> str | None:
         if others := set(varied) - {*_VECTORS, "rpb", "sinks"}:
             return f"the kernels take no tangent of the {min(others).removeprefix('slot_')}"
-        if self.pattern == Band() and isinstance(self.machine.card, Card):
-            return self.why_not_arrays(operands)  # with any number of keys
         return self.why_not(operands, varied)
 
-    def why_not_arrays(self, operands: Operands) -> str | None:
+    def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
+        if isinstance(self.machine.card, str):
+            return self.machine.card
         query, value = operands["query"], operands["value"]
-        if reason := super().why_not_arrays(operands) or why_not_dtype(query):
+        if reason := super().why_not(operands, wanted) or why_not_dtype(query):
             return reason
         for name, x, most in (("query", query, KERNEL_DIMS[-1]), ("value", value, _WIDEST_VALUE)):
             if not 1 <= x.shape[-1] <= most:
@@ -85,7 +84,9 @@ class Cuda(NativeBackend):
         flat = self.flat_vectors(tangents, operands.get("additional_key_mask"))
         flat |= {"rpb": tangents["rpb"]} if "rpb" in tangents else {}
         t_out, t_lse = launcher.tangent(self.flatten(out), lse.reshape(-1, lse.shape[-1]), flat)
-        return restore(t_out, out.shape), t_lse.reshape(lse.shape)
+        found = restore(t_out, out.shape), t_lse.reshape(lse.shape)
+        t_out, t_lse = (self.unless_padding(operands, "query", x) for x in found)
+        return t_out, t_lse
 
     def _backward_of_slice(self, operands: Operands, *given: Any) -> Operands:
         # The box kernels round the logits' gradients before they sum them into the rpb's.

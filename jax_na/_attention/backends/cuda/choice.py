@@ -7,7 +7,7 @@ from jax_na._attention.backends.cuda.box.plan import can_reach_groups
 from jax_na._attention.backends.cuda.box.shapes import KEYS_IN_BOX, TILE_ROWS, choose_shapes
 from jax_na._attention.backends.cuda.patch.problem import Element, Pass, Problem
 from jax_na._attention.backends.cuda.patch.tiling import estimated_time
-from jax_na._attention.patterns.axes import PATCH_SHAPES, spans
+from jax_na._attention.patterns.axes import PATCH_SHAPES, RangeAxis, spans
 from jax_na._runtime.custom_call import round_up
 
 # Microseconds that a processor of an H100 takes for 128 x 128 pairs on the box kernels, by head
@@ -25,7 +25,7 @@ _LEAST_RATIO = {32: 1.1, 64: 1.6, 128: 2.2}
 def prefers_box(problem: Problem, forced: str | None) -> bool:
     if forced == "patch" or not _box_takes(problem):
         return False
-    if forced == "box" or _is_clearly_large(problem):
+    if forced == "box" or isinstance(problem.axes[2], RangeAxis) or _is_clearly_large(problem):
         return True
     return _box_time(problem) < estimated_time(problem)
 

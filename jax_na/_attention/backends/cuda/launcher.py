@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.box import plan as box
+from jax_na._attention.backends.cuda.box.order import choose_order
 from jax_na._attention.backends.cuda.choice import box_sums_rpb, prefers_box
+from jax_na._attention.backends.cuda.patch import ranges
 from jax_na._attention.backends.cuda.patch.plan import Plan, make_plan
 from jax_na._attention.backends.cuda.patch.problem import (
     FEW_ADDITIONAL_KEYS,
@@ -138,12 +140,15 @@ class CudaLauncher(Launcher):
             has_slots=inputs.slots is not None,
             is_linear=self.score.is_linear,
             other_heads=inputs.query.shape[1] - self.heads.heads,
+            has_segments=inputs.column_segments is not None,
             has_dropout=inputs.query_seeds is not None,
             additional_keys=0 if kind is Pass.KEY_GRADIENT else self.additional_keys,
         )
 
     def plan(self, kind: Pass) -> Plan:
         problem = self.problem(kind)
+        if self.inputs.ranges is not None:
+            return ranges.plan_for(problem, self.inputs.ranges)
         return make_plan(problem, choose_tiling(problem))
 
     def _prefers_box(self, kind: Pass) -> bool:
@@ -200,9 +205,8 @@ class CudaLauncher(Launcher):
         """These kernels take only the head sizes that they are compiled for; others are padded."""
         problem, dtype = self.problem(kind), self.inputs.query.dtype
         dim = problem.kernel_dim
-        plan = box.make_plan(
-            self.axes, problem.rows_are_keys, problem.has_rpb, problem.batch, problem.copies
-        )
+        settings = self.axes, problem.rows_are_keys, problem.has_rpb, problem.batch, problem.copies
+        plan = box.make_plan(*settings, choose_order(problem))
         inputs = self.inputs._replace(rpb=in_base_2(or_empty(self.inputs.rpb)))
         padded = jax.tree.map(
             lambda x: pad_head_size(x, dim) if x.dtype == dtype else x, (inputs, *more)

@@ -18,7 +18,16 @@ from jax_na._attention.backend import Backend
 from jax_na._attention.backends.cudnn import pieces, versions
 from jax_na._attention.backends.cudnn.fmha import Fmha
 from jax_na._attention.float16 import with_amplified_cotangents
-from jax_na._attention.patterns.band import Band, has_lengths, in_use, visible, without_padding
+from jax_na._attention.patterns.band import (
+    BAND_TERMS,
+    LENGTHS,
+    Band,
+    has_lengths,
+    in_use,
+    unless_padding,
+    visible,
+    without_padding,
+)
 from jax_na._attention.softmax import LOWEST_BIAS, LOWEST_LIVE_LSE, at_least
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._transform.operation import KernelPair, Operands
@@ -27,14 +36,12 @@ Array = jax.Array
 
 REFUSAL = "cuDNN takes no {}"
 
+_ONLY_IN_A_BIAS = BAND_TERMS - set(LENGTHS)
 _MOST_BLOCKS = 65535  # cuDNN gives batch and heads an axis of its launch grid each
-# cuDNN skips the keys outside a causal window, in tiles of 128. Narrower windows waste them;
-# bench/dense.py shows where the two routes cross.
-WIDEST_CAUSAL_WINDOW = 96
 
 
 class Cudnn(Backend[Band]):
-    terms = frozenset({"bias", "mask", "query_lengths", "key_lengths"})
+    terms = BAND_TERMS | {"bias", "mask"}
     refusal = REFUSAL
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
@@ -89,7 +96,7 @@ def _why_too_large(operands: Operands, band: Band) -> str | None:
         return (
             f"query has shape {query.shape}, and cuDNN takes a batch and heads up to {_MOST_BLOCKS}"
         )
-    if (shape := _bias_shape(operands, band)) and math.prod(shape) > pieces.MOST_ELEMENTS:
+    if (shape := bias_shape(operands, band)) and math.prod(shape) > pieces.MOST_ELEMENTS:
         return f"bias, mask and window would make one array of shape {shape}, 2^31 entries or more"
     if pieces.elements_of_a_head(operands, False) > pieces.MOST_ELEMENTS:
         return "a single head needs an array of 2^31 elements, past which cuDNN is wrong"
@@ -105,19 +112,10 @@ def has_native_band(operands: Operands, band: Band) -> bool:
     return alone and band.right == 0 and not is_symbolic(queries, keys) and queries <= keys
 
 
-def beats_fused(operands: Operands, band: Band) -> bool:
-    return not loses_to_fused(band, operands["key"].shape[1], has_native_band(operands, band))
-
-
-def loses_to_fused(band: Band, length: int, cudnn_skips_keys: bool) -> bool:
-    if band.left is None or band.right is None or is_symbolic(length):
-        return False
-    width = band.left + band.right + 1
-    return width <= min(length // 2, WIDEST_CAUSAL_WINDOW if cudnn_skips_keys else length)
-
-
-def _bias_shape(operands: Operands, band: Band) -> tuple[int, ...] | None:
+def bias_shape(operands: Operands, band: Band) -> tuple[int, ...] | None:
+    """Of the one array that cuDNN adds to the logits, if it needs one."""
     shapes = [operands[name].shape for name in ("bias", "mask") if name in operands]
+    shapes += [(len(operands[name]), 1, 1, 1) for name in operands.keys() & _ONLY_IN_A_BIAS]
     if not shapes and has_native_band(operands, band):
         return None
     # cuDNN's gradients are wrong if the bias broadcasts over queries or keys.
@@ -128,14 +126,16 @@ def _bias_shape(operands: Operands, band: Band) -> tuple[int, ...] | None:
 
 def _merged_bias(operands: Operands, band: Band) -> Array | None:
     """The bias, with -inf for whatever else hides a pair and cuDNN does not take by itself."""
-    if not (shape := _bias_shape(operands, band)):
+    if not (shape := bias_shape(operands, band)):
         return None
     query = operands["query"]
     bias = operands.get("bias", jnp.zeros((), query.dtype))
     if bias.dtype != jnp.float16:
         bias = at_least(bias, LOWEST_BIAS)  # or it overflows in base 2, and counts as -inf
-    masking: Operands = {name: operands[name] for name in ("key", "mask") if name in operands}
-    for name in operands.keys() & {"query_lengths", "key_lengths"} if "bias" in operands else ():
+    masking: Operands = {
+        name: operands[name] for name in operands.keys() & {"key", "mask", *_ONLY_IN_A_BIAS}
+    }
+    for name in operands.keys() & set(LENGTHS) if "bias" in operands else ():
         # Past the lengths of all the items that share it, a bias may hold anything.
         masking[name] = operands[name] if shape[0] > 1 else operands[name].max(keepdims=True)
     # A large finite value in place of -inf would give a hidden row a bogus gradient.
@@ -149,7 +149,7 @@ def _problem(operands: Operands, scale: float, band: Band, always_lengths: bool 
     (batch, queries), keys = query.shape[:2], key.shape[1]
     lengths: tuple[Array, ...] = ()
     if always_lengths or has_lengths(operands):
-        # At least 1, or cuDNN leaves results unwritten. `_unless_padding` restores the meaning.
+        # At least 1, or cuDNN leaves results unwritten. `unless_padding` restores the meaning.
         lengths = tuple(
             jnp.broadcast_to(jnp.clip(operands.get(name, size), 1, size), batch).astype(jnp.int32)
             for name, size in (("query_lengths", queries), ("key_lengths", keys))
@@ -161,22 +161,17 @@ def _problem(operands: Operands, scale: float, band: Band, always_lengths: bool 
     return Fmha(query, key, value, bias, lengths, scale, band.right == 0, window)
 
 
-def _unless_padding(operands: Operands, name: str, x: Array, fill: float = 0) -> Array:
-    """`x` [batch, tokens of `name`, heads, ...], with `fill` where the lengths mark padding."""
-    used = in_use({n: array for n, array in operands.items() if n != "mask"}).get(name)
-    return x if used is None else jnp.where(jnp.expand_dims(used, range(3, x.ndim)), x, fill)
-
-
 def _forward(
     scale: float, band: Band, operands: Operands, with_lse: bool
 ) -> tuple[Array, Array | None]:
     # cuDNN replaces the logits past the lengths, but adds a mask to them.
-    cleared = ("query", "key", "value") if "mask" in operands else ("value",)
-    out, lse = _problem(without_padding(operands, cleared), scale, band).forward(with_lse)
-    out = _unless_padding(operands, "query", out[..., : operands["value"].shape[3]])
+    masks = operands.keys() & {"mask", *_ONLY_IN_A_BIAS} or not has_native_band(operands, band)
+    cleared = ("query", "key", "value") if masks else ("value",)
+    out, lse = _problem(without_padding(operands, band, cleared), scale, band).forward(with_lse)
+    out = unless_padding(operands, band, "query", out[..., : operands["value"].shape[3]])
     if lse is None:
         return out, None
-    return out, _unless_padding(operands, "query", lse.swapaxes(1, 2), -jnp.inf)
+    return out, unless_padding(operands, band, "query", lse.swapaxes(1, 2), -jnp.inf)
 
 
 def _backward(
@@ -191,17 +186,17 @@ def _backward(
     wanted: Sequence[str],
 ) -> Operands:
     queries, keys = operands["query"].shape[1], operands["key"].shape[1]
-    has_bias = _bias_shape(operands, band) is not None
+    has_bias = bias_shape(operands, band) is not None
     pads = has_bias and not takes_odd_lengths
     # At these sizes cuDNN forgets to mask the end of its last tile, and very negative logits then
     # give NaN. With lengths it masks.
     forgets = (keys + keys % 2 * pads) % 128 == 64 or queries == 1
-    problem = _problem(without_padding(operands), scale, band, always_lengths=forgets)
-    if (used := in_use(operands).get("query")) is not None:
+    problem = _problem(without_padding(operands, band), scale, band, always_lengths=forgets)
+    if (used := in_use(operands, band).get("query")) is not None:
         d_out = jnp.where(used[..., None], d_out, 0)
         d_lse = None if d_lse is None else jnp.where(used, d_lse, 0)
     out, d_out = (pad_head_size(x, problem.value.shape[3]) for x in (out, d_out))
-    lse = _unless_padding(operands, "query", lse, -jnp.inf).swapaxes(1, 2)  # or else the sink
+    lse = unless_padding(operands, band, "query", lse, -jnp.inf).swapaxes(1, 2)  # or else the sink
     if has_bias or has_lengths(operands):
         lse = jnp.where(lse < LOWEST_LIVE_LSE, -LOWEST_LIVE_LSE, lse)  # which zeroes the weights
     names = ["query", "key", "value"] + ["bias"] * ("bias" in wanted)
@@ -225,6 +220,6 @@ def _backward(
             repeated = [i for i in range(4) if like.shape[i] != gradient.shape[i]]
             gradient = gradient.sum(repeated, jnp.float32, keepdims=True)
         else:
-            gradient = _unless_padding(operands, name, gradient)
+            gradient = unless_padding(operands, band, name, gradient)
         gradients[name] = gradient[..., : like.shape[3]].astype(like.dtype)
     return gradients

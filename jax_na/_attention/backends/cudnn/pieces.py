@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_na._attention.patterns.band import BAND_TERMS
 from jax_na._runtime.custom_call import round_up
 from jax_na._transform.operation import KernelPair, Operands
 
@@ -17,7 +18,7 @@ Array = jax.Array
 MOST_ELEMENTS = 2**31 - 1
 
 # The axes of the batch and of the heads, where they are not 0 and 2.
-_AXES = {"bias": (0, 1), "mask": (0, 1), "query_lengths": (0, None), "key_lengths": (0, None)}
+_AXES: dict[str, Any] = {"bias": (0, 1), "mask": (0, 1)} | dict.fromkeys(BAND_TERMS, (0, None))
 
 
 def elements_of_a_head(operands: Operands, with_bias_gradient: bool) -> int:

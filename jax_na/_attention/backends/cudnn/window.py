@@ -20,11 +20,8 @@ from jax_na._transform.operation import Operands, shapes_of
 
 Array = jax.Array
 
-# On fewer tokens than this, cuDNN's tiles of 128 are mostly padding.
-_FEWEST_TOKENS = 192
 
-
-def _band(operands: Operands, axes: Sequence[Axis]) -> Band | None:
+def as_band(operands: Operands, axes: Sequence[Axis]) -> Band | None:
     """The band that this call amounts to, if there is one."""
     axes = [x for x in axes if x.length > 1]
     if operands.keys() & {"key_mask", "slot_mask", "slot_bias", "query_seeds"}:
@@ -37,16 +34,7 @@ def _band(operands: Operands, axes: Sequence[Axis]) -> Band | None:
     slides = x.dilation == 1 and (x.stride == 1 or x.kernel_size == x.length)
     if others or not (x.is_causal and slides) or "additional_keys" in operands:
         return None
-    return Band.of((x.kernel_size - 1, 0), True, x.length, x.length)
-
-
-def beats_fused(operands: Operands, window: Window) -> bool:
-    """A call with an rpb is slower here, because cuDNN needs that spread over all pairs."""
-    band = _band(operands, window.axes)
-    if band is None or "rpb" in operands:
-        return False
-    tokens = math.prod(x.length for x in window.axes)
-    return tokens >= _FEWEST_TOKENS and not dense.loses_to_fused(band, tokens, True)
+    return Band.of(x.kernel_size - 1, 0, x.length, x.length)
 
 
 def _dense_operands(operands: Operands, axes: Sequence[Axis]) -> Operands:
@@ -80,7 +68,7 @@ class Cudnn(Backend[Window]):
             return "cuDNN needs the whole grid"
         if isinstance(self.machine.capability, str):
             return self.machine.capability
-        if _band(operands, self.pattern.axes) is None:
+        if as_band(operands, self.pattern.axes) is None:
             return (
                 "cuDNN takes only a window that covers the grid, or a plain causal one in 1D, with "
                 "no other boundary, mask, bias or dropout"
@@ -114,7 +102,7 @@ class Cudnn(Backend[Window]):
         return _dense_operands(operands, self.pattern.axes)
 
     def _dense(self, operands: Operands) -> dense.Cudnn:
-        band = _band(operands, self.pattern.axes)
+        band = as_band(operands, self.pattern.axes)
         assert band is not None
         return dense.Cudnn(band, self.score, self.machine)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jax_na._arrays.dtypes import compute_dtype
 from jax_na._arrays.symbolic import is_symbolic
-from jax_na._attention.patterns.band import Band, visible, without_padding
+from jax_na._attention.patterns.band import PER_PAIR, Band, visible, without_padding
 from jax_na._attention.score import Pairs, Score
 from jax_na._transform.operation import Operands
 
@@ -19,8 +19,6 @@ Array = jax.Array
 
 # One chunk's logits may take so many times the query's bytes, plus so many bytes.
 _CHUNK_QUERIES, _CHUNK_BYTES = 2, 32 << 20
-# Arrays that broadcast to [batch, heads, queries, keys].
-_PER_PAIR = ("bias", "mask", "keep")
 
 
 def _softmax(
@@ -63,7 +61,7 @@ def _attend_to_rows(
 @functools.partial(jax.jit, static_argnames=("band", "score"))
 def attend(operands: Operands, band: Band, score: Score) -> tuple[Array, Array]:
     """The output and the log-sum-exp. Where `keep` is False, weights are dropped."""
-    operands = without_padding(operands)
+    operands = without_padding(operands, band)
     query = operands["query"]
     batch, queries, heads, _ = query.shape
     dtype = compute_dtype(query)
@@ -78,7 +76,7 @@ def attend(operands: Operands, band: Band, score: Score) -> tuple[Array, Array]:
         x = jnp.pad(x, [(0, (chunks * rows - queries) * (i == axis)) for i in range(x.ndim)])
         return jnp.moveaxis(x.reshape(*x.shape[:axis], chunks, rows, *x.shape[axis + 1 :]), axis, 0)
 
-    split = {n: in_chunks(x, 2) for n, x in operands.items() if n in _PER_PAIR and x.shape[2] > 1}
+    split = {n: in_chunks(x, 2) for n, x in operands.items() if n in PER_PAIR and x.shape[2] > 1}
     split["query"] = in_chunks(query, 1)
     # Widened here rather than in the loop, so that their gradients add up in full precision.
     shared = {
@@ -99,5 +97,5 @@ def attend(operands: Operands, band: Band, score: Score) -> tuple[Array, Array]:
 def attention_weights(operands: Operands, band: Band, score: Score) -> Array:
     """[batch, heads, queries, keys], before dropout and before any rounding to 16 bits."""
     positions = jnp.arange(operands["query"].shape[1])
-    weights, total, _ = _softmax(without_padding(operands), positions, band, score)
+    weights, total, _ = _softmax(without_padding(operands, band), positions, band, score)
     return weights / total

@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jax_na._attention.backends.cuda.box import rpb
+from jax_na._attention.backends.cuda.box.order import AS_THEY_LIE, Order
 from jax_na._attention.backends.cuda.box.shapes import choose_shapes, pieces
 from jax_na._attention.patterns.axes import AnyAxis, window_table, wraps
 
@@ -21,7 +22,12 @@ def can_reach_groups(axes: tuple[AnyAxis, ...], channels: int) -> bool:
 
 
 def make_plan(
-    axes: tuple[AnyAxis, ...], rows_are_keys: bool, has_rpb: bool, batch: int, copies: int = 1
+    axes: tuple[AnyAxis, ...],
+    rows_are_keys: bool,
+    has_rpb: bool,
+    batch: int,
+    copies: int = 1,
+    order: Order = AS_THEY_LIE,
 ) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
     """The bytes of `struct Plan`, and each row's window."""
     shapes = choose_shapes(axes, rows_are_keys, has_rpb)
@@ -38,5 +44,5 @@ def make_plan(
         record += [rows, columns, axis.dilation, period, *extents, first]
         tables.append(window_table(axis, rows_are_keys))
         first += rows
-    words = [*rpb_record, *record, batch * copies, batch, math.prod(shapes.box // piece), 0]
+    words = [*rpb_record, *record, batch * copies, batch, math.prod(shapes.box // piece), *order]
     return np.array(words, np.int32), np.concatenate(tables)

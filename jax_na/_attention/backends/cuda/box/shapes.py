@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jax_na._attention.backends.cuda.box import rpb
-from jax_na._attention.patterns.axes import AnyAxis, Groups, Indices, row_windows, wraps
+from jax_na._attention.patterns.axes import AnyAxis, Groups, Indices, RangeAxis, row_windows, wraps
 
 TILE_ROWS, KEYS_IN_BOX, QUERIES_IN_BOX = 128, 128, 64
 
@@ -30,6 +30,11 @@ class Shapes:
 @functools.lru_cache(maxsize=256)
 def choose_shapes(axes: tuple[AnyAxis, ...], rows_are_keys: bool, has_rpb: bool) -> Shapes:
     columns = QUERIES_IN_BOX if rows_are_keys else KEYS_IN_BOX
+    if isinstance(line := axes[2], RangeAxis):
+        rows = line.key_length if rows_are_keys else line.length
+        return Shapes(
+            (1, 1, line.run), (1, 1, columns), -(-rows // line.run), line.length * line.keys
+        )
     may_spare = not has_rpb and not any(map(wraps, axes))
     tiles, boxes = (_extents(axes, tokens, may_spare) for tokens in (TILE_ROWS, columns))
     starts, visits = _count(axes, rows_are_keys, tiles, boxes)

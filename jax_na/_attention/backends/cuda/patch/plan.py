@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -27,7 +27,7 @@ from jax_na._attention.backends.cuda.patch.problem import (
     Problem,
     Tiling,
 )
-from jax_na._attention.patterns.axes import wraps
+from jax_na._attention.patterns.axes import RangeAxis, wraps
 from jax_na._attention.patterns.slots import slot_steps
 
 _MOST_FOOTPRINTS_FOR_STENCILS = 2048  # along one axis; bounds the planning time
@@ -81,6 +81,7 @@ class PlanRecord(NamedTuple):
     tiles: int
     jobs: int
     jobs_at: int
+    classes_of_copy: int
     words: int
 
 
@@ -102,7 +103,7 @@ class ClassRecord(NamedTuple):
 class Plan:
     axes: tuple[AxisRecord, ...]
     record: PlanRecord
-    words: npt.NDArray[np.int32]
+    words: Any  # int32: a NumPy array, or a JAX array if there are ranges
     stencil_floats: int
 
     @property
@@ -145,6 +146,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         for x, patch, patches in zip(axes, tiling.patch, tiling.patches, strict=True)
     ]
     extents = [tiles.footprint_extents(*pair) for pair in zip(classes, slab, strict=True)]
+    if isinstance(axes[2], RangeAxis):
+        extents[2] = np.arange(slab[2] + 1)
     widest = [int(extent[-1]) for extent in extents]
     most_steps = -(-math.prod(widest) // 16)
     rpb_heads = problem.sources * problem.copies * problem.heads
@@ -237,6 +240,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         tiles=int(tile_counts.sum()),
         jobs=len(jobs),
         jobs_at=words.add(np.column_stack([jobs, first_tiles[tuple(jobs[:, :3].T)]])),
+        classes_of_copy=0,
         words=words.size,
     )
     return Plan(

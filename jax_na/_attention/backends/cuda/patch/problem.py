@@ -74,6 +74,7 @@ class Problem:
     has_key_codes: bool = False
     has_slots: bool = False
     has_dropout: bool = False
+    has_segments: bool = False
     is_linear: bool = True  # see `Score.is_linear`
     other_heads: int = 0  # that a packed array has beside the query's
     additional_keys: int = 0  # that each row sees besides its window
@@ -101,7 +102,7 @@ class Problem:
         least = Extras.KEY_MASK if self.has_key_codes and not self.rows_are_keys else Extras.NONE
         if self.has_slots or self.has_dropout:
             least = Extras.PAIRS
-        if not self.is_linear:
+        if self.has_segments or not self.is_linear:
             least = Extras.ALL
         is_compiled = functools.partial(
             extension.native().has_patch_variant, self.element, self.kernel_dim, with_stencils

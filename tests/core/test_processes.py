@@ -1,4 +1,4 @@
-"""A grid that is split over two `jax.distributed` processes."""
+"""A grid and a sequence that are split over two `jax.distributed` processes."""
 
 import os
 import socket
@@ -6,22 +6,27 @@ import subprocess
 import sys
 
 WORKER = """
-import sys
+import itertools, sys
 import jax, numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
 from tests.closeness import assert_close
+from tests.dense import cases as dense
 from tests.neighborhood.cases import Case
 from tests.programs import collectives
 
-case = Case((24, 7), (7, 3), dilation=(2, 1), additional=2)
-inputs, cotangents = case.inputs("float32"), case.cotangents("float32")
-expected = case.expected(inputs, cotangents)
-for axis_type in (AxisType.Auto, AxisType.Explicit):
+cases = [
+    Case((24, 7), (7, 3), dilation=(2, 1), additional=2),
+    dense.Case(queries=24, is_causal=True, segments="runs", sinks=True),
+    dense.Case(queries=24, window=(5, 2), segments="runs", sinks=True),
+]
+for case, axis_type in itertools.product(cases, (AxisType.Auto, AxisType.Explicit)):
+    inputs, cotangents = case.inputs("float32"), case.cotangents("float32")
+    expected = case.expected(inputs, cotangents)
     mesh = jax.make_mesh((4,), ("rows",), (axis_type,))
 
     def place(x):
-        sharding = NamedSharding(mesh, P(None, "rows") if x.shape[1] == 24 else P())
+        sharding = NamedSharding(mesh, P(None, "rows") if x.shape[1:2] == (24,) else P())
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
     placed = jax.tree.map(place, (inputs, cotangents))

@@ -1,0 +1,95 @@
+"""A few queries against many keys, forward: as given, they would leave most of a card idle.
+
+The query heads that share a key head become rows of one head, so that each key is read once. The
+rows are then repeated, and each repeat takes a share of the keys that are visible at run time.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._attention import parts
+from jax_na._attention.native.launcher import Launcher
+from jax_na._attention.native.ranges import tidied
+from jax_na._attention.patterns.axes import LONGEST_RUN, Axis, RangeAxis
+from jax_na._runtime.custom_call import round_up
+from jax_na._transform.operation import Operands
+
+Array = jax.Array
+
+_FEWEST_KEYS, _MOST_KEYS = 256, 4096  # of a share, in a full cache
+_STEP = 128  # shares hold whole boxes
+
+
+class Fold(NamedTuple):
+    run: int  # rows of a tile
+    rows: int  # of a share, in whole tiles
+    shares: int
+
+
+def choose_fold(operands: Operands, tiles_at_once: int) -> Fold | None:
+    """None if the call is better left as it is."""
+    batch, queries, heads, _ = operands["query"].shape
+    _, keys, kv_heads, _ = operands["key"].shape
+    if keys < max(4 * queries, _FEWEST_KEYS):
+        return None
+    rows = queries * heads // kv_heads
+    run = min(max(1 << (rows - 1).bit_length(), 16), LONGEST_RUN)
+    shares = tiles_at_once // (batch * kv_heads * -(-rows // run))
+    if rows <= run:  # so that one long item among short ones does not decide the time
+        shares = max(shares, -(-keys // _MOST_KEYS))
+    shares = max(min(shares, keys // _FEWEST_KEYS), 1)
+    helps = shares > 1 or (heads > kv_heads and queries < LONGEST_RUN)
+    return Fold(run, round_up(rows, run), shares) if helps else None
+
+
+def forward(launcher: Launcher, fold: Fold) -> tuple[Array, Array]:
+    """`launcher` has ranges."""
+    inputs, batch, queries = launcher.inputs, launcher.batch, launcher.queries
+    (heads, kv_heads), keys = launcher.heads[:2], launcher.axes[2].key_length
+    members = heads // kv_heads
+    assert inputs.ranges is not None
+
+    def for_each_share(x: Array) -> Array:
+        """From [batch, queries * members, ...]. Spare rows repeat the last, to stay ordinary."""
+        spare = [(0, 0), (0, fold.rows - x.shape[1])] + [(0, 0)] * (x.ndim - 2)
+        return jnp.repeat(jnp.pad(x, spare, "edge")[:, None], fold.shares, 1)
+
+    def of_each_head(x: Array) -> Array:
+        """From the folded results to [batch, shares, queries, heads, ...]."""
+        x = x.reshape(batch, fold.shares, fold.rows, *x.shape[1:])[:, :, : queries * members]
+        x = x.reshape(batch, fold.shares, queries, members, *x.shape[3:]).swapaxes(3, 4)
+        return x.reshape(batch, fold.shares, queries, heads, *x.shape[5:])
+
+    query = inputs.query.reshape(batch, queries, kv_heads, members, -1).swapaxes(2, 3)
+    query = for_each_share(query.reshape(batch, queries * members, kv_heads, -1))
+    ranges = _in_shares(for_each_share(jnp.repeat(inputs.ranges, members, 1)), inputs.ranges, keys)
+    folded = dataclasses.replace(
+        launcher,
+        axes=(Axis(), Axis(), RangeAxis(fold.shares * fold.rows, keys, run=fold.run)),
+        inputs=inputs._replace(query=jax.lax.collapse(query, 0, 3), ranges=ranges, sinks=None),
+    )
+    out, lse = map(of_each_head, folded.forward(True))
+    if fold.shares == 1:
+        out, lse = out[:, 0], lse[:, 0]
+    else:
+        top = lse.max(1)
+        weights = parts.weight_of(lse, top[:, None])
+        out, lse = parts.normalized(parts.weighted(out, weights).sum(1), weights.sum(1), top)
+    if inputs.sinks is not None:
+        sinks = jnp.repeat(inputs.sinks, launcher.batch_of_copy, 0)[:, None]
+        out, lse = parts.with_part((out, lse), (jnp.zeros_like(out), sinks))
+    return jax.lax.collapse(out.astype(query.dtype), 0, 2), jax.lax.collapse(lse, 0, 2)
+
+
+def _in_shares(repeated: Array, ranges: Array, keys: int) -> Array:
+    """Cuts `repeated` [batch, shares, rows, 4] into equal shares of the hull of each item."""
+    batch, shares = repeated.shape[:2]
+    first, last = ranges[..., 0].min(1)[:, None, None], ranges[..., 1].max(1)[:, None, None]
+    size = -(jnp.minimum(first - last, 0) // (shares * _STEP)) * _STEP
+    until = last - size * jnp.arange(shares, dtype=jnp.int32)[None, :, None]
+    start, end, *rest = jnp.unstack(repeated, axis=-1)
+    own = tidied(jnp.maximum(start, until - size), jnp.minimum(end, until), keys)
+    return jnp.stack([*own, *rest], -1).reshape(batch, -1, 4)
