@@ -146,7 +146,9 @@ def test_tf32():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["patch", "box"])
-def test_hidden_keys_may_have_any_tangent(kernel):
+def test_hidden_keys_may_have_any_tangent(kernel, request):
+    if kernel == "box":
+        request.getfixturevalue("hopper")
     case = Case((20, 24), 7, batch=2, key_mask="padding", additional=9, additional_mask=True)
     clean, dirty = arguments(case, "bfloat16"), arguments(case, "bfloat16")
     for arrays in dirty:

@@ -51,6 +51,7 @@ template <typename T, Nonlinear kNonlinear = Nonlinear::kNever>
 class Score {
  public:
   using Element = T;
+  static constexpr bool kIsAlwaysCapped = kNonlinear == Nonlinear::kAlways;
 
   __device__ __forceinline__ explicit Score(float scale) : factor_(scale * kLog2E) {}
 
@@ -63,12 +64,13 @@ class Score {
 
   __device__ __forceinline__ float scale() const { return factor_ * kLn2; }
 
-  // Whether a logit without a bias is the product times `factor()`, in a range in which a kernel
-  // may find a row's maximum before it multiplies.
-  __device__ __forceinline__ bool only_scales() const {
-    return !is_capped() && factor_ > 1e-20f && factor_ < 1e6f;
+  // A logit without a bias is this times what bound() leaves of the product.
+  __device__ __forceinline__ float factor() const { return is_capped() ? cap_ : factor_; }
+
+  // Whether a kernel may find a row's maximum before it multiplies by that.
+  __device__ __forceinline__ bool has_usual_factor() const {
+    return factor() > 1e-20f && factor() < 1e6f;
   }
-  __device__ __forceinline__ float factor() const { return factor_; }
 
   // The state of a softmax before the first key. Its head is counted over the copies too.
   __device__ __forceinline__ static OnlineSoftmax start_softmax(const ScoreInputs& inputs,
@@ -83,6 +85,14 @@ class Score {
   template <int kColumns, typename Bias>
   __device__ __forceinline__ Derivative<T, kColumns> to_logits(Accumulator<kColumns>& x,
                                                                Bias bias) const {
+    const Derivative<T, kColumns> derivative = bound(x);
+    scale_and_add(x, bias);
+    return derivative;
+  }
+
+  // The two halves of that.
+  template <int kColumns>
+  __device__ __forceinline__ Derivative<T, kColumns> bound(Accumulator<kColumns>& x) const {
     Derivative<T, kColumns> derivative;
     derivative.is_capped = is_capped();
     if (is_capped()) {
@@ -94,9 +104,13 @@ class Score {
         derivative.keep(pair, fmaf(-left, left, 1), fmaf(-right, right, 1));
       }
     }
-    const float factor = is_capped() ? cap_ : factor_;
-    x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, factor, bias(n, i)); });
     return derivative;
+  }
+
+  template <int kColumns, typename Bias>
+  __device__ __forceinline__ void scale_and_add(Accumulator<kColumns>& x, Bias bias) const {
+    const float times = factor();
+    x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, times, bias(n, i)); });
   }
 
   __device__ __forceinline__ Derivative<T, 16> to_logits(Scores& x, const Scores& bias) const {
@@ -115,7 +129,7 @@ class Score {
 
  private:
   __device__ __forceinline__ bool is_capped() const {
-    return kNonlinear == Nonlinear::kAlways || (kNonlinear == Nonlinear::kIfGiven && cap_ != 0);
+    return kIsAlwaysCapped || (kNonlinear == Nonlinear::kIfGiven && cap_ != 0);
   }
 
   __device__ __forceinline__ static float tanh(float x) {

@@ -13,10 +13,11 @@ constexpr bool kCanFixShift = std::is_same_v<T, __nv_bfloat16>;
 // Below the range, too many weights would have been flushed to zero.
 template <int kDim>
 __device__ __forceinline__ bool is_in_range(float total, const Accumulator<kDim>& out, int half) {
-  float zero = 0;
+  float zeros[2] = {0, 0};
 #pragma unroll
-  for (int i = 0; i < kDim / 4; ++i) zero = fmaf(out.at[i / 2][2 * half + i % 2], 0, zero);
-  return total + zero > 0x1p-60f && total < 0x1p120f;
+  for (int i = 0; i < kDim / 4; ++i)
+    zeros[i % 2] = fmaf(out.at[i / 2][2 * half + i % 2], 0, zeros[i % 2]);
+  return total + zeros[0] + zeros[1] > 0x1p-60f && total < 0x1p120f;
 }
 
 // Has the members of OnlineSoftmax, and a shift of zero.

@@ -92,7 +92,8 @@ __device__ __forceinline__ uint64_t describe_panels(uint32_t at) {
 template <int kColumns>
 __device__ __forceinline__ void pin(Accumulator<kColumns>& fragment) {
 #pragma unroll
-  for (auto& four : fragment.at) {
+  for (int n = 0; n < kColumns / 8; ++n) {
+    float (&four)[4] = fragment.at[n];
     asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])::"memory");
   }
 }

@@ -29,8 +29,7 @@ inline cudaError_t describe_tensor(CUtensorMap& map, void* data, const TensorSha
   const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, data, shape.sizes, shape.strides, shape.box,
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CUtensorMapL2promotion(getenv("PROMO") ? atoi(getenv("PROMO")) : 2),
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }

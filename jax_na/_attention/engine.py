@@ -153,8 +153,31 @@ class Attention(Operation):
         kinds = [*routing.BACKENDS[type(self.pattern)][self.route]]
         if not self.named:
             kinds += routing.stand_ins(self.pattern, self.route)
-        if not self.named and self.may_mix:
-            kinds[:0] = routing.quicker(self.pattern, self.route, operands, self.machine, wanted)
+        own = self._kernels_of(kinds, platform, operands, wanted)
+        if self.named or not self.may_mix:
+            return own
+        kinds = [*routing.quicker(self.pattern, self.route, operands, self.machine, wanted)]
+        quicker = self._kernels_of(kinds, platform, operands, wanted)
+        if isinstance(quicker, str):
+            return own
+        if isinstance(own, str) or self.route != "fused":
+            return quicker
+
+        def backward(
+            operands: Operands, out: Array, lse: Array, d_out: Array, *rest: Any
+        ) -> Operands:
+            # The gradient of the log-sum-exp would cost cuDNN a second pass.
+            return (quicker if rest[0] is None else own).backward(operands, out, lse, d_out, *rest)
+
+        return KernelPair(own.forward, backward)
+
+    def _kernels_of(
+        self,
+        kinds: Sequence[type[Backend]],
+        platform: str,
+        operands: Operands,
+        wanted: Sequence[str],
+    ) -> KernelPair | str:
         backend = self.first_to_accept(kinds, platform, operands, wanted)
         if isinstance(backend, str):
             return backend

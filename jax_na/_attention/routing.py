@@ -21,6 +21,7 @@ from jax_na._attention.patterns.rows import Rows
 from jax_na._attention.patterns.window import Window
 from jax_na._runtime.router import Implementation
 from jax_na._transform.operation import Operands
+from jax_na._transform.packing import PACKED
 
 BACKENDS: Mapping[type[Pattern], Mapping[str, list[type[Backend]]]] = {
     Window: {"fused": [cuda.Cuda, cpu.Cpu], "cudnn": [cudnn_window.Cudnn]},
@@ -50,7 +51,8 @@ def quicker(
 ) -> Sequence[type[Backend]]:
     """What goes before an automatic route's own backends, for one direction of one shard."""
     cudnn_leads = cudnn_speed.beats_fused(pattern, operands, machine, backward=bool(wanted))
-    if route == "fused" and wanted and cudnn_leads:
+    # Only the fused kernels write the gradient of a packed array.
+    if route == "fused" and wanted and cudnn_leads and PACKED not in operands:
         return BACKENDS[type(pattern)]["cudnn"]
     is_shard = isinstance(pattern, Band) and pattern.sharing.is_shard
     return BACKENDS[Band]["fused"] if is_shard and not cudnn_leads else []

@@ -35,6 +35,8 @@ def with_sinks(kernels: KernelPair, forward_adds_them: bool) -> KernelPair:
         found = kernels.backward(_without_sinks(operands), out, lse, d_out, d_lse, others)
         sinks = operands["sinks"]
         delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
+        # Fused with the sum over the queries, XLA reads both arrays six times as slowly.
+        delta = jax.lax.optimization_barrier(delta)
         weights = jnp.exp(_for_each_query(sinks, lse) - lse)
         terms = weights * (-delta if d_lse is None else d_lse - delta)
         terms = jnp.where(lse < LOWEST_LIVE_LSE, 0, terms)

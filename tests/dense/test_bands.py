@@ -252,6 +252,25 @@ def test_no_array_has_an_entry_for_each_pair(card, dtype, dim, family):
     assert "5001x5001" not in text
 
 
+@pytest.mark.parametrize(
+    ("way", "spoil", "message"),
+    [
+        *(
+            pytest.param(*way.values, lambda x: x[:, 1:], "the ranges has", marks=way.marks)
+            for way in FAMILIES[:2]
+        ),
+        pytest.param(*CPU.values, lambda x: x + 1, "leaves the columns", marks=CPU.marks),
+    ],
+    indirect=["way"],
+)
+def test_handlers_refuse_wrong_ranges(way, spoil, message, monkeypatch):
+    right = ranges.of_rows
+    monkeypatch.setattr(ranges, "of_rows", lambda *x: {"ranges": spoil(right(*x)["ranges"])})
+    case = Case(queries=23 + len(message), is_causal=True, offset=(0, 1))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jax_na: .*{message}"):
+        jax.block_until_ready(case.attend(case.inputs(way[1]), "fused"))
+
+
 @st.composite
 def random_bands(draw):
     queries, keys = draw(st.sampled_from([1, 3, 17, 130, 260])), draw(st.integers(1, 600))

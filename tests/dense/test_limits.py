@@ -51,7 +51,7 @@ def test_a_head_past_the_limit_takes_another_route():
     x, keys = (jax.ShapeDtypeStruct((1, n, 1, 128), "bfloat16") for n in (2**24, 2))
     with device.assume_card(H100):
         (call,) = jax_na.explain(jax_na.dot_product_attention, x, keys, keys)
-    assert call.route == "xla"
+    assert call.route == "fused"
     assert "2^31" in call.refusals["cudnn"]
 
 

@@ -12,23 +12,35 @@ from jax_na._runtime import device
 from tests.cards import A100, H100, T4
 from tests.closeness import assert_close
 from tests.dense.cases import Case
+from tests.programs import custom_calls
 
 
 @pytest.mark.parametrize(
     ("card", "case", "dtype", "route", "reason"),
     [
-        (H100, Case(), "bfloat16", "cudnn", None),
+        (H100, Case(queries=512), "bfloat16", "cudnn", None),
+        (H100, Case(), "bfloat16", "fused", None),
+        (A100, Case(), "bfloat16", "cudnn", None),
         (A100, Case(bias="B11S", mask="11TS", is_causal=True, dim=100), "float16", "cudnn", None),
         (H100, Case(dim=256), "bfloat16", "cudnn", None),
         (H100, Case(queries=4096, window=(1024, 0)), "bfloat16", "cudnn", None),
         (H100, Case(queries=4096, window=(16, 0)), "bfloat16", "fused", None),
         (H100, Case(queries=4096, window=(256, 256)), "bfloat16", "fused", None),
-        (H100, Case(queries=256, window=(8, 8), bias="1HTS"), "bfloat16", "cudnn", "no bias"),
-        (H100, Case(queries=1, keys=1), "bfloat16", "fused", "single key"),
-        (H100, Case(), "float32", "fused", "inputs are float32"),
+        (H100, Case(queries=256, window=(8, 8), bias="1HTS"), "bfloat16", "cudnn", None),
+        (H100, Case(queries=4096, dim=128), "bfloat16", "fused", None),
+        (H100, Case(queries=4096, dim=128), "float16", "cudnn", None),
+        (A100, Case(queries=4096, dim=128), "bfloat16", "cudnn", None),
+        (A100, Case(queries=512, segments="runs"), "bfloat16", "fused", None),
+        (A100, Case(queries=512, is_causal=True, offset=(1, 2)), "bfloat16", "fused", None),
+        (A100, Case(queries=512, key_lengths=(1, 2)), "bfloat16", "cudnn", None),
+        (H100, Case(queries=512, key_lengths=(1, 2)), "bfloat16", "fused", None),
+        (H100, Case(queries=1, keys=4096, dim=128), "bfloat16", "cudnn", None),
+        (H100, Case(queries=8, keys=4096, dim=128), "bfloat16", "fused", None),
+        (A100, Case(queries=1, keys=1), "bfloat16", "fused", "single key"),
+        (A100, Case(), "float32", "fused", "inputs are float32"),
         (A100, Case(dim=256), "bfloat16", "fused", "at most 128"),
         (H100, Case(dim=264), "bfloat16", "xla", "at most 256"),
-        (H100, Case(70_000, 2, 3, heads=1, dim=8), "bfloat16", "xla", "up to 65535"),
+        (H100, Case(70_000, 2, 3, heads=1, dim=8), "bfloat16", "fused", "up to 65535"),
         (H100, Case(1, 50_000, heads=1, dim=8, mask="111S"), "bfloat16", "xla", r"2\^31"),
         (T4, Case(), "float16", "xla", "capability 7.5"),
     ],
@@ -38,6 +50,22 @@ def test_routing_table(card, case, dtype, route, reason):
         (call,) = jax_na.explain(case.attend, case.inputs(dtype), None)
     assert call.route == route
     assert re.search(reason, str(call.refusals)) if reason else not call.refusals
+
+
+@pytest.mark.parametrize(
+    ("implementation", "with_lse", "backward"),
+    [
+        (None, False, ["__cudnn$fmhaSoftmaxBackward"]),
+        (None, True, ["jax_na_box_query_gradient", "jax_na_box_key_gradient"]),
+        ("fused", False, ["jax_na_box_query_gradient", "jax_na_box_key_gradient"]),
+    ],
+)
+def test_a_long_sequence_goes_back_through_cudnn(implementation, with_lse, backward):
+    case = Case(1, 2048, dim=128, is_causal=True, sinks=True, with_lse=with_lse)
+    given = case.inputs("bfloat16"), case.cotangents("bfloat16")
+    with device.assume_card(H100):
+        found = custom_calls(lambda *x: case.results(*x, implementation), *given)
+    assert sorted(found) == sorted(["jax_na_box_forward", *backward])
 
 
 def fmha_calls(attend, inputs, varied):

@@ -10,6 +10,7 @@ import pytest
 from tests import oracle
 from tests.closeness import assert_close, check
 from tests.dense.cases import CASES, MORE_CASES, ONE_DTYPE, ROUTES, Case
+from tests.programs import custom_calls
 
 FUSED = pytest.param("fused", "bfloat16", marks=pytest.mark.gpu)
 
@@ -38,6 +39,15 @@ def test_every_broadcast_of_the_bias(shape, implementation, dtype):
 )
 def test_neighborhood_kernels_take_windows(name):
     check((CASES | MORE_CASES)[name], "fused", "bfloat16")
+
+
+@pytest.mark.gpu
+def test_a_forward_on_the_box_kernels_with_a_backward_on_cudnn(hopper):
+    case = Case(1, 2048, heads=2, kv_heads=1, dim=128, is_causal=True, sinks=True)
+    given = case.inputs("bfloat16"), case.cotangents("bfloat16")
+    found = set(custom_calls(lambda *x: case.results(*x, None), *given))
+    assert found == {"jax_na_box_forward", "__cudnn$fmhaSoftmaxBackward"}
+    check(case, None, "bfloat16")
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), [*ONE_DTYPE, FUSED])

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jax_na._runtime import device
 from tests.cards import A100, H100
 from tests.closeness import assert_close
-from tests.dense.cases import Case
+from tests.dense.cases import BANDS, Case
 from tests.neighborhood.test_sharding import make_mesh
 from tests.programs import collectives, custom_calls
 
@@ -119,6 +119,22 @@ def test_tangents_under_vmap(name, axis_type):
     assert_close(
         {"t_out": np.asarray(t_out)[1], "t_lse": np.asarray(t_lse)[1]}, expected, "float32"
     )
+
+
+@pytest.mark.parametrize("name", ["documents", "drafts"])
+def test_ids_and_offsets_inside_shard_map(name):
+    case, mesh = BANDS[name], make_mesh((2,), AxisType.Auto)
+    inputs, cotangents = case.inputs("float32"), case.cotangents("float32")
+    arrays = {name: x for name, x in case.masks.items() if isinstance(x, np.ndarray)}
+    specs = {name: P() if name == "sinks" else P("a") for name in inputs}
+
+    @jax.shard_map(mesh=mesh, in_specs=(specs, P("a")), out_specs=P("a"))
+    def attend(inputs, arrays):
+        return case.attend(inputs, "fused", return_lse=True, **arrays)
+
+    (out, lse), pull_back = jax.vjp(jax.jit(lambda x: attend(x, arrays)), inputs)
+    found = {"out": out, "lse": lse} | {f"d_{n}": x for n, x in pull_back(cotangents)[0].items()}
+    assert_close(found, case.expected(inputs, cotangents), "float32")
 
 
 def test_a_bias_is_split_with_the_queries():

@@ -137,3 +137,32 @@ def test_force_fp32_for_softmax_sets_the_dtype_of_the_sown_weights(forced, dtype
     x = jax.random.normal(jax.random.key(0), (1, 4, 16))
     _, sown = layer.apply(layer.init(jax.random.key(0), x), x, sow_weights=True, mutable=True)
     assert sown["intermediates"]["attention_weights"][0].dtype == dtype
+
+
+@pytest.mark.parametrize("library", ["nnx", "linen"])
+def test_segments_and_offsets_equal_flax_with_their_mask(library):
+    query, key, value = np.random.default_rng(0).standard_normal((3, 2, 3, 9, 2, 8), "float32")
+    ids, offset = np.arange(54).reshape(2, 3, 9) // 4, np.array([[0, 3, 5], [4, 1, 2]])
+    places = offset[..., None] + np.arange(4)
+    own = np.take_along_axis(ids, places, 2)
+    behind = places[..., None] - np.arange(9)
+    mask = (own[..., None] == ids[:, :, None]) & (behind >= 0) & (behind <= 2)
+
+    def attend(offset, own, ids, left):
+        band = {"query_offset": offset, "segment_ids": own, "key_segment_ids": ids}
+        return getattr(jax_na, library).attention_fn(
+            query[:, :, :4], key, value, local_window_size=(left, 0), **band
+        )
+
+    with jax.default_matmul_precision("highest"):
+        assert [call.route for call in jax_na.explain(attend, offset, own, ids, 2)] == ["fused"]
+        found = jax.jit(attend)(offset, own, ids, 2)
+        expected = linen.dot_product_attention(query[:, :, :4], key, value, mask=mask[:, :, None])
+    assert_near(found, expected, "float32")
+
+
+def test_one_causal_query_takes_its_position_from_the_offset():
+    query, key, value = np.random.default_rng(0).standard_normal((3, 2, 9, 2, 8), "float32")
+    attend = functools.partial(jax_na.nnx.attention_fn, key=key, value=value, is_causal=True)
+    with jax.default_matmul_precision("highest"):
+        assert_near(attend(query[:, 5:6], query_offset=5), attend(query)[:, 5:6], "float32")

@@ -29,7 +29,9 @@ def test_the_queries_have_one_pass_in_each_direction(kernel, count, key_passes):
     ("count", "dim"),
     [(1, 32), (8, 64), (8, 128), (9, 32), (64, 32), (128, 64), (129, 128), (300, 32)],
 )
-def test_counts_around_the_size_of_a_step_a_chunk_and_a_box(count, dim, kernel):
+def test_counts_around_the_size_of_a_step_a_chunk_and_a_box(count, dim, kernel, request):
+    if kernel == "box":
+        request.getfixturevalue("hopper")
     case = Case((23, 26), 5, batch=2, dim=dim, additional=count, additional_mask=count % 2 == 0)
     with force_kernel(kernel):
         check(case, "fused", "bfloat16")

@@ -195,7 +195,7 @@ def test_plan_lists_every_window(case, rows_are_keys):
     window = three_axes(tuple(map(Axis, case.grid, *case.window.values())))
     hypothesis.assume(choose_shapes(window, rows_are_keys, case.table).pairs < np.inf)
     record, bounds = plan.make_plan(window, rows_are_keys, case.table, 1)
-    axes = record[RECORD_WORDS:-4].reshape(3, 8)
+    axes = record[RECORD_WORDS:-6].reshape(3, 8)
     filled = axes[:, 4:6].prod(0) / [128, 64 if rows_are_keys else 128]
     least = 1 if case.table or "circular" in case.window["boundary"] else 0.75
     assert ((least <= filled) & (filled <= 1)).all()

@@ -27,7 +27,12 @@ def random_tiling(problem, seed):
 
 
 def staged_tiling(problem, tensor_copies):
-    """One with stencils and several items for a block, whose slabs come the given way."""
+    """One with stencils and several items for a block, whose slabs come the given way.
+
+    The query passes take no tensor copies beside additional keys.
+    """
+    if problem.additional_keys and problem.kind.value in ("query", "rpb"):
+        tensor_copies = False
     options = [t for t in tiling.candidates(problem) if t.tensor_copies == tensor_copies]
     random.Random(problem.kind.value).shuffle(options)
     forced = (dataclasses.replace(t, job_length=5, stencils=True) for t in options)

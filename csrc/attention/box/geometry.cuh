@@ -126,6 +126,21 @@ struct Tile {
     return schedule.ranges.of_rows + (batch * rows + min(first[kAxes - 1] + coordinate, rows - 1));
   }
 
+  __device__ __forceinline__ const RowRange& own_range(const Schedule& schedule, int half) const {
+    return *range(schedule, min(own_row(half), schedule.tile_rows - 1));
+  }
+
+  // Calls act(half) for this consumer's rows with an empty range. They may be padding, whose NaN a
+  // weight of zero does not cancel.
+  template <typename Action>
+  __device__ __forceinline__ void for_each_empty_row(const Schedule& schedule, Action act) const {
+    if (!schedule.ranges.of_rows) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (own_range(schedule, half).end == 0) act(half);
+    }
+  }
+
   __device__ __forceinline__ int box_count() const { return boxes[0] * boxes[1] * boxes[2]; }
 
   // Innermost axis first, as the copy engine takes it.

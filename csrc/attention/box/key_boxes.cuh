@@ -79,12 +79,22 @@ struct KeyBoxes {
     }
   }
 
-  // For a consumer. Also applies the key mask.
-  __device__ __forceinline__ static void wait_for_keys(const Memory& pipeline, const Shared& shared,
-                                                       uint32_t n, Masks<kKeysInBox>& masks) {
-    pipeline.wait_for_box(n, kKey);
-    masks.amend(shared.columns[pipeline.long_stage_of(n)][lane_index() % 4]);
-  }
+  // A consumer's view of Shared::columns.
+  class KeyMasks {
+   public:
+    __device__ __forceinline__ explicit KeyMasks(const Shared& shared)
+        : own_(keep(shared_address(&shared.columns[0][lane_index() % 4]))) {}
+
+    // Once the keys of box n have arrived.
+    __device__ __forceinline__ ColumnMask of(const Memory& pipeline, uint32_t n) const {
+      const uint2 words =
+          load_shared_pair(own_ + pipeline.long_stage_of(n) * sizeof(ColumnMask[4]));
+      return {words.x, words.y};
+    }
+
+   private:
+    const uint32_t own_;
+  };
 
  private:
   template <typename Load, typename FillBias>

@@ -156,6 +156,7 @@ struct KeyPass {
       pipeline.release(box, kQuery);
       pipeline.release(box, kDOut);
     }
+    tile.for_each_empty_row(schedule, [&](int half) { d_key.clear(half), d_value.clear(half); });
     const RowTokens rows = tile.row_tokens(schedule);
     const float factor = score.scale();
     store_rows<T>(d_key, {factor, factor}, arrays.d_key, tile.head, rows);

@@ -46,7 +46,9 @@ class Masks {
   // Starts at the first box. Spare rows borrow the last row's window.
   __device__ __forceinline__ Masks(const Schedule& schedule, const Tile& tile,
                                    const MaskWords<kColumns>& words)
-      : schedule_(schedule), tile_(tile), words_(words), own_(keep(lane_index() % 4 * 4)) {
+      : schedule_(schedule),
+        tile_(tile),
+        words_(keep(shared_address(words[0][0] + lane_index() % 4))) {
 #pragma unroll
     for (int i = 0; i < 2 * kAxes; ++i) {
       const int half = i / kAxes, a = i % kAxes;
@@ -84,9 +86,17 @@ class Masks {
     find_inner();
   }
 
-  // Sets the entries outside the rows' windows to `hidden`.
+  // For the whole warp, in the present box.
+  __device__ __forceinline__ bool hides_any() const {
+    return __any_sync(kAllLanes, (keep_[0] & keep_[1]) != kAll);
+  }
+
   __device__ __forceinline__ void apply(Accumulator<kColumns>& scores, float hidden) const {
-    if (__all_sync(kAllLanes, (keep_[0] & keep_[1]) == kAll)) return;
+    if (hides_any()) hide(scores, hidden);
+  }
+
+  // Sets the entries outside the rows' windows to `hidden`.
+  __device__ __forceinline__ void hide(Accumulator<kColumns>& scores, float hidden) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -110,13 +120,13 @@ class Masks {
   }
 
   __device__ __forceinline__ const RowRange& own_range(int half) const {
-    return *tile_.range(schedule_, min(own_row(half), schedule_.tile_rows - 1));
+    return tile_.own_range(schedule_, half);
   }
 
   // Only for segments that are not runs, so this spares registers rather than time.
   __device__ __forceinline__ void hide_other_segments() {
     const uint32_t first = tile_.batch * schedule_.plan.axis[2].columns + tile_.origin[2] +
-                           at_[2] * schedule_.box_columns + own_ / 2;
+                           at_[2] * schedule_.box_columns + lane_index() % 4 * 2;
     const int segments[2] = {own_range(0).segment, own_range(1).segment};
 #pragma unroll 1
     for (uint32_t left = keep_[0] | keep_[1]; left; left &= left - 1) {
@@ -132,16 +142,15 @@ class Masks {
   __device__ __forceinline__ uint32_t inside(int half, int a) const {
     const int extent = schedule_.plan.axis[a].box;
     const auto before = [&](int column) {
-      const uint32_t* four = words_[a][__vimin_s32_relu(column - at_[a] * extent, extent)];
-      return *reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(four) + own_);
+      const int inside_box = __vimin_s32_relu(column - at_[a] * extent, extent);
+      return load_shared_word(words_ + 16 * (a * (kColumns + 1) + inside_box));
     };
     return before(window_[half][a].y) & ~before(window_[half][a].x);
   }
 
   const Schedule& schedule_;
   const Tile& tile_;
-  const MaskWords<kColumns>& words_;
-  const uint32_t own_;     // this lane's place among four words, in bytes
+  const uint32_t words_;   // the address of this lane's first
   int2 window_[2][kAxes];  // from the first box's corner
   int at_[kAxes] = {0, 0, 0};
   uint32_t outer_[2], keep_[2];

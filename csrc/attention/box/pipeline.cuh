@@ -52,8 +52,8 @@ class Pipeline {
   __device__ __forceinline__ Pipeline(const Schedule& schedule, const void* memory,
                                       Barriers& barriers)
       : schedule_(schedule),
-        memory_((shared_address(memory) + kAlignment - 1) / kAlignment * kAlignment),
-        barriers_(shared_address(barriers)),
+        memory_(uniform((shared_address(memory) + kAlignment - 1) / kAlignment * kAlignment)),
+        barriers_(uniform(shared_address(barriers))),
         group_(consumer_group()) {
     if (threadIdx.x == 0) {
       rows_full().initialize(1);
@@ -169,7 +169,7 @@ class Pipeline {
   // use of the extras.
   __device__ __forceinline__ void release(int n, int array) const {
     if (kExtras) __syncwarp();
-    if (threadIdx.x % (kExtras ? 32 : 128) == 0) vacant(stage_of(n), array).arrive();
+    if (keeps_count_) vacant(stage_of(n), array).arrive();
   }
 
   // For a warpgroup that does not need the box.
@@ -250,6 +250,7 @@ class Pipeline {
 
   const Schedule& schedule_;
   uint32_t memory_, barriers_, group_;
+  const bool keeps_count_ = keep(threadIdx.x % (kExtras ? 32 : 128)) == 0;
   uint32_t earlier_ = 0, tile_parity_ = 0, copies_in_part_ = 0;
 };
 

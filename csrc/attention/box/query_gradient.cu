@@ -37,6 +37,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
     float lse[2], delta[2];
     share_statistics(inputs, arrays, tile.head, tile.row_tokens(schedule), lse, delta);
     Masks<kKeysInBox> masks(schedule, tile, shared.words);
+    const typename Base::KeyMasks key_masks(shared);
     const RpbPlan& rpb = schedule.plan.rpb;
     const int own_bias = BoxBias::own_offset(rpb);
     const ScoreType score(inputs.score, tile.copy(schedule.plan));
@@ -45,11 +46,11 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
 
     pipeline.wait_for_rows();
     for (int n = 0, boxes = Base::stage_count(schedule, tile); n < boxes; ++n) {
-      Base::wait_for_keys(pipeline, shared, n, masks);
-      const uint32_t keys = pipeline.box(n, kKey);
+      const uint32_t keys = pipeline.wait_for_box(n, kKey);
       start_dot_products<T, kDim, kTileRows>(weights, pipeline.rows(kQuery), keys);
       start_dot_products<T, kDim, kTileRows>(gradient, pipeline.rows(kDOut),
                                              pipeline.wait_for_box(n, kValue));
+      masks.amend(key_masks.of(pipeline, n));
       wait_for_products<1>();
       pin(weights);
       const auto derivative =
@@ -72,6 +73,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
       pin(d_query);
       pipeline.release(n, kKey);
     }
+    tile.for_each_empty_row(schedule, [&](int half) { d_query.clear(half); });
     const float factor = score.scale();
     store_rows<T>(d_query, {factor, factor}, arrays.d_query, tile.head, tile.row_tokens(schedule));
   }

@@ -18,6 +18,7 @@ struct TangentPass : KeyBoxes<kDim, 2, kRpb, 2> {
     float lse[2], mean[2] = {0, 0};
     read_lse(inputs, arrays, tile.head, tile.row_tokens(schedule), lse);
     Masks<kKeysInBox> masks(schedule, tile, shared.words);
+    const typename Base::KeyMasks key_masks(shared);
     const RpbPlan& rpb = schedule.plan.rpb;
     const int own_bias = BoxBias::own_offset(rpb);
     const ScoreType score(inputs.score, tile.copy(schedule.plan));
@@ -26,12 +27,12 @@ struct TangentPass : KeyBoxes<kDim, 2, kRpb, 2> {
 
     pipeline.wait_for_rows();
     for (int n = 0, end = Base::stage_count(schedule, tile); n < end; n += 2) {
-      Base::wait_for_keys(pipeline, shared, n, masks);
-      const uint32_t keys = pipeline.box(n, kKey);
+      const uint32_t keys = pipeline.wait_for_box(n, kKey);
       start_dot_products<T, kDim, kTileRows>(weights, pipeline.rows(kQuery), keys);
       const uint32_t t_keys = pipeline.wait_for_box(n + 1, kKey);
       start_dot_products<T, kDim, kTileRows>(changes, pipeline.rows(kTangent), keys);
       start_dot_products<T, kDim, kTileRows>(changes, pipeline.rows(kQuery), t_keys, true);
+      masks.amend(key_masks.of(pipeline, n));
       wait_for_products<2>();
       pin(weights);
       const auto derivative =
@@ -65,6 +66,7 @@ struct TangentPass : KeyBoxes<kDim, 2, kRpb, 2> {
       pipeline.release(n, kValue);
       pipeline.release(n + 1, kValue);
     }
+    tile.for_each_empty_row(schedule, [&](int half) { sum.clear(half), mean[half] = 0; });
     store_tangents<T>(sum, mean, arrays, inputs.heads, tile.head, tile.row_tokens(schedule));
   }
 

@@ -71,10 +71,14 @@ cudaError_t launch_query_gradient(const Schedule& schedule, const Inputs& inputs
                                   const QueryGradientArrays& arrays, cudaStream_t stream) {
   return with_variant<kTensorCopies>(schedule, inputs, stream, [&](auto variant) {
     using V = decltype(variant);
-    const int bytes = QueryPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
-    return launch_jobs<typename QueryPass<V>::W>(query_kernel<V>, {{inputs.key}, {inputs.value}},
-                                                 inputs.heads, bytes, stream, schedule, inputs,
-                                                 arrays);
+    if constexpr (V::kTensorCopies && V::kAdditional) {
+      return cudaErrorInvalidValue;
+    } else {
+      const int bytes = QueryPass<V>::W::L::bytes(schedule.plan, warps_per_block(schedule.plan));
+      return launch_jobs<typename QueryPass<V>::W>(query_kernel<V>, {{inputs.key}, {inputs.value}},
+                                                   inputs.heads, bytes, stream, schedule, inputs,
+                                                   arrays);
+    }
   });
 }
 

@@ -317,9 +317,11 @@ cudaError_t launch_query_and_rpb_gradient(const Schedule& schedule, const Inputs
                                                     arrays, rpb);
     };
     constexpr int kSteps = V::kVector == 128 ? 12 : 8;  // as many as the registers hold
-    if (plan.summed_steps == kSteps) return launch(rpb_kernel<V, kSteps>);
-    if constexpr (V::kVector == 64) {
-      if (plan.summed_steps == 16) return launch(rpb_kernel<V, 16>);
+    if constexpr (!(V::kTensorCopies && V::kAdditional)) {
+      if (plan.summed_steps == kSteps) return launch(rpb_kernel<V, kSteps>);
+      if constexpr (V::kVector == 64) {
+        if (plan.summed_steps == 16) return launch(rpb_kernel<V, 16>);
+      }
     }
     return cudaErrorInvalidValue;
   };

@@ -19,7 +19,7 @@ enum class Arithmetic : int32_t { kBfloat16, kFloat16, kTf32, kFloat32 };
 // One variant serves every call of each type and head size. Each of the others takes seconds to
 // compile, and is there because bench/ shows that it pays. Those come with and without the code
 // for `additional` keys, since even a branch past it costs 3%. The tangent pass has only the
-// former.
+// former, and with tensor copies the backward passes have only the latter.
 constexpr bool is_compiled(Arithmetic type, int dim, bool stencils, Extras extras, bool additional,
                            bool tensor_copies) {
   if (tensor_copies)

@@ -40,19 +40,18 @@ class NativeBackend(Backend[Window | Band]):
 
     def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
         is_band = isinstance(self.pattern, Band)
-        if is_band and (fold := few_queries.choose_fold(operands, self.tiles_at_once)):
-            out, lse = few_queries.forward(self.launcher(operands, with_ranges=True), fold)
-        else:
-            out, lse = self.launcher(operands).forward(with_lse)
+        fold = few_queries.choose_fold(operands, self.tiles_at_once) if is_band else None
+        launcher = self.launcher(operands, with_ranges=bool(fold))
+        out, lse = few_queries.forward(launcher, fold) if fold else launcher.forward(with_lse)
         rows = operands["query"].shape[:-1]
         out = restore(out, (*rows, operands["value"].shape[-1]))
-        out = self.unless_padding(operands, "query", out)
+        out = self.cleared(launcher, operands, "query", out)
         if not with_lse:
             return out, None
         alone: Any = -jnp.inf
         if "sinks" in operands and is_band:
             alone = jnp.repeat(operands["sinks"], rows[0] // len(operands["sinks"]), 0)[:, None]
-        return out, self.unless_padding(operands, "query", lse.reshape(rows), alone)
+        return out, self.cleared(launcher, operands, "query", lse.reshape(rows), alone)
 
     def backward(
         self,
@@ -85,12 +84,14 @@ class NativeBackend(Backend[Window | Band]):
         if "rpb" in wanted:
             found["rpb"] = flat.pop("rpb").reshape(operands["rpb"].shape)
         for name, x in flat.items():
-            found[name] = self.unless_padding(operands, name, restore(x, operands[name].shape))
+            found[name] = self.cleared(window, operands, name, restore(x, operands[name].shape))
         return found
 
-    def unless_padding(self, operands: Operands, name: str, x: Array, fill: Any = 0) -> Array:
+    def cleared(
+        self, launcher: Launcher, operands: Operands, name: str, x: Array, fill: Any = 0
+    ) -> Array:
         """A band's padding is never a column, but what it holds may reach its own row."""
-        if not isinstance(self.pattern, Band):
+        if not isinstance(self.pattern, Band) or launcher.clears_padding:
             return x
         return unless_padding(operands, self.pattern, name, x, fill)
 

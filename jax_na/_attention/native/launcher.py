@@ -149,6 +149,11 @@ class Launcher(abc.ABC):
         """About how many patches of 16 rows it takes to keep the machine busy."""
 
     @property
+    def clears_padding(self) -> bool:
+        """Whether a row with an empty range gets its documented results even if it holds NaN."""
+        return True
+
+    @property
     def queries(self) -> int:
         """How many each batch item has."""
         return math.prod(x.length for x in self.axes)

@@ -85,7 +85,7 @@ class Cuda(NativeBackend):
         flat |= {"rpb": tangents["rpb"]} if "rpb" in tangents else {}
         t_out, t_lse = launcher.tangent(self.flatten(out), lse.reshape(-1, lse.shape[-1]), flat)
         found = restore(t_out, out.shape), t_lse.reshape(lse.shape)
-        t_out, t_lse = (self.unless_padding(operands, "query", x) for x in found)
+        t_out, t_lse = (self.cleared(launcher, operands, "query", x) for x in found)
         return t_out, t_lse
 
     def _backward_of_slice(self, operands: Operands, *given: Any) -> Operands:

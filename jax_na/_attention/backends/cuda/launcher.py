@@ -48,6 +48,10 @@ class CudaLauncher(Launcher):
         return 32 * self.card.processors
 
     @property
+    def clears_padding(self) -> bool:
+        return self.inputs.ranges is None or self._prefers_box(Pass.FORWARD)
+
+    @property
     def box_sums_rpb(self) -> bool:
         """Whether the box kernels give the rpb's gradient. They then take the key pass."""
         passes = self.problem(Pass.QUERY_GRADIENT), self.problem(Pass.KEY_GRADIENT)

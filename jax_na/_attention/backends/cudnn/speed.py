@@ -8,14 +8,21 @@ from jax_na._arrays.symbolic import is_symbolic
 from jax_na._attention.backends.cudnn.band import bias_shape
 from jax_na._attention.backends.cudnn.window import as_band
 from jax_na._attention.machine import Machine
+from jax_na._attention.native.few_queries import choose_fold
+from jax_na._attention.patterns.axes import LONGEST_RUN
 from jax_na._attention.patterns.band import PER_PAIR, Band, has_lengths
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.window import Window
 from jax_na._runtime.device import Card
 from jax_na._transform.operation import Operands
 
-# cuDNN works in tiles of 128, which narrower windows and shorter sequences waste.
-_NARROWEST_WINDOW, _FEWEST_TOKENS = 97, 192
+# cuDNN works in tiles of 128, which narrower windows and smaller grids waste.
+_NARROWEST_WINDOW, _SMALLEST_GRID = 97, 192
+# On Hopper, by head size. The patch kernels are faster on sequences up to this length, and the box
+# kernels' forward in bfloat16 where a query can see this many keys or more.
+_SHORT = {32: 256, 64: 96, 128: 96}
+_WIDE = {32: 4096, 64: 4096, 128: 2048}
+_LONG_CACHE = 2048  # from here on, splitting the keys beats cuDNN for several queries
 
 
 def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward: bool) -> bool:
@@ -23,32 +30,32 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward
     query, key = operands["query"], operands["key"]
     queries, keys = (math.prod(x.shape[1:-2]) for x in (query, key))
     if isinstance(pattern, Window):
-        # cuDNN would need an rpb spread over all pairs.
         band = as_band(operands, pattern.axes) if pattern.is_whole else None
-        if band is None or "rpb" in operands or queries < _FEWEST_TOKENS:
+        # cuDNN would need an rpb spread over all pairs.
+        if band is None or "rpb" in operands or queries < _SMALLEST_GRID:
             return False
     elif not isinstance(pattern, Band):
         return False
-    elif operands.keys() & PER_PAIR or is_symbolic(queries, keys):
+    elif operands.keys() & PER_PAIR or is_symbolic(query.shape[0], queries, keys):
         return True
     elif bias_shape(operands, band := pattern):
         return False
-    if band.left is not None and band.left + 1 < min(_NARROWEST_WINDOW, keys // 2 + 1):
+    width = keys if band.left is None else band.left + 1
+    if width < min(_NARROWEST_WINDOW, keys // 2 + 1):
         return False
-    if not _has_box_kernels(operands, machine):
-        return True
-    # Clearing the padding costs cuDNN a copy of its inputs.
+
+    card, dim = machine.card, query.shape[-1]
+    is_hopper = isinstance(card, Card) and card.capability == (9, 0)
+    if not (is_hopper and dim in _WIDE and dim == operands["value"].shape[-1]):
+        return True  # nothing has been measured to beat it
+    # Clearing padding, or the rest of a cache, costs cuDNN a copy of its inputs.
     if has_lengths(operands) or (band.right is not None and queries < keys):
         return False
-    return backward
-
-
-def _has_box_kernels(operands: Operands, machine: Machine) -> bool:
-    """Without a copy. Nothing else has been measured to beat cuDNN on a wide band."""
-    query, value = operands["query"], operands["value"]
-    return (
-        isinstance(machine.card, Card)
-        and machine.card.capability == (9, 0)
-        and query.dtype in (jnp.bfloat16, jnp.float16)
-        and query.shape[-1] == value.shape[-1] in (32, 64, 128)
-    )
+    if max(queries, keys) <= _SHORT[dim]:
+        return False
+    if backward or queries == 1:
+        return True
+    assert isinstance(card, Card)
+    if isinstance(pattern, Band) and choose_fold(operands, card.processors) and keys >= _LONG_CACHE:
+        return False
+    return query.dtype != jnp.bfloat16 or queries < LONGEST_RUN or width < _WIDE[dim]

@@ -118,6 +118,7 @@ class Problem:
         return (
             self.card.capability == (9, 0)
             and not any(wraps(x) or n % x.dilation for x, n in zip(self.axes, lengths, strict=True))
+            and not (self.additional_keys and self.kind in (Pass.QUERY_GRADIENT, Pass.RPB_GRADIENT))
             and extras is not None
             and extension.native().has_patch_variant(*variant, extras, self.takes_additional, True)
         )
