@@ -80,7 +80,7 @@ def test_float16_stays_on_the_patch_kernels():
 
 
 def test_cudnn_says_why_not_and_the_kernels_take_the_call():
-    x = jax.ShapeDtypeStruct((1, 4096, 8, 128), "bfloat16")
+    x = jax.ShapeDtypeStruct((1, 1024, 8, 128), "bfloat16")
     attend = functools.partial(jax_na.dot_product_attention, is_causal=True, logits_soft_cap=50)
     with device.assume_card(H100):
         (call,) = jax_na.explain(attend, x, x, x)

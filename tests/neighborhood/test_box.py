@@ -84,7 +84,7 @@ def test_tiles_and_boxes_with_spare_tokens(case, tile, keys, queries, hopper, mo
 
     def chosen(axes, rows_are_keys, has_rpb):
         used.add(rows_are_keys)
-        return Shapes(tile, queries if rows_are_keys else keys, 1)
+        return Shapes(tile, queries if rows_are_keys else keys, tiles=1, pairs=1)
 
     monkeypatch.setattr(plan, "choose_shapes", chosen)
     # A card of its own, so that jit cannot reuse a trace with other shapes.
