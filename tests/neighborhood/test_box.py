@@ -11,10 +11,12 @@ import pytest
 from hypothesis import strategies as st
 
 from bench import workloads
+from jax_na._attention.backends.cuda import launcher
 from jax_na._attention.backends.cuda.box import plan
 from jax_na._attention.backends.cuda.box.rpb import RECORD_WORDS, count_shifts
 from jax_na._attention.backends.cuda.box.rpb import record as rpb_record
 from jax_na._attention.backends.cuda.box.shapes import Shapes, choose_shapes
+from jax_na._attention.backends.cuda.patch.problem import Pass
 from jax_na._attention.machine import force_kernel
 from jax_na._attention.patterns.axes import Axis, three_axes
 from jax_na._runtime import device
@@ -143,11 +145,26 @@ def case_of(workload, table=False):
     return Case(tuple(workload.grid), **window, **sizes, table=table)
 
 
+def patch_gradients_after_a_box_forward(case, inputs, cotangents, card, monkeypatch):
+    """The families round their outputs differently, and where a query has few keys, one rounding of
+    the output moves its gradient by a few percent. So both backwards start from the same output.
+    """
+    monkeypatch.setattr(launcher, "prefers_box", lambda problem, _: problem.kind is Pass.FORWARD)
+
+    def gradients(*given):
+        return {n: x for n, x in case.results(*given, "fused").items() if n.startswith("d_")}
+
+    with device.assume_card(dataclasses.replace(card, name="mixed")), force_kernel("patch"):
+        families = [name.split("_")[2] for name in custom_calls(gradients, inputs, cotangents)]
+        assert families == ["box", "patch", "patch"]
+        return jax.jit(gradients)(inputs, cotangents)
+
+
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize("table", [False, True], ids=["plain", "table"])
 @pytest.mark.parametrize("workload", workloads.load(["large"]), ids=lambda w: w.name)
-def test_full_size_has_right_rows_and_repeats_its_bits(workload, table, hopper):
+def test_full_size_has_right_rows_and_repeats_its_bits(workload, table, hopper, monkeypatch):
     case = case_of(workload, table)
     query, key, value, d_out, rpb = workload.random_arrays()
     inputs = {"query": query, "key": key, "value": value} | ({"rpb": rpb} if table else {})
@@ -159,6 +176,7 @@ def test_full_size_has_right_rows_and_repeats_its_bits(workload, table, hopper):
     check_sampled_rows(case, inputs, cotangents, found)
     with force_kernel("patch"):
         expected = run(inputs, cotangents)
+    expected |= patch_gradients_after_a_box_forward(case, inputs, cotangents, hopper, monkeypatch)
     if table:
         # An entry's terms, and so its rounding error, scale with its exponential even where they
         # happen to cancel. Dividing by that gives all entries of a row the same weight.
