@@ -1,5 +1,7 @@
 """The interface: a drop-in for jax.nn's, with errors that name the argument."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +34,14 @@ def test_means_the_same_as_jax_nn(options):
         with jax.numpy_dtype_promotion("standard"):
             expected = jax.nn.dot_product_attention(**INPUTS, **options)
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("offset", "words"), [(3, "causal with an offset of 3"), ([3, 0], "a band set at run time")]
+)
+def test_explain_names_the_band(offset, words):
+    attend = functools.partial(jax_na.dot_product_attention, is_causal=True, query_offset=offset)
+    assert f"9 keys, {words}" in str(jax_na.explain(attend, **INPUTS))
 
 
 def test_inputs_of_rank_two_are_heads_of_one_token():

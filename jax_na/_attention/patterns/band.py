@@ -72,8 +72,8 @@ class Band(Pattern):
         found += ["dropout"] * ("keep" in operands)
         if operands.keys() & set(SIDES):
             found.append("a band set at run time")
-        elif (self.left, self.right) == (None, 0):
-            found.append("causal")
+        elif self.left is None and self.right is not None:
+            found.append(f"causal with an offset of {self.right}" if self.right else "causal")
         elif not self.is_full:
             found.append(f"window ({self.left}, {self.right})")
         return found
