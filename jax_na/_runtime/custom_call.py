@@ -14,9 +14,18 @@ def varying_axes(x: Array) -> frozenset[Any]:
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
+def summable(x: Array) -> Array:
+    """XLA's CPU compiler aborts on a bfloat16 sum over some of an explicit mesh's axes."""
+    device = jax.typeof(x).sharding.mesh.abstract_device
+    is_on_cpu = device is not None and device.device_kind == "cpu"
+    return x.astype(jnp.float32) if is_on_cpu and x.dtype == jnp.bfloat16 else x
+
+
 def vary_over(axes: frozenset[Any], x: Array) -> Array:
     missing = axes - varying_axes(x)
-    return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
+    if not missing:
+        return x
+    return jax.lax.pcast(summable(x), tuple(missing), to="varying").astype(x.dtype)
 
 
 def vary_together(arrays: dict[str, Array], axes: Sequence[Any]) -> dict[str, Array]:

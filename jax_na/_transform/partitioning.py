@@ -10,7 +10,7 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.extend.backend import backends
 from jax.sharding import AxisType, NamedSharding
 
-from jax_na._runtime.custom_call import vary_together
+from jax_na._runtime.custom_call import summable, vary_together
 from jax_na._transform import shards
 from jax_na._transform.operation import (
     Direction,
@@ -144,4 +144,4 @@ def _sum_copies(x: Array, split: Split, spec: Any) -> Array:
     """The gradient of an operand that several shards hold is the sum of theirs."""
     own = jax.tree.leaves(tuple(spec))
     others = tuple(axis for axis in shards.mesh_axes(split) if axis not in own)
-    return jax.lax.psum(x, others) if others else x
+    return jax.lax.psum(summable(x), others).astype(x.dtype) if others else x

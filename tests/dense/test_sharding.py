@@ -147,6 +147,14 @@ def test_a_bias_is_split_with_the_queries():
     assert_close(found, case.expected(inputs, cotangents), "float32")
 
 
+def test_bfloat16_gradients_of_shared_keys_on_a_mesh_with_a_spare_axis():
+    case, mesh = LAYOUTS["queries_alone"][0], make_mesh((2, 4), AxisType.Explicit)
+    inputs, cotangents = case.inputs("bfloat16"), case.cotangents("bfloat16")
+    split = jax.device_put(cotangents, NamedSharding(mesh, SPLIT))
+    found = jax.jit(lambda *x: case.results(*x, None))(placed(inputs, mesh, SPLIT, WHOLE), split)
+    assert_close(found, case.expected(inputs, cotangents), "bfloat16")
+
+
 def abstract_step(case, route, mesh, dtype):
     sharding = NamedSharding(mesh, SPLIT)
     x = jax.ShapeDtypeStruct((1, case.queries, case.heads, case.dim), dtype, sharding=sharding)
