@@ -43,7 +43,7 @@ EVERY_CARD = "$$(printf -- '-gencode=arch=compute_80,code=%s ' $(targets))"
     name = source + "_object",
     srcs = [source] + HEADERS,
     outs = [source + ".o"],
-    cmd = NVCC + (HOPPER if "/box/" in source else EVERY_CARD) +
+    cmd = NVCC + (HOPPER if "/box/" in source or "/sm90/" in source else EVERY_CARD) +
           " -DJAX_NA_TENSOR_COPIES=false -c $(location %s) -o $@" % source,
 ) for source in KERNELS]
 
@@ -59,7 +59,7 @@ EVERY_CARD = "$$(printf -- '-gencode=arch=compute_80,code=%s ' $(targets))"
     name = source + "_object",
     srcs = [source] + HEADERS,
     outs = [source + ".o"],
-    cmd = HOST_NVCC + """-Xcompiler -ffp-contract=fast -DJAX_NA_WITH_BOX \
+    cmd = HOST_NVCC + """-Xcompiler -ffp-contract=fast -DJAX_NA_WITH_SM90 \
         '-DJAX_NA_CUDA_TARGETS="$(targets)"' "-DJAX_NA_JAXLIB_VERSION=\\"$$version\\"" \
         -isystem "$$jaxlib/include" -c $(location %s) -o $@""" % source,
 ) for source in HOST_SOURCES]

@@ -75,13 +75,13 @@ endfunction()
 
 # The slowest files come first, so that none is left to compile alone at the end.
 file(GLOB patch_sources CONFIGURE_DEPENDS csrc/attention/patch/*.cu)
-file(GLOB box_sources CONFIGURE_DEPENDS csrc/attention/box/*.cu)
-file(GLOB triangle_sources CONFIGURE_DEPENDS csrc/attention/triangle/*.cu)
+file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/attention/box/*.cu csrc/attention/biased/sm90/*.cu)
+file(GLOB biased_sources CONFIGURE_DEPENDS csrc/attention/biased/sm80/*.cu csrc/attention/biased/*.cu)
 file(GLOB delta_sources CONFIGURE_DEPENDS csrc/delta/*.cu)
 list(REVERSE patch_sources)
 
-# All but the box and ring kernels use nothing newer than sm80, so one pass of the compiler's front end
-# serves every card.
+# All but the Hopper and ring kernels use nothing newer than sm80, so one pass of the compiler's front
+# end serves every card.
 list(TRANSFORM targets PREPEND -gencode=arch=compute_80,code= OUTPUT_VARIABLE every_card)
 add_kernels(patch_kernels "${every_card}" ${patch_sources})
 target_compile_definitions(patch_kernels PRIVATE JAX_NA_TENSOR_COPIES=false)
@@ -92,15 +92,15 @@ if(sm_90 IN_LIST targets)
   target_compile_definitions(ring_kernels PRIVATE JAX_NA_TENSOR_COPIES=true)
   target_link_libraries(ring_kernels PRIVATE patch_kernels)
   # Spelled out, because -arch=sm_90a also makes plain sm90 PTX, which rejects wgmma.
-  add_kernels(box_kernels -gencode=arch=compute_90a,code=sm_90a ${box_sources})
+  add_kernels(hopper_kernels -gencode=arch=compute_90a,code=sm_90a ${hopper_sources})
+  target_link_libraries(hopper_kernels PRIVATE biased_kernels)
   target_sources(_native PRIVATE xla_ffi/box.cc)
-  target_compile_definitions(_native PRIVATE JAX_NA_WITH_BOX)
+  target_compile_definitions(_native PRIVATE JAX_NA_WITH_SM90)
 endif()
-add_kernels(triangle_kernels "${every_card}" ${triangle_sources})
-set_target_properties(triangle_kernels PROPERTIES UNITY_BUILD ON)
+add_kernels(biased_kernels "${every_card}" ${biased_sources})
 add_kernels(delta_kernels "${every_card}" ${delta_sources})
 target_sources(_native PRIVATE
-  xla_ffi/patch.cc xla_ffi/triangle.cc xla_ffi/delta.cc xla_ffi/delta_filters.cc)
+  xla_ffi/patch.cc xla_ffi/biased.cc xla_ffi/delta.cc xla_ffi/delta_filters.cc)
 
 list(JOIN targets " " listed)
 target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -43,5 +43,5 @@ nav:
       - benchmarks/triangle.md
       - benchmarks/delta.md
       - benchmarks/cpu.md
-  - Internals: [architecture.md, kernels.md]
+  - Internals: [architecture.md, kernels.md, biased.md]
   - api.md

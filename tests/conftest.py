@@ -12,6 +12,7 @@ import hypothesis
 import jax
 import pytest
 
+from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
 
 # Users may turn these on, so the package must not lean on implicit promotion.
@@ -34,6 +35,14 @@ hypothesis.settings.load_profile("seeded")
 def _on_the_cpu_if_marked(request):
     on_cpu = request.node.get_closest_marker("cpu")
     with jax.default_device(jax.devices("cpu")[0]) if on_cpu else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _on_the_sm90_kernels_if_marked(request):
+    if marked := request.node.get_closest_marker("sm90"):
+        request.getfixturevalue("hopper")
+    with force_kernel("sm90") if marked else contextlib.nullcontext():
         yield
 
 

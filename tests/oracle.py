@@ -173,6 +173,7 @@ def dense_attention(
     query_offset=None,
     segment_ids=None,
     key_segment_ids=None,
+    kept=1.0,
     cap=None,
     tangents=None,
 ):
@@ -206,7 +207,7 @@ def dense_attention(
             found["d_bias"] = found["d_logits"].sum(shared, keepdims=True)
         return found
 
-    given = {"cap": cap, "sinks": x.get("sinks")}
+    given = {"kept": kept, "cap": cap, "sinks": x.get("sinks")}
     if tangents:
         given["tangents"] = {name: _float64(t) for name, t in tangents.items()}
     vectors = x["query"], x["key"], x["value"]

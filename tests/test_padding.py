@@ -55,6 +55,18 @@ def dense_local(route):
     return attend, [(TOKENS, True), (TOKENS, USED), (TOKENS, USED)]
 
 
+def dense_key_mask(route):
+    """One item has no key at all, and the bias is shared."""
+    keys = USED & np.array([[True], [False]])
+
+    def attend(q, k, v, bias, sinks):
+        options = {"sinks": sinks, "implementation": route}
+        return jax_na.dot_product_attention(q, k, v, bias, keys[:, None, None], **options)
+
+    bias = (1, 2, 80, 80), keys[0].reshape(1, 1, 1, 80)
+    return attend, [(TOKENS, keys.any(1)), (TOKENS, keys), (TOKENS, keys), bias, ((2,), True)]
+
+
 def neighborhood(route, kernel="patch", size=7):
     def attend(q, k, v, rpb, scale):
         with force_kernel(kernel):
@@ -201,12 +213,12 @@ LAYERS = {
 }
 FUNCTIONS = {f.__name__: f for f in (dense_lengths, dense_key_lengths, dense_mask, dense_local)}
 FUNCTIONS |= {f.__name__: f for f in (neighborhood, box, slot_mask, triangle, rule, rule_in_order)}
-FUNCTIONS |= {f.__name__: f for f in (additional, box_additional)}
+FUNCTIONS |= {f.__name__: f for f in (additional, box_additional, dense_key_mask)}
 FUNCTIONS |= {f.__name__: f for f in (rule_step, convolution, convolution_step)} | LAYERS
 
 ON_CUDNN = ["dense_lengths", "dense_key_lengths", "dense_mask", "dense_local", "triangle"]
 ON_THE_CPU = ["neighborhood", "additional", "slot_mask", "neighborhood_layer", "context"]
-ON_OUR_KERNELS = [name for name in FUNCTIONS if not name.startswith("dense")]
+ON_SM90 = ["dense_lengths", "dense_mask", "dense_local", "dense_key_mask", "triangle"]
 
 
 @pytest.mark.parametrize(
@@ -216,9 +228,19 @@ ON_OUR_KERNELS = [name for name in FUNCTIONS if not name.startswith("dense")]
         *(pytest.param(name, "fused", "float32", marks=pytest.mark.cpu) for name in ON_THE_CPU),
         *(
             pytest.param(name, route, dtype, marks=pytest.mark.gpu)
-            for route, names in (("cudnn", ON_CUDNN), ("fused", ON_OUR_KERNELS))
+            for route, names in (("cudnn", ON_CUDNN), ("fused", FUNCTIONS))
             for name in names
             for dtype in ("bfloat16", "float16")
+        ),
+        *(
+            pytest.param(
+                name,
+                "fused",
+                "bfloat16",
+                marks=[pytest.mark.gpu, pytest.mark.sm90],
+                id=f"{name}-sm90",
+            )
+            for name in ON_SM90
         ),
     ],
 )

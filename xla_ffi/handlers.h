@@ -24,7 +24,7 @@ namespace attention::box {
 std::vector<Handler> handlers();
 }
 
-namespace attention::triangle {
+namespace attention::biased {
 std::vector<Handler> handlers();
 }
 

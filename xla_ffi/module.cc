@@ -37,10 +37,10 @@ bool has_patch_variant(int arithmetic, int dim, bool stencils, int extras, bool 
 #ifdef JAX_NA_CUDA_TARGETS
 nb::dict cuda_handlers() {
   return capsules({attention::patch::handlers(),
-#ifdef JAX_NA_WITH_BOX
+#ifdef JAX_NA_WITH_SM90
                    attention::box::handlers(),
 #endif
-                   attention::triangle::handlers(), jax_na::delta::handlers(),
+                   attention::biased::handlers(), jax_na::delta::handlers(),
                    jax_na::delta::filter_handlers()});
 }
 

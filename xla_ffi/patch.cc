@@ -6,7 +6,7 @@
 namespace jax_na::attention::patch {
 namespace {
 
-#ifdef JAX_NA_WITH_BOX
+#ifdef JAX_NA_WITH_SM90
 constexpr bool kBuiltForHopper = true;
 #else
 constexpr bool kBuiltForHopper = false;

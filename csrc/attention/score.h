@@ -22,6 +22,13 @@ struct ScoreConstants {
 
   // Whether the product is only scaled before the bias is added. The quickest kernels need that.
   bool is_linear() const { return soft_cap == 0; }
+
+  // The same as `dropout.keeps` in Python.
+  JAX_NA_EVERYWHERE bool keeps(uint32_t query_seed, uint32_t key_code) const {
+    uint32_t hash = (query_seed ^ key_code) * 0x21f0aaadu;
+    hash = (hash ^ hash >> 15) * 0x735a2d97u;
+    return hash >= least_kept;
+  }
 };
 
 // Each array but `scale` may be null.
@@ -39,13 +46,6 @@ struct ScoreInputs : ScoreConstants {
   uint32_t own_slot_bytes;  // the array's share for each query, to prefetch
 
   JAX_NA_EVERYWHERE bool depend_on_queries() const { return query_seeds || slots; }
-
-  // The same as `dropout.keeps` in Python.
-  JAX_NA_EVERYWHERE bool keeps(uint32_t query_seed, uint32_t key_code) const {
-    uint32_t hash = (query_seed ^ key_code) * 0x21f0aaadu;
-    hash = (hash ^ hash >> 15) * 0x735a2d97u;
-    return hash >= least_kept;
-  }
 };
 
 }  // namespace jax_na::attention

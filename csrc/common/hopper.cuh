@@ -77,15 +77,29 @@ __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, Ba
       : "memory");
 }
 
+// The addresses and the size are multiples of 16.
+__device__ __forceinline__ void copy_bytes(uint32_t to, const void* from, int bytes,
+                                           Barrier arrived) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(arrived.at)
+      : "memory");
+}
+
 // Vectors in shared memory lie in panels of 64 channels, each [tokens][128 bytes] and swizzled.
+// Those of 32 channels may lie in one panel with a pitch of 64 bytes instead.
 constexpr int kPanelChannels = 64;
 constexpr int kPanelPitch = 128;
 
-template <int kTokens>
+template <int kDim>
+constexpr int kLeastPitch = kDim < kPanelChannels ? 2 * kDim : kPanelPitch;
+
+template <int kTokens, int kPitch = kPanelPitch>
 __device__ __forceinline__ uint64_t describe_panels(uint32_t at) {
-  constexpr uint64_t kPanel = kTokens * kPanelPitch >> 4, kEightTokens = 8 * kPanelPitch >> 4;
-  constexpr uint64_t kSwizzle128 = 1;
-  return at >> 4 | kPanel << 16 | kEightTokens << 32 | kSwizzle128 << 62;
+  constexpr uint64_t kPanel = kTokens * kPitch >> 4, kEightTokens = 8 * kPitch >> 4;
+  constexpr uint64_t kSwizzle = kPitch == kPanelPitch ? 1 : 2;
+  return at >> 4 | kPanel << 16 | kEightTokens << 32 | kSwizzle << 62;
 }
 
 // Keeps the compiler from moving uses of a fragment across the waits for its products.
@@ -108,10 +122,13 @@ __device__ __forceinline__ void wait_for_products() {
 #define JAX_NA_4(c, n) "+f"(c.at[n][0]), "+f"(c.at[n][1]), "+f"(c.at[n][2]), "+f"(c.at[n][3])
 #define JAX_NA_16(c, n) JAX_NA_4(c, n), JAX_NA_4(c, n + 1), JAX_NA_4(c, n + 2), JAX_NA_4(c, n + 3)
 #define JAX_NA_32(c, n) JAX_NA_16(c, n), JAX_NA_16(c, n + 4)
-#define JAX_NA_FIRST_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-                        "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAX_NA_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define JAX_NA_FIRST_32 JAX_NA_FIRST_16 \
+                        ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define JAX_NA_NEXT_32 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
                        "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define JAX_NA_N32(type) "wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type \
+                         " {" JAX_NA_FIRST_16 "},"
 #define JAX_NA_N64(type) "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
                          " {" JAX_NA_FIRST_32 "},"
 #define JAX_NA_N128(type) "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type \
@@ -131,6 +148,10 @@ __device__ __forceinline__ void wait_for_products() {
                  "{%64,%65,%66,%67}, %68, add, 1, 1, 0;}" : JAX_NA_32(c, 0), JAX_NA_32(c, 8)      \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));                 \
   }                                                                                               \
+  __device__ __forceinline__ void wgmma(T, Accumulator<32>& c, const uint32_t (&a)[4], uint64_t b) { \
+    asm volatile(JAX_NA_N32(type) "{%16,%17,%18,%19}, %20, 1, 1, 1, 1;" : JAX_NA_16(c, 0)         \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                           \
+  }                                                                                               \
   __device__ __forceinline__ void wgmma(T, Accumulator<64>& c, const uint32_t (&a)[4], uint64_t b) { \
     asm volatile(JAX_NA_N64(type) "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;" : JAX_NA_32(c, 0)         \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                           \
@@ -146,10 +167,11 @@ JAX_NA_PRODUCTS(__nv_bfloat16, "bf16")
 
 // Starts scores = the dot product of each of the warpgroup's 64 rows with each of kColumns
 // vectors, or with `add` scores += that. The rows lie in panels of kRows tokens.
-template <typename T, int kDim, int kRows, int kColumns>
+template <typename T, int kDim, int kRows, int kPitch = kPanelPitch, int kColumns>
 __device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores, uint32_t rows,
                                                    uint32_t columns, bool add = false) {
-  const uint64_t a = describe_panels<kRows>(rows), b = describe_panels<kColumns>(columns);
+  const uint64_t a = describe_panels<kRows, kPitch>(rows);
+  const uint64_t b = describe_panels<kColumns, kPitch>(columns);
   pin(scores);
   asm volatile("wgmma.fence.sync.aligned;");
 #pragma unroll
@@ -161,13 +183,13 @@ __device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores
 }
 
 // This warp's 16 of a warpgroup's rows, which lie in panels of kRows tokens.
-template <int kRows, typename T, int kDim>
+template <int kRows, int kPitch = kPanelPitch, typename T, int kDim>
 __device__ __forceinline__ void load_panels(Operand<T, kDim>& to, uint32_t rows) {
   const int row = warp_index() % 4 * 16 + lane_index() % 16;
 #pragma unroll
   for (int k = 0; k < kDim / 16; ++k) {
-    const int unit = (k % 4 * 2 + lane_index() / 16) ^ row % 8;
-    load_matrices(to.at[k], rows + (k / 4 * kRows + row) * kPanelPitch + 16 * unit);
+    const int unit = (k % 4 * 2 + lane_index() / 16) ^ row % 8 / (kPanelPitch / kPitch);
+    load_matrices(to.at[k], rows + (k / 4 * kRows + row) * kPitch + 16 * unit);
   }
 }
 
@@ -189,11 +211,12 @@ template <typename T, int kDim, int kColumns>
 __device__ __forceinline__ void start_weighted_sum(Accumulator<kDim>& sum,
                                                    const Operand<T, kColumns>& weights,
                                                    uint32_t columns) {
-  const uint64_t b = describe_panels<kColumns>(columns);
+  constexpr int kPitch = kLeastPitch<kDim>;
+  const uint64_t b = describe_panels<kColumns, kPitch>(columns);
   pin(sum);
   asm volatile("wgmma.fence.sync.aligned;");
 #pragma unroll
-  for (int k = 0; k < kColumns / 16; ++k) wgmma(T{}, sum, weights.at[k], b + k * kPanelPitch);
+  for (int k = 0; k < kColumns / 16; ++k) wgmma(T{}, sum, weights.at[k], b + k * kPitch);
   asm volatile("wgmma.commit_group.sync.aligned;");
 }
 

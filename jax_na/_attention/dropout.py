@@ -13,7 +13,7 @@ from jax_na._transform.operation import Operands
 Array = jax.Array
 
 
-def draw_seeds(rng: Array | None, operands: Operands, mesh_axes: Sequence[Any]) -> Operands:
+def draw_seeds(rng: Array | None, operands: Operands, mesh_axes: Sequence[Any] = ()) -> Operands:
     """`mesh_axes` split the grid in the caller's shard_map. No key's seed is zero."""
     if rng is None:
         raise ValueError("dropout_rate is above 0, so dropout_rng must be a jax.random key.")

@@ -34,7 +34,7 @@ from jax_na._transform.packing import PACKED, without_packed
 Array = jax.Array
 
 # What refusals call these operands.
-_ARGUMENTS = {"keep": "dropout", "keep_rate": "dropout"}
+_ARGUMENTS = {"keep": "dropout", "key_seeds": "dropout", "query_seeds": "dropout"}
 _ARGUMENTS |= {"query_lengths": "lengths", "key_lengths": "lengths"}
 
 
@@ -110,6 +110,9 @@ class Attention(Operation):
     def can_share(self, name: str) -> bool:
         return self.pattern.can_share(name)
 
+    def can_share_in_runs(self, name: str) -> bool:
+        return name == "bias" and self.route == "fused"
+
     def out_size(self, operands: Mapping[str, Any]) -> int:
         return int(operands["value"].shape[-1])
 
@@ -136,7 +139,7 @@ class Attention(Operation):
         """Why the route cannot run both directions, on the platform that tracing expects."""
         if route == "xla":
             return None
-        kinds = routing.BACKENDS[type(self.pattern)][route]
+        kinds = routing.backends(self.pattern, route, operands)
         on_cpu = device.expects_cpu(*operands.values()) and any(k.platform == "cpu" for k in kinds)
         shapes: Any = {
             name: jax.ShapeDtypeStruct((1,) * (name in PARAMETERS) + x.shape, x.dtype)
@@ -150,7 +153,7 @@ class Attention(Operation):
         return None if on_cpu else device.why_not_on_gpu(*operands.values())
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
-        kinds = [*routing.BACKENDS[type(self.pattern)][self.route]]
+        kinds = routing.backends(self.pattern, self.route, operands)
         if not self.named:
             kinds += routing.stand_ins(self.pattern, self.route)
         own = self._kernels_of(kinds, platform, operands, wanted)

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from jax_na._attention.backend import Backend
-from jax_na._attention.backends import cpu, triangle
+from jax_na._attention.backends import cpu
+from jax_na._attention.backends.biased.backend import Biased
 from jax_na._attention.backends.cuda import backend as cuda
 from jax_na._attention.backends.cudnn import band as cudnn_band
 from jax_na._attention.backends.cudnn import rows as cudnn_rows
@@ -15,7 +16,7 @@ from jax_na._attention.backends.cudnn import speed as cudnn_speed
 from jax_na._attention.backends.cudnn import window as cudnn_window
 from jax_na._attention.backends.decomposed import band, rows, window
 from jax_na._attention.machine import Machine
-from jax_na._attention.patterns.band import Band
+from jax_na._attention.patterns.band import PER_PAIR, SEGMENTS, Band
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.rows import Rows
 from jax_na._attention.patterns.window import Window
@@ -26,7 +27,7 @@ from jax_na._transform.packing import PACKED
 BACKENDS: Mapping[type[Pattern], Mapping[str, list[type[Backend]]]] = {
     Window: {"fused": [cuda.Cuda, cpu.Cpu], "cudnn": [cudnn_window.Cudnn]},
     Band: {"fused": [cuda.Cuda, cpu.Cpu], "cudnn": [cudnn_band.Cudnn]},
-    Rows: {"fused": [triangle.Triangle], "cudnn": [cudnn_rows.Cudnn]},
+    Rows: {"fused": [Biased], "cudnn": [cudnn_rows.Cudnn]},
 }
 # What gives a tangent after the forward of any of those.
 TANGENTS: Mapping[type[Pattern], list[type[Backend]]] = {Window: [cuda.Cuda], Band: [cuda.Cuda]}
@@ -36,6 +37,18 @@ DECOMPOSED: Mapping[type[Pattern], Callable[..., tuple[jax.Array, jax.Array]]] =
     Band: band.attend,
     Rows: rows.attend,
 }
+
+
+def backends(pattern: Pattern, route: str, operands: Operands) -> list[type[Backend]]:
+    """Those of one route that may serve a call, fastest first."""
+    usual = BACKENDS[type(pattern)][route]
+    if not isinstance(pattern, Band) or route != "fused":
+        return [*usual]
+    if operands.keys() & PER_PAIR:
+        return [Biased, cpu.Cpu]
+    # With dropout the others have only their most general patch kernel, which suits a few keys.
+    sees_far = pattern.left is None and SEGMENTS[0] not in operands
+    return [Biased, *usual] if "query_seeds" in operands and sees_far else [*usual]
 
 
 def fastest_first(
@@ -55,7 +68,7 @@ def quicker(
     if route == "fused" and wanted and cudnn_leads and PACKED not in operands:
         return BACKENDS[type(pattern)]["cudnn"]
     is_shard = isinstance(pattern, Band) and pattern.sharing.is_shard
-    return BACKENDS[Band]["fused"] if is_shard and not cudnn_leads else []
+    return backends(pattern, "fused", operands) if is_shard and not cudnn_leads else []
 
 
 def stand_ins(pattern: Pattern, route: str) -> Sequence[type[Backend]]:

@@ -67,7 +67,6 @@ def labels(name: str, tokens: Labels, keys: Labels) -> Labels:
         "additional_seeds": ("batch", None),
         # Dropout by a mask that Flax has drawn.
         "keep": per_pair,
-        "keep_rate": (),
     }
     return by_name[name]
 

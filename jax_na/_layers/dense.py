@@ -10,12 +10,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_na._arrays.checks import any_array, float_array, random_key
 from jax_na._arrays.dtypes import broadcast
-from jax_na._attention import engine
+from jax_na._attention import dropout, engine
 from jax_na._attention.backends.decomposed.band import attention_weights
 from jax_na._ops import dense_arguments as arguments
 from jax_na._ops.score_arguments import checked_score
 from jax_na._runtime.router import Implementation
-from jax_na._transform.operation import Operands
 
 Array = jax.Array
 
@@ -46,6 +45,7 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         key_segment_ids: ArrayLike | None = None,
         logits_soft_cap: float | None = None,
         sinks: Array | None = None,
+        fast_dropout: bool = False,
         implementation: Implementation | None = None,
         force_fp32_for_softmax: bool = False,
         einsum_dot_general: None = None,
@@ -57,6 +57,10 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         Arrays are `[batch..., length, heads, dim]`, and a mask is nonzero where a key is visible.
         Bind `bias`, `implementation`, or any of the keywords from `scale` to `sinks` with
         `functools.partial`. They mean what they do in `jax_na.dot_product_attention`.
+
+        Dropout drops the weights that Flax's own function drops for the same key. With
+        `fast_dropout` it drops those of `jax_na.dot_product_attention` instead, which the kernels
+        draw themselves: each on its own, whatever `broadcast_dropout` says.
 
         With `module`, the weights are also computed in full and sown as "attention_weights". The
         softmax is always in float32, and `force_fp32_for_softmax` keeps the sown weights so.
@@ -74,8 +78,12 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
             operands["bias"] = _per_pair("bias", float_array("bias", bias), pairs)
         if mask is not None:
             operands["mask"] = _per_pair("mask", any_array("mask", mask).astype(bool), pairs)
-        if dropout_rate and not deterministic:
-            operands |= _dropout(dropout_rate, dropout_rng, broadcast_dropout, pairs)
+        if rate := 0.0 if deterministic else _checked_rate(dropout_rate, dropout_rng):
+            operands |= (
+                dropout.draw_seeds(dropout_rng, operands)
+                if fast_dropout
+                else {"keep": _kept_by_flax(rate, dropout_rng, broadcast_dropout, pairs)}
+            )
 
         is_decoding = operands["query"].shape[1] == 1 != pairs[-1] and query_offset is None
         if is_decoding and mask is not None:
@@ -90,7 +98,7 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         band, sides = arguments.band(operands, local_window_size, is_causal, query_offset, batch)
         operands |= sides | arguments.segments(operands, segment_ids, key_segment_ids, batch)
         score, operands = checked_score(
-            operands, scale, precision, soft_cap=logits_soft_cap, sinks=sinks
+            operands, scale, precision, rate, soft_cap=logits_soft_cap, sinks=sinks
         )
         out, _ = engine.attend(
             "dot_product_attention", band, score, operands, False, implementation
@@ -125,12 +133,18 @@ def _per_pair(name: str, x: Array, pairs: tuple[int, ...]) -> Array:
     return _one_batch_axis(x if shared else broadcast(x, pairs[:-3] + x.shape[-3:]))
 
 
-def _dropout(rate: float, key: Array | None, is_shared: bool, pairs: tuple[int, ...]) -> Operands:
-    """Draws as Flax's own function does, so the same key drops the same weights."""
+def _checked_rate(rate: float, key: Array | None) -> float:
+    if not rate:
+        return 0.0
     if not 0 < rate < 1:
         raise ValueError(f"dropout_rate is {rate}; it must be at least 0 and below 1.")
     if key is None:
         raise ValueError("dropout_rng is None; pass a key, or deterministic=True.")
+    return float(rate)
+
+
+def _kept_by_flax(rate: float, key: Any, is_shared: bool, pairs: tuple[int, ...]) -> Array:
+    """Draws as Flax's own function does, so the same key drops the same weights."""
     shape = (1,) * (len(pairs) - 2) + pairs[-2:] if is_shared else pairs
     keep = jax.random.bernoulli(random_key("dropout_rng", key), 1 - rate, shape)
-    return {"keep": _per_pair("keep", keep, pairs), "keep_rate": jnp.float32(1 - rate)}
+    return _per_pair("keep", keep, pairs)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_na._attention import engine
+from jax_na._attention import dropout, engine
 from jax_na._ops import dense_arguments as arguments
-from jax_na._ops.score_arguments import checked_score
+from jax_na._ops.score_arguments import checked_rate, checked_score
 from jax_na._runtime.router import Implementation
 
 
@@ -31,6 +31,8 @@ def dot_product_attention(
     key_segment_ids: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
     precision: jax.lax.PrecisionLike = None,
     return_lse: bool = False,
     return_residual: bool = False,
@@ -61,6 +63,8 @@ def dot_product_attention(
       logits_soft_cap: Bounds each scaled product `s` as `cap * tanh(s / cap)`, before any bias.
       sinks: `[heads]`. One more logit in each softmax, with no value. It is the log-sum-exp of
         a query with no visible key.
+      dropout_rate: The share of attention weights to drop. Not traced.
+      dropout_rng: A `jax.random` key. Every route drops the same weights for the same key.
       precision: As in `jnp.dot`.
       return_lse: Also return the float32 log-sum-exp `[batch, queries, heads]`.
       return_residual: `jax.nn`'s name for `return_lse`.
@@ -86,8 +90,10 @@ def dot_product_attention(
     band, sides = arguments.band(operands, local_window_size, is_causal, query_offset, leading)
     operands |= sides | arguments.segments(operands, segment_ids, key_segment_ids, leading)
     with_lse = bool(return_lse or return_residual)
+    if rate := checked_rate("dropout_rate", dropout_rate):
+        operands |= dropout.draw_seeds(dropout_rng, operands)
     score, operands = checked_score(
-        operands, scale, precision, soft_cap=logits_soft_cap, sinks=sinks
+        operands, scale, precision, rate, soft_cap=logits_soft_cap, sinks=sinks
     )
     results = engine.attend(
         "dot_product_attention", band, score, operands, with_lse, implementation

@@ -66,6 +66,8 @@ def _shapes(direction: Direction, arrays: Mapping) -> dict[str, tuple[Shape, Sha
             leading = mapped if differ else x.shape[:count]
         elif direction.operation.can_share(name) and math.prod(x.shape[:count]) == 1:
             leading = x.shape[:count]
+        elif direction.operation.can_share_in_runs(name):
+            leading = (*mapped, x.shape[depth])
         else:
             leading = (*mapped, batch)
         shapes[name] = (*leading, *x.shape[count:]), (math.prod(leading), *x.shape[count:])

@@ -73,6 +73,10 @@ class Operation:
         """Whether the kernels take this operand with a batch of 1 beside a larger batch."""
         return False
 
+    def can_share_in_runs(self, name: str) -> bool:
+        """Whether they take it with any batch that divides the lead's, each entry for a run."""
+        return False
+
     def shape_like(self, result: str, operands: Mapping[str, Any]) -> tuple[int, ...]:
         """The shape from which "out" or "aux" takes its leading axes."""
         return tuple(operands[self.like[result]].shape)

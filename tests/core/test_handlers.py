@@ -19,6 +19,14 @@ def triangle():
     )
 
 
+def dense():
+    def attend(x, bias):
+        options = {"is_causal": True, "dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
+        return jax_na.dot_product_attention(x, x, x, bias, bias > 0, **options)
+
+    return attend, jnp.ones((2, 20, 2, 16), "bfloat16"), jnp.ones((1, 2, 20, 20))
+
+
 def rule():
     case = Case(70, offsets=(0, 5, 70))
     return (lambda x: case.run(x)[0]), case.inputs("bfloat16")
@@ -38,7 +46,9 @@ def convolution():
     return convolve, jnp.ones((1, 9, 8)), jnp.ones((8, 4))
 
 
-@pytest.mark.parametrize("make", [triangle, rule, step, convolution])
+@pytest.mark.parametrize(
+    "make", [triangle, dense, pytest.param(dense, marks=pytest.mark.sm90), rule, step, convolution]
+)
 def test_each_buffer_of_the_wrong_type_or_size_is_refused(make, monkeypatch):
     function, *inputs = make()
     calls, ffi_call = [], jax.ffi.ffi_call

@@ -15,8 +15,17 @@ CUDNN = [
     pytest.param("cudnn", dtype, id=f"cudnn-{dtype}", marks=pytest.mark.gpu)
     for dtype in ("bfloat16", "float16")
 ]
-ROUTES = [XLA, *CUDNN]
-ONE_DTYPE = [XLA, CUDNN[0]]
+# The biased kernels, for the cases that have a bias, a mask or dropout.
+SM80 = [
+    pytest.param("fused", dtype, id=f"sm80-{dtype}", marks=pytest.mark.gpu)
+    for dtype in ("bfloat16", "float16", "float32")
+]
+SM90 = [
+    pytest.param("fused", dtype, id=f"sm90-{dtype}", marks=[pytest.mark.gpu, pytest.mark.sm90])
+    for dtype in ("bfloat16", "float16")
+]
+ROUTES = [XLA, *CUDNN, *SM80, *SM90]
+ONE_DTYPE = [XLA, CUDNN[0], SM80[0], SM90[0]]
 
 
 def _runs(rng, length, mean):
@@ -59,6 +68,7 @@ class Case:
     offset: int | tuple | None = None  # a tuple has one for each batch item, and is an array
     traces_window: bool = False
     segments: str | None = None  # a key of SEGMENTS
+    dropout: float = 0.0
 
     def shape(self, spelling):
         full = self.batch, self.heads, self.queries, self.keys or self.queries
@@ -113,6 +123,8 @@ class Case:
     def attend(self, inputs, implementation, **options):
         options = self.masks | {"scale": self.scale, "precision": "highest"} | options
         options = {"logits_soft_cap": self.cap} | options
+        if self.dropout:
+            options |= {"dropout_rate": self.dropout, "dropout_rng": jax.random.key(5)}
         return jax_na.dot_product_attention(**inputs, **options, implementation=implementation)
 
     def results(self, inputs, cotangents, implementation):
@@ -126,8 +138,19 @@ class Case:
 
     def expected(self, inputs, cotangents, tangents=None):
         scale = self.dim**-0.5 if self.scale is None else self.scale
-        options = self.masks | {"cap": self.cap, "tangents": tangents}
+        options = self.masks | {"cap": self.cap, "tangents": tangents, "kept": self.kept()}
         return oracle.dense_attention(inputs, scale, *cotangents, **options)
+
+    def kept(self):
+        """Dropout's factor of each pair: equal weights over one-hot values show it."""
+        if not self.dropout:
+            return 1.0
+        batch, heads, queries, keys = self.shape("BHTS")
+        inputs = {"query": np.zeros((batch, queries, heads, 1), "float32")}
+        inputs["key"] = np.zeros((batch, keys, 1, 1), "float32")
+        inputs["value"] = np.tile(np.eye(keys, dtype="float32")[:, None], (batch, 1, 1, 1))
+        weights = Case(dropout=self.dropout).attend(inputs, "xla")
+        return (np.asarray(weights).swapaxes(1, 2) > 0) / (1 - self.dropout)
 
 
 CASES = {

@@ -9,7 +9,7 @@ import pytest
 
 import jax_na
 from jax_na._runtime import device
-from tests.cards import A100, H100, T4
+from tests.cards import A100, H100, RTX_4090, T4
 from tests.closeness import assert_close
 from tests.dense.cases import Case
 from tests.programs import custom_calls
@@ -41,7 +41,16 @@ from tests.programs import custom_calls
         (A100, Case(dim=256), "bfloat16", "fused", "at most 128"),
         (H100, Case(dim=264), "bfloat16", "xla", "at most 256"),
         (H100, Case(70_000, 2, 3, heads=1, dim=8), "bfloat16", "fused", "up to 65535"),
-        (H100, Case(1, 50_000, heads=1, dim=8, mask="111S"), "bfloat16", "xla", r"2\^31"),
+        (H100, Case(1, 50_000, heads=1, dim=8, mask="111S"), "bfloat16", "fused", r"2\^31"),
+        (H100, Case(128, 49, bias="1HTS"), "bfloat16", "fused", None),
+        (A100, Case(128, 197, dim=64, bias="1HTS", mask="B11S"), "float16", "fused", None),
+        (H100, Case(128, 49, bias="BHTS"), "bfloat16", "cudnn", None),
+        (H100, Case(128, 300, heads=1, dim=64, bias="1HTS"), "bfloat16", "cudnn", None),
+        (H100, Case(bias="1HTS"), "float32", "fused", "inputs are float32"),
+        (H100, Case(bias="1HTS", dropout=0.1), "bfloat16", "fused", None),
+        (H100, Case(bias="1HTS", cap=5.0), "bfloat16", "xla", "take no logits_soft_cap"),
+        (H100, Case(bias="1HTS", dim=136), "float32", "xla", "at most 128"),
+        (RTX_4090, Case(bias="1HTS", dim=128), "float32", "xla", "lacks the shared memory"),
         (T4, Case(), "float16", "xla", "capability 7.5"),
     ],
 )

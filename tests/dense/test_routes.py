@@ -12,8 +12,6 @@ from tests.closeness import assert_close, check
 from tests.dense.cases import CASES, MORE_CASES, ONE_DTYPE, ROUTES, Case
 from tests.programs import custom_calls
 
-FUSED = pytest.param("fused", "bfloat16", marks=pytest.mark.gpu)
-
 
 @pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
 @pytest.mark.parametrize("name", CASES)
@@ -24,6 +22,8 @@ def test_case(name, implementation, dtype):
 @pytest.mark.parametrize(("implementation", "dtype"), ONE_DTYPE)
 @pytest.mark.parametrize("name", MORE_CASES)
 def test_more_cases(name, implementation, dtype):
+    if (name, implementation) == ("dim_256", "fused"):
+        pytest.skip("the biased kernels take heads up to 128")
     check(MORE_CASES[name], implementation, dtype)
 
 
@@ -31,14 +31,6 @@ def test_more_cases(name, implementation, dtype):
 @pytest.mark.parametrize("shape", list(map("".join, itertools.product("B1", "H1", "T1", "S1"))))
 def test_every_broadcast_of_the_bias(shape, implementation, dtype):
     check(Case(bias=shape), implementation, dtype)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "name", ["plain", "causal_with_lse", "sinks", "window_left", "window_both_sides"]
-)
-def test_neighborhood_kernels_take_windows(name):
-    check((CASES | MORE_CASES)[name], "fused", "bfloat16")
 
 
 @pytest.mark.gpu
@@ -50,7 +42,7 @@ def test_a_forward_on_the_box_kernels_with_a_backward_on_cudnn(hopper):
     check(case, None, "bfloat16")
 
 
-@pytest.mark.parametrize(("implementation", "dtype"), [*ONE_DTYPE, FUSED])
+@pytest.mark.parametrize(("implementation", "dtype"), ONE_DTYPE)
 def test_one_sided_window_without_causality(implementation, dtype):
     case = Case(1, 32, window=(3, 0))
     inputs = case.inputs(dtype)

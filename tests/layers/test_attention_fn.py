@@ -11,6 +11,7 @@ from flax import linen, nnx
 import jax_na
 import jax_na.linen
 import jax_na.nnx
+from jax_na._runtime import device
 
 X = np.random.default_rng(0).standard_normal((2, 3, 10, 16)).astype(np.float32)
 VALID = np.arange(10) < np.array([[10, 7, 4], [9, 10, 1]])[..., None]
@@ -77,7 +78,8 @@ def test_causality_and_padding_survive_a_change_of_route(options, call, dtype):
         layer("nnx", True, dtype, **options), mask=PADDING, is_causal=True, **call
     )
     (decision,) = jax_na.explain(attend, X)
-    assert decision.route == ("cudnn" if dtype == "bfloat16" and not options else "xla")
+    on_a_gpu = "cudnn" if dtype == "bfloat16" and not options else "fused"
+    assert decision.route == (on_a_gpu if device.cuda_devices() else "xla")
     gradient = jax.grad(lambda x: attend(x)[0][:, :, 5].astype("float32").sum())(X)
     reached = np.asarray(gradient).any(-1)
     may_reach = VALID & (np.arange(10) <= 5) | (np.arange(10) == 5)

@@ -10,13 +10,12 @@ import pytest
 import jax_na
 from tests import oracle
 from tests.closeness import assert_close, assert_close_overall
+from tests.dense.cases import SM80, SM90
 
 ROUTES = [
     pytest.param("xla", "float32", id="xla-float32"),
-    *(
-        pytest.param("fused", dtype, id=f"fused-{dtype}", marks=pytest.mark.gpu)
-        for dtype in ("bfloat16", "float16", "float32")
-    ),
+    *SM80,
+    *SM90,
     pytest.param("cudnn", "float16", id="cudnn-float16", marks=pytest.mark.gpu),
 ]
 
@@ -83,6 +82,7 @@ CASES = {
     "uneven": Case(2, 13, 193, 3),
     "dim_16": Case(3, 6, 64, 4, 16),
     "dim_64": Case(1, 5, 150, dim=64),
+    "dim_96": Case(1, 3, 140, dim=96, bias_dtype=None),
     "odd_head_sizes": Case(1, 3, 20, dim=5, value_dim=43),
 }
 

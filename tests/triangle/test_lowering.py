@@ -11,7 +11,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_na
-from jax_na._attention.backends import triangle as cuda
 from jax_na._attention.engine import Attention
 from jax_na._runtime import device
 from jax_na._transform.operation import KernelPair
@@ -67,8 +66,9 @@ def test_empty_arrays_and_a_single_token(case):
     [
         (H100, 16, "bfloat16", "fused"),
         (A100, 64, "float32", "fused"),
+        (H100, 96, "float32", "fused"),
         (H100, 96, "float16", "cudnn"),
-        (H100, 96, "float32", "xla"),
+        (H100, 136, "float32", "xla"),
         (T4, 32, "float16", "xla"),
     ],
 )
@@ -93,18 +93,9 @@ def test_mapped_templates_are_one_call_and_a_fixed_bias_spares_a_pass():
 
     with device.assume_card(H100):
         assert custom_calls(step, inputs) == [
-            "jax_na_triangle_forward",
-            "jax_na_triangle_query_gradient",
+            "jax_na_biased_sm80_forward",
+            "jax_na_biased_sm80_query_gradient",
         ]
-
-
-def test_tiles_are_in_the_order_of_the_registers():
-    bias = np.random.default_rng(0).standard_normal((2, 3, 37, 37)).astype("float32")
-    tiles = cuda.to_fragments(bias)
-    step, n, lane, i = np.indices((2, 2, 32, 4))
-    expected = bias[1, 2, 16 + lane // 4 + i // 2 * 8, 16 * step + 8 * n + lane % 4 * 2 + i % 2]
-    np.testing.assert_array_equal(tiles.reshape(2, 3, 8, 8, 2, 32, 4)[1, 2, 1, :2], expected)
-    np.testing.assert_array_equal(cuda.from_fragments(tiles, bias.shape), bias)
 
 
 @pytest.mark.parametrize(

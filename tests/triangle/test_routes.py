@@ -14,6 +14,7 @@ from jax_na._runtime import device
 from tests import oracle
 from tests.cards import RTX_4090
 from tests.closeness import assert_close, assert_close_overall, worst_row
+from tests.dense.cases import SM80, SM90
 from tests.triangle.cases import CASES, ROUTES, Case, check
 
 every_route = pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
@@ -122,30 +123,32 @@ def test_with_the_shared_memory_of_a_small_card(dim, dtype):
         check(Case(1, 9, 200, dim=dim), "fused", dtype)
 
 
-@pytest.mark.gpu
-def test_full_size_matches_the_decomposed_route_and_repeats_its_bits():
+@pytest.mark.parametrize(("implementation", "dtype"), [SM80[0], SM90[0]])
+def test_full_size_matches_the_decomposed_route_and_repeats_its_bits(implementation, dtype):
     case = Case(1, 384, 384, 4, mask="padding")
-    inputs, d_out = jax.device_put((case.inputs("bfloat16"), case.cotangent("bfloat16")))
-    run = jax.jit(case.results, static_argnums=2)
-    found, again, expected = (run(inputs, d_out, route) for route in ("fused", "fused", "xla"))
+    inputs, d_out = jax.device_put((case.inputs(dtype), case.cotangent(dtype)))
+    run, routes = jax.jit(case.results, static_argnums=2), [implementation] * 2 + ["xla"]
+    found, again, expected = (run(inputs, d_out, route) for route in routes)
     for name in found:
         assert worst_row(found[name], expected[name]) < 0.04, name
         assert jnp.array_equal(found[name], again[name])
 
 
-@pytest.mark.gpu
 @pytest.mark.large
-def test_last_row_of_more_than_2_to_the_31_elements():
+@pytest.mark.parametrize(("implementation", "dtype"), [SM80[0], SM90[0]])
+def test_last_row_of_more_than_2_to_the_31_elements(implementation, dtype):
     alone = Case(1, 1, 130, 4, 64, mask=None)
-    bias = alone.inputs("bfloat16")["bias"]
+    bias = alone.inputs(dtype)["bias"]
 
     @jax.jit
     def run(key):
-        x = jax.random.normal(key, (1, 66_000, 130, 4, 64), jnp.bfloat16)
-        found = alone.results({"query": x, "key": x * 0.25, "value": x, "bias": bias}, x, "fused")
+        x = jax.random.normal(key, (1, 66_000, 130, 4, 64), dtype)
+        found = alone.results(
+            {"query": x, "key": x * 0.25, "value": x, "bias": bias}, x, implementation
+        )
         return x[:, -1:], {name: a[:, -1:] for name, a in found.items()}
 
     x, found = run(jax.random.key(0, impl="rbg"))
     assert np.isfinite(found.pop("d_bias")).all()
     inputs = {"query": x, "key": x * 0.25, "value": x, "bias": bias}
-    assert_close(found, alone.expected(inputs, x), "bfloat16")
+    assert_close(found, alone.expected(inputs, x), dtype)

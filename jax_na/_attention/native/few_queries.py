@@ -33,7 +33,7 @@ def choose_fold(operands: Operands, tiles_at_once: int) -> Fold | None:
     """None if the call is better left as it is."""
     batch, queries, heads, _ = operands["query"].shape
     _, keys, kv_heads, _ = operands["key"].shape
-    if keys < max(4 * queries, _FEWEST_KEYS):
+    if keys < max(4 * queries, _FEWEST_KEYS) or "query_seeds" in operands:
         return None
     rows = queries * heads // kv_heads
     run = min(max(1 << (rows - 1).bit_length(), 16), LONGEST_RUN)

@@ -69,7 +69,7 @@ class Band(Pattern):
         found = [f"{operands['key'].shape[1]} keys"]
         found += [name for name in ("bias", "mask") if name in operands]
         found += ["lengths"] * has_lengths(operands) + ["segments"] * (SEGMENTS[0] in operands)
-        found += ["dropout"] * ("keep" in operands)
+        found += ["dropout"] * bool(operands.keys() & {"keep", "query_seeds"})
         if operands.keys() & set(SIDES):
             found.append("a band set at run time")
         elif self.left is None and self.right is not None:
@@ -79,7 +79,7 @@ class Band(Pattern):
         return found
 
     def can_share(self, name: str) -> bool:
-        return name in ("bias", "mask")
+        return name in PER_PAIR
 
     def to_be_split(self, operands: Operands) -> Self:
         """The same band, for a call whose sequence may stay sharded."""

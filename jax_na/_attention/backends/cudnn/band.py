@@ -75,7 +75,7 @@ def _why_not_arrays(operands: Operands, capability: tuple[int, int]) -> str | No
     limit, dim = 256 if capability == (9, 0) else 128, max(query.shape[3], value.shape[3])
     if dim > limit:
         return f"the head size is {dim}, and this route takes at most {limit} on this card"
-    if "keep" in operands:
+    if operands.keys() & {"keep", "query_seeds"}:
         return "cuDNN's dropout cannot take a random key"
     return "cuDNN has no backward for a single key" if key.shape[1] == 1 else None
 

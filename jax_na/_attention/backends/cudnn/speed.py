@@ -10,7 +10,7 @@ from jax_na._attention.backends.cudnn.window import as_band
 from jax_na._attention.machine import Machine
 from jax_na._attention.native.few_queries import choose_fold
 from jax_na._attention.patterns.axes import LONGEST_RUN
-from jax_na._attention.patterns.band import PER_PAIR, Band, has_lengths
+from jax_na._attention.patterns.band import BAND_TERMS, PER_PAIR, Band, has_lengths
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.window import Window
 from jax_na._runtime.device import Card
@@ -23,6 +23,8 @@ _NARROWEST_WINDOW, _SMALLEST_GRID = 97, 192
 _SHORT = {32: 256, 64: 96, 128: 96}
 _WIDE = {32: 4096, 64: 4096, 128: 2048}
 _LONG_CACHE = 2048  # from here on, splitting the keys beats cuDNN for several queries
+# The biased kernels are faster if so many rows share a bias, with heads of 32 or up to this length.
+_MANY_ROWS, _SHORT_ROW = 128, 256
 
 
 def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward: bool) -> bool:
@@ -35,9 +37,13 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward
         if band is None or "rpb" in operands or queries < _SMALLEST_GRID:
             return False
     elif not isinstance(pattern, Band):
-        return False
-    elif operands.keys() & PER_PAIR or is_symbolic(query.shape[0], queries, keys):
+        return max(query.shape[-1], operands["value"].shape[-1]) > 64  # as for a band with a bias
+    elif is_symbolic(query.shape[0], queries, keys):
         return True
+    elif "keep" in operands or "query_seeds" in operands:
+        return False
+    elif operands.keys() & PER_PAIR:
+        return not _suits_the_biased_kernels(operands, pattern)
     elif bias_shape(operands, band := pattern):
         return False
     width = keys if band.left is None else band.left + 1
@@ -59,3 +65,22 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward
     if isinstance(pattern, Band) and choose_fold(operands, card.processors) and keys >= _LONG_CACHE:
         return False
     return query.dtype != jnp.bfloat16 or queries < LONGEST_RUN or width < _WIDE[dim]
+
+
+def _suits_the_biased_kernels(operands: Operands, band: Band) -> bool:
+    """Whether the call is like triangle attention, with many rows that are short or narrow."""
+    if "bias" not in operands:
+        return False
+    (batch, queries, heads, dim), (_, keys, key_heads, value_dim) = (
+        operands[name].shape for name in ("query", "value")
+    )
+    items, *plane = operands["bias"].shape
+    if items not in (1, batch):
+        return True  # from vmap, and cuDNN would need it spread over the batch
+    has_more = operands.keys() & BAND_TERMS or not band.is_full or key_heads != heads
+    if has_more or plane != [heads, queries, keys] or batch // items < _MANY_ROWS:
+        return False
+    if "mask" in operands and operands["mask"].shape[1:3] != (1, 1):
+        return False
+    widest = max(dim, value_dim)
+    return widest <= 32 or (widest <= 64 and max(queries, keys) <= _SHORT_ROW)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jax_na._arrays.dtypes import compute_dtype
 from jax_na._arrays.symbolic import is_symbolic
+from jax_na._attention import dropout
 from jax_na._attention.patterns.band import PER_PAIR, Band, visible, without_padding
 from jax_na._attention.score import Pairs, Score
 from jax_na._transform.operation import Operands
@@ -45,14 +46,16 @@ def _attend_to_rows(
 ) -> tuple[Array, Array]:
     weights, total, lse = _softmax(operands, positions, band, score)
     if "keep" in operands:
-        weights = jnp.where(operands["keep"], weights, 0)
+        weights = jnp.where(operands["keep"], weights * dropout.kept_factor(score.dropout_rate), 0)
+    elif score.dropout_rate:
+        of_queries = operands["query_seeds"].swapaxes(1, 2)[..., None]
+        of_keys = operands["key_seeds"][:, None, None]
+        weights = dropout.drop(weights, of_queries, of_keys, score.dropout_rate)
     batch, heads, queries, keys = weights.shape
     value = operands["value"].astype(weights.dtype)
     grouped = weights.reshape(batch, value.shape[2], -1, queries, keys)
     out = jnp.einsum("bhgqk,bkhd->bhgqd", grouped, value, precision=score.precision)
     out = out.reshape(batch, heads, queries, value.shape[3]) / total
-    if "keep" in operands:
-        out /= operands["keep_rate"].astype(out.dtype)
     out, lse = score.finish(operands, out, lse)
     out = out.swapaxes(1, 2).astype(operands["query"].dtype)
     return out, lse[..., 0].swapaxes(1, 2).astype(jnp.float32)
@@ -60,7 +63,7 @@ def _attend_to_rows(
 
 @functools.partial(jax.jit, static_argnames=("band", "score"))
 def attend(operands: Operands, band: Band, score: Score) -> tuple[Array, Array]:
-    """The output and the log-sum-exp. Where `keep` is False, weights are dropped."""
+    """The output and the log-sum-exp. Dropout follows `keep`, or else the seeds."""
     operands = without_padding(operands, band)
     query = operands["query"]
     batch, queries, heads, _ = query.shape
@@ -77,7 +80,7 @@ def attend(operands: Operands, band: Band, score: Score) -> tuple[Array, Array]:
         return jnp.moveaxis(x.reshape(*x.shape[:axis], chunks, rows, *x.shape[axis + 1 :]), axis, 0)
 
     split = {n: in_chunks(x, 2) for n, x in operands.items() if n in PER_PAIR and x.shape[2] > 1}
-    split["query"] = in_chunks(query, 1)
+    split |= {n: in_chunks(operands[n], 1) for n in ("query", "query_seeds") if n in operands}
     # Widened here rather than in the loop, so that their gradients add up in full precision.
     shared = {
         name: x.astype(dtype) if name in ("key", "value", "bias") else x

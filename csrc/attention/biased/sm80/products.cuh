@@ -4,7 +4,7 @@
 
 #include "attention/score.cuh"
 
-namespace jax_na::attention::triangle {
+namespace jax_na::attention::biased::sm80 {
 
 template <typename T, int kDim, int kPatches>
 __device__ __forceinline__ void add_dot_products(Scores (&scores)[kPatches],
@@ -56,4 +56,4 @@ __device__ __forceinline__ void to_logits(const Score<T>& score, Scores (&produc
   for (int patch = 0; patch < kPatches; ++patch) score.to_logits(products[patch], bias[patch]);
 }
 
-}  // namespace jax_na::attention::triangle
+}  // namespace jax_na::attention::biased::sm80

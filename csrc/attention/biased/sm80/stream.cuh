@@ -3,10 +3,10 @@
 
 #include <cmath>
 
-#include "attention/triangle/params.h"
+#include "attention/biased/sm80/launch.h"
 #include "common/rows.cuh"
 
-namespace jax_na::attention::triangle {
+namespace jax_na::attention::biased::sm80 {
 
 // Where a tile's terms come from.
 struct TileTerms {
@@ -29,13 +29,13 @@ struct Tile {
   // `hides`, so do those whose first term is -inf: hidden keys and dead queries, which may hold
   // anything.
   template <int kThreads>
-  __device__ __forceinline__ void fetch(const Problem& problem, const Vectors& a, const Vectors& b,
+  __device__ __forceinline__ void fetch(const Side& side, const Vectors& a, const Vectors& b,
                                         const TileTerms& terms, bool hides, uint32_t row, int head,
                                         int first) const {
     constexpr int kUnits = kVector / 16, kTogether = kThreads / kUnits;
     static_assert(kTokens % kTogether == 0 && (kTerms + 1) * kTokens / 4 <= kThreads);
     const int unit = threadIdx.x % kUnits, own = threadIdx.x / kUnits;
-    const uint32_t token = row * problem.tokens + first + own, to = at + own * kPitch + 16 * unit;
+    const uint32_t token = row * side.tokens + first + own, to = at + own * kPitch + 16 * unit;
     float own_terms[kTokens / kTogether] = {};
     if (hides && terms.carrier) {
 #pragma unroll
@@ -50,14 +50,14 @@ struct Tile {
     }
 #pragma unroll
     for (int i = 0; i < kTokens; i += kTogether) {
-      const bool inside = first + own + i < problem.tokens && own_terms[i / kTogether] != -INFINITY;
+      const bool inside = first + own + i < side.tokens && own_terms[i / kTogether] != -INFINITY;
       copy_async(to + i * kPitch, a.data + unit_index(a, token + i, head, unit),
                  inside && unit < a.head_units);
       copy_async(to + i * kPitch + kVector, b.data + unit_index(b, token + i, head, unit),
                  inside && unit < b.head_units);
     }
     const int array = threadIdx.x / (kTokens / 4), place = threadIdx.x % (kTokens / 4) * 4;
-    const float* from = array < kTerms ? terms.own + array * problem.padded : terms.later;
+    const float* from = array < kTerms ? terms.own + array * side.padded : terms.later;
     copy_async(at + kTokens * kPitch + 16 * threadIdx.x,
                reinterpret_cast<const uint4*>(from + place), true,
                array < kTerms || (array == kTerms && hides && terms.later));
@@ -144,4 +144,4 @@ class Stream {
   const Fetch fetch_;
 };
 
-}  // namespace jax_na::attention::triangle
+}  // namespace jax_na::attention::biased::sm80

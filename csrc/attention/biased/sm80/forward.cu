@@ -1,12 +1,13 @@
 // The forward pass: a warp takes some queries of a few rows through all keys.
-#include "attention/triangle/block.cuh"
+#include "attention/biased/sm80/launch.cuh"
 
-namespace jax_na::attention::triangle {
+namespace jax_na::attention::biased::sm80 {
 namespace {
 
-template <typename T, int kDim>
+template <typename T, int kDim, bool kGeneral>
 struct ForwardPass {
-  using B = Block<T, kDim, 1, ShapeFor<T, kDim, Shape<2, 1, 3>, Shape<1, 2, 1>>>;
+  using B =
+      Block<T, kDim, kGeneral, false, ShapeFor<T, kDim, kGeneral, Shape<2, 1, 3>, Shape<1, 2, 1>>>;
   static constexpr int kPatches = B::kPatches;
   static constexpr int kChunk = kSteps / kPatches;  // steps that share one rescaling of the output
 
@@ -17,19 +18,21 @@ struct ForwardPass {
   };
 
   __device__ __forceinline__ static void run(const Problem& problem, int buffers,
-                                             const void* memory, const Vectors& to, float* lse) {
+                                             const void* memory, const ForwardArrays& arrays) {
     const B block(problem);
     const auto keys = block.stream_keys(memory, buffers);
-    const BiasStrip strip(problem, block.item, block.head, block.first);
+    const BiasStrip strip = block.strip(block.head);
     Row rows[B::kRows];
     Scores bias[kChunk][kPatches];
 #pragma unroll
     for (int r = 0; r < B::kRows; ++r) block.load(rows[r].queries, problem.query, r);
 #pragma unroll
-    for (int j = 0; j < kChunk; ++j) strip.read(bias[j], j);
+    for (int j = 0; j < kChunk; ++j) strip.read(bias[j], block.stage(0).tile * kSteps + j);
 
     keys.run([&](int n, uint32_t buffer) {
       if (!block.has_tokens()) return;
+      const Stage stage = block.stage(n);
+      const Pairs pairs = block.pairs(stage);
 #pragma unroll 1
       for (int step = 0; step < kSteps; step += kChunk) {
 #pragma unroll
@@ -41,20 +44,25 @@ struct ForwardPass {
             tile.spread_terms(logits[j], step + j, 0);
             add_dot_products(logits[j], rows[r].queries, tile.for_products(step + j, 0));
             to_logits(Score<T>(problem.scale), logits[j], bias[j]);
-            if (r == B::kRows - 1) strip.read(bias[j], n * kSteps + step + kChunk + j);
+            pairs.from_step(step + j).hide(logits[j][0], -INFINITY);
+            if (r == B::kRows - 1) strip.read(bias[j], stage.tile * kSteps + step + kChunk + j);
           }
           if (!try_old_maxima(rows[r], logits)) weigh(rows[r], logits);
 #pragma unroll
-          for (int j = 0; j < kChunk; ++j)
+          for (int j = 0; j < kChunk; ++j) {
+            pairs.from_step(step + j).drop(logits[j][0]);
             add_weighted<T>(rows[r].out, logits[j], tile.for_sums(step + j, 1));
+          }
         }
       }
     });
 #pragma unroll
     for (int i = 0; i < B::kRows * kPatches; ++i) {
       const int r = i / kPatches, patch = i % kPatches;
-      store_attention<T>(rows[r].out[patch], rows[r].softmax[patch], to, lse, problem.heads,
-                         block.head, block.tokens(r, patch));
+      const float kept = problem.dropout.kept_factor;
+      if (kGeneral) rows[r].out[patch].scale({kept, kept});
+      store_attention<T>(rows[r].out[patch], rows[r].softmax[patch], arrays.out, arrays.lse,
+                         problem.queries.heads, block.head, block.tokens(r, patch));
     }
   }
 
@@ -98,10 +106,11 @@ struct ForwardPass {
 
 }  // namespace
 
-cudaError_t launch_forward(const Problem& problem, const Vectors& out, float* lse,
-                           cudaStream_t stream) {
-  if (const cudaError_t error = launch<ForwardPass>(problem, 1, stream, out, lse)) return error;
-  return launch_means(problem, problem.value, out, lse, stream);
+cudaError_t launch(const Problem& problem, const Plan& plan, const ForwardArrays& arrays,
+                   cudaStream_t stream) {
+  if (const cudaError_t error = launch_pass<ForwardPass>(problem, plan, arrays, 1, stream))
+    return error;
+  return fill_empty_rows(problem, problem.value, arrays.out, arrays.lse, stream);
 }
 
-}  // namespace jax_na::attention::triangle
+}  // namespace jax_na::attention::biased::sm80

@@ -1,0 +1,99 @@
+// The first backward pass: dQ, and the statistics of each query.
+#include "attention/biased/sm80/launch.cuh"
+
+namespace jax_na::attention::biased::sm80 {
+namespace {
+
+template <typename T, int kDim, bool kGeneral>
+struct QueryPass {
+  using B =
+      Block<T, kDim, kGeneral, false, ShapeFor<T, kDim, kGeneral, Shape<2, 1, 3>, Shape<1, 2, 1>>>;
+  static constexpr int kPatches = B::kPatches;
+
+  struct Row {
+    Operand<T, kDim> queries[kPatches], d_out[kPatches];
+    Accumulator<kDim> d_query[kPatches] = {};
+    Statistics statistics[kPatches][2];
+  };
+
+  __device__ __forceinline__ static void run(const Problem& problem, int buffers,
+                                             const void* memory, const QueryArrays& arrays) {
+    const B block(problem);
+    const auto keys = block.stream_keys(memory, buffers);
+    Row rows[B::kRows];
+#pragma unroll
+    for (int r = 0; r < B::kRows; ++r) open(rows[r], r, block, problem, arrays);
+    block.for_each_step(keys, [&](int r, auto tile, int step, const auto& bias, Pairs pairs) {
+      backpropagate(rows[r], tile, step, bias, pairs, problem);
+    });
+#pragma unroll
+    for (int r = 0; r < B::kRows; ++r) {
+      // A dead query may hold anything, and has gone through the steps like any other.
+#pragma unroll
+      for (int i = 0; i < 2 * kPatches; ++i) {
+        if (rows[r].statistics[i / 2][i % 2].shift == -INFINITY)
+          rows[r].d_query[i / 2].clear(i % 2);
+      }
+      block.store(rows[r].d_query, problem.scale, arrays.d_query, r);
+      store_statistics(rows[r], r, block, problem, arrays);
+    }
+  }
+
+  __device__ __forceinline__ static void open(Row& row, int r, const B& block,
+                                              const Problem& problem, const QueryArrays& arrays) {
+    Operand<T, kDim> out[kPatches];
+    block.load(row.queries, problem.query, r);
+    block.load(row.d_out, arrays.d_out, r);
+    block.load(out, arrays.out, r);
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      float delta[2];
+      dot_rows(delta, row.d_out[patch], out[patch]);
+      const RowTokens own = block.tokens(r, patch);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t index = own.token[half] * problem.queries.heads + block.head;
+        row.statistics[patch][half] = Statistics::before_delta(arrays, own.inside[half], index);
+        row.statistics[patch][half].subtract(delta[half]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void store_statistics(const Row& row, int r, const B& block,
+                                                          const Problem& problem,
+                                                          const Backward& given) {
+    if (!block.has_row(r) || lane_index() % 4) return;
+#pragma unroll
+    for (int i = 0; i < 2 * kPatches; ++i) {
+      float* to = statistics(problem, given, block.row(r), block.head) + block.token(i / 2, i % 2);
+      to[0] = row.statistics[i / 2][i % 2].shift / Score<T>(problem.scale).factor();
+      to[problem.queries.padded] = row.statistics[i / 2][i % 2].minus_delta;
+    }
+  }
+
+  __device__ __forceinline__ static void backpropagate(Row& row, typename B::RowTile tile, int step,
+                                                       const Scores (&bias)[kPatches],
+                                                       const Pairs& pairs, const Problem& problem) {
+    Scores logits[kPatches], gradient[kPatches] = {};
+    tile.spread_terms(logits, step, 0);
+    add_dot_products(logits, row.queries, tile.for_products(step, 0));
+    add_dot_products(gradient, row.d_out, tile.for_products(step, 1));
+    to_logits(Score<T>(problem.scale), logits, bias);
+    pairs.drop(gradient[0], problem.dropout.kept_factor);
+    for_each_pair(logits, gradient, [&](int patch, int half, float logit, float& change) {
+      const Statistics& own = row.statistics[patch][half];
+      change = fast_exp2(logit + own.shift) * (change + own.minus_delta);
+    });
+    pairs.hide(gradient[0], 0);
+    add_weighted<T>(row.d_query, gradient, tile.for_sums(step, 0));
+  }
+};
+
+}  // namespace
+
+cudaError_t launch(const Problem& problem, const Plan& plan, const QueryArrays& arrays,
+                   cudaStream_t stream) {
+  return launch_pass<QueryPass>(problem, plan, arrays, 1, stream);
+}
+
+}  // namespace jax_na::attention::biased::sm80

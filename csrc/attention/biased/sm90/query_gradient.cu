@@ -1,0 +1,93 @@
+// The first backward pass: dQ, and the statistics of each query.
+#include "attention/biased/sm90/launch.cuh"
+
+namespace jax_na::attention::biased::sm90 {
+namespace {
+
+template <typename T, int kDim>
+struct QueryPass {
+  static constexpr int kGroups = kDim == 32 ? 4 : kDim == 64 ? 3 : 2, kOwnArrays = 3;
+  using Work = Consumer<T, kDim, false>;
+  enum { kQuery, kDOut, kOut };
+  enum { kKey, kValue };
+
+  __device__ __forceinline__ static void produce(Producer<kDim>& producer, const Share& share,
+                                                 const QueryArrays& arrays) {
+    producer.template stream<false, 1, kKey>(share, arrays);
+  }
+
+  __device__ __forceinline__ static uint32_t own(const Work& work, int array) {
+    return work.rings.template own_tile<kDim, kOwnArrays>(work.group, array);
+  }
+
+  __device__ __forceinline__ static void consume(Work& work, const Share& share,
+                                                 const QueryArrays& arrays) {
+    const Problem& problem = work.problem;
+    Statistics of_row[2];
+    open(of_row, work, share, arrays);
+    Accumulator<kDim> d_query = {};
+    work.for_each_stage([&](const Stage& stage) {
+      const uint32_t keys = work.tile(stage, kKey);
+      TileScores weights, gradient;
+      work.start_products(weights, own(work, kQuery), keys);
+      work.start_products(gradient, own(work, kDOut), work.tile(stage, kValue));
+      const Pairs pairs = work.pairs(stage);
+      wait_for_products<1>();
+      pin(weights);
+      work.to_logits(weights, stage, [&](int, int i) { return of_row[i / 2].shift; });
+      work.backpropagate(weights, gradient, pairs,
+                         [&](int, int i) { return of_row[i / 2].minus_delta; });
+      start_weighted_sum(d_query, round_to<T>(gradient), keys);
+      wait_for_products<0>();
+      pin(d_query);
+    });
+    work.release_own();
+    // A dead query may hold anything, and has gone through the stages like any other.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (of_row[half].shift == -INFINITY) d_query.clear(half);
+    }
+    store_rows<T>(d_query, {problem.scale, problem.scale}, arrays.d_query, share.head,
+                  share.tokens(problem, problem.queries));
+  }
+
+  // Waits for the own tiles, and works out and stores the statistics.
+  __device__ __forceinline__ static void open(Statistics (&of_row)[2], const Work& work,
+                                              const Share& share, const QueryArrays& arrays) {
+    const Problem& problem = work.problem;
+    const RowTokens rows = share.tokens(problem, problem.queries);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t index = rows.token[half] * problem.queries.heads + share.head;
+      of_row[half] = Statistics::before_delta(arrays, rows.inside[half], index);
+    }
+    work.rings.own.wait_until_full();
+    Operand<T, kDim> d_out, out;
+    load_panels<kTileTokens, kLeastPitch<kDim>>(d_out, own(work, kDOut));
+    load_panels<kTileTokens, kLeastPitch<kDim>>(out, own(work, kOut));
+    float delta[2];
+    dot_rows(delta, d_out, out);
+    float* to = statistics(problem, arrays, share.whole_row(problem), share.head) +
+                Share::own_token(share.tile);
+    const bool stores = share.exists(problem, problem.queries) && lane_index() % 4 == 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      of_row[half].subtract(delta[half]);
+      if (!stores) continue;
+      to[8 * half] = of_row[half].shift;
+      to[8 * half + problem.queries.padded] = of_row[half].minus_delta;
+    }
+  }
+};
+
+}  // namespace
+
+cudaError_t launch(const Problem& problem, const Plan& plan, const QueryArrays& arrays,
+                   cudaStream_t stream) {
+  return launch_pass<QueryPass>(
+      problem, plan, arrays,
+      over_keys(problem, {problem.query, arrays.d_out, arrays.out}, {problem.key, problem.value}),
+      stream);
+}
+
+}  // namespace jax_na::attention::biased::sm90
