@@ -1,4 +1,5 @@
 """Runs the encoder of T5-small, with its position bias and a padded batch, through jax_na.
+Then fine-tunes it for a few steps, with dropout on the attention weights.
 
 Downloads google-t5/t5-small (242 MB) from Hugging Face. Needs `pip install -e ".[pretrained]"`.
 """
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pretrained
 from pretrained import Weights
 
@@ -26,6 +28,7 @@ SENTENCES = [
     "Hello!",
 ]
 POSITION_TABLE = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+LEARNING_RATE = 1e-4
 
 
 def position_bias(table: Array, length: int, farthest: int) -> Array:
@@ -42,9 +45,17 @@ def position_bias(table: Array, length: int, farthest: int) -> Array:
 
 
 def encode(
-    config: dict[str, Any], dtype: Any, weights: Weights, tokens: Array, valid: Array
+    config: dict[str, Any],
+    dtype: Any,
+    weights: Weights,
+    tokens: Array,
+    valid: Array,
+    rng: Array | None = None,
 ) -> Array:
-    """The last hidden states. Attention runs in `dtype`, and the rest in float32."""
+    """The last hidden states. Attention runs in `dtype`, and the rest in float32.
+
+    With `rng`, attention drops weights at the model's own rate.
+    """
 
     def normalize(x: Array, name: str) -> Array:
         size = jnp.mean(x**2, -1, keepdims=True) + config["layer_norm_epsilon"]
@@ -65,11 +76,46 @@ def encode(
             .astype(dtype)
             for n in "qkv"
         )
-        y = jax_na.dot_product_attention(query, key, value, bias, valid[:, None, None], scale=1.0)
+        y = jax_na.dot_product_attention(
+            query,
+            key,
+            value,
+            bias,
+            valid[:, None, None],
+            scale=1.0,
+            dropout_rate=0.0 if rng is None else config["dropout_rate"],
+            dropout_rng=None if rng is None else jax.random.fold_in(rng, block),
+        )
         x += linear(y.reshape(*tokens.shape, -1), f"{first}.SelfAttention.o")
         y = linear(normalize(x, f"{second}.layer_norm"), f"{second}.DenseReluDense.wi")
         x += linear(jax.nn.relu(y), f"{second}.DenseReluDense.wo")
     return normalize(x, "encoder.final_layer_norm")
+
+
+def fine_tune(
+    config: dict[str, Any], weights: Weights, tokens: Any, valid: Any, steps: int
+) -> list[float]:
+    """Teaches each token's state to name the next token. Gives the loss before each step."""
+
+    def loss(weights: Weights, rng: Array) -> Array:
+        states = encode(config, jnp.bfloat16, weights, tokens, valid, rng)[:, :-1]
+        logits = states @ weights["shared.weight"].T * states.shape[-1] ** -0.5
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
+        return jnp.mean(losses, where=valid[:, 1:])
+
+    optimizer = optax.adam(LEARNING_RATE)
+
+    def step(weights: Weights, state: Any, rng: Array) -> tuple[Weights, Any, Array]:
+        value, gradients = jax.value_and_grad(loss)(weights, rng)
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(weights, updates), state, value
+
+    state, losses, compiled = optimizer.init(weights), [], jax.jit(step)
+    print(jax_na.explain(step, weights, state, jax.random.key(0)), end="\n\n")
+    for number in range(steps):
+        weights, state, value = compiled(weights, state, jax.random.key(number))
+        losses.append(float(value))
+    return losses
 
 
 def hugging_face_states(model: str, tokens: Any, valid: Any) -> Any:
@@ -88,6 +134,7 @@ def main() -> None:
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
     parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
     parser.add_argument("--check", action="store_true", help="compare with transformers' own model")
+    parser.add_argument("--steps", type=int, default=5, help="of fine-tuning")
     args = parser.parse_args()
     config, weights, tokenizer = pretrained.load(args.model, ("encoder.", "shared."))
     if config.get("model_type") != "t5" or config.get("feed_forward_proj", "relu") != "relu":
@@ -114,6 +161,10 @@ def main() -> None:
             f"Largest difference from transformers: {difference:.1e}, "
             f"in values up to {np.abs(states).max():.2f}."
         )
+    if args.steps > 0 and lengths.max() > 1:
+        print(f"\nFine-tuning with a dropout of {config['dropout_rate']}:")
+        losses = fine_tune(config, weights, tokens, valid, args.steps)
+        print("Losses:", ", ".join(f"{x:.3f}" for x in losses))
 
 
 if __name__ == "__main__":
