@@ -1,4 +1,4 @@
-"""Times triangle attention on the GPU, beside cuDNN and cuEquivariance's recorded times.
+"""Times triangle attention on the GPU, beside cuDNN and other peers' recorded times.
 
     python -m bench.triangle
 
@@ -14,11 +14,13 @@ import jax
 import jax_na
 from bench import report, timer
 from bench.timer import PASSES
+from jax_na._attention.machine import force_kernel
 
 Row = dict[str, float]
 
-# cuEquivariance 0.13 with a key mask on an H100 80GB HBM3, forward and in training.
+# With a key mask on an H100 80GB HBM3, forward and in training.
 CUEQUIVARIANCE = {384: (0.375, 2.14), 768: (2.84, 15.8)}
+TOKAMAX = {384: (0.228, 1.34), 768: (1.25, 9.39)}
 SIZES = (384, 768, 2048)
 OTHERS = {
     "head size 16": (16, "bfloat16"),
@@ -44,10 +46,10 @@ def measure(attend: Callable[..., Any], tokens: int, dim: int = 32, dtype: str =
 def tables(rows: dict[str, Row]) -> str:
     against = []
     for tokens, recorded in CUEQUIVARIANCE.items():
-        for part, theirs in zip(PASSES, recorded, strict=True):
+        for part, *theirs in zip(PASSES, recorded, TOKAMAX[tokens], strict=True):
             ours, cudnn = rows[str(tokens)][part], rows[f"{tokens}, cuDNN"][part]
-            times = (f"{x:.3g}" for x in (ours, cudnn, theirs))
-            against.append([f"{tokens}, {part}", *times, f"{min(cudnn, theirs) / ours:.2f}x"])
+            times = (f"{x:.3g}" for x in (ours, cudnn, *theirs))
+            against.append([f"{tokens}, {part}", *times, f"{min(cudnn, *theirs) / ours:.2f}x"])
     every = [
         [name, *(f"{row[part]:.3g} | {row[f'{part}_mb']}" for part in PASSES)]
         for name, row in rows.items()
@@ -56,10 +58,11 @@ def tables(rows: dict[str, Row]) -> str:
         [
             "As many rows as tokens, and 4 heads of 32 unless stated. A random tenth of keys is "
             "hidden, except from cuDNN, which is `jax.nn.dot_product_attention`. cuEquivariance "
-            "0.13 was recorded on an H100 80GB HBM3. MB counts inputs, results and workspace.",
+            "0.13 and the faster backend of Tokamax 0.0.17 were recorded on an H100 80GB HBM3. MB "
+            "counts inputs, results and workspace.",
             report.table(
                 "Against the peers",
-                "Tokens | jax_na | cuDNN | cuEquivariance | Over the faster",
+                "Tokens | jax_na | cuDNN | cuEquivariance | Tokamax | Over the fastest",
                 against,
             ),
             report.table("Time and memory", "Tokens | Forward | MB | Training | MB", every),
@@ -72,6 +75,8 @@ def main() -> None:
         return functools.partial(jax_na.triangle_attention, implementation=route)
 
     rows = {str(tokens): measure(on("fused"), tokens) for tokens in SIZES}
+    with force_kernel("sm90"):
+        rows |= {f"{tokens}, sm90 kernels": measure(on("fused"), tokens) for tokens in SIZES}
     rows |= {f"{n}, cuDNN": measure(cudnn_without_mask, n) for n in CUEQUIVARIANCE}
     rows |= {f"384, {name}": measure(on("fused"), 384, *other) for name, other in OTHERS.items()}
     rows |= {f'384, route "{route}"': measure(on(route), 384) for route in ("cudnn", "xla")}
