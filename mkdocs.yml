@@ -27,7 +27,7 @@ plugins:
 nav:
   - index.md
   - install.md
-  - Operations: [neighborhood.md, maps.md, dense.md, triangle.md, delta.md]
+  - Operations: [neighborhood.md, grids.md, maps.md, dense.md, triangle.md, delta.md]
   - Using them: [routes.md, transformations.md, sharding.md, natten.md, limits.md]
   - Performance:
       - performance.md

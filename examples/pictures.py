@@ -1,4 +1,4 @@
-"""Draws the pictures of docs/maps.md: kinds of window, and a trained denoiser's attention."""
+"""Draws the manual's pictures: kinds of window, other grids, and a trained denoiser's attention."""
 
 import argparse
 import pathlib
@@ -27,6 +27,12 @@ WINDOWS: dict[str, dict[str, Any]] = {
     "causal": {"is_causal": True},
 }
 QUERIES = {(1, 10): (0.1, 0.4, 0.8), (8, 3): (0.9, 0.45, 0.05)}  # and their colours
+# The queries' grid, and the arguments that place it on the keys'.
+PLACES: dict[str, tuple[tuple[int, int], dict[str, Any]]] = {
+    "crop at (5, 4)": ((4, 6), {"query_offset": (5, 4)}),
+    "2 causal rows at 6": ((2, GRID), {"query_offset": (6, 0), "is_causal": (True, False)}),
+    "4 x 4 queries per key": ((4 * GRID, 4 * GRID), {"queries_per_key": 4}),
+}
 SPOTS = [(114, 155), (100, 185), (128, 300), (245, 250), (60, 60)]  # on the cat
 
 
@@ -48,9 +54,29 @@ def window_panel(options: dict[str, Any]) -> Any:
     for query, colour in QUERIES.items():
         cells.reshape(-1, 3)[keys[query][keys[query] >= 0]] = 0.6 + 0.4 * np.array(colour)
         cells[query] = colour
-    pixels = np.kron(cells, np.ones((TILE // GRID, TILE // GRID, 1)))
-    pixels[:: TILE // GRID] = pixels[:, :: TILE // GRID] = 1
+    return with_lines(cells)
+
+
+def with_lines(cells: Any) -> Any:
+    side = TILE // len(cells)
+    pixels = np.kron(cells, np.ones((side, side, 1)))
+    pixels[::side] = pixels[:, ::side] = 1
     return pixels
+
+
+def placed_panels(label: str, grid: tuple[int, int], options: dict[str, Any]) -> Any:
+    """The queries, with one marked; then the keys that any of them sees, and that this one sees."""
+    one_hot = np.eye(GRID**2, dtype="float32").reshape(1, GRID, GRID, 1, -1)
+    queries = np.zeros((1, *grid, 1, GRID**2), "float32")
+    weights = np.asarray(jax_na.na2d(queries, one_hot, one_hot, 5, **options))[0, :, :, 0]
+    marked, colour = (grid[0] // 3, grid[1] // 3), np.array(QUERIES[1, 10])
+    keys = np.full((GRID**2, 3), 0.92)
+    keys[weights.any((0, 1))], keys[weights[marked] > 0] = 0.75, 0.5 + 0.5 * colour
+    cells = np.full((max(GRID, *grid),) * 2 + (3,), 0.92)
+    top, left = options.get("query_offset", (0, 0))
+    block = cells[top : top + grid[0], left : left + grid[1]]
+    block[:], block[marked] = 0.75, colour
+    return (label, with_lines(cells)), ("keys", with_lines(keys.reshape(GRID, GRID, 3)))
 
 
 def attention_weights(model: denoise.Denoiser, image: jax.Array) -> jax.Array:
@@ -85,6 +111,8 @@ def main() -> None:
     args.output.mkdir(parents=True, exist_ok=True)
     windows = [(label, window_panel(options)) for label, options in WINDOWS.items()]
     sheet(windows, 4).save(args.output / "windows.png", optimize=True)
+    queries, keys = zip(*(placed_panels(n, *place) for n, place in PLACES.items()), strict=True)
+    sheet([*queries, *keys], len(PLACES)).save(args.output / "grids.png", optimize=True)
     sheet(attention_panels(args.steps), len(SPOTS)).save(
         args.output / "attention.png", optimize=True
     )

@@ -74,21 +74,27 @@ def _pair_indices(grid, kernel_size, stride, dilation, is_causal, boundary, of_s
     return index
 
 
-def slots_to_pairs(x, rows, window):
-    """[batch, heads, queries, keys] from what broadcasts to [*rows, *kernel_size]."""
+def slots_to_pairs(x, rows, window, slots=None):
+    """[batch, heads, queries, keys] from what broadcasts to [*rows, *kernel_size].
+
+    `slots` is [batch or 1, queries, keys], if the queries are not the whole grid.
+    """
     batch, *grid, heads = rows
-    slots = slot_indices(grid, **window)
-    x = np.broadcast_to(x, (*rows, *window["kernel_size"])).reshape(batch, len(slots), heads, -1)
-    return np.where(slots < 0, 0, np.take_along_axis(x.swapaxes(1, 2), slots[None, None], -1))
+    slots = (slot_indices(grid, **window)[None] if slots is None else slots)[:, None]
+    x = np.broadcast_to(x, (*rows, *window["kernel_size"])).reshape(
+        batch, slots.shape[2], heads, -1
+    )
+    return np.where(slots < 0, 0, np.take_along_axis(x.swapaxes(1, 2), slots, -1))
 
 
-def pairs_to_slots(x, rows, window, empty=0.0):
+def pairs_to_slots(x, rows, window, empty=0.0, slots=None):
     """The other way."""
     batch, *grid, heads = rows
-    slots = slot_indices(grid, **window)
-    query, key = np.nonzero(slots >= 0)
-    found = np.full((batch, heads, len(slots), np.prod(window["kernel_size"])), empty)
-    found[:, :, query, slots[query, key]] = x[:, :, query, key]
+    slots = slot_indices(grid, **window)[None] if slots is None else slots
+    slots = np.broadcast_to(slots, (batch, *slots.shape[1:]))
+    item, query, key = np.nonzero(slots >= 0)
+    found = np.full((batch, heads, slots.shape[1], np.prod(window["kernel_size"])), empty)
+    found[item, :, query, slots[item, query, key]] = x[item, :, query, key]
     return found.swapaxes(1, 2).reshape(*rows, *window["kernel_size"])
 
 
@@ -104,26 +110,28 @@ def attention(
     kept=1.0,
     cap=None,
     tangents=None,
+    positions=None,
 ):
     """`Expected` for out, lse, and "d_" + each input's name and "scale".
 
     `kept` [batch, heads, queries, keys] multiplies the weights. With `tangents` of all inputs,
-    there are also "t_out" and "t_lse".
+    there are also "t_out" and "t_lse". `positions` [batch, queries] names the token of the keys'
+    grid whose window each query takes, if that is not its own.
     """
     x = {name: _float64(array) for name, array in inputs.items()}
-    batch, *grid, heads = rows = x["query"].shape[:-1]
-    index = table_indices(grid, **window)
-    tokens = len(index)
+    rows, grid = x["query"].shape[:-1], x["key"].shape[1:-2]
+    batch, heads, tokens = rows[0], rows[-1], int(np.prod(grid))
+    index = table_indices(grid, **window)[positions]  # [batch or 1, queries, keys]
+    slots = slot_indices(grid, **window)[positions] if "bias" in x or mask is not None else None
 
     def as_dense(x, hidden):
-        flat = {n: x[n].reshape(batch, tokens, *x[n].shape[-2:]) for n in ("query", "key", "value")}
-        bias = np.where(
-            index < 0, hidden, x["rpb"].reshape(heads, -1)[:, index] if "rpb" in x else 0
-        )
+        flat = {n: x[n].reshape(batch, -1, *x[n].shape[-2:]) for n in ("query", "key", "value")}
+        rpb = x["rpb"].reshape(heads, -1)[:, index].swapaxes(0, 1) if "rpb" in x else 0
+        bias = np.where(index[:, None] < 0, hidden, rpb)
         if "bias" in x:
-            bias = bias + slots_to_pairs(x["bias"], rows, window)
+            bias = bias + slots_to_pairs(x["bias"], rows, window, slots)
         if mask is not None:
-            bias = np.where(slots_to_pairs(mask, rows, window), bias, hidden)
+            bias = np.where(slots_to_pairs(mask, rows, window, slots), bias, hidden)
         if key_mask is not None:
             bias = np.where(key_mask.reshape(batch, 1, 1, tokens), bias, hidden)
         if "additional_keys" in x:
@@ -140,15 +148,17 @@ def attention(
     def arrange(found):
         for name in found.keys() & {"out", "lse", "t_out", "t_lse"}:
             found[name] = found[name].reshape(*rows, *found[name].shape[3:])
-        for name in ("query", "key", "value"):
+        found["d_query"] = found["d_query"].reshape(x["query"].shape)
+        for name in ("key", "value"):
             found[f"d_additional_{name}s"] = found[f"d_{name}"][:, tokens:]
             found[f"d_{name}"] = found[f"d_{name}"][:, :tokens].reshape(x[name].shape)
         if "rpb" in x:
-            pairs = found["d_logits"][..., :tokens].sum(0)[:, index >= 0]
-            entries = [np.bincount(index[index >= 0], head, x["rpb"][0].size) for head in pairs]
+            each = np.broadcast_to(index, (batch, *index.shape[1:]))
+            pairs = found["d_logits"][..., :tokens].swapaxes(0, 1)[:, each >= 0]
+            entries = [np.bincount(each[each >= 0], head, x["rpb"][0].size) for head in pairs]
             found["d_rpb"] = np.reshape(entries, x["rpb"].shape)
         if "bias" in x:
-            full = pairs_to_slots(found["d_logits"], rows, window)
+            full = pairs_to_slots(found["d_logits"], rows, window, slots=slots)
             shape = (1,) * (full.ndim - x["bias"].ndim) + x["bias"].shape
             shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
             found["d_bias"] = full.sum(shared).reshape(x["bias"].shape)

@@ -24,6 +24,7 @@ ENGINE = [
     "sinks",
     "parts",
     "patterns",
+    "placed",
     "ring",
     "score",
     "machine",

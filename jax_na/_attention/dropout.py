@@ -13,15 +13,28 @@ from jax_na._transform.operation import Operands
 Array = jax.Array
 
 
-def draw_seeds(rng: Array | None, operands: Operands, mesh_axes: Sequence[Any] = ()) -> Operands:
-    """`mesh_axes` split the grid in the caller's shard_map. No key's seed is zero."""
+def draw_seeds(
+    rng: Array | None,
+    operands: Operands,
+    mesh_axes: Sequence[Any] = (),
+    grid: Sequence[int] | None = None,
+) -> Operands:
+    """No key's seed is zero.
+
+    `mesh_axes` split the grid in the caller's shard_map. If the queries are a block of a `grid`,
+    all of that gets seeds.
+    """
     if rng is None:
         raise ValueError("dropout_rate is above 0, so dropout_rng must be a jax.random key.")
     rng = random_key("dropout_rng", rng)
     for axis in mesh_axes:
         # Additional keys are alike on all shards, but their seeds need not be.
         rng = jax.random.fold_in(rng, jax.lax.axis_index(axis))
-    shapes = {"query_seeds": operands["query"].shape[:-1], "key_seeds": operands["key"].shape[:-2]}
+    batch, *own, heads, _ = operands["query"].shape
+    shapes = {
+        "query_seeds": (batch, *(grid or own), heads),
+        "key_seeds": operands["key"].shape[:-2],
+    }
     if "additional_keys" in operands:
         shapes["additional_seeds"] = operands["additional_keys"].shape[:2]
     return {

@@ -8,10 +8,13 @@ from jax.typing import ArrayLike
 
 from jax_na._attention import dropout, engine
 from jax_na._attention.patterns.window import Window
+from jax_na._attention.placed import attend_placed
 from jax_na._ops import neighborhood_arguments as arguments
+from jax_na._ops import placement
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._ops.score_arguments import checked_rate, checked_score
 from jax_na._runtime.router import Implementation
+from jax_na._transform.operation import Operands
 
 Array = jax.Array
 
@@ -32,6 +35,8 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         *,
         rpb: ArrayLike | None = None,
         boundary: BoundaryPerAxis = "shift",
+        query_offset: ArrayLike | Sequence[ArrayLike] | None = None,
+        queries_per_key: IntPerAxis | None = None,
         key_mask: ArrayLike | None = None,
         additional_key_mask: ArrayLike | None = None,
         mask: ArrayLike | None = None,
@@ -54,7 +59,8 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
           query: `[batch, *grid, heads, dim]`.
           key: `[batch, *grid, kv_heads, dim]`, where `kv_heads` divides `heads`.
           value: `[batch, *grid, kv_heads, value_dim]`.
-          kernel_size: Keys in the window. `kernel_size * dilation` must fit the axis.
+          kernel_size: Keys in the window. `kernel_size * dilation` must fit the axis, unless that
+            is causal or truncated.
           stride: So many consecutive queries share a window. At most `kernel_size`.
           dilation: The distance between a window's keys.
           is_causal: The window ends at the query.
@@ -65,7 +71,15 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
             `(key - query) // dilation + kernel_size - 1`.
           boundary: At a border, a window moves inwards ("shift", as in NATTEN), loses the keys
             outside the grid ("truncate"), or continues at the other end ("circular").
-          key_mask: bool `[batch, *grid]`. False hides a token from every query.
+          query_offset: The queries are a block of the keys' grid that starts here, and the result
+            is that block of the whole call's. One integer, or one for each axis. On a causal axis
+            with stride 1 it may be traced, and `[batch]`; later keys may then hold anything, and
+            positions outside the grid hold no key.
+          queries_per_key: The queries' grid is so many times the keys', and query `p` takes the
+            window and the rpb's entries of position `p // queries_per_key`. One integer, or one for
+            each axis. A `query_offset` then counts queries.
+          key_mask: bool `[batch, *grid]`, on the keys' grid. False hides a token from every
+            query.
           additional_key_mask: bool `[batch, n]`. False hides an additional key.
           mask: bool, broadcastable to `[batch, *grid, heads, *kernel_size]`. False hides one slot
             of one query's window.
@@ -88,25 +102,28 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
           ValueError, TypeError: An argument is wrong.
           NotImplementedError: The named implementation cannot take this call.
         """
-        operands = arguments.attention_operands(
-            query, key, value, additional_keys, additional_values, additional_key_mask, rank
-        )
-        _, *grid, heads, _ = operands["query"].shape
-        mesh_axes = arguments.mesh_axes(grid_axis_names, len(grid))
-        grid = [
-            size * jax.lax.axis_size(names) for size, names in zip(grid, mesh_axes, strict=True)
-        ]
+        additional = additional_keys, additional_values, additional_key_mask
+        is_placed = query_offset is not None or queries_per_key is not None
+        operands = arguments.attention_operands(query, key, value, *additional, rank, is_placed)
+        keys, heads = operands["key"].shape[1:-2], operands["query"].shape[-2]
+        mesh_axes = arguments.mesh_axes(grid_axis_names, len(keys))
+        grid = [n * jax.lax.axis_size(names) for n, names in zip(keys, mesh_axes, strict=True)]
         axes = arguments.window_axes(grid, kernel_size, stride, dilation, is_causal, boundary)
-        operands |= arguments.masks_and_bias(operands["query"], axes, key_mask, mask, bias)
+        places = placement.places(operands, axes, mesh_axes, query_offset, queries_per_key)
+        operands |= arguments.masks_and_bias(operands, axes, key_mask, mask, bias)
         if rpb is not None:
             operands["rpb"] = arguments.checked_rpb(rpb, heads, axes)
         if rate := checked_rate("dropout_rate", dropout_rate):
-            operands |= dropout.draw_seeds(dropout_rng, operands, sum(mesh_axes, ()))
+            queries = [n * place.ratio for n, place in zip(keys, places, strict=True)]
+            operands |= dropout.draw_seeds(dropout_rng, operands, sum(mesh_axes, ()), queries)
         score, operands = checked_score(
             operands, scale, precision, rate, soft_cap=logits_soft_cap, sinks=sinks
         )
-        window = Window.of(axes, mesh_axes)
-        out, lse = engine.attend(name, window, score, operands, bool(return_lse), implementation)
+
+        def in_window(window: Window, operands: Operands) -> Any:
+            return engine.attend(name, window, score, operands, bool(return_lse), implementation)
+
+        out, lse = attend_placed(in_window, axes, mesh_axes, places, operands)
         return (out, lse) if return_lse else out
 
     attend.__name__ = attend.__qualname__ = name

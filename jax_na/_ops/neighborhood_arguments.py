@@ -22,7 +22,7 @@ IntPerAxis = int | Sequence[int]
 BoolPerAxis = bool | Sequence[bool]
 BoundaryPerAxis = Boundary | Sequence[Boundary]
 
-_LONGEST_AXIS = 2**28  # planning holds a few numbers for each position of an axis
+LONGEST_AXIS = 2**28  # planning holds a few numbers for each position of an axis
 
 
 def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
@@ -79,7 +79,8 @@ def window_axes(
                 f"stride is {x.stride} on grid axis {number}, where kernel_size is "
                 f"{x.kernel_size}; it must not exceed kernel_size."
             )
-        if x.kernel_size * x.dilation > x.length:
+        may_be_short = x.length > 0 and (x.is_causal or x.boundary == "truncate")
+        if x.kernel_size * x.dilation > x.length and not may_be_short:
             raise ValueError(
                 f"grid axis {number} has length {x.length}, but kernel_size {x.kernel_size} with "
                 f"dilation {x.dilation} needs at least {x.kernel_size * x.dilation}; pad the "
@@ -95,7 +96,7 @@ def window_axes(
                 f"grid axis {number} is circular and has length {x.length}; its dilation, "
                 f"{x.dilation}, must divide that."
             )
-        if x.length > _LONGEST_AXIS:
+        if x.length > LONGEST_AXIS:
             raise ValueError(f"grid axis {number} has length {x.length}; the limit is 2^28.")
     return tuple(dataclasses.replace(x, boundary="shift") if x.is_causal else x for x in axes)
 
@@ -166,6 +167,7 @@ def attention_operands(
     additional_values: Any,
     additional_key_mask: Any,
     rank: int | None,
+    grids_may_differ: bool = False,
 ) -> Operands:
     """The arrays by name, with consistent shapes and one dtype."""
     if (additional_keys is None) != (additional_values is None):
@@ -178,7 +180,7 @@ def attention_operands(
     if additional_keys is not None:
         given |= {"additional_keys": additional_keys, "additional_values": additional_values}
     arrays = {name: float_array(name, x) for name, x in given.items()}
-    _check_shapes({name: x.shape for name, x in arrays.items()}, rank)
+    _check_shapes({name: x.shape for name, x in arrays.items()}, rank, grids_may_differ)
     dtype = promoted_dtype(*arrays.values())
     arrays = {name: x.astype(dtype) for name, x in arrays.items()}
     if additional_key_mask is not None:
@@ -191,7 +193,9 @@ def attention_operands(
     return arrays
 
 
-def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
+def _check_shapes(
+    shapes: dict[str, tuple[int, ...]], rank: int | None, grids_may_differ: bool
+) -> None:
     query, key, value = shapes["query"], shapes["key"], shapes["value"]
     if rank is not None and len(query) != rank + 3:
         raise ValueError(
@@ -201,12 +205,22 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
     check_on_a_grid("query", query)
     for name, shape in shapes.items():
         check_known(name, shape)
-    for name in ("key", "value"):
-        if shapes[name][:-2] != query[:-2]:
-            raise ValueError(
-                f"{name} has shape {shapes[name]} and query has shape {query}; their batch and "
-                "grid axes must be equal. Keys from another grid can go in additional_keys."
-            )
+    if not grids_may_differ and key[:-2] != query[:-2]:
+        raise ValueError(
+            f"key has shape {key} and query has shape {query}; their batch and grid axes must be "
+            "equal. For queries on another grid, neighborhood_attention takes query_offset and "
+            "queries_per_key; keys that all queries see go in additional_keys."
+        )
+    if (len(key), key[0]) != (len(query), query[0]):
+        raise ValueError(
+            f"key has shape {key} and query has shape {query}; their batches and their numbers of "
+            "grid axes must be equal."
+        )
+    if value[:-2] != key[:-2]:
+        raise ValueError(
+            f"value has shape {value} and key has shape {key}; their batch and grid axes must be "
+            "equal."
+        )
     check_heads(query, key, value)
     if "additional_keys" in shapes:
         count = shapes["additional_keys"][1:2] if len(shapes["additional_keys"]) == 4 else ("n",)
@@ -220,12 +234,12 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], rank: int | None) -> None:
 
 
 def masks_and_bias(
-    query: jax.Array, axes: Sequence[Axis], key_mask: Any, mask: Any, bias: Any
+    operands: Operands, axes: Sequence[Axis], key_mask: Any, mask: Any, bias: Any
 ) -> Operands:
     """The key mask, and a mask or a bias for the slots, with all its axes and every slot."""
-    found = {}
+    query, found = operands["query"], {}
     if key_mask is not None:
-        found["key_mask"] = checked_key_mask(key_mask, query.shape[:-2])
+        found["key_mask"] = checked_key_mask(key_mask, operands["key"].shape[:-2])
     window = tuple(x.kernel_size for x in axes)
     if mask is not None:
         found["slot_mask"] = _per_slot("mask", bool_array("mask", mask), query, window)

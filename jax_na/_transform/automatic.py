@@ -13,13 +13,17 @@ def axes_of(x: jax.Array) -> tuple[Any, ...]:
     return spec + (None,) * (x.ndim - len(spec))
 
 
+def explicit_mesh(*arguments: Any) -> Any:
+    """The mesh with explicit axes on which one of these arrays lies, or None."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
 def call_partitioned(
     function: Callable[..., Any], results: Sequence[Sequence[Any]], *arguments: Any
 ) -> Any:
     """`function` returns a tuple, and `results` has the mesh axes of each of its arrays."""
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
+    if (mesh := explicit_mesh(*arguments)) is None:
         return function(*arguments)
     shardings = tuple(NamedSharding(mesh, PartitionSpec(*axes)) for axes in results)
     with jax.sharding.use_abstract_mesh(mesh):

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import enum
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Self
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._attention.machine import Machine
-from jax_na._attention.patterns.axes import AnyAxis, Axis, DenseAxis
+from jax_na._attention.patterns.axes import AnyAxis, Axis, DenseAxis, FineAxis
 from jax_na._attention.score import Score
 from jax_na._runtime.custom_call import call_kernel, or_empty
 from jax_na._transform.operation import Operands
@@ -47,6 +48,7 @@ class Inputs(NamedTuple):
 
 
 ADDITIONAL = ("additional_key", "additional_value")
+_LEAST_HEADS_OF_A_SHARE = 32
 
 
 class Heads(NamedTuple):
@@ -123,7 +125,7 @@ class Launcher(abc.ABC):
             return found
         by_keys = dataclasses.replace(self, inputs=self.inputs._replace(**self.of_keys))
         if not self.is_packed:
-            return found | by_keys.key_pass(given.d_out, statistics, rest)
+            return found | by_keys._key_pass_in_shares(given.d_out, statistics, rest)
         found |= by_keys.key_pass(given.d_out, statistics, rest, found["query"])
         found["query"] = found.pop("key")
         del found["value"]
@@ -200,6 +202,53 @@ class Launcher(abc.ABC):
             f"additional_{name}": sum_over(1, x.reshape(-1, shares, *x.shape[1:]))
             for name, x in found.items()
         }
+
+    def _key_pass_in_shares(
+        self, d_out: Array, statistics: Array, wanted: Collection[str]
+    ) -> Operands:
+        """Few keys with many queries each would leave the machine idle, so they are repeated."""
+        inputs, grid = self.inputs, [x.key_length for x in self.axes]
+        shares = self._shares()
+        if max(shares) == 1:
+            return self.key_pass(d_out, statistics, wanted)
+        sizes = [*zip([*grid, self.heads.kv_heads], shares, strict=True)]
+
+        def repeated(x: Array, axes: int) -> Array:
+            rest = x.shape[2:] if axes == 4 else ()
+            once = x.reshape(self.batch, *(n for size, _ in sizes[:axes] for n in (size, 1)), *rest)
+            return jnp.broadcast_to(once, (self.batch, *itertools.chain(*sizes[:axes]), *rest))
+
+        def summed(x: Array, like: Array) -> Array:
+            x = x.reshape(self.batch, *itertools.chain(*sizes), x.shape[-1])
+            return sum_over((2, 4, 6, 8), x).reshape(like.shape)
+
+        heads, codes = math.prod(sizes[3]), inputs.key_codes
+        key, value = (repeated(x, 4).reshape(-1, heads, x.shape[2]) for x in inputs[1:3])
+        codes = None if codes is None else repeated(codes, 3).ravel()
+        axes = (
+            dataclasses.replace(x, dilation=n) if isinstance(x, FineAxis) else x
+            for x, n in zip(self.axes, shares, strict=False)
+        )
+        inputs = inputs._replace(key=key, value=value, key_codes=codes)
+        shared = dataclasses.replace(self, axes=tuple(axes), inputs=inputs)
+        found = shared.key_pass(d_out, statistics, wanted)
+        return found | {n: summed(found[n], getattr(self.inputs, n)) for n in ("key", "value")}
+
+    def _shares(self) -> tuple[int, ...]:
+        """How often to repeat each key along the three axes and along the heads."""
+        members = self.heads.heads // self.heads.kv_heads
+        counts = [x.ratio if isinstance(x, FineAxis) else 1 for x in self.axes]
+        options = [[n for n in range(1, count + 1) if count % n == 0] for count in counts]
+        most = max(members // _LEAST_HEADS_OF_A_SHARE, 1)
+        options.append([n for n in range(1, most + 1) if members % n == 0])
+        keys = math.prod(x.key_length for x in self.axes)
+        patches = self.batch * self.heads.kv_heads * -(-keys // 16)
+
+        def preference(shares: tuple[int, ...]) -> tuple[int, ...]:
+            missing = max(self.patches_at_once - patches * math.prod(shares), 0)
+            return missing, math.prod(shares), max(shares)
+
+        return min(itertools.product(*options), key=preference)
 
     def forward_results(self, with_lse: bool) -> list[Shape]:
         query, value = self.inputs.query, self.inputs.value

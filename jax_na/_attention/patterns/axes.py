@@ -143,6 +143,38 @@ class ShardAxis:
 
 
 @dataclasses.dataclass(frozen=True)
+class FineAxis:
+    """`ratio` queries for each of those of `coarse`, all with its window and no position bias.
+
+    `coarse` has no dilation and does not wrap. With a dilation, which divides the ratio, each key
+    comes so many times, and each repeat serves a share of its queries.
+    """
+
+    coarse: Axis | ShardAxis
+    ratio: int
+    dilation: int = 1
+    rpb_size: ClassVar[int] = 1
+    rpb_origin: ClassVar[int] = 0
+
+    @property
+    def whole(self) -> Axis:
+        return self.coarse.whole
+
+    @property
+    def length(self) -> int:
+        return self.coarse.length * self.ratio
+
+    @property
+    def key_length(self) -> int:
+        return self.coarse.key_length * self.dilation
+
+    def groups(self) -> list[Groups]:
+        (own,) = self.coarse.groups()
+        start, end = (np.repeat(x, self.ratio // self.dilation) for x in (own.start, own.end))
+        return [Groups(range(self.dilation), own.keys, start, end)]
+
+
+@dataclasses.dataclass(frozen=True)
 class DenseAxis:
     """Every query sees all `keys` keys of its dilation group, with no position bias."""
 
@@ -195,7 +227,7 @@ class BandAxis:
 
 
 WindowAxis = Axis | ShardAxis
-AnyAxis = WindowAxis | DenseAxis | BandAxis
+AnyAxis = WindowAxis | FineAxis | DenseAxis | BandAxis
 
 
 def wraps(axis: AnyAxis) -> bool:

@@ -1,29 +1,41 @@
-"""A grid axis that is split over devices: each shard's windows, and the keys that it borrows."""
+"""Runs of an axis's queries with their halos of keys, and how a shard borrows its halo."""
 
 import dataclasses
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._attention.patterns.axes import Axis, ShardAxis, wraps
+from jax_na._attention.patterns.axes import Axis, Indices, ShardAxis, wraps
 
 Array = jax.Array
 
 
-@functools.lru_cache(maxsize=64)
-def shard_axes(whole: Axis, count: int) -> tuple[ShardAxis, ...]:
-    """One for each shard, all with one halo. Shards with the same windows get equal ones."""
-    length = whole.length // count
-    bare = [ShardAxis(whole, first, length, 0, 0) for first in range(0, whole.length, length)]
+def with_one_halo(whole: Axis, firsts: Iterable[int], length: int) -> list[ShardAxis]:
+    """Runs of queries from each of these positions, with the least halo that serves them all."""
+    bare = [ShardAxis(whole, first, length, 0, 0) for first in firsts]
     groups = [g for shard in bare for g in shard.groups()]
     before = max(0, *(-int(g.start[0]) for g in groups))
     after = max(0, *(int(g.end[-1]) - g.keys for g in groups))
+    return [dataclasses.replace(shard, before=before, after=after) for shard in bare]
+
+
+def key_positions(run: ShardAxis) -> Indices:
+    """Where each of its keys lies on the whole axis, counted from its first query."""
+    member, group = np.divmod(np.arange(run.key_length), run.dilation)
+    return (member - run.before) * run.whole.dilation + group
+
+
+@functools.lru_cache(maxsize=64)
+def shard_axes(whole: Axis, count: int) -> tuple[ShardAxis, ...]:
+    """One for each shard. Shards with the same windows get equal ones."""
+    length = whole.length // count
+    shards = with_one_halo(whole, range(0, whole.length, length), length)
     alike: dict[bytes, ShardAxis] = {}
-    shards = (dataclasses.replace(shard, before=before, after=after) for shard in bare)
     return tuple(alike.setdefault(shard.signature(), shard) for shard in shards)
 
 
@@ -51,8 +63,7 @@ def with_halo(x: Array, axis: int, whole: Axis, mesh_axes: tuple[Any, ...]) -> A
     """This shard's tokens between its neighbours'. Past an end that does not wrap are zeros."""
     count = jax.lax.axis_size(mesh_axes)
     shard = shard_axes(whole, count)[0]
-    member, group = np.divmod(np.arange(shard.key_length), shard.dilation)
-    hops, places = np.divmod((member - shard.before) * whole.dilation + group, shard.length)
+    hops, places = np.divmod(key_positions(shard), shard.length)
     breaks = np.flatnonzero((np.diff(hops) != 0) | (np.diff(places) != 1)) + 1
     pieces = []
     for begin, end in itertools.pairwise([0, *breaks, len(hops)]):

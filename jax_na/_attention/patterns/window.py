@@ -16,7 +16,9 @@ from jax_na._transform.operation import Labels, Operands, Split
 from jax_na._transform.packing import PACKED
 
 _GRID_LABELS = ("grid0", "grid1", "grid2")
-_ON_THE_KEYS_GRID = ("key", "value", "key_mask", "key_seeds")
+ON_THE_KEYS_GRID = ("key", "value", "key_mask", "key_seeds")
+PER_SLOT = ("slot_bias", "slot_mask")
+OF_EACH_QUERY = ("query", "query_seeds", *PER_SLOT)
 _ARGUMENTS = {
     PACKED: "packed",
     "key_mask": "key_mask",
@@ -30,24 +32,34 @@ _ARGUMENTS = {
 class Window(Pattern):
     """Besides its window, each query sees all of "additional_keys", if that operand is there."""
 
-    axes: tuple[Any, ...]  # three: an Axis, or a ShardAxis where the grid is split
+    axes: tuple[Any, ...]  # three: an Axis, a ShardAxis for a run of the queries, or a FineAxis
     rank: int  # the arrays have only the last so many of those
     mesh_axes: tuple[tuple[Any, ...], ...] = ()  # of the caller's shard_map, for each grid axis
     may_be_split: bool = True
 
     @classmethod
     def of(cls, axes: tuple[Any, ...], mesh_axes: Sequence[tuple[Any, ...]] = ()) -> Self:
-        return cls(three_axes(axes), len(axes), tuple(mesh_axes))
+        # Any dilation from the length on leaves each token alone in its group.
+        own = (
+            dataclasses.replace(x, dilation=min(x.dilation, x.length)) if isinstance(x, Axis) else x
+            for x in axes
+        )
+        return cls(three_axes(tuple(own)), len(axes), tuple(mesh_axes))
 
     @property
     def token_labels(self) -> Labels:
-        return _GRID_LABELS[-self.rank :] if self.may_be_split else (None,) * self.rank
+        both = zip(_GRID_LABELS[-self.rank :], self.axes[-self.rank :], strict=True)
+        return tuple(
+            x if self.may_be_split and isinstance(axis, Axis) else None for x, axis in both
+        )
 
     def describe(self, operands: Operands) -> list[str]:
-        axes = self.axes[-self.rank :]
+        axes = [x.whole for x in self.axes[-self.rank :]]
         size = f"window {'x'.join(str(x.kernel_size) for x in axes)}"
         given = (word for name, word in _ARGUMENTS.items() if name in operands)
-        return [size, *sorted({x.boundary for x in axes} - {"shift"}), *given]
+        keys = operands["key"].shape[1:-2]
+        other_grid = [f"{'x'.join(map(str, keys))} keys"] * (keys != operands["query"].shape[1:-2])
+        return [*other_grid, size, *sorted({x.boundary for x in axes} - {"shift"}), *given]
 
     @property
     def manual_split(self) -> Split:
@@ -55,12 +67,12 @@ class Window(Pattern):
         return {label: names for label, names in both if names}
 
     def can_share(self, name: str) -> bool:
-        return name in ("slot_bias", "slot_mask")
+        return name in PER_SLOT
 
     def exchange(self, operands: Operands, split: Split) -> Operands:
         # One axis after another, which also brings the corners.
         operands = dict(operands)
-        for a, name in itertools.product(range(3), _ON_THE_KEYS_GRID):
+        for a, name in itertools.product(range(3), ON_THE_KEYS_GRID):
             if name in operands and (mesh_axes := split.get(_GRID_LABELS[a])):
                 x = operands[name]
                 axis = x.ndim - 3 + a - 2 * (name in ("key", "value"))
@@ -91,11 +103,11 @@ class Window(Pattern):
         Every query sees its whole dilation group either way, and only the rpb's index differs. A
         wrapped halo would hold each key nearly twice along that axis.
         """
-        if "slot_mask" in operands or "slot_bias" in operands:
+        if operands.keys() & PER_SLOT:
             return self, operands  # their slots are in the wrapped order
         operands, axes = dict(operands), list(self.axes)
         for a, axis in enumerate(self.axes):
-            size = axis.kernel_size
+            size = axis.whole.kernel_size
             if not wraps(axis) or axis.stride > 1 or axis.length != size * axis.dilation:
                 continue
             axes[a] = dataclasses.replace(axis, boundary="shift")

@@ -51,7 +51,7 @@ def _dense_operands(operands: Operands, axes: Sequence[Axis]) -> Operands:
             -1, operands["query"].shape[-2], math.prod(x.rpb_size for x in axes)
         )
         coordinates = np.indices([x.length for x in axes]).reshape(3, -1)
-        place = np.ravel_multi_index(coordinates, [2 * x.length - 1 for x in axes])
+        place = np.array([axes[1].rpb_size * axes[2].rpb_size, axes[2].rpb_size, 1]) @ coordinates
         entry = jnp.subtract(np.expand_dims(place, 0), np.expand_dims(place, 1)) + rpb.shape[2] // 2
         bias = jnp.take(rpb.astype(jnp.float32), entry, axis=2, mode="clip")
         bias = jnp.pad(bias, [(0, 0)] * 3 + [(0, found["key"].shape[1] - tokens)])
@@ -65,7 +65,7 @@ class Cudnn(Backend[Window]):
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
         if not self.pattern.is_whole:
-            return "cuDNN needs the whole grid"
+            return "cuDNN needs the whole grid, with one query for each key"
         if isinstance(self.machine.capability, str):
             return self.machine.capability
         if as_band(operands, self.pattern.axes) is None:

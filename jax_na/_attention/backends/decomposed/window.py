@@ -26,7 +26,7 @@ from jax_na._attention.backends.decomposed.blocks import (
     to_blocks,
 )
 from jax_na._attention.patterns import slots
-from jax_na._attention.patterns.axes import WindowAxis
+from jax_na._attention.patterns.axes import FineAxis, WindowAxis
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.score import Pairs, Score
 from jax_na._transform.operation import Operands
@@ -54,16 +54,20 @@ def _plan(
     budget = _CHUNK_QUERIES * operands["query"].nbytes + _CHUNK_BYTES
     groups = [-(-x.length // x.dilation) for x in axes]
     wholes = [x.whole for x in axes]
+    ratios = [x.ratio if isinstance(x, FineAxis) else 1 for x in axes]
 
     def cost(sizes: tuple[int, ...]) -> tuple[bool, int]:
         size = math.prod(sizes)
         count = math.prod(-(-n // b) for n, b in zip(groups, sizes, strict=True))
+        positions = (
+            -(-b // r) + (b % r > 0 and r % b > 0) for b, r in zip(sizes, ratios, strict=True)
+        )
         halo = math.prod(
             min(
                 x.kernel_size + -(-(b - math.gcd(b, x.stride)) // x.stride) * x.stride,
                 -(-x.length // x.dilation),
             )
-            for x, b in zip(wholes, sizes, strict=True)
+            for x, b in zip(wholes, positions, strict=True)
         )
         too_large = size > 1 and _block_bytes(operands, size, halo, itemsize) > budget
         return too_large, count * (halo + 8) * (size + 24)  # gathering a key costs about 24 scores

@@ -1,0 +1,89 @@
+"""Where the queries lie on the keys' grid: checks `query_offset` and `queries_per_key`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_na._arrays.checks import integer_array
+from jax_na._attention.patterns.axes import Axis
+from jax_na._attention.placed import Place
+from jax_na._ops.neighborhood_arguments import LONGEST_AXIS, positive_integers
+from jax_na._transform.operation import Operands
+
+_FURTHEST = 2**29  # of a traced offset, so that positions fit int32
+
+
+def places(
+    operands: Operands,
+    axes: Sequence[Axis],
+    mesh_axes: Sequence[tuple[Any, ...]],
+    query_offset: Any,
+    queries_per_key: Any,
+) -> list[Place]:
+    """One for each grid axis."""
+    query, key, rank, found = operands["query"], operands["key"], len(axes), []
+    ratios = positive_integers(
+        "queries_per_key", 1 if queries_per_key is None else queries_per_key, rank
+    )
+    offsets = [None] * rank if query_offset is None else _offsets(query_offset, rank)
+    for a, (axis, ratio, offset) in enumerate(zip(axes, ratios, offsets, strict=True)):
+        queries, keys = query.shape[1 + a], key.shape[1 + a]
+        sizes = f"grid axis {a} has {queries} queries and {keys} keys"
+        if keys * ratio > LONGEST_AXIS:
+            raise ValueError(f"{sizes}; with queries_per_key {ratio} it passes the limit of 2^28.")
+        if offset is None and queries != keys * ratio:
+            raise ValueError(
+                f"{sizes}, but queries_per_key is {ratio} there, which needs {keys * ratio} "
+                "queries. For a part of those, pass query_offset too."
+            )
+        can_move = axis.is_causal and axis.stride == ratio == 1 and not mesh_axes[a] and queries > 0
+        first = 0 if offset is None else _checked_offset(offset, can_move, query.shape[0], sizes)
+        if isinstance(first, int) and not 0 <= first < first + queries <= keys * ratio:
+            raise ValueError(
+                f"{sizes}; with query_offset {first} the queries must be at least one, and lie "
+                f"within positions 0 to {keys * ratio - 1}."
+            )
+        if mesh_axes[a] and queries != keys * ratio:
+            raise ValueError(
+                f"{sizes}, and grid_axis_names splits it. Only a whole axis takes a query_offset."
+            )
+        found.append(Place(first, ratio))
+    return found
+
+
+def _offsets(value: Any, rank: int) -> list[Any]:
+    """In one dimension an array has an offset for each batch item, and otherwise for each axis."""
+    if not isinstance(value, tuple | list) and (rank == 1 or np.ndim(value) == 0):
+        return [value] * rank
+    if len(value) != rank:
+        raise ValueError(
+            f"query_offset has {len(value)} entries, but the grid has {rank} axes; pass one "
+            "integer, or one for each axis. An axis's offsets for each batch item go in an array."
+        )
+    return list(value)
+
+
+def _checked_offset(offset: Any, can_move: bool, batch: int, sizes: str) -> int | jax.Array:
+    if isinstance(offset, int | np.integer) and not isinstance(offset, bool):
+        return int(offset)
+    if not isinstance(offset, jax.Array | np.ndarray | list | tuple):
+        raise TypeError(f"query_offset has the entry {offset!r}; pass integers.")
+    array = integer_array("query_offset", offset)
+    if array.shape not in ((), (batch,)):
+        raise ValueError(
+            f"query_offset has shape {array.shape} on one axis; it must be a scalar or [batch], "
+            f"here ({batch},)."
+        )
+    if can_move:
+        limits = jnp.iinfo(array.dtype)
+        return array.clip(max(limits.min, -_FURTHEST), min(limits.max, _FURTHEST)).astype(jnp.int32)
+    if array.ndim or isinstance(offset, jax.core.Tracer):
+        raise ValueError(
+            f"{sizes}, and its query_offset is traced or differs between batch items. Only a "
+            "causal axis with stride 1 and one query for each key takes that, if it is not split; "
+            "give the others Python integers, as in query_offset=(position, 0, 0)."
+        )
+    return int(offset)  # type: ignore[arg-type]
