@@ -1,8 +1,9 @@
 """The part of the NeighborhoodAttention layer that nnx and linen share. Imports no Flax."""
 
 import functools
+import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from jax_na._arrays.checks import float_array
 from jax_na._arrays.dtypes import apply_norm
 from jax_na._arrays.symbolic import check_known
+from jax_na._layers.neighborhood_cache import Cache, check_can_decode
 from jax_na._ops.neighborhood import neighborhood_attention, packed_neighborhood_attention
 from jax_na._ops.neighborhood_arguments import (
     checked_key_mask,
@@ -22,7 +24,7 @@ from jax_na._ops.neighborhood_arguments import (
 from jax_na._ops.score_arguments import checked_rate
 
 Array = jax.Array
-QkTransform = Callable[[Array, Array], tuple[Array, Array]]
+QkTransform = Callable[..., tuple[Array, Array]]
 
 default_kernel_init = jax.nn.initializers.lecun_normal()
 default_rpb_init = jax.nn.initializers.truncated_normal(0.02)
@@ -141,12 +143,38 @@ def context_arguments(
     }
 
 
-def _transformed(layer: Any, learned: Learned, qkv: Array) -> tuple[Array, Array, Array]:
+def _padding(layer: Any, grid: Sequence[int], decodes: bool) -> list[int]:
+    """What `pad_input` adds to each axis. No query would see it on the axis that is decoded."""
+    window = (
+        positive_integers(n, getattr(layer, n), len(grid)) for n in ("kernel_size", "dilation")
+    )
+    amounts = [max(k * d - length, 0) for k, d, length in zip(*window, grid, strict=True)]
+    return [n * (layer.pad_input and (a > 0 or not decodes)) for a, n in enumerate(amounts)]
+
+
+def empty_cache(layer: Any, sizes: tuple[int, int, int], shape: Sequence[int], dtype: Any) -> Cache:
+    """`shape` is that of the longest input."""
+    batch, *grid, _ = shape
+    check_can_decode(layer, len(grid))
+    padded = map(sum, zip(grid, _padding(layer, grid, True), strict=True))
+    return Cache.empty((batch, *padded), sizes, dtype)
+
+
+def _transformed(
+    layer: Any, learned: Learned, qkv: Array, **position: Any
+) -> tuple[Array, Array, Array]:
     (query, _), key, value = unpack(qkv, learned.sizes[1])
     query, key = apply_norm(learned.query_ln, query), apply_norm(learned.key_ln, key)
     if layer.qk_transform is None:
         return query, key, value
-    found = layer.qk_transform(query, key)
+    if position:
+        parameters = inspect.signature(layer.qk_transform).parameters.values()
+        if not any(x.name == "offset" or x.kind is x.VAR_KEYWORD for x in parameters):
+            raise TypeError(
+                "qk_transform takes no argument named offset, through which a decoding layer "
+                "tells it where the tokens lie; write it as `lambda query, key, offset=0: ...`."
+            )
+    found = layer.qk_transform(query, key, **position)
     shapes = jax.tree.map(jnp.shape, found)
     if not isinstance(found, tuple | list) or tuple(shapes) != (query.shape, key.shape):
         raise ValueError(
@@ -163,8 +191,12 @@ def attend(
     masks: Masks,
     additional: dict[str, Any],
     dropout_rng: Array | None,
-) -> Array:
-    """Everything before the output projection. `additional` is from `context_arguments`."""
+    cache: Cache | None,
+) -> tuple[Array, Cache | None]:
+    """Everything before the output projection, and the next cache if there is one.
+
+    `additional` is from `context_arguments`.
+    """
     heads, kv_heads, dim = learned.sizes
     grid, rank = x.shape[1:-1], x.ndim - 2
     if masks.key_mask is not None:
@@ -172,10 +204,7 @@ def attend(
         # Hidden tokens are still queries, through which their values would reach the gradients.
         x = jnp.where(masks.key_mask[..., None], x, 0)
     if layer.pad_input:
-        window = (
-            positive_integers(n, getattr(layer, n), rank) for n in ("kernel_size", "dilation")
-        )
-        amounts = [max(k * d - length, 0) for k, d, length in zip(*window, grid, strict=True)]
+        amounts = _padding(layer, grid, cache is not None)
         x = _pad_grid(x, amounts, -rank - 1, grid, 0)
         masks = Masks(
             _pad_grid(masks.key_mask, amounts, -rank, grid, True),
@@ -184,7 +213,13 @@ def attend(
         )
     qkv = learned.qkv(x).reshape(*x.shape[:-1], heads + 2 * kv_heads, dim)
     attention = functools.partial(packed_neighborhood_attention, qkv, num_kv_heads=kv_heads)
-    if learned.query_ln or layer.qk_transform is not None:
+    if cache is not None:
+        offsets = cache.offsets()
+        query, key, value = _transformed(layer, learned, qkv, offset=offsets)
+        cache, fits = cache.extended(key, value, masks.key_mask)
+        vectors, masks = (query, *cache[:2]), masks._replace(key_mask=cache.cached_mask)
+        attention = functools.partial(neighborhood_attention, *vectors, query_offset=offsets)
+    elif learned.query_ln or layer.qk_transform is not None:
         attention = functools.partial(neighborhood_attention, *_transformed(layer, learned, qkv))
     out: Array = attention(
         layer.kernel_size,
@@ -203,4 +238,6 @@ def attend(
         precision=layer.precision,
         implementation=layer.implementation,
     )
-    return out[(slice(None), *map(slice, grid))].reshape(x.shape[0], *grid, heads * dim)
+    if cache is not None:
+        out = jnp.where(fits, out.astype(qkv.dtype), jnp.nan)
+    return out[(slice(None), *map(slice, grid))].reshape(x.shape[0], *grid, heads * dim), cache

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_na._layers import neighborhood as layer
 from jax_na._layers import neighborhood_weights as weights
+from jax_na._layers.neighborhood_cache import Cache
 from jax_na._layers.projection import product_for
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._runtime.router import Implementation
@@ -23,6 +24,8 @@ class NeighborhoodAttention(linen.Module):
 
     The attributes, the parameters and the arguments of a call are those of
     `jax_na.nnx.NeighborhoodAttention`. The input gives the rank and the number of features.
+
+    With `decode`, `init` makes the collection "cache" for an input as long as its own.
     """
 
     num_heads: int
@@ -57,6 +60,7 @@ class NeighborhoodAttention(linen.Module):
     normalize_qk: bool = False
     qk_transform: layer.QkTransform | None = None
     context_features: int | None = None
+    decode: bool = False
 
     @linen.compact
     def __call__(
@@ -106,10 +110,26 @@ class NeighborhoodAttention(linen.Module):
         rng = self.make_rng("dropout") if drops else None
         learned = layer.Learned(sizes, qkv, context_kv, *self._norms(), rpb, sinks)
         additional = layer.context_arguments(self, learned, x, context, context_mask)
-        y = out(layer.attend(self, learned, x, layer.Masks(key_mask, mask, bias), additional, rng))
+        masks, cache = layer.Masks(key_mask, mask, bias), self._cache()
+        y, cache = layer.attend(self, learned, x, masks, additional, rng, cache)
+        if self.decode:
+            cache = cache or layer.empty_cache(self, sizes, x.shape, y.dtype)
+            for name, value in cache._asdict().items():
+                self.put_variable("cache", name, value)
+        y = out(y)
         if not self.dropout_rate:
             return y
         return linen.Dropout(self.dropout_rate)(y, deterministic=deterministic)
+
+    @linen.nowrap
+    def _cache(self) -> Cache | None:
+        if not self.decode or self.is_initializing():
+            return None
+        if not self.has_variable("cache", Cache._fields[0]):
+            raise ValueError(
+                'decode is set, but the variables have no "cache"; this layer\'s init makes it.'
+            )
+        return Cache._make(self.get_variable("cache", name) for name in Cache._fields)
 
     @linen.nowrap
     def _norms(self) -> tuple[Any, Any]:

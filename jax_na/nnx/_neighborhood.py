@@ -1,7 +1,7 @@
 """Neighborhood self-attention as an nnx module."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_na._layers import neighborhood as layer
 from jax_na._layers import neighborhood_weights as weights
+from jax_na._layers.neighborhood_cache import Cache
 from jax_na._layers.projection import product_for
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis, per_axis
 from jax_na._ops.score_arguments import checked_soft_cap
@@ -36,13 +37,15 @@ class NeighborhoodAttention(nnx.Module):
       use_bias: Add a bias in the projections.
       normalize_qk: Put each head of the queries and keys through a layer norm, as Flax does.
       qk_transform: A function from query and key to query and key, such as rotary positions. It
-        follows the norms, and takes `[batch, *grid, heads, dim]`. A context's keys skip it.
+        follows the norms, and takes `[batch, *grid, heads, dim]`. A context's keys skip it. When
+        decoding it also gets `offset`, the first token's position on each axis.
       context_features: Size of a context's last axis, which then has the projection `context_kv`.
         By default a context is like the input, and goes through `qkv`.
       dropout_rate: Of the dropout after the output projection.
       attention_dropout_rate: Of the dropout on attention weights.
       pad_input: Pad an axis that is shorter than `kernel_size * dilation` with zeros at its end,
         and crop the result, as DiNAT does. Queries see the padding.
+      decode: Calls continue from the cache that `init_cache` has made.
       deterministic: Turns both dropouts off, as `eval()` does.
       scale, logits_soft_cap, precision, implementation: As in `jax_na.neighborhood_attention`.
       dtype: Of the computation.
@@ -71,6 +74,7 @@ class NeighborhoodAttention(nnx.Module):
         dropout_rate: float = 0.0,
         attention_dropout_rate: float = 0.0,
         pad_input: bool = False,
+        decode: bool = False,
         deterministic: bool = False,
         scale: float | None = None,
         logits_soft_cap: float | None = None,
@@ -111,7 +115,9 @@ class NeighborhoodAttention(nnx.Module):
         )
         self.attention_dropout_rate, self.pad_input = attention_dropout_rate, pad_input
         self.logits_soft_cap = checked_soft_cap(logits_soft_cap)
-        self.rank, self.in_features = rank, in_features
+        self.rank, self.in_features, self.decode = rank, in_features, decode
+        for name in Cache._fields:
+            setattr(self, name, nnx.data(None))
         self.qk_transform, self.context_features = qk_transform, context_features
         self.scale, self.precision, self.implementation = scale, precision, implementation
 
@@ -166,6 +172,7 @@ class NeighborhoodAttention(nnx.Module):
         bias: ArrayLike | None = None,
         context: ArrayLike | None = None,
         context_mask: ArrayLike | None = None,
+        decode: bool | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> jax.Array:
@@ -173,20 +180,49 @@ class NeighborhoodAttention(nnx.Module):
 
         Every query also sees the tokens of `context`, which is `[batch, n, features]`, unless
         `context_mask`, bool `[batch, n]`, hides them. All hidden tokens are read as zeros.
+
+        With `decode`, which overrides the layer's own, `x` has the next positions of the first grid
+        axis, any number of them. A step that overflows the cache leaves it unchanged, and raises,
+        or under `jit` gives NaN.
         """
+        self._check_input(x)
+        cache = self._cache() if (self.decode if decode is None else decode) else None
+        rpb, sinks = (None if p is None else p[...] for p in (self.rpb, self.sinks))
+        masks, rng = layer.Masks(key_mask, mask, bias), self._dropout_rng(deterministic, rngs)
+        functions = self.qkv, self.context_kv, self.query_ln, self.key_ln
+        learned = layer.Learned(self.sizes, *functions, rpb, sinks)
+        additional = layer.context_arguments(self, learned, x, context, context_mask)
+        y, cache = layer.attend(self, learned, x, masks, additional, rng, cache)
+        for name, value in zip(Cache._fields, cache or (), strict=False):
+            getattr(self, name)[...] = value
+        return self.dropout(self.out(y), deterministic=deterministic, rngs=rngs)
+
+    def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
+        """Makes an empty cache, as `nnx.Cache` variables.
+
+        Args:
+          input_shape: That of the longest input, `[batch, *grid, features]`. The first grid axis
+            must be causal and have stride 1.
+          dtype: Of the cached keys and values; by default that of the computation.
+        """
+        self._check_input(jax.ShapeDtypeStruct(tuple(input_shape), jnp.float32))
+        dtype = dtype or self.qkv.dtype or self.qkv.param_dtype
+        for name, x in layer.empty_cache(self, self.sizes, input_shape, dtype)._asdict().items():
+            setattr(self, name, nnx.Cache(x))
+
+    def _cache(self) -> Cache:
+        variables = [getattr(self, name) for name in Cache._fields]
+        if variables[0] is None:
+            raise ValueError("decode is set, but there is no cache; call init_cache first.")
+        return Cache._make(x[...] for x in variables)
+
+    def _check_input(self, x: Any) -> None:
         layer.rank_of_input(x, self.rank)
         if x.shape[-1] != self.in_features:
             raise ValueError(
                 f"the input has shape {x.shape}; its last axis must be in_features, "
                 f"{self.in_features}."
             )
-        rpb, sinks = (None if p is None else p[...] for p in (self.rpb, self.sinks))
-        masks, rng = layer.Masks(key_mask, mask, bias), self._dropout_rng(deterministic, rngs)
-        functions = self.qkv, self.context_kv, self.query_ln, self.key_ln
-        learned = layer.Learned(self.sizes, *functions, rpb, sinks)
-        additional = layer.context_arguments(self, learned, x, context, context_mask)
-        y = self.out(layer.attend(self, learned, x, masks, additional, rng))
-        return self.dropout(y, deterministic=deterministic, rngs=rngs)
 
     def _dropout_rng(self, deterministic: bool | None, rngs: nnx.Rngs | None) -> jax.Array | None:
         if deterministic is None:

@@ -1,0 +1,118 @@
+"""A causal NeighborhoodAttention layer with a cache gives the result of one whole call."""
+
+import itertools
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_na
+import jax_na.linen
+import jax_na.nnx
+
+
+def rope(query, key, offset=0):
+    return jax_na.axial_rope(query, offset=offset), jax_na.axial_rope(key, offset=offset)
+
+
+VIDEO = {"kernel_size": (3, 3, 5), "is_causal": (True, False, False)}
+# The grid, the layer's options, and the length of each step.
+LAYERS = {
+    "tokens": ((6,), {"kernel_size": (4,), "is_causal": True, "use_sinks": True}, [1] * 6),
+    "dilated_prompt": ((11,), {"kernel_size": (8,), "dilation": 2, "is_causal": True}, [5, 3, 3]),
+    "frames": ((6, 4, 5), VIDEO | {"normalize_qk": True, "qk_transform": rope}, [2, 2, 2]),
+    "padded_frames": ((2, 2, 5), VIDEO | {"pad_input": True, "num_kv_heads": 1}, [1, 1]),
+}
+
+
+def nnx_layer(**options):
+    return jax_na.nnx.NeighborhoodAttention(2, 24, **options, precision="highest", rngs=nnx.Rngs(0))
+
+
+def in_nnx(x, options):
+    """The whole call, and a function that takes the next step."""
+    layer = nnx_layer(**options)
+    layer.init_cache(x.shape)
+    step = nnx.jit(lambda layer, x, **call: layer(x, decode=True, **call))
+    return layer, lambda x, **call: step(layer, x, **call)
+
+
+def in_linen(x, options):
+    layer = jax_na.linen.NeighborhoodAttention(2, **options, precision="highest", decode=True)
+    variables = layer.init(jax.random.key(0), x)
+    apply = jax.jit(lambda variables, x, **call: layer.apply(variables, x, **call, mutable="cache"))
+
+    def step(x, **call):
+        y, changed = apply(variables, x, **call)
+        variables.update(changed)
+        return y
+
+    return lambda x, **call: layer.clone(decode=False).apply(variables, x, **call), step
+
+
+@pytest.mark.parametrize("library", [in_nnx, in_linen])
+@pytest.mark.parametrize("name", LAYERS)
+def test_steps_equal_the_whole_call(name, library):
+    (grid, options, lengths), rng = LAYERS[name], np.random.default_rng(0)
+    x, context = (rng.standard_normal((2, *n, 24), "float32") for n in (grid, (3,)))
+    per_token = {"key_mask": rng.random((2, *grid)) < 0.8}
+    per_token["bias"] = rng.standard_normal((2, *grid, 2, *options["kernel_size"]), "float32")
+    whole, step = library(x, options)
+    runs = map(slice, itertools.accumulate([0, *lengths]), itertools.accumulate(lengths))
+    steps = [
+        step(x[:, run], context=context, **{n: a[:, run] for n, a in per_token.items()})
+        for run in runs
+    ]
+    expected = whole(x, context=context, **per_token)
+    np.testing.assert_allclose(np.concatenate(steps, 1), expected, atol=2e-5, equal_nan=False)
+
+
+def test_a_full_cache_is_left_as_it_is():
+    x = jax.random.normal(jax.random.key(0), (1, 4, 24))
+    layer, step = in_nnx(x, LAYERS["tokens"][1])
+    step(x[:, :3])
+    with pytest.raises(ValueError, match=r"has 4 positions.* up to 5"):
+        layer(x[:, :2], decode=True)
+    assert np.isnan(step(x[:, :2])).all()
+    np.testing.assert_allclose(step(x[:, 3:]), layer(x)[:, 3:], atol=1e-5, equal_nan=False)
+
+
+def test_the_cache_has_the_dtype_of_the_computation_and_no_parameters():
+    layer = nnx_layer(**VIDEO, dtype=jnp.bfloat16, decode=True)
+    before = jax.tree.structure(nnx.state(layer, nnx.Param))
+    layer.init_cache((1, 7, 3, 5, 24))
+    assert layer(jnp.ones((1, 2, 3, 5, 24))).dtype == layer.cached_key.dtype == jnp.bfloat16
+    assert layer.cache_index[...] == 2
+    assert jax.tree.structure(nnx.state(layer, nnx.Param)) == before
+
+
+def test_wrong_uses():
+    x = jnp.ones((1, 4, 3, 5, 24))
+    with pytest.raises(ValueError, match="call init_cache first"):
+        nnx_layer(**VIDEO)(x, decode=True)
+    linen = jax_na.linen.NeighborhoodAttention(2, **VIDEO)
+    with pytest.raises(ValueError, match='no "cache"'):
+        linen.clone(decode=True).apply(linen.init(jax.random.key(0), x), x, mutable="cache")
+    for options in ({"is_causal": (False, True, False)}, {"stride": 2}):
+        with pytest.raises(ValueError, match="first grid axis, which must be causal"):
+            nnx_layer(**VIDEO | options).init_cache(x.shape)
+    layer = nnx_layer(**VIDEO, decode=True)
+    layer.init_cache((2, *x.shape[1:]))
+    with pytest.raises(ValueError, match=r"\(1, 4, 3, 5\), and the cache \(2, 4, 3, 5\)"):
+        layer(x)
+    layer = nnx_layer(**VIDEO, decode=True, qk_transform=lambda query, key: (query, key))
+    layer.init_cache(x.shape)
+    with pytest.raises(TypeError, match="no argument named offset"):
+        layer(x)
+
+
+def test_the_example_streams_the_result_of_one_call(monkeypatch):
+    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[2] / "examples")
+    example = __import__("stream")
+    model = example.Video(2, nnx.Rngs(0))
+    clip = jax.random.normal(jax.random.key(1), (1, 4, 7, 7, example.FEATURES))
+    whole = model(clip, decode=False)
+    np.testing.assert_allclose(example.stream(model, clip, 2), whole, atol=1e-4, equal_nan=False)
