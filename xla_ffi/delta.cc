@@ -1,4 +1,5 @@
 // Handlers for the gated delta rule's kernels: check the buffers against each other, then launch.
+#include <algorithm>
 #include <initializer_list>
 
 #include "cuda_checks.h"
@@ -10,7 +11,7 @@ namespace {
 
 // An attribute, which jax_na/_delta/cuda.py writes.
 struct Settings {
-  int32_t normalizes, shared_bytes;
+  int32_t normalizes, shared_bytes, narrow_warps;
   float scale;
 };
 
@@ -19,10 +20,9 @@ enum Operand { kQuery, kKey, kValue, kG, kBeta, kState, kOffsets, kCommonOperand
 
 class Call {
  public:
-  // `is_paged`: each token is a sequence, and the states are a pool.
+  // `is_paged`: the states are a pool, and the last operand has an entry for each sequence.
   Call(ffi::RemainingArgs operands, size_t more, Words words, bool is_paged = false)
       : operands_(operands) {
-    Settings settings;
     checks.require(operands.size() == kCommonOperands + more, "the number of operands is wrong");
     if (!checks.record(words, settings)) return;
     const Array query = operand(kQuery), value = operand(kValue), state = operand(kState);
@@ -35,14 +35,18 @@ class Call {
     type_ = VectorType(checks, query);
     const auto shape = value.dimensions();
     const int64_t key_heads = query.dimensions()[2], key_dim = query.dimensions()[3];
-    const int64_t states = state.dimensions()[1], sequences = is_paged ? shape[1] : states;
+    const int64_t states = state.dimensions()[1];
+    const int64_t sequences =
+        is_paged ? operand(operands.size() - 1).element_count() / shape[0] : states;
+    checks.require(!is_paged || (sequences && shape[1] % sequences == 0),
+                   "the sequences do not divide the tokens");
     checks.require(type_.element() != Element::kFloat32, "the kernels take no float32 vectors");
     checks.require(key_dim <= kWidestKey, "the key's size is over 128");
     checks.require(shape[2] % key_heads == 0, "the key heads do not divide the value heads");
-    checks.require(
-        shape[0] * (shape[1] + kChunk + sequences + states) * shape[2] * ((shape[3] + 15) / 16) <=
-            INT32_MAX,
-        "there are 2^31 pieces of work");
+    checks.require(shape[0] * (shape[1] + kChunk + sequences + states) * shape[2] *
+                           ((std::max(shape[3], key_dim) + 7) / 8) <=
+                       INT32_MAX,
+                   "there are 2^31 pieces of work");
     if (!checks.ok()) return;
     problem.batch = shape[0], problem.length = shape[1], problem.sequences = sequences;
     problem.element = type_.element(), problem.normalizes = settings.normalizes;
@@ -52,8 +56,9 @@ class Call {
     problem.query = like_key("query", query);
     problem.key = like_key("key", operand(kKey));
     problem.value = like_value("value", value);
-    problem.g = like_gate("g", operand(kG));
-    problem.beta = like_gate("beta", operand(kBeta));
+    problem.gates_channels = operand(kG).element_count() > size_t(tokens() * problem.heads);
+    problem.g = like_g("g", operand(kG));
+    problem.beta = like_beta("beta", operand(kBeta));
     problem.initial = like_state("the state", state);
     problem.offsets = checks.optional_array<int>("the offsets", operand(kOffsets), ffi::S32,
                                                  shape[0] * (sequences + 1));
@@ -72,13 +77,31 @@ class Call {
     return type_.read(checks, name, array, tokens(), problem.heads, problem.value_dim);
   }
 
-  float* like_gate(const char* name, Array array) {
+  int gates_of_a_head() const { return problem.gates_channels ? problem.key_dim : 1; }
+
+  float* like_g(const char* name, Array array) {
+    return checks.array<float>(name, array, ffi::F32, tokens() * problem.heads * gates_of_a_head());
+  }
+
+  float* like_beta(const char* name, Array array) {
     return checks.array<float>(name, array, ffi::F32, tokens() * problem.heads);
   }
 
-  float* like_state(const char* name, Array array) {
-    const int64_t states = int64_t{problem.batch} * problem.states * problem.heads;
-    return checks.array<float>(name, array, ffi::F32, states * problem.key_dim * problem.value_dim);
+  // With as many columns as the value has channels, unless `columns` says otherwise.
+  float* like_state(const char* name, Array array, int columns = 0) {
+    const int64_t rows = int64_t{problem.batch} * problem.states * problem.heads * problem.key_dim;
+    return checks.array<float>(name, array, ffi::F32,
+                               rows * (columns ? columns : problem.value_dim));
+  }
+
+  // Any channel terms follow the others in their workspace.
+  ChunkTerms* terms(Array workspace) {
+    const int more = problem.gates_channels ? channel_terms_bytes(problem.kernel_key_dim()) : 0;
+    void* bytes = for_chunks<char>("the terms", workspace, sizeof(ChunkTerms) + more);
+    auto* first = static_cast<ChunkTerms*>(bytes);
+    if (first && more)
+      problem.channel_terms = first + int64_t{problem.batch} * problem.chunks() * problem.heads;
+    return first;
   }
 
   // A workspace with `count` records for each chunk and head.
@@ -97,6 +120,7 @@ class Call {
   }
 
   Checks checks;
+  Settings settings = {};
   Problem problem = {};
 
  private:
@@ -110,11 +134,28 @@ ffi::Error forward(cudaStream_t stream, Words settings, ffi::RemainingArgs opera
   if (!call.checks.ok()) return call.checks.error();
   const Vectors outputs = call.like_value("out", *out);
   float* states = call.like_state("the final state", *final);
-  auto* terms = call.for_chunks<ChunkTerms>("the terms", *workspace);
+  ChunkTerms* terms = call.terms(*workspace);
   return launch_if_ok(call.checks, [&] {
     if (auto error = call.clear({outputs}, stream)) return error;
     if (auto error = launch_terms(call.problem, terms, stream)) return error;
     return launch_forward_scan(call.problem, terms, outputs, states, stream);
+  });
+}
+
+// Then comes d_out, which like `c` is empty in a forward pass.
+ffi::Error maps(cudaStream_t stream, Words settings, ffi::RemainingArgs operands, Result a,
+                Result b, Result c, Result workspace) {
+  Call call(operands, 1, settings);
+  if (!call.checks.ok()) return call.checks.error();
+  Maps arrays = {call.like_state("A", *a, call.problem.key_dim), call.like_state("B", *b)};
+  if (c->element_count()) {
+    arrays.d_out = call.like_value("d_out", call.operand(kCommonOperands));
+    arrays.c = call.like_state("C", *c);
+  }
+  ChunkTerms* terms = call.terms(*workspace);
+  return launch_if_ok(call.checks, [&] {
+    if (auto error = launch_terms(call.problem, terms, stream)) return error;
+    return launch_maps(call.problem, terms, arrays, stream);
   });
 }
 
@@ -132,10 +173,10 @@ ffi::Error backward(cudaStream_t stream, Words settings, ffi::RemainingArgs oper
       call.like_key("d_query", result(kQuery)),
       call.like_key("d_key", result(kKey)),
       call.like_value("d_value", result(kValue)),
-      call.like_gate("d_g", result(kG)),
-      call.like_gate("d_beta", result(kBeta)),
+      call.like_g("d_g", result(kG)),
+      call.like_beta("d_beta", result(kBeta)),
       call.like_state("d_initial", result(kState))};
-  auto* terms = call.for_chunks<ChunkTerms>("the terms", result(6));
+  ChunkTerms* terms = call.terms(result(6));
   const auto tiles = [&](size_t index, int columns) {
     const int64_t count = int64_t{problem.value_slabs()} * (kValueSlab / 16) * (columns / 16);
     return call.for_chunks<StoredTile>("the history", result(index), count);
@@ -145,9 +186,10 @@ ffi::Error backward(cudaStream_t stream, Words settings, ffi::RemainingArgs oper
   return launch_if_ok(call.checks, [&] {
     if (auto error = call.clear({gradients.d_query, gradients.d_key, gradients.d_value}, stream))
       return error;
-    for (float* gate : {gradients.d_g, gradients.d_beta}) {
-      if (auto error = launch_clearing(problem, gate, problem.heads, stream)) return error;
-    }
+    const int64_t gates = int64_t{problem.heads} * call.gates_of_a_head();
+    if (auto error = launch_clearing(problem, gradients.d_g, gates, stream)) return error;
+    if (auto error = launch_clearing(problem, gradients.d_beta, problem.heads, stream))
+      return error;
     if (auto error = launch_terms(problem, terms, stream)) return error;
     if (auto error = launch_backward_scans(problem, terms, history, gradients, stream))
       return error;
@@ -163,7 +205,7 @@ ffi::Error recurrence(cudaStream_t stream, Words settings, ffi::RemainingArgs op
   float* states = call.like_state("the final state", *final);
   return launch_if_ok(call.checks, [&] {
     if (auto error = call.clear({outputs}, stream)) return error;
-    return launch_recurrence(call.problem, {}, outputs, states, stream);
+    return launch_recurrence(call.problem, {}, call.settings.narrow_warps, outputs, states, stream);
   });
 }
 
@@ -173,19 +215,21 @@ ffi::Error step(cudaStream_t stream, Words settings, ffi::RemainingArgs operands
   if (!call.checks.ok()) return call.checks.error();
   const Paging paging = {
       call.checks.array<int>("the slots", call.operand(kCommonOperands), ffi::S32, call.tokens()),
-      call.checks.array<bool>("has_initial_state", call.operand(kCommonOperands + 1), ffi::PRED,
-                              call.tokens())};
+      call.checks.array<int>("the initial slots", call.operand(kCommonOperands + 1), ffi::S32,
+                             int64_t{call.problem.batch} * call.problem.sequences)};
   const Vectors outputs = call.like_value("out", *out);
   float* states = call.like_state("the new pool", *pool);
   return launch_if_ok(call.checks, [&] {
     if (auto error = copy_unless_aliased(*pool, call.operand(kState), stream)) return error;
-    return launch_recurrence(call.problem, paging, outputs, states, stream);
+    return launch_recurrence(call.problem, paging, false, outputs, states, stream);
   });
 }
 
 auto bind_call() { return bind_stream().Attr<Words>("settings").RemainingArgs(); }
 
 XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_call().Ret<Array>().Ret<Array>().Ret<Array>(),
+                       {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kMaps, maps, bind_call().Ret<Array>().Ret<Array>().Ret<Array>().Ret<Array>(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kBackward, backward, bind_call().RemainingRets(),
                        {ffi::Traits::kCmdBufferCompatible});
@@ -198,6 +242,7 @@ XLA_FFI_DEFINE_HANDLER(kStep, step, bind_call().Ret<Array>().Ret<Array>(),
 
 std::vector<Handler> handlers() {
   return {{"jax_na_delta_forward", kForward},
+          {"jax_na_delta_maps", kMaps},
           {"jax_na_delta_backward", kBackward},
           {"jax_na_delta_recurrence", kRecurrence},
           {"jax_na_delta_step", kStep}};

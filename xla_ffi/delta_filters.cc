@@ -8,7 +8,8 @@ namespace {
 
 class ConvolutionCall {
  public:
-  ConvolutionCall(bool activates, Array x, Array weight, Array bias, Array state, Array offsets)
+  ConvolutionCall(bool activates, Array x, Array weight, Array bias, Array state, Array offsets,
+                  Array reach)
       : x_(x) {
     checks.require(x.dimensions().size() == 3 && weight.dimensions().size() == 3 &&
                        state.dimensions().size() == 4,
@@ -38,6 +39,7 @@ class ConvolutionCall {
     problem.bias = checks.array<float>("the bias", bias, ffi::F32, copies * channels);
     problem.state = checks.array<float>("the state", state, ffi::F32,
                                         batch * sequences * (width - 1) * channels);
+    problem.reach = checks.optional_array<int8_t>("the reach", reach, ffi::S8, batch * length);
   }
 
   void* like_x(const char* name, Array array) {
@@ -57,8 +59,8 @@ class ConvolutionCall {
 };
 
 ffi::Error convolution(cudaStream_t stream, bool activates, Array x, Array weight, Array bias,
-                       Array state, Array offsets, Result y) {
-  ConvolutionCall call(activates, x, weight, bias, state, offsets);
+                       Array state, Array offsets, Array reach, Result y) {
+  ConvolutionCall call(activates, x, weight, bias, state, offsets, reach);
   void* out = call.like_x("y", *y);
   return launch_if_ok(call.checks, [&] {
     if (auto error = call.clear(out, stream)) return error;
@@ -67,9 +69,9 @@ ffi::Error convolution(cudaStream_t stream, bool activates, Array x, Array weigh
 }
 
 ffi::Error convolution_gradients(cudaStream_t stream, bool activates, Array x, Array weight,
-                                 Array bias, Array state, Array offsets, Array d_y, Result d_x,
-                                 Result d_state, Result sums) {
-  ConvolutionCall call(activates, x, weight, bias, state, offsets);
+                                 Array bias, Array state, Array offsets, Array reach, Array d_y,
+                                 Result d_x, Result d_state, Result sums) {
+  ConvolutionCall call(activates, x, weight, bias, state, offsets, reach);
   const Convolution& problem = call.problem;
   const int64_t sum_rows = int64_t{problem.batch} * problem.chunks() * (problem.width + 1);
   const ConvolutionGradients arrays = {
@@ -104,6 +106,7 @@ ffi::Error norm(cudaStream_t stream, float epsilon, Array x, Array d_y, Result r
 auto bind_convolution() {
   return bind_stream()
       .Attr<bool>("activates")
+      .Arg<Array>()
       .Arg<Array>()
       .Arg<Array>()
       .Arg<Array>()

@@ -41,6 +41,29 @@ struct Copiers {
   }
 };
 
+// The lowest result has the power 0 already, and a lower one would swamp the gates added to it.
+__device__ __forceinline__ float in_base_2(float gate) {
+  constexpr float kLeast = -128;
+  return gate * kLog2E < kLeast ? kLeast : gate * kLog2E;
+}
+
+// The inverse of a token's length, or 1 unless the problem normalizes.
+template <typename T, int kDim>
+__device__ __forceinline__ float norm_of(const Problem& problem, const TokenRows<kDim>& rows,
+                                         int token) {
+  if (!problem.normalizes) return 1;
+  float sum = kNormEpsilon;
+#pragma unroll 4
+  for (int n = 0; n < kDim / 8; ++n) {
+    const uint4 unit = rows.at[token][n];
+    for (const uint32_t word : {unit.x, unit.y, unit.z, unit.w}) {
+      const float2 pair = widen_pair<T>(word);
+      sum += pair.x * pair.x + pair.y * pair.y;
+    }
+  }
+  return rsqrtf(sum);
+}
+
 // Unlike __syncthreads(), this may be reached by different warps in different branches.
 __device__ __forceinline__ void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 

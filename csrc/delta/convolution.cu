@@ -33,6 +33,14 @@ struct Window {
       at[kTaps - 1][c] = values[c];
     }
   }
+
+  // Zeroes those that lie more than `reach` before the last.
+  __device__ __forceinline__ void forget(int reach) {
+#pragma unroll
+    for (int i = 0; i < (kTaps - 1) * kFilterChannels; ++i) {
+      if (kTaps - 1 - i / kFilterChannels > reach) at[i / kFilterChannels][i % kFilterChannels] = 0;
+    }
+  }
 };
 
 // Tokens count from the chunk's first.
@@ -74,6 +82,10 @@ struct Slider {
     return *reinterpret_cast<const Token*>(static_cast<const T*>(array) + index(token));
   }
 
+  __device__ __forceinline__ int reach(int token) const {
+    return problem.reach[chunk.first + token];
+  }
+
   __device__ __forceinline__ void write(void* array, int token, const Token& value) const {
     *reinterpret_cast<Token*>(static_cast<T*>(array) + index(token)) = value;
   }
@@ -110,7 +122,7 @@ struct Slider {
   }
 };
 
-template <typename T>
+template <typename T, bool kHasReach>
 __global__ __launch_bounds__(kThreads) void convolution_kernel(
     const __grid_constant__ Convolution problem, void* y) {
   using Token = typename Slider<T>::Token;
@@ -120,12 +132,16 @@ __global__ __launch_bounds__(kThreads) void convolution_kernel(
 #pragma unroll 1
   for (int first = 0; first < s.chunk.tokens; first += kTogether) {
     Token x[kTogether];
+    int reach[kTogether];
 #pragma unroll
-    for (int n = 0; n < kTogether; ++n)
+    for (int n = 0; n < kTogether; ++n) {
       x[n] = s.read(problem.x, min(first + n, s.chunk.tokens - 1));
+      if (kHasReach) reach[n] = s.reach(min(first + n, s.chunk.tokens - 1));
+    }
 #pragma unroll
     for (int n = 0; n < kTogether; ++n) {
       s.inputs.push(x[n]);
+      if (kHasReach) s.inputs.forget(reach[n]);
       const Token out = Token::of([&](int c) {
         const float z = s.mixed(c);
         return problem.activates ? z * sigmoid(z) : z;
@@ -136,7 +152,7 @@ __global__ __launch_bounds__(kThreads) void convolution_kernel(
 }
 
 // An input's gradient is complete kTaps - 1 tokens later, so this runs so far past the chunk.
-template <typename T>
+template <typename T, bool kHasReach>
 __global__ __launch_bounds__(kThreads, 4) void convolution_gradients_kernel(
     const __grid_constant__ Convolution problem, const ConvolutionGradients arrays) {
   using Token = typename Slider<T>::Token;
@@ -146,26 +162,33 @@ __global__ __launch_bounds__(kThreads, 4) void convolution_gradients_kernel(
   if (s.channel >= problem.channels) return;
   float sums[kTaps + 1][kFilterChannels] = {};
   Window d_mixed;
+  int reaches[kTaps] = {};                                                // of the same tokens
   const int left = s.sequence.first + s.sequence.tokens - s.chunk.first;  // tokens
   const int end = s.chunk.tokens > 0 ? s.chunk.tokens + kTaps - 1 : 0;
   if (end) s.start();
 #pragma unroll 1
   for (int first = 0; first < end; first += kGroup) {
     Token x[kGroup], d_y[kGroup];
+    int reach[kGroup];
 #pragma unroll
     for (int n = 0; n < kGroup; ++n) {
       x[n] = s.read(problem.x, min(first + n, left - 1));
       d_y[n] = s.read(arrays.d_y, min(first + n, left - 1));
+      if (kHasReach) reach[n] = s.reach(min(first + n, left - 1));
     }
 #pragma unroll
     for (int n = 0; n < kGroup; ++n) {
       const int token = first + n, finished = token - (kTaps - 1);
       s.inputs.push(x[n]);
+      if (kHasReach) s.inputs.forget(reach[n]);
       d_mixed.push(Floats::of([&](int c) {
         const float z = s.mixed(c), gate = sigmoid(z);
         const float slope = problem.activates ? gate * fmaf(z, 1 - gate, 1) : 1;
         return token < left ? d_y[n][c] * slope : 0;
       }));
+#pragma unroll
+      for (int i = 0; kHasReach && i < kTaps; ++i)
+        reaches[i] = i < kTaps - 1 ? reaches[i + 1] : reach[n];
       if (token < s.chunk.tokens) {
 #pragma unroll
         for (int c = 0; c < kFilterChannels; ++c) {
@@ -179,8 +202,9 @@ __global__ __launch_bounds__(kThreads, 4) void convolution_gradients_kernel(
         float sum = 0;
 #pragma unroll
         for (int j = 0; j < kTaps; ++j) {
-          if (j >= kTaps - 2 || j >= s.skipped)
-            sum += s.weight[j][c] * d_mixed.at[kTaps - 1 - j][c];
+          const int later = kTaps - 1 - j;
+          if ((j >= kTaps - 2 || j >= s.skipped) && (!kHasReach || later <= reaches[later]))
+            sum += s.weight[j][c] * d_mixed.at[later][c];
         }
         return sum;
       });
@@ -208,16 +232,19 @@ int blocks(const Convolution& problem) {
 
 cudaError_t launch_convolution(const Convolution& problem, void* y, cudaStream_t stream) {
   return with_element(problem.element, [&](auto element) {
-    return launch_kernel(convolution_kernel<decltype(element)>, blocks(problem), kThreads, 0,
-                         stream, problem, y);
+    using T = decltype(element);
+    const auto kernel = problem.reach ? convolution_kernel<T, true> : convolution_kernel<T, false>;
+    return launch_kernel(kernel, blocks(problem), kThreads, 0, stream, problem, y);
   });
 }
 
 cudaError_t launch_convolution_gradients(const Convolution& problem,
                                          const ConvolutionGradients& arrays, cudaStream_t stream) {
   return with_element(problem.element, [&](auto element) {
-    return launch_kernel(convolution_gradients_kernel<decltype(element)>, blocks(problem), kThreads,
-                         0, stream, problem, arrays);
+    using T = decltype(element);
+    const auto kernel = problem.reach ? convolution_gradients_kernel<T, true>
+                                      : convolution_gradients_kernel<T, false>;
+    return launch_kernel(kernel, blocks(problem), kThreads, 0, stream, problem, arrays);
   });
 }
 

@@ -18,6 +18,7 @@ struct Convolution : Packing {
   const float* weight;  // [copies, channels, width]
   const float* bias;    // [copies, channels]
   const float* state;   // [batch, sequences, width - 1, channels]
+  const int8_t* reach;  // [batch, length]: how many earlier inputs each token sees; null for all
 };
 
 struct ConvolutionGradients {

@@ -28,17 +28,12 @@ __device__ __forceinline__ void add_product(Scores& c, const FineTile& a, const 
 // Of 1 - `negated`, by doubling the inverted blocks. Unlike a series in powers of L, this forms
 // nothing but parts of the result, so equal keys cannot make it cancel.
 __device__ __forceinline__ Scores invert_tile(const Scores& negated) {
-  const auto between_blocks = [&](int level) {
-    return tabulate([&](int row, int column, int i) {
-      return row > column && (row ^ column) >> level == 1 ? element(negated, i) : 0;
-    });
-  };
-  Scores inverse = between_blocks(0) + tabulate([](int i, int j, int) { return i == j; });
+  Scores inverse = of_level(negated, 0) + tabulate([](int i, int j, int) { return i == j; });
 #pragma unroll
   for (int level = 1; level < 4; ++level) {
     const FineTile blocks = split(inverse);
     Scores right = {};
-    add_product(right, transpose(blocks), split(between_blocks(level)));
+    add_product(right, transpose(blocks), split(of_level(negated, level)));
     add_product(inverse, blocks, split(right));
   }
   return inverse;
@@ -68,6 +63,15 @@ __device__ __forceinline__ void invert_chunk(Negated negated, Found found) {
       transposed[Triangle::index(i, j)] = split(tile);
     }
   }
+}
+
+template <typename T, typename Negated>
+__device__ __forceinline__ void store_inverse(ChunkTerms& terms, Negated negated) {
+  invert_chunk(negated, [&](int i, int j, const Scores& tile) {
+    const Tile<T> rounded = round_to<T>(tile);
+    store(terms.inverse[0][Triangle::index(i, j)], rounded);
+    store(terms.inverse[1][Triangle::index(i, j)], round_to<T>(tile - widen(rounded)));
+  });
 }
 
 }  // namespace jax_na::delta

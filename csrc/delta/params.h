@@ -19,8 +19,10 @@ struct Problem : Packing {
   int shared_bytes;  // that a block may take
   float scale;
   Vectors query, key, value;
+  bool gates_channels;    // g then has a last axis of key_dim
   const float *g, *beta;  // [batch * length, heads]
   const float* initial;
+  void* channel_terms;  // a workspace [batch * chunks, heads] for such gates, or null
 
   __host__ __device__ int kernel_key_dim() const { return key_dim <= 64 ? 64 : kWidestKey; }
   __host__ __device__ int value_slabs() const { return (value_dim - 1) / kValueSlab + 1; }
@@ -51,6 +53,12 @@ struct ChunkTerms {
   StoredTile mixing[kTriangleTiles];  // scale * D * (Q K^T)
 };
 
+// The size of `ChannelTerms` in channels.cuh.
+__host__ __device__ constexpr int channel_terms_bytes(int kernel_key_dim) {
+  return 3 * kChunk * (2 * kernel_key_dim + 16) + 4 * kernel_key_dim +
+         kTriangleTiles * sizeof(StoredTile);
+}
+
 // Each is [batch * chunks, heads, tiles along the value, tiles along the key or the chunk].
 struct History {
   StoredTile *states, *updates;      // the state that enters each chunk, and U
@@ -64,24 +72,39 @@ struct Gradients {
   float *d_g, *d_beta, *d_initial;
 };
 
-// For decoding, where each token is a sequence. Both are [batch, length].
+// A sequence takes its entering state S to A S + B. The gradient D of its leaving state gives the
+// entering one the gradient A^T D + C. All are [batch * sequences, heads, key_dim, ...].
+struct Maps {
+  float *a, *b;
+  Vectors d_out;  // its data is null unless C is wanted
+  float* c;
+};
+
+// For decoding, where sequences are equally long and the states are a pool. A slot that lies
+// outside the pool stands for padding, or for an initial state of zeros.
 struct Paging {
-  const int* slots;
-  const bool* has_state;
+  const int* slots;          // [batch, length]: for the state after each token
+  const int* initial_slots;  // [batch, sequences]
 };
 
 // `terms` is [batch * chunks, heads].
 cudaError_t launch_terms(const Problem&, ChunkTerms* terms, cudaStream_t);
 cudaError_t launch_forward_scan(const Problem&, const ChunkTerms*, const Vectors& out, float* final,
                                 cudaStream_t);
+cudaError_t launch_maps(const Problem&, const ChunkTerms*, const Maps&, cudaStream_t);
 // Writes the history, d_value and d_initial.
 cudaError_t launch_backward_scans(const Problem&, const ChunkTerms*, const History&,
                                   const Gradients&, cudaStream_t);
 // Writes the other gradients.
 cudaError_t launch_chunk_gradients(const Problem&, const ChunkTerms*, const History&,
                                    const Gradients&, cudaStream_t);
-// Token by token. `paging` holds nulls unless it is decoding.
-cudaError_t launch_recurrence(const Problem&, const Paging& paging, const Vectors& out,
-                              float* final, cudaStream_t);
+// What launch_terms() and launch_chunk_gradients() call if the problem has channel terms.
+cudaError_t launch_channel_terms(const Problem&, ChunkTerms* terms, cudaStream_t);
+cudaError_t launch_channel_gradients(const Problem&, const ChunkTerms*, const History&,
+                                     const Gradients&, cudaStream_t);
+// Token by token. `paging` holds nulls unless it is decoding. Narrow warps take 8 value channels
+// rather than 16, which changes no bit.
+cudaError_t launch_recurrence(const Problem&, const Paging& paging, bool narrow_warps,
+                              const Vectors& out, float* final, cudaStream_t);
 
 }  // namespace jax_na::delta

@@ -7,8 +7,6 @@ namespace jax_na::delta {
 namespace {
 
 constexpr int kWarps = 4;
-// In base 2. Its power is 0 already, and a lower one would swamp the gates that are added to it.
-constexpr float kLeastGate = -128;
 
 template <int kDim>
 struct Shared {
@@ -16,20 +14,6 @@ struct Shared {
   float norms[2][kChunk];
   TokenFactors factors[kWarps / 2];
 };
-
-template <typename T, int kUnits>
-__device__ __forceinline__ float inverse_length(const uint4* row) {
-  float sum = kNormEpsilon;
-#pragma unroll 4
-  for (int n = 0; n < kUnits; ++n) {
-    const uint4 unit = row[n];
-    for (const uint32_t word : {unit.x, unit.y, unit.z, unit.w}) {
-      const float2 pair = widen_pair<T>(word);
-      sum += pair.x * pair.x + pair.y * pair.y;
-    }
-  }
-  return rsqrtf(sum);
-}
 
 // Of tokens lane and lane + 32.
 struct Gates {
@@ -51,8 +35,7 @@ __device__ __forceinline__ void find_factors(const Gates& gates, const float (&n
   float logs[2], total = 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float gate = gates.g[half] * kLog2E;
-    logs[half] = total + sum_through_lane(gate < kLeastGate ? kLeastGate : gate);
+    logs[half] = total + sum_through_lane(in_base_2(gates.g[half]));
     total = __shfl_sync(kAllLanes, logs[half], 31);
   }
 #pragma unroll
@@ -72,17 +55,11 @@ template <typename T, int kDim>
 __device__ __forceinline__ void write_inverse(const Shared<kDim>& shared, const TokenFactors& f,
                                               ChunkTerms& terms) {
   const SharedMatrix<T, TokenRows<kDim>> keys(&shared.vectors[1]);
-  invert_chunk(
-      [&](int i, int j) {
-        __syncwarp();  // or the compiler keeps every key's tile in registers, and spills
-        return (-1 * by_row(f.beta, i) * by_row(f.key_norm, i)) * by_column(f.key_norm, j) *
-               decay_between(f, i, j) * dot_products(keys, i, keys, j);
-      },
-      [&](int i, int j, const Scores& tile) {
-        const Tile<T> rounded = round_to<T>(tile);
-        store(terms.inverse[0][Triangle::index(i, j)], rounded);
-        store(terms.inverse[1][Triangle::index(i, j)], round_to<T>(tile - widen(rounded)));
-      });
+  store_inverse<T>(terms, [&](int i, int j) {
+    __syncwarp();  // or the compiler keeps every key's tile in registers, and spills
+    return (-1 * by_row(f.beta, i) * by_row(f.key_norm, i)) * by_column(f.key_norm, j) *
+           decay_between(f, i, j) * dot_products(keys, i, keys, j);
+  });
 }
 
 template <typename T, int kDim>
@@ -129,8 +106,7 @@ __global__ __launch_bounds__(32 * kWarps,
   wait_for_copies();
   __syncthreads();
   const int array = threadIdx.x / kChunk, token = threadIdx.x % kChunk;
-  shared.norms[array][token] =
-      problem.normalizes ? inverse_length<T, kDim / 8>(shared.vectors[array].at[token]) : 1;
+  shared.norms[array][token] = norm_of<T>(problem, shared.vectors[array], token);
   __syncthreads();
   if (!inverts) find_factors(gates, shared.norms, problem.scale, shared.factors[pair]);
   __syncthreads();
@@ -146,6 +122,7 @@ __global__ __launch_bounds__(32 * kWarps,
 }  // namespace
 
 cudaError_t launch_terms(const Problem& problem, ChunkTerms* terms, cudaStream_t stream) {
+  if (problem.channel_terms) return launch_channel_terms(problem, terms, stream);
   return with_types(problem, [&](auto element, auto dim) {
     return launch_kernel(
         terms_kernel<decltype(element), dim>,

@@ -21,11 +21,6 @@ __device__ __forceinline__ float sum_through_lane(float x) {
   return x;
 }
 
-__device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
-
 // Element (row, column) is make(row, column, i), where i counts this lane's eight elements.
 template <typename Make>
 __device__ __forceinline__ Scores tabulate(Make make) {
@@ -73,6 +68,13 @@ __device__ __forceinline__ Scores by_column(const float* vector, int number) {
 __device__ __forceinline__ Scores lower_part(const Scores& tile, int i, int j, int gap) {
   return tabulate([&](int row, int column, int n) {
     return i > j || row >= column + gap ? element(tile, n) : 0;
+  });
+}
+
+// Keeps the elements below the diagonal whose row and column first differ in bit `level`.
+__device__ __forceinline__ Scores of_level(const Scores& tile, int level) {
+  return tabulate([&](int row, int column, int i) {
+    return row > column && (row ^ column) >> level == 1 ? element(tile, i) : 0;
   });
 }
 
@@ -131,6 +133,14 @@ template <typename T>
 __device__ __forceinline__ void store(StoredTile& to, const Tile<T>& tile) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) to.words[i][lane_index()] = tile.at[0][i];
+}
+
+template <typename T>
+__device__ __forceinline__ Tile<T> load(const StoredTile& from) {
+  Tile<T> tile;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) tile.at[0][i] = from.words[i][lane_index()];
+  return tile;
 }
 
 // Writes a tile whose rows are tokens. Its first `tokens` rows and `units` of 8 columns exist.

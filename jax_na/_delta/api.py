@@ -9,14 +9,14 @@ from jax.typing import ArrayLike
 
 from jax_na._arrays.checks import check_shape, float_array, scale_or_default
 from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
-from jax_na._arrays.float16 import times
 from jax_na._arrays.symbolic import check_known
 from jax_na._delta import cuda, decomposed
 from jax_na._delta.batch_invariant import as_float32
 from jax_na._delta.cuda import Mode
 from jax_na._delta.operation import DeltaRule
-from jax_na._delta.packing import checked_offsets, sequence_count, without_padding
-from jax_na._delta.pool import checked_slots
+from jax_na._delta.packing import checked_offsets, sequence_count, where_rows, without_padding
+from jax_na._delta.pool import checked_paging, step_axes
+from jax_na._delta.segments import checked_reach
 from jax_na._runtime import device, router
 from jax_na._runtime.custom_call import vary_together
 from jax_na._runtime.router import Implementation
@@ -37,6 +37,7 @@ def gated_delta_rule(
     scale: ArrayLike | None = None,
     initial_state: ArrayLike | None = None,
     cu_seqlens: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
     qk_l2norm: bool = False,
     batch_invariant: bool = False,
     implementation: Implementation | None = None,
@@ -49,12 +50,14 @@ def gated_delta_rule(
     Args:
       query, key: `[batch, length, key_heads, key_dim]`.
       value: `[batch, length, heads, value_dim]`, where `key_heads` divides `heads`.
-      g: `[batch, length, heads]`: the natural log of each token's decay, at most 0.
+      g: `[batch, length, heads]`: the natural log of each token's decay, at most 0. With a
+        last axis of `key_dim`, each row of the state has its own (Kimi delta attention).
       beta: `[batch, length, heads]`: how much of the correction to apply.
       scale: `key_dim ** -0.5` by default. May be traced.
       initial_state: float32 `[sequences, heads, key_dim, value_dim]`; zeros by default.
       cu_seqlens: Integers `[sequences + 1]`, the offsets of sequences packed into a batch of 1.
         Tokens after the last offset get zeros.
+      segment_ids: Integers `[batch, length]`. The state starts from zeros wherever they change.
       qk_l2norm: Apply `l2norm` to query and key first.
       batch_invariant: Go token by token, so that a sequence's results have the same bits in any
         batch or packing, and from `gated_delta_rule_step`.
@@ -71,6 +74,7 @@ def gated_delta_rule(
     value = tokens["value"]
     batch, length, heads, value_dim = value.shape
     key_dim = tokens["key"].shape[-1]
+    reach = checked_reach(segment_ids, cu_seqlens, value, 1)
     offsets = checked_offsets(cu_seqlens, batch, length)
     shape = (sequence_count(offsets, batch), heads, key_dim, value_dim)
     if initial_state is None:
@@ -81,6 +85,7 @@ def gated_delta_rule(
     details = ", ".join(
         [f"{heads} value heads"]
         + ["packed"] * (offsets is not None)
+        + ["segments"] * (reach is not None)
         + ["batch invariant"] * bool(batch_invariant)
     )
     decision = _choose_route("gated_delta_rule", tokens, details, implementation)
@@ -88,12 +93,14 @@ def gated_delta_rule(
         return jnp.zeros_like(value), initial
     axes = axes_of(value)
     result_axes = axes, (axes[0], axes[2])
-    if decision.route == "fused":
+    if reach is not None:
+        (tokens["g"],) = call_partitioned(_forgetting, [axes[:3]], tokens["g"], reach)
+    mode = Mode.TOKEN_BY_TOKEN if batch_invariant else Mode.CHUNKED
+    if decision.route == "fused" or (axes[1] is not None and _splits_length(mode, offsets)):
         operands = tokens | {"state": initial[:, None]}
         if offsets is not None:
             operands |= {"state": initial[None], "offsets": offsets[None]}
-        mode = Mode.TOKEN_BY_TOKEN if batch_invariant else Mode.CHUNKED
-        out, final = _run_kernels(decision, mode, operands, scale, qk_l2norm)
+        out, final = _execute(decision, mode, operands, scale, qk_l2norm)
         out, final = placed((out, final[:, 0] if offsets is None else final[0]), result_axes)
         return out, final
     # Inside shard_map, a loop's state must vary like the tokens from the start.
@@ -114,42 +121,59 @@ def gated_delta_rule_step(
     pool: ArrayLike,
     slots: ArrayLike,
     *,
+    initial_slots: ArrayLike | None = None,
     has_initial_state: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     qk_l2norm: bool = False,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
-    """One token of each sequence, against a pool of states. Donate the pool to update it in place.
+    """The next tokens of some sequences, against a pool of states. Donate it to save a copy.
 
-    The arguments are those of `gated_delta_rule`, with `[sequences]` for `[batch, length]`, and:
+    The arguments are those of `gated_delta_rule`, with the shape of `slots` for `[batch, length]`,
+    and:
 
     Args:
       pool: float32 `[slots, heads, key_dim, value_dim]`.
-      slots: Integers `[sequences]`, all different. One that is negative or past the pool marks
-        padding, which gets output 0 and changes nothing.
+      slots: Integers `[sequences]` or `[sequences, tokens]`: where the state after each token goes.
+        No two sequences share one. One that is negative or past the pool marks padding, which gets
+        output 0 and changes nothing.
+      initial_slots: Integers `[sequences]`: where the state before the first token is. The default
+        for one token is `slots`.
       has_initial_state: bool `[sequences]`. False starts from zeros, whatever the slot held.
 
     Returns:
-      The output `[sequences, heads, value_dim]`, and the pool.
+      The output, shaped like `value`, and the pool.
     """
-    token = _tokens(("sequences",), query=query, key=key, value=value, g=g, beta=beta)
-    value, pool = token["value"], float_array("pool", pool)
-    sequences, heads, value_dim = value.shape
-    key_dim = token["key"].shape[-1]
+    tokens = _tokens(step_axes(slots), query=query, key=key, value=value, g=g, beta=beta)
+    value, pool = tokens["value"], float_array("pool", pool)
+    *leading, heads, value_dim = value.shape
+    key_dim = tokens["key"].shape[-1]
     pool = _state("pool", pool, "slots", (*pool.shape[:1], heads, key_dim, value_dim), value)
-    own = checked_slots(slots, has_initial_state, sequences, pool)
+    paging = checked_paging(slots, initial_slots, has_initial_state, tuple(leading), pool)
     scale = scale_or_default(scale, key_dim)
     details = f"{heads} value heads"
-    decision = _choose_route("gated_delta_rule_step", token, details, implementation)
+    decision = _choose_route("gated_delta_rule_step", tokens, details, implementation)
+    result_axes = axes_of(value), axes_of(pool)
     if decision.route == "fused" and value.size:
-        paging = {"state": pool, "slots": own.number.astype(jnp.int32), "has_state": own.has_state}
-        operands = {name: x[None] for name, x in (token | paging).items()}
-        out, updated = _run_kernels(decision, Mode.STEP, operands, scale, qk_l2norm)
-        out, updated = placed((out[0], updated[0]), (axes_of(value), axes_of(pool)))
+        flat = tokens | {"slots": paging.after.number}
+        flat = {name: jax.lax.collapse(x, 0, len(leading)) for name, x in flat.items()}
+        flat |= {"state": pool, "initial_slots": paging.initial.number}
+        operands = {name: x[None] for name, x in flat.items()}
+        out, updated = _execute(decision, Mode.STEP, operands, scale, qk_l2norm)
+        out, updated = placed((out.reshape(value.shape), updated[0]), result_axes)
         return out, updated
     step = functools.partial(decomposed.step, qk_l2norm=bool(qk_l2norm))
-    out, pool = call_partitioned(step, (axes_of(value), axes_of(pool)), token, scale, pool, own)
+    out, pool = call_partitioned(step, result_axes, tokens, scale, pool, paging)
     return out, jnp.asarray(pool)
+
+
+def _forgetting(g: Array, reach: Array) -> tuple[Array]:
+    return (where_rows(reach > 0, g, -jnp.inf),)
+
+
+def _splits_length(mode: Mode, offsets: Array | None) -> bool:
+    """A split would change a batch-invariant call's bits."""
+    return mode is Mode.CHUNKED and offsets is None
 
 
 def _choose_route(
@@ -157,6 +181,7 @@ def _choose_route(
 ) -> router.Decision:
     """The step and the whole rule take the same calls, or their bits could differ."""
     card = device.kernel_card()
+    details += ", a gate for each channel" * (tokens["g"].shape[-1] > 1)
     routes: dict[Implementation, router.WhyNot] = {
         "fused": lambda: cuda.why_not(tokens, card) or device.why_not_on_gpu(*tokens.values()),
         "xla": lambda: None,
@@ -164,24 +189,27 @@ def _choose_route(
     return router.choose_route(name, tokens["query"], details, routes, implementation)
 
 
-def _run_kernels(
+def _execute(
     decision: router.Decision, mode: Mode, operands: Operands, scale: Any, qk_l2norm: bool
 ) -> tuple[Array, Array]:
-    operands = operands | {name: as_float32(operands[name]) for name in ("g", "beta")}
+    if decision.route == "fused":
+        operands = operands | {name: as_float32(operands[name]) for name in ("g", "beta")}
     constant = scale if isinstance(scale, float) else operands["key"].shape[-1] ** -0.5
-    card = device.kernel_card()
-    operation = DeltaRule("fused", decision.named, constant, card, mode, bool(qk_l2norm))
+    card, splits = device.kernel_card(), _splits_length(mode, operands.get("offsets"))
+    operation = DeltaRule(
+        decision.route, decision.named, constant, card, mode, bool(qk_l2norm), splits
+    )
     out, final = execute(operation, operands, True)
     assert final is not None
     if not isinstance(scale, float):
-        out = without_padding(
-            times(out, scale.astype(jnp.float32) / constant), operands.get("offsets")
-        )
+        wide = compute_dtype(out)
+        scaled = (out.astype(wide) * (scale.astype(wide) / constant)).astype(out.dtype)
+        out = without_padding(scaled, operands.get("offsets"))
     return out, final
 
 
 def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:
-    """Query, key and value in one dtype. The gates keep their own, and do not promote."""
+    """Query, key and value in one dtype. The gates keep their own, and `g` gets a last axis."""
     tokens = {name: float_array(name, x) for name, x in given.items()}
     query, value, names = tokens["query"].shape, tokens["value"].shape, ", ".join(leading)
     if len(query) != len(leading) + 2 or 0 in query[-2:]:
@@ -194,8 +222,12 @@ def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:
             f"[{names}, heads, value_dim], with a multiple of query's heads."
         )
     check_shape("key", tokens["key"], f"[{names}, key_heads, key_dim]", query)
-    for name in ("g", "beta"):
-        check_shape(name, tokens[name], f"[{names}, heads]", value[:-1])
+    check_shape("beta", tokens["beta"], f"[{names}, heads]", value[:-1])
+    if tokens["g"].ndim == len(value):
+        check_shape("g", tokens["g"], f"[{names}, heads, key_dim]", (*value[:-1], query[-1]))
+    else:
+        check_shape("g", tokens["g"], f"[{names}, heads]", value[:-1])
+        tokens["g"] = tokens["g"][..., None]
     vectors = {name: tokens[name] for name in ("query", "key", "value")}
     dtype = promoted_dtype(*vectors.values())
     return router.jittered(

@@ -1,7 +1,8 @@
 """The rule in chunks of tokens, as matrix products. docs/delta.md has the formulas."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ Array = jax.Array
 
 _ROW, _COLUMN = np.indices((CHUNK, CHUNK)).reshape(2, 1, 1, CHUNK, CHUNK)
 _exact_matmul = functools.partial(jnp.matmul, precision="highest")
+_NO_MEMORY = -1e4  # a gate that is as good as -inf, but gives 0 in a product with 0
 
 
 @jax.custom_jvp
@@ -33,19 +35,53 @@ def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
     return inverse, -_exact_matmul(_exact_matmul(inverse, *tangents), inverse)
 
 
+class _Decays(NamedTuple):
+    """Of a chunk. None is a difference of running sums of gates, which would lose weak gates that
+    come after strong ones, and be NaN after -inf."""
+
+    with_keys: Callable[[Array], Array]  # a token's products with the keys up to it, decayed
+    from_start: Array  # through each token
+    to_end: Array  # after each token
+
+
+def _of_heads(g: Array, key: Array, matmul: Any) -> _Decays:
+    between = jnp.cumsum(jnp.where(_ROW > _COLUMN, g, 0), -2)
+    decay = jnp.where(_ROW >= _COLUMN, jnp.exp(between), 0)
+    from_start = jnp.exp(jnp.cumsum(g, -2))
+    return _Decays(lambda x: decay * matmul(x, key.mT), from_start, decay[..., -1:, :].mT)
+
+
+def _of_channels(g: Array, key: Array, matmul: Any) -> _Decays:
+    """Two tokens lie in the two halves of one aligned block, and their decay is split there.
+
+    A token in the later half takes the gates from that half's start through itself, and one in the
+    earlier half those after itself. Both factors are at most 1.
+    """
+    level = np.arange(CHUNK.bit_length() - 1).reshape(-1, 1, 1, 1, 1)
+    apart = (_ROW ^ _COLUMN)[None] >> level
+    is_earlier = _COLUMN <= _ROW
+    spans = (apart == 0) & ((_ROW[None] >> level & 1 == 1) == is_earlier[None])
+    spans = np.concatenate([spans, [is_earlier, ~is_earlier]])
+    factors = jnp.exp(_exact_matmul(spans.astype(g.dtype), jnp.maximum(g, _NO_MEMORY)[None]))
+
+    def with_keys(x: Array) -> Array:
+        levels = matmul(factors[:-2] * x[None], (factors[:-2] * key[None]).mT)
+        below = jnp.where((apart == 1) & is_earlier[None], levels, 0).sum(0)
+        return jnp.where(_ROW == _COLUMN, (x * key).sum(-1, keepdims=True), below)
+
+    return _Decays(with_keys, factors[-2], factors[-1])
+
+
 def _advance(state: Array, chunk: Operands, precision: Any) -> tuple[Array, Array]:
     """`chunk` holds arrays [batch, heads, CHUNK, ...]. Tokens of zeros leave the state alone."""
     matmul = functools.partial(jnp.matmul, precision=precision)
-    query, key = chunk["query"], chunk["key"]
-    g, beta = chunk["g"][..., None], chunk["beta"][..., None]
-    # Each pair sums its own gates. A difference of running sums would lose weak gates that come
-    # after strong ones, and be NaN after -inf.
-    between = jnp.cumsum(jnp.where(_ROW > _COLUMN, g, 0), -2)
-    decay, from_start = jnp.where(_ROW >= _COLUMN, jnp.exp(between), 0), jnp.exp(jnp.cumsum(g, -2))
-    lower = jnp.where(_ROW > _COLUMN, beta * decay * matmul(key, key.mT), 0)
-    updates = matmul(_inverse(lower), beta * (chunk["value"] - from_start * matmul(key, state)))
-    out = from_start * matmul(query, state) + matmul(decay * matmul(query, key.mT), updates)
-    return from_start[..., -1:, :] * state + matmul(key.mT * decay[..., -1:, :], updates), out
+    query, key, g, beta = chunk["query"], chunk["key"], chunk["g"], chunk["beta"][..., None]
+    decays = _of_heads if g.shape[-1] == 1 else _of_channels
+    with_keys, from_start, to_end = decays(g, key, matmul)
+    lower = jnp.where(_ROW > _COLUMN, beta * with_keys(key), 0)
+    updates = matmul(_inverse(lower), beta * (chunk["value"] - matmul(from_start * key, state)))
+    out = matmul(from_start * query, state) + matmul(with_keys(query), updates)
+    return from_start[..., -1:, :].mT * state + matmul((to_end * key).mT, updates), out
 
 
 def run(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._delta.packing import CHUNK, chunk_count
-from jax_na._runtime.custom_call import call_kernel, or_empty
+from jax_na._runtime.custom_call import call_kernel, or_empty, round_up
 from jax_na._runtime.device import Card
 from jax_na._runtime.limits import why_too_large
 from jax_na._transform.operation import Operands
@@ -22,6 +22,9 @@ Shape = jax.ShapeDtypeStruct
 _WIDEST_KEY = 128
 _VALUE_SLAB = 32
 _CHUNK_TERMS_BYTES = 7 * 4 * CHUNK + 30 * 512
+SCAN_CHANNELS = 64  # of the value, for each block
+_WARP_CHANNELS = 16  # the same for a wide warp of the recurrence
+_WIDE_CHANNEL_GATES_BYTES = 124 * 1024  # of shared memory, for the gradients with keys over 64
 
 _FLOATS = ("query", "key", "value", "g", "beta", "state")
 
@@ -45,6 +48,11 @@ def why_not(operands: Operands, card: Card | str) -> str | None:
             f"the head sizes are {key_dim} and {value.shape[-1]}; the kernels take multiples of 8, "
             f"and keys of at most {_WIDEST_KEY}"
         )
+    if _gates_channels(operands) and key_dim > 64 and card.shared_bytes < _WIDE_CHANNEL_GATES_BYTES:
+        return (
+            "a gate for each channel of a key over 64 needs more shared memory than the "
+            f"{card.name} has"
+        )
     return why_too_large("value", value.shape, max(key_dim, value.shape[-1]), 2)
 
 
@@ -60,9 +68,9 @@ class Launcher:
         more: list[Array] = []
         options = {}
         if self.mode is Mode.CHUNKED:
-            results.append(_for_chunks(operands, _CHUNK_TERMS_BYTES))
+            results.append(_terms(operands))
         if self.mode is Mode.STEP:
-            more = [operands["slots"], operands["has_state"]]
+            more = [operands["slots"], operands["initial_slots"]]
             options = {"input_output_aliases": {_FLOATS.index("state"): 1}}
         out, final, *_ = self._call(self.mode.value, operands, results, more, options)
         return out, final
@@ -78,12 +86,19 @@ class Launcher:
     ) -> Operands:
         """Recomputes the states, so the forward pass keeps nothing but its inputs."""
         key_dim, value_dim = operands["state"].shape[-2:]
-        row_bytes = 2 * (value_dim + -value_dim % _VALUE_SLAB)
-        history = [row_bytes * (64 if key_dim <= 64 else _WIDEST_KEY), row_bytes * CHUNK] * 2
+        row_bytes = 2 * round_up(value_dim, _VALUE_SLAB)
+        history = [row_bytes * round_up(key_dim, 64), row_bytes * CHUNK] * 2
         results = [_like(operands[name]) for name in _FLOATS]
-        results += [_for_chunks(operands, size) for size in (_CHUNK_TERMS_BYTES, *history)]
+        results += [_terms(operands), *(_for_chunks(operands, size) for size in history)]
         found = self._call("backward", operands, results, [d_out, or_empty(d_final)])
         return dict(zip(_FLOATS, found, strict=False))
+
+    def maps(self, operands: Operands, d_out: Array | None = None) -> list[Array]:
+        """The `A`, `B` and `C` of split.py for each sequence. `C` is empty without `d_out`."""
+        b = _like(operands["state"])
+        a = Shape((*b.shape[:-1], b.shape[-2]), b.dtype)
+        c = Shape((0,), b.dtype) if d_out is None else b
+        return self._call("maps", operands, [a, b, c, _terms(operands)], [or_empty(d_out)])[:3]
 
     def _call(
         self,
@@ -93,7 +108,11 @@ class Launcher:
         more: Sequence[Array],
         options: Any = None,
     ) -> list[Array]:
-        words = [self.qk_l2norm, self.card.shared_bytes, np.float32(self.scale).view(np.int32)]
+        batch, sequences, heads, _, value_dim = operands["state"].shape
+        warps = batch * sequences * heads * -(-value_dim // _WARP_CHANNELS)
+        narrow_warps = warps < 4 * self.card.processors  # which each have four schedulers
+        scale = np.float32(self.scale).view(np.int32)
+        words = [self.qk_l2norm, self.card.shared_bytes, narrow_warps, scale]
         given = *(operands[n] for n in _FLOATS), or_empty(operands.get("offsets"), jnp.int32), *more
         settings = np.array(words, np.int32)
         return call_kernel(
@@ -103,6 +122,16 @@ class Launcher:
 
 def _like(x: Array) -> Shape:
     return Shape(x.shape, x.dtype)
+
+
+def _gates_channels(operands: Operands) -> bool:
+    return operands["g"].shape[-1] > 1
+
+
+def _terms(operands: Operands) -> Shape:
+    key_dim = round_up(operands["key"].shape[-1], 64)
+    for_channels = 3 * CHUNK * (2 * key_dim + 16) + 4 * key_dim + 10 * 512
+    return _for_chunks(operands, _CHUNK_TERMS_BYTES + for_channels * _gates_channels(operands))
 
 
 def _for_chunks(operands: Operands, size: int) -> Shape:

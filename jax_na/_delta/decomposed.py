@@ -10,7 +10,7 @@ from jax_na._arrays.dtypes import compute_dtype
 from jax_na._delta import chunked, recurrent
 from jax_na._delta.batch_invariant import normalized, product, widened
 from jax_na._delta.packing import where_rows, without_padding
-from jax_na._delta.pool import Slots
+from jax_na._delta.pool import Paging, token_by_token
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
@@ -58,8 +58,10 @@ def run(
 
 @functools.partial(jax.jit, static_argnames="qk_l2norm")
 def step(
-    token: Operands, scale: Any, pool: Array, slots: Slots, qk_l2norm: bool
+    tokens: Operands, scale: Any, pool: Array, paging: Paging, qk_l2norm: bool
 ) -> tuple[Array, Array]:
-    token = {name: where_rows(slots.is_live, x, 0) for name, x in token.items()}
-    states, out = recurrent.advance(slots.read(pool), _prepared(token, scale, qk_l2norm))
-    return where_rows(slots.is_live, out, 0).astype(token["value"].dtype), slots.write(pool, states)
+    def advance(states: Array, token: Operands) -> tuple[Array, Array]:
+        return recurrent.advance(states, _prepared(token, scale, qk_l2norm))
+
+    out, pool = token_by_token(advance, pool, paging, tokens)
+    return where_rows(paging.after.is_live, out, 0).astype(tokens["value"].dtype), pool

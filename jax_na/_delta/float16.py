@@ -12,8 +12,9 @@ import jax.numpy as jnp
 
 from jax_na._arrays.float16 import gain_for, largest_finite, times
 from jax_na._delta.batch_invariant import NORM_EPSILON
-from jax_na._delta.cuda import Launcher, Mode
+from jax_na._delta.cuda import Mode
 from jax_na._delta.packing import without_padding
+from jax_na._delta.split import SplitLauncher
 from jax_na._transform.operation import KernelPair, Operands
 
 Array = jax.Array
@@ -22,7 +23,7 @@ Array = jax.Array
 _LOG_OF_A_STATE, _LOG_OF_A_STATE_IN_BACKWARD, _LOG_OF_A_COTANGENT = 9, 5, 3
 
 
-def within_range(launcher: Launcher) -> KernelPair:
+def within_range(launcher: SplitLauncher) -> KernelPair:
     # The kernels would multiply updates by a key's inverse length, which is 1000 for a zero key.
     plain = dataclasses.replace(launcher, qk_l2norm=False)
 
@@ -34,10 +35,16 @@ def within_range(launcher: Launcher) -> KernelPair:
         squares = {name: (x * x).sum(-1, keepdims=True) for name, x in wide.items()}
         return {name: x * jax.lax.rsqrt(squares[name] + NORM_EPSILON) for name, x in wide.items()}
 
+    def gain_of(operands: Operands, tokens: Array, states: Array | None, log_target: int) -> Array:
+        largest = _largest(operands, tokens, states)
+        return gain_for(jax.lax.pmax(largest, launcher.mesh_axes), log_target)
+
     def prepare(
         operands: Operands, vectors: Operands, log_target: int, most: Array | int = 1
     ) -> tuple[Operands, Array]:
-        gain = jnp.minimum(_gain(operands, operands["value"], operands["state"], log_target), most)
+        gain = jnp.minimum(
+            gain_of(operands, operands["value"], operands["state"], log_target), most
+        )
         given = {name: x.astype(jnp.float16) for name, x in vectors.items()}
         given |= {name: _by_head(operands[name], gain) for name in ("value", "state")}
         return operands | given, gain
@@ -59,7 +66,7 @@ def within_range(launcher: Launcher) -> KernelPair:
     ) -> Operands:
         raw = {name: operands[name] for name in ("query", "key")}
         vectors, pull_back = jax.vjp(lambda raw: vectors_of(operands | raw), raw)
-        boost = _gain(operands, d_out, d_final, _LOG_OF_A_COTANGENT)
+        boost = gain_of(operands, d_out, d_final, _LOG_OF_A_COTANGENT)
         # The query's and key's gradients carry both factors, so one may undo the other's shrinking.
         most = jnp.maximum(1 / boost, 1)
         given, gain = prepare(operands, vectors, _LOG_OF_A_STATE_IN_BACKWARD, most)
@@ -75,13 +82,13 @@ def within_range(launcher: Launcher) -> KernelPair:
     return KernelPair(forward, backward)
 
 
-def _gain(operands: Operands, tokens: Array, states: Array | None, log_target: int) -> Array:
+def _largest(operands: Operands, tokens: Array, states: Array | None) -> Array:
     """[batch, key heads], from arrays like the value and the state."""
     largest = largest_finite(without_padding(tokens, operands.get("offsets")), (1, 3))
     if states is not None:
         largest = jnp.maximum(largest, largest_finite(states, (1, 3, 4)))
     batch, _, key_heads, _ = operands["key"].shape
-    return gain_for(largest.reshape(batch, key_heads, -1).max(2), log_target)
+    return largest.reshape(batch, key_heads, -1).max(2)
 
 
 def _by_head(x: Array, factor: Array) -> Array:

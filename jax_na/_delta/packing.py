@@ -1,13 +1,15 @@
 """Several sequences packed along one axis, as `cu_seqlens` describes them."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.checks import integer_array
+from jax_na._arrays.checks import check_shape, integer_array
 from jax_na._arrays.symbolic import check_known
+from jax_na._transform.automatic import axes_of, call_partitioned
 
 Array = jax.Array
 
@@ -34,6 +36,38 @@ def checked_offsets(cu_seqlens: Any, batch: int, length: int) -> Array | None:
                 f"the length, {length}."
             )
     return jax.lax.cummax(jnp.clip(offsets.astype(jnp.int32), 0, length))
+
+
+def checked_lengths(lengths: Any, cu_seqlens: Any, x: Array) -> Array | None:
+    """Of the rows of `x`, and sharded like them. Traced ones are clamped."""
+    if lengths is None:
+        return None
+    if cu_seqlens is not None:
+        raise ValueError(
+            "lengths and cu_seqlens are both given; pass lengths for a padded batch, or cu_seqlens "
+            "for one packed row."
+        )
+    given, (batch, length) = integer_array("lengths", lengths), x.shape[:2]
+    check_shape("lengths", given, "[batch]", (batch,))
+    if not any(isinstance(n, jax.core.Tracer) for n in jax.tree.leaves(lengths)):
+        known = np.asarray(lengths)
+        if ((known < 0) | (known > length)).any():
+            raise ValueError(f"lengths is {known}; each must be from 0 to the length, {length}.")
+    (given,) = call_partitioned(lambda n, _: (n.astype(jnp.int32),), [axes_of(x)[:1]], given, x)
+    return jnp.clip(given, 0, length)
+
+
+def each_to_its_length(
+    function: Callable[..., Any], lengths: Array, initial: Any, tokens: Sequence[Array]
+) -> Any:
+    """Gives `function` each row as one packed sequence. The kernels take all rows in one call."""
+
+    def one(length: Array, *row: Array) -> Any:
+        *given, state = (x[None] for x in row)
+        found = function(*given, initial_state=state, cu_seqlens=jnp.pad(length[None], (1, 0)))
+        return tuple(x[0] for x in found)
+
+    return jax.vmap(one)(lengths, *tokens, initial)
 
 
 def sequence_count(offsets: Array | None, batch: int) -> int:

@@ -1,4 +1,4 @@
-"""A pool of states, of which each sequence of a batch owns one slot."""
+"""A pool of states, of which each sequence reads one slot and writes one for each token."""
 
 from typing import Any, NamedTuple
 
@@ -12,13 +12,12 @@ Array = jax.Array
 
 
 class Slots(NamedTuple):
-    number: Array  # past the pool's end for padding, because a negative one would wrap around
+    number: Array  # past the pool's end for none, because a negative one would wrap around
     is_live: Array
-    has_state: Array
 
     def read(self, pool: Array) -> Array:
-        """Selects zeros for a fresh slot, whose old contents may be NaN."""
-        return where_rows(self.has_state, take_rows(pool, self.number), 0)
+        """Selects zeros for a fresh sequence, whose slot may hold NaN."""
+        return where_rows(self.is_live, take_rows(pool, self.number), 0)
 
     def write(self, pool: Array, states: Array) -> Array:
         """Padding repeats a live sequence's write, because checkify reports a dropped index."""
@@ -31,18 +30,61 @@ class Slots(NamedTuple):
         return pool.at[number].set(states)
 
 
-def checked_slots(slots: Any, has_initial_state: Any, sequences: int, pool: Array) -> Slots:
-    given = {"slots": integer_array("slots", slots)}
+class Paging(NamedTuple):
+    initial: Slots  # [sequences]
+    after: Slots  # [sequences], or [sequences, tokens]
+
+
+def step_axes(slots: Any) -> tuple[str, ...]:
+    """The names of the leading axes of a step's arrays, which are those of its slots."""
+    return ("sequences", "tokens")[: 1 + (integer_array("slots", slots).ndim > 1)]
+
+
+def checked_paging(
+    slots: Any, initial_slots: Any, has_initial_state: Any, leading: tuple[int, ...], pool: Array
+) -> Paging:
+    """`leading` is the shape that `slots` must have."""
+    after = integer_array("slots", slots)
+    check_shape("slots", after, f"[{', '.join(('sequences', 'tokens')[: len(leading)])}]", leading)
+    if initial_slots is None and after.ndim > 1:
+        raise ValueError(
+            f"slots has shape {after.shape}, with a slot for each token; pass initial_slots too, "
+            "which says where each sequence's first state is."
+        )
+    initial = after if initial_slots is None else integer_array("initial_slots", initial_slots)
+    check_shape("initial_slots", initial, "[sequences]", leading[:1])
+    has_state: Any = True
     if has_initial_state is not None:
-        given["has_initial_state"] = bool_array("has_initial_state", has_initial_state)
-    for name, x in given.items():
-        check_shape(name, x, "[sequences]", (sequences,))
+        has_state = bool_array("has_initial_state", has_initial_state)
+        check_shape("has_initial_state", has_state, "[sequences]", leading[:1])
     if pool.shape[0] == 0:
         raise ValueError(f"pool has shape {pool.shape}; it needs at least one slot.")
-    wide = given["slots"].dtype.itemsize >= 4
-    index = given["slots"] if wide else given["slots"].astype(jnp.int32)
-    count = jnp.asarray(pool.shape[0], index.dtype)
-    is_live = (index >= 0) & (index < count)
-    return Slots(
-        jnp.where(is_live, index, count), is_live, is_live & given.get("has_initial_state", True)
-    )
+    return Paging(in_pool(initial, pool, has_state), in_pool(after, pool))
+
+
+def in_pool(number: Array, pool: Array, is_wanted: Any = True) -> Slots:
+    number = number if number.dtype.itemsize >= 4 else number.astype(jnp.int32)
+    count = jnp.asarray(pool.shape[0], number.dtype)
+    is_live = (number >= 0) & (number < count) & is_wanted
+    return Slots(jnp.where(is_live, number, count).astype(jnp.int32), is_live)
+
+
+def token_by_token(advance: Any, pool: Array, paging: Paging, tokens: Any) -> tuple[Any, Array]:
+    """The results of `advance(states, token)`, which also gives the states to keep, and the pool.
+
+    The arrays of `tokens` start with the axes of the slots. Padding leaves a state as it was.
+    """
+
+    def step(carried: tuple[Array, Array], given: tuple[Any, Slots]) -> tuple[Any, Any]:
+        (states, pool), (token, own) = carried, given
+        after, result = advance(
+            states, jax.tree.map(lambda x: where_rows(own.is_live, x, 0), token)
+        )
+        return (where_rows(own.is_live, after, states), own.write(pool, after)), result
+
+    first, given = (paging.initial.read(pool), pool), (tokens, paging.after)
+    if paging.after.number.ndim == 1:
+        (_, pool), result = step(first, given)
+        return result, pool
+    (_, pool), results = jax.lax.scan(step, first, jax.tree.map(lambda x: x.swapaxes(0, 1), given))
+    return results.swapaxes(0, 1), pool

@@ -13,7 +13,7 @@ Array = jax.Array
 def advance(state: Array, token: Operands) -> tuple[Array, Array]:
     """The next state [..., key_dim, value_dim] and the output. The query is scaled already."""
     key = token["key"][..., None]
-    decayed = product(state, jnp.exp(token["g"])[..., None, None])
+    decayed = product(state, jnp.exp(token["g"])[..., None])
     error = token["value"][..., None, :] - invariant_sum(product(decayed, key), -2)
     state = decayed + product(key, product(token["beta"][..., None, None], error))
     return state, invariant_sum(product(state, token["query"][..., None]), -2)[..., 0, :]

@@ -1,4 +1,4 @@
-"""Brings the weights of a Hugging Face Qwen3-Next or Qwen3.5 layer into ours."""
+"""Brings the weights of a Hugging Face Qwen3-Next, Qwen3.5 or Kimi Linear layer into ours."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +16,13 @@ def convert(
 ) -> dict[str, Any]:
     """Arrays with the shapes and dtypes of `params`, from the names that start with `prefix`."""
     reader, features = StateReader(state, prefix), len(params["qkv"]["kernel"])
+    weights = (_of_kimi if sizes.variant == "kimi" else _of_qwen)(reader, sizes, features)
+    reader.finish()
+    loaded = weights | {name: {"kernel": weights[name].T} for name in sizes.projections(features)}
+    return dict(jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), loaded, dict(params)))
+
+
+def _of_qwen(reader: StateReader, sizes: Sizes, features: int) -> dict[str, Any]:
     if reader.has("in_proj_qkvz", "in_proj_ba"):
         weights = _from_interleaved(reader, sizes, features)
     else:
@@ -25,12 +32,32 @@ def convert(
             if name != "out"
         }
     weights["out"] = reader.read("out_proj.weight", (features, sizes.values))
-    loaded: dict[str, Any] = {name: {"kernel": weight.T} for name, weight in weights.items()}
-    loaded["conv"] = reader.read("conv1d.weight", (sizes.channels, 1, sizes.conv_width))[:, 0]
-    loaded["norm"] = reader.read("norm.weight", (sizes.value_dim,))
-    loaded |= {name: reader.read(name, (sizes.num_value_heads,)) for name in ("A_log", "dt_bias")}
-    reader.finish()
-    return dict(jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), loaded, dict(params)))
+    weights["conv"] = reader.read("conv1d.weight", (sizes.channels, 1, sizes.conv_width))[:, 0]
+    weights["norm"] = reader.read("norm.weight", (sizes.value_dim,))
+    return weights | {n: reader.read(n, (sizes.num_value_heads,)) for n in ("A_log", "dt_bias")}
+
+
+def _of_kimi(reader: StateReader, sizes: Sizes, features: int) -> dict[str, Any]:
+    """Transformers joins a checkpoint's three convolutions, and nests the decay's weights."""
+    decay, shapes = "forget_gate." * reader.has("forget_gate."), sizes.projections(features)
+    theirs = {"b": "b", "z_down": "g_a", "z": "g_b", "out": "o"}
+    theirs |= {"a_down": f"{decay}f_a", "a": f"{decay}f_b"}
+    weights = {
+        n: reader.read(f"{their}_proj.weight", shapes[n][::-1]) for n, their in theirs.items()
+    }
+    parts = {"q_": sizes.keys, "k_": sizes.keys, "v_": sizes.values}
+    projections = [reader.read(f"{part}proj.weight", (n, features)) for part, n in parts.items()]
+    parts = {"": sizes.channels} if reader.has("conv1d.") else parts
+    taps = [
+        reader.read(f"{part}conv1d.weight", (n, 1, sizes.conv_width)) for part, n in parts.items()
+    ]
+    return weights | {
+        "qkv": np.concatenate(projections),
+        "conv": np.concatenate(taps)[:, 0],
+        "norm": reader.read("o_norm.weight", (sizes.value_dim,)),
+        "A_log": reader.read(f"{decay}A_log", (1, 1, sizes.num_value_heads, 1)).ravel(),
+        "dt_bias": reader.read(f"{decay}dt_bias", (sizes.gates,)),
+    }
 
 
 def _from_interleaved(reader: StateReader, sizes: Sizes, features: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The gated delta network of Qwen3-Next and Qwen3.5 as a linen module."""
+"""The gated delta network of Qwen3-Next, Qwen3.5 and Kimi Linear as a linen module."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,8 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_na._delta import layer
-from jax_na._delta.layer import GatedDeltaCache
+from jax_na._delta.layer import GatedDeltaCache, Variant
+from jax_na._delta.pool import step_axes
 from jax_na._layers import delta_weights as weights
 from jax_na._runtime.router import Implementation
 
@@ -34,9 +35,17 @@ class GatedDeltaNet(linen.Module):
     precision: Any = None
     kernel_init: Initializer = layer.default_kernel_init
     implementation: Implementation | None = None
+    variant: Variant = "qwen"
+    allow_negative_eigenvalues: bool = False
 
-    def __call__(self, x: jax.Array, *, cu_seqlens: ArrayLike | None = None) -> jax.Array:
-        return self._bound(x, "batch", "length").run(x, cu_seqlens)[0]
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        cu_seqlens: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+    ) -> jax.Array:
+        return self._bound(x, "batch", "length").run(x, cu_seqlens, segment_ids)[0]
 
     @linen.nowrap
     def init_cache(self, slots: int) -> GatedDeltaCache:
@@ -50,9 +59,10 @@ class GatedDeltaNet(linen.Module):
         *,
         has_initial_state: ArrayLike | None = None,
         cu_seqlens: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
     ) -> tuple[jax.Array, GatedDeltaCache]:
         bound = self._bound(x, "batch", "length")
-        return bound.prefill(x, cache, slots, has_initial_state, cu_seqlens)
+        return bound.prefill(x, cache, slots, has_initial_state, cu_seqlens, lengths)
 
     def decode(
         self,
@@ -60,9 +70,11 @@ class GatedDeltaNet(linen.Module):
         cache: GatedDeltaCache,
         slots: ArrayLike,
         *,
+        initial_slots: ArrayLike | None = None,
         has_initial_state: ArrayLike | None = None,
     ) -> tuple[jax.Array, GatedDeltaCache]:
-        return self._bound(x, "sequences").decode(x, cache, slots, has_initial_state)
+        bound = self._bound(x, *step_axes(slots))
+        return bound.decode(x, cache, slots, initial_slots, has_initial_state)
 
     @linen.nowrap
     def load_weights(

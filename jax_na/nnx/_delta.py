@@ -1,4 +1,4 @@
-"""The gated delta network of Qwen3-Next and Qwen3.5 as an nnx module."""
+"""The gated delta network of Qwen3-Next, Qwen3.5 and Kimi Linear as an nnx module."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,8 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_na._delta import layer
-from jax_na._delta.layer import GatedDeltaCache
+from jax_na._delta.layer import GatedDeltaCache, Variant
+from jax_na._delta.pool import step_axes
 from jax_na._layers import delta_weights as weights
 from jax_na._runtime.router import Implementation, check_implementation
 
@@ -25,6 +26,9 @@ class GatedDeltaNet(nnx.Module):
       in_features: Size of the last axis of the input and the result.
       num_key_heads: Heads of queries and keys. They divide `num_value_heads`.
       key_dim, value_dim: Sizes of a head.
+      variant: "kimi" gives each channel of a key its own decay. It also projects `z` and `a`
+        through `value_dim` features, and takes the sigmoid of `z`.
+      allow_negative_eigenvalues: Doubles `beta`, so that a token can reflect the state.
       conv_width: Taps of the convolution.
       epsilon: Of the RMS norm.
       batch_invariant, implementation: As in `jax_na.gated_delta_rule`.
@@ -40,6 +44,8 @@ class GatedDeltaNet(nnx.Module):
         key_dim: int = 128,
         value_dim: int = 128,
         *,
+        variant: Variant = "qwen",
+        allow_negative_eigenvalues: bool = False,
         conv_width: int = 4,
         epsilon: float = 1e-6,
         batch_invariant: bool = False,
@@ -54,6 +60,7 @@ class GatedDeltaNet(nnx.Module):
         self.in_features = in_features
         self.num_key_heads, self.num_value_heads = num_key_heads, num_value_heads
         self.key_dim, self.value_dim, self.conv_width = key_dim, value_dim, conv_width
+        self.variant, self.allow_negative_eigenvalues = variant, allow_negative_eigenvalues
         self.epsilon, self.batch_invariant = epsilon, batch_invariant
         self.dtype, self.param_dtype, self.implementation = dtype, param_dtype, implementation
         sizes = layer.Sizes.of(self)
@@ -64,9 +71,15 @@ class GatedDeltaNet(nnx.Module):
         for name, (init, size) in sizes.arrays().items():
             setattr(self, name, nnx.Param(init(rngs.params(), size, param_dtype)))
 
-    def __call__(self, x: jax.Array, *, cu_seqlens: ArrayLike | None = None) -> jax.Array:
-        """Whole sequences, as in training. `cu_seqlens` packs several into a batch of 1."""
-        return self._bound(x, "batch", "length").run(x, cu_seqlens)[0]
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        cu_seqlens: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+    ) -> jax.Array:
+        """Whole sequences, as in training. `cu_seqlens` or `segment_ids` packs several in a row."""
+        return self._bound(x, "batch", "length").run(x, cu_seqlens, segment_ids)[0]
 
     def init_cache(self, slots: int) -> GatedDeltaCache:
         """Pools for so many sequences at a time."""
@@ -80,13 +93,15 @@ class GatedDeltaNet(nnx.Module):
         *,
         has_initial_state: ArrayLike | None = None,
         cu_seqlens: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
     ) -> tuple[jax.Array, GatedDeltaCache]:
         """The next piece of some sequences, and the cache after it.
 
-        `slots` and `has_initial_state` are those of `jax_na.gated_delta_rule_step`.
+        `slots` and `has_initial_state` are those of `jax_na.gated_delta_rule_step`. `lengths`,
+        integers `[batch]`, says how many tokens of each row come before its padding.
         """
         bound = self._bound(x, "batch", "length")
-        return bound.prefill(x, cache, slots, has_initial_state, cu_seqlens)
+        return bound.prefill(x, cache, slots, has_initial_state, cu_seqlens, lengths)
 
     def decode(
         self,
@@ -94,13 +109,15 @@ class GatedDeltaNet(nnx.Module):
         cache: GatedDeltaCache,
         slots: ArrayLike,
         *,
+        initial_slots: ArrayLike | None = None,
         has_initial_state: ArrayLike | None = None,
     ) -> tuple[jax.Array, GatedDeltaCache]:
-        """The same for one token of each sequence, `[sequences, features]`."""
-        return self._bound(x, "sequences").decode(x, cache, slots, has_initial_state)
+        """The same for a token or a few of each sequence. `x` is `[*slots.shape, features]`."""
+        bound = self._bound(x, *step_axes(slots))
+        return bound.decode(x, cache, slots, initial_slots, has_initial_state)
 
     def load_weights(self, state: Mapping[str, Any], prefix: str = "") -> None:
-        """Takes over the weights of a Hugging Face Qwen3-Next or Qwen3.5 layer.
+        """Takes over the weights of a Hugging Face Qwen3-Next, Qwen3.5 or Kimi Linear layer.
 
         Args:
           state: Arrays by their PyTorch names.

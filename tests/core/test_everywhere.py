@@ -73,6 +73,17 @@ def serve(layer, x):
     return y, layer.decode(x[:, 0], cache, slots(x))
 
 
+def in_segments(layer, x):
+    return layer(x, segment_ids=(x[..., 0] > 0).astype("int32"))
+
+
+def speculate(layer, x):
+    lengths = (x[..., 0] > 0).sum(1)
+    y, cache = layer.prefill(x, layer.init_cache(16), slots(x), lengths=lengths)
+    after = jnp.stack([slots(x), slots(x) + 8], 1)
+    return y, layer.decode(x[:, :2], cache, after, initial_slots=slots(x))
+
+
 def of_nnx(make, call=lambda layer, x: layer(x)):
     return lambda x: call(make(rngs=nnx.Rngs(0)), x)
 
@@ -135,6 +146,11 @@ CALLS = {
         of_linen(jax_na.linen.TriangleAttention(2, node="ending"), masked),
     ),
     "linen_delta": ((6, 8), of_linen(jax_na.linen.GatedDeltaNet(1, 2, 8, 8))),
+    "kimi_segments": (
+        (6, 8),
+        of_linen(jax_na.linen.GatedDeltaNet(1, 2, 8, 8, variant="kimi"), in_segments),
+    ),
+    "speculation": ((6, 8), of_linen(jax_na.linen.GatedDeltaNet(1, 2, 8, 8), speculate)),
     "linen_attention": (
         (6, 8),
         of_linen(linen.MultiHeadAttention(2, attention_fn=jax_na.linen.attention_fn)),

@@ -32,6 +32,11 @@ def rule():
     return (lambda x: case.run(x)[0]), case.inputs("bfloat16")
 
 
+def split_rule():
+    case = Case(2048, heads=1, channels=True)
+    return (lambda x: case.run(x)[0]), case.inputs("bfloat16")
+
+
 def step():
     inputs = Case(1, batch=3).inputs("bfloat16")
     pool, slots = inputs.pop("initial_state"), jnp.arange(3)
@@ -46,8 +51,25 @@ def convolution():
     return convolve, jnp.ones((1, 9, 8)), jnp.ones((8, 4))
 
 
+def in_segments():
+    def convolve(x, weight):
+        return jax_na.causal_conv1d(x, weight, segment_ids=jnp.arange(9)[None] // 4)[0]
+
+    return convolve, jnp.ones((1, 9, 8)), jnp.ones((8, 4))
+
+
 @pytest.mark.parametrize(
-    "make", [triangle, dense, pytest.param(dense, marks=pytest.mark.sm90), rule, step, convolution]
+    "make",
+    [
+        triangle,
+        dense,
+        pytest.param(dense, marks=pytest.mark.sm90),
+        rule,
+        split_rule,
+        step,
+        convolution,
+        in_segments,
+    ],
 )
 def test_each_buffer_of_the_wrong_type_or_size_is_refused(make, monkeypatch):
     function, *inputs = make()

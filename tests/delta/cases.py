@@ -23,6 +23,8 @@ class Case:
     offsets: tuple | None = None
     gates: tuple | None = None  # repeated along the sequence; random by default
     has_state: bool = True
+    channels: bool = False  # each has a gate, and `gates` then repeats along a diagonal
+    documents: tuple | None = None  # lengths, repeated through all rows
 
     @property
     def sequences(self):
@@ -35,6 +37,14 @@ class Case:
     def state_shape(self):
         return len(self.sequences), self.heads, self.key_dim, self.value_dim
 
+    @property
+    def segment_ids(self):
+        """Two ids in turn, so that a document's id is not its own alone."""
+        if self.documents is None:
+            return None
+        ids = np.repeat(np.arange(2 * len(self.documents)) % 2, 2 * self.documents)
+        return np.resize(ids, (self.batch, self.length))
+
     def inputs(self, dtype="float32"):
         rng, tokens = np.random.default_rng(0), (self.batch, self.length)
         query, key = rng.standard_normal((2, *tokens, self.key_heads, self.key_dim))
@@ -42,7 +52,12 @@ class Case:
         vectors["value"] = rng.standard_normal((*tokens, self.heads, self.value_dim))
         wide = {"g": -rng.exponential(0.1, (*tokens, self.heads))}
         wide["beta"] = rng.uniform(0, 2, wide["g"].shape)
-        if self.gates:
+        if self.channels:
+            wide["g"] = -rng.exponential(0.1, (*tokens, self.heads, self.key_dim))
+        if self.gates and self.channels:
+            place = np.add.outer(np.arange(self.length) // 3, np.arange(self.key_dim))
+            wide["g"][:] = np.take(self.gates, place, mode="wrap")[:, None]
+        elif self.gates:
             wide["g"][:] = np.resize(self.gates, self.length)[:, None]
         if self.has_state:
             wide["initial_state"] = rng.standard_normal(self.state_shape)
@@ -56,7 +71,8 @@ class Case:
         return d_out.astype(jnp.dtype(dtype)), np.float32(rng.standard_normal(self.state_shape))
 
     def run(self, inputs, **options):
-        return jax_na.gated_delta_rule(**inputs, **{"cu_seqlens": self.offsets} | options)
+        packing = {"cu_seqlens": self.offsets, "segment_ids": self.segment_ids}
+        return jax_na.gated_delta_rule(**inputs, **packing | options)
 
     def results(self, inputs, cotangents, **options):
         (out, final), pull_back = jax.vjp(lambda x: self.run(x, **options), inputs)
@@ -70,6 +86,9 @@ class Case:
             lambda a: np.asarray(a).astype(np.float64), (inputs, cotangents)
         )
         x.setdefault("initial_state", np.zeros(self.state_shape))
+        kept = np.exp(x["g"]).reshape(self.batch, self.length, self.heads, -1, 1)
+        if self.documents:
+            kept[:, 1:][np.diff(self.segment_ids) != 0] = 0
         found = {f"d_{name}": np.zeros_like(a) for name, a in x.items()}
         found |= {"out": np.zeros_like(d_out), "final": np.zeros_like(d_final)}
         for (n, (item, first, end)), h in itertools.product(
@@ -81,11 +100,12 @@ class Case:
             ]
             states = [x["initial_state"][n, h]]
             for shared, own in places:
-                states.append(self._token(x, shared, own, states[-1], rounded)[-1])
+                states.append(self._token(x, shared, own, kept[own] * states[-1], rounded)[-1])
                 found["out"][own] = x["query"][shared] @ rounded(states[-1]) / self.key_dim**0.5
             found["final"][n, h], d_state = states.pop(), d_final[n, h]
             for shared, own in reversed(places):
-                decayed, error, state = self._token(x, shared, own, states.pop(), rounded)
+                decayed = kept[own] * states.pop()
+                error, state = self._token(x, shared, own, decayed, rounded)
                 key, beta, d_read = x["key"][shared], x["beta"][own], d_out[own] / self.key_dim**0.5
                 found["d_query"][shared] += rounded(state) @ d_read
                 d_state = d_state + np.outer(x["query"][shared], d_read)
@@ -94,16 +114,17 @@ class Case:
                 found["d_key"][shared] += beta * rounded(d_state) @ error
                 found["d_key"][shared] -= rounded(decayed) @ found["d_value"][own]
                 d_state = d_state - np.outer(key, found["d_value"][own])
-                found["d_g"][own] = np.vdot(rounded(d_state), rounded(decayed))
-                d_state = d_state * np.exp(x["g"][own])
+                found["d_g"][own] = (rounded(d_state) * rounded(decayed)).sum(
+                    1 if self.channels else None
+                )
+                d_state = d_state * kept[own]
             found["d_initial_state"][n, h] = d_state
         return jax.tree.map(rounded, found)
 
     @staticmethod
-    def _token(x, shared, own, state, rounded):
-        decayed = state * np.exp(x["g"][own])
+    def _token(x, shared, own, decayed, rounded):
         error = rounded(x["value"][own] - x["key"][shared] @ rounded(decayed))
-        return decayed, error, decayed + np.outer(x["key"][shared], x["beta"][own] * error)
+        return error, decayed + np.outer(x["key"][shared], x["beta"][own] * error)
 
 
 CASES = {
@@ -117,6 +138,13 @@ CASES = {
     "alternating_decay": Case(130, key_dim=64, gates=(0, -1)),
     "weak_decay_after_strong": Case(64, gates=(-3e4,) + (-0.01,) * 40),
     "resets": Case(100, gates=(-0.1,) * 9 + (-np.inf,)),
+    "segments": Case(150, batch=2, documents=(64, 1, 2, 90, 30), gates=(-0.01,)),
+    "short_segments": Case(130, documents=(1, 2, 1, 3)),
+    "channels": Case(140, batch=2, key_heads=2, heads=4, channels=True),
+    "channels_packed": Case(150, offsets=(0, 0, 65, 66, 140), channels=True),
+    "channels_in_segments": Case(150, batch=2, documents=(64, 1, 2, 90, 30), channels=True),
+    "channels_strong_beside_none": Case(130, key_dim=64, channels=True, gates=(-30, 0, 0, 0)),
+    "channels_that_reset": Case(70, channels=True, gates=(-0.01,) * 9 + (-np.inf, -3e4)),
 }
 
 

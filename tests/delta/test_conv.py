@@ -49,6 +49,41 @@ def test_output_state_and_gradients(width, offsets):
     check_grads(convolve, (x, weight, bias, initial), 1, ["rev"], eps=1e-2)
 
 
+@pytest.mark.parametrize("route", ["xla", pytest.param("fused", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_segments(width, route):
+    x, weight, bias, initial = (
+        normal(3, 135, 8),
+        normal(8, width),
+        normal(8),
+        normal(3, width - 1, 8),
+    )
+    cuts = [(0, 1, 3, 6, 63, 64, 66, 129, 134, 135), (0, 135), (0, 2, 65, 128, 133, 135)]
+    ids = np.array([np.repeat(np.arange(len(row) - 1) % 2, np.diff(row)) for row in cuts])
+
+    def together(x, weight, bias, initial):
+        options = {"activation": "silu", "initial_state": initial, "segment_ids": ids}
+        return jax_na.causal_conv1d(x, weight, bias, **options)
+
+    def apart(x, weight, bias, initial):
+        rows = []
+        for n, row in enumerate(cuts):
+            states = jnp.zeros((len(row) - 1, width - 1, 8)).at[0].set(initial[n])
+            options = {"activation": "silu", "initial_state": states, "cu_seqlens": row}
+            y, final = jax_na.causal_conv1d(x[n : n + 1], weight, bias, **options)
+            rows.append((y[0], final[-1]))
+        return jax.tree.map(lambda *x: jnp.stack(x), *rows)
+
+    def results(function, route):
+        with jax_na.use_implementation(route):
+            assert jax_na.explain(function, x, weight, bias, initial).helpers[0].route == route
+            found, pull_back = jax.vjp(jax.jit(function), x, weight, bias, initial)
+            return jax.tree.leaves((found, pull_back((np.cos(x), initial))))
+
+    for found, expected in zip(results(together, route), results(apart, "xla"), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_no_document_sees_the_one_before_it_or_the_tail():
     x, weight = normal(1, 130, 4), normal(4, 4)
     x[:, :37] = x[:, 128:] = np.nan
@@ -87,6 +122,8 @@ def test_dtypes():
         ({"initial_state": np.ones((2, 6, 3))}, r"width - 1, channels\], here \(2, 3, 6\)"),
         ({"activation": "relu"}, "activation is 'relu'"),
         ({"cu_seqlens": [0, 5]}, "the batch is 2"),
+        ({"segment_ids": np.ones(5, int)}, r"segment_ids has shape \(5,\)"),
+        ({"segment_ids": np.ones((2, 5), int), "cu_seqlens": [0, 5]}, "both given"),
     ],
 )
 def test_wrong_arguments(change, message):

@@ -25,6 +25,8 @@ KERNEL_CASES = {name: case for name, case in CASES.items() if case.key_dim % 8 =
     "group_of_3": Case(131, key_heads=2, heads=6, key_dim=96, value_dim=192),
     "group_of_5": Case(65, heads=5, key_dim=8, value_dim=8),
     "many_chunks": Case(700, heads=1, key_dim=128, value_dim=40, offsets=(0, 1, 450, 450, 700)),
+    "kimi": Case(200, key_heads=2, heads=2, key_dim=128, value_dim=128, channels=True),
+    "channels_of_odd_sizes": Case(67, heads=3, key_dim=88, value_dim=136, channels=True),
 }
 
 
@@ -47,12 +49,25 @@ def test_case(name, dtype):
     check(KERNEL_CASES[name], dtype)
 
 
-@pytest.mark.parametrize("name", ["qwen", "packed", "group_of_3", "resets", "size_64"])
+@pytest.mark.parametrize(
+    "name", ["qwen", "packed", "group_of_3", "resets", "size_64", "kimi", "channels_in_segments"]
+)
 def test_token_by_token(name):
     case = KERNEL_CASES[name]
     found = check(case, "bfloat16", batch_invariant=True)
     expected = case.expected(case.inputs("bfloat16"), case.cotangents("bfloat16"))
     assert_close({"final": found["final"]}, expected, "float32")
+
+
+@pytest.mark.parametrize("name", ["qwen", "kimi"])
+def test_a_larger_card_narrows_the_recurrence_and_changes_no_bit(name):
+    case, found = KERNEL_CASES[name], []
+    for processors in (1, 1000):
+        with device.assume_card(dataclasses.replace(device.kernel_card(), processors=processors)):
+            found.append(
+                case.run(case.inputs("bfloat16"), batch_invariant=True, implementation="fused")
+            )
+    jax.tree.map(np.testing.assert_array_equal, *found)
 
 
 @pytest.mark.parametrize("kilobytes", [99, 163, 180])
@@ -77,7 +92,7 @@ def test_equal_keys_keep_the_inverse_stable(beta, dtype):
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
-@pytest.mark.parametrize("name", ["qwen", "packed"])
+@pytest.mark.parametrize("name", ["qwen", "packed", "channels"])
 def test_norm_and_traced_scale(name, batch_invariant):
     case = KERNEL_CASES[name]
     inputs, (d_out, d_final) = case.inputs("float16"), case.cotangents("float16")

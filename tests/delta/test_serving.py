@@ -57,6 +57,62 @@ def test_conv_step_does_the_same():
     np.testing.assert_array_equal(updated, [final[2], pool[1], final[4], final[0], pool[4]])
 
 
+# The second sequence has no first state, the third ends early, and the last keeps only one state.
+DRAFT = {
+    "slots": np.array([[0, 1, 2], [4, -1, 5], [6, 7, 99], [8, 8, 8]]),
+    "initial_slots": np.array([1, -1, 3, 9]),
+}
+
+
+def check_draft(step, whole, tokens, pool):
+    """`whole` takes the tokens that are no padding, and a state. Both must give the same bits."""
+    out, updated = jax.device_get(jax.jit(step)(tokens, pool, **DRAFT))
+    expected_out, expected_pool = np.zeros_like(out), pool.copy()
+    for n, (slots, first) in enumerate(zip(*DRAFT.values(), strict=True)):
+        state = pool[first] * (first >= 0)
+        for t in np.flatnonzero((slots >= 0) & (slots < len(pool))):
+            found, (state,) = whole(
+                jax.tree.map(lambda x, n=n, t=t: x[None, None, n, t], tokens), state[None]
+            )
+            expected_out[n, t], expected_pool[slots[t]] = found[0, 0], state
+    np.testing.assert_array_equal(np.float32(out), np.float32(expected_out))
+    np.testing.assert_array_equal(updated, expected_pool)
+
+
+@pytest.mark.parametrize(("route", "dtype"), ROUTES)
+@pytest.mark.parametrize("channels", [False, True])
+def test_several_tokens_keep_a_state_each(channels, route, dtype):
+    tokens = Case(3, batch=4, channels=channels, has_state=False).inputs(dtype)
+    pool = Case(1, batch=11).inputs()["initial_state"]
+    options = {"qk_l2norm": True, "implementation": route}
+    check_draft(
+        lambda x, pool, **slots: jax_na.gated_delta_rule_step(**x, pool=pool, **slots, **options),
+        lambda x, state: jax_na.gated_delta_rule(
+            **x, initial_state=state, batch_invariant=True, **options
+        ),
+        tokens,
+        pool,
+    )
+
+
+def test_several_tokens_of_the_convolution():
+    x, weight, pool = (
+        np.random.default_rng(0).random(s, np.float32) for s in ((4, 3, 8), (8, 4), (11, 3, 8))
+    )
+    check_draft(
+        lambda x, pool, **slots: jax_na.causal_conv1d_step(x, weight, pool, **slots),
+        lambda x, state: jax_na.causal_conv1d(x, weight, initial_state=state),
+        x,
+        pool,
+    )
+
+
+def test_slots_for_each_token_need_initial_slots():
+    tokens = Case(3, batch=4, has_state=False).inputs()
+    with pytest.raises(ValueError, match="pass initial_slots too"):
+        jax_na.gated_delta_rule_step(**tokens, pool=np.ones((9, 2, 16, 24)), slots=DRAFT["slots"])
+
+
 @pytest.mark.gpu
 def test_fused_step_has_the_gradients_of_the_decomposed_one():
     def gradients(route):
@@ -106,6 +162,9 @@ def test_a_pool_split_by_heads_exchanges_nothing(mode):
         ({"pool": np.ones((5, 2, 24, 16))}, ValueError, r"pool has shape.*here \(5, 2, 16, 24\)"),
         ({"pool": np.ones((0, 2, 16, 24))}, ValueError, "at least one slot"),
         ({"slots": SLOTS[:3]}, ValueError, r"slots has shape \(3,\)"),
+        ({"slots": SLOTS[:, None]}, ValueError, r"must be \[sequences, tokens, key_heads"),
+        ({"initial_slots": SLOTS[:3]}, ValueError, r"initial_slots has shape \(3,\)"),
+        ({"g": np.ones((5, 2, 24))}, ValueError, r"heads, key_dim\], here \(5, 2, 16\)"),
         ({"slots": SLOTS * 1.0}, TypeError, "slots has dtype float"),
         ({"has_initial_state": SLOTS}, TypeError, "has_initial_state has dtype int"),
     ],

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._attention.patterns.axes import Axis, Indices, ShardAxis, wraps
+from jax_na._transform.shards import borrow
 
 Array = jax.Array
 
@@ -37,26 +38,6 @@ def shard_axes(whole: Axis, count: int) -> tuple[ShardAxis, ...]:
     shards = with_one_halo(whole, range(0, whole.length, length), length)
     alike: dict[bytes, ShardAxis] = {}
     return tuple(alike.setdefault(shard.signature(), shard) for shard in shards)
-
-
-def _places(mesh_axes: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
-    """`ppermute` counts devices in the mesh's own order of axes: that, and each shard's number."""
-    ordered = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in mesh_axes)
-    sizes = [jax.lax.axis_size(axis) for axis in ordered]
-    numbers = np.arange(np.prod(sizes)).reshape(sizes)
-    return ordered, numbers.transpose([ordered.index(a) for a in mesh_axes]).ravel().tolist()
-
-
-def borrow(x: Array, hop: int, mesh_axes: tuple[Any, ...], goes_round: bool = False) -> Array:
-    """What the shard that lies `hop` further on has as `x`. Past an end there are zeros."""
-    count = jax.lax.axis_size(mesh_axes)
-    in_mesh_order, place = _places(mesh_axes)
-    hop = hop % count if goes_round else hop
-    senders = ((to + hop) % count if goes_round else to + hop for to in range(count))
-    pairs = [(place[by], place[to]) for to, by in enumerate(senders) if 0 <= by < count]
-    if not pairs or not x.size:
-        return jnp.zeros_like(x)
-    return jnp.asarray(jax.lax.ppermute(x, in_mesh_order, pairs)) if hop else x
 
 
 def with_halo(x: Array, axis: int, whole: Axis, mesh_axes: tuple[Any, ...]) -> Array:

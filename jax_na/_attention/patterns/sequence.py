@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_na._attention.patterns import halo
 from jax_na._transform.operation import Operands, Split
+from jax_na._transform.shards import borrow
 
 Array = jax.Array
 
@@ -104,7 +104,7 @@ def _with_halos(operands: Operands, reach: Reach, mesh_axes: tuple[Any, ...]) ->
         own, axis = operands[name], operands[name].ndim + OF_KEYS[name]
         before = jax.lax.slice_in_dim(own, share - reach.before, share, axis=axis)
         after = jax.lax.slice_in_dim(own, 0, reach.after, axis=axis)
-        before, after = halo.borrow(before, -1, mesh_axes), halo.borrow(after, 1, mesh_axes)
+        before, after = borrow(before, -1, mesh_axes), borrow(after, 1, mesh_axes)
         usual, at_the_start = [before, own, after], [own, after, before]
         operands[name] = jnp.where(
             first == 0, jnp.concatenate(at_the_start, axis), jnp.concatenate(usual, axis)

@@ -14,7 +14,8 @@ from jax_na._delta import packing
 from jax_na._delta.batch_invariant import as_float32
 from jax_na._delta.conv import decomposed, operation
 from jax_na._delta.packing import where_rows
-from jax_na._delta.pool import Slots, checked_slots
+from jax_na._delta.pool import Paging, checked_paging, step_axes, token_by_token
+from jax_na._delta.segments import checked_reach
 from jax_na._runtime import device, router
 from jax_na._transform.automatic import axes_of, call_partitioned, placed
 from jax_na._transform.execution import execute
@@ -32,6 +33,7 @@ def causal_conv1d(
     activation: Activation = None,
     initial_state: ArrayLike | None = None,
     cu_seqlens: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """`y[t] = activation(bias + sum(weight[:, j] * x[t - width + 1 + j]))`, for each channel.
 
@@ -42,7 +44,7 @@ def causal_conv1d(
       activation: "silu", which is also called "swish", or None.
       initial_state: `[sequences, width - 1, channels]`: the inputs before each sequence, oldest
         first; zeros by default.
-      cu_seqlens: As in `gated_delta_rule`.
+      cu_seqlens, segment_ids: As in `gated_delta_rule`.
 
     Returns:
       `y`, shaped like `x`, and the final state in the dtype of `x`.
@@ -53,16 +55,18 @@ def causal_conv1d(
     check_known("x", x.shape)
     batch, length, channels = x.shape
     filters = _filters(channels, weight, bias, activation)
+    kept = filters["weight"].shape[1] - 1
+    reach = checked_reach(segment_ids, cu_seqlens, x, kept)
     offsets = packing.checked_offsets(cu_seqlens, batch, length)
-    shape = packing.sequence_count(offsets, batch), filters["weight"].shape[1] - 1, channels
+    shape = packing.sequence_count(offsets, batch), kept, channels
     if initial_state is None:
         initial_state = jnp.zeros(shape, x.dtype)
     initial = float_array("initial_state", initial_state)
     check_shape("initial_state", initial, "[sequences, width - 1, channels]", shape)
     fused, axes = _takes_kernel("causal_conv1d", x, filters), axes_of(x)
-    y = _outputs(x, filters, initial, offsets, activation is not None, fused)
+    y = _outputs(x, filters, initial, offsets, reach, activation is not None, fused)
     (final,) = call_partitioned(
-        decomposed.final_states, [(axes[0], None, axes[2])], x, initial, offsets
+        decomposed.final_states, [(axes[0], None, axes[2])], x, initial, offsets, reach
     )
     return y, final
 
@@ -75,23 +79,24 @@ def causal_conv1d_step(
     *,
     bias: ArrayLike | None = None,
     activation: Activation = None,
+    initial_slots: ArrayLike | None = None,
     has_initial_state: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
-    """`causal_conv1d` on one token of each sequence, `x` `[sequences, channels]`.
+    """`causal_conv1d` on the next tokens of some sequences. `x` is `[*slots.shape, channels]`.
 
-    `pool` is `[slots, width - 1, channels]`, and is used as in `gated_delta_rule_step`.
+    `pool` is `[slots, width - 1, channels]`. It and the slots are as in `gated_delta_rule_step`.
 
     Returns:
       `y`, shaped like `x`, and the pool.
     """
     x, pool = float_array("x", x), float_array("pool", pool)
-    if x.ndim != 2:
-        raise ValueError(f"x has shape {x.shape}; it must be [sequences, channels].")
+    if x.ndim != len(axes := step_axes(slots)) + 1:
+        raise ValueError(f"x has shape {x.shape}; it must be [{', '.join(axes)}, channels].")
     check_known("x", x.shape)
-    filters = _filters(x.shape[1], weight, bias, activation)
-    shape = (*pool.shape[:1], filters["weight"].shape[1] - 1, x.shape[1])
+    filters = _filters(x.shape[-1], weight, bias, activation)
+    shape = (*pool.shape[:1], filters["weight"].shape[1] - 1, x.shape[-1])
     check_shape("pool", pool, "[slots, width - 1, channels]", shape)
-    own = checked_slots(slots, has_initial_state, x.shape[0], pool)
+    own = checked_paging(slots, initial_slots, has_initial_state, x.shape[:-1], pool)
     fused = _takes_kernel("causal_conv1d_step", x, filters)
     step = functools.partial(_step, activates=activation is not None, fused=fused)
     y, updated = call_partitioned(step, (axes_of(x), axes_of(pool)), x, filters, pool, own)
@@ -130,25 +135,44 @@ def _takes_kernel(name: str, x: Array, filters: Operands) -> bool:
 
 
 def _outputs(
-    x: Array, filters: Operands, initial: Array, offsets: Array | None, activates: bool, fused: bool
+    x: Array,
+    filters: Operands,
+    initial: Array,
+    offsets: Array | None,
+    reach: Array | None,
+    activates: bool,
+    fused: bool,
 ) -> Array:
-    if not fused:
+    is_split = offsets is None and axes_of(x)[1] is not None and x.size
+    if not fused and not is_split:
         run = functools.partial(decomposed.outputs, activates=activates)
-        (y,) = call_partitioned(lambda *a: (run(*a),), [axes_of(x)], x, filters, initial, offsets)
+        given = x, filters, initial, offsets, reach
+        (y,) = call_partitioned(lambda *a: (run(*a),), [axes_of(x)], *given)
         return y
-    state = initial[:, None] if offsets is None else initial[None]
-    wide = {"bias": jnp.zeros(x.shape[-1], jnp.float32), **filters, "state": state}
-    operands = {"x": x} | {name: as_float32(array) for name, array in wide.items()}
+    operands = filters | {"state": initial[:, None] if offsets is None else initial[None]}
+    if fused:
+        wide = {"bias": jnp.zeros(x.shape[-1], jnp.float32), **operands}
+        operands = {name: as_float32(array) for name, array in wide.items()}
+    operands = {"x": x} | operands
     operands |= {} if offsets is None else {"offsets": offsets[None]}
-    y, _ = execute(operation.Convolution("fused", False, activates), operands, False)
-    return placed((y,), [axes_of(x)])[0]
+    operands |= {} if reach is None else {"reach": reach}
+    own = operation.Convolution("fused" if fused else "xla", False, activates, offsets is None)
+    return placed(execute(own, operands, False)[:1], [axes_of(x)])[0]
 
 
 @functools.partial(jax.jit, static_argnames=("activates", "fused"))
 def _step(
-    x: Array, filters: Operands, pool: Array, slots: Slots, activates: bool, fused: bool
+    x: Array, filters: Operands, pool: Array, paging: Paging, activates: bool, fused: bool
 ) -> tuple[Array, Array]:
-    x, state = where_rows(slots.is_live, x, 0), slots.read(pool)
-    y = _outputs(x[:, None], filters, state, None, activates, fused)[:, 0]
-    state = jnp.concatenate([state, x[:, None].astype(state.dtype)], 1)[:, 1:]
-    return where_rows(slots.is_live, y, 0), slots.write(pool, state)
+    """Every token is a sequence of its own, which starts from the inputs before it."""
+
+    def advance(state: Array, token: Array) -> tuple[Array, Array]:
+        return jnp.concatenate([state, token[:, None].astype(state.dtype)], 1)[:, 1:], state
+
+    states, pool = token_by_token(advance, pool, paging, x)
+    is_live = paging.after.is_live
+    tokens, states = (
+        jax.lax.collapse(a, 0, is_live.ndim) for a in (where_rows(is_live, x, 0), states)
+    )
+    y = _outputs(tokens[:, None], filters, states, None, None, activates, fused)
+    return where_rows(is_live, y.reshape(x.shape), 0), pool

@@ -39,12 +39,19 @@ def _from_state_where_early(
 
 @functools.partial(jax.jit, static_argnames="activates")
 def outputs(
-    x: Array, filters: Operands, initial: Array, offsets: Array | None, activates: bool
+    x: Array,
+    filters: Operands,
+    initial: Array,
+    offsets: Array | None,
+    reach: Array | None,
+    activates: bool,
 ) -> Array:
     length, kept = x.shape[1], initial.shape[1]
     before = initial if offsets is None else jnp.zeros_like(initial[:1])
     extended = jnp.concatenate([a.astype(promoted_dtype(before, x)) for a in (before, x)], 1)
     taps = [extended[:, j : j + length] for j in range(kept)]
+    if reach is not None:
+        taps = [where_rows(reach >= kept - j, tap, 0) for j, tap in enumerate(taps)]
     if offsets is None:
         return _mix([*taps, x], filters, activates)
     own = packing.owners(offsets, length)
@@ -58,10 +65,17 @@ def outputs(
 
 
 @jax.jit
-def final_states(x: Array, initial: Array, offsets: Array | None) -> tuple[Array]:
+def final_states(
+    x: Array, initial: Array, offsets: Array | None, reach: Array | None
+) -> tuple[Array]:
     length, kept, initial = x.shape[1], initial.shape[1], initial.astype(x.dtype)
     if offsets is None:
-        return (jnp.concatenate([initial[:, length:], x[:, max(length - kept, 0) :]], 1),)
+        last = jnp.concatenate([initial[:, length:], x[:, max(length - kept, 0) :]], 1)
+        if reach is None or not length:
+            return (last,)
+        return (
+            where_rows(jnp.arange(kept, dtype=reach.dtype)[None, ::-1] <= reach[:, -1:], last, 0),
+        )
     if not kept or not length:
         return (initial,)
     sequences, tail = jnp.arange(len(initial))[:, None], jnp.arange(kept, dtype=offsets.dtype)[None]

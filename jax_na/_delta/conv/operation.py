@@ -7,21 +7,24 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._delta import packing
 from jax_na._delta.conv import decomposed
 from jax_na._runtime.custom_call import call_kernel, or_empty
 from jax_na._runtime.limits import why_not_dtype
-from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, no_aux
+from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, Split, no_aux
+from jax_na._transform.shards import borrow
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
 
 _LABELS: dict[str, Labels] = {
-    "x": ("batch", None, "channels"),
+    "x": ("batch", "length", "channels"),
     "weight": ("channels", None),
     "bias": ("channels",),
     "state": ("batch", None, None, "channels"),  # for each sequence of the item
     "offsets": ("batch", None),
+    "reach": ("batch", "length"),
 }
 
 
@@ -36,20 +39,39 @@ def why_not(x: Array, width: int) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Convolution(Operation):
-    """All floats but `x` are float32. The final state needs no kernel."""
+    """For the kernels, all floats but `x` are float32. The final state needs no kernel."""
 
     activates: bool
+    splits_length: bool
+    mesh_axes: tuple[Any, ...] = ()  # over which the length is split
 
     like: ClassVar[Mapping[str, str]] = {"out": "x", "aux": "x"}
 
     def labels(self, name: str) -> Labels:
-        return _LABELS[name]
+        return tuple(a if a != "length" or self.splits_length else None for a in _LABELS[name])
+
+    def on_shards(self, split: Split) -> tuple[Sequence[Operation], int]:
+        return [dataclasses.replace(self, mesh_axes=split.get("length", ()))], 0
 
     def reference(self, operands: Operands) -> tuple[Array, Array]:
-        x, state, offsets = operands["x"], operands["state"], operands.get("offsets")
-        filters = {name: operands[name] for name in ("weight", "bias")}
+        x, offsets = operands["x"], operands.get("offsets")
+        state = self._state_of_shard(x, operands["state"])
+        filters = {name: operands[name] for name in ("weight", "bias") if name in operands}
         given = (state[:, 0], None) if offsets is None else (state[0], offsets[0])
-        return no_aux(decomposed.outputs(x, filters, *given, self.activates).astype(x.dtype))
+        y = decomposed.outputs(x, filters, *given, operands.get("reach"), self.activates)
+        return no_aux(y.astype(x.dtype) if self.route == "fused" else y)
+
+    def _state_of_shard(self, x: Array, state: Array) -> Array:
+        """The last inputs before this shard, from the shards before it and the initial state."""
+        length, kept = x.shape[1], state.shape[2]
+        if not self.mesh_axes or not kept:
+            return state
+        tail, wide = x[:, None, -kept:], promoted_dtype(x, state)
+        tails = [borrow(tail, hop, self.mesh_axes) for hop in range(-kept // length, 0)]
+        first = jnp.minimum(jax.lax.axis_index(self.mesh_axes) * length, kept)
+        padded = jnp.concatenate([state, jnp.zeros_like(state)], 2).astype(wide)
+        initial = jax.lax.dynamic_slice_in_dim(padded, first, kept, 2)
+        return initial + jnp.concatenate(tails, 2)[:, :, -kept:].astype(wide)
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
         if platform != "cuda":
@@ -59,15 +81,22 @@ class Convolution(Operation):
 
     def _forward(self, operands: Operands, _with_aux: bool) -> tuple[Array, Array]:
         x = operands["x"]
+        operands = operands | {"state": self._state_of_shard(x, operands["state"])}
         return no_aux(*self._call("jax_na_convolution", operands, [Shape(x.shape, x.dtype)]))
 
     def _backward(self, operands: Operands, _y: Any, _aux: Any, d_y: Array, *_: Any) -> Operands:
-        x, state = operands["x"], operands["state"]
+        x = operands["x"]
+        state, give_back = jax.vjp(self._state_of_shard, x, operands["state"])
+        operands = operands | {"state": state}
         copies, channels, width = operands["weight"].shape
         chunks = x.shape[0] * packing.chunk_count(x.shape[1], operands.get("offsets"))
         results = [Shape(a.shape, a.dtype) for a in (x, state)]
         results.append(Shape((copies, chunks // copies, width + 1, channels), jnp.float32))
         d_x, d_state, sums = self._call("jax_na_convolution_gradients", operands, results, d_y)
+        if self.mesh_axes:
+            d_lent, d_state = give_back(d_state)
+            tail = slice(None), slice(1 - width, None)  # which XLA can update in place
+            d_x = d_x.at[tail].set(d_x[tail] + d_lent[tail])
         totals = sums.sum(1)
         return {"x": d_x, "state": d_state, "weight": totals[:, :-1].mT, "bias": totals[:, -1]}
 
@@ -76,4 +105,5 @@ class Convolution(Operation):
     ) -> list[Array]:
         given = (operands[name] for name in ("x", "weight", "bias", "state"))
         offsets = or_empty(operands.get("offsets"), jnp.int32)
-        return call_kernel(target, results, *given, offsets, *more, activates=self.activates)
+        reach = or_empty(operands.get("reach")).astype(jnp.int8)
+        return call_kernel(target, results, *given, offsets, reach, *more, activates=self.activates)
