@@ -7,7 +7,7 @@ Rewrites bench/results/delta.json.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,25 @@ SHAPES = ((1, 8192), (4, 4096), (1, 81920))
 DECODED = 256
 # The kernel times of flash-linear-attention 0.6.0's forward pass on an H100 80GB HBM3.
 FLA = {"1 x 8192": 0.520, "4 x 4096": 1.04}
+
+
+class Variant(NamedTuple):
+    batch: int
+    length: int
+    share: int = 1  # of the heads that one device holds
+    channel_decay: float = 0.0  # the typical -g, if each channel has a gate
+    document: int = 0  # the length of a segment
+    peers: str = ""  # recorded on an H100 80GB HBM3
+
+
+VARIANTS = {
+    "1 x 32768": Variant(1, 32768),
+    "1 x 32768, an eighth of the heads": Variant(1, 32768, share=8),
+    "4 x 4096, documents of 1,000": Variant(4, 4096, document=1000),
+    "KDA, 1 x 8192, fast decay": Variant(1, 8192, 1, 0.8, peers="fla 1.10; cuDNN 0.218 / 1.59"),
+    "KDA, 1 x 8192, slow decay": Variant(1, 8192, 1, 0.0008, peers="fla 1.10; cuDNN 1.65 / 3.02"),
+    "KDA, 4 x 4096, fast decay": Variant(4, 4096, 1, 0.8, peers="fla 2.17; cuDNN 0.408 / 3.32"),
+}
 ROUTES: dict[str, dict[str, Any]] = {
     "fused": {"implementation": "fused"},
     "batch_invariant": {"implementation": "fused", "batch_invariant": True},
@@ -45,6 +64,21 @@ def measure_rule(batch: int, length: int, options: dict[str, Any]) -> Row:
         return jax_na.gated_delta_rule(*x, qk_l2norm=True, **options)[0]
 
     return timer.both_passes(rule, tokens(batch, length), repeats=5)
+
+
+def measure_variant(variant: Variant) -> Row:
+    shape = variant.batch, variant.length
+    query, key, value, g, beta = (x[:, :, :: variant.share] for x in tokens(*shape))
+    if variant.channel_decay:  # Kimi Linear, like cuDNN's KDA, has a key head for each value head
+        query, key, spread = (normal(*value.shape, seed=seed) for seed in (0, 1, 3))
+        g = -variant.channel_decay * jnp.exp(spread.astype(jnp.float32) / 4)
+    ids = jnp.indices(shape)[1] // variant.document if variant.document else None
+
+    def rule(*x: Any) -> Any:
+        options: Any = {"qk_l2norm": True, "implementation": "fused", "segment_ids": x[-1]}
+        return jax_na.gated_delta_rule(*x[:-1], **options)[0]
+
+    return timer.both_passes(rule, [query, key, value, g, beta], [ids], repeats=5)
 
 
 def measure_decoding(route: Any) -> float:
@@ -95,6 +129,16 @@ def tables(rows: dict[str, Row]) -> str:
         for name, row in rows.items()
         if "forward_floor" in row
     ]
+    variants = [
+        [name, *(f"{rows[name][p]:.4g}" for p in timer.PASSES), variant.peers]
+        for name, variant in VARIANTS.items()
+        if name in rows
+    ]
+    of_variants = report.table(
+        "Fewer heads, segments, and a gate for each channel (KDA, with 32 key heads)",
+        "Call | Forward | Training | Peers, forward / training",
+        variants,
+    )
     return "\n\n".join(
         [
             f"{KEY_HEADS} key heads and {HEADS} value heads of {DIM}, with `qk_l2norm`. Decoding "
@@ -111,6 +155,7 @@ def tables(rows: dict[str, Row]) -> str:
                 f"Batch x length | {routes}",
                 [[n, *cells(n, "training_mb")] for n in names],
             ),
+            *[of_variants] * bool(variants),
             report.table(
                 f"8192 tokens of {CHANNELS} channels",
                 "Function | Forward | Over a copy's rate | Training | Over a copy's rate",
@@ -127,6 +172,7 @@ def main() -> None:
         for route, options in ROUTES.items()
         if route != "xla" or length < 10_000
     }
+    rows |= {name: measure_variant(variant) for name, variant in VARIANTS.items()}
     rows |= {f"decode, {route}": {"forward": measure_decoding(route)} for route in ("fused", "xla")}
     rows |= measure_small_steps()
     report.publish("delta", rows, tables, save=True)
