@@ -74,9 +74,10 @@ def test_no_backend_imports_another():
 
 @pytest.mark.parametrize("front", ["neighborhood", "dense", "triangle"])
 def test_a_front_knows_no_other_front_and_no_backend(front):
-    for module in {f"jax_na._ops.{front}", f"jax_na._ops.{front}_arguments"} & MODULES.keys():
+    own = {name for name in MODULES if name.startswith(f"jax_na._ops.{front}")}
+    for module in own:
         found = imports(module)
-        assert parts_below("jax_na._ops", found) <= {f"{front}_arguments", "score_arguments"}
+        assert parts_below("jax_na._ops", found - own) <= {"score_arguments"}
         assert not parts_below("jax_na._attention", found) & {"backends", "native", "routing"}
 
 

@@ -10,8 +10,8 @@ from jax_na._attention import dropout, engine
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.placed import attend_placed
 from jax_na._ops import neighborhood_arguments as arguments
-from jax_na._ops import placement
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
+from jax_na._ops.neighborhood_places import checked_places
 from jax_na._ops.score_arguments import checked_rate, checked_score
 from jax_na._runtime.router import Implementation
 from jax_na._transform.operation import Operands
@@ -109,7 +109,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         mesh_axes = arguments.mesh_axes(grid_axis_names, len(keys))
         grid = [n * jax.lax.axis_size(names) for n, names in zip(keys, mesh_axes, strict=True)]
         axes = arguments.window_axes(grid, kernel_size, stride, dilation, is_causal, boundary)
-        places = placement.places(operands, axes, mesh_axes, query_offset, queries_per_key)
+        places = checked_places(operands, axes, mesh_axes, query_offset, queries_per_key)
         operands |= arguments.masks_and_bias(operands, axes, key_mask, mask, bias)
         if rpb is not None:
             operands["rpb"] = arguments.checked_rpb(rpb, heads, axes)

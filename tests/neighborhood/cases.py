@@ -245,6 +245,12 @@ CASES = {
     "2d_wide_value": Case((9, 11), 3, value_dim=384, bias="BGHS", additional=2),
 }
 
+LONG_WINDOWS = {
+    "prompt": Case((5,), 40, is_causal=True, bias="GHS"),
+    "first_frame": Case((1, 6, 7), (4, 3, 3), dilation=(2, 1, 2), is_causal=(True, False, False)),
+    "truncated": Case((4, 9), (7, 12), (2, 1), (6, 2), boundary="truncate", mask="GS"),
+}
+
 
 @st.composite
 def axes(draw, longest):

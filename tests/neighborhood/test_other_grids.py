@@ -20,7 +20,7 @@ from jax_na._runtime import device
 from tests import oracle
 from tests.cards import H100
 from tests.closeness import assert_close, check
-from tests.neighborhood.cases import ROUTES, Case, cases
+from tests.neighborhood.cases import LONG_WINDOWS, ROUTES, Case, cases
 from tests.neighborhood.test_sharding import mesh_for
 from tests.programs import collectives, custom_calls
 
@@ -127,11 +127,6 @@ CASES = {
     "dilated_upsampling": Placed(Case((20,), 3, dilation=3, bias="GS"), (60,), None, (3,)),
     "upsampled_crop": Placed(Case((6, 9), 3, table=False), (7, 20), (2, 5), (2, 4)),
     "upsampled_frames": Placed(VIDEO, (2, 12, 30), ((7, 0, 3), 0, 0), (1, 2, 3)),
-}
-LONG_WINDOWS = {
-    "prompt": Case((5,), 40, is_causal=True, bias="GHS"),
-    "first_frame": Case((1, 6, 7), (4, 3, 3), dilation=(2, 1, 2), is_causal=(True, False, False)),
-    "truncated": Case((4, 9), (7, 12), (2, 1), (6, 2), boundary="truncate", mask="GS"),
 }
 
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jax_na
 from tests import oracle
 from tests.closeness import assert_close
-from tests.neighborhood.cases import CASES, ROUTES, Case, cases
+from tests.neighborhood.cases import CASES, LONG_WINDOWS, ROUTES, Case, cases
 from tests.neighborhood.test_sharding import mesh_for
 from tests.programs import collectives
 
@@ -87,9 +87,9 @@ def check(case, implementation, dtype):
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *LONG_WINDOWS])
 def test_case(name, implementation, dtype):
-    check(CASES[name], implementation, dtype)
+    check((CASES | LONG_WINDOWS)[name], implementation, dtype)
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ROUTES)

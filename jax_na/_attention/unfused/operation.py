@@ -55,7 +55,7 @@ class UnfusedOperation(Attention):
             operands = router.jittered(operands, list(operands))
             own = cls("xla", False, window, Score(scale), present_machine("highest"))
             routes: Any = {r: functools.partial(own.why_not, r, operands) for r in ("fused", "xla")}
-            query, details = operands["query"], ", ".join(window.describe({}))
+            query, details = operands["query"], ", ".join(window.describe(operands))
             decision = router.choose_route(name, query, details, routes, implementation)
             if query.size == 0 or key.size == 0:
                 return jnp.zeros((*query.shape[:-1], own.out_size(operands)), query.dtype)

@@ -16,7 +16,7 @@ from jax_na._transform.operation import Operands
 _FURTHEST = 2**29  # of a traced offset, so that positions fit int32
 
 
-def places(
+def checked_places(
     operands: Operands,
     axes: Sequence[Axis],
     mesh_axes: Sequence[tuple[Any, ...]],
