@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(jax_na LANGUAGES CXX)
+project(jax_na LANGUAGES NONE)
 
 set(JAX_NA_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if an nvcc works)")
 set(JAX_NA_ARCHITECTURES all CACHE STRING
@@ -7,6 +7,17 @@ set(JAX_NA_ARCHITECTURES all CACHE STRING
 option(JAX_NA_SANITIZE "Build the C++ with AddressSanitizer and UBSan" OFF)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
+
+# Only a missing compiler gives a build without kernels. One that is there and fails stops the build.
+find_program(any_compiler NAMES c++ g++ clang++ NO_CMAKE_SYSTEM_PATH NO_CACHE)
+if(NOT (any_compiler OR CMAKE_CXX_COMPILER OR DEFINED ENV{CXX} OR JAX_NA_CUDA STREQUAL "ON"))
+  message(WARNING "jax_na: building no kernels, because no C++ compiler was found.")
+  # pip hides that warning, so the package repeats it when it finds this file.
+  file(TOUCH "${CMAKE_CURRENT_BINARY_DIR}/_no_compiler")
+  install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_no_compiler" DESTINATION jax_na)
+  return()
+endif()
+enable_language(CXX)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
   ${SKBUILD_SABI_COMPONENT})

@@ -16,10 +16,15 @@ WORKERS ?= 8
 CUDA ?= $(if $(DRIVER),AUTO,OFF)
 ARCHITECTURES ?= $(if $(DRIVER),native,90)
 
+# `make dist` compiles against glibc 2.28. With `TOOLCHAIN=` it takes this machine's compiler and glibc.
+TOOLCHAIN ?= .build/toolchain
+OLD_CXX := "$(abspath $(TOOLCHAIN))/bin/x86_64-conda-linux-gnu-g++"
+DIST ?= dist
+
 EXTRAS := test,docs$(GPU_EXTRA)
 NATIVE_SOURCES := $(shell find csrc xla_ffi -type f)
 
-.PHONY: demo test sanitize dist docs bench bench-cpu lint format clean
+.PHONY: demo test sanitize dist pure-wheel docs bench bench-cpu lint format clean
 
 demo: .venv/installed
 	$(BIN)/python examples/denoise.py $(ARGS)
@@ -38,10 +43,25 @@ sanitize: .venv/installed
 	  -n auto --maxprocesses 8 --capture sys -m cpu tests/neighborhood \
 	  -k "test_cpu or test_case or test_faults or test_masks or pieces" $(ARGS)
 
-# The wheel is built from the sdist.
-dist: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet build
-	$(BIN)/python -m build $(ARGS)
+# The sdist, and from it a manylinux wheel that brings its own C++ runtime.
+dist: pure-wheel | $(TOOLCHAIN)
+	rm -rf .build/wheels
+	$(if $(TOOLCHAIN),CXX=$(OLD_CXX) CUDAHOSTCXX=$(OLD_CXX)) \
+	  LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL,-Bsymbolic" \
+	  $(BIN)/python -m build --outdir .build/wheels -Ccmake.define.JAX_NA_CUDA=ON $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir $(DIST) .build/wheels/*.whl
+	cp .build/wheels/*.tar.gz $(DIST)
+	$(BIN)/twine check --strict $(DIST)/*
+
+pure-wheel: .venv/packagers
+	JAX_NA_PURE=1 $(BIN)/python -m build --wheel --outdir $(DIST) --no-isolation --skip-dependency-check
+
+.build/toolchain:
+	@command -v micromamba >/dev/null || { echo "make dist fetches its compiler with micromamba." \
+	  "Install that, or pass TOOLCHAIN= to use this machine's compiler."; exit 1; }
+	micromamba create --quiet --yes --prefix "$(abspath $@)" -c conda-forge \
+	  gxx_impl_linux-64=12 sysroot_linux-64=2.28
+	rm $@/lib/gcc/*/*/specs  # or the wheel would look for libraries in this folder
 
 docs: .venv/installed
 	$(BIN)/mkdocs build --strict
@@ -81,12 +101,16 @@ ifdef WHEEL
 	$(BIN)/python -m pip install --quiet '$(WHEEL)[$(EXTRAS)]' $(PIP_ARGS)
 	cp .venv/lib/python*/site-packages/jax_na/_native*.so jax_na/
 else
-	@echo "Installing jax_na into .venv. Compiling for a GPU takes a few minutes."
+	@echo "Installing jax_na into .venv. Compiling for a GPU takes several minutes."
 	rm -f jax_na/_native*.so
 	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' \
 	  --config-settings cmake.define.JAX_NA_CUDA=$(CUDA) \
 	  --config-settings cmake.define.JAX_NA_ARCHITECTURES=$(ARCHITECTURES) $(PIP_ARGS)
 endif
+	touch $@
+
+.venv/packagers: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet build scikit-build-core auditwheel patchelf twine
 	touch $@
 
 .venv/linters: requirements-lint.txt | $(BIN)/python

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax.experimental.mosaic.gpu import profiler
 
+from jax_na._tools.timing import training_step
+
 PASSES = ("forward", "training")
 
 
@@ -36,16 +38,6 @@ def total_time(function: Callable[..., Any], *args: Any, repeats: int) -> float:
     """The median, over calls, of the milliseconds that all of a call's kernels take."""
     _, totals = profiler.Cupti(finalize=False).measure(function, iterations=repeats)(*args)
     return float(statistics.median(totals))
-
-
-def training_step(function: Callable[..., Any]) -> Callable[..., Any]:
-    """(d_out, varied, fixed) to the result of `function(*varied, *fixed)` and its gradients."""
-
-    def step(d_out: Any, varied: Sequence[Any], fixed: Sequence[Any] = ()) -> Any:
-        out, pull_back = jax.vjp(lambda *x: function(*x, *fixed), *varied)
-        return out, pull_back(d_out)
-
-    return step
 
 
 def both_passes(

@@ -1,21 +1,27 @@
-"""`python -m jax_na`: what is installed, which routes work here, and whether they are right."""
+"""Says what is installed, which routes work here, and whether they are right."""
 
-import functools
+import argparse
 import importlib.metadata
 import platform
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 import jax_na
 from jax_na._runtime import device, extension
+from jax_na._tools import samples, timing
 from jax_na._tools.explain import format_table
+from jax_na._tools.samples import Sample
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "flax")
+
+
+class Finding(NamedTuple):
+    route: str
+    text: str
+    ok: bool = True
 
 
 def installation() -> list[tuple[str, str]]:
@@ -45,55 +51,57 @@ def installation() -> list[tuple[str, str]]:
     return rows
 
 
-def samples() -> dict[str, tuple[Callable[..., Any], list[jax.Array]]]:
-    rng = np.random.default_rng(0)
-
-    def arrays(grid: tuple[int, ...], *last: tuple[int, ...]) -> list[jax.Array]:
-        vectors = [jnp.asarray(rng.standard_normal((2, *grid, 2, 32)), jnp.bfloat16) for _ in "qkv"]
-        return vectors + [jnp.asarray(rng.standard_normal(shape), jnp.float32) for shape in last]
-
-    def delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
-        gates = -jax.nn.softplus(g) / 8, jax.nn.sigmoid(beta)
-        return jax_na.gated_delta_rule(q, k, v, *gates, qk_l2norm=True)
-
-    dense = jax_na.dot_product_attention
-    return {
-        "neighborhood, with an rpb": (
-            lambda q, k, v, rpb: jax_na.na2d(q, k, v, 5, rpb=rpb),
-            arrays((13, 18), (2, 9, 9)),
-        ),
-        "dense, causal with a bias": (
-            functools.partial(dense, is_causal=True),
-            arrays((75,), (1, 2, 75, 75)),
-        ),
-        "dense, local window": (functools.partial(dense, local_window_size=(9, 0)), arrays((75,))),
-        "triangle": (jax_na.triangle_attention, arrays((3, 37), (2, 1, 2, 37, 37))),
-        "gated delta rule": (delta_rule, arrays((75,), (2, 75, 2), (2, 75, 2))),
-    }
+def _checked(sample: Sample) -> Iterator[Finding]:
+    comparison = jax_na.compare(sample.function, *sample.arrays())
+    for route in comparison.calls:
+        errors = [error for error in comparison.errors if error.route == route]
+        wrong = ", ".join(error.array for error in errors if not error.ok)
+        verdict = f"WRONG in {wrong}" if wrong else "ok"
+        yield Finding(route, f"{verdict}, error {max(e.overall for e in errors):.1e}", not wrong)
+    for route, why in comparison.refusals.items():
+        yield Finding(route, f"not used: {why}")
 
 
-def self_check() -> tuple[list[tuple[str, str, str]], bool]:
-    rows, all_right = [("call in bfloat16", "route", "outputs and gradients")], True
-    for name, (function, arrays) in samples().items():
+def _timed(sample: Sample) -> Iterator[Finding]:
+    for route, forward, training in timing.on_each_route(sample.function, *sample.arrays()):
+        yield Finding(route, f"{forward:.3g} / {training:.3g} on {list(sample.vectors)}")
+
+
+def print_table(
+    title: str, calls: Mapping[str, Sample], examine: Callable[[Sample], Iterator[Finding]]
+) -> bool:
+    """Prints each row at once, so that a crash leaves the rows before it. True if all is well."""
+
+    def show(name: str, route: str, text: str) -> None:
+        print(f"{name:{max(map(len, calls), default=0)}}  {route:16}  {text}", flush=True)
+
+    print()
+    show("call", "route", title)
+    all_right = True
+    for name, sample in calls.items():
         try:
-            comparison = jax_na.compare(function, *arrays)
+            for route, text, ok in examine(sample):
+                show(name, route, text)
+                all_right &= ok
         except Exception as error:  # a bug report needs the rest all the same
-            rows.append((name, "", f"FAILED: {type(error).__name__}: {error}"))
+            show(name, "", f"FAILED: {type(error).__name__}: {error}")
             all_right = False
-            continue
-        for route in comparison.calls:
-            errors = [error for error in comparison.errors if error.route == route]
-            verdict = "ok" if all(error.ok for error in errors) else "WRONG"
-            rows.append((name, route, f"{verdict}, error {max(e.overall for e in errors):.1e}"))
-        rows += [(name, route, f"not used: {why}") for route, why in comparison.refusals.items()]
-        all_right &= comparison.ok
-    return rows, all_right
+    return all_right
 
 
-def main() -> int:
-    print(format_table(installation()), end="\n\n", flush=True)
-    rows, all_right = self_check()
-    print(format_table(rows))
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m jax_na", description=__doc__)
+    parser.add_argument(
+        "--report", action="store_true", help="check many more calls, and time some on a GPU"
+    )
+    is_thorough = parser.parse_args(arguments).report
+    print(format_table(installation()))
+    calls = samples.QUICK | (samples.THOROUGH if is_thorough else {})
+    all_right = print_table("outputs and gradients, in bfloat16 unless named", calls, _checked)
+    if is_thorough and device.cuda_devices():
+        all_right &= print_table("milliseconds forward / in training", samples.TIMED, _timed)
+    elif is_thorough:
+        print("\nNothing was timed, because JAX has no NVIDIA GPU here.")
     print(f"\nSelf-check {'passed' if all_right else 'FAILED'}.")
     return 0 if all_right else 1
 

@@ -1,6 +1,11 @@
-"""Trains a layer on the kernels of an installed jax_na: `python -I tests/installed.py`."""
+"""Trains a layer with an installed jax_na: `python -I tests/installed.py ROUTE`.
 
+ROUTE is the one that the install should choose: "fused", or "xla" if it has no kernels.
+"""
+
+import importlib.metadata
 import pathlib
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +16,10 @@ from jax_na._runtime import extension
 folder = pathlib.Path(jax_na.__file__).parent
 assert folder.parent != pathlib.Path(__file__).resolve().parents[1], "this is the checkout"
 assert (folder / "py.typed").exists()
+assert jax_na.__version__ == importlib.metadata.version("jax_na")
 
-layer = jax_na.linen.NeighborhoodAttention(2, (3, 3), implementation="fused")
+(route,) = sys.argv[1:]
+layer = jax_na.linen.NeighborhoodAttention(2, (3, 3))
 x = jax.random.normal(jax.random.key(0), (2, 8, 9, 32))
 weights = jax.jit(layer.init)(jax.random.key(1), x)
 
@@ -27,7 +34,8 @@ def step(weights):
     return jax.tree.map(jnp.subtract, weights, gradients), loss
 
 
-assert "custom_call @jax_na_" in step.lower(weights).as_text()
+assert [call.route for call in jax_na.explain(error, weights)] == [route]
+assert ("custom_call @jax_na_" in step.lower(weights).as_text()) == (route == "fused")
 losses = []
 for _ in range(60):
     weights, loss = step(weights)

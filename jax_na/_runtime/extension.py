@@ -10,6 +10,8 @@ import jax
 from jaxlib import _jax
 
 _REBUILD = "Reinstall with `pip install --force-reinstall --no-deps <the jax_na folder>`"
+_FOLDER = pathlib.Path(__file__).parents[1]
+_NO_COMPILER = _FOLDER / "_no_compiler"  # which CMakeLists.txt installs in the module's place
 
 
 @functools.cache
@@ -36,7 +38,7 @@ def cpu_instructions() -> str:
 def describe() -> str:
     module = _load()
     if isinstance(module, ImportError):
-        return f"did not load: {module}"
+        return f"none: {_why_missing(module)}"
     version = f"{module.cuda_version // 1000}.{module.cuda_version % 1000 // 10}"
     cuda = f"CUDA {version} kernels for {module.cuda_targets}" if module.cuda_version else "no CUDA"
     return f"{cpu_instructions()} CPU kernels, {cuda}, built against jaxlib {module.jaxlib_version}"
@@ -46,11 +48,7 @@ def why_not_loaded() -> str | None:
     """Why no kernel can run, and what would help."""
     module = _load()
     if isinstance(module, ImportError):
-        folder = pathlib.Path(__file__).parents[1]
-        return (
-            f"the native module in {folder} did not load ({module}). {_REBUILD}; in a checkout, "
-            "use `pip install -e .`, because the source folder hides an installed copy"
-        )
+        return _why_missing(module)
     # A handler built against a newer header than the runtime's would stop the whole backend.
     running = jax.lib.__version__
     if _release(running) < _release(module.jaxlib_version):
@@ -65,6 +63,25 @@ def why_not_loaded() -> str | None:
             "jaxlib with `pip install --no-build-isolation <the jax_na folder>`"
         )
     return None
+
+
+def _why_missing(error: ImportError) -> str:
+    if not isinstance(error, ModuleNotFoundError):
+        return f"the native module in {_FOLDER} did not load ({error}). {_REBUILD}"
+    if _NO_COMPILER.exists():
+        return (
+            "jax_na was built without its kernels, because no C++ compiler was found. Install GCC "
+            f"or Clang. {_REBUILD}, adding `--no-cache-dir`"
+        )
+    if _FOLDER.with_name("CMakeLists.txt").exists():
+        return (
+            f"the source folder {_FOLDER} has no native module, and hides any installed copy. "
+            "Run `pip install -e .` there, or start Python elsewhere"
+        )
+    return (
+        "this is the pure-Python jax_na, which has no kernels. To get them, install the manylinux "
+        "wheel on x86-64 Linux, or build from source with GCC or Clang on Linux or macOS"
+    )
 
 
 @functools.cache
@@ -116,8 +133,9 @@ def register_handlers() -> None:
 
 
 def warn_unless_loaded() -> None:
-    """Reports a native module that is there, but that this JAX cannot use."""
-    if isinstance(_load(), ModuleType) and (reason := why_not_loaded()):
+    """Reports kernels that an install should have brought, and that cannot be used."""
+    is_expected = _NO_COMPILER.exists() or not isinstance(_load(), ModuleNotFoundError)
+    if is_expected and (reason := why_not_loaded()):
         warnings.warn(f"jax_na cannot run its kernels: {reason}.", RuntimeWarning, 2)
 
 

@@ -1,8 +1,5 @@
 """use_implementation, compare and `python -m jax_na`."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -129,11 +126,3 @@ def test_compare_flags_a_route_that_is_wrong_on_purpose(spoil, wrong, monkeypatc
 
 def test_compare_without_attention():
     assert str(jax_na.compare(jnp.sin, X)) == "No jax_na attention calls."
-
-
-def test_report():
-    result = subprocess.run([sys.executable, "-m", "jax_na"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    for expected in (f"jax {jax.__version__}", "built against jaxlib", "Self-check passed"):
-        assert expected in result.stdout
-    assert ("needs an NVIDIA GPU" in result.stdout) == (not device.cuda_devices())

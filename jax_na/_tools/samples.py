@@ -1,0 +1,182 @@
+"""The calls that `python -m jax_na` checks and times."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
+from jax_na._delta.conv.api import causal_conv1d
+from jax_na._delta.norm import l2norm
+from jax_na._ops.dense import dot_product_attention
+from jax_na._ops.neighborhood import neighborhood_attention, packed_neighborhood_attention
+from jax_na._ops.triangle import triangle_attention
+from jax_na._ops.unfused import neighborhood_apply, neighborhood_logits
+
+Array = jax.Array
+Shape = tuple[int, ...]
+
+
+class Sample(NamedTuple):
+    """A function of query, key and value, and then of float32 arrays."""
+
+    function: Callable[..., Any]
+    vectors: Shape
+    others: tuple[Shape, ...] = ()
+    dtype: Any = jnp.bfloat16
+
+    def types(self) -> list[jax.ShapeDtypeStruct]:
+        others = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in self.others]
+        return [jax.ShapeDtypeStruct(self.vectors, self.dtype)] * 3 + others
+
+    def arrays(self) -> list[Array]:
+        draw = np.random.default_rng(0).standard_normal
+        return [jnp.asarray(draw(x.shape, np.float32).astype(x.dtype)) for x in self.types()]
+
+
+def _neighborhood(vectors: Shape, window: Shape, has_rpb: bool = True, **options: Any) -> Sample:
+    def call(query: Array, key: Array, value: Array, rpb: Array | None = None) -> Any:
+        return neighborhood_attention(query, key, value, window, rpb=rpb, **options)
+
+    rpb = vectors[-2], *(2 * size - 1 for size in window)
+    return Sample(call, vectors, (rpb,) * has_rpb)
+
+
+def _dense(vectors: Shape, has_bias: bool = False, **options: Any) -> Sample:
+    _, length, heads, _ = vectors
+    bias = 1, heads, length, length
+    return Sample(functools.partial(dot_product_attention, **options), vectors, (bias,) * has_bias)
+
+
+def _triangle(vectors: Shape) -> Sample:
+    batch, _, tokens, heads, _ = vectors
+    return Sample(triangle_attention, vectors, ((batch, 1, heads, tokens, tokens),))
+
+
+def _gates(g: Array, beta: Array) -> tuple[Array, Array]:
+    return -jax.nn.softplus(g) / 8, jax.nn.sigmoid(beta)
+
+
+def _delta(vectors: Shape, gates_channels: bool = False, **options: Any) -> Sample:
+    def call(query: Array, key: Array, value: Array, *gates: Array) -> Any:
+        return gated_delta_rule(query, key, value, *_gates(*gates), qk_l2norm=True, **options)
+
+    return Sample(call, vectors, (vectors if gates_channels else vectors[:-1], vectors[:-1]))
+
+
+def _masked(query: Array, key: Array, value: Array, bias: Array, hidden: Array) -> Any:
+    options: Any = {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
+    return neighborhood_attention(query, key, value, 3, bias=bias, key_mask=hidden < 1, **options)
+
+
+def _with_registers(query: Array, key: Array, value: Array) -> Any:
+    qkv = jnp.concatenate([query, key, value], -2)
+    return packed_neighborhood_attention(
+        qkv, 5, additional_keys=query[:, 0, :4], additional_values=key[:, 1, :4]
+    )
+
+
+def _upsampling(query: Array, key: Array, value: Array) -> Any:
+    return neighborhood_attention(query, key[:, ::4, ::4], value[:, ::4, ::4], 3, queries_per_key=4)
+
+
+def _tangent(*vectors: Array) -> Any:
+    call = functools.partial(neighborhood_attention, kernel_size=5)
+    out, tangent = jax.jvp(call, vectors, vectors[::-1])
+    return out, jax.lax.stop_gradient(tangent)
+
+
+def _unfused(query: Array, key: Array, value: Array) -> Any:
+    return neighborhood_apply(neighborhood_logits(query, key, 3), value, 3)
+
+
+def _documents(query: Array, key: Array, value: Array, sinks: Array) -> Any:
+    ids = jnp.indices(query.shape[:2])[1] // 90
+    return dot_product_attention(
+        query, key[:, :, :1], value[:, :, :1], is_causal=True, segment_ids=ids, sinks=sinks
+    )
+
+
+def _cache(query: Array, key: Array, value: Array) -> Any:
+    offsets = jnp.array([5, 2000])
+    return dot_product_attention(query[:, :2], key, value, is_causal=True, query_offset=offsets)
+
+
+def _dropout(query: Array, key: Array, value: Array, bias: Array, hidden: Array) -> Any:
+    return dot_product_attention(
+        query, key, value, bias, hidden < 1, dropout_rate=0.1, dropout_rng=jax.random.key(0)
+    )
+
+
+def _delta_step(query: Array, key: Array, value: Array, g: Array, beta: Array, pool: Array) -> Any:
+    slots = jnp.array([2, -1, 0])
+    return gated_delta_rule_step(query, key, value, *_gates(g, beta), pool, slots, qk_l2norm=True)
+
+
+def _convolution(x: Array, state: Array, _: Array, weight: Array) -> Any:
+    weight = weight.astype(x.dtype)
+    return causal_conv1d(l2norm(x), weight, activation="silu", initial_state=state[:, :3])
+
+
+QUICK = {
+    "neighborhood, with an rpb": _neighborhood((2, 13, 18, 2, 32), (5, 5)),
+    "dense, causal with a bias": _dense((2, 75, 2, 32), True, is_causal=True),
+    "dense, local window": _dense((2, 75, 2, 32), local_window_size=(9, 0)),
+    "triangle": _triangle((2, 3, 37, 2, 32)),
+    "gated delta rule": _delta((2, 75, 2, 32)),
+}
+
+# With QUICK, these reach every family of kernels, but not every variant of each.
+THOROUGH = {
+    **{
+        f"{name}, {jnp.dtype(dtype)}": QUICK[name]._replace(dtype=dtype)
+        for name, dtype in [
+            ("neighborhood, with an rpb", jnp.float16),
+            ("neighborhood, with an rpb", jnp.float32),
+            ("triangle", jnp.float32),
+            ("gated delta rule", jnp.float16),
+        ]
+    },
+    "neighborhood, 1D causal": _neighborhood((2, 301, 2, 64), (33,), dilation=2, is_causal=True),
+    "neighborhood, 3D wrapped": _neighborhood(
+        (1, 5, 9, 12, 2, 16), (3, 5, 5), boundary=("truncate", "shift", "circular")
+    ),
+    "neighborhood, large and strided": _neighborhood((1, 40, 48, 2, 128), (24, 32), stride=8),
+    "neighborhood, masks and dropout": Sample(
+        _masked, (2, 9, 11, 2, 32), ((2, 9, 11, 2, 3, 3), (2, 9, 11))
+    ),
+    "neighborhood, packed with registers": Sample(_with_registers, (2, 12, 14, 2, 64)),
+    "neighborhood, upsampling": Sample(_upsampling, (2, 24, 28, 2, 64)),
+    "neighborhood, tangent": Sample(_tangent, (2, 12, 14, 2, 32)),
+    "neighborhood, unfused": Sample(_unfused, (2, 12, 14, 2, 32)),
+    "dense, long with a soft cap": _dense((1, 2100, 2, 128), is_causal=True, logits_soft_cap=5.0),
+    "dense, heads of 256": _dense((1, 150, 2, 256), is_causal=True),
+    "dense, documents and sinks": Sample(_documents, (2, 300, 4, 64), ((4,),)),
+    "dense, a cache": Sample(_cache, (2, 2100, 2, 128)),
+    "dense, bias, mask and dropout": Sample(
+        _dropout, (3, 130, 2, 64), ((1, 2, 130, 130), (3, 1, 1, 130))
+    ),
+    "delta rule, a gate for each channel": _delta((2, 150, 2, 64), True),
+    "delta rule, long with one head": _delta((1, 2100, 1, 128)),
+    "delta rule, packed and batch invariant": _delta(
+        (1, 150, 2, 128), cu_seqlens=(0, 70, 71, 150), batch_invariant=True
+    ),
+    "delta rule, a step": Sample(_delta_step, (3, 2, 128), ((3, 2), (3, 2), (4, 2, 128, 128))),
+    "convolution and norm": Sample(_convolution, (2, 150, 256), ((256, 4),)),
+}
+
+# These fit a card of 8 GB on every route.
+TIMED = {
+    "neighborhood 7 x 7": _neighborhood((64, 56, 56, 2, 32), (7, 7)),
+    "neighborhood 5 x 7 x 7": _neighborhood((1, 14, 45, 90, 8, 32), (5, 7, 7)),
+    "neighborhood 32 x 32": _neighborhood((1, 96, 96, 8, 128), (32, 32), False),
+    "dense, causal": _dense((1, 4096, 16, 128), is_causal=True),
+    "dense, short": _dense((64, 197, 12, 64)),
+    "dense, with a bias": _dense((16, 512, 12, 64), True),
+    "triangle": _triangle((1, 256, 256, 4, 32)),
+    "gated delta rule": _delta((1, 4096, 16, 128)),
+    "delta rule, a gate for each channel": _delta((1, 4096, 16, 64), True),
+}
