@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_na._attention import parts
 from jax_na._attention.softmax import LOWEST_LIVE_LSE
 from jax_na._transform.operation import KernelPair, Operands, Tangent
 
@@ -19,9 +20,8 @@ def with_sinks(kernels: KernelPair, forward_adds_them: bool) -> KernelPair:
             return kernels.forward(operands, with_lse)
         out, of_keys = kernels.forward(_without_sinks(operands), True)
         assert of_keys is not None
-        lse = jnp.logaddexp(of_keys, _for_each_query(operands["sinks"], of_keys))
-        share = jnp.exp(of_keys - jnp.where(lse == -jnp.inf, 0, lse))
-        return (out.astype(jnp.float32) * share[..., None]).astype(out.dtype), lse
+        lse = jnp.logaddexp(of_keys, for_each_query(operands["sinks"], of_keys))
+        return parts.weighted(out, parts.weight_of(of_keys, lse)).astype(out.dtype), lse
 
     def backward(
         operands: Operands,
@@ -37,7 +37,7 @@ def with_sinks(kernels: KernelPair, forward_adds_them: bool) -> KernelPair:
         delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
         # Fused with the sum over the queries, XLA reads both arrays six times as slowly.
         delta = jax.lax.optimization_barrier(delta)
-        weights = jnp.exp(_for_each_query(sinks, lse) - lse)
+        weights = jnp.exp(for_each_query(sinks, lse) - lse)
         terms = weights * (-delta if d_lse is None else d_lse - delta)
         terms = jnp.where(lse < LOWEST_LIVE_LSE, 0, terms)
         return found | {"sinks": terms.reshape(len(sinks), -1, sinks.shape[1]).sum(1)}
@@ -52,7 +52,7 @@ def with_sinks_tangent(kernel: Tangent) -> Tangent:
         t_out, t_lse = kernel(_without_sinks(operands), out, lse, _without_sinks(tangents))
         if "sinks" not in tangents:
             return t_out, t_lse
-        sinks, t_sinks = (_for_each_query(x["sinks"], lse) for x in (operands, tangents))
+        sinks, t_sinks = (for_each_query(x["sinks"], lse) for x in (operands, tangents))
         change = jnp.where(lse < LOWEST_LIVE_LSE, 0, jnp.exp(sinks - lse) * t_sinks)
         whole = t_out.astype(jnp.float32) - change[..., None] * out.astype(jnp.float32)
         return whole.astype(out.dtype), t_lse + change
@@ -64,7 +64,7 @@ def _without_sinks(operands: Operands) -> Operands:
     return {name: x for name, x in operands.items() if name != "sinks"}
 
 
-def _for_each_query(sinks: Array, lse: Array) -> Array:
+def for_each_query(sinks: Array, lse: Array) -> Array:
     """Spreads [copies, heads] over the shape of the log-sum-exp."""
     copies, heads = sinks.shape
     each = jnp.broadcast_to(sinks[:, None], (copies, lse.size // sinks.size, heads))

@@ -16,6 +16,7 @@ from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, RangeAxis
 from jax_na._attention.patterns.band import BAND_TERMS, Band, unless_padding
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.score import KERNEL_TERMS, PARAMETERS, VECTORS
+from jax_na._attention.sinks import for_each_query
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._transform.folding import sum_to
 from jax_na._transform.operation import Operands
@@ -48,10 +49,11 @@ class NativeBackend(Backend[Window | Band]):
         out = self.cleared(launcher, operands, "query", out)
         if not with_lse:
             return out, None
+        lse = lse.reshape(rows)
         alone: Any = -jnp.inf
         if "sinks" in operands and is_band:
-            alone = jnp.repeat(operands["sinks"], rows[0] // len(operands["sinks"]), 0)[:, None]
-        return out, self.cleared(launcher, operands, "query", lse.reshape(rows), alone)
+            alone = for_each_query(operands["sinks"], lse)
+        return out, self.cleared(launcher, operands, "query", lse, alone)
 
     def backward(
         self,

@@ -14,6 +14,7 @@ from jax_na._attention import parts
 from jax_na._attention.native.launcher import Launcher
 from jax_na._attention.native.ranges import tidied
 from jax_na._attention.patterns.axes import LONGEST_RUN, Axis, RangeAxis
+from jax_na._attention.sinks import for_each_query
 from jax_na._runtime.custom_call import round_up
 from jax_na._transform.operation import Operands
 
@@ -79,8 +80,8 @@ def forward(launcher: Launcher, fold: Fold) -> tuple[Array, Array]:
         weights = parts.weight_of(lse, top[:, None])
         out, lse = parts.normalized(parts.weighted(out, weights).sum(1), weights.sum(1), top)
     if inputs.sinks is not None:
-        sinks = jnp.repeat(inputs.sinks, launcher.batch_of_copy, 0)[:, None]
-        out, lse = parts.with_part((out, lse), (jnp.zeros_like(out), sinks))
+        sinks = jnp.zeros_like(out), for_each_query(inputs.sinks, lse)
+        out, lse = parts.with_part((out, lse), sinks)
     return jax.lax.collapse(out.astype(query.dtype), 0, 2), jax.lax.collapse(lse, 0, 2)
 
 

@@ -51,8 +51,8 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward
         return False
 
     card, dim = machine.card, query.shape[-1]
-    is_hopper = isinstance(card, Card) and card.capability == (9, 0)
-    if not (is_hopper and dim in _WIDE and dim == operands["value"].shape[-1]):
+    is_measured = dim in _WIDE and dim == operands["value"].shape[-1]
+    if not (isinstance(card, Card) and card.capability == (9, 0) and is_measured):
         return True  # nothing has been measured to beat it
     # Clearing padding, or the rest of a cache, costs cuDNN a copy of its inputs.
     if has_lengths(operands) or (band.right is not None and queries < keys):
@@ -61,7 +61,6 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward
         return False
     if backward or queries == 1:
         return True
-    assert isinstance(card, Card)
     if isinstance(pattern, Band) and choose_fold(operands, card.processors) and keys >= _LONG_CACHE:
         return False
     return query.dtype != jnp.bfloat16 or queries < LONGEST_RUN or width < _WIDE[dim]

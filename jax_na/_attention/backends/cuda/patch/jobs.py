@@ -27,7 +27,7 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
         return deal_jobs(items, costs, tiling.job_length, concurrent)
 
     slabs = math.prod(max(t.slabs(s) for t in c) for c, s in zip(classes, tiling.slab, strict=True))
-    # In items: starting a block, or emptying the table gradient's registers after every slab.
+    # In items: starting a block, or emptying the rpb gradient's registers after every slab.
     overhead = 2.0 if problem.kind is Pass.RPB_GRADIENT else 1.0 / slabs
 
     def finish_time(jobs: Indices) -> float:
