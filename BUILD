@@ -1,4 +1,4 @@
-# Builds the same native module as CMakeLists.txt: `bazel build //:native`. See docs/install.md.
+# Builds the same native module as CMakeLists.txt: `bazel build //:native`. See docs/developing.md.
 #
 # On PATH: nvcc, and a `python` that has jaxlib and nanobind. Bazel does not track either, so run
 # `bazel clean` after changing them.

@@ -27,10 +27,20 @@ plugins:
 nav:
   - index.md
   - install.md
+  - Recipes:
+      - recipes/backbone.md
+      - recipes/diffusion.md
+      - recipes/weather.md
+      - recipes/language.md
+      - recipes/biases.md
+      - recipes/pairformer.md
+      - recipes/frameworks.md
+      - recipes/slow.md
   - Operations: [neighborhood.md, grids.md, maps.md, dense.md, triangle.md, delta.md]
   - Using them: [routes.md, transformations.md, sharding.md, natten.md, limits.md]
   - Performance:
       - performance.md
+      - benchmarks/standings.md
       - benchmarks/neighborhood.md
       - benchmarks/calls.md
       - benchmarks/profile.md
@@ -43,5 +53,6 @@ nav:
       - benchmarks/triangle.md
       - benchmarks/delta.md
       - benchmarks/cpu.md
-  - Internals: [architecture.md, kernels.md, biased.md]
+  - Internals: [developing.md, architecture.md, kernels.md, biased.md]
   - api.md
+  - changelog.md

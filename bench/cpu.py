@@ -33,11 +33,11 @@ def all_workloads() -> list[Workload]:
 
 
 def measure(workload: Workload) -> dict[str, float]:
-    query, key, value, d_out, table = (x.astype(jnp.float32) for x in workload.random_arrays())
+    query, key, value, d_out, rpb = (x.astype(jnp.float32) for x in workload.random_arrays())
 
     forward, training = workload.attend, timer.training_step(workload.attend)
     row = {}
-    inputs = query, key, value, table
+    inputs = query, key, value, rpb
     for route in ("fused", "xla"):
         with jax_na.use_implementation(route):
             step = jax.jit(training).lower(d_out, inputs).compile()
@@ -75,7 +75,7 @@ def tables(rows: dict[str, dict[str, float]]) -> str:
         "included. `audio_N` has 30,000 tokens, 4 heads of 12, window 5 and dilation N; `_long` "
         "has ten times the tokens."
     )
-    return f"{note}\n\n{report.table('With a learned table, at batch 2 or less', header, lines)}"
+    return f"{note}\n\n{report.table('With a learned rpb, at batch 2 or less', header, lines)}"
 
 
 def main() -> None:

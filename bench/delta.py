@@ -20,8 +20,6 @@ Row = dict[str, float]
 KEY_HEADS, HEADS, DIM, CHANNELS = 16, 32, 128, 8192
 SHAPES = ((1, 8192), (4, 4096), (1, 81920))
 DECODED = 256
-# The kernel times of flash-linear-attention 0.6.0's forward pass on an H100 80GB HBM3.
-FLA = {"1 x 8192": 0.520, "4 x 4096": 1.04}
 
 
 class Variant(NamedTuple):
@@ -30,16 +28,15 @@ class Variant(NamedTuple):
     share: int = 1  # of the heads that one device holds
     channel_decay: float = 0.0  # the typical -g, if each channel has a gate
     document: int = 0  # the length of a segment
-    peers: str = ""  # recorded on an H100 80GB HBM3
 
 
 VARIANTS = {
     "1 x 32768": Variant(1, 32768),
     "1 x 32768, an eighth of the heads": Variant(1, 32768, share=8),
     "4 x 4096, documents of 1,000": Variant(4, 4096, document=1000),
-    "KDA, 1 x 8192, fast decay": Variant(1, 8192, 1, 0.8, peers="fla 1.10; cuDNN 0.218 / 1.59"),
-    "KDA, 1 x 8192, slow decay": Variant(1, 8192, 1, 0.0008, peers="fla 1.10; cuDNN 1.65 / 3.02"),
-    "KDA, 4 x 4096, fast decay": Variant(4, 4096, 1, 0.8, peers="fla 2.17; cuDNN 0.408 / 3.32"),
+    "KDA, 1 x 8192, fast decay": Variant(1, 8192, channel_decay=0.8),
+    "KDA, 1 x 8192, slow decay": Variant(1, 8192, channel_decay=0.0008),
+    "KDA, 4 x 4096, fast decay": Variant(4, 4096, channel_decay=0.8),
 }
 ROUTES: dict[str, dict[str, Any]] = {
     "fused": {"implementation": "fused"},
@@ -123,28 +120,25 @@ def tables(rows: dict[str, Row]) -> str:
 
     names = [f"{batch} x {length}" for batch, length in SHAPES]
     routes = " | ".join(ROUTES)
-    forward = [[n, *cells(n, "forward"), str(FLA.get(n, ""))] for n in [*names, "decode"]]
+    forward = [[n, *cells(n, "forward")] for n in [*names, "decode"]]
     small = [
         [name, *(f"{row[p]:.3g} | {row[p] / row[f'{p}_floor']:.2f}" for p in timer.PASSES)]
         for name, row in rows.items()
         if "forward_floor" in row
     ]
     variants = [
-        [name, *(f"{rows[name][p]:.4g}" for p in timer.PASSES), variant.peers]
-        for name, variant in VARIANTS.items()
-        if name in rows
+        [name, *(f"{rows[name][p]:.4g}" for p in timer.PASSES)] for name in VARIANTS if name in rows
     ]
     of_variants = report.table(
         "Fewer heads, segments, and a gate for each channel (KDA, with 32 key heads)",
-        "Call | Forward | Training | Peers, forward / training",
+        "Call | Forward | Training",
         variants,
     )
     return "\n\n".join(
         [
             f"{KEY_HEADS} key heads and {HEADS} value heads of {DIM}, with `qk_l2norm`. Decoding "
-            f"takes {DECODED} sequences. fla is the kernel time of flash-linear-attention 0.6.0, "
-            "recorded on an H100 80GB HBM3.",
-            report.table("Forward", f"Batch x length | {routes} | fla", forward),
+            f"takes {DECODED} sequences. [The standings](standings.md) have the peers' times.",
+            report.table("Forward", f"Batch x length | {routes}", forward),
             report.table(
                 "Training",
                 f"Batch x length | {routes}",

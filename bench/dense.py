@@ -17,9 +17,9 @@ import jax.numpy as jnp
 
 import jax_na
 from bench import report, timer
+from bench.timer import PASSES
 
 Attend = Callable[..., jax.Array]
-PASSES = ("forward", "training")
 
 
 @dataclasses.dataclass(frozen=True)

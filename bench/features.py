@@ -51,14 +51,14 @@ def variants(workload: workloads.Workload) -> dict[str, tuple[dict, dict]]:
 
 
 def measure(workload: workloads.Workload) -> Row:
-    query, key, value, _, table = workload.random_arrays()
+    query, key, value, _, rpb = workload.random_arrays()
     row = {}
     for name, (static, arrays) in variants(workload).items():
         dtype = jnp.float32 if name == "float32" else jnp.bfloat16
         varied = jax.tree.map(
             lambda x, to=dtype: x.astype(to), {"query": query, "key": key, "value": value}
         )
-        varied |= {"rpb": table} if workload.regime != "large" else {}
+        varied |= {"rpb": rpb} if workload.regime != "large" else {}
         varied |= {"bias": arrays.pop("bias")} if "bias" in arrays else {}
 
         def forward(varied: dict, fixed: dict, static: dict = static) -> Any:
@@ -121,7 +121,7 @@ def tables(rows: dict[str, Row]) -> str:
     if small:
         names = ("truncate", "circular", "key_mask", "float32", "dropout", "mask", "bias")
         columns = {name: _over_plain(name) for name in names}
-        sections.append(_ratios("Small windows with a table, over the plain call", small, columns))
+        sections.append(_ratios("Small windows with an rpb, over the plain call", small, columns))
         columns = {"mask": _over_plain("mask", (0.5, 1.5)), "bias": _over_plain("bias", (1, 4))}
         sections.append(
             _ratios("Over the plain call plus the traffic of the slots", small, columns)
@@ -137,7 +137,7 @@ def tables(rows: dict[str, Row]) -> str:
     if large:
         columns = {name: _over_plain(name) for name in _OF_LARGE_WINDOWS[1:]}
         sections.append(
-            _ratios("Large windows without a table, over the plain call", large, columns)
+            _ratios("Large windows without an rpb, over the plain call", large, columns)
         )
     return "\n\n".join(sections)
 

@@ -26,24 +26,24 @@ RECORDED = json.loads(pathlib.Path(__file__).with_name("natten_h100.json").read_
 
 
 def measure(workload: workloads.Workload) -> Row:
-    """Milliseconds forward and in training, with a learned float32 table and without one."""
-    query, key, value, d_out, table = workload.random_arrays()
+    """Milliseconds forward and in training, with a learned float32 rpb and without one."""
+    query, key, value, d_out, rpb = workload.random_arrays()
     forward, training = workload.attend, timer.training_step(workload.attend)
 
     def time(function: Callable[..., Any], *args: Any) -> float:
         repeats = 3 if workload.regime == "large" else 15
         return round(timer.total_time(jax.jit(function), *args, repeats=repeats), 4)
 
-    (call,) = jax_na.explain(forward, query, key, value, table)
+    (call,) = jax_na.explain(forward, query, key, value, rpb)
     if call.route == "xla":
         raise SystemExit(f"There is no kernel to time: {call.refusals['fused']}.")
     # Shortest first: a long run reaches the card's power limit, which slows what follows it.
     row = {
         "regime": workload.regime,
-        "forward_no_table": time(forward, query, key, value, None),
-        "forward": time(forward, query, key, value, table),
-        "training_no_table": time(training, d_out, (query, key, value, None)),
-        "training": time(training, d_out, (query, key, value, table)),
+        "forward_no_rpb": time(forward, query, key, value, None),
+        "forward": time(forward, query, key, value, rpb),
+        "training_no_rpb": time(training, d_out, (query, key, value, None)),
+        "training": time(training, d_out, (query, key, value, rpb)),
     }
     if workload.regime == "large":
         with jax_na.use_implementation("fused"), force_kernel("patch"):
@@ -59,14 +59,14 @@ class Race(NamedTuple):
 
 
 def races(rows: dict[str, Row], regime: str) -> dict[str, list[Race]]:
-    """For each workload and pass. jax_na has a table on the small windows, and NATTEN never."""
+    """For each workload and pass. jax_na has an rpb on the small windows, and NATTEN never."""
     found = {}
     for workload in (w for w in workloads.load([regime]) if w.name in rows):
         row = rows[workload.name]
         theirs = row.get("natten", RECORDED["milliseconds"][workload.name])
         found[workload.name] = [
             Race(
-                row[part + "_no_table" * (regime == "large")],
+                row[part + "_no_rpb" * (regime == "large")],
                 theirs[part],
                 floors.floor(workload, part, rows["ceilings"]),
             )
@@ -100,24 +100,26 @@ def tables(rows: dict[str, Row]) -> str:
 
     cards = {"This run": rows["ceilings"], "NATTEN's recorded times": RECORDED["ceilings"]}
     ceilings = [[name, *(f"{rate:g}" for rate in own.values())] for name, own in cards.items()]
-    with_table = [
-        [name, *(f"{row[part]:.3g}" for part in PASSES), _table_cost(row)]
+    with_rpb = [
+        [name, *(f"{row[part]:.3g}" for part in PASSES), _rpb_cost(row)]
         for name, row in of("large", "other")
     ]
     streamed = [[name, *(f"{row[f'{p}_patch']:.3g}" for p in PASSES)] for name, row in of("large")]
     return "\n\n".join(
         [
             _against_natten(
-                rows, "small", "Small windows: jax_na with a learned table, NATTEN without"
+                rows,
+                "small",
+                "Small windows: jax_na with a learned position bias (rpb), NATTEN without",
             ),
-            _against_natten(rows, "large", "Large windows, neither with a table"),
+            _against_natten(rows, "large", "Large windows, neither with an rpb"),
             report.table(
                 "The cards' ceilings", "Card of | Copy, TB/s | Matrix product, TFLOP/s", ceilings
             ),
             report.table(
-                "Large windows and other shapes, with a learned table",
-                "Workload | Forward | Training | The table adds",
-                with_table,
+                "Large windows and other shapes, with a learned position bias (rpb)",
+                "Workload | Forward | Training | The rpb adds",
+                with_rpb,
             ),
             report.table(
                 "Large windows on the patch kernels, as on other cards",
@@ -128,8 +130,8 @@ def tables(rows: dict[str, Row]) -> str:
     )
 
 
-def _table_cost(row: Row) -> str:
-    return f"{row['training'] / row['training_no_table'] - 1:.0%}"
+def _rpb_cost(row: Row) -> str:
+    return f"{row['training'] / row['training_no_rpb'] - 1:.0%}"
 
 
 def main() -> None:

@@ -1,33 +1,54 @@
-"""Makes the manual's tables and its chart from bench/results. Needs no GPU.
+"""Makes the manual's tables and charts from bench/results. Needs no GPU.
 
 python -m bench.pages
 """
 
 import importlib
-import json
 import pathlib
 
 import numpy as np
 
-from bench import neighborhood, report, timer, workloads
+from bench import neighborhood, report, standings, timer, workloads
 
 FOLDER = pathlib.Path(__file__).parents[1] / "docs" / "benchmarks"
 
 
 def pages() -> dict[pathlib.Path, str]:
-    found = {}
+    found = {FOLDER / "standings.md": standings.page()}
     for path in sorted(report.RESULTS.glob("*.json")):
         tables = importlib.import_module(f"bench.{path.stem}").tables
-        found[FOLDER / f"{path.stem}.md"] = report.page(
-            path.stem, json.loads(path.read_text()), tables
-        )
+        found[FOLDER / f"{path.stem}.md"] = report.page(path.stem, report.saved(path.stem), tables)
     return found
 
 
-def draw_chart(path: pathlib.Path) -> None:
+def draw_standings(path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
-    record = json.loads((report.RESULTS / "neighborhood.json").read_text())
+    calls, results = zip(*standings.standings(), strict=True)
+    figure = Figure((11, 1 + 0.3 * len(calls)), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    for part, panel in zip(timer.PASSES, panels, strict=True):
+        found = {n: own[part] for n, own in enumerate(results) if part in own}
+        ratios = np.array([result.speed_up for result in found.values()])
+        colors = np.where(ratios < 1, "#d9822b", "#1f6fb2")
+        panel.barh(list(found), ratios - 1, 0.7, left=1, color=colors)
+        for n, result in found.items():
+            label = f" {result.speed_up:.2f}x {result.peer}"
+            panel.text(max(result.speed_up, 1), n, label, va="center", fontsize=8)
+        panel.axvline(1, color="black", linewidth=1)
+        panel.set(title=part.capitalize(), xscale="log", xlim=(0.22, 28))
+        panel.set_xticks([0.25, 0.5, 1, 2, 4, 8], ["1/4", "1/2", "1", "2", "4", "8"])
+        panel.set(yticks=range(len(calls)), yticklabels=calls, ylim=(len(calls) - 0.4, -0.6))
+        panel.minorticks_off()
+    card = report.saved("neighborhood")["card"]
+    figure.suptitle(f"jax_na's speed over its fastest peer's, on an {card}; orange marks a loss")
+    figure.savefig(path, dpi=90)
+
+
+def draw_floors(path: pathlib.Path) -> None:
+    from matplotlib.figure import Figure
+
+    record = report.saved("neighborhood")
     races: dict[str, list[neighborhood.Race]] = {}
     for regime in workloads.AGAINST_NATTEN:
         races |= neighborhood.races(record["rows"], regime)
@@ -56,4 +77,5 @@ if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for page, text in pages().items():
         page.write_text(text)
-    draw_chart(FOLDER / "chart.png")
+    draw_standings(FOLDER / "standings.png")
+    draw_floors(FOLDER / "chart.png")

@@ -36,8 +36,8 @@ _BUSY = 60  # percent; below it in every unit, too few warps are there to hide l
 def run_workloads() -> None:
     """One training step of each, on this library's kernels, for the profiler to watch."""
     for workload in workloads.load(workloads.AGAINST_NATTEN):
-        query, key, value, d_out, table = workload.random_arrays()
-        inputs = query, key, value, table if workload.regime == "small" else None
+        query, key, value, d_out, rpb = workload.random_arrays()
+        inputs = query, key, value, rpb if workload.regime == "small" else None
         attend = functools.partial(workload.attend, implementation="fused")
         step = jax.jit(timer.training_step(attend)).lower(d_out, inputs).compile()
         jax.block_until_ready(step(d_out, inputs))

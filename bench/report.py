@@ -28,6 +28,10 @@ def processor() -> str:
     return named[1] if named else platform.machine()
 
 
+def saved(name: str) -> Any:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
 def page(name: str, record: dict[str, Any], tables: Callable[[Any], str]) -> str:
     return (
         f"# Benchmark: {name}\n\nMeasured by `python -m bench.{name}` on an {record['card']} with "

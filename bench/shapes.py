@@ -50,13 +50,13 @@ def swept() -> list[Workload]:
 
 
 def measure(workload: Workload) -> Row:
-    query, key, value, _, table = workload.random_arrays()
-    return timer.both_passes(workload.attend, [query, key, value, table])
+    query, key, value, _, rpb = workload.random_arrays()
+    return timer.both_passes(workload.attend, [query, key, value, rpb])
 
 
 def measure_wall_time(workload: Workload) -> Row:
-    query, key, value, d_out, table = workload.random_arrays()
-    inputs = query, key, value, table
+    query, key, value, d_out, rpb = workload.random_arrays()
+    inputs = query, key, value, rpb
     calls: dict[str, Any] = {
         "forward": (workload.attend, *inputs),
         "training": (timer.training_step(workload.attend), d_out, inputs),
@@ -80,7 +80,7 @@ def tables(rows: dict[str, Row]) -> str:
     single = [[w.name, *(f"{x:.3f}" for x in rows[w.name].values())] for w in SINGLE]
     return "\n\n".join(
         [
-            "All with a learned table. The base is 64 x 64 with 4 heads of 32 and a 7 x 7 window; "
+            "All with a learned rpb. The base is 64 x 64 with 4 heads of 32 and a 7 x 7 window; "
             "the batch keeps each array near 64 MB, and ratios are for each element.",
             report.table("Two axes against one", header, ranks),
             report.table(

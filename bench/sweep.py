@@ -20,9 +20,9 @@ HEAD_SIZES = (32, 64, 128)
 WAYS: tuple[Any, ...] = ("chosen", "patch", "box")
 
 
-def measure(workload: Workload, with_table: bool) -> dict[str, float]:
-    query, key, value, d_out, table = workload.random_arrays()
-    inputs = query, key, value, table if with_table else None
+def measure(workload: Workload, with_rpb: bool) -> dict[str, float]:
+    query, key, value, d_out, rpb = workload.random_arrays()
+    inputs = query, key, value, rpb if with_rpb else None
     times = {}
     for way in WAYS:
         attend = functools.partial(
@@ -39,16 +39,16 @@ def tables(rows: dict[str, dict[str, float]]) -> str:
         [name, *(f"{row[way]:.3g}" for way in WAYS), f"{row['chosen'] / min(row.values()):.2f}"]
         for name, row in rows.items()
     ]
-    title = "Training with 16 heads; a window of the whole grid with no table is sent to cuDNN"
+    title = "Training with 16 heads; a window of the whole grid with no rpb is sent to cuDNN"
     return report.table(title, "Shape | Chosen | Patch | Box | Chosen over best", lines)
 
 
 def main() -> None:
     rows = {
-        f"{' x '.join(map(str, grid))}, window {size}, head size {dim}{', table' * table}": measure(
-            Workload("", "", 1, grid, 16, dim, (size,) * len(grid)), table
+        f"{' x '.join(map(str, grid))}, window {size}, head size {dim}{', rpb' * rpb}": measure(
+            Workload("", "", 1, grid, 16, dim, (size,) * len(grid)), rpb
         )
-        for table in (False, True)
+        for rpb in (False, True)
         for dim in HEAD_SIZES
         for grid, sizes in WINDOWS.items()
         for size in sizes

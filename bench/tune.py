@@ -66,7 +66,7 @@ def _tilings(problem: Problem) -> list[Tiling]:
 
 
 def _label(name: str, problem: Problem) -> str:
-    return f"{name:18} {problem.kind.value:8} {'table' if problem.has_rpb else 'none':6}"
+    return f"{name:18} {problem.kind.value:8} {'rpb' if problem.has_rpb else 'none':6}"
 
 
 def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dtype: str) -> Times:
@@ -158,7 +158,7 @@ def _fit(times: Times) -> None:
 
 
 def _case(name: str) -> tuple[workloads.Workload, bool, str]:
-    """The workload, whether it has a table, and its dtype."""
+    """The workload, whether it has an rpb, and its dtype."""
     if not name.isdigit():
         return workloads.load([name])[0], True, "bfloat16"
     seed = int(name)

@@ -28,7 +28,7 @@ def tables(rows: dict[str, Any]) -> str:
         return f"{time:.3g} | {floor:.3g} | {time / floor:.1f}"
 
     return report.table(
-        f"A grid of {' x '.join(map(str, GRID))} with {CHANNELS} channels, and no table",
+        f"A grid of {' x '.join(map(str, GRID))} with {CHANNELS} channels, and no rpb",
         "Shape | Forward | Floor | Ratio | Training | Floor | Ratio",
         [[w.name, *(cells(w, part) for part in timer.PASSES)] for w in VOLUMES],
     )

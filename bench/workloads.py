@@ -34,21 +34,21 @@ class Workload:
         return (self.batch, *self.grid, self.heads, self.head_dim)
 
     @property
-    def table_shape(self) -> tuple[int, ...]:
+    def rpb_shape(self) -> tuple[int, ...]:
         return (self.heads, *(2 * k - 1 for k in self.kernel_size))
 
     @property
     def window(self) -> dict[str, Any]:
         return {n: getattr(self, n) for n in ("kernel_size", "stride", "dilation", "is_causal")}
 
-    def attend(self, query: Any, key: Any, value: Any, table: Any, **options: Any) -> Any:
-        return jax_na.neighborhood_attention(query, key, value, **self.window, rpb=table, **options)
+    def attend(self, query: Any, key: Any, value: Any, rpb: Any, **options: Any) -> Any:
+        return jax_na.neighborhood_attention(query, key, value, **self.window, rpb=rpb, **options)
 
     def random_arrays(self) -> list[jax.Array]:
-        """Query, key, value and the output's gradient in bfloat16, and a float32 table."""
+        """Query, key, value and the output's gradient in bfloat16, and a float32 rpb."""
         keys = jax.random.split(jax.random.key(0, impl="rbg"), 5)
         arrays = [jax.random.normal(key, self.shape, jnp.bfloat16) for key in keys[:4]]
-        return [*arrays, jax.random.normal(keys[4], self.table_shape)]
+        return [*arrays, jax.random.normal(keys[4], self.rpb_shape)]
 
 
 def load(names: Sequence[str] = ()) -> list[Workload]:

@@ -3,6 +3,7 @@
 import pathlib
 import re
 
+import jax
 import pytest
 
 import jax_na.linen
@@ -11,8 +12,8 @@ from bench import pages
 
 ROOT = pathlib.Path(__file__).parents[1]
 SAMPLES = {
-    path.name: samples
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    str(path.relative_to(ROOT)): samples
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if (samples := re.findall(r"^```python\n(.*?)^```", path.read_text(), re.S | re.M))
 }
 
@@ -20,8 +21,10 @@ SAMPLES = {
 @pytest.mark.parametrize("page", SAMPLES)
 def test_samples_run_in_order(page):
     names = {"__name__": "sample"}
-    for number, sample in enumerate(SAMPLES[page], 1):
-        exec(compile(sample, f"{page}, sample {number}", "exec"), names)
+    # The recipes use Flax's own layers, which promote dtypes.
+    with jax.numpy_dtype_promotion("standard" if "recipes" in page else "strict"):
+        for number, sample in enumerate(SAMPLES[page], 1):
+            exec(compile(sample, f"{page}, sample {number}", "exec"), names)
     assert {"jax_na", "router"} & names.keys()
 
 
