@@ -41,8 +41,8 @@ def whole_layer(w: Workload, x: jax.Array) -> Call:
 
 def calls(w: Workload) -> dict[str, Call]:
     """Each function, with the arguments by which training differentiates it."""
-    query, key, value, _, rpb = w.random_arrays()
-    rpb = rpb if w.regime == "small" else None
+    query, key, value, _, bias = w.random_arrays()
+    rpb = bias if w.regime == "small" else None
     qkv = jnp.concatenate([query, key, value], -2)
     more = [x.reshape(w.batch, -1, *w.shape[-2:])[:, : ADDITIONAL[w.name]] for x in (value, key)]
 

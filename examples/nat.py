@@ -92,7 +92,7 @@ def batches(size: int, side: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
     while True:
         labels = rng.integers(4 * len(sources), size=size, dtype=np.int32)
-        yield 2 * np.stack([crop(label) for label in labels]) - 1, labels
+        yield 2 * np.stack([crop(label) for label in labels.tolist()]) - 1, labels
 
 
 def trainer(model: NAT, route: Any) -> tuple[Callable[..., Any], Any]:

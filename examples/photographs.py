@@ -55,7 +55,7 @@ def random_crop(photograph: Photograph, side: int, rng: np.random.Generator) -> 
 def _prepare(image: Image.Image) -> Photograph:
     if image.mode.startswith("I") or image.mode == "F":  # converting would clip these at 255
         grey = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
-        image = Image.fromarray((255 * grey / max(grey.max(), 1e-6)).round().astype(np.uint8))
+        image = Image.fromarray((255 * grey / grey.max(initial=1e-6)).round().astype(np.uint8))
     image = image.convert("RGBA")
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     image.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.LANCZOS)

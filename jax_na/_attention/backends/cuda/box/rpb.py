@@ -39,7 +39,7 @@ def record(
     rows_are_keys: bool,
 ) -> npt.NDArray[np.int32]:
     tile, box = np.array(_in_lines(tile_extents)), np.array(_in_lines(box_extents))
-    extents, reach = tuple(tile + box - 1), tile[:, None] - 1
+    extents, reach = (tile + box - 1).tolist(), tile[:, None] - 1
     rows, columns = (np.indices(tuple(lines)).reshape(3, -1) for lines in (tile, box))
     weights = np.array([extents[1] * extents[2], extents[2], 1])
     of_row, of_column = weights @ (reach - rows), weights @ columns
@@ -53,7 +53,7 @@ def record(
     strides = np.array([sizes[1] * sizes[2], sizes[2], 1])
     steps = -strides if rows_are_keys else strides
     entries = (steps << [0, 0, _LOG_LINE]) @ (np.indices(extents).reshape(3, -1) - reach)
-    parts = [
+    parts: list[npt.ArrayLike] = [
         blocks.view(np.int32).ravel(),
         np.pad(entries, (0, MOST_SHIFTS - len(entries))),
         of_row[1::2],
