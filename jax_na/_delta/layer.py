@@ -271,7 +271,8 @@ class Bound:
             if self._is_kimi
             else -rate * step
         )
-        return query, key, value, g, jax.nn.sigmoid(b) * (1 + self.layer.allow_negative_eigenvalues)
+        largest_beta = 2 if self.layer.allow_negative_eigenvalues else 1
+        return query, key, value, g, largest_beta * jax.nn.sigmoid(b)
 
     def _output(self, x: Array, out: Array) -> Array:
         z = self._gate("z", x)

@@ -13,7 +13,7 @@ from jax_na._arrays.dtypes import broadcast
 from jax_na._attention import dropout, engine
 from jax_na._attention.backends.decomposed.band import attention_weights
 from jax_na._ops import dense_arguments as arguments
-from jax_na._ops.score_arguments import checked_score
+from jax_na._ops.score_arguments import checked_rate, checked_score
 from jax_na._runtime.router import Implementation
 
 Array = jax.Array
@@ -78,7 +78,10 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
             operands["bias"] = _per_pair("bias", float_array("bias", bias), pairs)
         if mask is not None:
             operands["mask"] = _per_pair("mask", any_array("mask", mask).astype(bool), pairs)
-        if rate := 0.0 if deterministic else _checked_rate(dropout_rate, dropout_rng):
+        keeps_all = deterministic or dropout_rate is None
+        if rate := 0.0 if keeps_all else checked_rate("dropout_rate", dropout_rate):
+            if dropout_rng is None:
+                raise ValueError("dropout_rng is None; pass a key, or deterministic=True.")
             operands |= (
                 dropout.draw_seeds(dropout_rng, operands)
                 if fast_dropout
@@ -131,16 +134,6 @@ def _per_pair(name: str, x: Array, pairs: tuple[int, ...]) -> Array:
     x = arguments.per_pair(name, x, pairs)
     shared = math.prod(x.shape[:-3]) == 1
     return _one_batch_axis(x if shared else broadcast(x, pairs[:-3] + x.shape[-3:]))
-
-
-def _checked_rate(rate: float, key: Array | None) -> float:
-    if not rate:
-        return 0.0
-    if not 0 < rate < 1:
-        raise ValueError(f"dropout_rate is {rate}; it must be at least 0 and below 1.")
-    if key is None:
-        raise ValueError("dropout_rng is None; pass a key, or deterministic=True.")
-    return float(rate)
 
 
 def _kept_by_flax(rate: float, key: Any, is_shared: bool, pairs: tuple[int, ...]) -> Array:

@@ -122,6 +122,21 @@ def test_bound_causality_is_refused_when_decoding():
         jax_na.linen.attention_fn(q[:, :1], q, q, is_causal=True)
 
 
+def test_a_wrong_dropout_names_its_argument():
+    q = X[0].reshape(3, 10, 2, 8)
+
+    def attend(rate, rng):
+        return jax_na.linen.attention_fn(q, q, q, dropout_rate=rate, dropout_rng=rng)
+
+    with pytest.raises(TypeError, match=r"dropout_rate .* not traced"):
+        jax.jit(attend)(0.1, jax.random.key(0))
+    with pytest.raises(ValueError, match=r"dropout_rate is 1\.5"):
+        attend(1.5, jax.random.key(0))
+    with pytest.raises(ValueError, match="deterministic=True"):
+        attend(0.1, None)
+    np.testing.assert_array_equal(attend(1.0, jax.random.key(0)), 0)
+
+
 def test_a_causal_layer_decodes():
     options = {"attention_fn": jax_na.nnx.attention_fn, "precision": "highest"}
     layer = nnx.MultiHeadAttention(2, 16, **options, rngs=nnx.Rngs(0))

@@ -13,7 +13,6 @@ constexpr int kWidth = JAX_NA_VECTOR_WIDTH;
 constexpr int kParts = kLanes / kWidth;
 
 using Floats = float __attribute__((vector_size(4 * kWidth)));
-using Integers = int32_t __attribute__((vector_size(4 * kWidth)));
 using Bits = uint32_t __attribute__((vector_size(4 * kWidth)));
 
 // Plain floats, because containers are compiled without the wider instructions.
