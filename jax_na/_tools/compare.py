@@ -1,6 +1,7 @@
 """Measures each route's error on a function's outputs and gradients."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, get_args
 
@@ -66,10 +67,6 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     floats = {name: x for name, x in arrays.items() if _is_float(x)}
     others = {name: x for name, x in arrays.items() if name not in floats}
 
-    def run(route: Implementation, floats: dict[str, Any], jitter: bool = False) -> dict[str, Any]:
-        with try_route(route, jitter):
-            return dict(jax.device_get(jax.jit(lambda *x: _evaluate(call, *x))(floats, others)))
-
     calls: dict[Implementation, int] = {}
     refusals: dict[Implementation, str] = {}
     for route in get_args(Implementation):
@@ -83,6 +80,17 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
             calls[route] = len(taken)
         else:
             refusals[route] = decisions[0].refusals.get(route, "there is no such route")
+
+    with try_route("xla"):
+        types = jax.eval_shape(functools.partial(_outputs, call), floats, others)
+    # Every dtype holds bfloat16's values. JAX's generator would be compiled again for each run.
+    draw = np.random.default_rng(0).standard_normal
+    cotangents = {name: draw(x.shape, np.float32).astype(jnp.bfloat16) for name, x in types.items()}
+
+    def run(route: Implementation, floats: dict[str, Any], jitter: bool = False) -> dict[str, Any]:
+        with try_route(route, jitter):
+            evaluate = jax.jit(functools.partial(_evaluate, call))
+            return dict(jax.device_get(evaluate(floats, others, cotangents)))
 
     wide = {n: x if x.dtype.itemsize >= 4 else x.astype(jnp.float32) for n, x in floats.items()}
     with jax.default_matmul_precision("highest"):
@@ -107,19 +115,18 @@ def _is_float(x: Any) -> bool:
     return hasattr(x, "dtype") and bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
-def _evaluate(call: Callable[..., Any], floats: dict[str, Any], others: dict[str, Any]) -> Any:
-    def outputs(floats: dict[str, Any]) -> dict[str, jax.Array]:
-        leaves = jax.tree.leaves_with_path({"output": call(floats | others)})
-        named = ((jax.tree_util.keystr(p, simple=True, separator="."), x) for p, x in leaves)
-        return {name: x for name, x in named if _is_float(x)}
+def _outputs(call: Callable[..., Any], floats: dict[str, Any], others: dict[str, Any]) -> Any:
+    leaves = jax.tree.leaves_with_path({"output": call(floats | others)})
+    named = ((jax.tree_util.keystr(p, simple=True, separator="."), x) for p, x in leaves)
+    return {name: x for name, x in named if _is_float(x)}
 
-    results, pull_back = jax.vjp(outputs, floats)
-    # Drawn in bfloat16, so that every dtype holds the same values.
-    cotangents = {
-        name: jax.random.normal(jax.random.key(seed), x.shape, jnp.bfloat16).astype(x.dtype)
-        for seed, (name, x) in enumerate(results.items())
-    }
-    return results | {f"gradient of {name}": g for name, g in pull_back(cotangents)[0].items()}
+
+def _evaluate(call: Callable[..., Any], floats: Any, others: Any, cotangents: Any) -> Any:
+    results, pull_back = jax.vjp(functools.partial(_outputs, call, others=others), floats)
+    (gradients,) = pull_back(
+        {name: cotangents[name].astype(x.dtype) for name, x in results.items()}
+    )
+    return results | {f"gradient of {name}": x for name, x in gradients.items()}
 
 
 def _errors(found: Any, expected: Any) -> Any:

@@ -1,4 +1,4 @@
-"""use_implementation, compare and `python -m jax_na`."""
+"""use_implementation and compare."""
 
 import jax
 import jax.numpy as jnp
@@ -122,6 +122,16 @@ def test_compare_flags_a_route_that_is_wrong_on_purpose(spoil, wrong, monkeypatc
         ("cudnn", w) for w in wrong
     }
     assert comparison.ok == ("WRONG" not in str(comparison)) == (not wrong)
+
+
+@pytest.mark.cpu
+def test_compare_under_an_explicit_mesh():
+    mesh = jax.make_mesh(
+        (2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    )
+    with jax.set_mesh(mesh):
+        comparison = jax_na.compare(attend, jax.device_put(X, jax.P("data")))
+    assert comparison.ok and comparison.calls == {"fused": 1, "xla": 1}
 
 
 def test_compare_without_attention():
