@@ -41,10 +41,24 @@ def bool_array(name: str, value: Any) -> jax.Array:
 
 
 def integer_array(name: str, value: Any) -> jax.Array:
-    """Takes a list too."""
+    """Takes a list too. A NumPy integer that JAX would wrap around stops at the limit instead."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu":
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+        value = value.clip(limits.min, limits.max)
     array = _array_or_list(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {array.dtype}; pass integers.")
+    return array
+
+
+def id_array(name: str, value: Any) -> jax.Array:
+    """Integers that must stay distinct."""
+    array = integer_array(name, value)
+    if isinstance(value, np.ndarray) and (value.astype(array.dtype) != value).any():
+        raise ValueError(
+            f"{name} has values that {array.dtype} cannot hold, so two ids could become one; "
+            "number them with np.unique(..., return_inverse=True), or enable x64."
+        )
     return array
 
 

@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.checks import any_array, check_heads, check_shape, float_array, integer_array
+from jax_na._arrays.checks import (
+    any_array,
+    check_heads,
+    check_shape,
+    float_array,
+    id_array,
+    integer_array,
+)
 from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._arrays.symbolic import is_symbolic
 from jax_na._attention.patterns.band import FAR, SEGMENTS, Band
@@ -88,11 +95,11 @@ def segments(
             f"there are {queries} queries and {keys} keys, so segment_ids cannot serve both; pass "
             "key_segment_ids too."
         )
-    of_queries = integer_array("segment_ids", segment_ids)
+    of_queries = id_array("segment_ids", segment_ids)
     check_shape("segment_ids", of_queries, "[batch, queries]", (*batch, queries))
     of_keys = of_queries
     if key_segment_ids is not None:
-        of_keys = integer_array("key_segment_ids", key_segment_ids)
+        of_keys = id_array("key_segment_ids", key_segment_ids)
         check_shape("key_segment_ids", of_keys, "[batch, keys]", (*batch, keys))
     dtype = "int64" if 8 in (of_queries.dtype.itemsize, of_keys.dtype.itemsize) else "int32"
     return {
