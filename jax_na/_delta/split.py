@@ -27,10 +27,10 @@ _FEWEST_RUNS, _FEWEST_CHUNKS_IN_A_RUN = 4, 8
 
 
 def entering(
-    maps: Maps, first: Array, mesh_axes: MeshAxes, precision: Any, reverse: bool = False
+    maps: Maps, first: Array, mesh_axes: MeshAxes, reverse: bool = False, is_reference: bool = False
 ) -> Array:
     """What enters each of this shard's runs, given what enters the whole sequence."""
-    matmul = functools.partial(jnp.matmul, precision=precision)
+    matmul = functools.partial(jnp.matmul, precision="highest" if is_reference else None)
 
     def compose(earlier: Maps, later: Maps) -> Maps:
         return matmul(later[0], earlier[0]), matmul(later[0], earlier[1]) + later[1]
@@ -38,13 +38,19 @@ def entering(
     a, b = jax.lax.associative_scan(compose, maps, reverse, axis=1)
     if mesh_axes:
         own = a[:, 0 if reverse else -1], b[:, 0 if reverse else -1]
-        of_shards = entering(
-            jax.lax.all_gather(own, mesh_axes, axis=1), first, (), precision, reverse
-        )
+        gather = _gather_as_a_sum if is_reference else functools.partial(jax.lax.all_gather, axis=1)
+        of_shards = entering(gather(own, mesh_axes), first, (), reverse, is_reference)
         first = jax.lax.dynamic_slice_in_dim(of_shards, jax.lax.axis_index(mesh_axes), 1, 1)
     others = slice(1, None) if reverse else slice(-1)
     leaving = matmul(a[:, others], first) + b[:, others]
     return jnp.concatenate([leaving, first] if reverse else [first, leaving], 1)
+
+
+def _gather_as_a_sum(own: Maps, mesh_axes: MeshAxes) -> Maps:
+    """jax 0.11.2 cannot differentiate `all_gather` while some axes of a mesh stay explicit."""
+    is_own = jnp.arange(jax.lax.axis_size(mesh_axes)) == jax.lax.axis_index(mesh_axes)
+    a, b = (jnp.where(is_own.reshape(1, -1, 1, 1, 1), x[:, None], 0) for x in own)
+    return jax.lax.psum(a, mesh_axes), jax.lax.psum(b, mesh_axes)
 
 
 def _on_shard(x: Array, number: int, mesh_axes: MeshAxes) -> Array:
@@ -71,7 +77,9 @@ def reference(
         "state": jnp.concatenate([identity, jnp.zeros_like(state)], -1),
     }
     a, b = jnp.split(rule(operands | widened)[1], [key_dim], -1)
-    out, final = rule(operands | {"state": entering((a, b), state, mesh_axes, "highest")})
+    # The scan has empty residuals, which crash jax 0.11.2's compiler if they leave a shard_map.
+    enter = jax.checkpoint(functools.partial(entering, mesh_axes=mesh_axes, is_reference=True))
+    out, final = rule(operands | {"state": enter((a, b), state)})
     return out, _on_shard(final, -1, mesh_axes)
 
 
@@ -85,7 +93,7 @@ class SplitLauncher(Launcher):
         if self.mode is not Mode.CHUNKED or not (runs := self._in_runs(operands)):
             return super().forward(operands, with_state)
         a, b, _ = self.maps(runs)
-        states = entering((a, b), operands["state"], self.mesh_axes, None)
+        states = entering((a, b), operands["state"], self.mesh_axes)
         out, final = super().forward(runs | {"state": states}, with_state)
         return out, _on_shard(final[:, -1:], -1, self.mesh_axes)
 
@@ -101,9 +109,9 @@ class SplitLauncher(Launcher):
         if not (runs := self._in_runs(operands)):
             return super().backward(operands, out, final, d_out, d_final, wanted)
         a, b, c = self.maps(runs, d_out)
-        states = entering((a, b), operands["state"], self.mesh_axes, None)
+        states = entering((a, b), operands["state"], self.mesh_axes)
         last = jnp.zeros_like(operands["state"]) if d_final is None else d_final
-        d_states = entering((a.mT, c), last, self.mesh_axes, None, reverse=True)
+        d_states = entering((a.mT, c), last, self.mesh_axes, reverse=True)
         found = super().backward(runs | {"state": states}, out, final, d_out, d_states, wanted)
         return found | {"state": _on_shard(found["state"][:, :1], 0, self.mesh_axes)}
 
