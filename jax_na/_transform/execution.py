@@ -40,6 +40,9 @@ def _execute(operation: Operation, with_aux: bool, manual: Any, operands: Operan
         with jax.sharding.use_abstract_mesh(mesh):
             return dict(jax.sharding.auto_axes(on_shard, out_sharding=results)(operands))
     operands = shards.place(operands, mesh, specs)
+    if not split:  # a shard_map would ask for the axes that vmap has left, and there may be none
+        with jax.sharding.use_abstract_mesh(mesh):
+            return on_shard(operands)
     found: Operands = jax.shard_map(
         functools.partial(_on_shard, forward, dict(manual) | dict(split)),
         mesh=mesh,
