@@ -51,6 +51,12 @@ def integer_array(name: str, value: Any) -> jax.Array:
     return array
 
 
+def clipped_to_int32(x: Any, most: int) -> jax.Array:
+    """An array of any integer dtype, held between `-most` and `most`."""
+    limits = jnp.iinfo(x.dtype)
+    return jnp.asarray(x.clip(max(limits.min, -most), min(limits.max, most)), jnp.int32)
+
+
 def id_array(name: str, value: Any) -> jax.Array:
     """Integers that must stay distinct."""
     array = integer_array(name, value)

@@ -10,6 +10,7 @@ from jax_na._arrays.checks import (
     any_array,
     check_heads,
     check_shape,
+    clipped_to_int32,
     float_array,
     id_array,
     integer_array,
@@ -164,8 +165,7 @@ def _in_int32(x: Any) -> jax.Array:
     """Clips, so that the result can be negated too."""
     if isinstance(x, int):
         return jnp.int32(min(max(x, -_MOST), _MOST))
-    limits = jnp.iinfo(x.dtype)
-    return jnp.asarray(x.clip(max(limits.min, -_MOST), min(limits.max, _MOST)), jnp.int32)
+    return clipped_to_int32(x, _MOST)
 
 
 def _saturated_sum(scalar: jax.Array, x: jax.Array) -> jax.Array:

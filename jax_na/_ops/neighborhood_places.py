@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.checks import integer_array
+from jax_na._arrays.checks import clipped_to_int32, integer_array
 from jax_na._attention.patterns.axes import Axis
 from jax_na._attention.placed import Place
 from jax_na._ops.neighborhood_arguments import LONGEST_AXIS, positive_integers
@@ -78,8 +77,7 @@ def _checked_offset(offset: Any, can_move: bool, batch: int, sizes: str) -> int 
             f"here ({batch},)."
         )
     if can_move:
-        limits = jnp.iinfo(array.dtype)
-        return array.clip(max(limits.min, -_FURTHEST), min(limits.max, _FURTHEST)).astype(jnp.int32)
+        return clipped_to_int32(array, _FURTHEST)
     if array.ndim or isinstance(offset, jax.core.Tracer):
         raise ValueError(
             f"{sizes}, and its query_offset is traced or differs between batch items. Only a "
