@@ -16,11 +16,11 @@ import jax
 import jax_na
 from bench import report, timer
 from bench.timer import PASSES
-from jax_na._attention.machine import force_kernel
+from jax_na._runtime import device
 
 Rows = dict[str, dict[str, dict[str, float]]]  # by workload, way and pass
 
-WAYS = ("automatic", "sm80", "sm90", "cudnn")
+WAYS = ("automatic", "sm80", "cudnn")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +31,7 @@ class Workload:
     tokamax: tuple[float, float] | None = None  # version 0.0.17, recorded on an H100 80GB HBM3
 
     def takes(self, way: str) -> bool:
-        if self.dtype == "float32":
-            return way in ("automatic", "sm80")
-        return way != "cudnn" or not self.dropout
+        return way != "cudnn" or not (self.dropout or self.dtype == "float32")
 
 
 T5 = 32, 512, 12, 64
@@ -56,9 +54,9 @@ SWEEP = [
 
 @contextlib.contextmanager
 def taking(way: str) -> Iterator[None]:
-    route: Any = {"automatic": None, "cudnn": "cudnn"}.get(way, "fused")
-    kernel: Any = way if route == "fused" else None
-    with jax_na.use_implementation(route), force_kernel(kernel):
+    route: Any = {"automatic": None, "sm80": "fused", "cudnn": "cudnn"}[way]
+    card = device.as_if_sm80() if way == "sm80" else contextlib.nullcontext()
+    with jax_na.use_implementation(route), card:
         yield
 
 
@@ -95,7 +93,8 @@ def tables(rows: Rows) -> str:
     return "\n\n".join(
         [
             "Each cell is forward / training, with a bias `[1, heads, tokens, tokens]` that is "
-            f"differentiated. Tokamax 0.0.17 was recorded on an H100 80GB HBM3. Queries: {shapes}.",
+            "differentiated. The sm80 kernels are those that cards other than Hopper run. Tokamax "
+            f"0.0.17 was recorded on an H100 80GB HBM3. Queries: {shapes}.",
             report.table("Models", f"Call | {ways} | Tokamax", models),
             report.table("Neighbouring shapes", f"Query | {ways}", others),
         ]

@@ -14,7 +14,7 @@ import jax
 import jax_na
 from bench import report, timer
 from bench.timer import PASSES
-from jax_na._attention.machine import force_kernel
+from jax_na._runtime import device
 
 Row = dict[str, float]
 
@@ -75,8 +75,8 @@ def main() -> None:
         return functools.partial(jax_na.triangle_attention, implementation=route)
 
     rows = {str(tokens): measure(on("fused"), tokens) for tokens in SIZES}
-    with force_kernel("sm90"):
-        rows |= {f"{tokens}, sm90 kernels": measure(on("fused"), tokens) for tokens in SIZES}
+    with device.as_if_sm80():
+        rows |= {f"{tokens}, sm80 kernels": measure(on("fused"), tokens) for tokens in SIZES}
     rows |= {f"{n}, cuDNN": measure(cudnn_without_mask, n) for n in CUEQUIVARIANCE}
     rows |= {f"384, {name}": measure(on("fused"), 384, *other) for name, other in OTHERS.items()}
     rows |= {f'384, route "{route}"': measure(on(route), 384) for route in ("cudnn", "xla")}

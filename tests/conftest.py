@@ -12,7 +12,6 @@ import hypothesis
 import jax
 import pytest
 
-from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
 
 # Users may turn these on, so the package must not lean on implicit promotion.
@@ -39,10 +38,12 @@ def _on_the_cpu_if_marked(request):
 
 
 @pytest.fixture(autouse=True)
-def _on_the_sm90_kernels_if_marked(request):
-    if marked := request.node.get_closest_marker("sm90"):
+def _on_the_marked_generation(request):
+    if request.node.get_closest_marker("sm90"):
         request.getfixturevalue("hopper")
-    with force_kernel("sm90") if marked else contextlib.nullcontext():
+    with (
+        device.as_if_sm80() if request.node.get_closest_marker("sm80") else contextlib.nullcontext()
+    ):
         yield
 
 

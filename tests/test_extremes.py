@@ -38,7 +38,7 @@ def on(function, route, kernel="patch", mark="gpu", dtypes=("bfloat16", "float16
             (function, route, kernel),
             dtype,
             id=f"{function.__name__}-{route}-{kernel}-{dtype}",
-            marks=[getattr(pytest.mark, mark)] + [pytest.mark.sm90] * (kernel == "sm90"),
+            marks=[getattr(pytest.mark, mark)] + [pytest.mark.sm80] * (kernel == "sm80"),
         )
         for dtype in dtypes
     ]
@@ -54,7 +54,7 @@ every_route = pytest.mark.parametrize(
         ),
         *(p for f in (neighborhood, slots) for p in on(f, "fused", None, "cpu", ["float16"])),
         *(p for f in (neighborhood, slots, dense, triangle) for p in on(f, "fused")),
-        *(p for f in (dense, triangle) for p in on(f, "fused", "sm90")),
+        *(p for f in (dense, triangle) for p in on(f, "fused", "sm80")),
         *on(neighborhood, "fused", "box"),
         *(p for f in (whole_grid, dense, triangle) for p in on(f, "cudnn")),
     ],

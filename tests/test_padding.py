@@ -218,7 +218,7 @@ FUNCTIONS |= {f.__name__: f for f in (rule_step, convolution, convolution_step)}
 
 ON_CUDNN = ["dense_lengths", "dense_key_lengths", "dense_mask", "dense_local", "triangle"]
 ON_THE_CPU = ["neighborhood", "additional", "slot_mask", "neighborhood_layer", "context"]
-ON_SM90 = ["dense_lengths", "dense_mask", "dense_local", "dense_key_mask", "triangle"]
+ON_SM80 = ["dense_lengths", "dense_mask", "dense_local", "dense_key_mask", "triangle"]
 
 
 @pytest.mark.parametrize(
@@ -237,10 +237,10 @@ ON_SM90 = ["dense_lengths", "dense_mask", "dense_local", "dense_key_mask", "tria
                 name,
                 "fused",
                 "bfloat16",
-                marks=[pytest.mark.gpu, pytest.mark.sm90],
-                id=f"{name}-sm90",
+                marks=[pytest.mark.gpu, pytest.mark.sm80],
+                id=f"{name}-sm80",
             )
-            for name in ON_SM90
+            for name in ON_SM80
         ),
     ],
 )

@@ -19,6 +19,15 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at) : "memory");
   }
 
+  // Once, after all lanes have come here.
+  __device__ __forceinline__ void arrive_for_warp() const {
+    __syncwarp();
+    asm volatile(
+        "{.reg .pred one; elect.sync _|one, 0xffffffff;"
+        "@one mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(at)
+        : "memory");
+  }
+
   __device__ __forceinline__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes)
                  : "memory");
@@ -36,6 +45,40 @@ struct Barrier {
         "r"(parity)
         : "memory");
   }
+};
+
+template <typename Record>
+__device__ __forceinline__ Record& in_shared(uint32_t at) {
+  return *static_cast<Record*>(__cvta_shared_to_generic(at));
+}
+
+// Where a warp is in a ring. Every warp that uses the ring goes through all its slots.
+class Cursor {
+ public:
+  __device__ __forceinline__ explicit Cursor(uint32_t barriers) : barriers_(barriers) {}
+
+  // A slot's two barriers, for one producer and so many warps of consumers.
+  __device__ __forceinline__ static void initialize(uint64_t (&two)[2], int warps) {
+    Barrier{shared_address(two)}.initialize(1);
+    Barrier{shared_address(two + 1)}.initialize(warps);
+  }
+
+  __device__ __forceinline__ int slot() const { return slot_; }
+  __device__ __forceinline__ Barrier full() const { return {barriers_ + 16 * slot_}; }
+  __device__ __forceinline__ Barrier vacant() const { return {barriers_ + 16 * slot_ + 8}; }
+
+  __device__ __forceinline__ void wait_until_full() const { full().wait(parity_); }
+  __device__ __forceinline__ void wait_for_room() const { vacant().wait(parity_ ^ 1); }
+
+  // For a consumer's warp, once its loads and products that read the slot have finished.
+  __device__ __forceinline__ void release() const { vacant().arrive_for_warp(); }
+
+  __device__ __forceinline__ void advance(int slots) {
+    if (++slot_ == slots) slot_ = 0, parity_ ^= 1;
+  }
+
+ private:
+  uint32_t barriers_, slot_ = 0, parity_ = 0;
 };
 
 // Shows this thread's stores in shared memory to the copy engine and the warpgroup products.
@@ -118,49 +161,53 @@ __device__ __forceinline__ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
+// Products come in groups. A fragment that one of them adds to is pinned before the group opens.
+__device__ __forceinline__ void open_products() { asm volatile("wgmma.fence.sync.aligned;"); }
+
+__device__ __forceinline__ void close_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;");
+}
+
+// Starts c = a b, or with `add` c += a b, over a depth of 16. The numbers of one column of b lie
+// side by side in shared memory, or with kByRows those of one row.
 // clang-format off
-#define JAX_NA_4(c, n) "+f"(c.at[n][0]), "+f"(c.at[n][1]), "+f"(c.at[n][2]), "+f"(c.at[n][3])
-#define JAX_NA_16(c, n) JAX_NA_4(c, n), JAX_NA_4(c, n + 1), JAX_NA_4(c, n + 2), JAX_NA_4(c, n + 3)
-#define JAX_NA_32(c, n) JAX_NA_16(c, n), JAX_NA_16(c, n + 4)
-#define JAX_NA_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define JAX_NA_8(c, n) "+f"(c.at[n][0]), "+f"(c.at[n][1]), "+f"(c.at[n][2]), "+f"(c.at[n][3]), \
+    "+f"(c.at[n + 1][0]), "+f"(c.at[n + 1][1]), "+f"(c.at[n + 1][2]), "+f"(c.at[n + 1][3])
+#define JAX_NA_32(c, n) JAX_NA_8(c, n), JAX_NA_8(c, n + 2), JAX_NA_8(c, n + 4), JAX_NA_8(c, n + 6)
+#define JAX_NA_FIRST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define JAX_NA_FIRST_16 JAX_NA_FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define JAX_NA_FIRST_32 JAX_NA_FIRST_16 \
-                        ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define JAX_NA_NEXT_32 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
-                       "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define JAX_NA_N32(type) "wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type \
-                         " {" JAX_NA_FIRST_16 "},"
-#define JAX_NA_N64(type) "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
-                         " {" JAX_NA_FIRST_32 "},"
-#define JAX_NA_N128(type) "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type \
-                          " {" JAX_NA_FIRST_32 "," JAX_NA_NEXT_32 "},"
-#define JAX_NA_PRODUCTS(T, type)                                                                  \
-  __device__ __forceinline__ void wgmma(T, Accumulator<64>& c, uint64_t a, uint64_t b, int add) { \
-    asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0;" JAX_NA_N64(type)                     \
-                 "%32, %33, add, 1, 1, 0, 0;}" : JAX_NA_32(c, 0) : "l"(a), "l"(b), "r"(add));     \
-  }                                                                                               \
-  __device__ __forceinline__ void wgmma(T, Accumulator<128>& c, uint64_t a, uint64_t b, int add) {\
-    asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;" JAX_NA_N128(type)                    \
-                 "%64, %65, add, 1, 1, 0, 0;}"                                                    \
-                 : JAX_NA_32(c, 0), JAX_NA_32(c, 8) : "l"(a), "l"(b), "r"(add));                  \
-  }                                                                                               \
-  __device__ __forceinline__ void wgmma(T, Accumulator<128>& c, const uint32_t (&a)[4], uint64_t b, int add) { \
-    asm volatile("{.reg .pred add; setp.ne.b32 add, %69, 0;" JAX_NA_N128(type)                    \
-                 "{%64,%65,%66,%67}, %68, add, 1, 1, 0;}" : JAX_NA_32(c, 0), JAX_NA_32(c, 8)      \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));                 \
-  }                                                                                               \
-  __device__ __forceinline__ void wgmma(T, Accumulator<32>& c, const uint32_t (&a)[4], uint64_t b) { \
-    asm volatile(JAX_NA_N32(type) "{%16,%17,%18,%19}, %20, 1, 1, 1, 1;" : JAX_NA_16(c, 0)         \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                           \
-  }                                                                                               \
-  __device__ __forceinline__ void wgmma(T, Accumulator<64>& c, const uint32_t (&a)[4], uint64_t b) { \
-    asm volatile(JAX_NA_N64(type) "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;" : JAX_NA_32(c, 0)         \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                           \
-  }                                                                                               \
-  __device__ __forceinline__ void wgmma(T, Accumulator<128>& c, const uint32_t (&a)[4], uint64_t b) { \
-    asm volatile(JAX_NA_N128(type) "{%64,%65,%66,%67}, %68, 1, 1, 1, 1;"                          \
-                 : JAX_NA_32(c, 0), JAX_NA_32(c, 8)                                               \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                           \
+    ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAX_NA_FIRST_64 JAX_NA_FIRST_32 \
+    ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define JAX_NA_PRODUCT(type, n, add, sums, factors, rest) \
+    "{.reg .pred add; setp.ne.b32 add, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." \
+    type "." type " {" sums "}, " factors ", add, 1, 1, " rest ";}"
+#define JAX_NA_FROM_SHARED(T, type, n, sums, factors, add_at, ...)                               \
+  __device__ __forceinline__ void wgmma(T, Accumulator<n>& c, uint64_t a, uint64_t b, int add) { \
+    asm volatile(JAX_NA_PRODUCT(type, n, add_at, sums, factors, "0, 0")                          \
+                 : __VA_ARGS__ : "l"(a), "l"(b), "r"(add));                                      \
   }
+#define JAX_NA_FROM_REGISTERS(T, type, n, sums, factors, add_at, order_at, ...)                  \
+  template <bool kByRows>                                                                        \
+  __device__ __forceinline__ void wgmma(T, Accumulator<n>& c, const uint32_t (&a)[4],            \
+                                        uint64_t b, int add = true) {                            \
+    asm volatile(JAX_NA_PRODUCT(type, n, add_at, sums, factors, order_at) : __VA_ARGS__          \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(int{kByRows}));      \
+  }
+#define JAX_NA_PRODUCTS(T, type)                                                                 \
+  JAX_NA_FROM_SHARED(T, type, 64, JAX_NA_FIRST_32, "%32, %33", "%34", JAX_NA_32(c, 0))           \
+  JAX_NA_FROM_SHARED(T, type, 128, JAX_NA_FIRST_64, "%64, %65", "%66",                           \
+                     JAX_NA_32(c, 0), JAX_NA_32(c, 8))                                           \
+  JAX_NA_FROM_REGISTERS(T, type, 16, JAX_NA_FIRST_8, "{%8,%9,%10,%11}, %12", "%13", "%14",       \
+                        JAX_NA_8(c, 0))                                                          \
+  JAX_NA_FROM_REGISTERS(T, type, 32, JAX_NA_FIRST_16, "{%16,%17,%18,%19}, %20", "%21", "%22",    \
+                        JAX_NA_8(c, 0), JAX_NA_8(c, 2))                                          \
+  JAX_NA_FROM_REGISTERS(T, type, 64, JAX_NA_FIRST_32, "{%32,%33,%34,%35}, %36", "%37", "%38",    \
+                        JAX_NA_32(c, 0))                                                         \
+  JAX_NA_FROM_REGISTERS(T, type, 128, JAX_NA_FIRST_64, "{%64,%65,%66,%67}, %68", "%69", "%70",   \
+                        JAX_NA_32(c, 0), JAX_NA_32(c, 8))
 JAX_NA_PRODUCTS(__half, "f16")
 JAX_NA_PRODUCTS(__nv_bfloat16, "bf16")
 // clang-format on
@@ -173,13 +220,13 @@ __device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores
   const uint64_t a = describe_panels<kRows, kPitch>(rows);
   const uint64_t b = describe_panels<kColumns, kPitch>(columns);
   pin(scores);
-  asm volatile("wgmma.fence.sync.aligned;");
+  open_products();
 #pragma unroll
   for (int k = 0; k < kDim / 16; ++k) {
     const int panel = k / 4 * kPanelPitch / 16, within = k % 4 * 2;
     wgmma(T{}, scores, a + panel * kRows + within, b + panel * kColumns + within, add || k);
   }
-  asm volatile("wgmma.commit_group.sync.aligned;");
+  close_products();
 }
 
 // This warp's 16 of a warpgroup's rows, which lie in panels of kRows tokens.
@@ -199,11 +246,11 @@ __device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores
                                                    const Operand<T, kDim>& rows, uint32_t columns) {
   const uint64_t b = describe_panels<kColumns>(columns);
   pin(scores);
-  asm volatile("wgmma.fence.sync.aligned;");
+  open_products();
 #pragma unroll
   for (int k = 0; k < kDim / 16; ++k)
-    wgmma(T{}, scores, rows.at[k], b + k / 4 * kPanelPitch / 16 * kColumns + k % 4 * 2, k);
-  asm volatile("wgmma.commit_group.sync.aligned;");
+    wgmma<false>(T{}, scores, rows.at[k], b + k / 4 * kPanelPitch / 16 * kColumns + k % 4 * 2, k);
+  close_products();
 }
 
 // Starts sum += each row's weighted sum of kColumns vectors.
@@ -214,10 +261,10 @@ __device__ __forceinline__ void start_weighted_sum(Accumulator<kDim>& sum,
   constexpr int kPitch = kLeastPitch<kDim>;
   const uint64_t b = describe_panels<kColumns, kPitch>(columns);
   pin(sum);
-  asm volatile("wgmma.fence.sync.aligned;");
+  open_products();
 #pragma unroll
-  for (int k = 0; k < kColumns / 16; ++k) wgmma(T{}, sum, weights.at[k], b + k * kPitch);
-  asm volatile("wgmma.commit_group.sync.aligned;");
+  for (int k = 0; k < kColumns / 16; ++k) wgmma<true>(T{}, sum, weights.at[k], b + k * kPitch);
+  close_products();
 }
 
 }  // namespace jax_na

@@ -42,6 +42,13 @@ def assume_card(card: Card) -> Iterator[None]:
         yield
 
 
+def as_if_sm80() -> contextlib.AbstractContextManager[None]:
+    """For tests and benchmarks: the present card runs the kernels that serve all but Hopper."""
+    card = kernel_card()
+    assert isinstance(card, Card), card
+    return assume_card(dataclasses.replace(card, capability=_OLDEST_CAPABILITY))
+
+
 def cuda_devices() -> list[jax.Device]:
     """This process's NVIDIA GPUs, if JAX's default backend has them."""
     return [d for d in jax.local_devices() if "cuda" in d.client.platform_version.lower()]

@@ -17,7 +17,7 @@ CUDNN = [
 ]
 # The biased kernels, for the cases that have a bias, a mask or dropout.
 SM80 = [
-    pytest.param("fused", dtype, id=f"sm80-{dtype}", marks=pytest.mark.gpu)
+    pytest.param("fused", dtype, id=f"sm80-{dtype}", marks=[pytest.mark.gpu, pytest.mark.sm80])
     for dtype in ("bfloat16", "float16", "float32")
 ]
 SM90 = [

@@ -26,7 +26,8 @@ from tests.programs import custom_calls
         (H100, Case(queries=4096, window=(1024, 0)), "bfloat16", "cudnn", None),
         (H100, Case(queries=4096, window=(16, 0)), "bfloat16", "fused", None),
         (H100, Case(queries=4096, window=(256, 256)), "bfloat16", "fused", None),
-        (H100, Case(queries=256, window=(8, 8), bias="1HTS"), "bfloat16", "cudnn", None),
+        (H100, Case(queries=256, window=(8, 8), bias="1HTS"), "bfloat16", "fused", None),
+        (A100, Case(queries=256, window=(8, 8), bias="1HTS"), "bfloat16", "cudnn", None),
         (H100, Case(queries=4096, dim=128), "bfloat16", "fused", None),
         (H100, Case(queries=4096, dim=128), "float16", "cudnn", None),
         (A100, Case(queries=4096, dim=128), "bfloat16", "cudnn", None),
@@ -41,12 +42,17 @@ from tests.programs import custom_calls
         (A100, Case(dim=256), "bfloat16", "fused", "at most 128"),
         (H100, Case(dim=264), "bfloat16", "xla", "at most 256"),
         (H100, Case(70_000, 2, 3, heads=1, dim=8), "bfloat16", "fused", "up to 65535"),
-        (H100, Case(1, 50_000, heads=1, dim=8, mask="111S"), "bfloat16", "fused", r"2\^31"),
+        (A100, Case(1, 50_000, heads=1, dim=8, mask="111S"), "bfloat16", "fused", r"2\^31"),
         (H100, Case(128, 49, bias="1HTS"), "bfloat16", "fused", None),
         (A100, Case(128, 197, dim=64, bias="1HTS", mask="B11S"), "float16", "fused", None),
-        (H100, Case(128, 49, bias="BHTS"), "bfloat16", "cudnn", None),
-        (H100, Case(128, 300, heads=1, dim=64, bias="1HTS"), "bfloat16", "cudnn", None),
-        (H100, Case(bias="1HTS"), "float32", "fused", "inputs are float32"),
+        (A100, Case(128, 49, bias="BHTS"), "bfloat16", "cudnn", None),
+        (H100, Case(128, 49, bias="BHTS"), "bfloat16", "fused", None),
+        (A100, Case(128, 300, heads=1, dim=64, bias="1HTS"), "bfloat16", "cudnn", None),
+        (H100, Case(128, 300, heads=1, dim=64, bias="1HTS"), "bfloat16", "fused", None),
+        (H100, Case(queries=1, keys=512, bias="1HTS"), "bfloat16", "cudnn", None),
+        (H100, Case(queries=512, mask="B11S"), "bfloat16", "fused", None),
+        (H100, Case(queries=512, mask="11TS"), "bfloat16", "cudnn", None),
+        (A100, Case(bias="1HTS"), "float32", "fused", "inputs are float32"),
         (H100, Case(bias="1HTS", dropout=0.1), "bfloat16", "fused", None),
         (H100, Case(bias="1HTS", cap=5.0), "bfloat16", "xla", "take no logits_soft_cap"),
         (H100, Case(bias="1HTS", dim=136), "float32", "xla", "at most 128"),
@@ -133,7 +139,7 @@ def test_variant_and_mask_type(case, variant, mask_type, window):
 @pytest.mark.parametrize(("varied", "results"), [(["query"], 4), (["query", "bias"], 5)])
 def test_bias_gradient_is_requested_only_when_needed(varied, results):
     case = Case(bias="1HTS")
-    _, backward = fmha_calls(lambda x: case.attend(x, None), case.inputs("bfloat16"), varied)
+    _, backward = fmha_calls(lambda x: case.attend(x, "cudnn"), case.inputs("bfloat16"), varied)
     assert results_of(backward) == results
 
 

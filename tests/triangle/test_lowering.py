@@ -67,7 +67,8 @@ def test_empty_arrays_and_a_single_token(case):
         (H100, 16, "bfloat16", "fused"),
         (A100, 64, "float32", "fused"),
         (H100, 96, "float32", "fused"),
-        (H100, 96, "float16", "cudnn"),
+        (H100, 96, "float16", "fused"),
+        (A100, 96, "float16", "cudnn"),
         (H100, 136, "float32", "xla"),
         (T4, 32, "float16", "xla"),
     ],
@@ -93,8 +94,8 @@ def test_mapped_templates_are_one_call_and_a_fixed_bias_spares_a_pass():
 
     with device.assume_card(H100):
         assert custom_calls(step, inputs) == [
-            "jax_na_biased_sm80_forward",
-            "jax_na_biased_sm80_query_gradient",
+            "jax_na_biased_sm90_forward",
+            "jax_na_biased_sm90_query_gradient",
         ]
 
 

@@ -92,16 +92,36 @@ struct PairSet {
 
   __device__ __forceinline__ bool has(int n, int i) const { return bits & 1u << place(n, i); }
 
+  __device__ __forceinline__ PairSet of_halves(bool upper, bool lower) const {
+    return {bits & ((upper ? 0x0f0f0f0fu : 0) | (lower ? 0xf0f0f0f0u : 0))};
+  }
+
+  // Ones in each 16-bit half of a word whose entry, [n][2 * half] or the next, is in the set.
+  __device__ __forceinline__ uint32_t mask(int n, int half) const {
+    const int bit = place(n, 2 * half) % 8;
+    uint32_t signs;  // of one byte of each operand, spread over two bytes
+    asm("prmt.b32 %0, %1, %2, %3;"
+        : "=r"(signs)
+        : "r"(bits << (7 - bit)), "r"(bits << (6 - bit)), "r"(0xcc88 + 0x1111 * (n % 4)));
+    return signs;
+  }
+
   // The same set, for a fragment that starts at column 16 * step.
   __device__ __forceinline__ PairSet from_step(int step) const {
     return {bits >> place(2 * step, 0)};
   }
 };
 
+// The bits of `inside` where the mask has ones, and elsewhere those of `outside`.
+__device__ __forceinline__ uint32_t blend(uint32_t mask, uint32_t inside, uint32_t outside) {
+  asm("lop3.b32 %0, %1, %0, %2, 0xca;" : "+r"(inside) : "r"(mask), "r"(outside));
+  return inside;
+}
+
 // The defaults hide and drop nothing.
 struct Pairs {
   bool hides = false, drops = false;  // the same in the whole warp
-  PairSet visible = {}, kept = {};
+  PairSet visible = {~0u}, kept = {};
 
   __device__ __forceinline__ Pairs from_step(int step) const {
     return {hides, drops, visible.from_step(step), kept.from_step(step)};
@@ -120,13 +140,24 @@ struct Pairs {
     x.for_each([&](float& entry, int n, int i) { entry = kept.has(n, i) ? entry * factor : 0; });
   }
 
-  // The same for weights that are rounded to 16 bits.
+  // The same two for entries of 16 bits.
+  template <typename T>
+  __device__ __forceinline__ void hide(Operand<T, kTileTokens>& x, float fill) const {
+    if (hides) replace_outside(visible, x, round_pair<T>(fill, fill));
+  }
+
   template <typename T>
   __device__ __forceinline__ void drop(Operand<T, kTileTokens>& weights) const {
-    if (!drops) return;
+    if (drops) replace_outside(kept, weights, 0);
+  }
+
+ private:
+  template <typename T>
+  __device__ __forceinline__ static void replace_outside(PairSet set, Operand<T, kTileTokens>& x,
+                                                         uint32_t fill) {
 #pragma unroll
-    for (int i = 0; i < kTileTokens / 2; ++i) {
-      if (!kept.has(i / 4, i % 4)) weights.at[i / 8][i / 2 % 4] &= i % 2 ? 0xffff : 0xffff0000;
+    for (int i = 0; i < kTileTokens / 4; ++i) {
+      x.at[i / 4][i % 4] = blend(set.mask(i / 2, i % 2), x.at[i / 4][i % 4], fill);
     }
   }
 };

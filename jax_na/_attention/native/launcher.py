@@ -246,7 +246,7 @@ class Launcher(abc.ABC):
 
         def preference(shares: tuple[int, ...]) -> tuple[int, ...]:
             missing = max(self.patches_at_once - patches * math.prod(shares), 0)
-            return missing, math.prod(shares), max(shares)
+            return missing, math.prod(shares), -shares[2], max(shares)
 
         return min(itertools.product(*options), key=preference)
 

@@ -10,7 +10,10 @@ struct BiasPass {
   struct B {
     static constexpr int kVector = kDim * sizeof(T);
     // `_square` in Python knows these two.
-    static constexpr int kSide = kVector == 64 ? 128 : 64, kResident = kVector == 128 ? 2 : 1;
+    static constexpr int kSide = kVector == 64 ? 128 : 64;
+    static constexpr int kResident = kVector == 128                         ? 2
+                                     : std::is_same_v<T, Tf32> && !kGeneral ? 3
+                                                                            : 1;
     static constexpr int kWarps = kSide / 16;
     using Queries = Tile<kVector, kSide, 2>;
     using Keys = Tile<kVector, kSide, 1>;

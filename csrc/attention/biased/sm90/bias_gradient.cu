@@ -51,17 +51,22 @@ struct BiasPass {
       const int own = Share::own_token(0);
       const Statistics of_row[2] = {{terms[0][own], terms[1][own]},
                                     {terms[0][own + 8], terms[1][own + 8]}};
-      wait_for_products<1>();
+      work.template wait<1>();
       pin(weights);
-      Score<T>(problem.scale).to_logits(weights, [&](int n, int i) {
-        return add_in_base_2(of_row[i / 2].shift, bias.at[n][i]);
-      });
-      work.backpropagate(weights, gradient, pairs,
-                         [&](int, int i) { return of_row[i / 2].minus_delta; });
-      // A dead query may hold anything.
-      const bool lives[2] = {of_row[0].shift != -INFINITY, of_row[1].shift != -INFINITY};
+      work.to_weights(
+          weights, [&](int n, int i) { return bias.at[n][i]; },
+          [&](int, int i) { return of_row[i / 2].shift; });
+      // A dead query may hold anything, like a hidden pair.
+      const PairSet counted =
+          pairs.visible.of_halves(of_row[0].shift != -INFINITY, of_row[1].shift != -INFINITY);
+      const bool all_count = __all_sync(kAllLanes, counted.bits == ~0u);
+      work.wait_for_gradient(gradient, pairs);
+      const auto add = [&](float& sum, int n, int i) {
+        sum = fmaf(weights.at[n][i], gradient.at[n][i] + of_row[i / 2].minus_delta, sum);
+      };
+      if (all_count) return sums.for_each(add);
       sums.for_each([&](float& sum, int n, int i) {
-        if (lives[i / 2]) sum += gradient.at[n][i];
+        if (counted.has(n, i)) add(sum, n, i);
       });
     });
     if (share.row < arrays.parts) store(sums, problem, share, arrays);

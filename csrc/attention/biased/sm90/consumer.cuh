@@ -10,14 +10,20 @@ using TileScores = Accumulator<kTileTokens>;
 // Of two neighbouring columns, that of entry [n][i].
 __device__ __forceinline__ float one_of(float2 two, int i) { return i % 2 ? two.y : two.x; }
 
-// A stage that has arrived, with the start of this warpgroup's note.
-struct Stage {
-  uint32_t at;
-  uint64_t columns;
-  bool is_plain;
+template <typename T>
+struct NarrowBias : Operand<T, kTileTokens> {
+  __device__ __forceinline__ float operator()(int n, int i) const {
+    return one_of(widen_pair<T>(this->at[n / 2][n % 2 * 2 + i / 2]), i);
+  }
 };
 
-template <typename T, int kDim, bool kOwnsKeys>
+// A stage that has arrived, with the start of this warpgroup's note.
+struct Stage {
+  uint32_t at, flags;
+  uint64_t columns;
+};
+
+template <typename T, int kDim, bool kOwnsKeys, bool kRunsOn = false>
 class Consumer {
  public:
   // A stage has few instructions besides its pairs', so the offsets into it are worked out once.
@@ -33,19 +39,38 @@ class Consumer {
   const int group;
 
   // Calls act(stage) for each stage of the job in which this warpgroup has something to do. `act`
-  // waits for its products.
+  // calls wait() once. With kRunsOn its last products run on into the next stage.
   template <typename Action>
   __device__ __forceinline__ void for_each_stage(Action act) {
-    uint4 start;
+    Stage stage;
     do {
       rings.stages.wait_until_full();
       const uint32_t at = rings.stage();
-      start = reinterpret_cast<const uint4&>(in_shared<Header>(at).notes[group]);
-      if (__any_sync(kAllLanes, start.x | start.y))
-        act(Stage{at, start.x | uint64_t{start.y} << 32, bool(__any_sync(kAllLanes, start.w))});
-      rings.stages.release();
+      const uint4 start = reinterpret_cast<const uint4&>(note(at));
+      stage = {at, uint32_t(uniform(start.x)), start.z | uint64_t{start.w} << 32};
+      if (stage.flags & Note::kHasWork) {
+        act(stage);
+        if (!kRunsOn) wait_for_products<0>();
+      } else if (kRunsOn) {
+        wait<0>();
+      }
+      if (kRunsOn) {
+        earlier_ = rings.stages.vacant();
+      } else {
+        rings.stages.release();
+      }
       rings.stages.advance(rings.schedule.stages);
-    } while (!__any_sync(kAllLanes, start.z));
+    } while (!(stage.flags & Note::kIsLast));
+    if (kRunsOn) wait<0>();
+    earlier_ = {};
+  }
+
+  // Until at most kPending groups of products are unfinished, none of them the stage's before.
+  template <int kPending>
+  __device__ __forceinline__ void wait() const {
+    wait_for_products<kPending>();
+    if (!kRunsOn) return;
+    if (earlier_.at) earlier_.arrive_for_warp();
   }
 
   __device__ __forceinline__ void release_own() {
@@ -64,66 +89,86 @@ class Consumer {
   }
 
   __device__ __forceinline__ Pairs pairs(const Stage& stage) const {
-    if (stage.is_plain) {
-      const PairSet visible = PairSet::of(stage.columns);
-      return {bool(__any_sync(kAllLanes, ~visible.bits)), false, visible};
+    Pairs found = {bool(stage.flags & (Note::kHidesColumns | Note::kHidesPairs)), problem.drops()};
+    if (stage.flags & (Note::kHidesPairs | Note::kDrops)) {
+      const Note& own = note(stage.at);
+      const Patch<kOwnsKeys> patch = {own.row, own.head, Share::own_token(own.own_tile),
+                                      own.other_tile};
+      const Pairs single =
+          patch.pairs(problem, problem.bounds ? &own.bounds : nullptr, stage.columns);
+      found.visible = single.visible, found.kept = single.kept;
+    } else if (found.hides) {
+      found.visible = PairSet::of(stage.columns);
     }
-    const Note& note = in_shared<Header>(stage.at).notes[group];
-    const Patch<kOwnsKeys> patch = {note.row, note.head, Share::own_token(note.own_tile),
-                                    note.other_tile};
-    return patch.pairs(problem, problem.bounds ? &note.bounds : nullptr, stage.columns);
+    return found;
   }
 
-  // Turns products into logits plus shift(n, i), with the stage's tile of the bias.
-  template <typename Shift>
-  __device__ __forceinline__ void to_logits(TileScores& x, const Stage& stage, Shift shift) const {
-    const uint32_t own = stage.at + bias_;
-    const auto add = [&](auto bias) {
-      Score<T>(problem.scale).to_logits(x, [&](int n, int i) {
-        return add_in_base_2(shift(n, i), bias(n, i));
-      });
-    };
-    if (!problem.has_float32_bias) {
-      Operand<T, kTileTokens> bias;
+  // The stage's tile of a 16-bit bias, in the order of an accumulator.
+  __device__ __forceinline__ NarrowBias<T> narrow_bias(const Stage& stage) const {
+    NarrowBias<T> bias;
 #pragma unroll
-      for (int k = 0; k < bias.kDepths; ++k) {
-        if (kOwnsKeys) {
-          load_matrices_transposed(bias.at[k], own + 16 * k * kPanelPitch);
-        } else {
-          load_matrices(bias.at[k], own ^ 32 * k);
-        }
+    for (int k = 0; k < bias.kDepths; ++k) {
+      if (kOwnsKeys) {
+        load_matrices_transposed(bias.at[k], stage.at + bias_ + 16 * k * kPanelPitch);
+      } else {
+        load_matrices(bias.at[k], (stage.at + bias_) ^ 32 * k);
       }
-      add([&](int n, int i) {
-        return one_of(widen_pair<T>(bias.at[n / 2][n % 2 * 2 + i / 2]), i);
-      });
-    } else if constexpr (kOwnsKeys) {
-      add([&](int n, int i) {
-        return (&in_shared<float>(own))[(8 * n + i % 2) * kPitch + i / 2 * 8];
-      });
-    } else {
-      uint2 two;
-      add([&](int n, int i) {
-        if (i % 2 == 0) two = load_shared_pair(own + 32 * (i / 2 * kPitch + n));
-        return __uint_as_float(i % 2 ? two.y : two.x);
-      });
     }
+    return bias;
   }
 
-  // Turns logits less their log-sum-exp into weights. Then waits for the second product, and turns
-  // it into the gradient of the logits. Hidden weights stay as they come.
-  template <typename MinusDelta>
-  __device__ __forceinline__ void backpropagate(TileScores& weights, TileScores& gradient,
-                                                const Pairs& pairs, MinusDelta minus_delta) const {
-    weights.for_each([](float& x, int, int) { x = fast_exp2(x); });
+  // The same for float32, as a function of (n, i) that is called for each entry in turn.
+  __device__ __forceinline__ auto wide_bias(const Stage& stage) const {
+    return [own = stage.at + bias_, two = uint2{}](int n, int i) mutable {
+      if (kOwnsKeys) return (&in_shared<float>(own))[(8 * n + i % 2) * kPitch + i / 2 * 8];
+      if (i % 2 == 0) two = load_shared_pair(own + 32 * (i / 2 * kPitch + n));
+      return __uint_as_float(i % 2 ? two.y : two.x);
+    };
+  }
+
+  // Each branch has its own copy of `use`, so that its arithmetic mixes with that of the bias.
+  template <typename Use>
+  __device__ __forceinline__ void with_bias(const Stage& stage, Use use) const {
+    problem.has_float32_bias ? use(wide_bias(stage)) : use(narrow_bias(stage));
+  }
+
+  // Turns products into logits plus shift(n, i).
+  template <typename Bias, typename Shift>
+  __device__ __forceinline__ void to_logits(TileScores& x, Bias bias, Shift shift) const {
+    Score<T>(problem.scale).to_logits(x, [&](int n, int i) {
+      return add_in_base_2(shift(n, i), bias(n, i));
+    });
+  }
+
+  // Turns them into the powers of that.
+  template <typename Bias, typename Shift>
+  __device__ __forceinline__ void to_weights(TileScores& x, Bias bias, Shift shift) const {
+    to_logits(x, bias, shift);
+    x.for_each([](float& entry, int, int) { entry = fast_exp2(entry); });
+  }
+
+  // For the second product, which becomes the gradient of the weights.
+  __device__ __forceinline__ void wait_for_gradient(TileScores& gradient,
+                                                    const Pairs& pairs) const {
     wait_for_products<0>();
     pin(gradient);
     pairs.drop(gradient, problem.dropout.kept_factor);
+  }
+
+  // The same, and then turns it into that of the logits. Hidden entries may hold anything.
+  template <typename MinusDelta>
+  __device__ __forceinline__ void backpropagate(const TileScores& weights, TileScores& gradient,
+                                                const Pairs& pairs, MinusDelta minus_delta) const {
+    wait_for_gradient(gradient, pairs);
     gradient.for_each(
         [&](float& x, int n, int i) { x = weights.at[n][i] * (x + minus_delta(n, i)); });
-    pairs.hide(gradient, 0);
   }
 
  private:
+  __device__ __forceinline__ const Note& note(uint32_t stage) const {
+    return in_shared<Header>(stage).notes[group];
+  }
+
   static constexpr int kPitch = kWideBiasPitch<kOwnsKeys>;
 
   // Where this lane starts to read in a tile of the bias, whose lines are those of queries.
@@ -139,6 +184,7 @@ class Consumer {
   }
 
   uint32_t pair_, bias_;
+  Barrier earlier_ = {};  // that releases the stage before, if there is one
 };
 
 }  // namespace jax_na::attention::biased::sm90

@@ -7,7 +7,7 @@ namespace {
 template <typename T, int kDim>
 struct KeyPass {
   static constexpr int kGroups = kDim <= 64 ? 3 : 2, kOwnArrays = 2;
-  using Work = Consumer<T, kDim, true>;
+  using Work = Consumer<T, kDim, true, kDim == 32>;
   enum { kKey, kValue };
   enum { kQuery, kDOut };
 
@@ -36,21 +36,24 @@ struct KeyPass {
       const Pairs pairs = work.pairs(stage);
       TileScores weights, gradient;
       work.start_products(weights, rings.own_tile<kDim, kOwnArrays>(work.group, kKey), queries);
-      work.start_products(gradient, rings.own_tile<kDim, kOwnArrays>(work.group, kValue), d_out);
-      wait_for_products<1>();
+      work.template wait<0>();
       pin(weights);
-      work.to_logits(weights, stage, of_column(0));
+      work.with_bias(stage, [&](auto bias) { work.to_logits(weights, bias, of_column(0)); });
+      pin(weights);
+      // Any earlier, this would compete with the bias for registers.
+      work.start_products(gradient, rings.own_tile<kDim, kOwnArrays>(work.group, kValue), d_out);
+      weights.for_each([](float& x, int, int) { x = fast_exp2(x); });
       work.backpropagate(weights, gradient, pairs, of_column(1));
-      pairs.hide(weights, 0);
       auto kept = round_to<T>(weights);
+      auto of_logits = round_to<T>(gradient);
+      pairs.hide(kept, 0);
+      pairs.hide(of_logits, 0);
       pairs.drop(kept);
-      const auto of_logits = round_to<T>(gradient);
       start_weighted_sum(d_value, kept, d_out);
       start_weighted_sum(d_key, of_logits, queries);
-      wait_for_products<0>();
-      pin(d_key);
-      pin(d_value);
     });
+    pin(d_key);
+    pin(d_value);
     work.release_own();
     const RowTokens rows = share.tokens(problem, problem.keys);
     if (problem.has_padding) {

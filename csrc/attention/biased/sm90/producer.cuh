@@ -64,9 +64,10 @@ class Producer {
         const uint32_t padding = find_padding(terms, tile, others);
         const bool is_last = member == heads - 1 && tile == end - 1;
         const uint32_t columns = range.has(tile) ? existing(tile, others) & ~padding : 0;
-        const bool is_needed = write_note(columns, is_last, row, head, share.tile, tile);
+        const bool is_needed = __any_sync(kAllLanes, columns);
         const bool cleans = is_needed && __any_sync(kAllLanes, padding);
         const Barrier arrived = cleans ? landed_ : rings_.stages.full();
+        write_note(columns, is_last, row, head, share.tile, tile);
         if (is_needed && has_group()) {
           if (share.across == 0 && eighth() < 2) {
             copy_tile(tile_at(share.down, eighth()), maps_.others[eighth()], arrived, row,
@@ -106,9 +107,9 @@ class Producer {
         columns =
             existing(x.key_tile, problem_.keys) & ~find_padding(terms, x.key_tile, problem_.keys);
       }
-      const bool is_needed =
-          write_note(columns, n == each - 1, x.row, x.head, x.query_tile, x.key_tile);
+      const bool is_needed = __any_sync(kAllLanes, columns);
       const Barrier arrived = rings_.stages.full();
+      write_note(columns, n == each - 1, x.row, x.head, x.query_tile, x.key_tile);
       if (is_needed && has_group() && eighth() < 2) {
         copy_tile(tile_at(rings_.schedule.rows + group(), eighth()), maps_.others[eighth()],
                   arrived, x.row, key_head, x.key_tile);
@@ -170,12 +171,14 @@ class Producer {
     return found & existing(tile, side);
   }
 
-  // Waits for room first. Tells whether any warpgroup has something to do.
-  __device__ __forceinline__ bool write_note(uint32_t columns, bool is_last, uint32_t row, int head,
+  // Waits for room first.
+  __device__ __forceinline__ void write_note(uint32_t columns, bool is_last, uint32_t row, int head,
                                              int own_tile, int other_tile) const {
     rings_.stages.wait_for_room();
     Note& note = in_shared<Header>(rings_.stage()).notes[group()];
     reinterpret_cast<uint8_t*>(&note.columns)[eighth()] = columns;
+    const auto in_group = [](bool x) { return __ballot_sync(kAllLanes, x) >> 8 * group() & 255; };
+    const bool has_work = in_group(columns), hides = in_group(columns != 255);
     if (eighth() == 0) {
       bool is_cut = false;
       if (problem_.bounds) {
@@ -185,11 +188,11 @@ class Producer {
         is_cut = own + kLast >= bounds.own || other + kLast >= bounds.others ||
                  other < own + kLast - bounds.before || other + kLast > own + bounds.after;
       }
-      note.is_last = is_last;
-      note.is_plain = !(is_cut || problem_.visible.words || problem_.drops());
+      note.flags =
+          has_work * Note::kHasWork | is_last * Note::kIsLast | hides * Note::kHidesColumns |
+          (is_cut || problem_.visible.words) * Note::kHidesPairs | problem_.drops() * Note::kDrops;
       note.row = row, note.head = head, note.own_tile = own_tile, note.other_tile = other_tile;
     }
-    return __any_sync(kAllLanes, columns);
   }
 
   __device__ __forceinline__ static void copy_tile(uint32_t to, const CUtensorMap& map,

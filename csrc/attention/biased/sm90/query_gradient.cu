@@ -32,15 +32,18 @@ struct QueryPass {
       work.start_products(weights, own(work, kQuery), keys);
       work.start_products(gradient, own(work, kDOut), work.tile(stage, kValue));
       const Pairs pairs = work.pairs(stage);
-      wait_for_products<1>();
+      work.template wait<1>();
       pin(weights);
-      work.to_logits(weights, stage, [&](int, int i) { return of_row[i / 2].shift; });
+      work.with_bias(stage, [&](auto bias) {
+        work.to_weights(weights, bias, [&](int, int i) { return of_row[i / 2].shift; });
+      });
       work.backpropagate(weights, gradient, pairs,
                          [&](int, int i) { return of_row[i / 2].minus_delta; });
-      start_weighted_sum(d_query, round_to<T>(gradient), keys);
-      wait_for_products<0>();
-      pin(d_query);
+      auto of_logits = round_to<T>(gradient);
+      pairs.hide(of_logits, 0);
+      start_weighted_sum(d_query, of_logits, keys);
     });
+    pin(d_query);
     work.release_own();
     // A dead query may hold anything, and has gone through the stages like any other.
 #pragma unroll

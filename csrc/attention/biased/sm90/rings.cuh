@@ -22,10 +22,16 @@ constexpr int kWideBiasPitch = kOwnsKeys ? 68 : 72;
 
 // All that a warpgroup needs to know about a stage. Most stages need only the first 16 bytes.
 struct alignas(16) Note {
-  uint64_t columns;   // the other tokens that count; none if the warpgroup has nothing to do
-  uint32_t is_last;   // of the job
-  uint32_t is_plain;  // all own tokens see all those columns, with no dropout
-  uint32_t row;
+  enum : uint32_t {
+    kHasWork = 1,
+    kIsLast = 2,        // of the job
+    kHidesColumns = 4,  // some of the other tokens do not count
+    kHidesPairs = 8,    // bounds cut the tile, or the call has a mask of pairs
+    kDrops = 16,
+  };
+
+  uint32_t flags, row;
+  uint64_t columns;  // the other tokens that count
   int head, own_tile, other_tile;
   Bounds bounds;
 };
@@ -37,37 +43,6 @@ struct Header {
 
 constexpr int kHeaderBytes = 2 * kAlignment;
 static_assert(sizeof(Header) <= kHeaderBytes);
-
-template <typename Record>
-__device__ __forceinline__ Record& in_shared(uint32_t at) {
-  return *static_cast<Record*>(__cvta_shared_to_generic(at));
-}
-
-// Where a warp is in a ring. Every warp that uses the ring goes through all its slots.
-class Cursor {
- public:
-  __device__ __forceinline__ explicit Cursor(uint32_t barriers) : barriers_(barriers) {}
-
-  __device__ __forceinline__ int slot() const { return slot_; }
-  __device__ __forceinline__ Barrier full() const { return {barriers_ + 16 * slot_}; }
-  __device__ __forceinline__ Barrier vacant() const { return {barriers_ + 16 * slot_ + 8}; }
-
-  __device__ __forceinline__ void wait_until_full() const { full().wait(parity_); }
-  __device__ __forceinline__ void wait_for_room() const { vacant().wait(parity_ ^ 1); }
-
-  // For a consumer's warp, once its loads and products that read the slot have finished.
-  __device__ __forceinline__ void release() const {
-    __syncwarp();
-    if (lane_index() == 0) vacant().arrive();
-  }
-
-  __device__ __forceinline__ void advance(int slots) {
-    if (++slot_ == slots) slot_ = 0, parity_ ^= 1;
-  }
-
- private:
-  uint32_t barriers_, slot_ = 0, parity_ = 0;
-};
 
 struct Barriers {
   uint64_t own[2][2], stages[kMostStages][2];  // full and vacant
@@ -88,13 +63,9 @@ struct Rings {
         own(shared_address(barriers.own)),
         stages(uniform(shared_address(barriers.stages))) {
     if (threadIdx.x == 0) {
-      const auto initialize = [](uint64_t& at, int arrivals) {
-        Barrier{shared_address(&at)}.initialize(arrivals);
-      };
-      const int warps = 4 * schedule.groups();
-      for (auto& two : barriers.own) initialize(two[0], 1), initialize(two[1], warps);
-      for (auto& two : barriers.stages) initialize(two[0], 1), initialize(two[1], warps);
-      for (uint64_t& one : barriers.landed) initialize(one, 1);
+      for (auto& two : barriers.own) Cursor::initialize(two, 4 * schedule.groups());
+      for (auto& two : barriers.stages) Cursor::initialize(two, 4 * schedule.groups());
+      for (uint64_t& one : barriers.landed) Barrier{shared_address(&one)}.initialize(1);
     }
     publish_stores();
     __syncthreads();

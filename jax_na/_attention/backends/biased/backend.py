@@ -102,10 +102,8 @@ class Biased(Backend[Band | Rows]):
     def _family(self, operands: Operands) -> Family:
         card = self.machine.card
         assert isinstance(card, Card)
-        # The sm90 kernels have not run on a card, so they serve only where they are asked for.
         takes_sm90 = card.capability == (9, 0) and operands["query"].dtype.itemsize == 2
-        kind = Sm90 if takes_sm90 and self.machine.forced == "sm90" else Sm80
-        return kind(Problem.of(self.pattern, operands), card)
+        return (Sm90 if takes_sm90 else Sm80)(Problem.of(self.pattern, operands), card)
 
     def _call(
         self, family: Family, kind: Pass, results: Sequence[Shape], *more: Array

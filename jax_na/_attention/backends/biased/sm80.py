@@ -74,6 +74,8 @@ class Sm80(Family):
         """The side of a block's square in the bias pass, and the blocks on a multiprocessor."""
         dim = max(self.problem.kernel_dim, 32 if self._is_plain() else 64)
         vector_bytes = dim * self.problem.operands["query"].dtype.itemsize
+        if vector_bytes == 256 and dim == 64 and self._is_plain():
+            return TILE, min(self.card.blocks_that_fit(bias_pass_bytes(dim, 4)), 3)
         return 128 if vector_bytes == 64 else TILE, 2 if vector_bytes == 128 else 1
 
     def _is_plain(self) -> bool:

@@ -25,13 +25,13 @@ _GROUPS = {
 _OWN_ARRAYS = dict(zip(Pass, (1, 3, 2, 0), strict=True))
 _MOST_STAGES, _HEADER_BYTES, _RESERVED_BYTES = 6, 2048, 1024 + 256
 
-# The estimate of a plan's cycles. These follow from the card's peak rates, and are not fitted.
+# The estimate of a plan's cycles. These follow from an H100's peak rates and its timings.
 _PRODUCTS = dict(zip(Pass, (2, 3, 4, 2), strict=True))
 _EXPONENTIALS_OF_A_TILE = 256
 _SHARE_OF_THE_PEAK = 0.7
 _GROUPS_TO_HIDE_WAITS = 2.5
 _BYTES_FROM_L2 = 24  # in a cycle
-_START_OF_A_JOB = 2000
+_START_OF_A_JOB = {1: 8000, 2: 2000}  # by own stages: with one, each job waits for its tiles
 _BIAS_IN_L2 = 12 << 20  # bytes that the blocks in flight may share
 
 
@@ -131,7 +131,8 @@ class Sm90(Family):
         own_bytes, stage_bytes = self._shared_bytes(kind, across, rows)
         copies = (own_bytes + steps * (stage_bytes - _HEADER_BYTES)) / _BYTES_FROM_L2
         # Products and copies overlap only in part.
-        cycles = -(-jobs // processors) * (math.hypot(steps * work, copies) + _START_OF_A_JOB)
+        start = _START_OF_A_JOB[rings[1]]
+        cycles = -(-jobs // processors) * (math.hypot(steps * work, copies) + start)
         if parts > 1:  # which are written, and read again
             cycles += 8 * parts * math.prod(self._laid_out) / (processors * _BYTES_FROM_L2 / 2)
         together = self._heads_together(heads, of_a_head)

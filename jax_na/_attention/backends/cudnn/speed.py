@@ -23,7 +23,7 @@ _NARROWEST_WINDOW, _SMALLEST_GRID = 97, 192
 _SHORT = {32: 256, 64: 96, 128: 96}
 _WIDE = {32: 4096, 64: 4096, 128: 2048}
 _LONG_CACHE = 2048  # from here on, splitting the keys beats cuDNN for several queries
-# The biased kernels are faster if so many rows share a bias, with heads of 32 or up to this length.
+# The sm80 biased kernels win if so many rows share a bias, with heads of 32 or up to this length.
 _MANY_ROWS, _SHORT_ROW = 128, 256
 
 
@@ -31,28 +31,31 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward
     """In one direction. Whether either takes the call is another question."""
     query, key = operands["query"], operands["key"]
     queries, keys = (math.prod(x.shape[1:-2]) for x in (query, key))
+    card = machine.card
+    hopper = card if isinstance(card, Card) and card.capability == (9, 0) else None
     if isinstance(pattern, Window):
         band = as_band(operands, pattern.axes) if pattern.is_whole else None
         # cuDNN would need an rpb spread over all pairs.
         if band is None or "rpb" in operands or queries < _SMALLEST_GRID:
             return False
     elif not isinstance(pattern, Band):
-        return max(query.shape[-1], operands["value"].shape[-1]) > 64  # as for a band with a bias
+        return not hopper and max(query.shape[-1], operands["value"].shape[-1]) > 64
     elif is_symbolic(query.shape[0], queries, keys):
         return True
     elif "keep" in operands or "query_seeds" in operands:
         return False
+    elif "bias" in operands and operands["bias"].shape[0] not in (1, query.shape[0]):
+        return False  # from vmap, and cuDNN would need it spread over the batch
     elif operands.keys() & PER_PAIR:
-        return not _suits_the_biased_kernels(operands, pattern)
+        return not (_suits_hopper(operands) if hopper else _suits_sm80(operands, pattern))
     elif bias_shape(operands, band := pattern):
         return False
     width = keys if band.left is None else band.left + 1
     if width < min(_NARROWEST_WINDOW, keys // 2 + 1):
         return False
 
-    card, dim = machine.card, query.shape[-1]
-    is_measured = dim in _WIDE and dim == operands["value"].shape[-1]
-    if not (isinstance(card, Card) and card.capability == (9, 0) and is_measured):
+    dim = query.shape[-1]
+    if not hopper or dim not in _WIDE or dim != operands["value"].shape[-1]:
         return True  # nothing has been measured to beat it
     # Clearing padding, or the rest of a cache, costs cuDNN a copy of its inputs.
     if has_lengths(operands) or (band.right is not None and queries < keys):
@@ -61,12 +64,19 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward
         return False
     if backward or queries == 1:
         return True
-    if isinstance(pattern, Band) and choose_fold(operands, card.processors) and keys >= _LONG_CACHE:
+    is_long_cache = isinstance(pattern, Band) and keys >= _LONG_CACHE
+    if is_long_cache and choose_fold(operands, hopper.processors):
         return False
     return query.dtype != jnp.bfloat16 or queries < LONGEST_RUN or width < _WIDE[dim]
 
 
-def _suits_the_biased_kernels(operands: Operands, band: Band) -> bool:
+def _suits_hopper(operands: Operands) -> bool:
+    """The biased kernels lose only for one query, and in training with nothing but a pair mask."""
+    has_pair_mask_alone = "bias" not in operands and operands["mask"].shape[1:3] != (1, 1)
+    return operands["query"].shape[1] > 1 and not has_pair_mask_alone
+
+
+def _suits_sm80(operands: Operands, band: Band) -> bool:
     """Whether the call is like triangle attention, with many rows that are short or narrow."""
     if "bias" not in operands:
         return False
@@ -74,8 +84,6 @@ def _suits_the_biased_kernels(operands: Operands, band: Band) -> bool:
         operands[name].shape for name in ("query", "value")
     )
     items, *plane = operands["bias"].shape
-    if items not in (1, batch):
-        return True  # from vmap, and cuDNN would need it spread over the batch
     has_more = operands.keys() & BAND_TERMS or not band.is_full or key_heads != heads
     if has_more or plane != [heads, queries, keys] or batch // items < _MANY_ROWS:
         return False
