@@ -42,9 +42,19 @@ struct KeyBoxes {
     const float* rpb = inputs.rpb;
     if constexpr (kSources == 2) rpb = first_array ? arrays.given.rpb : rpb;
     int n = pipeline.first_own_box();
-    for (; n < kSources * tile.box_count(); n += kStages) {
+    const int boxes = kSources * tile.box_count();
+    // A box's mask is read while the warp waits for room for the values before, not in its own
+    // time.
+    uint32_t next_hidden = 0;
+    const auto read_mask = [&](int box) {
+      if (inputs.score.key_codes && box < boxes)
+        next_hidden = find_hidden(schedule, inputs.score.key_codes, tile,
+                                  tile.box_corner(plan, box / kSources));
+    };
+    read_mask(n);
+    for (; n < boxes; n += kStages) {
       const int3 corner = tile.box_corner(plan, n / kSources);
-      const uint32_t hidden = find_hidden(schedule, inputs.score.key_codes, tile, corner);
+      const uint32_t hidden = next_hidden;
       int3 place = Tile::own_piece(plan, corner);
       const bool none_seen = __all_sync(kAllLanes, hidden == 15);
       const bool in_part = __any_sync(kAllLanes, hidden) && !none_seen;
@@ -58,11 +68,14 @@ struct KeyBoxes {
           pipeline.load_box(n, array, from);
         }
       };
-      fill_stage(pipeline, shared, n, 0, hidden, load, [&](BoxBias& bias) {
+      load_keys(pipeline, shared, n, 0, hidden, load, [&](BoxBias& bias) {
         if (kSources == 2 && !rpb) return bias.clear(plan.rpb);
         bias.fetch(plan.rpb, rpb + first_entry(plan, inputs, tile, tile.head),
                    corner_entry(plan.rpb, tile, corner));
       });
+      read_mask(n + kStages);
+      pipeline.wait_for_room(n, kValue);
+      load(kValue);
     }
     for (; n < stage_count(schedule, tile); n += kStages) {
       const int first = (n / kSources - tile.box_count()) * schedule.box_columns;
@@ -74,8 +87,10 @@ struct KeyBoxes {
                            1,
                            int(tile.batch)});
       };
-      fill_stage(pipeline, shared, n, ~0u, find_hidden(schedule, inputs.additional, tile, first),
-                 load, [&](BoxBias& bias) { bias.clear(plan.rpb); });
+      load_keys(pipeline, shared, n, ~0u, find_hidden(schedule, inputs.additional, tile, first),
+                load, [&](BoxBias& bias) { bias.clear(plan.rpb); });
+      pipeline.wait_for_room(n, kValue);
+      load(kValue);
     }
   }
 
@@ -98,9 +113,9 @@ struct KeyBoxes {
 
  private:
   template <typename Load, typename FillBias>
-  __device__ __forceinline__ static void fill_stage(const Memory& pipeline, Shared& shared, int n,
-                                                    uint32_t in_every_window, uint32_t hidden,
-                                                    Load load, FillBias fill_bias) {
+  __device__ __forceinline__ static void load_keys(const Memory& pipeline, Shared& shared, int n,
+                                                   uint32_t in_every_window, uint32_t hidden,
+                                                   Load load, FillBias fill_bias) {
     if constexpr (kRpb) fill_bias(shared.bias[pipeline.long_stage_of(n)]);
     pipeline.wait_for_room(n, kKey);
 #pragma unroll
@@ -111,8 +126,6 @@ struct KeyBoxes {
     }
     load(kKey);
     if constexpr (kRpb) pipeline.finish_extras(n);
-    pipeline.wait_for_room(n, kValue);
-    load(kValue);
   }
 
   // A bit for each of this lane's own columns.
@@ -120,7 +133,6 @@ struct KeyBoxes {
                                                          const uint32_t* codes, const Tile& tile,
                                                          int3 corner) {
     uint32_t hidden = 0;
-    if (!codes) return hidden;
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
       const int token = tile.column_token(schedule, corner, own_column(t));
