@@ -86,9 +86,10 @@ endfunction()
 
 # The slowest files come first, so that none is left to compile alone at the end.
 file(GLOB patch_sources CONFIGURE_DEPENDS csrc/attention/patch/*.cu)
-file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/attention/box/*.cu csrc/attention/biased/sm90/*.cu)
+file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/attention/box/*.cu csrc/attention/biased/sm90/*.cu
+  csrc/delta/sm90/*.cu)
 file(GLOB biased_sources CONFIGURE_DEPENDS csrc/attention/biased/sm80/*.cu csrc/attention/biased/*.cu)
-file(GLOB delta_sources CONFIGURE_DEPENDS csrc/delta/*.cu)
+file(GLOB delta_sources CONFIGURE_DEPENDS csrc/delta/sm80/*.cu csrc/delta/*.cu)
 list(REVERSE patch_sources)
 
 # All but the Hopper and ring kernels use nothing newer than sm80, so one pass of the compiler's front
@@ -104,7 +105,7 @@ if(sm_90 IN_LIST targets)
   target_link_libraries(ring_kernels PRIVATE patch_kernels)
   # Spelled out, because -arch=sm_90a also makes plain sm90 PTX, which rejects wgmma.
   add_kernels(hopper_kernels -gencode=arch=compute_90a,code=sm_90a ${hopper_sources})
-  target_link_libraries(hopper_kernels PRIVATE biased_kernels)
+  target_link_libraries(hopper_kernels PRIVATE biased_kernels delta_kernels)
   target_sources(_native PRIVATE xla_ffi/box.cc)
   target_compile_definitions(_native PRIVATE JAX_NA_WITH_SM90)
 endif()

@@ -11,7 +11,7 @@ namespace {
 
 // An attribute, which jax_na/_delta/cuda.py writes.
 struct Settings {
-  int32_t normalizes, shared_bytes, narrow_warps;
+  int32_t normalizes, shared_bytes, processors, takes_sm90;
   float scale;
 };
 
@@ -53,6 +53,7 @@ class Call {
     problem.states = states, problem.key_heads = key_heads, problem.heads = shape[2];
     problem.key_dim = key_dim, problem.value_dim = shape[3];
     problem.shared_bytes = settings.shared_bytes, problem.scale = settings.scale;
+    problem.processors = settings.processors;
     problem.query = like_key("query", query);
     problem.key = like_key("key", operand(kKey));
     problem.value = like_value("value", value);
@@ -94,6 +95,18 @@ class Call {
                                rows * (columns ? columns : problem.value_dim));
   }
 
+  Outputs outputs(Array out, Array final) {
+    return {like_value("out", out), like_state("the final state", final)};
+  }
+
+  Family family() {
+#ifdef JAX_NA_WITH_SM90
+    if (settings.takes_sm90) return sm90::family();
+#endif
+    checks.require(!settings.takes_sm90, "this build has no kernels for Hopper");
+    return sm80::family();
+  }
+
   // Any channel terms follow the others in their workspace.
   ChunkTerms* terms(Array workspace) {
     const int more = problem.gates_channels ? channel_terms_bytes(problem.kernel_key_dim()) : 0;
@@ -128,47 +141,56 @@ class Call {
   VectorType type_;
 };
 
-ffi::Error forward(cudaStream_t stream, Words settings, ffi::RemainingArgs operands, Result out,
-                   Result final, Result workspace) {
+ffi::Error find_terms(cudaStream_t stream, Words settings, ffi::RemainingArgs operands,
+                      Result result) {
   Call call(operands, 0, settings);
   if (!call.checks.ok()) return call.checks.error();
-  const Vectors outputs = call.like_value("out", *out);
-  float* states = call.like_state("the final state", *final);
-  ChunkTerms* terms = call.terms(*workspace);
+  ChunkTerms* terms = call.terms(*result);
+  return launch_if_ok(call.checks, [&] { return launch_terms(call.problem, terms, stream); });
+}
+
+// The operands that follow the common ones in the next three handlers.
+enum { kTerms = kCommonOperands, kDOut, kDFinal };
+
+ffi::Error forward(cudaStream_t stream, Words settings, ffi::RemainingArgs operands, Result out,
+                   Result final) {
+  Call call(operands, 1, settings);
+  if (!call.checks.ok()) return call.checks.error();
+  const Outputs outputs = call.outputs(*out, *final);
+  const ChunkTerms* terms = call.terms(call.operand(kTerms));
+  const Family family = call.family();
   return launch_if_ok(call.checks, [&] {
-    if (auto error = call.clear({outputs}, stream)) return error;
-    if (auto error = launch_terms(call.problem, terms, stream)) return error;
-    return launch_forward_scan(call.problem, terms, outputs, states, stream);
+    if (auto error = call.clear({outputs.out}, stream)) return error;
+    return family.forward(call.problem, terms, outputs, stream);
   });
 }
 
-// Then comes d_out, which like `c` is empty in a forward pass.
+// In a forward pass, d_out and `c` are empty.
 ffi::Error maps(cudaStream_t stream, Words settings, ffi::RemainingArgs operands, Result a,
-                Result b, Result c, Result workspace) {
-  Call call(operands, 1, settings);
+                Result b, Result c) {
+  Call call(operands, 2, settings);
   if (!call.checks.ok()) return call.checks.error();
   Maps arrays = {call.like_state("A", *a, call.problem.key_dim), call.like_state("B", *b)};
   if (c->element_count()) {
-    arrays.d_out = call.like_value("d_out", call.operand(kCommonOperands));
+    arrays.d_out = call.like_value("d_out", call.operand(kDOut));
     arrays.c = call.like_state("C", *c);
   }
-  ChunkTerms* terms = call.terms(*workspace);
-  return launch_if_ok(call.checks, [&] {
-    if (auto error = launch_terms(call.problem, terms, stream)) return error;
-    return launch_maps(call.problem, terms, arrays, stream);
-  });
+  const ChunkTerms* terms = call.terms(call.operand(kTerms));
+  const Family family = call.family();
+  return launch_if_ok(call.checks,
+                      [&] { return family.maps(call.problem, terms, arrays, stream); });
 }
 
 ffi::Error backward(cudaStream_t stream, Words settings, ffi::RemainingArgs operands,
                     ffi::RemainingRets results) {
-  Call call(operands, 2, settings);
-  call.checks.require(results.size() == 11, "the number of results is wrong");
+  Call call(operands, 3, settings);
+  call.checks.require(results.size() == 10, "the number of results is wrong");
   if (!call.checks.ok()) return call.checks.error();
   const Problem& problem = call.problem;
   const auto result = [&](size_t index) -> Array { return **results.get<Array>(index); };
-  const Array d_final = call.operand(kCommonOperands + 1);
+  const Array d_final = call.operand(kDFinal);
   const Gradients gradients = {
-      call.like_value("d_out", call.operand(kCommonOperands)),
+      call.like_value("d_out", call.operand(kDOut)),
       d_final.element_count() ? call.like_state("d_final", d_final) : nullptr,
       call.like_key("d_query", result(kQuery)),
       call.like_key("d_key", result(kKey)),
@@ -176,13 +198,14 @@ ffi::Error backward(cudaStream_t stream, Words settings, ffi::RemainingArgs oper
       call.like_g("d_g", result(kG)),
       call.like_beta("d_beta", result(kBeta)),
       call.like_state("d_initial", result(kState))};
-  ChunkTerms* terms = call.terms(result(6));
+  const ChunkTerms* terms = call.terms(call.operand(kTerms));
+  const Family family = call.family();
   const auto tiles = [&](size_t index, int columns) {
     const int64_t count = int64_t{problem.value_slabs()} * (kValueSlab / 16) * (columns / 16);
     return call.for_chunks<StoredTile>("the history", result(index), count);
   };
-  const History history = {tiles(7, problem.kernel_key_dim()), tiles(8, kChunk),
-                           tiles(9, problem.kernel_key_dim()), tiles(10, kChunk)};
+  const History history = {tiles(6, problem.kernel_key_dim()), tiles(7, kChunk),
+                           tiles(8, problem.kernel_key_dim()), tiles(9, kChunk)};
   return launch_if_ok(call.checks, [&] {
     if (auto error = call.clear({gradients.d_query, gradients.d_key, gradients.d_value}, stream))
       return error;
@@ -190,10 +213,9 @@ ffi::Error backward(cudaStream_t stream, Words settings, ffi::RemainingArgs oper
     if (auto error = launch_clearing(problem, gradients.d_g, gates, stream)) return error;
     if (auto error = launch_clearing(problem, gradients.d_beta, problem.heads, stream))
       return error;
-    if (auto error = launch_terms(problem, terms, stream)) return error;
-    if (auto error = launch_backward_scans(problem, terms, history, gradients, stream))
+    if (auto error = family.backward_scans(problem, terms, {history, gradients}, stream))
       return error;
-    return launch_chunk_gradients(problem, terms, history, gradients, stream);
+    return family.chunk_gradients(problem, terms, {history, gradients}, stream);
   });
 }
 
@@ -201,11 +223,10 @@ ffi::Error recurrence(cudaStream_t stream, Words settings, ffi::RemainingArgs op
                       Result final) {
   Call call(operands, 0, settings);
   if (!call.checks.ok()) return call.checks.error();
-  const Vectors outputs = call.like_value("out", *out);
-  float* states = call.like_state("the final state", *final);
+  const Outputs outputs = call.outputs(*out, *final);
   return launch_if_ok(call.checks, [&] {
-    if (auto error = call.clear({outputs}, stream)) return error;
-    return launch_recurrence(call.problem, {}, call.settings.narrow_warps, outputs, states, stream);
+    if (auto error = call.clear({outputs.out}, stream)) return error;
+    return launch_recurrence(call.problem, {}, outputs, stream);
   });
 }
 
@@ -217,19 +238,20 @@ ffi::Error step(cudaStream_t stream, Words settings, ffi::RemainingArgs operands
       call.checks.array<int>("the slots", call.operand(kCommonOperands), ffi::S32, call.tokens()),
       call.checks.array<int>("the initial slots", call.operand(kCommonOperands + 1), ffi::S32,
                              int64_t{call.problem.batch} * call.problem.sequences)};
-  const Vectors outputs = call.like_value("out", *out);
-  float* states = call.like_state("the new pool", *pool);
+  const Outputs outputs = call.outputs(*out, *pool);
   return launch_if_ok(call.checks, [&] {
     if (auto error = copy_unless_aliased(*pool, call.operand(kState), stream)) return error;
-    return launch_recurrence(call.problem, paging, false, outputs, states, stream);
+    return launch_recurrence(call.problem, paging, outputs, stream);
   });
 }
 
 auto bind_call() { return bind_stream().Attr<Words>("settings").RemainingArgs(); }
 
-XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_call().Ret<Array>().Ret<Array>().Ret<Array>(),
+XLA_FFI_DEFINE_HANDLER(kFindTerms, find_terms, bind_call().Ret<Array>(),
                        {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kMaps, maps, bind_call().Ret<Array>().Ret<Array>().Ret<Array>().Ret<Array>(),
+XLA_FFI_DEFINE_HANDLER(kForward, forward, bind_call().Ret<Array>().Ret<Array>(),
+                       {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kMaps, maps, bind_call().Ret<Array>().Ret<Array>().Ret<Array>(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kBackward, backward, bind_call().RemainingRets(),
                        {ffi::Traits::kCmdBufferCompatible});
@@ -241,7 +263,8 @@ XLA_FFI_DEFINE_HANDLER(kStep, step, bind_call().Ret<Array>().Ret<Array>(),
 }  // namespace
 
 std::vector<Handler> handlers() {
-  return {{"jax_na_delta_forward", kForward},
+  return {{"jax_na_delta_terms", kFindTerms},
+          {"jax_na_delta_forward", kForward},
           {"jax_na_delta_maps", kMaps},
           {"jax_na_delta_backward", kBackward},
           {"jax_na_delta_recurrence", kRecurrence},

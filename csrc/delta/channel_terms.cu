@@ -5,7 +5,7 @@
 namespace jax_na::delta {
 namespace {
 
-constexpr int kWarps = 2 * kTokenTiles;
+constexpr int kWarps = kLogWarps;
 
 template <int kDim>
 struct Shared {
@@ -35,17 +35,21 @@ class TermsPass {
                          dot_products(queries_.vectors, i, keys_.vectors, i);
     Products found = {tabulate(
         [&](int row, int column, int n) { return row == column ? element(plain, n) : 0; })};
+    Products all[kLevels] = {};
 #pragma unroll 1
-    for (int level = 0; level < kLevels; ++level) {
-      Products all = {};
-#pragma unroll 2
-      for (int k = 0; k < kKeyTiles; ++k) {
+    for (int k = 0; k < kKeyTiles; ++k) {
+      const Scores queries = queries_.tile(i, k), keys = keys_.tile(i, k);
+#pragma unroll
+      for (int level = 0; level < kLevels; ++level) {
         const Scores decay = logs_.to_point_of_level(level, i, k);
-        const Tile<T> keys = round_to<T>(decay * keys_.tile(i, k));
-        all.add(round_to<T>(decay * queries_.tile(i, k)), keys, keys);
+        const Tile<T> decayed = round_to<T>(decay * keys);
+        all[level].add(round_to<T>(decay * queries), decayed, decayed);
       }
-      found = {found.query_key + of_level(all.query_key, level),
-               found.key_key + of_level(all.key_key, level)};
+    }
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+      found = {found.query_key + of_level(all[level].query_key, level),
+               found.key_key + of_level(all[level].key_key, level)};
     }
     keep(found, i, i);
   }
@@ -85,18 +89,30 @@ class TermsPass {
     });
   }
 
-  // For one of so many warps.
+  // For one of so many warps. A lane takes eight channels of a token.
   __device__ __forceinline__ void write_vectors(int warp, int warps) const {
+    constexpr int kUnits = kDim / 8;
+    using Unit = Run<T, 8>;
+    const int unit = lane_index() % kUnits;
+    const auto logs_of = [&](int token) {
+      return reinterpret_cast<const Run<float, 8>*>(logs_.at[token])[unit];
+    };
+    const auto last = logs_of(kChunk - 1);
 #pragma unroll 1
-    for (int n = warp; n < kTokenTiles * kKeyTiles; n += warps) {
-      const int i = n / kKeyTiles, k = n % kKeyTiles;
-      const auto write = [&](TokenRows<kDim>& to, const Scores& tile) {
-        store_tokens(round_to<T>(tile), &to.at[16 * i][2 * k], to.kUnits + 1, 16, 2);
+    for (int token = (32 * warp + lane_index()) / kUnits; token < kChunk;
+         token += 32 * warps / kUnits) {
+      const auto logs = logs_of(token);
+      const auto own = [&](auto& rows) -> Unit& {
+        return reinterpret_cast<Unit&>(rows[token][unit]);
       };
-      const Scores from_start = logs_.from_start(i, k), keys = keys_.tile(i, k);
-      write(more_.vectors.queries, scale_ * from_start * queries_.tile(i, k));
-      write(more_.vectors.keys, from_start * keys);
-      write(more_.vectors.keys_to_end, logs_.until(kChunk - 1, i, k) * keys);
+      const Unit queries = own(shared_.vectors[0].at), keys = own(shared_.vectors[1].at);
+      const float of_query = scale_ * queries_.norms[token], of_key = keys_.norms[token];
+      auto& to = more_.vectors;
+      own(to[kQueries]) =
+          Unit::of([&](int c) { return fast_exp2(logs[c]) * (of_query * queries[c]); });
+      own(to[kKeys]) = Unit::of([&](int c) { return fast_exp2(logs[c]) * (of_key * keys[c]); });
+      own(to[kWrittenKeys]) =
+          Unit::of([&](int c) { return fast_exp2(last[c] - logs[c]) * (of_key * keys[c]); });
     }
   }
 
@@ -132,7 +148,7 @@ __global__ __launch_bounds__(32 * kWarps,
                                                           ChunkTerms* all_terms) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<kDim>*>(memory);
-  const Chunk chunk = find_chunk(problem, blockIdx.x / problem.heads);
+  const Chunk chunk = find_chunk_from_last(problem, blockIdx.x / problem.heads);
   if (chunk.tokens <= 0) return;
   const int head = blockIdx.x % problem.heads,
             key_head = head / (problem.heads / problem.key_heads);
@@ -148,13 +164,13 @@ __global__ __launch_bounds__(32 * kWarps,
   wait_for_copies();
   __syncthreads();
 
-  ChannelTerms<kDim>& more = ChannelTerms<kDim>::of(problem, chunk, head);
-  const float decay = shared.logs.accumulate();
-  if (threadIdx.x < kDim) more.vectors.decay[threadIdx.x] = decay;
-  if (const int array = int(threadIdx.x) / kChunk - 2; array >= 0)
+  if (const int array = threadIdx.x / kChunk; array < 2)
     shared.norms[array][token] = norm_of<T>(problem, shared.vectors[array], token);
+  shared.logs.accumulate();
   __syncthreads();
 
+  ChannelTerms<kDim>& more = ChannelTerms<kDim>::of(problem, chunk, head);
+  if (threadIdx.x < kDim) more.decay[threadIdx.x] = shared.logs.whole_decay(threadIdx.x);
   const TermsPass<T, kDim> pass(shared, problem.scale,
                                 all_terms[chunk.number * problem.heads + head], more);
   const int warp = uniform(warp_index());

@@ -6,23 +6,30 @@
 // levels: the highest bit in which their tokens differ. Their point lies where that bit changes.
 #pragma once
 
+#include "common/runs.cuh"
 #include "delta/chunks.cuh"
 
 namespace jax_na::delta {
 
 constexpr int kLevels = 4;
+constexpr int kLogWarps = 2 * kTokenTiles;  // in a block that has the logs
 
-// What the scans multiply in place of the queries, the keys and their factors.
-template <int kDim>
-struct DecayedVectors {
-  TokenRows<kDim> queries, keys;  // from the chunk's start; the queries times the scale
-  TokenRows<kDim> keys_to_end;
-  float decay[kDim];  // over the whole chunk
-};
+using Four = Run<float, 4>;
+
+__device__ __forceinline__ Four operator+(const Four& a, const Four& b) {
+  return Four::of([&](int c) { return a[c] + b[c]; });
+}
+
+// The written keys are those with which the updates enter the state.
+enum Array : int { kQueries, kKeys, kWrittenKeys };
 
 template <int kDim>
 struct ChannelTerms {
-  DecayedVectors<kDim> vectors;
+  // By Array: what the scans multiply in place of the queries, the keys and their factors. The
+  // first two are decayed from the chunk's start, and the last to its end. The queries include the
+  // scale.
+  uint4 vectors[3][kChunk][kDim / 8];
+  float decay[kDim];                   // over the whole chunk
   StoredTile key_key[kTriangleTiles];  // L without its factor beta
 
   __device__ __forceinline__ static ChannelTerms& of(const Problem& problem, const Chunk& chunk,
@@ -52,13 +59,30 @@ struct alignas(16) ChannelLogs {
     }
   }
 
-  // Each of the first kDim threads sums its channel's gates, and gets that channel's whole decay.
-  __device__ __forceinline__ float accumulate() {
-    float sum = 0;
-    if (threadIdx.x >= kDim) return sum;
-#pragma unroll 16
-    for (auto& row : at) row[threadIdx.x] = sum += in_base_2(row[threadIdx.x]);
-    return fast_exp2(sum);
+  // For the whole block of kLogWarps, whose copies have arrived. The block must meet afterwards.
+  __device__ __forceinline__ void accumulate() {
+    Four sum = {};
+    for_own_tokens(
+        [&](Four& x, int) { x = sum = sum + Four::of([&](int c) { return in_base_2(x[c]); }); });
+    __syncthreads();
+    const Four before = sum_of_warps(0, warp_index(), kWarpTokens - 1);
+    __syncthreads();
+    for_own_tokens([&](Four& x, int) { x = before + x; });
+  }
+
+  // The same for the sums over each token and the later ones, which start from a vector. Calls
+  // found(token, first channel, four sums).
+  template <typename Found>
+  __device__ __forceinline__ void sum_backwards(const float* start, Found found) {
+    Four sum = {};
+    for_own_tokens<true>([&](Four& x, int) { x = sum = sum + x; });
+    __syncthreads();
+    const Four after = sum_of_warps(warp_index() + 1, kLogWarps, 0) + own_four(start);
+    for_own_tokens([&](Four& x, int token) { found(token, 4 * lane_index(), after + x); });
+  }
+
+  __device__ __forceinline__ float whole_decay(int channel) const {
+    return fast_exp2(at[kChunk - 1][channel]);
   }
 
   // For tile i of the tokens and tile k of the channels:
@@ -81,6 +105,33 @@ struct alignas(16) ChannelLogs {
   }
 
  private:
+  static constexpr int kWarpTokens = kChunk / kLogWarps;
+
+  __device__ __forceinline__ static Four own_four(const float* vector) {
+    return reinterpret_cast<const Four*>(vector)[lane_index() % (kDim / 4)];
+  }
+
+  // A warp has a run of the tokens, and a lane four channels.
+  template <bool kBackwards = false, typename Action>
+  __device__ __forceinline__ void for_own_tokens(Action act) {
+    if (4 * lane_index() >= kDim) return;
+#pragma unroll
+    for (int n = 0; n < kWarpTokens; ++n) {
+      const int token = warp_index() * kWarpTokens + (kBackwards ? kWarpTokens - 1 - n : n);
+      act(reinterpret_cast<Four*>(at[token])[lane_index()], token);
+    }
+  }
+
+  // Of one token in each of these warps' runs.
+  __device__ __forceinline__ Four sum_of_warps(int first, int end, int token) const {
+    Four sum = {};
+#pragma unroll
+    for (int warp = 0; warp < kLogWarps; ++warp) {
+      if (first <= warp && warp < end) sum = sum + own_four(at[warp * kWarpTokens + token]);
+    }
+    return sum;
+  }
+
   __device__ __forceinline__ static Scores exp2(const Scores& logs) {
     return tabulate([&](int, int, int n) { return fast_exp2(element(logs, n)); });
   }

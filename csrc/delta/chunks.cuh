@@ -74,37 +74,46 @@ int stages_that_fit(int bytes) {
   return std::clamp(bytes / static_cast<int>(sizeof(Stage)), 1, kMostStages);
 }
 
-// Calls fetch(n, stage) as early as the ring allows, and compute(n, stage) once the copies have
-// arrived. Every warp of the block calls this, though it may leave one of the two empty.
-template <typename Stage, typename Fetch, typename Compute>
-__device__ __forceinline__ void run_ring(Stage* ring, int stages, int count, Fetch fetch,
-                                         Compute compute) {
-  int fetched = 0, to = 0;
-  const auto fetch_next = [&] {
-    if (fetched < count) fetch(fetched, ring[to]);
-    close_group_of_copies();
-    ++fetched;
-    to = to + 1 == stages ? 0 : to + 1;
-  };
+// Calls fetch(n, stage) for each of `count` records, as early as there is room. Every warp of the
+// block goes through the ring, though its `fetch` may be empty.
+template <typename Products, typename Stage, typename Fetch>
+class Ring {
+ public:
+  __device__ __forceinline__ Ring(Stage* memory, int stages, int count, Fetch fetch)
+      : memory_(memory), stages_(stages), count_(count), fetch_(fetch) {
 #pragma unroll 1
-  while (fetched < max(stages - 1, 1)) fetch_next();
-#pragma unroll 1
-  for (int n = 0, from = 0; n < count; ++n, from = from + 1 == stages ? 0 : from + 1) {
-    if (stages == 4) {
+    while (fetched_ < stages - 1) fetch_next();
+  }
+
+  // Gives up the record before, and waits for the next.
+  __device__ __forceinline__ const Stage& next() {
+    if (stages_ == 4) {
       wait_for_groups_of_copies<2>();
-    } else if (stages == 3) {
+    } else if (stages_ == 3) {
       wait_for_groups_of_copies<1>();
     } else {
+      if (stages_ == 1) sync_block(), fetch_next();
       wait_for_groups_of_copies<0>();
     }
+    Products::publish();
     sync_block();
-    if (stages > 1) fetch_next();
-    compute(n, ring[from]);
-    if (stages > 1) continue;
-    sync_block();
-    fetch_next();
+    if (stages_ > 1) fetch_next();
+    return memory_[to_];  // which is the slot that will be filled next
   }
-}
+
+ private:
+  __device__ __forceinline__ void fetch_next() {
+    if (fetched_ < count_) fetch_(fetched_, memory_[to_]);
+    close_group_of_copies();
+    ++fetched_;
+    to_ = to_ + 1 == stages_ ? 0 : to_ + 1;
+  }
+
+  Stage* memory_;
+  const int stages_, count_;
+  Fetch fetch_;
+  int fetched_ = 0, to_ = 0;
+};
 
 // Calls launch(a value of the element type, the key's size in the kernels as a constant).
 template <typename Launch>
@@ -114,6 +123,15 @@ cudaError_t with_types(const Problem& problem, Launch launch) {
                                           : launch(element, std::integral_constant<int, 128>{});
   };
   return problem.element == Element::kFloat16 ? with_dim(__half{}) : with_dim(__nv_bfloat16{});
+}
+
+// The same with a third argument: whether there is a gate for each channel, as a constant.
+template <typename Launch>
+cudaError_t with_types_and_gates(const Problem& problem, Launch launch) {
+  return with_types(problem, [&](auto element, auto dim) {
+    return problem.gates_channels ? launch(element, dim, std::true_type{})
+                                  : launch(element, dim, std::false_type{});
+  });
 }
 
 }  // namespace jax_na::delta

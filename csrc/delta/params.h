@@ -17,6 +17,7 @@ struct Problem : Packing {
   int states;       // of each batch item
   int key_heads, heads, key_dim, value_dim;
   int shared_bytes;  // that a block may take
+  int processors;
   float scale;
   Vectors query, key, value;
   bool gates_channels;    // g then has a last axis of key_dim
@@ -55,8 +56,7 @@ struct ChunkTerms {
 
 // The size of `ChannelTerms` in channels.cuh.
 __host__ __device__ constexpr int channel_terms_bytes(int kernel_key_dim) {
-  return 3 * kChunk * (2 * kernel_key_dim + 16) + 4 * kernel_key_dim +
-         kTriangleTiles * sizeof(StoredTile);
+  return (3 * kChunk * 2 + 4) * kernel_key_dim + kTriangleTiles * sizeof(StoredTile);
 }
 
 // Each is [batch * chunks, heads, tiles along the value, tiles along the key or the chunk].
@@ -70,6 +70,17 @@ struct Gradients {
   const float* d_final;  // or null
   Vectors d_query, d_key, d_value;
   float *d_g, *d_beta, *d_initial;
+};
+
+struct Outputs {
+  Vectors out;
+  float* final;
+};
+
+// The scans write the history, d_value and d_initial, and the chunks' pass the other gradients.
+struct Backward {
+  History history;
+  Gradients gradients;
 };
 
 // A sequence takes its entering state S to A S + B. The gradient D of its leaving state gives the
@@ -89,22 +100,32 @@ struct Paging {
 
 // `terms` is [batch * chunks, heads].
 cudaError_t launch_terms(const Problem&, ChunkTerms* terms, cudaStream_t);
-cudaError_t launch_forward_scan(const Problem&, const ChunkTerms*, const Vectors& out, float* final,
-                                cudaStream_t);
-cudaError_t launch_maps(const Problem&, const ChunkTerms*, const Maps&, cudaStream_t);
-// Writes the history, d_value and d_initial.
-cudaError_t launch_backward_scans(const Problem&, const ChunkTerms*, const History&,
-                                  const Gradients&, cudaStream_t);
-// Writes the other gradients.
-cudaError_t launch_chunk_gradients(const Problem&, const ChunkTerms*, const History&,
-                                   const Gradients&, cudaStream_t);
-// What launch_terms() and launch_chunk_gradients() call if the problem has channel terms.
+// What that calls if the problem has channel terms.
 cudaError_t launch_channel_terms(const Problem&, ChunkTerms* terms, cudaStream_t);
-cudaError_t launch_channel_gradients(const Problem&, const ChunkTerms*, const History&,
-                                     const Gradients&, cudaStream_t);
-// Token by token. `paging` holds nulls unless it is decoding. Narrow warps take 8 value channels
-// rather than 16, which changes no bit.
-cudaError_t launch_recurrence(const Problem&, const Paging& paging, bool narrow_warps,
-                              const Vectors& out, float* final, cudaStream_t);
+
+// The passes that read the terms.
+struct Family {
+  template <typename Arrays>
+  using Launch = cudaError_t (*)(const Problem&, const ChunkTerms*, const Arrays&, cudaStream_t);
+
+  Launch<Outputs> forward;
+  Launch<Maps> maps;
+  Launch<Backward> backward_scans, chunk_gradients;
+};
+
+namespace sm80 {
+Family family();
+cudaError_t launch_chunk_gradients(const Problem&, const ChunkTerms*, const Backward&,
+                                   cudaStream_t);
+}  // namespace sm80
+
+namespace sm90 {
+Family family();
+cudaError_t launch_chunk_gradients(const Problem&, const ChunkTerms*, const Backward&,
+                                   cudaStream_t);
+}  // namespace sm90
+
+// Token by token. `paging` holds nulls unless it is decoding.
+cudaError_t launch_recurrence(const Problem&, const Paging& paging, const Outputs&, cudaStream_t);
 
 }  // namespace jax_na::delta

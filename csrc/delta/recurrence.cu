@@ -6,8 +6,29 @@
 namespace jax_na::delta {
 namespace {
 
-constexpr int kMostWarps = 4;
-constexpr int kTokensAhead = 6;  // that are on their way to the cache
+// In a block. A few long sequences should spread over the whole card.
+constexpr int kMostWarps = 4, kLongWarps = 2;
+constexpr int kTogether = 4;  // tokens, which the four lanes with the same rows prepare at once
+
+// Ways to move a piece of a token. One that does not exist gives zeros.
+struct Load {
+  template <typename Piece>
+  __device__ __forceinline__ void operator()(Piece& to, const Piece* from, bool exists) const {
+    to = exists ? *from : Piece{};
+  }
+};
+
+struct StartCopy {
+  template <typename Piece>
+  __device__ __forceinline__ void operator()(Piece& to, const Piece* from, bool exists) const {
+    using Part = std::conditional_t<sizeof(Piece) == 16, uint4, float>;
+#pragma unroll
+    for (int n = 0; n < sizeof(Piece) / sizeof(Part); ++n) {
+      copy_async(shared_address(&to) + n * sizeof(Part), reinterpret_cast<const Part*>(from) + n,
+                 exists);
+    }
+  }
+};
 
 // A lane has kOwn value channels, for an eighth of the key's channels.
 template <typename T, int kDim, int kOwn, bool kGatesChannels>
@@ -19,11 +40,18 @@ class Recurrence {
   using Values = Run<T, kOwn>;
   static constexpr int kChannels = 4 * kOwn;  // of a warp
 
+  // A lane's part of one token.
   struct Token {
     uint4 query[kRows / 8], key[kRows / 8];
-    Values value;
     std::conditional_t<kGatesChannels, Run<float, 4>[kRows / 4], float> g;
     float beta;
+  };
+
+  // What does not depend on the state. An odd number of units keeps shared memory's banks apart.
+  struct alignas(16) Prepared {
+    float query[kRows], key[kRows];
+    float query_factor, key_norm, beta, decay;
+    float decays[kGatesChannels ? kRows : 8];
   };
 
   __device__ __forceinline__ Recurrence(const Problem& problem, int head, int tile)
@@ -51,68 +79,73 @@ class Recurrence {
     }
   }
 
-  __device__ __forceinline__ Token read(uint32_t token) const {
-    Token found = {};
+  // Calls move(to, from, whether that exists) for each piece.
+  template <typename Move>
+  __device__ __forceinline__ void read(Token& to, uint32_t token, Move move) const {
 #pragma unroll
     for (int n = 0; n < kRows / 8; ++n) {
-      if (first_row_ + 8 * n >= problem_.key_dim) continue;
-      found.query[n] = __ldg(own_rows(problem_.query, token) + n);
-      found.key[n] = __ldg(own_rows(problem_.key, token) + n);
+      const bool exists = first_row_ + 8 * n < problem_.key_dim;
+      move(to.query[n], own_rows(problem_.query, token) + n, exists);
+      move(to.key[n], own_rows(problem_.key, token) + n, exists);
     }
-    if (channel_ < problem_.value_dim) found.value = *own_channels(problem_.value, token);
     if constexpr (kGatesChannels) {
 #pragma unroll
       for (int n = 0; n < kRows / 4; ++n) {
-        if (first_row_ + 4 * n < problem_.key_dim)
-          found.g[n] = reinterpret_cast<const Run<float, 4>*>(gates(token))[n];
+        move(to.g[n], reinterpret_cast<const Run<float, 4>*>(gates(token)) + n,
+             first_row_ + 4 * n < problem_.key_dim);
       }
     } else {
-      found.g = __ldg(gates(token));
+      move(to.g, gates(token), true);
     }
-    found.beta = __ldg(problem_.beta + token * problem_.heads + head_);
+    move(to.beta, problem_.beta + token * problem_.heads + head_, true);
+  }
+
+  template <typename Move>
+  __device__ __forceinline__ void read(Values& to, uint32_t token, Move move) const {
+    move(to, own_channels(problem_.value, token), channel_ < problem_.value_dim);
+  }
+
+  __device__ __forceinline__ Prepared prepare(const Token& token) const {
+    Prepared found;
+    found.query_factor = problem_.scale * unpack(token.query, found.query);
+    found.key_norm = unpack(token.key, found.key);
+    found.beta = token.beta;
+    if constexpr (kGatesChannels) {
+#pragma unroll
+      for (int row = 0; row < kRows; ++row)
+        found.decays[row] = fast_exp2(token.g[row / 4][row % 4] * kLog2E);
+    } else {
+      found.decay = expf(token.g);
+    }
     return found;
   }
 
-  __device__ __forceinline__ void prefetch(uint32_t token) const {
-    if (first_row_ >= problem_.key_dim || channel_ >= problem_.value_dim) return;
-    const uint32_t gate = token * problem_.heads + head_;
-    const void* line = own_rows(lane_index() % 2 ? problem_.key : problem_.query, token);
-    if (lane_index() == 2) line = own_channels(problem_.value, token);
-    if (kGatesChannels ? lane_index() % 8 == 3 : lane_index() == 3) line = gates(token);
-    if (lane_index() == 7) line = problem_.beta + gate;
-    touch(line);
-  }
-
   // Gives this lane's outputs.
-  __device__ __forceinline__ Values advance(const Token& token) {
-    float query[kRows], key[kRows], recalled[kOwn], out[kOwn], decay = 1;
-    const float query_norm = unpack(token.query, query), key_norm = unpack(token.key, key);
+  __device__ __forceinline__ Values advance(const Prepared& token, const Values& values) {
+    float recalled[kOwn], out[kOwn];
+    const float decay = kGatesChannels ? 1 : token.decay;
     if constexpr (kGatesChannels) {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        const float own = fast_exp2(token.g[row / 4][row % 4] * kLog2E);
 #pragma unroll
-        for (float& entry : state_[row]) entry = __fmul_rn(own, entry);
+        for (float& entry : state_[row]) entry = __fmul_rn(token.decays[row], entry);
       }
-    } else {
-      decay = expf(token.g);
     }
-    multiply(key, recalled);
+    multiply(token.key, recalled);
 #pragma unroll
     for (int c = 0; c < kOwn; ++c) {
-      const float error = fmaf(-decay * key_norm, recalled[c], token.value[c]);
-      const float update = token.beta * key_norm * error;
+      const float error = fmaf(-decay * token.key_norm, recalled[c], values[c]);
+      const float update = token.beta * token.key_norm * error;
 #pragma unroll
       for (int row = 0; row < kRows; ++row)
-        state_[row][c] = fmaf(key[row], update, decay * state_[row][c]);
+        state_[row][c] = fmaf(token.key[row], update, decay * state_[row][c]);
     }
-    multiply(query, out);
-    const float factor = problem_.scale * query_norm;
-    return Values::of([&](int c) { return factor * out[c]; });
+    multiply(token.query, out);
+    return Values::of([&](int c) { return token.query_factor * out[c]; });
   }
 
   __device__ __forceinline__ void write(const Vectors& out, uint32_t token, Values own) const {
-    if (first_row_ == 0 && channel_ < problem_.value_dim) *own_channels(out, token) = own;
+    if (channel_ < problem_.value_dim) *own_channels(out, token) = own;
   }
 
  private:
@@ -193,13 +226,16 @@ __device__ __forceinline__ void decode(R& recurrence, const Problem& problem, co
 #pragma unroll 1
   for (uint32_t token = sequence * tokens; token < (sequence + 1) * tokens; ++token) {
     const uint32_t slot = paging.slots[token];
-    const auto given = recurrence.read(token);
+    typename R::Token given;
+    typename R::Values values;
+    recurrence.read(given, token, Load{});
+    recurrence.read(values, token, Load{});
+    typename R::Values outputs = {};
     if (slot < slots) {
-      recurrence.write(out, token, recurrence.advance(given));
+      outputs = recurrence.advance(recurrence.prepare(given), values);
       recurrence.store_state(pool, first_slot + slot);
-    } else {
-      recurrence.write(out, token, {});
     }
+    if (lane_index() < 4) recurrence.write(out, token, outputs);
   }
 }
 
@@ -207,16 +243,64 @@ template <typename R>
 __device__ __forceinline__ void go_through(R& recurrence, const Problem& problem,
                                            const Sequence& own, const Vectors& out, float* final) {
   recurrence.load_state(problem.initial, own.number, true);
+  // Tokens come through shared memory, because ptxas waits at once for a load to registers.
+  __shared__ struct {
+    typename R::Token tokens[32];
+    typename R::Values values[32];  // [token][lane % 4], twice
+    struct {
+      typename R::Prepared of_rows[8];
+      uint4 padding[2];  // against bank conflicts
+    } prepared[kTogether];
+  } of_warps[kLongWarps];
+  auto& shared = of_warps[warp_index()];
+  const uint32_t end = own.first + own.tokens, mine = lane_index() % 4, rows = lane_index() / 4;
+  const auto fetch = [&](uint32_t first) {
+    recurrence.read(shared.tokens[lane_index()], min(first + mine, end - 1), StartCopy{});
+  };
+  const auto fetch_values = [&](uint32_t first) {
+    recurrence.read(shared.values[lane_index()], min(first + rows % kTogether, end - 1),
+                    StartCopy{});
+  };
+  const auto advance = [&](int n, const typename R::Values& values) {
+    return recurrence.advance(shared.prepared[n].of_rows[rows], values);
+  };
+  const auto share = [&](const typename R::Prepared& own) {
+    __syncwarp();
+    shared.prepared[mine].of_rows[rows] = own;
+    wait_for_copies();
+    __syncwarp();
+  };
+  uint32_t first = own.first;
   if (own.tokens) {
-    const uint32_t end = own.first + own.tokens;
-    auto ahead = recurrence.read(own.first);
+    fetch(first);
+    wait_for_copies();
+    const auto prepared = recurrence.prepare(shared.tokens[lane_index()]);
+    fetch(first + kTogether), fetch_values(first);
+    share(prepared);
+  }
 #pragma unroll 1
-    for (uint32_t token = own.first; token < end; ++token) {
-      const auto now = ahead;
-      if (token + 1 < end) ahead = recurrence.read(token + 1);
-      if (token + kTokensAhead < end) recurrence.prefetch(token + kTokensAhead);
-      recurrence.write(out, token, recurrence.advance(now));
+  for (; first + kTogether <= end; first += kTogether) {
+    const typename R::Token ahead = shared.tokens[lane_index()];
+    typename R::Values values[kTogether], outputs;
+#pragma unroll
+    for (int n = 0; n < kTogether; ++n) values[n] = shared.values[4 * n + mine];
+    __syncwarp();
+    fetch(first + 2 * kTogether), fetch_values(first + kTogether);
+    __syncwarp();  // or ptxas starts these copies last
+    const auto prepared = recurrence.prepare(ahead);
+    // The lanes of all rows get the same outputs, so the first four write a token each.
+#pragma unroll
+    for (int n = 0; n < kTogether; ++n) {
+      const auto found = advance(n, values[n]);
+      if (n == 0 || rows == n) outputs = found;
     }
+    if (rows < kTogether) recurrence.write(out, first + rows, outputs);
+    share(prepared);
+  }
+#pragma unroll 1
+  for (int n = 0; first + n < end; ++n) {
+    const auto outputs = advance(n, shared.values[4 * n + mine]);
+    if (rows == 0) recurrence.write(out, first + n, outputs);
   }
   recurrence.store_state(final, own.number);
 }
@@ -240,30 +324,31 @@ __global__ __launch_bounds__(32 * kMostWarps,
   }
 }
 
+template <typename R>
+int count_warps(const Problem& problem) {
+  return problem.batch * problem.sequences * problem.heads * value_tiles<R>(problem);
+}
+
 template <typename R, bool kIsPaged>
-cudaError_t launch_variant(const Problem& problem, const Paging& paging, const Vectors& out,
-                           float* final, cudaStream_t stream) {
-  // A few long sequences should spread over the whole card.
-  constexpr int kTogether = kIsPaged ? kMostWarps : 2;
-  const int warps = problem.batch * problem.sequences * problem.heads * value_tiles<R>(problem);
-  return launch_kernel(recurrence_kernel<R, kIsPaged>, (warps - 1) / kTogether + 1, 32 * kTogether,
-                       0, stream, problem, paging, out, final);
+cudaError_t launch_variant(const Problem& problem, const Paging& paging, const Outputs& to,
+                           cudaStream_t stream) {
+  constexpr int kWarps = kIsPaged ? kMostWarps : kLongWarps;
+  return launch_kernel(recurrence_kernel<R, kIsPaged>, (count_warps<R>(problem) - 1) / kWarps + 1,
+                       32 * kWarps, 0, stream, problem, paging, to.out, to.final);
 }
 
 }  // namespace
 
-cudaError_t launch_recurrence(const Problem& problem, const Paging& paging, bool narrow_warps,
-                              const Vectors& out, float* final, cudaStream_t stream) {
-  return with_types(problem, [&](auto element, auto dim) {
-    const auto with_gates = [&](auto of_channels) {
-      using Wide = Recurrence<decltype(element), dim, 4, of_channels>;
-      using Narrow = Recurrence<decltype(element), dim, 2, of_channels>;
-      const auto run = paging.slots   ? launch_variant<Wide, true>
-                       : narrow_warps ? launch_variant<Narrow, false>
-                                      : launch_variant<Wide, false>;
-      return run(problem, paging, out, final, stream);
-    };
-    return problem.gates_channels ? with_gates(std::true_type{}) : with_gates(std::false_type{});
+cudaError_t launch_recurrence(const Problem& problem, const Paging& paging, const Outputs& to,
+                              cudaStream_t stream) {
+  return with_types_and_gates(problem, [&](auto element, auto dim, auto gates_channels) {
+    using Wide = Recurrence<decltype(element), dim, 4, gates_channels>;
+    using Narrow = Recurrence<decltype(element), dim, 2, gates_channels>;  // which changes no bit
+    const bool leaves_schedulers_idle = count_warps<Wide>(problem) < 4 * problem.processors;
+    const auto run = paging.slots             ? launch_variant<Wide, true>
+                     : leaves_schedulers_idle ? launch_variant<Narrow, false>
+                                              : launch_variant<Wide, false>;
+    return run(problem, paging, to, stream);
   });
 }
 

@@ -57,4 +57,10 @@ __device__ __forceinline__ Chunk find_chunk(const Packing& packing, uint32_t num
   return sequence.chunk(static_cast<int>(number - sequence.first_chunk));
 }
 
+// In an order that ends with each item's first chunks, so that a scan finds their terms in L2.
+__device__ __forceinline__ Chunk find_chunk_from_last(const Packing& packing, uint32_t place) {
+  return find_chunk(packing,
+                    (place % packing.batch + 1) * packing.chunks() - 1 - place / packing.batch);
+}
+
 }  // namespace jax_na::delta

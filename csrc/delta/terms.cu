@@ -90,7 +90,7 @@ __global__ __launch_bounds__(32 * kWarps,
   __shared__ Shared<kDim> shared;
   const uint32_t parts = blocks_for_a_key_head(problem),
                  members = problem.heads / problem.key_heads;
-  const Chunk chunk = find_chunk(problem, blockIdx.x / parts / problem.key_heads);
+  const Chunk chunk = find_chunk_from_last(problem, blockIdx.x / parts / problem.key_heads);
   if (chunk.tokens <= 0) return;
   const int key_head = blockIdx.x / parts % problem.key_heads;
   const Copiers<32 * kWarps> copiers = {static_cast<int>(threadIdx.x)};

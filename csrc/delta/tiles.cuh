@@ -67,7 +67,7 @@ __device__ __forceinline__ Scores by_column(const float* vector, int number) {
 // Zeroes the elements of a matrix's tile (i, j) that lie less than `gap` below its diagonal.
 __device__ __forceinline__ Scores lower_part(const Scores& tile, int i, int j, int gap) {
   return tabulate([&](int row, int column, int n) {
-    return i > j || row >= column + gap ? element(tile, n) : 0;
+    return row - column >= 16 * (j - i) + gap ? element(tile, n) : 0;
   });
 }
 
@@ -78,6 +78,20 @@ __device__ __forceinline__ Scores of_level(const Scores& tile, int level) {
   });
 }
 
+// The same for a rounded tile, or with kTransposed for the elements above its diagonal.
+template <bool kTransposed, typename T>
+__device__ __forceinline__ Tile<T> of_level(const Tile<T>& tile, int level) {
+  const auto keeps = [&](int column) {
+    const int row = lane_index() / 4;
+    return (kTransposed ? row < column : row > column) && (row ^ column) >> level == 1;
+  };
+  const int column = lane_index() % 4 * 2;
+  const uint32_t diagonal = (keeps(column) ? 0xffff : 0) | (keeps(column + 1) ? 0xffff0000 : 0);
+  const auto& w = tile.at[0];
+  const uint32_t corner = level == 3 ? w[1 + kTransposed] : 0;
+  return {{{w[0] & diagonal, kTransposed ? 0 : corner, kTransposed ? corner : 0, w[3] & diagonal}}};
+}
+
 // A sum for each of a lane's two rows.
 struct RowSums {
   float at[2] = {0, 0};
@@ -85,6 +99,11 @@ struct RowSums {
   __device__ __forceinline__ void add(const Scores& tile) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) at[i / 2 % 2] += element(tile, i);
+  }
+
+  // Other sums, each times its row's factor.
+  __device__ __forceinline__ void add(const Scores& by_row, const RowSums& sums) {
+    at[0] += element(by_row, 0) * sums.at[0], at[1] += element(by_row, 2) * sums.at[1];
   }
 
   // To part `number` of a vector.
@@ -122,6 +141,15 @@ __device__ __forceinline__ Tile<T> transpose(const Tile<T>& tile) {
             transpose_matrix(w[3])}}};
 }
 
+// A sum, or an array of them, and the left factor of what is to be added.
+template <typename Sums, typename T>
+struct Into {
+  Sums& sums;
+  const Tile<T>& factor;
+
+  __device__ __forceinline__ Into(Sums& sums, const Tile<T>& factor) : sums(sums), factor(factor) {}
+};
+
 // c += a b^T.
 template <typename T>
 __device__ __forceinline__ void add_product(Scores& c, const Tile<T>& a, const Tile<T>& b) {
@@ -155,22 +183,42 @@ __device__ __forceinline__ void store_tokens(Tile<T> tile, uint4* corner, uint32
 // A matrix in shared memory, read tile by tile. `Layout::offset` says where a tile lies.
 template <typename T, typename Layout>
 struct SharedMatrix {
-  uint32_t own;  // this lane's address in the first tile
+  // This lane's address in the first tile, and that which swaps its second and third 8 x 8 matrix.
+  uint32_t own, swapped;
 
   __device__ __forceinline__ explicit SharedMatrix(const void* first)
-      : own(shared_address(first) + Layout::lane_offset()) {}
+      : SharedMatrix(shared_address(first)) {}
 
+  __device__ __forceinline__ explicit SharedMatrix(uint32_t first)
+      : own(first + Layout::lane_offset(lane_index())),
+        swapped(first + Layout::lane_offset(lane_index() % 8 + lane_index() / 16 * 8 +
+                                            lane_index() / 8 % 2 * 16)) {}
+
+  // Tile (i, j), and its transpose. As the right factor of a product, the first needs moves between
+  // registers, and as the left one the second.
   __device__ __forceinline__ Tile<T> tile(int i, int j) const {
     Tile<T> tile;
     load_matrices(tile.at[0], own + Layout::offset(i, j));
     return tile;
   }
 
-  // The transpose of tile (i, j).
   __device__ __forceinline__ Tile<T> transposed(int i, int j) const {
     uint32_t w[4];
     load_matrices_transposed(w, own + Layout::offset(i, j));
     return {{{w[0], w[2], w[1], w[3]}}};
+  }
+
+  // The same two without those moves.
+  __device__ __forceinline__ Tile<T> right(int i, int j) const {
+    uint32_t w[4];
+    load_matrices(w, swapped + Layout::offset(i, j));
+    return {{{w[0], w[2], w[1], w[3]}}};
+  }
+
+  __device__ __forceinline__ Tile<T> transposed_left(int i, int j) const {
+    Tile<T> tile;
+    load_matrices_transposed(tile.at[0], swapped + Layout::offset(i, j));
+    return tile;
   }
 };
 
@@ -180,19 +228,19 @@ struct TokenRows {
   static constexpr int kUnits = kChannels / 8, kPitch = 16 * (kUnits + 1);
   uint4 at[kChunk][kUnits + 1];
 
-  __device__ static int lane_offset() { return lane_index() % 16 * kPitch + (lane_index() & 16); }
+  __device__ static int lane_offset(int lane) { return lane % 16 * kPitch + (lane & 16); }
   __device__ static int offset(int i, int j) { return 16 * i * kPitch + 32 * j; }
 };
 
 template <int kColumnTiles>
 struct Rectangle {
-  __device__ static int lane_offset() { return 16 * lane_index(); }
+  __device__ static int lane_offset(int lane) { return 16 * lane; }
   __device__ static int offset(int i, int j) { return (i * kColumnTiles + j) * sizeof(StoredTile); }
 };
 
 struct Triangle {
   __device__ static int index(int i, int j) { return i * (i + 1) / 2 + j; }
-  __device__ static int lane_offset() { return 16 * lane_index(); }
+  __device__ static int lane_offset(int lane) { return 16 * lane; }
   __device__ static int offset(int i, int j) { return index(i, j) * sizeof(StoredTile); }
 };
 
@@ -203,7 +251,7 @@ __device__ __forceinline__ Scores dot_products(const SharedMatrix<T, TokenRows<k
                                                int j) {
   Scores sum = {};
 #pragma unroll
-  for (int k = 0; k < kDim / 16; ++k) add_product(sum, rows.tile(i, k), columns.tile(j, k));
+  for (int k = 0; k < kDim / 16; ++k) add_product(sum, rows.tile(i, k), columns.right(j, k));
   return sum;
 }
 

@@ -23,7 +23,6 @@ _WIDEST_KEY = 128
 _VALUE_SLAB = 32
 _CHUNK_TERMS_BYTES = 7 * 4 * CHUNK + 30 * 512
 SCAN_CHANNELS = 64  # of the value, for each block
-_WARP_CHANNELS = 16  # the same for a wide warp of the recurrence
 _WIDE_CHANNEL_GATES_BYTES = 124 * 1024  # of shared memory, for the gradients with keys over 64
 
 _FLOATS = ("query", "key", "value", "g", "beta", "state")
@@ -63,16 +62,22 @@ class Launcher:
     qk_l2norm: bool
     card: Card
 
+    def with_terms(self, operands: Operands) -> Operands:
+        """Adds what each chunk contributes, whatever state it meets."""
+        if "terms" in operands:
+            return operands
+        return operands | {"terms": self._call("terms", operands, [_terms(operands)], [])[0]}
+
     def forward(self, operands: Operands, _with_state: bool) -> tuple[Array, Array]:
         results = [_like(operands["value"]), _like(operands["state"])]
         more: list[Array] = []
         options = {}
         if self.mode is Mode.CHUNKED:
-            results.append(_terms(operands))
+            more = [self.with_terms(operands)["terms"]]
         if self.mode is Mode.STEP:
             more = [operands["slots"], operands["initial_slots"]]
             options = {"input_output_aliases": {_FLOATS.index("state"): 1}}
-        out, final, *_ = self._call(self.mode.value, operands, results, more, options)
+        out, final = self._call(self.mode.value, operands, results, more, options)
         return out, final
 
     def backward(
@@ -89,16 +94,16 @@ class Launcher:
         row_bytes = 2 * round_up(value_dim, _VALUE_SLAB)
         history = [row_bytes * round_up(key_dim, 64), row_bytes * CHUNK] * 2
         results = [_like(operands[name]) for name in _FLOATS]
-        results += [_terms(operands), *(_for_chunks(operands, size) for size in history)]
-        found = self._call("backward", operands, results, [d_out, or_empty(d_final)])
-        return dict(zip(_FLOATS, found, strict=False))
+        results += [_for_chunks(operands, size) for size in history]
+        more = [self.with_terms(operands)["terms"], d_out, or_empty(d_final)]
+        return dict(zip(_FLOATS, self._call("backward", operands, results, more), strict=False))
 
     def maps(self, operands: Operands, d_out: Array | None = None) -> list[Array]:
         """The `A`, `B` and `C` of split.py for each sequence. `C` is empty without `d_out`."""
         b = _like(operands["state"])
         a = Shape((*b.shape[:-1], b.shape[-2]), b.dtype)
         c = Shape((0,), b.dtype) if d_out is None else b
-        return self._call("maps", operands, [a, b, c, _terms(operands)], [or_empty(d_out)])[:3]
+        return self._call("maps", operands, [a, b, c], [operands["terms"], or_empty(d_out)])
 
     def _call(
         self,
@@ -108,11 +113,14 @@ class Launcher:
         more: Sequence[Array],
         options: Any = None,
     ) -> list[Array]:
-        batch, sequences, heads, _, value_dim = operands["state"].shape
-        warps = batch * sequences * heads * -(-value_dim // _WARP_CHANNELS)
-        narrow_warps = warps < 4 * self.card.processors  # which each have four schedulers
-        scale = np.float32(self.scale).view(np.int32)
-        words = [self.qk_l2norm, self.card.shared_bytes, narrow_warps, scale]
+        card, scale = self.card, np.float32(self.scale).view(np.int32)
+        words = [
+            self.qk_l2norm,
+            card.shared_bytes,
+            card.processors,
+            card.capability == (9, 0),
+            scale,
+        ]
         given = *(operands[n] for n in _FLOATS), or_empty(operands.get("offsets"), jnp.int32), *more
         settings = np.array(words, np.int32)
         return call_kernel(
@@ -130,7 +138,7 @@ def _gates_channels(operands: Operands) -> bool:
 
 def _terms(operands: Operands) -> Shape:
     key_dim = round_up(operands["key"].shape[-1], 64)
-    for_channels = 3 * CHUNK * (2 * key_dim + 16) + 4 * key_dim + 10 * 512
+    for_channels = (3 * CHUNK * 2 + 4) * key_dim + 10 * 512
     return _for_chunks(operands, _CHUNK_TERMS_BYTES + for_channels * _gates_channels(operands))
 
 

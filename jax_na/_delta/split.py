@@ -24,6 +24,7 @@ MeshAxes = tuple[Any, ...]
 
 # A split goes over each token three times, and every run costs a map and its products.
 _FEWEST_RUNS, _FEWEST_CHUNKS_IN_A_RUN = 4, 8
+_FEWEST_CHUNKS_SAVED = 64  # which take as long as the scan over the maps
 
 
 def entering(
@@ -92,6 +93,7 @@ class SplitLauncher(Launcher):
     def forward(self, operands: Operands, with_state: bool) -> tuple[Array, Array]:
         if self.mode is not Mode.CHUNKED or not (runs := self._in_runs(operands)):
             return super().forward(operands, with_state)
+        runs = self.with_terms(runs)
         a, b, _ = self.maps(runs)
         states = entering((a, b), operands["state"], self.mesh_axes)
         out, final = super().forward(runs | {"state": states}, with_state)
@@ -108,6 +110,7 @@ class SplitLauncher(Launcher):
     ) -> Operands:
         if not (runs := self._in_runs(operands)):
             return super().backward(operands, out, final, d_out, d_final, wanted)
+        runs = self.with_terms(runs)
         a, b, c = self.maps(runs, d_out)
         states = entering((a, b), operands["state"], self.mesh_axes)
         last = jnp.zeros_like(operands["state"]) if d_final is None else d_final
@@ -120,7 +123,8 @@ class SplitLauncher(Launcher):
         batch, length, heads, value_dim = operands["value"].shape
         chunks, blocks = -(-length // CHUNK), batch * heads * -(-value_dim // SCAN_CHANNELS)
         count = min(self.card.processors // blocks, chunks // _FEWEST_CHUNKS_IN_A_RUN)
-        if "offsets" in operands or count < _FEWEST_RUNS:
+        pays = count >= _FEWEST_RUNS and chunks - 2 * chunks // count >= _FEWEST_CHUNKS_SAVED
+        if "offsets" in operands or not pays:
             return operands if self.mesh_axes else None
         offsets = np.minimum(np.arange(count + 1) * chunks // count * CHUNK, length)
         return operands | {

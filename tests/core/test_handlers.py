@@ -33,7 +33,7 @@ def rule():
 
 
 def split_rule():
-    case = Case(2048, heads=1, channels=True)
+    case = Case(8192, heads=1, channels=True)
     return (lambda x: case.run(x)[0]), case.inputs("bfloat16")
 
 
@@ -63,7 +63,7 @@ def in_segments():
     [
         triangle,
         dense,
-        pytest.param(dense, marks=pytest.mark.sm90),
+        pytest.param(dense, marks=pytest.mark.sm80),
         rule,
         split_rule,
         step,

@@ -6,10 +6,15 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_na
 from tests.closeness import assert_like_a_plain_run
 from tests.oracle import Expected, exact
+
+both_families = pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("sm80", "sm90")]
+)
 
 
 @dataclasses.dataclass(frozen=True)

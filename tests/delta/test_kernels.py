@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jax_na
 from jax_na._runtime import device
 from tests.closeness import poison_free_memory, worst_row
-from tests.delta.cases import CASES, Case, assert_close, assert_right
+from tests.delta.cases import CASES, Case, assert_close, assert_right, both_families
 
 pytestmark = pytest.mark.gpu
 
@@ -43,10 +43,19 @@ def check(case, dtype, inputs=None, roundings=ROUNDINGS, **options):
     return found
 
 
+@both_families
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", KERNEL_CASES)
-def test_case(name, dtype):
+def test_case(name, dtype, family):
     check(KERNEL_CASES[name], dtype)
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("name", ["qwen", "group_of_3", "kimi", "channels_of_odd_sizes"])
+def test_a_full_card_scans_with_two_warpgroups_and_changes_no_bit(name, hopper):
+    usual = check(KERNEL_CASES[name], "bfloat16")
+    with device.assume_card(dataclasses.replace(hopper, processors=1)):
+        jax.tree.map(np.testing.assert_array_equal, check(KERNEL_CASES[name], "bfloat16"), usual)
 
 
 @pytest.mark.parametrize(
@@ -70,8 +79,9 @@ def test_a_larger_card_narrows_the_recurrence_and_changes_no_bit(name):
     jax.tree.map(np.testing.assert_array_equal, *found)
 
 
+@both_families
 @pytest.mark.parametrize("kilobytes", [99, 163, 180])
-def test_less_shared_memory_gives_the_same_bits(kilobytes):
+def test_less_shared_memory_gives_the_same_bits(kilobytes, family):
     card = device.kernel_card()
     usual = check(KERNEL_CASES["qwen"], "bfloat16")
     room = min(kilobytes << 10, card.shared_bytes)

@@ -26,7 +26,8 @@ def test_training_is_two_calls_even_under_vmap(card, batch_invariant, forward):
         calls = custom_calls(
             jax.vmap(lambda *x: case.results(*x, batch_invariant=batch_invariant)), *given
         )
-    assert calls == [f"jax_na_delta_{forward}", "jax_na_delta_backward"]
+    names = ["terms"] * (forward == "forward") + [forward, "terms", "backward"]
+    assert calls == [f"jax_na_delta_{name}" for name in names]
 
 
 @pytest.mark.parametrize(

@@ -14,15 +14,18 @@ from jax.sharding import PartitionSpec as P
 
 import jax_na
 import jax_na.nnx
+from jax_na._delta import split
 from jax_na._delta.cuda import Mode
 from jax_na._delta.operation import DeltaRule
 from jax_na._runtime import device
 from tests.cards import H100
-from tests.delta.cases import Case, assert_close, assert_right
+from tests.delta.cases import Case, assert_close, assert_right, both_families
 from tests.neighborhood.test_sharding import mesh_for
 from tests.programs import collectives, custom_calls
 
-SPLIT_CALLS = [f"jax_na_delta_{name}" for name in ("maps", "forward", "maps", "backward")]
+SPLIT_CALLS = [
+    f"jax_na_delta_{name}" for last in ("forward", "backward") for name in ("terms", "maps", last)
+]
 ON_ONE_CARD = {
     "no_decay": Case(2100, heads=1, gates=(0,)),
     "slow_decay": Case(2600, batch=2, gates=(-1e-3,), has_state=False),
@@ -39,9 +42,11 @@ def remembering(case, dtype):
 
 
 @pytest.mark.gpu
+@both_families
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", ON_ONE_CARD)
-def test_runs_on_one_card(name, dtype):
+def test_runs_on_one_card(name, dtype, family, monkeypatch):
+    monkeypatch.setattr(split, "_FEWEST_CHUNKS_SAVED", 0)
     case = ON_ONE_CARD[name]
     given, run = remembering(case, dtype), functools.partial(case.results, implementation="fused")
     assert custom_calls(run, *given) == SPLIT_CALLS
@@ -53,14 +58,14 @@ def test_runs_on_one_card(name, dtype):
     [
         (Case(8192, heads=4, value_dim=128), True),
         (Case(8192, batch=8, heads=4, value_dim=128), False),
-        (Case(1024, heads=4, value_dim=128), False),
+        (Case(2048, heads=4, value_dim=128), False),
         (Case(8192, heads=4, offsets=(0, 8192)), False),
     ],
 )
 def test_only_a_long_call_that_leaves_the_card_idle_is_split(case, is_split):
     with device.assume_card(H100):
         calls = custom_calls(case.results, case.inputs("bfloat16"), case.cotangents("bfloat16"))
-    assert calls == (SPLIT_CALLS if is_split else SPLIT_CALLS[1::2])
+    assert calls == (SPLIT_CALLS if is_split else [x for x in SPLIT_CALLS if "maps" not in x])
 
 
 LAYOUTS = {

@@ -1,20 +1,23 @@
-// The gradients of gradients.cu with a gate for each channel.
+// The gradients of gradients.cuh with a gate for each channel.
+#pragma once
+
 #include "delta/channels.cuh"
-#include "delta/gradients.cuh"
+#include "delta/chunk_pass.cuh"
 
 namespace jax_na::delta {
-namespace {
 
 template <int kDim>
 struct ChannelShared : SharedChunk<kDim> {
   ChannelLogs<kDim> logs;           // and at the end of a head, the terms of the gates' gradient
   float diagonal[kChunk];           // of d_query_key
   float to_end[kTokenTiles][kDim];  // terms whose decay lasts to the chunk's end, by tile of rows
-  float states[kDim];               // the entering state times the leaving gradient
+  float states[kDim];  // the entering state times the leaving gradient, and then all terms that
+                       // span the chunk
 };
 
 // jax_na/_delta/cuda.py counts on these.
-static_assert(sizeof(ChannelShared<64>) <= 99 << 10 && sizeof(ChannelShared<128>) <= 124 << 10);
+static_assert(sizeof(ChannelShared<64>) + sizeof(Slab<64>) <= 99 << 10 &&
+              sizeof(ChannelShared<128>) + sizeof(Slab<128>) <= 124 << 10);
 
 struct TileSum {
   Scores sum = {};
@@ -22,9 +25,9 @@ struct TileSum {
   __device__ __forceinline__ void add(const Scores& tile) { sum = sum + tile; }
 };
 
-template <typename T, int kDim>
-class ChannelPass : public ChunkPass<T, kDim, TileSum> {
-  using Base = ChunkPass<T, kDim, TileSum>;
+template <typename T, int kDim, typename Products>
+class ChannelPass : public ChunkPass<T, kDim, TileSum, Products> {
+  using Base = ChunkPass<T, kDim, TileSum, Products>;
   using Base::problem_, Base::gradients_, Base::chunk_, Base::head_, Base::row_, Base::side_,
       Base::kOwn, Base::channels, Base::column;
 
@@ -37,21 +40,23 @@ class ChannelPass : public ChunkPass<T, kDim, TileSum> {
 
   __device__ __forceinline__ void start_head(int head) const {
     shared_.logs.template fetch<32 * kWarps>(problem_, chunk_, head);
+    const Copiers<32 * kWarps> copiers = {static_cast<int>(threadIdx.x)};
+    copiers.fetch(shared_.d_key_key, ChannelTerms<kDim>::of(problem_, chunk_, head).key_key);
   }
 
   __device__ __forceinline__ void finish_head(const TokenFactors& f, int head) {
     wait_for_copies();
     __syncthreads();
-    const float decay = shared_.logs.accumulate();
-    share_pairs(f, head);
+    share_pairs(f);
     if (warp_index() < kDim / 16) store_column_sums(head_.states.sum, shared_.states, warp_index());
     this->keep_norms(f);
+    shared_.logs.accumulate();
     __syncthreads();
+    if (threadIdx.x < kDim) shared_.states[threadIdx.x] *= shared_.logs.whole_decay(threadIdx.x);
     Scores terms[kOwn];
 #pragma unroll
     for (int k = 0; k < kOwn; ++k) terms[k] = add_gradients(f, k);
     head_.d_beta.store(shared_.d_beta[side_], row_);
-    head_ = {};
     __syncthreads();
 #pragma unroll
     for (int k = 0; k < kOwn; ++k) {
@@ -59,8 +64,12 @@ class ChannelPass : public ChunkPass<T, kDim, TileSum> {
         return shared_.logs.at[16 * row_ + row][16 * channels(k) + column] = element(terms[k], i);
       });
     }
+    if (threadIdx.x < kDim) {
+#pragma unroll
+      for (const auto& part : shared_.to_end) shared_.states[threadIdx.x] += part[threadIdx.x];
+    }
     __syncthreads();
-    write_gate_gradients(head, decay);
+    write_gate_gradients(head);
     __syncthreads();
   }
 
@@ -85,15 +94,15 @@ class ChannelPass : public ChunkPass<T, kDim, TileSum> {
     }
   };
 
-  __device__ __forceinline__ void share_pairs(const TokenFactors& f, int head) {
-    const StoredTile* key_key = ChannelTerms<kDim>::of(problem_, chunk_, head).key_key;
+  // Each tile of d_key_key takes the place of the dot products that start_head() has brought.
+  __device__ __forceinline__ void share_pairs(const TokenFactors& f) {
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       const int i = row_, j = column(n), index = Triangle::index(i, j);
       if (j > i) continue;
       const Scores d_query_key = problem_.scale * head_.d_mixing[n];
       const Scores d_lower = lower_part(-1 * head_.minus_d_lower[n], i, j, 1);
-      head_.d_beta.add(d_lower * widen(load<T>(key_key[index])));
+      head_.d_beta.add(d_lower * widen(load<T>(shared_.d_key_key[index])));
       store(shared_.d_query_key[index], round_to<T>(d_query_key));
       store(shared_.d_key_key[index], round_to<T>(by_row(f.beta, i) * d_lower));
       tabulate([&](int row, int column, int e) {
@@ -134,13 +143,12 @@ class ChannelPass : public ChunkPass<T, kDim, TileSum> {
       const Scores decay = shared_.logs.to_point_of_level(level, row_, k);
       const Tile<T> queries = transpose(round_to<T>(decay * sums.query)),
                     keys = transpose(round_to<T>(decay * sums.key));
-      const Tile<T> of_query = round_to<T>(of_level(widen(d_query_key.tile(row_, row_)), level)),
-                    of_key = round_to<T>(of_level(widen(d_key_key.tile(row_, row_)), level));
       Scores for_query = {}, for_key = {}, for_earlier = {};
-      add_product(for_query, of_query, keys);
-      add_product(for_key, of_key, keys);
-      add_product(for_earlier, transpose(of_query), queries);
-      add_product(for_earlier, transpose(of_key), keys);
+      add_product(for_query, of_level<false>(d_query_key.tile(row_, row_), level), keys);
+      add_product(for_key, of_level<false>(d_key_key.tile(row_, row_), level), keys);
+      add_product(for_earlier, of_level<true>(d_query_key.transposed_left(row_, row_), level),
+                  queries);
+      add_product(for_earlier, of_level<true>(d_key_key.transposed_left(row_, row_), level), keys);
       sums.add_as_later(decay, for_query, for_key);
       sums.add_as_earlier(decay, for_earlier);
     }
@@ -167,37 +175,23 @@ class ChannelPass : public ChunkPass<T, kDim, TileSum> {
     for (int i = row_ + 1; i < kTokenTiles; ++i) {
       const Scores decay = logs.from(16 * i - 1, i, k);
       Scores for_key = {};
-      add_product(for_key, d_query_key.transposed(i, row_), decayed(decay, queries, i));
-      add_product(for_key, d_key_key.transposed(i, row_), decayed(decay, keys, i));
+      add_product(for_key, d_query_key.transposed_left(i, row_), decayed(decay, queries, i));
+      add_product(for_key, d_key_key.transposed_left(i, row_), decayed(decay, keys, i));
       sums.add_as_earlier(logs.until(16 * i - 1, row_, k), for_key);
     }
   }
 
-  // The first threads have a channel each, with its whole decay, and the last ones a token.
-  __device__ __forceinline__ void write_gate_gradients(int head, float decay) const {
+  __device__ __forceinline__ void write_gate_gradients(int head) const {
     const auto at = [&](int token) { return size_t{chunk_.first + token} * problem_.heads + head; };
-    if (const int token = 32 * kWarps - 1 - threadIdx.x; token < chunk_.tokens)
+    if (const int token = threadIdx.x; token < chunk_.tokens)
       gradients_.d_beta[at(token)] = shared_.d_beta[0][token] + shared_.d_beta[1][token];
-    if (threadIdx.x >= problem_.key_dim) return;
-    float sum = decay * shared_.states[threadIdx.x];
-#pragma unroll
-    for (const auto& part : shared_.to_end) sum += part[threadIdx.x];
-#pragma unroll 8
-    for (int token = kChunk - 1; token >= 0; --token) {
-      sum += shared_.logs.at[token][threadIdx.x];
-      if (token < chunk_.tokens) gradients_.d_g[at(token) * problem_.key_dim + threadIdx.x] = sum;
-    }
+    shared_.logs.sum_backwards(shared_.states, [&](int token, int channel, const Four& sums) {
+      if (token < chunk_.tokens && channel < problem_.key_dim)
+        *reinterpret_cast<Four*>(gradients_.d_g + at(token) * problem_.key_dim + channel) = sums;
+    });
   }
 
   Shared& shared_;
 };
-
-}  // namespace
-
-cudaError_t launch_channel_gradients(const Problem& problem, const ChunkTerms* terms,
-                                     const History& history, const Gradients& gradients,
-                                     cudaStream_t stream) {
-  return launch_chunk_pass<ChannelPass>(problem, terms, history, gradients, stream);
-}
 
 }  // namespace jax_na::delta
