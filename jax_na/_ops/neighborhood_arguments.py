@@ -246,12 +246,9 @@ def masks_and_bias(
     if bias is not None:
         found["slot_bias"] = _per_slot("bias", float_array("bias", bias), query, window)
     if mask is not None and bias is not None:
-        wide = found["slot_bias"].astype(
-            compute_dtype(found["slot_bias"])
-        )  # for its gradient's sum
-        found["slot_bias"] = jnp.where(found.pop("slot_mask"), wide, -jnp.inf).astype(
-            found["slot_bias"].dtype
-        )
+        given = found["slot_bias"]
+        wide = given.astype(compute_dtype(given))  # for its gradient's sum
+        found["slot_bias"] = jnp.where(found.pop("slot_mask"), wide, -jnp.inf).astype(given.dtype)
     return found
 
 
