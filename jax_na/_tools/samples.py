@@ -160,7 +160,7 @@ THOROUGH = {
         _dropout, (3, 130, 2, 64), ((1, 2, 130, 130), (3, 1, 1, 130))
     ),
     "delta rule, a gate for each channel": _delta((2, 150, 2, 64), True),
-    "delta rule, long with one head": _delta((1, 2100, 1, 128)),
+    "delta rule, long with one head": _delta((1, 5200, 1, 128)),
     "delta rule, packed and batch invariant": _delta(
         (1, 150, 2, 128), cu_seqlens=(0, 70, 71, 150), batch_invariant=True
     ),

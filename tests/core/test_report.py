@@ -52,6 +52,7 @@ def test_the_checks_reach_every_family_of_kernels():
             called |= {*custom_calls(timing.training_step(sample.function), out, arrays)}
     families = {name.split("_")[2] for name in called}
     assert families == {"patch", "box", "biased", "delta", "convolution", "norm"}
+    assert "jax_na_delta_maps" in called  # a sequence is split
 
 
 @pytest.mark.parametrize("card", [A100, RTX_4090, B200], ids=lambda card: card.name)
