@@ -55,10 +55,11 @@ struct ForwardPass {
       work.start_products(x, queries, work.tile(stage, kKey));
       const Pairs pairs = work.pairs(stage);
       Operand<T, kTileTokens> weights;
-      const auto attempt = [&](auto bias) {
+      const auto attempt = [&](auto bias, const Pairs& to_clear = {}) {
         if (!softmax.is_settled) return false;
         TileScores tried = x;
         work.to_weights(tried, bias, [&](int, int i) { return -softmax.top[i / 2]; });
+        to_clear.hide(tried, 0);
         weights = round_to<T>(tried);
         return softmax.accept(tried);
       };
@@ -79,6 +80,10 @@ struct ForwardPass {
         if (kDim != 64) wait();
         is_weighed = attempt(bias);
       }
+      // Adding -inf leaves a hidden NaN as it is. Were that to move the shift, what padding holds
+      // would change the rounding of visible weights.
+      if (!is_weighed && pairs.hides)
+        work.with_bias(stage, [&](auto bias) { is_weighed = attempt(bias, pairs); });
       if (!is_weighed) {
         work.with_bias(stage, [&](auto bias) { work.to_logits(x, bias, NoBias{}); });
         pairs.hide(x, -INFINITY);
