@@ -62,20 +62,22 @@ class Recurrence {
         channel_(kChannels * tile + lane_index() % 4 * kOwn) {}
 
   __device__ __forceinline__ void load_state(const float* states, size_t number, bool exists) {
+    const float* from = states + own_state(number);
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) {
+    for (int row = 0; row < kRows; ++row, from += problem_.value_dim) {
       Floats own = {};
-      if (exists && owns(row)) own = *reinterpret_cast<const Floats*>(states + at(number, row));
+      if (exists && owns(row)) own = *reinterpret_cast<const Floats*>(from);
 #pragma unroll
       for (int c = 0; c < kOwn; ++c) state_[row][c] = own[c];
     }
   }
 
   __device__ __forceinline__ void store_state(float* states, size_t number) const {
+    float* to = states + own_state(number);
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) {
+    for (int row = 0; row < kRows; ++row, to += problem_.value_dim) {
       const Floats own = Floats::of([&](int c) { return state_[row][c]; });
-      if (owns(row)) *reinterpret_cast<Floats*>(states + at(number, row)) = own;
+      if (owns(row)) *reinterpret_cast<Floats*>(to) = own;
     }
   }
 
@@ -153,9 +155,9 @@ class Recurrence {
     return first_row_ + row / 8 * 8 < problem_.key_dim && channel_ < problem_.value_dim;
   }
 
-  __device__ __forceinline__ size_t at(size_t number, int row) const {
+  __device__ __forceinline__ size_t own_state(size_t number) const {
     const size_t first = (number * problem_.heads + head_) * problem_.key_dim + first_row_;
-    return first * problem_.value_dim + channel_ + row * problem_.value_dim;
+    return first * problem_.value_dim + channel_;
   }
 
   __device__ __forceinline__ const uint4* own_rows(const Vectors& array, uint32_t token) const {
@@ -222,20 +224,26 @@ __device__ __forceinline__ void decode(R& recurrence, const Problem& problem, co
   const uint32_t tokens = problem.length / problem.sequences, slots = problem.states;
   const size_t first_slot = size_t{sequence / problem.sequences} * slots;
   const uint32_t initial = paging.initial_slots[sequence];
-  recurrence.load_state(problem.initial, first_slot + initial, initial < slots);
-#pragma unroll 1
-  for (uint32_t token = sequence * tokens; token < (sequence + 1) * tokens; ++token) {
-    const uint32_t slot = paging.slots[token];
-    typename R::Token given;
-    typename R::Values values;
+  uint32_t slot, token = sequence * tokens;
+  typename R::Token given;
+  typename R::Values values;
+  const auto fetch = [&] {
+    slot = paging.slots[token];
     recurrence.read(given, token, Load{});
     recurrence.read(values, token, Load{});
+  };
+  fetch();  // before the state, behind which these loads would queue
+  recurrence.load_state(problem.initial, first_slot + initial, initial < slots);
+#pragma unroll 1
+  while (true) {
     typename R::Values outputs = {};
     if (slot < slots) {
       outputs = recurrence.advance(recurrence.prepare(given), values);
       recurrence.store_state(pool, first_slot + slot);
     }
     if (lane_index() < 4) recurrence.write(out, token, outputs);
+    if (++token == (sequence + 1) * tokens) return;
+    fetch();
   }
 }
 
