@@ -24,7 +24,7 @@ from jax_na._tools.explain import explain
 from jax_na._tools.export import export_checks
 from jax_na._transform.derivatives import RESIDUAL_NAME
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "RESIDUAL_NAME",
