@@ -50,6 +50,7 @@ nav:
       - benchmarks/features.md
       - benchmarks/sweep.md
       - benchmarks/dense.md
+      - benchmarks/biased.md
       - benchmarks/triangle.md
       - benchmarks/delta.md
       - benchmarks/cpu.md

@@ -79,20 +79,11 @@ def measure_variant(variant: Variant) -> Row:
 
 
 def measure_decoding(route: Any) -> float:
-    token, pools = tokens(DECODED), [normal(DECODED, HEADS, DIM, DIM).astype(jnp.float32)]
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def step(pool: Any, token: Any, slots: Any) -> Any:
-        given = (*token, pool, slots)
-        return jax_na.gated_delta_rule_step(*given, qk_l2norm=True, implementation=route)
-
+    """The copy of the pool, which donating it would save, is no kernel and does not count."""
+    pool = normal(DECODED, HEADS, DIM, DIM).astype(jnp.float32)
     slots = jax.random.permutation(jax.random.key(0), DECODED)
-
-    def advance() -> Any:
-        out, pools[0] = step(pools[0], token, slots)
-        return out
-
-    return round(timer.total_time(advance, repeats=7), 4)
+    step = functools.partial(jax_na.gated_delta_rule_step, qk_l2norm=True, implementation=route)
+    return round(timer.total_time(jax.jit(step), *tokens(DECODED), pool, slots, repeats=7), 4)
 
 
 def measure_small_steps() -> dict[str, Row]:
@@ -126,9 +117,7 @@ def tables(rows: dict[str, Row]) -> str:
         for name, row in rows.items()
         if "forward_floor" in row
     ]
-    variants = [
-        [name, *(f"{rows[name][p]:.4g}" for p in timer.PASSES)] for name in VARIANTS if name in rows
-    ]
+    variants = [[name, *(f"{rows[name][p]:.4g}" for p in timer.PASSES)] for name in VARIANTS]
     of_variants = report.table(
         "Fewer heads, segments, and a gate for each channel (KDA, with 32 key heads)",
         "Call | Forward | Training",
@@ -149,7 +138,7 @@ def tables(rows: dict[str, Row]) -> str:
                 f"Batch x length | {routes}",
                 [[n, *cells(n, "training_mb")] for n in names],
             ),
-            *[of_variants] * bool(variants),
+            of_variants,
             report.table(
                 f"8192 tokens of {CHANNELS} channels",
                 "Function | Forward | Over a copy's rate | Training | Over a copy's rate",

@@ -36,8 +36,8 @@ def draw_standings(path: pathlib.Path) -> None:
             label = f" {result.speed_up:.2f}x {result.peer}"
             panel.text(max(result.speed_up, 1), n, label, va="center", fontsize=8)
         panel.axvline(1, color="black", linewidth=1)
-        panel.set(title=part.capitalize(), xscale="log", xlim=(0.22, 28))
-        panel.set_xticks([0.25, 0.5, 1, 2, 4, 8], ["1/4", "1/2", "1", "2", "4", "8"])
+        panel.set(title=part.capitalize(), xscale="log", xlim=(0.22, 110))
+        panel.set_xticks([0.25, 0.5, 1, 2, 4, 8, 16], ["1/4", "1/2", "1", "2", "4", "8", "16"])
         panel.set(yticks=range(len(calls)), yticklabels=calls, ylim=(len(calls) - 0.4, -0.6))
         panel.minorticks_off()
     card = report.saved("neighborhood")["card"]

@@ -58,23 +58,26 @@ def _of_neighborhoods() -> Iterator[Standing]:
 
 def _of_dense_calls() -> Iterator[Standing]:
     rows = report.saved("dense")["rows"]
-    for call, name, others in [
-        ("Dense, causal, 8,192 tokens", "[2,8192,32,128], 8 key heads, causal", {}),
-        ("Dense, one query and a cache", "[32,1,32,128], 8 key heads, 4096 keys", {}),
-        (
-            "Dense, 2,048 tokens with a learned bias",
-            "[8,2048,16,64], bias [1,16,2048,2048]",
-            {"Tokamax": biased.MODELS["2,048 tokens"].tokamax},
-        ),
+    for call, name in [
+        ("Dense, causal, 8,192 tokens", "[2,8192,32,128], 8 key heads, causal"),
+        ("Dense, one query and a cache", "[32,1,32,128], 8 key heads, 4096 keys"),
     ]:
         row = rows["peer"][name]
         ours, theirs = (
             {part: row[f"{side}_{part}"] for part in PASSES if f"{side}_{part}" in row}
             for side in ("ours", "jax")
         )
-        yield _standing(call, ours, {"cuDNN": [*theirs.values()], **others})
+        yield _standing(call, ours, {"cuDNN": [*theirs.values()]})
     capped = rows["alone"]["[1,16384,16,128], causal, soft cap 30"]
     yield _standing("Dense, 16,384 tokens with a soft cap", capped, SOFT_CAP)
+
+
+def _of_biases() -> Iterator[Standing]:
+    rows = report.saved("biased")["rows"]
+    for name in ("2,048 tokens", "T5", "Swin"):
+        peers: dict[str, Any] = {"cuDNN": [rows[name]["cudnn"][part] for part in PASSES]}
+        peers["Tokamax"] = biased.MODELS[name].tokamax or ()
+        yield _standing(f"Dense with a learned bias, {name}", rows[name]["automatic"], peers)
 
 
 def _of_triangles() -> Iterator[Standing]:
@@ -96,9 +99,9 @@ def standings() -> list[Standing]:
     of_the_delta_rule = [
         _standing(f"Delta rule, {name.removesuffix(', fused')}", rows[name], peers)
         for name, peers in DELTA.items()
-        if name in rows
     ]
-    return [*_of_neighborhoods(), *_of_dense_calls(), *_of_triangles(), *of_the_delta_rule]
+    of_attention = *_of_neighborhoods(), *_of_dense_calls(), *_of_biases(), *_of_triangles()
+    return [*of_attention, *of_the_delta_rule]
 
 
 def page() -> str:
@@ -113,11 +116,14 @@ def page() -> str:
     return (
         "# Beside the fastest peers\n\n"
         "`python -m bench.pages` gathers these rows from the [neighborhood](neighborhood.md), "
-        "[calls](calls.md), [dense](dense.md), [triangle](triangle.md) and [delta](delta.md) "
-        f"benchmarks, which name their shapes and cards. {report.KERNEL_TIME} For each size of "
+        "[calls](calls.md), [dense](dense.md), [biased](biased.md), [triangle](triangle.md) and "
+        "[delta](delta.md) benchmarks, which name their shapes and cards. "
+        f"{report.KERNEL_TIME} For each size of "
         "window there is a typical workload, and the one on which NATTEN comes closest. Bold marks "
         f"a loss.\n\n{report.table('Milliseconds', header, lines)}\n\n"
-        "The attention of cuDNN is timed in the same run as ours. NATTEN 0.21.7, Tokamax 0.0.17, "
+        "The attention of cuDNN is timed in the same run as ours. With a learned bias it goes "
+        "through our `cudnn` route, which first copies the bias; T5 and Swin have no other peer's "
+        "time. NATTEN 0.21.7, Tokamax 0.0.17, "
         "cuEquivariance 0.13, FlashQLA 0.1.3, flash-linear-attention 0.6.0 (fla) and the KDA of "
         "cuDNN's frontend 1.32 were recorded on other H100 80GB HBM3 cards. FlashPairformer's "
         "times are those that it publishes, without a mask; the one for 768 tokens is "
