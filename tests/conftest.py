@@ -50,7 +50,7 @@ def _on_the_marked_generation(request):
 @pytest.fixture
 def hopper():
     card = device.kernel_card()
-    if card.capability != (9, 0):
+    if not card.is_hopper:
         pytest.skip("needs a Hopper GPU")
     return card
 

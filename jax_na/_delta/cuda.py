@@ -89,7 +89,7 @@ class Launcher:
         d_final: Array | None,
         _wanted: Sequence[str],
     ) -> Operands:
-        """Recomputes the states, so the forward pass keeps nothing but its inputs."""
+        """Recomputes the states. XLA may keep the forward pass's terms, which are the same."""
         key_dim, value_dim = operands["state"].shape[-2:]
         row_bytes = 2 * round_up(value_dim, _VALUE_SLAB)
         history = [row_bytes * round_up(key_dim, 64), row_bytes * CHUNK] * 2
@@ -114,13 +114,7 @@ class Launcher:
         options: Any = None,
     ) -> list[Array]:
         card, scale = self.card, np.float32(self.scale).view(np.int32)
-        words = [
-            self.qk_l2norm,
-            card.shared_bytes,
-            card.processors,
-            card.capability == (9, 0),
-            scale,
-        ]
+        words = [self.qk_l2norm, card.shared_bytes, card.processors, card.is_hopper, scale]
         given = *(operands[n] for n in _FLOATS), or_empty(operands.get("offsets"), jnp.int32), *more
         settings = np.array(words, np.int32)
         return call_kernel(

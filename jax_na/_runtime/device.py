@@ -22,6 +22,10 @@ class Card:
     processors: int
     shared_bytes: int  # the most that one block may have
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == (9, 0)
+
     def shared_bytes_for(self, blocks: int) -> int:
         """What each of `blocks` blocks may have if they are to share a multiprocessor."""
         each = (self.shared_bytes + _RESERVED_SHARED_BYTES) // blocks // 128 * 128

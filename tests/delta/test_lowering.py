@@ -17,7 +17,7 @@ from tests.programs import collectives, custom_calls
 
 @pytest.mark.parametrize("card", [H100, A100], ids=lambda card: card.name)
 @pytest.mark.parametrize(("batch_invariant", "forward"), [(False, "forward"), (True, "recurrence")])
-def test_training_is_two_calls_even_under_vmap(card, batch_invariant, forward):
+def test_vmap_adds_no_call_to_training(card, batch_invariant, forward):
     case = CASES["packed"]
     given = jax.tree.map(
         lambda x: x[None].repeat(3, 0), (case.inputs("bfloat16"), case.cotangents("bfloat16"))

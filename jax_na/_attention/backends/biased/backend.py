@@ -102,7 +102,7 @@ class Biased(Backend[Band | Rows]):
     def _family(self, operands: Operands) -> Family:
         card = self.machine.card
         assert isinstance(card, Card)
-        takes_sm90 = card.capability == (9, 0) and operands["query"].dtype.itemsize == 2
+        takes_sm90 = card.is_hopper and operands["query"].dtype.itemsize == 2
         return (Sm90 if takes_sm90 else Sm80)(Problem.of(self.pattern, operands), card)
 
     def _call(

@@ -44,7 +44,7 @@ def box_sums_rpb(of_queries: Problem, of_keys: Problem, forced: str | None) -> b
 def _box_takes(problem: Problem) -> bool:
     channels = (problem.heads + problem.other_heads) * problem.kernel_dim
     return (
-        problem.card.capability == (9, 0)
+        problem.card.is_hopper
         and problem.element.bytes == 2
         and (problem.is_linear or problem.element is Element.BFLOAT16)
         and problem.kernel_dim in _LEAST_RATIO

@@ -32,7 +32,7 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward
     query, key = operands["query"], operands["key"]
     queries, keys = (math.prod(x.shape[1:-2]) for x in (query, key))
     card = machine.card
-    hopper = card if isinstance(card, Card) and card.capability == (9, 0) else None
+    hopper = card if isinstance(card, Card) and card.is_hopper else None
     if isinstance(pattern, Window):
         band = as_band(operands, pattern.axes) if pattern.is_whole else None
         # cuDNN would need an rpb spread over all pairs.

@@ -116,7 +116,7 @@ class Problem:
         extras, variant = self.extras(True), (self.element, self.kernel_dim, True)
         lengths = (x.length if self.rows_are_keys else x.key_length for x in self.axes)
         return (
-            self.card.capability == (9, 0)
+            self.card.is_hopper
             and not any(wraps(x) or n % x.dilation for x, n in zip(self.axes, lengths, strict=True))
             and not (self.additional_keys and self.kind in (Pass.QUERY_GRADIENT, Pass.RPB_GRADIENT))
             and extras is not None
