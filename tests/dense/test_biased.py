@@ -157,7 +157,9 @@ def test_every_call_has_a_plan_that_keeps_the_card_busy(dim, bias_dtype):
             plan = family.plan(kind)
             assert plan.stages >= 2 and 6 % plan.heads_together == 0
             if batch * tokens > 10**5 and dim < 128:
-                assert plan.across * plan.rows >= 2, (batch, tokens, kind)
+                # At head size 64, a second own stage may be worth the third warpgroup's memory.
+                fewest = 2 if dim == 64 and plan.own_stages == 2 else 3
+                assert plan.across * plan.rows >= fewest, (batch, tokens, kind)
         sums = family.sums()
         assert len(sums) == 1 or 4 * sums.size <= 2 * x.size + 2**25
 
