@@ -40,7 +40,9 @@ def invariant_sum(x: Array, axis: int) -> Array:
     x = jnp.pad(x, [(0, missing * (a == axis)) for a in range(x.ndim)])
     while x.shape[axis] > 1:
         x = jnp.add(*jnp.split(x, 2, axis))
-    return x
+    # On a GPU, XLA would fuse such sums into one kernel with a later reduction, and that kernel
+    # takes time to compile in proportion to the product of their lengths.
+    return jax.lax.optimization_barrier(x)
 
 
 def normalized(x: Array, eps: float | Array = NORM_EPSILON) -> Array:
