@@ -64,6 +64,10 @@ __device__ __forceinline__ void touch(const void* line) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
 }
 
+__device__ __forceinline__ void bring_into_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }

@@ -61,6 +61,19 @@ class Recurrence {
         first_row_(lane_index() / 4 * kRows),
         channel_(kChannels * tile + lane_index() % 4 * kOwn) {}
 
+  // A warp's own channels are short pieces of every row. So a head's warps first ask for its state
+  // in contiguous shares, which the card's memory delivers sooner.
+  __device__ __forceinline__ void prefetch_state(const float* states, size_t number) const {
+    constexpr int kLine = 32, kShare = kChannels * kDim;
+    const int size = problem_.key_dim * problem_.value_dim;
+    const int first = channel_ / kChannels * kShare + lane_index() * kLine;
+    const float* from = states + (number * problem_.heads + head_) * size + first;
+#pragma unroll
+    for (int n = 0; n < kShare; n += 32 * kLine) {
+      if (first + n < size) bring_into_l2(from + n);
+    }
+  }
+
   __device__ __forceinline__ void load_state(const float* states, size_t number, bool exists) {
     const float* from = states + own_state(number);
 #pragma unroll
@@ -233,17 +246,21 @@ __device__ __forceinline__ void decode(R& recurrence, const Problem& problem, co
     recurrence.read(values, token, Load{});
   };
   fetch();  // before the state, behind which these loads would queue
+  // A block's warps share cache lines of the state, and move it faster when they keep in step.
+  __syncthreads();
+  if (initial < slots) recurrence.prefetch_state(problem.initial, first_slot + initial);
   recurrence.load_state(problem.initial, first_slot + initial, initial < slots);
+  auto prepared = recurrence.prepare(given);
 #pragma unroll 1
   while (true) {
     typename R::Values outputs = {};
-    if (slot < slots) {
-      outputs = recurrence.advance(recurrence.prepare(given), values);
-      recurrence.store_state(pool, first_slot + slot);
-    }
+    if (slot < slots) outputs = recurrence.advance(prepared, values);
+    __syncthreads();
+    if (slot < slots) recurrence.store_state(pool, first_slot + slot);
     if (lane_index() < 4) recurrence.write(out, token, outputs);
     if (++token == (sequence + 1) * tokens) return;
     fetch();
+    prepared = recurrence.prepare(given);
   }
 }
 
