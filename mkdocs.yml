@@ -43,6 +43,7 @@ nav:
       - benchmarks/standings.md
       - benchmarks/neighborhood.md
       - benchmarks/calls.md
+      - benchmarks/grids.md
       - benchmarks/profile.md
       - benchmarks/model.md
       - benchmarks/shapes.md
