@@ -9,7 +9,6 @@ ifneq ($(DRIVER),)
   GPU_EXTRA := ,cuda$(shell test $(DRIVER) -ge 580 && echo 13 || echo 12)
   # Workers wait for the compiler and the oracle far longer than for the card, so many can share it.
   WORKERS ?= 14
-  TEST_FLAGS := --xla_gpu_autotune_level=0
 endif
 WORKERS ?= 8
 # Without a GPU only the CPU kernels are built. `make CUDA=ON` compiles the others for Hopper too.
@@ -30,8 +29,7 @@ demo: .venv/installed
 	$(BIN)/python examples/denoise.py $(ARGS)
 
 test: .venv/installed
-	OPENBLAS_NUM_THREADS=1 XLA_FLAGS="$(TEST_FLAGS) $$XLA_FLAGS" \
-	  $(BIN)/python -m pytest -n logical --maxprocesses $(WORKERS) $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses $(WORKERS) $(ARGS)
 
 # The CPU kernels' tests, on a second build with AddressSanitizer and UBSan. Needs GCC on Linux.
 sanitize: .venv/installed

@@ -71,13 +71,14 @@ def _label(name: str, problem: Problem) -> str:
 
 def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dtype: str) -> Times:
     axes = three_axes(window_axes(workload.grid, **workload.window, boundary="shift"))
-    settings = axes, Score(None), Machine(card, card.capability, "patch")
+    settings = axes, Score(None), Machine(card, (card.capability,), "patch")
     *arrays, rpb = workload.random_arrays()
     query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]).astype(dtype) for x in arrays)
     scale = jnp.full(1, workload.head_dim**-0.5, jnp.float32)
     inputs = Inputs(query, key, value, scale, rpb[None] if has_rpb else None)
     kernels = CudaLauncher(*settings, inputs)
-    given = Given(*kernels.forward(True), d_out, None)
+    out, lse, _ = kernels.forward(["aux"])
+    given = Given(out, None, lse, d_out, None)
     saved = given, kernels.query_pass(given, [])[1]
 
     def one_after_another(kind: Pass, tilings: Sequence[Tiling]) -> Any:
@@ -86,7 +87,7 @@ def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dty
             for tiling in [tilings[0], *tilings]:  # the first launch finds the caches cold
                 tiled = _Tiled(*settings, inputs._replace(scale=scale), tiling)
                 if kind is Pass.FORWARD:
-                    result = tiled.forward(False)[0]
+                    result = tiled.forward([]).out
                 elif kind is Pass.KEY_GRADIENT:
                     result = tiled.key_pass(given.d_out, statistics, [])["key"]
                 else:

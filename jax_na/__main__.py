@@ -1,7 +1,7 @@
 """Says what is installed, which routes work here, and whether they are right."""
 
 import argparse
-import importlib.metadata
+import importlib.util
 import platform
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 
 import jax_na
+from jax_na._attention.backends.cudnn import versions
 from jax_na._runtime import device, extension
 from jax_na._tools import samples, timing
 from jax_na._tools.explain import format_table
@@ -25,19 +26,15 @@ class Finding(NamedTuple):
 
 
 def installation() -> list[tuple[str, str]]:
-    found = {
-        d.name.lower().replace("_", "-"): d.version
-        for d in importlib.metadata.distributions()
-        if d.name
-    }
-    related = sorted(
-        n for n in found if n in _PACKAGES or n.startswith(("jax-cuda", "nvidia-cudnn"))
-    )
+    present = (importlib.import_module(n) for n in _PACKAGES if importlib.util.find_spec(n))
+    packages = [f"{module.__name__} {module.__version__}" for module in present]
+    if cudnn := versions.loaded():
+        packages.append(f"cuDNN {'.'.join(map(str, cudnn))}")
     backend = " ".join(jax.devices()[0].client.platform_version.split())
     rows = [
         ("jax_na", f"{jax_na.__version__} in {jax_na.__path__[0]}"),
         ("Python", f"{platform.python_version()} on {platform.platform()}"),
-        ("packages", ", ".join(f"{name} {found[name]}" for name in related)),
+        ("packages", ", ".join(packages)),
         ("native module", extension.describe()),
         ("backend", f"{backend} ({jax.default_backend()})"),
         ("devices", f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"),
@@ -57,7 +54,12 @@ def _checked(sample: Sample) -> Iterator[Finding]:
         errors = [error for error in comparison.errors if error.route == route]
         wrong = ", ".join(error.array for error in errors if not error.ok)
         verdict = f"WRONG in {wrong}" if wrong else "ok"
-        yield Finding(route, f"{verdict}, error {max(e.overall for e in errors):.1e}", not wrong)
+        # cuDNN's backward is no default, because of these very errors.
+        is_known = route == "cudnn" and all(e.ok for e in errors if e.array.startswith("output"))
+        if wrong and is_known:
+            verdict = "ok forward; its gradients, which run only if named, are inexact"
+        worst = max(error.overall for error in errors)
+        yield Finding(route, f"{verdict}, error {worst:.1e}", is_known or not wrong)
     for route, why in comparison.refusals.items():
         yield Finding(route, f"not used: {why}")
 

@@ -40,6 +40,13 @@ def test_pairs_turn_as_documented(grid, dim, fraction, pairs, offset, dtype):
     np.testing.assert_array_equal(found[..., kept], x[..., kept])
 
 
+def test_an_offset_for_each_batch_item():
+    x = normal(2, 3, 4, 2, 8)
+    found = jax_na.axial_rope(x, offset=(np.array([1, 7]), 2))
+    expected = [rotated(x, 2, 10000, (first, 2))[item] for item, first in enumerate((1, 7))]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_attention_does_not_depend_on_the_offset():
     query, key, value = normal(3, 1, 5, 6, 2, 8)
 

@@ -18,8 +18,14 @@ enum class Rows { kQueries, kKeys };
 // The operands that a tangent pass takes after its Arguments, and its results.
 struct TangentBuffers {
   Array query, key, value, rpb, additional_key, additional_value;  // the tangents of those
-  Array out, lse;
+  Array out, remainder, lse;
   Array t_out, t_lse;
+};
+
+// The same for a query pass.
+struct QueryGradientBuffers {
+  Array out, remainder, lse, d_out, d_lse;
+  Array d_query, statistics, summaries, d_slots;
 };
 
 class Call {
@@ -51,20 +57,24 @@ class Call {
   int64_t rpb_heads() const { return int64_t{inputs.copies} * inputs.heads; }
   int64_t query_rows() const { return int64_t{inputs.query_tokens} * inputs.heads; }
 
-  ForwardArrays forward_arrays(Array out, Array lse) {
-    return {like_out("out", out), checks.optional_array<float>("lse", lse, ffi::F32, query_rows())};
+  ForwardArrays forward_arrays(Array out, Array lse, Array remainder) {
+    return {like_out("out", out), checks.optional_array<float>("lse", lse, ffi::F32, query_rows()),
+            read_remainder(remainder)};
   }
 
-  QueryGradientArrays query_gradient_arrays(const Arguments& given, Array out, Array lse,
-                                            Array d_out, Array d_lse, Array d_query,
-                                            Array statistics, Array d_slots) {
-    return {like_out("out", out),
-            checks.array<float>("lse", lse, ffi::F32, query_rows()),
-            like_out("d_out", d_out),
-            checks.optional_array<float>("d_lse", d_lse, ffi::F32, query_rows()),
-            vectors("d_query", d_query, inputs.query_tokens, layout.query),
-            query_statistics(statistics),
-            read_slot_gradient(checks, given, d_slots)};
+  QueryGradientArrays query_gradient_arrays(const Arguments& given, const QueryGradientBuffers& x) {
+    checks.require(!x.summaries.element_count() || !inputs.additional.count,
+                   "a summary cannot name an additional key");
+    return {
+        like_out("out", x.out),
+        read_remainder(x.remainder),
+        checks.array<float>("lse", x.lse, ffi::F32, query_rows()),
+        like_out("d_out", x.d_out),
+        checks.optional_array<float>("d_lse", x.d_lse, ffi::F32, query_rows()),
+        vectors("d_query", x.d_query, inputs.query_tokens, layout.query),
+        query_statistics(x.statistics),
+        checks.optional_array<RowSummary>("the summaries", x.summaries, ffi::S32, 4 * query_rows()),
+        read_slot_gradient(checks, given, x.d_slots)};
   }
 
   KeyGradientArrays key_gradient_arrays(Array d_out, Array statistics, Array d_query, Array d_key,
@@ -86,6 +96,7 @@ class Call {
              checks.optional_array<float>("the rpb's tangent", t.rpb, ffi::F32, rpb_entries_),
              additional_vectors(t.additional_key, t.additional_value)},
             like_out("out", t.out),
+            read_remainder(t.remainder),
             checks.array<float>("lse", t.lse, ffi::F32, query_rows()),
             like_out("t_out", t.t_out),
             checks.array<float>("t_lse", t.t_lse, ffi::F32, query_rows())};
@@ -147,6 +158,10 @@ class Call {
 
   Vectors like_out(const char* name, Array array) {
     return vectors(name, array, inputs.query_tokens, layout.out());
+  }
+
+  Vectors read_remainder(Array array) {
+    return type_.read_remainder(checks, array, inputs.query_tokens, inputs.heads, layout.value.dim);
   }
 
   QueryStatistics* query_statistics(Array array) {

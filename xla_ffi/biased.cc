@@ -68,6 +68,11 @@ class Call {
   Vectors like_key(const char* name, Array x) { return read(name, x, problem.keys, dim_); }
   Vectors like_value(const char* name, Array x) { return read(name, x, problem.keys, value_dim_); }
 
+  Vectors remainder(Array x) {
+    const Side& queries = problem.queries;
+    return type_.read_remainder(checks, x, rows_ * queries.tokens, queries.heads, value_dim_);
+  }
+
   Backward backward(Array d_out, Array statistics) {
     const int64_t size = 2 * rows_ * problem.queries.heads * problem.queries.padded;
     return {like_out("d_out", d_out),
@@ -183,26 +188,32 @@ class Call {
 
 template <typename Plan>
 ffi::Error forward(cudaStream_t stream, Words settings, Words plan, ffi::RemainingArgs operands,
-                   Result out, Result lse) {
+                   Result out, Result lse, Result remainder) {
   Call<Plan> call(settings, plan, operands, 0);
   const ForwardArrays arrays = {
       call.like_out("out", *out),
-      call.checks.template optional_array<float>("lse", *lse, ffi::F32, call.query_count())};
+      call.checks.template optional_array<float>("lse", *lse, ffi::F32, call.query_count()),
+      call.remainder(*remainder)};
   return call.run(arrays, stream);
 }
 
-// Then come d_out, out, lse and d_lse.
+// Then come d_out, out, its remainder, lse and d_lse.
 template <typename Plan>
 ffi::Error query_gradient(cudaStream_t stream, Words settings, Words plan,
-                          ffi::RemainingArgs operands, Result d_query, Result statistics) {
-  Call<Plan> call(settings, plan, operands, 4);
+                          ffi::RemainingArgs operands, Result d_query, Result statistics,
+                          Result summaries) {
+  Call<Plan> call(settings, plan, operands, 5);
   Checks& checks = call.checks;
   if (!checks.ok()) return checks.error();
   const QueryArrays arrays = {
-      call.backward(call.more(0), *statistics), call.like_out("out", call.more(1)),
-      checks.array<float>("lse", call.more(2), ffi::F32, call.query_count()),
-      checks.optional_array<float>("d_lse", call.more(3), ffi::F32, call.query_count()),
-      call.like_query("d_query", *d_query)};
+      call.backward(call.more(0), *statistics),
+      call.like_out("out", call.more(1)),
+      call.remainder(call.more(2)),
+      checks.array<float>("lse", call.more(3), ffi::F32, call.query_count()),
+      checks.optional_array<float>("d_lse", call.more(4), ffi::F32, call.query_count()),
+      call.like_query("d_query", *d_query),
+      checks.optional_array<RowSummary>("the summaries", *summaries, ffi::S32,
+                                        4 * call.query_count())};
   return call.run(arrays, stream);
 }
 
@@ -246,9 +257,9 @@ auto bind_call() {
 // In the order of the passes.
 template <typename Plan>
 void add_family(std::vector<Handler>& to, const char* const (&names)[4]) {
-  XLA_FFI_DEFINE_HANDLER(kForward, forward<Plan>, bind_call().Ret<Array>(),
+  XLA_FFI_DEFINE_HANDLER(kForward, forward<Plan>, bind_call().Ret<Array>().Ret<Array>(),
                          {ffi::Traits::kCmdBufferCompatible});
-  XLA_FFI_DEFINE_HANDLER(kQueries, query_gradient<Plan>, bind_call().Ret<Array>(),
+  XLA_FFI_DEFINE_HANDLER(kQueries, query_gradient<Plan>, bind_call().Ret<Array>().Ret<Array>(),
                          {ffi::Traits::kCmdBufferCompatible});
   XLA_FFI_DEFINE_HANDLER(kKeys, key_gradient<Plan>, bind_call().Ret<Array>(),
                          {ffi::Traits::kCmdBufferCompatible});

@@ -88,27 +88,29 @@ struct BoxCall : Call {
   Schedule schedule = {};
 };
 
-ffi::Error forward(cudaStream_t stream, const Arguments& given, Result out, Result lse) {
+ffi::Error forward(cudaStream_t stream, const Arguments& given, Result out, Result lse,
+                   Result remainder) {
   BoxCall call(Rows::kQueries, given);
-  const ForwardArrays arrays = call.forward_arrays(*out, *lse);
+  const ForwardArrays arrays = call.forward_arrays(*out, *lse, *remainder);
   return call.launch(launch_forward, stream, call.schedule, arrays);
 }
 
 ffi::Error tangent(cudaStream_t stream, const Arguments& given, Array query, Array key, Array value,
-                   Array rpb, Array additional_key, Array additional_value, Array out, Array lse,
-                   Result t_out, Result t_lse) {
+                   Array rpb, Array additional_key, Array additional_value, Array out,
+                   Array remainder, Array lse, Result t_out, Result t_lse) {
   BoxCall call(Rows::kQueries, given);
-  const TangentArrays arrays = call.tangent_arrays(
-      {query, key, value, rpb, additional_key, additional_value, out, lse, *t_out, *t_lse});
+  const TangentArrays arrays =
+      call.tangent_arrays({query, key, value, rpb, additional_key, additional_value, out, remainder,
+                           lse, *t_out, *t_lse});
   return call.launch(launch_tangent, stream, call.schedule, arrays);
 }
 
-ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Array out, Array lse,
-                          Array d_out, Array d_lse, Result d_query, Result statistics,
-                          Result d_slots) {
+ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Array out, Array remainder,
+                          Array lse, Array d_out, Array d_lse, Result d_query, Result statistics,
+                          Result summaries, Result d_slots) {
   BoxCall call(Rows::kQueries, given);
-  const QueryGradientArrays arrays =
-      call.query_gradient_arrays(given, out, lse, d_out, d_lse, *d_query, *statistics, *d_slots);
+  const QueryGradientArrays arrays = call.query_gradient_arrays(
+      given, {out, remainder, lse, d_out, d_lse, *d_query, *statistics, *summaries, *d_slots});
   return call.launch(launch_query_gradient, stream, call.schedule, arrays);
 }
 

@@ -57,6 +57,11 @@ class CpuCall : public Call {
     return vectors(name, array, keys_, heads);
   }
 
+  void read_output(Array rounded, Array rest) {
+    out = per_query("out", rounded, layout.out());
+    if (rest.element_count()) remainder = per_query("the remainder", rest, layout.out());
+  }
+
   void read_statistics(Array array) {
     statistics = checks.array<QueryStatistics>("statistics", array, ffi::F32, 2 * query_rows());
   }
@@ -174,26 +179,29 @@ ffi::Future run(const CpuCall& call, ffi::ThreadPool& pool) {
   return future;
 }
 
-ffi::Future forward(ffi::ThreadPool pool, const Arguments& given, Result out, Result lse) {
+ffi::Future forward(ffi::ThreadPool pool, const Arguments& given, Result out, Result lse,
+                    Result remainder) {
   CpuCall call(Pass::kForward, given);
   ask_for_huge_pages(*out);
-  call.out = call.per_query("out", *out, call.layout.out());
+  call.read_output(*out, *remainder);
   call.lse = call.checks.optional_array<float>("lse", *lse, ffi::F32, call.query_rows());
   return run(call, pool);
 }
 
-ffi::Future query_gradient(ffi::ThreadPool pool, const Arguments& given, Array out, Array lse,
-                           Array d_out, Array d_lse, Result d_query, Result statistics,
-                           Result d_slots, Result d_rpb, Result partial_d_rpb) {
+ffi::Future query_gradient(ffi::ThreadPool pool, const Arguments& given, Array out, Array remainder,
+                           Array lse, Array d_out, Array d_lse, Result d_query, Result statistics,
+                           Result summaries, Result d_slots, Result d_rpb, Result partial_d_rpb) {
   CpuCall call(Pass::kQueryGradient, given);
   Checks& checks = call.checks;
-  call.out = call.per_query("out", out, call.layout.out());
+  call.read_output(out, remainder);
   call.d_out = call.per_query("d_out", d_out, call.layout.out());
   ask_for_huge_pages(*d_query);
   call.d_query = call.per_query("d_query", *d_query, call.layout.query);
   call.lse = checks.array<float>("lse", lse, ffi::F32, call.query_rows());
   call.d_lse = checks.optional_array<float>("d_lse", d_lse, ffi::F32, call.query_rows());
   call.read_statistics(*statistics);
+  call.summaries = checks.optional_array<RowSummary>("the summaries", *summaries, ffi::S32,
+                                                     4 * call.query_rows());
   call.d_slots = static_cast<float*>(read_slot_gradient(checks, given, *d_slots));
   if (call.d_slots) std::fill_n(call.d_slots, call.score.slot_count, 0.f);
   call.d_rpb = checks.optional_array<float>("d_rpb", *d_rpb, ffi::F32, call.rpb_entries());

@@ -37,6 +37,14 @@ class VectorType {
             static_cast<uint32_t>(dim / per_unit())};
   }
 
+  // The remainder of attention's output, which the caller may leave empty.
+  Vectors read_remainder(Checks& checks, const Array& array, int64_t tokens, int64_t heads,
+                         int64_t dim) const {
+    if (!array.element_count()) return {};
+    checks.require(type_ != ffi::F32, "a float32 output has no remainder");
+    return read(checks, "the remainder", array, tokens, heads, dim);
+  }
+
  private:
   ffi::DataType type_ = ffi::F16;
 };

@@ -231,17 +231,24 @@ ffi::Error recurrence(cudaStream_t stream, Words settings, ffi::RemainingArgs op
 }
 
 ffi::Error step(cudaStream_t stream, Words settings, ffi::RemainingArgs operands, Result out,
-                Result pool) {
+                Result pool, Result copies, Result is_copied) {
   Call call(operands, 2, settings, true);
   if (!call.checks.ok()) return call.checks.error();
+  const Problem& problem = call.problem;
+  const int64_t sequences = int64_t{problem.batch} * problem.sequences;
+  const int64_t copied = copies->element_count() ? sequences : 0;
   const Paging paging = {
       call.checks.array<int>("the slots", call.operand(kCommonOperands), ffi::S32, call.tokens()),
       call.checks.array<int>("the initial slots", call.operand(kCommonOperands + 1), ffi::S32,
-                             int64_t{call.problem.batch} * call.problem.sequences)};
+                             sequences),
+      call.checks.array<float>("the copies", *copies, ffi::F32,
+                               copied * problem.heads * problem.key_dim * problem.value_dim),
+      call.checks.array<int>("the copies' flags", *is_copied, ffi::S32, copied)};
   const Outputs outputs = call.outputs(*out, *pool);
   return launch_if_ok(call.checks, [&] {
     if (auto error = copy_unless_aliased(*pool, call.operand(kState), stream)) return error;
-    return launch_recurrence(call.problem, paging, outputs, stream);
+    if (auto error = launch_state_copies(problem, paging, stream)) return error;
+    return launch_recurrence(problem, paging, outputs, stream);
   });
 }
 
@@ -257,7 +264,7 @@ XLA_FFI_DEFINE_HANDLER(kBackward, backward, bind_call().RemainingRets(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kRecurrence, recurrence, bind_call().Ret<Array>().Ret<Array>(),
                        {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kStep, step, bind_call().Ret<Array>().Ret<Array>(),
+XLA_FFI_DEFINE_HANDLER(kStep, step, bind_call().Ret<Array>().Ret<Array>().Ret<Array>().Ret<Array>(),
                        {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace

@@ -57,6 +57,12 @@ nb::tuple describe_card(int ordinal) {
       read(cudaDevAttrComputeCapabilityMajor), read(cudaDevAttrComputeCapabilityMinor),
       read(cudaDevAttrMultiProcessorCount), read(cudaDevAttrMaxSharedMemoryPerBlockOptin));
 }
+
+int driver_version() {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  return version;
+}
 #endif
 
 }  // namespace
@@ -70,6 +76,7 @@ NB_MODULE(_native, module) {
   module.attr("cuda_version") = CUDART_VERSION;
   module.attr("cuda_targets") = JAX_NA_CUDA_TARGETS;
   module.def("cuda_handlers", cuda_handlers, "Capsules by custom call target.");
+  module.def("driver_version", driver_version, "The newest CUDA that the driver knows, or 0.");
   module.def("describe_card", describe_card,
              "Major and minor capability, multiprocessors, and shared bytes for one block.");
 #else

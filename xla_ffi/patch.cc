@@ -118,28 +118,29 @@ struct PatchCall : Call {
 };
 
 ffi::Error forward(cudaStream_t stream, const Arguments& given, Result stencils, Result out,
-                   Result lse) {
+                   Result lse, Result remainder) {
   PatchCall call(Rows::kQueries, given, *stencils);
-  const ForwardArrays arrays = call.forward_arrays(*out, *lse);
+  const ForwardArrays arrays = call.forward_arrays(*out, *lse, *remainder);
   return call.run(launch_forward<false>, launch_forward<kBuiltForHopper>, stream, arrays);
 }
 
 ffi::Error tangent(cudaStream_t stream, const Arguments& given, Result stencils, Array query,
                    Array key, Array value, Array rpb, Array additional_key, Array additional_value,
-                   Array out, Array lse, Result t_out, Result t_lse) {
+                   Array out, Array remainder, Array lse, Result t_out, Result t_lse) {
   PatchCall call(Rows::kQueries, given, *stencils, 2);
-  const TangentArrays arrays = call.tangent_arrays(
-      {query, key, value, rpb, additional_key, additional_value, out, lse, *t_out, *t_lse});
+  const TangentArrays arrays =
+      call.tangent_arrays({query, key, value, rpb, additional_key, additional_value, out, remainder,
+                           lse, *t_out, *t_lse});
   return call.run(launch_tangent<false>, launch_tangent<kBuiltForHopper>, stream, arrays);
 }
 
 ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Result stencils, Array out,
-                          Array lse, Array d_out, Array d_lse, Result d_query, Result statistics,
-                          Result d_slots, Result d_rpb, Result counters, Result partial_d_query,
-                          Result d_additional) {
+                          Array remainder, Array lse, Array d_out, Array d_lse, Result d_query,
+                          Result statistics, Result summaries, Result d_slots, Result d_rpb,
+                          Result counters, Result partial_d_query, Result d_additional) {
   PatchCall call(Rows::kQueries, given, *stencils);
-  QueryGradientArrays arrays =
-      call.query_gradient_arrays(given, out, lse, d_out, d_lse, *d_query, *statistics, *d_slots);
+  QueryGradientArrays arrays = call.query_gradient_arrays(
+      given, {out, remainder, lse, d_out, d_lse, *d_query, *statistics, *summaries, *d_slots});
   arrays.d_additional = call.additional_gradients(*d_additional);
   // The kernels write the visible slots alone. An error here is reported with the launch's.
   if (arrays.d_slots) cudaMemsetAsync(arrays.d_slots, 0, d_slots->size_bytes(), stream);
@@ -154,7 +155,7 @@ ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Result st
   RpbGradientArrays rpb_arrays = call.rpb_gradient_arrays(*d_rpb, *counters, plan.rpb_size);
   rpb_arrays.partial_d_query =
       checks.array<float>("partial d_query", *partial_d_query, ffi::F32,
-                          plan.most_slabs > 1 ? call.query_rows() * plan.kernel_dim : 0);
+                          plan.most_slabs > 1 ? call.query_rows() * (plan.kernel_dim + 4) : 0);
   return call.run(launch_query_and_rpb_gradient<false>,
                   launch_query_and_rpb_gradient<kBuiltForHopper>, stream, arrays, rpb_arrays);
 }

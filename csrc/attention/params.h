@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/ranges.h"
+#include "attention/row_summary.h"
 #include "attention/score.h"
 #include "common/vectors.h"
 
@@ -29,11 +30,6 @@ struct Inputs {
   Ranges ranges;
 };
 
-struct ForwardArrays {
-  Vectors out;
-  float* lse;  // [tokens, heads], or null
-};
-
 // What the key pass needs of each query: its log-sum-exp in base 2, and
 // delta = out . d_out - d_lse. Each is split into two TF32 terms, so tensor cores can subtract it.
 // If pairs depend on queries, the second words hold the slot origin and the seed instead.
@@ -43,12 +39,13 @@ struct alignas(16) QueryStatistics {
 };
 
 struct QueryGradientArrays {
-  Vectors out;
+  Vectors out, remainder;  // as in ForwardArrays
   const float* lse;
   Vectors d_out;
   const float* d_lse;  // or null for zeros
   Vectors d_query;
   QueryStatistics* statistics;  // [heads, tokens]
+  RowSummary* summaries;        // [tokens, heads] if the call has a part of the keys, or else null
   void* d_slots;                // or null
   // Each patch's terms of the additional values' and keys' gradients, or null:
   // [batch, tiles, warps, heads, 2, count, kernel dim] in the query's type.
@@ -58,7 +55,9 @@ struct QueryGradientArrays {
 struct RpbGradientArrays {
   float* d_rpb;
   unsigned long long* counters;  // workspace [kExactSumBins, copies, heads, rpb size]
-  float* partial_d_query;        // workspace [tokens, heads, kernel dim] if a halo has many slabs
+  // If a halo has many slabs, a workspace: the unfinished dQ as [tokens, heads, kernel dim], and
+  // then a RowSummary for each of [heads, tokens].
+  float* partial_d_query;
 };
 
 struct KeyGradientArrays {
@@ -77,7 +76,7 @@ struct Tangents {
 
 struct TangentArrays {
   Tangents given;
-  Vectors out;
+  Vectors out, remainder;
   const float* lse;
   Vectors t_out;
   float* t_lse;

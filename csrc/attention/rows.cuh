@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/params.h"
-#include "common/rows.cuh"
+#include "attention/row_sums.cuh"
 
 namespace jax_na::attention {
 
@@ -20,19 +20,29 @@ __device__ __forceinline__ float shift_in_base_2(float lse) {
   return lse < kLowestLiveLse ? kLseOfTheDead : lse * kLog2E;
 }
 
-// With weights p and logits s, `sum` is that of p (s' v + v') over each row's keys, and `mean` is
-// this lane's share of that of p s'. The latter is the tangent of the log-sum-exp.
-template <typename T, int kDim>
-__device__ __forceinline__ void store_tangents(Accumulator<kDim>& sum, const float (&mean)[2],
-                                               const TangentArrays& arrays, int heads, int head,
-                                               const RowTokens& rows) {
-  const float t_lse[2] = {sum_of_quad(mean[0]), sum_of_quad(mean[1])};
-  add_rows<T>(sum, {-t_lse[0], -t_lse[1]}, arrays.out, head, rows);
-  store_rows<T>(sum, {1, 1}, arrays.t_out, head, rows);
+// The weight of a query's sink, given that shift. The head is counted over the copies too.
+__device__ __forceinline__ float sink_weight(const ScoreInputs& in, int head, float shift) {
+  return in.sinks ? fast_exp2(add_in_base_2(-shift, __ldg(in.sinks + head))) : 0;
+}
+
+// Corrects this lane's rows of dQ, and their deltas. `locate` is as in balance_row().
+template <typename T, int kDim, typename Locate>
+__device__ __forceinline__ void balance_rows(Accumulator<kDim>& d_query, float (&delta)[2],
+                                             const float (&shift)[2], const RowSums<T>& sums,
+                                             bool is_capped, const Inputs& inputs,
+                                             const QueryGradientArrays& arrays, int copy, int head,
+                                             const RowTokens& rows, Locate locate) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (rows.inside[half] && lane_index() % 4 == 0)
-      arrays.t_lse[rows.token[half] * heads + head] = t_lse[half];
+    RowSummary row = sums.summary(half, is_capped);
+    const float of_sink = sink_weight(inputs.score, copy * inputs.heads + head, shift[half]);
+    if (!rows.inside[half] || of_sink > kHeavySink) row.weight = 0;
+    const uint32_t index = rows.token[half] * inputs.heads + head;
+    float target = delta[half] * of_sink;
+    if (arrays.d_lse && rows.inside[half]) target += __ldg(arrays.d_lse + index);
+    RowSummary* report = arrays.summaries && rows.inside[half] ? arrays.summaries + index : nullptr;
+    delta[half] +=
+        balance_row<T>(d_query, half, row, target, report, inputs.key.head_units, locate);
   }
 }
 

@@ -19,17 +19,19 @@ struct Derivative {
   // The slopes of tanh. Beside 16-bit vectors they are float16, which halves their registers.
   std::conditional_t<sizeof(T) == 2, uint32_t, float2> slopes[kColumns / 4];
 
+  // Of entry [n][i], if there is a cap.
+  __device__ __forceinline__ float slope(int n, int i) const {
+    float2 pair;
+    if constexpr (sizeof(T) == 2) {
+      pair = widen_pair<__half>(slopes[2 * n + i / 2]);
+    } else {
+      pair = slopes[2 * n + i / 2];
+    }
+    return i % 2 ? pair.y : pair.x;
+  }
+
   __device__ __forceinline__ void apply(Accumulator<kColumns>& gradient) const {
-    if (!is_capped) return;
-    gradient.for_each([&](float& x, int n, int i) {
-      float2 pair;
-      if constexpr (sizeof(T) == 2) {
-        pair = widen_pair<__half>(slopes[2 * n + i / 2]);
-      } else {
-        pair = slopes[2 * n + i / 2];
-      }
-      x *= i % 2 ? pair.y : pair.x;
-    });
+    if (is_capped) gradient.for_each([&](float& x, int n, int i) { x *= slope(n, i); });
   }
 
   __device__ __forceinline__ void keep(int pair, float left, float right) {
@@ -127,11 +129,11 @@ class Score {
     x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, scale(), bias(n, i)); });
   }
 
- private:
   __device__ __forceinline__ bool is_capped() const {
     return kIsAlwaysCapped || (kNonlinear == Nonlinear::kIfGiven && cap_ != 0);
   }
 
+ private:
   __device__ __forceinline__ static float tanh(float x) {
     if constexpr (sizeof(T) == 4) return tanhf(x);
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));

@@ -140,6 +140,7 @@ __device__ __forceinline__ void add_weighted(Accumulator<kDim>& sum, const Opera
 }
 
 // The dot product of each row of a with the same row of b, as the diagonal of a matrix product.
+// TF32 rounds a, as any other product does, but keeps all of b.
 template <typename T, int kDim>
 __device__ __forceinline__ void dot_rows(float (&by_half)[2], const Operand<T, kDim>& a,
                                          const Operand<T, kDim>& b) {
@@ -151,12 +152,14 @@ __device__ __forceinline__ void dot_rows(float (&by_half)[2], const Operand<T, k
     for (int k = 0; k < a.kDepths; ++k) {
       if constexpr (std::is_same_v<T, Tf32>) {
         mma_tf32(c, a.at[k], b.at[k][half], b.at[k][half + 2]);  // both are prepared already
+        mma_tf32(c, a.at[k], remainder_of(b.at[k][half]), remainder_of(b.at[k][half + 2]));
       } else {
         multiply<T>(c, a.at[k], b.at[k][half], b.at[k][half + 2]);
       }
     }
     by_half[half] =
         __shfl_sync(kAllLanes, row % 2 ? c[2 * half + 1] : c[2 * half], 4 * row + row / 2);
+    if (std::is_same_v<T, Tf32>) by_half[half] *= 1 / kNudge;
   }
 }
 
@@ -183,6 +186,33 @@ __device__ __forceinline__ float max_of_quad(float x) {
   x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
   return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
 }
+
+// The sums of a lane's two rows of some operands, with the values that a product would take.
+template <typename T>
+struct RoundedSums {
+  float at[4] = {};  // at[2 * half] is this lane's share
+
+  template <bool kOnTensorCores, int kColumns>
+  __device__ __forceinline__ void add(const Operand<T, kColumns>& x) {
+    constexpr uint32_t kQuarters = sizeof(T) == 4              ? 0x3e800000
+                                   : std::is_same_v<T, __half> ? 0x34003400
+                                                               : 0x3e803e80;
+#pragma unroll
+    for (const auto& words : x.at) {
+      if constexpr (kOnTensorCores) {
+        multiply<T>(at, words, kQuarters, kQuarters);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float2 pair = widen_pair<T>(words[i]);
+          at[i % 2 * 2] += pair.x + pair.y;
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ float total(int half) const { return sum_of_quad(at[2 * half]); }
+};
 
 // Transposes the 4 x 4 words that four neighbouring lanes hold.
 __device__ __forceinline__ void transpose_quad(uint32_t (&words)[4]) {

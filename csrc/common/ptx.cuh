@@ -20,6 +20,10 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+__device__ __forceinline__ const uint4* unit_in_shared(uint32_t at) {
+  return static_cast<const uint4*>(__cvta_shared_to_generic(at));
+}
+
 // The same value, marked as equal in all lanes so that branches on it need no reconvergence.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

@@ -35,46 +35,106 @@ __device__ __forceinline__ void store_rows(const Accumulator<kDim>& fragment,
   }
 }
 
-// Adds `factor` times this warp's rows of an array, in the layout that store_rows() writes from.
+// Writes what store_rows() has rounded away, in the same type.
 template <typename T, int kDim>
-__device__ __forceinline__ void add_rows(Accumulator<kDim>& fragment, const float (&factor)[2],
-                                         const Vectors& from, int head, const RowTokens& rows) {
-  constexpr int kUnits = kDim * sizeof(T) / 64;  // for each lane and half
+__device__ __forceinline__ void store_remainders(Accumulator<kDim> fragment,
+                                                 const float (&factor)[2], const Vectors& to,
+                                                 int head, const RowTokens& rows) {
+  fragment.scale(factor);
 #pragma unroll
-  for (int i = 0; i < 2 * kUnits; ++i) {
-    const int half = i / kUnits, k = i % kUnits, own = lane_index() % 4;
-    const int unit = sizeof(T) == 4 ? 2 * own + k / 2 * 8 + k % 2 : own + 4 * k;
-    uint4 found = {};
-    if (rows.inside[half] && unit < from.head_units)
-      found = __ldg(from.data + unit_index(from, rows.token[half], head, unit));
-    uint32_t words[4] = {found.x, found.y, found.z, found.w};
-    if constexpr (sizeof(T) == 2) transpose_quad(words);
+  for (int i = 0; i < kDim / 4; ++i) {
+    float* pair = &fragment.at[i / 2][i % 2 * 2];
+    const float2 rounded = widen_pair<T>(round_pair<T>(pair[0], pair[1]));
+    pair[0] -= rounded.x, pair[1] -= rounded.y;
+  }
+  store_rows<T>(fragment, {1, 1}, to, head, rows);
+}
+
+// Adds `factor` times a vector of so many units to one half, in the layout that store_rows() writes
+// from. The vector may lie in shared memory.
+template <typename T, int kDim>
+__device__ __forceinline__ void add_vector(Accumulator<kDim>& fragment, int half, float factor,
+                                           const uint4* vector, int units) {
+  const int own = lane_index() % 4;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      if constexpr (sizeof(T) == 4) {
-        fragment.at[k / 2 * 4 + j][2 * half + k % 2] += factor[half] * __uint_as_float(words[j]);
-      } else {
-        const float2 pair = widen_pair<T>(words[j]);
-        fragment.at[4 * k + j][2 * half] += factor[half] * pair.x;
-        fragment.at[4 * k + j][2 * half + 1] += factor[half] * pair.y;
-      }
+  for (int n = 0; n < kDim / 8; n += sizeof(T) == 4 ? 2 : 1) {
+    if constexpr (sizeof(T) == 4) {
+      const int column = n / 2 % 2, unit = n / 4 * 8 + 2 * own + column;
+      const float4 four = unit < units ? reinterpret_cast<const float4*>(vector)[unit] : float4{};
+      const float channels[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        fragment.at[n / 4 * 4 + j][2 * half + column] += factor * channels[j];
+    } else {
+      const float2 pair =
+          widen_pair<T>(n < units ? reinterpret_cast<const uint32_t*>(vector + n)[own] : 0);
+      fragment.at[n][2 * half] += factor * pair.x;
+      fragment.at[n][2 * half + 1] += factor * pair.y;
     }
   }
 }
 
-// Writes the normalized output, and the log-sum-exp if it is wanted.
+// The same for this warp's rows of an array.
+template <typename T, int kDim>
+__device__ __forceinline__ void add_rows(Accumulator<kDim>& fragment, const float (&factor)[2],
+                                         const Vectors& from, int head, const RowTokens& rows) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    add_vector<T>(fragment, half, factor[half],
+                  from.data + unit_index(from, rows.token[half], head, 0),
+                  rows.inside[half] ? from.head_units : 0);
+  }
+}
+
+// Reads this warp's rows of an array, from `first_unit` on.
+template <typename T, int kDim>
+__device__ __forceinline__ void load_rows(Operand<T, kDim>& to, const Vectors& from, int head,
+                                          const RowTokens& rows, int first_unit = 0) {
+#pragma unroll
+  for (int i = 0; i < 4 * to.kDepths; ++i) {
+    const auto* unit = reinterpret_cast<const uint32_t*>(
+        from.data + unit_index(from, rows.token[i % 2], head, first_unit) + i / 2);
+    const bool exists = rows.inside[i % 2] && first_unit + i / 2 < from.head_units;
+    to.at[i / 4][i % 4] = prepare_factor<T>(exists ? __ldg(unit + lane_index() % 4) : 0);
+  }
+}
+
+// Adds the dot product of each row with the same row of an array.
+template <typename T, int kDim>
+__device__ __forceinline__ void add_dots(float (&by_half)[2], const Operand<T, kDim>& own,
+                                         const Vectors& array, int head, const RowTokens& rows,
+                                         int first_unit = 0) {
+  Operand<T, kDim> others;
+  load_rows(others, array, head, rows, first_unit);
+  float dots[2];
+  dot_rows(dots, own, others);
+  by_half[0] += dots[0], by_half[1] += dots[1];
+}
+
+template <typename T, int kDim>
+__device__ __forceinline__ void add_dots(float (&by_half)[2], const SharedOperand<T, kDim>& own,
+                                         const Vectors& array, int head, const RowTokens& rows) {
+#pragma unroll 1
+  for (int n = 0; n < kDim / own.kPiece; ++n)
+    add_dots(by_half, own.piece(n), array, head, rows, 8 * n);
+}
+
+// Writes the normalized output, and its remainder and the log-sum-exp if they are wanted.
 template <typename T, int kDim, typename Softmax>
 __device__ __forceinline__ void store_attention(const Accumulator<kDim>& out,
-                                                const Softmax& softmax, const Vectors& to,
-                                                float* lses, int heads, int head,
-                                                const RowTokens& rows) {
+                                                const Softmax& softmax, const ForwardArrays& to,
+                                                int heads, int head, const RowTokens& rows) {
   const float total[2] = {softmax.total(0), softmax.total(1)};
-  store_rows<T>(out, {inverse_or_zero(total[0]), inverse_or_zero(total[1])}, to, head, rows);
-  if (!lses) return;
+  const float factor[2] = {inverse_or_zero(total[0]), inverse_or_zero(total[1])};
+  store_rows<T>(out, factor, to.out, head, rows);
+  if constexpr (sizeof(T) == 2) {
+    if (to.remainder.data) store_remainders<T>(out, factor, to.remainder, head, rows);
+  }
+  if (!to.lse) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float lse = softmax.log_sum_exp(half, total[half]);
-    if (rows.inside[half] && lane_index() % 4 == 0) lses[rows.token[half] * heads + head] = lse;
+    if (rows.inside[half] && lane_index() % 4 == 0) to.lse[rows.token[half] * heads + head] = lse;
   }
 }
 

@@ -19,8 +19,10 @@ struct Float32 {
 };
 
 // The tensor cores cut off 13 bits. This factor makes that a rounding without bias, and keeps NaN.
+constexpr float kNudge = 1 + 0x1.7p-12f;
+
 __device__ __forceinline__ uint32_t nudge(uint32_t bits) {
-  return __float_as_uint(__uint_as_float(bits) * (1 + 0x1.7p-12f));
+  return __float_as_uint(__uint_as_float(bits) * kNudge);
 }
 
 __device__ __forceinline__ uint32_t remainder_of(uint32_t bits) {

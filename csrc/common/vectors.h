@@ -17,4 +17,11 @@ struct Vectors {
   uint32_t head_units;
 };
 
+// The results of attention's forward pass.
+struct ForwardArrays {
+  Vectors out;
+  float* lse;         // [tokens, heads], or null
+  Vectors remainder;  // what rounding to 16 bits takes from `out`; its data may be null
+};
+
 }  // namespace jax_na

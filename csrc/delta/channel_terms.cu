@@ -194,6 +194,7 @@ __global__ __launch_bounds__(32 * kWarps,
 
 cudaError_t launch_channel_terms(const Problem& problem, ChunkTerms* terms, cudaStream_t stream) {
   return with_types(problem, [&](auto element, auto dim) {
+    static_assert(sizeof(Shared<dim>) <= 99 * 1024, "an RTX card must run the forward pass");
     return launch_kernel(channel_terms_kernel<decltype(element), dim>,
                          problem.batch * problem.chunks() * problem.heads, 32 * kWarps,
                          sizeof(Shared<dim>), stream, problem, terms);

@@ -96,6 +96,10 @@ struct Maps {
 struct Paging {
   const int* slots;          // [batch, length]: for the state after each token
   const int* initial_slots;  // [batch, sequences]
+  // Workspaces, or null if each sequence starts from a slot of its own. An initial state that
+  // another sequence overwrites is copied first.
+  float* copies;   // [batch, sequences, heads, key_dim, value_dim]
+  int* is_copied;  // [batch, sequences]
 };
 
 // `terms` is [batch * chunks, heads].
@@ -124,6 +128,9 @@ Family family();
 cudaError_t launch_chunk_gradients(const Problem&, const ChunkTerms*, const Backward&,
                                    cudaStream_t);
 }  // namespace sm90
+
+// Fills the workspaces of `paging`.
+cudaError_t launch_state_copies(const Problem&, const Paging& paging, cudaStream_t);
 
 // Token by token. `paging` holds nulls unless it is decoding.
 cudaError_t launch_recurrence(const Problem&, const Paging& paging, const Outputs&, cudaStream_t);

@@ -50,7 +50,8 @@ class Recurrence {
   // What does not depend on the state. An odd number of units keeps shared memory's banks apart.
   struct alignas(16) Prepared {
     float query[kRows], key[kRows];
-    float query_factor, key_norm, beta, decay;
+    float query_factor, key_norm, beta;
+    float decay;  // with a gate for each channel, the sum of those of the rows that exist
     float decays[kGatesChannels ? kRows : 8];
   };
 
@@ -126,13 +127,31 @@ class Recurrence {
     found.key_norm = unpack(token.key, found.key);
     found.beta = token.beta;
     if constexpr (kGatesChannels) {
+      found.decay = 0;
 #pragma unroll
-      for (int row = 0; row < kRows; ++row)
+      for (int row = 0; row < kRows; ++row) {
         found.decays[row] = fast_exp2(token.g[row / 4][row % 4] * kLog2E);
+        if (first_row_ + row / 8 * 8 < problem_.key_dim) found.decay += found.decays[row];
+      }
     } else {
       found.decay = expf(token.g);
     }
     return found;
+  }
+
+  // Whether the token's gates leave nothing of this lane's rows, as at the start of a document.
+  __device__ __forceinline__ bool clears(const Prepared& token) const {
+    return token.decay == 0 && first_row_ < problem_.key_dim;
+  }
+
+  // Before advance(), whose product with zero would keep a NaN.
+  __device__ __forceinline__ void clear_if_asked(const Prepared& token) {
+    if (!__any_sync(kAllLanes, clears(token))) return;
+#pragma unroll
+    for (auto& row : state_) {
+#pragma unroll
+      for (float& entry : row) entry = token.decay == 0 ? 0 : entry;
+    }
   }
 
   // Gives this lane's outputs.
@@ -237,6 +256,7 @@ __device__ __forceinline__ void decode(R& recurrence, const Problem& problem, co
   const uint32_t tokens = problem.length / problem.sequences, slots = problem.states;
   const size_t first_slot = size_t{sequence / problem.sequences} * slots;
   const uint32_t initial = paging.initial_slots[sequence];
+  const bool is_copied = paging.copies && paging.is_copied[sequence];
   uint32_t slot, token = sequence * tokens;
   typename R::Token given;
   typename R::Values values;
@@ -248,13 +268,18 @@ __device__ __forceinline__ void decode(R& recurrence, const Problem& problem, co
   fetch();  // before the state, behind which these loads would queue
   // A block's warps share cache lines of the state, and move it faster when they keep in step.
   __syncthreads();
-  if (initial < slots) recurrence.prefetch_state(problem.initial, first_slot + initial);
-  recurrence.load_state(problem.initial, first_slot + initial, initial < slots);
+  const float* states = is_copied ? paging.copies : problem.initial;
+  const size_t number = is_copied ? sequence : first_slot + initial;
+  if (initial < slots) recurrence.prefetch_state(states, number);
+  recurrence.load_state(states, number, initial < slots);
   auto prepared = recurrence.prepare(given);
 #pragma unroll 1
   while (true) {
     typename R::Values outputs = {};
-    if (slot < slots) outputs = recurrence.advance(prepared, values);
+    if (slot < slots) {
+      recurrence.clear_if_asked(prepared);
+      outputs = recurrence.advance(prepared, values);
+    }
     __syncthreads();
     if (slot < slots) recurrence.store_state(pool, first_slot + slot);
     if (lane_index() < 4) recurrence.write(out, token, outputs);
@@ -289,7 +314,18 @@ __device__ __forceinline__ void go_through(R& recurrence, const Problem& problem
   const auto advance = [&](int n, const typename R::Values& values) {
     return recurrence.advance(shared.prepared[n].of_rows[rows], values);
   };
+  // A branch between two tokens keeps them from overlapping, so most tokens do not come here.
+  const auto advance_one_by_one = [&](uint32_t first, int count, auto values_of) {
+#pragma unroll
+    for (int n = 0; n < kTogether && n < count; ++n) {
+      recurrence.clear_if_asked(shared.prepared[n].of_rows[rows]);
+      const auto outputs = advance(n, values_of(n));
+      if (rows == 0) recurrence.write(out, first + n, outputs);
+    }
+  };
+  bool some_token_clears = false;
   const auto share = [&](const typename R::Prepared& own) {
+    some_token_clears = __any_sync(kAllLanes, recurrence.clears(own));
     __syncwarp();
     shared.prepared[mine].of_rows[rows] = own;
     wait_for_copies();
@@ -312,6 +348,11 @@ __device__ __forceinline__ void go_through(R& recurrence, const Problem& problem
     __syncwarp();
     fetch(first + 2 * kTogether), fetch_values(first + kTogether);
     __syncwarp();  // or ptxas starts these copies last
+    if (some_token_clears) {
+      advance_one_by_one(first, kTogether, [&](int n) { return values[n]; });
+      share(recurrence.prepare(ahead));
+      continue;
+    }
     const auto prepared = recurrence.prepare(ahead);
     // The lanes of all rows get the same outputs, so the first four write a token each.
 #pragma unroll
@@ -322,11 +363,7 @@ __device__ __forceinline__ void go_through(R& recurrence, const Problem& problem
     if (rows < kTogether) recurrence.write(out, first + rows, outputs);
     share(prepared);
   }
-#pragma unroll 1
-  for (int n = 0; first + n < end; ++n) {
-    const auto outputs = advance(n, shared.values[4 * n + mine]);
-    if (rows == 0) recurrence.write(out, first + n, outputs);
-  }
+  advance_one_by_one(first, end - first, [&](int n) { return shared.values[4 * n + mine]; });
   recurrence.store_state(final, own.number);
 }
 

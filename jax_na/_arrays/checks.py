@@ -51,6 +51,11 @@ def integer_array(name: str, value: Any) -> jax.Array:
     return array
 
 
+def is_traced(value: Any) -> bool:
+    """Whether an array, or any entry of nested lists or dictionaries, has no known value."""
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value))
+
+
 def clipped_to_int32(x: Any, most: int) -> jax.Array:
     """An array of any integer dtype, held between `-most` and `most`."""
     limits = jnp.iinfo(x.dtype)

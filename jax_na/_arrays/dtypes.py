@@ -12,9 +12,14 @@ def compute_dtype(x: jax.Array) -> jnp.dtype:
 
 
 def promoted_dtype(*arrays: Any) -> jnp.dtype:
-    """Mixed float dtypes are documented to promote, so they do under the strict mode too."""
+    """Mixed float dtypes are documented to promote, so they do under the strict mode too.
+
+    JAX never promotes float8, such as a cache may hold. Here it takes the others' dtype.
+    """
+    wider = [x for x in arrays if jnp.result_type(x).itemsize > 1]
+    is_one_dtype = len({jnp.result_type(x) for x in arrays}) == 1
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*arrays)
+        return jnp.result_type(*(arrays if is_one_dtype else wider or [jnp.bfloat16]))
 
 
 def apply_norm(norm: Callable[[jax.Array], jax.Array] | None, x: jax.Array) -> jax.Array:

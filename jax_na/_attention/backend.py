@@ -2,13 +2,14 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import ClassVar, Generic, TypeVar
 
 import jax
 
 from jax_na._attention.machine import Machine
 from jax_na._attention.patterns.pattern import Pattern
+from jax_na._attention.results import Results
 from jax_na._attention.score import Score
 from jax_na._transform.operation import Operands
 
@@ -34,6 +35,8 @@ class Backend(abc.ABC, Generic[AnyPattern]):
     refusal: ClassVar[str]
     # Whether it takes a traced, zero or negative scale. If not, the engine scales the query.
     takes_any_scale: ClassVar[bool] = False
+    # Whether its backward corrects the query's gradient, and gives `ROW_SUMS` if they are wanted.
+    has_row_sums: ClassVar[bool] = False
 
     @abc.abstractmethod
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
@@ -43,8 +46,8 @@ class Backend(abc.ABC, Generic[AnyPattern]):
         """
 
     @abc.abstractmethod
-    def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
-        """The output, and the log-sum-exp if it is asked for."""
+    def forward(self, operands: Operands, results: Collection[str]) -> Results:
+        """Gives at least those of `RESULTS` that are named. "aux" is the log-sum-exp."""
 
     @abc.abstractmethod
     def backward(

@@ -14,6 +14,7 @@ from jax_na._attention.backend import Backend
 from jax_na._attention.machine import Machine, present_machine
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.sequence import KEYS, QUERIES
+from jax_na._attention.row_sums import with_corrected_query
 from jax_na._attention.scale import with_positive_scale, with_scale_gradient
 from jax_na._attention.score import PARAMETERS, VECTORS, Score, labels
 from jax_na._attention.sinks import with_sinks, with_sinks_tangent
@@ -29,7 +30,7 @@ from jax_na._transform.operation import (
     Split,
     Tangent,
 )
-from jax_na._transform.packing import PACKED, without_packed
+from jax_na._transform.packing import without_packed
 
 Array = jax.Array
 
@@ -52,7 +53,6 @@ def attend(
     """
 
     def with_batch(operands: Operands) -> tuple[Array, Array | None]:
-        operands = router.jittered(operands, (*VECTORS, PACKED))
         machine = present_machine(score.precision)
         call = Attention("xla", False, pattern, score, machine, may_mix=not router.is_trial())
         routes = {
@@ -69,7 +69,9 @@ def attend(
             operands = _in_kernel_dtypes(operands)
         own, operands = routing.for_route(pattern, operands, decision.route, decision.named)
         call = dataclasses.replace(call, route=decision.route, named=decision.named, pattern=own)
-        return execute(call, operands, with_lse, pattern.manual_split)
+        out, lse = execute(call, operands, with_lse, pattern.manual_split)
+        # Moving the keys instead would excuse large errors where they have a large common part.
+        return router.jittered({"out": out}, ["out"])["out"], lse
 
     out, lse = with_known_batch(with_batch, operands)
     return out, lse
@@ -96,7 +98,7 @@ class Attention(Operation):
     pattern: Pattern
     score: Score
     machine: Machine
-    # Whether an automatic route may give a direction to a quicker backend of another.
+    # Whether an automatic route may hand the call to another route's backend.
     may_mix: bool = dataclasses.field(default=True, kw_only=True)
 
     like: ClassVar[Mapping[str, str]] = {"out": "query", "aux": "query"}
@@ -126,7 +128,9 @@ class Attention(Operation):
     def partial_over(self, split: Split) -> Parts | None:
         if not (axes := self.pattern.partial_over(split)):
             return None
-        return Parts(functools.partial(parts.joined, mesh_axes=axes), parts.cotangents_of)
+        return Parts(
+            *(functools.partial(f, mesh_axes=axes) for f in (parts.joined, parts.cotangents_of))
+        )
 
     def reference(self, operands: Operands) -> tuple[Array, Array]:
         def attend(operands: Operands) -> tuple[Array, Array]:
@@ -136,7 +140,10 @@ class Attention(Operation):
         return ring.reference_round(axes, attend, operands) if axes else attend(operands)
 
     def why_not(self, route: str, operands: Operands) -> str | None:
-        """Why the route cannot run both directions, on the platform that tracing expects."""
+        """Why the route cannot take the call, on the platform that tracing expects.
+
+        cuDNN is asked for the forward alone, since its backward runs only where it is named.
+        """
         if route == "xla":
             return None
         kinds = routing.backends(self.pattern, route, operands)
@@ -146,49 +153,50 @@ class Attention(Operation):
             for name, x in operands.items()
         }
         floats = [name for name, x in operands.items() if jnp.issubdtype(x.dtype, jnp.floating)]
-        for wanted in ([], floats):
+        for wanted in ([], floats) if route == "fused" else ([],):
             found = self.first_to_accept(kinds, "cpu" if on_cpu else "cuda", shapes, wanted)
             if isinstance(found, str):
                 return found
         return None if on_cpu else device.why_not_on_gpu(*operands.values())
 
+    def for_derivatives(self) -> "Attention":
+        """cuDNN's query gradient is wrong for keys with a common part, so it is no default."""
+        leaves_cudnn = self.route == "cudnn" and self.may_mix and not self.named
+        return dataclasses.replace(self, route="fused") if leaves_cudnn else self
+
+    def keeps_remainder(self, dtype: Any) -> bool:
+        return self.route == "fused" and dtype.itemsize == 2 and self.pattern.needs_remainder
+
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
         kinds = routing.backends(self.pattern, self.route, operands)
         if not self.named:
             kinds += routing.stand_ins(self.pattern, self.route)
-        own = self._kernels_of(kinds, platform, operands, wanted)
-        if self.named or not self.may_mix:
-            return own
-        kinds = [*routing.quicker(self.pattern, self.route, operands, self.machine, wanted)]
-        quicker = self._kernels_of(kinds, platform, operands, wanted)
-        if isinstance(quicker, str):
-            return own
-        if isinstance(own, str) or self.route != "fused":
-            return quicker
-
-        def backward(
-            operands: Operands, out: Array, lse: Array, d_out: Array, *rest: Any
-        ) -> Operands:
-            # The gradient of the log-sum-exp would cost cuDNN a second pass.
-            return (quicker if rest[0] is None else own).backward(operands, out, lse, d_out, *rest)
-
-        return KernelPair(own.forward, backward)
-
-    def _kernels_of(
-        self,
-        kinds: Sequence[type[Backend]],
-        platform: str,
-        operands: Operands,
-        wanted: Sequence[str],
-    ) -> KernelPair | str:
+            if self.may_mix:
+                kinds[:0] = routing.quicker_on_a_shard(self.pattern, operands, self.machine)
         backend = self.first_to_accept(kinds, platform, operands, wanted)
         if isinstance(backend, str):
             return backend
-        kernels = self._with_any_scale(backend, operands)
-        if axes := self.pattern.ring:
+        if backend.takes_any_scale:
+            return with_scale_gradient(self._over_all_keys(backend, operands))
+
+        def with_scale(scale: float) -> KernelPair:
+            own = dataclasses.replace(backend, score=dataclasses.replace(self.score, scale=scale))
+            return self._over_all_keys(own, operands)
+
+        return with_positive_scale(with_scale, self.score.scale, operands["query"].shape[-1])
+
+    def _over_all_keys(self, backend: Backend, operands: Operands) -> KernelPair:
+        """Adds the other shards' keys and the sinks to a backend's kernels."""
+        kernels, axes = KernelPair(backend.forward, backend.backward), self.pattern.ring
+        takes_sinks = "sinks" in backend.terms and not axes
+        if axes:
             kernels = ring.kernels_round(axes, kernels)
-        adds_sinks = "sinks" in backend.terms and not axes
-        return with_sinks(kernels, adds_sinks) if "sinks" in operands else kernels
+        if "sinks" in operands:
+            kernels = with_sinks(kernels, takes_sinks)
+        sees_a_part = axes or ("sinks" in operands and not takes_sinks)
+        if sees_a_part and backend.has_row_sums:
+            kernels = with_corrected_query(kernels, backend.score.scale)
+        return kernels
 
     def tangent_kernel(
         self, platform: str, operands: Operands, varied: Sequence[str]
@@ -198,18 +206,10 @@ class Attention(Operation):
         backend = self.first_to_accept(kinds, platform, operands, varied, for_tangent=True)
         if isinstance(backend, str):
             return backend
-        axes, kernel = self.pattern.ring, backend.tangent
-        return with_sinks_tangent(ring.tangent_round(axes, kernel) if axes else kernel)
-
-    def _with_any_scale(self, backend: Backend, operands: Operands) -> KernelPair:
-        if backend.takes_any_scale:
-            return with_scale_gradient(KernelPair(backend.forward, backend.backward))
-
-        def with_scale(scale: float) -> KernelPair:
-            own = dataclasses.replace(backend, score=dataclasses.replace(self.score, scale=scale))
-            return KernelPair(own.forward, own.backward)
-
-        return with_positive_scale(with_scale, self.score.scale, operands["query"].shape[-1])
+        kernel: Tangent = backend.tangent
+        if axes := self.pattern.ring:
+            kernel = ring.tangent_round(axes, backend.forward, kernel)
+        return with_sinks_tangent(kernel)
 
     def first_to_accept(
         self,

@@ -16,7 +16,7 @@ _forced = jax.make_user_context(default_value=None)
 @dataclasses.dataclass(frozen=True)
 class Machine:
     card: device.Card | str  # or why this library's CUDA kernels cannot run
-    capability: tuple[int, int] | str  # or why there is no GPU that cuDNN's attention runs on
+    capabilities: tuple[device.Capability, ...] | str  # or why cuDNN's attention cannot run
     forced: str | None = None  # see `force_kernel`
     exact_float32: bool = False  # rules out TF32
 
@@ -30,4 +30,4 @@ def force_kernel(name: Literal["patch", "box", "portable", "avx2"]) -> Iterator[
 
 def present_machine(precision: Any = None) -> Machine:
     exact = needs_exact_float32(precision)
-    return Machine(device.kernel_card(), device.capability(), _forced.value, exact)
+    return Machine(device.kernel_card(), device.capabilities(), _forced.value, exact)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.dtypes import compute_dtype
-from jax_na._transform.operation import Operands
+from jax_na._attention.results import Results
+from jax_na._transform.operation import RESULTS, Operands
 
 Array = jax.Array
 
@@ -39,13 +40,17 @@ def joined(part: Operands, mesh_axes: tuple[Any, ...]) -> Operands:
     top = jax.lax.pmax(jax.lax.stop_gradient(part["aux"]), mesh_axes)
     weight = weight_of(part["aux"], top)
     out, total = jax.lax.psum((weighted(part["out"], weight), weight), mesh_axes)
-    out, lse = normalized(out, total, top)
-    return {"out": out.astype(part["out"].dtype), "aux": lse}
+    return dict(
+        zip(RESULTS, Results.rounded(*normalized(out, total, top), part["out"].dtype), strict=True)
+    )
 
 
-def cotangents_of(part: Operands, whole: Operands) -> Operands:
+def cotangents_of(part: Operands, whole: Operands, mesh_axes: tuple[Any, ...]) -> Operands:
     """The transpose of `joined`: a device's "d_out" and "d_aux", from those of the whole."""
     weight, d_out = weight_of(part["aux"], whole["aux"]), whole["d_out"]
-    own, out, wide = (x.astype(compute_dtype(x)) for x in (part["out"], whole["out"], d_out))
-    change = ((own - out) * wide).sum(-1).astype(weight.dtype) + whole.get("d_aux", 0)
+    own, wide = (x.astype(compute_dtype(x)) for x in (part["out"], d_out))
+    delta = (own * wide).sum(-1).astype(weight.dtype)
+    # The whole's rounded output would leave the parts' changes a sum that the keys multiply.
+    sums, total = jax.lax.psum((weight * delta, weight), mesh_axes)
+    change = delta - sums / jnp.where(total == 0, 1, total) + whole.get("d_aux", 0)
     return {"d_out": weighted(d_out, weight).astype(d_out.dtype), "d_aux": weight * change}

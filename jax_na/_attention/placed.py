@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._attention.patterns import crops, folds
+from jax_na._attention.dropout import Block
+from jax_na._attention.patterns import crops, folds, long_windows
 from jax_na._attention.patterns.axes import Axis, FineAxis, wraps
 from jax_na._attention.patterns.window import OF_EACH_QUERY, ON_THE_KEYS_GRID, PER_SLOT, Window
 from jax_na._transform import automatic
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import Operands, among
 from jax_na._transform.packing import without_packed
 
 Array = jax.Array
@@ -40,8 +41,12 @@ def attend_placed(
     mesh_axes: Sequence[tuple[Any, ...]],
     places: Sequence[Place],
     operands: Operands,
+    draw_seeds: Callable[..., Operands] | None,
 ) -> Results:
-    """The queries' seeds, if there are any, are those of the whole grid."""
+    """With dropout, `draw_seeds` is `dropout.draw_seeds` with its random key."""
+    axes, places, operands, rpbs = _with_short_windows(axes, places, operands)
+    if rpbs is not None:
+        attend = functools.partial(_with_an_rpb_for_each_item, attend, rpbs)
     grid, ratios = operands["query"].shape[1:-2], [place.ratio for place in places]
     is_folded = max(ratios) > 1 and (
         bool(operands.keys() & {"rpb", *PER_SLOT})
@@ -55,16 +60,21 @@ def attend_placed(
             places, grid, operands["key"].shape[1:], axes, strict=False
         )
     ]
+    if draw_seeds:
+        blocks = _blocks(axes, places, runs, operands["key"].shape[1:-2])
+        operands = operands | draw_seeds(operands, sum(mesh_axes, ()), blocks)
     changed = [a for a, run in enumerate(runs) if run.is_cropped or ratios[a] > 1]
     if not changed:
         return attend(Window.of(tuple(axes), mesh_axes), operands)
 
     def prepare(operands: Operands, firsts: list[Array | None]) -> Operands:
+        seeds = among(operands, ("query_seeds", "key_seeds"))  # which were drawn for the blocks
+        operands = {name: x for name, x in operands.items() if name not in seeds}
         for a, (axis, run, traced) in enumerate(zip(axes, runs, firsts, strict=True)):
             if run.is_cropped:
                 place = places[a] if traced is None else Place(traced)
                 operands = _block(operands, a, axis, place, run)
-        return folds.folded(operands, ratios) if is_folded else operands
+        return folds.folded(operands | seeds, ratios) if is_folded else operands | seeds
 
     def finish(results: Operands) -> Operands:
         block = (
@@ -88,6 +98,62 @@ def attend_placed(
     return found["out"], found.get("lse")
 
 
+def _with_short_windows(
+    axes: Sequence[Axis], places: Sequence[Place], operands: Operands
+) -> tuple[list[Axis], list[Place], Operands, Array | None]:
+    """Also returns an rpb for each batch item, if their offsets need different parts of it."""
+    axes, places, rpbs = list(axes), list(places), None
+    for a, (long, (first, ratio)) in enumerate(zip(axes, places, strict=True)):
+        moving = None if isinstance(first, int) else operands["query"].shape[1 + a]
+        if (short := long_windows.shortened(long, operands, moving)) == long:
+            continue
+        axes[a], steps = short, jnp.int32(0)
+        if not isinstance(first, int):
+            steps = long_windows.moved_back(first, long, short)
+            places[a] = Place(first - steps * long.dilation, ratio)
+        operands = long_windows.with_slots_for(operands, a, short)
+        if "rpb" in operands:
+            rpbs = long_windows.rpbs_for(
+                operands["rpb"][None] if rpbs is None else rpbs, a, long, short, steps
+            )
+    if rpbs is None:
+        return axes, places, operands, None
+    is_shared = rpbs.shape[0] == 1
+    return axes, places, operands | {"rpb": rpbs[0]}, None if is_shared else rpbs
+
+
+def _with_an_rpb_for_each_item(
+    attend: Callable[[Window, Operands], Results], rpbs: Array, window: Window, operands: Operands
+) -> Results:
+    on_grids = {*ON_THE_KEYS_GRID, *OF_EACH_QUERY}
+    items = {
+        name: x[:, None]
+        for name, x in operands.items()
+        if (name in on_grids or name.startswith("additional")) and len(x) == len(rpbs)
+    }
+    found = jax.vmap(lambda own: attend(window, operands | own))(items | {"rpb": rpbs})
+    out, lse = jax.tree.map(lambda x: x[:, 0], found)
+    return out, lse
+
+
+def _blocks(
+    axes: Sequence[Axis], places: Sequence[Place], runs: Sequence[_Run], keys: Sequence[int]
+) -> tuple[Block, Block]:
+    """The queries and the keys that `_block` leaves."""
+    whole = (
+        Block.whole([n * place.ratio for n, place in zip(keys, places, strict=True)]),
+        Block.whole(keys),
+    )
+    of_queries, of_keys = (list(block.positions) for block in whole)
+    for a, (axis, (first, ratio), run) in enumerate(zip(axes, places, runs, strict=True)):
+        if run.is_cropped:
+            of_queries[a] = jnp.atleast_2d(
+                crops.moved(np.arange(run.keys * ratio), first - run.before)
+            )
+            of_keys[a] = jnp.atleast_2d(crops.key_positions(axis, first // ratio, run.keys))
+    return Block(whole[0].grid, of_queries), Block(keys, of_keys)
+
+
 def _run(place: Place, queries: int, keys: int, needs_halo: bool) -> _Run:
     """A `FineAxis` cannot wrap, so with `needs_halo` it gets a halo that has come around."""
     if not isinstance(place.first, int):
@@ -100,13 +166,8 @@ def _run(place: Place, queries: int, keys: int, needs_halo: bool) -> _Run:
 def _block(operands: Operands, a: int, axis: Axis, place: Place, run: _Run) -> Operands:
     queries, widened = operands["query"].shape[1 + a], run.keys * place.ratio
     found = dict(operands)
-    for name in operands.keys() & OF_EACH_QUERY:
-        x = operands[name]
-        if name == "query_seeds":
-            found[name] = crops.take(
-                x, 1 + a, crops.moved(np.arange(widened), place.first - run.before)
-            )
-        elif x.shape[1 + a] == queries != widened:
+    for name, x in among(operands, OF_EACH_QUERY).items():
+        if x.shape[1 + a] == queries != widened:
             ends = run.before, widened - run.before - queries
             found[name] = jnp.pad(x, [ends if n == 1 + a else (0, 0) for n in range(x.ndim)])
     return crops.cropped(found, a, axis, place.first // place.ratio, run.keys)

@@ -1,6 +1,6 @@
 """Passes a band's keys round the devices that share its sequence, one shard's keys at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +9,12 @@ import jax.numpy as jnp
 from jax_na._arrays.dtypes import compute_dtype
 from jax_na._attention import parts
 from jax_na._attention.patterns.sequence import OF_KEYS, moved
-from jax_na._runtime.custom_call import vary_over, varying_axes
-from jax_na._transform.operation import KernelPair, Operands, Tangent
+from jax_na._attention.results import Results
+from jax_na._attention.row_sums import ROW_SUMS, RowSums
+from jax_na._attention.sinks import sink_weights, without_sinks
+from jax_na._attention.softmax import LOWEST_LIVE_LSE
+from jax_na._runtime.custom_call import varying_like
+from jax_na._transform.operation import REMAINDER, RESULTS, KernelPair, Operands, Tangent
 
 Array = jax.Array
 MeshAxes = tuple[Any, ...]
@@ -20,47 +24,69 @@ _TRAVELLING = {*OF_KEYS, *(f"t_{name}" for name in OF_KEYS)}
 
 
 def kernels_round(mesh_axes: MeshAxes, kernels: KernelPair) -> KernelPair:
-    """There are no sinks. Given the whole's results, any backward is right for a part."""
+    """Wraps kernels in ring attention.
 
-    def forward(operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
+    Each step's backward uses the global output and LSE. The caller adds the sinks.
+    """
+
+    def forward(operands: Operands, results: Collection[str]) -> Results:
         def visit(whole: Any, own: Operands) -> Any:
-            part: Any = kernels.forward(own, True)
-            return parts.with_part(whole, part)
+            return parts.with_part(whole, kernels.forward(own, {*results, "aux"}).unrounded())
 
         out, lse = _go_round(mesh_axes, operands, visit, _no_keys(operands))
-        return out.astype(operands["query"].dtype), lse if with_lse else None
+        return Results.rounded(out, lse, operands["query"].dtype)
 
     def backward(operands: Operands, *given: Any) -> Operands:
         wanted: Sequence[str] = given[-1]
 
-        def visit(sums: Operands, own: Operands) -> Operands:
+        def visit(sums: dict[str, Any], own: Operands) -> Operands:
             found = kernels.backward(own, *given)
-            sums = {name: x + found[name].astype(x.dtype) for name, x in sums.items()}
+            sums = {
+                name: x.merged(found[name]) if name == ROW_SUMS else x + found[name].astype(x.dtype)
+                for name, x in sums.items()
+            }
             # The keys' gradients follow them, and are home after a whole round.
             return sums | _pass_on(mesh_axes, {n: x for n, x in sums.items() if n in OF_KEYS})
 
-        zeros = {name: jnp.zeros(operands[name].shape, jnp.float32) for name in wanted}
-        sums = _go_round(mesh_axes, operands, visit, zeros)
-        return {name: x.astype(operands[name].dtype) for name, x in sums.items()}
+        names = [name for name in wanted if name != ROW_SUMS]
+        start: dict[str, Any] = {n: jnp.zeros(operands[n].shape, jnp.float32) for n in names}
+        if ROW_SUMS in wanted:
+            start[ROW_SUMS] = RowSums.of_no_keys(operands["query"])
+        sums = _go_round(mesh_axes, operands, visit, start)
+        return dict(sums | {name: sums[name].astype(operands[name].dtype) for name in names})
 
     return KernelPair(forward, backward)
 
 
-def tangent_round(mesh_axes: MeshAxes, kernel: Tangent) -> Tangent:
-    """Given the whole's results, its tangents are the sums of the parts'."""
+def tangent_round(mesh_axes: MeshAxes, forward: Callable[..., Results], kernel: Tangent) -> Tangent:
+    """Wraps a tangent kernel in ring attention.
+
+    Each step starts from its own forward. With the global output, what the keys have in common
+    would cancel only between the steps' rounded results.
+    """
 
     def tangent(
         operands: Operands, out: Array, lse: Array, tangents: Operands
     ) -> tuple[Array, Array]:
+        results = RESULTS[: 2 + (REMAINDER in operands)]
+
         def visit(sums: Any, own: Operands) -> Any:
-            present = {name: own[name] for name in operands}
-            t_out, t_lse = kernel(present, out, lse, {name: own[f"t_{name}"] for name in tangents})
-            return sums[0] + t_out.astype(jnp.float32), sums[1] + t_lse
+            present = without_sinks({name: own[name] for name in operands if name != REMAINDER})
+            part = forward(present, results)
+            present |= {REMAINDER: part.remainder} if REMAINDER in results else {}
+            changes = {name: own[f"t_{name}"] for name in tangents}
+            t_out, t_lse = kernel(present, part.out, part.lse, changes)
+            weight = jnp.where(lse < LOWEST_LIVE_LSE, 0, parts.weight_of(part.lse, lse))
+            moved = parts.weighted(t_out, weight) + parts.weighted(part.out, weight * t_lse)
+            terms = moved, weight * t_lse, parts.weighted(part.out, weight), weight
+            return jax.tree.map(jnp.add, sums, terms)
 
         both = operands | {f"t_{name}": x for name, x in tangents.items()}
-        zeros = jnp.zeros(out.shape, jnp.float32), jnp.zeros(lse.shape, jnp.float32)
-        t_out, t_lse = _go_round(mesh_axes, both, visit, zeros)
-        return t_out.astype(out.dtype), t_lse
+        zeros = (jnp.zeros(out.shape, jnp.float32), jnp.zeros(lse.shape, jnp.float32)) * 2
+        moved, t_lse, mean, total = _go_round(mesh_axes, both, visit, zeros)
+        total += sink_weights(operands["sinks"], lse) if "sinks" in operands else 0
+        t_lse /= jnp.where(total == 0, 1, total)
+        return (moved - parts.weighted(mean, t_lse)).astype(out.dtype), t_lse
 
     return tangent
 
@@ -91,7 +117,7 @@ def reference_round(
         return (parts.weighted(sums[0], shrink) + out, sums[1] * shrink + weight, top), None
 
     out, top = _no_keys(operands)
-    start = _varying_like(operands, (out, jnp.zeros_like(top), top))
+    start = varying_like(operands, (out, jnp.zeros_like(top), top))
     out, lse = parts.normalized(*jax.lax.scan(step, start, jnp.arange(count))[0])
     return out.astype(operands["query"].dtype), lse
 
@@ -105,7 +131,7 @@ def _go_round(
         sums, held = state
         return visit(sums, _beside(operands, held)), _pass_on(mesh_axes, held)
 
-    start = _varying_like(operands, (sums, _held(mesh_axes, operands)))
+    start = varying_like(operands, (sums, _held(mesh_axes, operands)))
     sums, held = jax.lax.fori_loop(1, jax.lax.axis_size(mesh_axes), step, start)
     return visit(sums, _beside(operands, held))
 
@@ -130,8 +156,3 @@ def _no_keys(operands: Operands) -> tuple[Array, Array]:
     rows, dtype = query.shape[:-1], compute_dtype(query)
     out = jnp.zeros((*rows, operands["value"].shape[-1]), dtype)
     return out, jnp.full(rows, -jnp.inf, jnp.float32)
-
-
-def _varying_like(operands: Operands, arrays: Any) -> Any:
-    axes = frozenset().union(*map(varying_axes, operands.values()))
-    return jax.tree.map(lambda x: vary_over(axes, x), arrays)

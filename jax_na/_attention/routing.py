@@ -22,7 +22,6 @@ from jax_na._attention.patterns.rows import Rows
 from jax_na._attention.patterns.window import Window
 from jax_na._runtime.router import Implementation
 from jax_na._transform.operation import Operands
-from jax_na._transform.packing import PACKED
 
 BACKENDS: Mapping[type[Pattern], Mapping[str, list[type[Backend]]]] = {
     Window: {"fused": [cuda.Cuda, cpu.Cpu], "cudnn": [cudnn_window.Cudnn]},
@@ -54,21 +53,19 @@ def backends(pattern: Pattern, route: str, operands: Operands) -> list[type[Back
 def fastest_first(
     pattern: Pattern, operands: Operands, machine: Machine
 ) -> tuple[Implementation, ...]:
-    """A route is that of the forward."""
-    leads = cudnn_speed.beats_fused(pattern, operands, machine, backward=False)
+    """Returns the routes, fastest forward first. A call that is differentiated leaves cuDNN."""
+    leads = cudnn_speed.beats_fused(pattern, operands, machine)
     return ("cudnn", "fused", "xla") if leads else ("fused", "cudnn", "xla")
 
 
-def quicker(
-    pattern: Pattern, route: str, operands: Operands, machine: Machine, wanted: Sequence[str]
+def quicker_on_a_shard(
+    pattern: Pattern, operands: Operands, machine: Machine
 ) -> Sequence[type[Backend]]:
-    """What goes before an automatic route's own backends, for one direction of one shard."""
-    cudnn_leads = cudnn_speed.beats_fused(pattern, operands, machine, backward=bool(wanted))
-    # Only the fused kernels write the gradient of a packed array.
-    if route == "fused" and wanted and cudnn_leads and PACKED not in operands:
-        return BACKENDS[type(pattern)]["cudnn"]
+    """What goes before an automatic route's own backends once a sequence is split."""
     is_shard = isinstance(pattern, Band) and pattern.sharing.is_shard
-    return backends(pattern, "fused", operands) if is_shard and not cudnn_leads else []
+    if is_shard and not cudnn_speed.beats_fused(pattern, operands, machine):
+        return backends(pattern, "fused", operands)
+    return []
 
 
 def stand_ins(pattern: Pattern, route: str) -> Sequence[type[Backend]]:

@@ -33,7 +33,7 @@ def with_positive_scale(
         return _with_query_times(rest, whole / constant)
 
     return KernelPair(
-        lambda operands, with_lse: kernels.forward(prepare(operands), with_lse),
+        lambda operands, results: kernels.forward(prepare(operands), results),
         _through_the_query(kernels, prepare),
     )
 

@@ -114,17 +114,19 @@ class Score:
             logits += bias.astype(dtype)
         return logits if pairs.visible is None else jnp.where(pairs.visible, logits, -jnp.inf)
 
-    def softmax(
-        self, operands: Operands, sets: Sequence[Pairs]
-    ) -> tuple[list[Array], Array, Array]:
-        """Each set's unnormalized weights, and each query's sum of weights and log-sum-exp."""
+    def softmax(self, operands: Operands, sets: Sequence[Pairs]) -> tuple[list[Array], Array]:
+        """Returns each set's weights, and each query's log-sum-exp.
+
+        Dividing the output instead would take the gradient of the divisor from another product than
+        the weights' gradients. In TF32 the two differ, and the keys multiply that difference.
+        """
         logits = [self.logits(operands, pairs) for pairs in sets]
         if "sinks" in operands:
             like = logits[0]
             sinks = operands["sinks"].astype(like.dtype).reshape(-1, like.shape[-3], 1, 1)
             logits.append(jnp.expand_dims(sinks, range(like.ndim - 4)))
         weights, total, lse = softmax_parts(logits)
-        return weights[: len(sets)], total, lse
+        return [x / total for x in weights[: len(sets)]], lse
 
     def finish(self, operands: Operands, out: Array, lse: Array) -> tuple[Array, Array]:
         """Takes the normalized output, and the log-sum-exp with a last axis of size 1."""

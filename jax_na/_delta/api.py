@@ -18,7 +18,7 @@ from jax_na._delta.packing import checked_offsets, sequence_count, where_rows, w
 from jax_na._delta.pool import checked_paging, step_axes
 from jax_na._delta.segments import checked_reach
 from jax_na._runtime import device, router
-from jax_na._runtime.custom_call import vary_together
+from jax_na._runtime.custom_call import varying_like
 from jax_na._runtime.router import Implementation
 from jax_na._transform.automatic import axes_of, call_partitioned, placed
 from jax_na._transform.execution import execute
@@ -57,7 +57,8 @@ def gated_delta_rule(
       initial_state: float32 `[sequences, heads, key_dim, value_dim]`; zeros by default.
       cu_seqlens: Integers `[sequences + 1]`, the offsets of sequences packed into a batch of 1.
         Tokens after the last offset get zeros.
-      segment_ids: Integers `[batch, length]`. The state starts from zeros wherever they change.
+      segment_ids: Integers `[batch, length]`. The state starts from zeros wherever they change,
+        and not even a NaN passes.
       qk_l2norm: Apply `l2norm` to query and key first.
       batch_invariant: Go token by token, so that a sequence's results have the same bits in any
         batch or packing, and from `gated_delta_rule_step`.
@@ -96,15 +97,19 @@ def gated_delta_rule(
     if reach is not None:
         (tokens["g"],) = call_partitioned(_forgetting, [axes[:3]], tokens["g"], reach)
     mode = Mode.TOKEN_BY_TOKEN if batch_invariant else Mode.CHUNKED
-    if decision.route == "fused" or (axes[1] is not None and _splits_length(mode, offsets)):
+    is_split = axes[1] is not None and _splits_length(mode, offsets)
+    is_nested = any(axes) and bool(jax.typeof(value).sharding.mesh.manual_axes)
+    if decision.route == "fused" or reach is not None or is_split or is_nested:
         operands = tokens | {"state": initial[:, None]}
+        if reach is not None:
+            operands["starts"] = reach == 0
         if offsets is not None:
             operands |= {"state": initial[None], "offsets": offsets[None]}
         out, final = _execute(decision, mode, operands, scale, qk_l2norm)
         out, final = placed((out, final[:, 0] if offsets is None else final[0]), result_axes)
         return out, final
     # Inside shard_map, a loop's state must vary like the tokens from the start.
-    initial = vary_together(tokens | {"state": initial}, ())["state"]
+    initial = varying_like(tokens, initial)
     run = functools.partial(
         decomposed.run, qk_l2norm=bool(qk_l2norm), batch_invariant=bool(batch_invariant)
     )
@@ -138,7 +143,8 @@ def gated_delta_rule_step(
         No two sequences share one. One that is negative or past the pool marks padding, which gets
         output 0 and changes nothing.
       initial_slots: Integers `[sequences]`: where the state before the first token is. The default
-        for one token is `slots`.
+        for one token is `slots`. Every state is read before any is written, so sequences may start
+        from each other's slots, or from the same one.
       has_initial_state: bool `[sequences]`. False starts from zeros, whatever the slot held.
 
     Returns:
@@ -159,7 +165,8 @@ def gated_delta_rule_step(
         flat = {name: jax.lax.collapse(x, 0, len(leading)) for name, x in flat.items()}
         flat |= {"state": pool, "initial_slots": paging.initial.number}
         operands = {name: x[None] for name, x in flat.items()}
-        out, updated = _execute(decision, Mode.STEP, operands, scale, qk_l2norm)
+        forks = initial_slots is not None
+        out, updated = _execute(decision, Mode.STEP, operands, scale, qk_l2norm, forks)
         out, updated = placed((out.reshape(value.shape), updated[0]), result_axes)
         return out, updated
     step = functools.partial(decomposed.step, qk_l2norm=bool(qk_l2norm))
@@ -190,14 +197,27 @@ def _choose_route(
 
 
 def _execute(
-    decision: router.Decision, mode: Mode, operands: Operands, scale: Any, qk_l2norm: bool
+    decision: router.Decision,
+    mode: Mode,
+    operands: Operands,
+    scale: Any,
+    qk_l2norm: bool,
+    forks: bool = False,
 ) -> tuple[Array, Array]:
     if decision.route == "fused":
         operands = operands | {name: as_float32(operands[name]) for name in ("g", "beta")}
     constant = scale if isinstance(scale, float) else operands["key"].shape[-1] ** -0.5
     card, splits = device.kernel_card(), _splits_length(mode, operands.get("offsets"))
     operation = DeltaRule(
-        decision.route, decision.named, constant, card, mode, bool(qk_l2norm), splits
+        decision.route,
+        decision.named,
+        constant,
+        card,
+        mode,
+        bool(qk_l2norm),
+        splits,
+        "starts" in operands,
+        forks,
     )
     out, final = execute(operation, operands, True)
     assert final is not None

@@ -15,7 +15,8 @@ from jax_na._transform.operation import Operands
 Array = jax.Array
 
 _ROW, _COLUMN = np.indices((CHUNK, CHUNK)).reshape(2, 1, 1, CHUNK, CHUNK)
-_exact_matmul = functools.partial(jnp.matmul, precision="highest")
+# TF32 would round the state in every chunk, and with no decay those errors add up.
+_matmul = functools.partial(jnp.matmul, precision="highest")
 _NO_MEMORY = -1e4  # a gate that is as good as -inf, but gives 0 in a product with 0
 
 
@@ -25,14 +26,14 @@ def _inverse(lower: Array) -> Array:
     inverse = (_ROW == _COLUMN).astype(lower.dtype) - jnp.where(_ROW ^ _COLUMN == 1, lower, 0)
     for level in range(1, CHUNK.bit_length() - 1):
         between = jnp.where((_ROW ^ _COLUMN) >> level == 1, lower, 0)
-        inverse -= _exact_matmul(_exact_matmul(inverse, between), inverse)
+        inverse -= _matmul(_matmul(inverse, between), inverse)
     return inverse
 
 
 @_inverse.defjvp
 def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = _inverse(*primals)
-    return inverse, -_exact_matmul(_exact_matmul(inverse, *tangents), inverse)
+    return inverse, -_matmul(_matmul(inverse, *tangents), inverse)
 
 
 class _Decays(NamedTuple):
@@ -44,14 +45,14 @@ class _Decays(NamedTuple):
     to_end: Array  # after each token
 
 
-def _of_heads(g: Array, key: Array, matmul: Any) -> _Decays:
+def _of_heads(g: Array, key: Array) -> _Decays:
     between = jnp.cumsum(jnp.where(_ROW > _COLUMN, g, 0), -2)
     decay = jnp.where(_ROW >= _COLUMN, jnp.exp(between), 0)
     from_start = jnp.exp(jnp.cumsum(g, -2))
-    return _Decays(lambda x: decay * matmul(x, key.mT), from_start, decay[..., -1:, :].mT)
+    return _Decays(lambda x: decay * _matmul(x, key.mT), from_start, decay[..., -1:, :].mT)
 
 
-def _of_channels(g: Array, key: Array, matmul: Any) -> _Decays:
+def _of_channels(g: Array, key: Array) -> _Decays:
     """Two tokens lie in the two halves of one aligned block, and their decay is split there.
 
     A token in the later half takes the gates from that half's start through itself, and one in the
@@ -62,33 +63,30 @@ def _of_channels(g: Array, key: Array, matmul: Any) -> _Decays:
     is_earlier = _COLUMN <= _ROW
     spans = (apart == 0) & ((_ROW[None] >> level & 1 == 1) == is_earlier[None])
     spans = np.concatenate([spans, [is_earlier, ~is_earlier]])
-    factors = jnp.exp(_exact_matmul(spans.astype(g.dtype), jnp.maximum(g, _NO_MEMORY)[None]))
+    factors = jnp.exp(_matmul(spans.astype(g.dtype), jnp.maximum(g, _NO_MEMORY)[None]))
 
     def with_keys(x: Array) -> Array:
-        levels = matmul(factors[:-2] * x[None], (factors[:-2] * key[None]).mT)
+        levels = _matmul(factors[:-2] * x[None], (factors[:-2] * key[None]).mT)
         below = jnp.where((apart == 1) & is_earlier[None], levels, 0).sum(0)
         return jnp.where(_ROW == _COLUMN, (x * key).sum(-1, keepdims=True), below)
 
     return _Decays(with_keys, factors[-2], factors[-1])
 
 
-def _advance(state: Array, chunk: Operands, precision: Any) -> tuple[Array, Array]:
+def _advance(state: Array, chunk: Operands) -> tuple[Array, Array]:
     """`chunk` holds arrays [batch, heads, CHUNK, ...]. Tokens of zeros leave the state alone."""
-    matmul = functools.partial(jnp.matmul, precision=precision)
     query, key, g, beta = chunk["query"], chunk["key"], chunk["g"], chunk["beta"][..., None]
     decays = _of_heads if g.shape[-1] == 1 else _of_channels
-    with_keys, from_start, to_end = decays(g, key, matmul)
+    with_keys, from_start, to_end = decays(g, key)
     lower = jnp.where(_ROW > _COLUMN, beta * with_keys(key), 0)
-    updates = matmul(_inverse(lower), beta * (chunk["value"] - matmul(from_start * key, state)))
-    out = matmul(from_start * query, state) + matmul(with_keys(query), updates)
-    return from_start[..., -1:, :].mT * state + matmul((to_end * key).mT, updates), out
+    updates = _matmul(_inverse(lower), beta * (chunk["value"] - _matmul(from_start * key, state)))
+    out = _matmul(from_start * query, state) + _matmul(with_keys(query), updates)
+    return from_start[..., -1:, :].mT * state + _matmul((to_end * key).mT, updates), out
 
 
-def run(
-    tokens: Operands, initial: Array, offsets: Array | None, precision: Any
-) -> tuple[Array, Array]:
+def run(tokens: Operands, initial: Array, offsets: Array | None) -> tuple[Array, Array]:
     """The outputs [batch, length, heads, value_dim] and the final states."""
-    advance = jax.checkpoint(functools.partial(_advance, precision=precision), prevent_cse=False)
+    advance = jax.checkpoint(_advance, prevent_cse=False)
     if offsets is not None:
         return _run_packed(advance, {name: x[0] for name, x in tokens.items()}, initial, offsets)
     batch, length = tokens["g"].shape[:2]
@@ -108,7 +106,7 @@ def _run_packed(
 ) -> tuple[Array, Array]:
     """Chunks restart at each sequence, which costs at most one more chunk for each."""
     length, counts = len(tokens["g"]), -(-jnp.diff(offsets) // CHUNK)
-    chunk_offsets = jnp.cumulative_sum(counts, include_initial=True)
+    chunk_offsets = jnp.cumulative_sum(counts, dtype=counts.dtype, include_initial=True)
     chunks = packing.owners(chunk_offsets, length // CHUNK + min(len(counts), length))
     within = jnp.arange(CHUNK, dtype=offsets.dtype)[None]
     places = (offsets[chunks.sequence] + CHUNK * chunks.place)[:, None] + within

@@ -36,7 +36,7 @@ class Mode(enum.Enum):
     STEP = "step"
 
 
-def why_not(operands: Operands, card: Card | str) -> str | None:
+def why_not(operands: Operands, card: Card | str, backward: bool = False) -> str | None:
     if isinstance(card, str):
         return card
     value, key_dim = operands["value"], operands["key"].shape[-1]
@@ -47,10 +47,11 @@ def why_not(operands: Operands, card: Card | str) -> str | None:
             f"the head sizes are {key_dim} and {value.shape[-1]}; the kernels take multiples of 8, "
             f"and keys of at most {_WIDEST_KEY}"
         )
-    if _gates_channels(operands) and key_dim > 64 and card.shared_bytes < _WIDE_CHANNEL_GATES_BYTES:
+    is_wide = _gates_channels(operands) and key_dim > 64
+    if backward and is_wide and card.shared_bytes < _WIDE_CHANNEL_GATES_BYTES:
         return (
-            "a gate for each channel of a key over 64 needs more shared memory than the "
-            f"{card.name} has"
+            "the gradient of a gate for each channel of a key over 64 needs more shared memory "
+            f"than the {card.name} has"
         )
     return why_too_large("value", value.shape, max(key_dim, value.shape[-1]), 2)
 
@@ -61,6 +62,7 @@ class Launcher:
     scale: float
     qk_l2norm: bool
     card: Card
+    forks: bool = dataclasses.field(default=False, kw_only=True)  # as in `DeltaRule`
 
     def with_terms(self, operands: Operands) -> Operands:
         """Adds what each chunk contributes, whatever state it meets."""
@@ -68,7 +70,7 @@ class Launcher:
             return operands
         return operands | {"terms": self._call("terms", operands, [_terms(operands)], [])[0]}
 
-    def forward(self, operands: Operands, _with_state: bool) -> tuple[Array, Array]:
+    def forward(self, operands: Operands, _results: Any) -> tuple[Array, Array]:
         results = [_like(operands["value"]), _like(operands["state"])]
         more: list[Array] = []
         options = {}
@@ -76,8 +78,9 @@ class Launcher:
             more = [self.with_terms(operands)["terms"]]
         if self.mode is Mode.STEP:
             more = [operands["slots"], operands["initial_slots"]]
+            results += self._state_copies(operands)
             options = {"input_output_aliases": {_FLOATS.index("state"): 1}}
-        out, final = self._call(self.mode.value, operands, results, more, options)
+        out, final, *_ = self._call(self.mode.value, operands, results, more, options)
         return out, final
 
     def backward(
@@ -104,6 +107,12 @@ class Launcher:
         a = Shape((*b.shape[:-1], b.shape[-2]), b.dtype)
         c = Shape((0,), b.dtype) if d_out is None else b
         return self._call("maps", operands, [a, b, c], [operands["terms"], or_empty(d_out)])
+
+    def _state_copies(self, operands: Operands) -> list[Shape]:
+        """The workspaces of `struct Paging`."""
+        batch, sequences = operands["initial_slots"].shape
+        flags = Shape((batch, sequences * self.forks), jnp.int32)
+        return [Shape((*flags.shape, *operands["state"].shape[2:]), jnp.float32), flags]
 
     def _call(
         self,

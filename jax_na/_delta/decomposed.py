@@ -26,16 +26,16 @@ def _prepared(tokens: Operands, scale: Any, qk_l2norm: bool) -> Operands:
     return wide | {"query": product(wide["query"], jnp.asarray(scale, dtype))}
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _token_by_token(tokens: Operands, initial: Array, offsets: Array | None, precision: Any) -> Any:
+@jax.custom_jvp
+def _token_by_token(tokens: Operands, initial: Array, offsets: Array | None) -> Any:
     return recurrent.run(tokens, initial, offsets)
 
 
 @_token_by_token.defjvp
-def _differentiate_in_chunks(precision: Any, primals: Any, tangents: Any) -> Any:
-    """Differentiating the recurrence itself would store a state for every token."""
-    in_chunks = functools.partial(chunked.run, offsets=primals[2], precision=precision)
-    return _token_by_token(*primals, precision), jax.jvp(in_chunks, primals[:2], tangents[:2])[1]
+def _differentiate_in_chunks(primals: Any, tangents: Any) -> Any:
+    """Differentiating the recurrence itself would be far slower."""
+    in_chunks = functools.partial(chunked.run, offsets=primals[2])
+    return _token_by_token(*primals), jax.jvp(in_chunks, primals[:2], tangents[:2])[1]
 
 
 @functools.partial(jax.jit, static_argnames=("qk_l2norm", "batch_invariant"))
@@ -47,13 +47,20 @@ def run(
     qk_l2norm: bool,
     batch_invariant: bool,
 ) -> tuple[Array, Array]:
-    dtype = tokens["value"].dtype
-    # TF32 is as fine as a 16-bit input, and float32 inputs are meant to serve as a reference.
-    precision = "highest" if dtype.itemsize > 2 else None
     rule: Any = _token_by_token if batch_invariant else chunked.run
-    prepared = _prepared(without_padding(tokens, offsets), scale, qk_l2norm)
-    out, final = rule(prepared, initial, offsets, precision)
-    return out.astype(dtype), final
+    out, final = rule(
+        _prepared(without_padding(tokens, offsets), scale, qk_l2norm), initial, offsets
+    )
+    return out.astype(tokens["value"].dtype), final
+
+
+@functools.partial(jax.jit, static_argnames="qk_l2norm")
+def run_carefully(
+    tokens: Operands, scale: Any, initial: Array, qk_l2norm: bool
+) -> tuple[Array, Array]:
+    """Goes token by token, also when differentiated, so no NaN passes a gate of -inf."""
+    out, final = recurrent.run_in_pieces(_prepared(tokens, scale, qk_l2norm), initial)
+    return out.astype(tokens["value"].dtype), final
 
 
 @functools.partial(jax.jit, static_argnames="qk_l2norm")

@@ -30,6 +30,7 @@ Array = jax.Array
 Variant = Literal["qwen", "kimi"]
 
 default_kernel_init = initializers.lecun_normal()
+_EPSILONS = {"qwen": 1e-6, "kimi": 1e-5}  # of the RMS norm in those models
 
 
 class GatedDeltaCache(NamedTuple):
@@ -41,6 +42,12 @@ class GatedDeltaCache(NamedTuple):
 
 def _log_of_decay_rate(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     return jnp.log(jax.random.uniform(key, shape, minval=0.01, maxval=16)).astype(dtype)
+
+
+def _inverse_softplus_of_a_step(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Kimi's steps start between 0.001 and 0.1, evenly in their logarithm."""
+    step = 10 ** jax.random.uniform(key, shape, minval=-3, maxval=-1)
+    return jnp.log(jnp.expm1(step)).astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,10 +103,11 @@ class Sizes:
 
     def arrays(self) -> dict[str, tuple[Any, tuple[int, ...]]]:
         """The other parameters' initializers and shapes."""
+        first_bias = _inverse_softplus_of_a_step if self.variant == "kimi" else initializers.ones
         return {
             "conv": (initializers.lecun_normal(1, 0), (self.channels, self.conv_width)),
             "A_log": (_log_of_decay_rate, (self.num_value_heads,)),
-            "dt_bias": (initializers.ones, (self.gates,)),
+            "dt_bias": (first_bias, (self.gates,)),
             "norm": (initializers.ones, (self.value_dim,)),
         }
 
@@ -277,6 +285,9 @@ class Bound:
     def _output(self, x: Array, out: Array) -> Array:
         z = self._gate("z", x)
         y, gate = (a.reshape(out.shape).astype(compute_dtype(out)) for a in (out, z))
-        y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.layer.epsilon)
+        epsilon = (
+            _EPSILONS[self.layer.variant] if self.layer.epsilon is None else self.layer.epsilon
+        )
+        y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + epsilon)
         y *= self._beside("norm", y) * (jax.nn.sigmoid if self._is_kimi else jax.nn.silu)(gate)
         return self.project["out"](y.astype(out.dtype).reshape(z.shape))

@@ -7,11 +7,19 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jax_na._delta import cuda, decomposed, float16, split
+from jax_na._delta import cuda, decomposed, documents, float16, split
 from jax_na._delta.cuda import Mode
 from jax_na._delta.pool import Paging, in_pool
 from jax_na._runtime.device import Card
-from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, Parts, Split
+from jax_na._transform.operation import (
+    KernelPair,
+    Labels,
+    Operands,
+    Operation,
+    Parts,
+    Split,
+    Tangent,
+)
 
 Array = jax.Array
 
@@ -25,6 +33,7 @@ _LABELS: dict[str, Labels] = {
     "offsets": ("batch", None),
     "slots": ("batch", None),
     "initial_slots": ("batch", None),
+    "starts": ("batch", "length"),  # of documents, where `g` is -inf too
 }
 _TOKENS = ("query", "key", "value", "g", "beta")
 
@@ -38,11 +47,19 @@ class DeltaRule(Operation):
     mode: Mode
     qk_l2norm: bool
     splits_length: bool
+    has_documents: bool = False  # between which not even a NaN may pass
+    forks: bool = False  # a step may start a sequence from a slot that another one overwrites
     mesh_axes: split.MeshAxes = ()  # over which the length is split
 
     like: ClassVar[Mapping[str, str]] = {"out": "value", "aux": "state"}
     aux_has_last_axis = True
     serves: ClassVar[Mapping[str, str]] = {"kv_heads": "heads"}
+
+    tangent_route = "xla"
+
+    @property
+    def has_kernels(self) -> bool:
+        return super().has_kernels or self.has_documents
 
     def labels(self, name: str) -> Labels:
         return tuple(a if a != "length" or self.splits_length else None for a in _LABELS[name])
@@ -62,29 +79,49 @@ class DeltaRule(Operation):
         if self.mode is Mode.STEP:
             initial = item["initial_slots"]
             tokens, after = jax.tree.map(
-                lambda x: x.reshape(len(initial), -1, *x.shape[1:]), (tokens, item["slots"])
+                lambda x: x.reshape(initial.shape[0], -1, *x.shape[1:]), (tokens, item["slots"])
             )
             paging = Paging(in_pool(initial, state), in_pool(after, state))
             out, final = decomposed.step(tokens, self.scale, state, paging, self.qk_l2norm)
             return out.reshape(item["value"].shape), final
-        out, final = decomposed.run(
-            {name: x[None] for name, x in tokens.items()},
-            self.scale,
-            state,
-            item.get("offsets"),
-            self.qk_l2norm,
-            self.mode is Mode.TOKEN_BY_TOKEN,
-        )
+        given = {name: x[None] for name, x in tokens.items()}, self.scale, state
+        if self.has_documents:
+            out, final = decomposed.run_carefully(*given, self.qk_l2norm)
+        else:
+            invariant = self.mode is Mode.TOKEN_BY_TOKEN
+            out, final = decomposed.run(*given, item.get("offsets"), self.qk_l2norm, invariant)
         return out[0], final
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
-        if platform != "cuda":
+        kernels = self._cuda_kernels(platform, operands, wanted)
+        if not self.has_documents or (
+            isinstance(kernels, str) and self.named and self.route == "fused"
+        ):
+            return kernels
+        if isinstance(kernels, str):
+            quick = dataclasses.replace(self, has_documents=False)
+            kernels = KernelPair(lambda x, _: quick.reference(x), quick.reference_backward)
+        isolated = documents.isolated(kernels, self, self.mesh_axes)
+        return isolated if self.mode is Mode.CHUNKED else isolated._replace(forward=kernels.forward)
+
+    def tangent_kernel(
+        self, platform: str, operands: Operands, varied: Sequence[str]
+    ) -> Tangent | str:
+        if not self.has_documents:
+            return super().tangent_kernel(platform, operands, varied)
+        quick = dataclasses.replace(self, has_documents=False)
+        return documents.isolated_tangent(quick, self, self.mesh_axes)
+
+    def _cuda_kernels(
+        self, platform: str, operands: Operands, wanted: Sequence[str]
+    ) -> KernelPair | str:
+        if platform != "cuda" or self.route != "fused":
             return "the kernels need an NVIDIA GPU"
-        if reason := cuda.why_not(operands, self.card):
+        if reason := cuda.why_not(operands, self.card, bool(wanted) and self.mode is not Mode.STEP):
             return reason
         assert isinstance(self.card, Card)
         launcher = split.SplitLauncher(
-            self.mode, self.scale, self.qk_l2norm, self.card, self.mesh_axes
+            self.mode, self.scale, self.qk_l2norm, self.card, self.mesh_axes, forks=self.forks
         )
         if self.mode is Mode.STEP:
             return KernelPair(launcher.forward, self.reference_backward)

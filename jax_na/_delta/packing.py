@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.checks import check_shape, integer_array
+from jax_na._arrays.checks import check_shape, integer_array, is_traced
 from jax_na._arrays.symbolic import check_known
 from jax_na._transform.automatic import axes_of, call_partitioned
 
@@ -28,7 +28,7 @@ def checked_offsets(cu_seqlens: Any, batch: int, length: int) -> Array | None:
         raise ValueError(
             f"the batch is {batch}; with cu_seqlens, pack all sequences into one item."
         )
-    if not isinstance(cu_seqlens, jax.core.Tracer):
+    if not is_traced(cu_seqlens):
         known = np.asarray(cu_seqlens).astype(np.int64)
         if known[0] != 0 or known[-1] > length or (np.diff(known) < 0).any():
             raise ValueError(
@@ -49,7 +49,7 @@ def checked_lengths(lengths: Any, cu_seqlens: Any, x: Array) -> Array | None:
         )
     given, (batch, length) = integer_array("lengths", lengths), x.shape[:2]
     check_shape("lengths", given, "[batch]", (batch,))
-    if not any(isinstance(n, jax.core.Tracer) for n in jax.tree.leaves(lengths)):
+    if not is_traced(lengths):
         known = np.asarray(lengths)
         if ((known < 0) | (known > length)).any():
             raise ValueError(f"lengths is {known}; each must be from 0 to the length, {length}.")

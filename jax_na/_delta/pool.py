@@ -4,9 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jax_na._arrays.checks import bool_array, check_shape, integer_array
+from jax_na._arrays.checks import bool_array, check_shape, integer_array, is_traced
+from jax_na._arrays.symbolic import is_symbolic
 from jax_na._delta.packing import take_rows, where_rows
+from jax_na._runtime.custom_call import varying_like
 
 Array = jax.Array
 
@@ -59,7 +62,20 @@ def checked_paging(
         check_shape("has_initial_state", has_state, "[sequences]", leading[:1])
     if pool.shape[0] == 0:
         raise ValueError(f"pool has shape {pool.shape}; it needs at least one slot.")
+    if not is_traced(slots):
+        _check_distinct(np.asarray(slots), pool.shape[0])
     return Paging(in_pool(initial, pool, has_state), in_pool(after, pool))
+
+
+def _check_distinct(slots: np.ndarray, count: Any) -> None:
+    """Two sequences cannot both leave their state in one slot. Padding does not count."""
+    is_live = (slots >= 0) & (is_symbolic(count) or slots < count)
+    pairs = np.unique(np.stack([slots[is_live], np.nonzero(is_live)[0]]), axis=1)
+    if (shared := pairs[0, 1:][np.diff(pairs[0]) == 0]).size:
+        raise ValueError(
+            f"slots gives slot {int(shared[0])} to several sequences; each needs its own. To start "
+            "several from one state, name its slot in initial_slots."
+        )
 
 
 def in_pool(number: Array, pool: Array, is_wanted: Any = True) -> Slots:
@@ -82,6 +98,8 @@ def token_by_token(advance: Any, pool: Array, paging: Paging, tokens: Any) -> tu
         )
         return (where_rows(own.is_live, after, states), own.write(pool, after)), result
 
+    # Inside shard_map, a loop's state must vary like the tokens from the start.
+    pool = varying_like((tokens, paging), pool)
     first, given = (paging.initial.read(pool), pool), (tokens, paging.after)
     if paging.after.number.ndim == 1:
         (_, pool), result = step(first, given)

@@ -6,7 +6,6 @@ between the runs, and then each run goes again from its true state.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._arrays.symbolic import is_symbolic
 from jax_na._delta.cuda import SCAN_CHANNELS, Launcher, Mode
-from jax_na._delta.packing import CHUNK
+from jax_na._delta.packing import CHUNK, where_rows
 from jax_na._transform.operation import Operands, Parts
 
 Array = jax.Array
@@ -27,31 +27,38 @@ _FEWEST_RUNS, _FEWEST_CHUNKS_IN_A_RUN = 4, 8
 _FEWEST_CHUNKS_SAVED = 64  # which take as long as the scan over the maps
 
 
-def entering(
-    maps: Maps, first: Array, mesh_axes: MeshAxes, reverse: bool = False, is_reference: bool = False
-) -> Array:
+def entering(maps: Maps, first: Array, mesh_axes: MeshAxes, reverse: bool = False) -> Array:
     """What enters each of this shard's runs, given what enters the whole sequence."""
-    matmul = functools.partial(jnp.matmul, precision="highest" if is_reference else None)
 
     def compose(earlier: Maps, later: Maps) -> Maps:
-        return matmul(later[0], earlier[0]), matmul(later[0], earlier[1]) + later[1]
+        return later[0] @ earlier[0], later[0] @ earlier[1] + later[1]
 
     a, b = jax.lax.associative_scan(compose, maps, reverse, axis=1)
     if mesh_axes:
         own = a[:, 0 if reverse else -1], b[:, 0 if reverse else -1]
-        gather = _gather_as_a_sum if is_reference else functools.partial(jax.lax.all_gather, axis=1)
-        of_shards = entering(gather(own, mesh_axes), first, (), reverse, is_reference)
+        of_shards = entering(jax.lax.all_gather(own, mesh_axes, axis=1), first, (), reverse)
         first = jax.lax.dynamic_slice_in_dim(of_shards, jax.lax.axis_index(mesh_axes), 1, 1)
     others = slice(1, None) if reverse else slice(-1)
-    leaving = matmul(a[:, others], first) + b[:, others]
+    leaving = a[:, others] @ first + b[:, others]
     return jnp.concatenate([leaving, first] if reverse else [first, leaving], 1)
 
 
-def _gather_as_a_sum(own: Maps, mesh_axes: MeshAxes) -> Maps:
-    """jax 0.11.2 cannot differentiate `all_gather` while some axes of a mesh stay explicit."""
-    is_own = jnp.arange(jax.lax.axis_size(mesh_axes)) == jax.lax.axis_index(mesh_axes)
-    a, b = (jnp.where(is_own.reshape(1, -1, 1, 1, 1), x[:, None], 0) for x in own)
-    return jax.lax.psum(a, mesh_axes), jax.lax.psum(b, mesh_axes)
+def _entering_in_turn(maps: Maps, forgets: Array, first: Array, mesh_axes: MeshAxes) -> Array:
+    """`entering` for one run on each shard, in which no NaN passes a shard that `forgets`."""
+    own = jax.lax.axis_index(mesh_axes)
+    is_own = jnp.arange(jax.lax.axis_size(mesh_axes), dtype=own.dtype) == own
+
+    def gather(x: Array) -> Array:
+        # jax 0.11.2 cannot differentiate `all_gather` while some axes of a mesh stay explicit.
+        return jnp.asarray(jax.lax.psum(where_rows(is_own, x[None], 0), mesh_axes))
+
+    def through_shard(state: Array, shard: tuple[Array, ...]) -> tuple[Array, Array]:
+        a, b, forgets = shard
+        kept = where_rows(forgets == 0, state, 0)
+        return jnp.matmul(a, kept, precision="highest") + b, state
+
+    shards = tuple(map(gather, (*maps, forgets.astype(jnp.int32))))
+    return jax.lax.scan(through_shard, first, shards)[1][own]
 
 
 def _on_shard(x: Array, number: int, mesh_axes: MeshAxes) -> Array:
@@ -78,9 +85,8 @@ def reference(
         "state": jnp.concatenate([identity, jnp.zeros_like(state)], -1),
     }
     a, b = jnp.split(rule(operands | widened)[1], [key_dim], -1)
-    # The scan has empty residuals, which crash jax 0.11.2's compiler if they leave a shard_map.
-    enter = jax.checkpoint(functools.partial(entering, mesh_axes=mesh_axes, is_reference=True))
-    out, final = rule(operands | {"state": enter((a, b), state)})
+    forgets = (operands["g"] == -jnp.inf).all(-1).any(1, keepdims=True)
+    out, final = rule(operands | {"state": _entering_in_turn((a, b), forgets, state, mesh_axes)})
     return out, _on_shard(final, -1, mesh_axes)
 
 
@@ -90,13 +96,13 @@ class SplitLauncher(Launcher):
 
     mesh_axes: MeshAxes
 
-    def forward(self, operands: Operands, with_state: bool) -> tuple[Array, Array]:
+    def forward(self, operands: Operands, results: Any) -> tuple[Array, Array]:
         if self.mode is not Mode.CHUNKED or not (runs := self._in_runs(operands)):
-            return super().forward(operands, with_state)
+            return super().forward(operands, results)
         runs = self.with_terms(runs)
         a, b, _ = self.maps(runs)
         states = entering((a, b), operands["state"], self.mesh_axes)
-        out, final = super().forward(runs | {"state": states}, with_state)
+        out, final = super().forward(runs | {"state": states}, results)
         return out, _on_shard(final[:, -1:], -1, self.mesh_axes)
 
     def backward(
@@ -121,6 +127,8 @@ class SplitLauncher(Launcher):
     def _in_runs(self, operands: Operands) -> Operands | None:
         """The operands with each run as a packed sequence, or None if nothing is split."""
         batch, length, heads, value_dim = operands["value"].shape
+        if is_symbolic(batch):
+            return operands if self.mesh_axes else None
         chunks, blocks = -(-length // CHUNK), batch * heads * -(-value_dim // SCAN_CHANNELS)
         count = min(self.card.processors // blocks, chunks // _FEWEST_CHUNKS_IN_A_RUN)
         pays = count >= _FEWEST_RUNS and chunks - 2 * chunks // count >= _FEWEST_CHUNKS_SAVED

@@ -4,22 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_na._delta.layer import Sizes
-from jax_na._layers.pytorch import StateReader
+from jax_na._layers.pytorch import StateReader, in_place_of
 
 
 def convert(
     params: Mapping[str, Any], sizes: Sizes, state: Mapping[str, Any], prefix: str
 ) -> dict[str, Any]:
-    """Arrays with the shapes and dtypes of `params`, from the names that start with `prefix`."""
+    """Arrays like `params`, and sharded like them, from the names that start with `prefix`."""
     reader, features = StateReader(state, prefix), len(params["qkv"]["kernel"])
     weights = (_of_kimi if sizes.variant == "kimi" else _of_qwen)(reader, sizes, features)
     reader.finish()
     loaded = weights | {name: {"kernel": weights[name].T} for name in sizes.projections(features)}
-    return dict(jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), loaded, dict(params)))
+    return dict(jax.tree.map(lambda x, like: in_place_of(like, x), loaded, dict(params)))
 
 
 def _of_qwen(reader: StateReader, sizes: Sizes, features: int) -> dict[str, Any]:

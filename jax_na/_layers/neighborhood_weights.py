@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_na._arrays.checks import float_array
 from jax_na._arrays.dtypes import promoted_dtype
-from jax_na._layers.pytorch import StateReader
+from jax_na._layers.pytorch import StateReader, in_place_of
 from jax_na._ops.neighborhood_arguments import IntPerAxis, positive_integers
 
 Path = tuple[str, ...]
@@ -37,7 +37,7 @@ _ONLY_OURS = ("sinks", "query_ln", "key_ln", "context_kv")
 def convert(
     params: Mapping[str, Any], state: Mapping[str, Any], prefix: str, qkv_bias: bool
 ) -> dict[str, Any]:
-    """Arrays with the shapes and dtypes of `params`, from the names that start with `prefix`."""
+    """Arrays like `params`, and sharded like them, from the names that start with `prefix`."""
     reader = StateReader(state, prefix)
     sources = _DINAT if reader.has("self.", "output.") else _NATTEN
 
@@ -48,7 +48,7 @@ def convert(
         if path not in sources:
             raise ValueError(f"params has {'/'.join(path)}; pass one attention layer's parameters.")
         if path == ("qkv", "bias") and not qkv_bias:
-            return jnp.zeros_like(like)
+            return in_place_of(like, np.zeros(like.shape))
         # PyTorch keeps a projection as [outputs, inputs].
         is_kernel = path[-1] == "kernel"
         rows, *rest = like.shape[::-1] if is_kernel else like.shape
@@ -59,7 +59,7 @@ def convert(
         hint = " (jax_na.resize_rpb fits a table to another window)" * (path == ("rpb",))
         parts = zip(sources[path], sizes, strict=True)
         stacked = np.concatenate([reader.read(name, (size, *rest), hint) for name, size in parts])
-        return jnp.asarray(stacked.T if is_kernel else stacked, like.dtype)
+        return in_place_of(like, stacked.T if is_kernel else stacked)
 
     loaded: dict[str, Any] = jax.tree.map_with_path(load, params)
     reader.finish()

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 _NAMES_SHOWN = 5
@@ -40,3 +42,11 @@ class StateReader:
             faults.append(f"nor have {len(left) - _NAMES_SHOWN} more; is prefix right?")
         if faults:
             raise ValueError(f"the weights do not fit the layer: {'; '.join(faults)}.")
+
+
+def in_place_of(parameter: Any, weight: Any) -> jax.Array:
+    """Gives a weight the parameter's dtype and sharding. No device gets more than its shard."""
+    weight = np.asarray(weight).astype(parameter.dtype)
+    if isinstance(parameter, jax.core.Tracer) or not getattr(parameter, "committed", True):
+        return jnp.asarray(weight)
+    return jax.device_put(weight, getattr(parameter, "sharding", None))

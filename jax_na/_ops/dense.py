@@ -53,7 +53,7 @@ def dot_product_attention(
       query_seq_lengths: `[batch]`. Later queries see no key.
       key_value_seq_lengths: `[batch]`. Later keys are hidden.
       local_window_size: `(left, right)`, or one number for both: query `i` sees keys `i - left`
-        to `i + right`. A side may be negative, and may be traced.
+        to `i + right`. A side may be None for no bound, negative, or traced.
       query_offset: An integer or `[batch]`, which may be traced. Query `i` stands at position
         `query_offset + i` for `is_causal` and the window. Keys past the last one that a query can
         see may hold anything.

@@ -14,6 +14,7 @@ from jax_na._arrays.checks import (
     float_array,
     id_array,
     integer_array,
+    is_traced,
 )
 from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._arrays.symbolic import is_symbolic
@@ -118,7 +119,20 @@ def band(
     left, right = _window(window)
     if is_causal:
         right = jnp.minimum(right, 0) if isinstance(right, jax.Array) else min(right or 0, 0)
+    # FlashAttention writes -1 for no bound, and here that would silently give zeros.
+    if (
+        isinstance(left, int)
+        and isinstance(right, int)
+        and left + right < 0
+        and -1 in (left, right)
+    ):
+        raise ValueError(
+            f"local_window_size is {window!r}, which holds no key here: query i sees keys "
+            "i - left to i + right. For a side with no bound, pass None."
+        )
     offset = _offset(query_offset, batch)
+    if isinstance(offset, int) and offset and not is_traced(operands):
+        offset = _in_int32(offset)  # or an eager loop would compile at every position
     static: list[int | None] = []
     traced, (items, queries) = {}, operands["query"].shape[:2]
     for name, side, sign in zip(SIDES, (left, right), (-1, 1), strict=True):
@@ -131,15 +145,15 @@ def band(
 
 def _window(window: Any) -> tuple[Any, Any]:
     """Each side is None, an integer or an int32 scalar."""
-    if window is None:
-        return None, None
     sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
-    if len(sides) != 2 or not all(_is_integer(x) and np.ndim(x) == 0 for x in sides):
+    if len(sides) != 2 or not all(x is None or (_is_integer(x) and np.ndim(x) == 0) for x in sides):
         raise TypeError(
             f"local_window_size is {window!r}; pass an integer or (left, right), which may be "
-            "traced scalars."
+            "traced scalars, or None for no bound."
         )
-    left, right = (_in_int32(x) if isinstance(x, jax.Array) else int(x) for x in sides)
+    left, right = (
+        x if x is None else _in_int32(x) if isinstance(x, jax.Array) else int(x) for x in sides
+    )
     return left, right
 
 
@@ -148,7 +162,7 @@ def _offset(offset: Any, batch: tuple[int, ...]) -> Any:
     if offset is None:
         return 0
     if isinstance(offset, list | tuple):
-        offset = np.array(offset)
+        offset = jnp.asarray(offset) if is_traced(offset) else np.array(offset)
     if not _is_integer(offset):
         raise TypeError(f"query_offset is {offset!r}; pass an integer, or integers [batch].")
     if np.ndim(offset) == 0:

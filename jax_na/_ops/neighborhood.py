@@ -1,5 +1,6 @@
 """The public neighborhood attention functions."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -113,9 +114,8 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         operands |= arguments.masks_and_bias(operands, axes, key_mask, mask, bias)
         if rpb is not None:
             operands["rpb"] = arguments.checked_rpb(rpb, heads, axes)
-        if rate := checked_rate("dropout_rate", dropout_rate):
-            queries = [n * place.ratio for n, place in zip(keys, places, strict=True)]
-            operands |= dropout.draw_seeds(dropout_rng, operands, sum(mesh_axes, ()), queries)
+        rate = checked_rate("dropout_rate", dropout_rate)
+        draw_seeds = functools.partial(dropout.draw_seeds, dropout_rng) if rate else None
         score, operands = checked_score(
             operands, scale, precision, rate, soft_cap=logits_soft_cap, sinks=sinks
         )
@@ -123,7 +123,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         def in_window(window: Window, operands: Operands) -> Any:
             return engine.attend(name, window, score, operands, bool(return_lse), implementation)
 
-        out, lse = attend_placed(in_window, axes, mesh_axes, places, operands)
+        out, lse = attend_placed(in_window, axes, mesh_axes, places, operands, draw_seeds)
         return (out, lse) if return_lse else out
 
     attend.__name__ = attend.__qualname__ = name

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.checks import clipped_to_int32, integer_array
+from jax_na._arrays.checks import clipped_to_int32, integer_array, is_traced
 from jax_na._attention.patterns.axes import Axis
 from jax_na._attention.placed import Place
 from jax_na._ops.neighborhood_arguments import LONGEST_AXIS, positive_integers
@@ -27,7 +28,11 @@ def checked_places(
     ratios = positive_integers(
         "queries_per_key", 1 if queries_per_key is None else queries_per_key, rank
     )
-    offsets = [None] * rank if query_offset is None else _offsets(query_offset, rank)
+    offsets = (
+        [None] * rank
+        if query_offset is None
+        else offsets_by_axis("query_offset", query_offset, rank)
+    )
     for a, (axis, ratio, offset) in enumerate(zip(axes, ratios, offsets, strict=True)):
         queries, keys = query.shape[1 + a], key.shape[1 + a]
         sizes = f"grid axis {a} has {queries} queries and {keys} keys"
@@ -49,17 +54,19 @@ def checked_places(
             raise ValueError(
                 f"{sizes}, and grid_axis_names splits it. Only a whole axis takes a query_offset."
             )
+        if can_move and isinstance(first, int) and queries != keys and not is_traced(operands):
+            first = jnp.int32(first)  # or an eager loop would compile at every position
         found.append(Place(first, ratio))
     return found
 
 
-def _offsets(value: Any, rank: int) -> list[Any]:
+def offsets_by_axis(name: str, value: Any, rank: int) -> list[Any]:
     """In one dimension an array has an offset for each batch item, and otherwise for each axis."""
     if not isinstance(value, tuple | list) and (rank == 1 or np.ndim(value) == 0):
         return [value] * rank
     if len(value) != rank:
         raise ValueError(
-            f"query_offset has {len(value)} entries, but the grid has {rank} axes; pass one "
+            f"{name} has {len(value)} entries, but the grid has {rank} axes; pass one "
             "integer, or one for each axis. An axis's offsets for each batch item go in an array."
         )
     return list(value)

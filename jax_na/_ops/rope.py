@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jax_na._arrays.checks import check_on_a_grid, float_array, integer_array
 from jax_na._arrays.dtypes import compute_dtype
 from jax_na._arrays.symbolic import check_known
+from jax_na._ops.neighborhood_places import offsets_by_axis
 
 
 def axial_rope(
@@ -33,7 +34,8 @@ def axial_rope(
       x: A query or a key, `[batch, *grid, heads, dim]`.
       base: The slowest pair of an axis turns by about `1 / base` for each token.
       fraction: The share of the channels to rotate.
-      offset: The position of the first token: one integer, or one for each axis. May be traced.
+      offset: The position of the first token: one integer, or one for each axis. Each may be
+        traced, and may be `[batch]`.
 
     Returns:
       An array like `x`. The rotation is computed in float32 at least.
@@ -49,14 +51,16 @@ def axial_rope(
             f"fraction is {fraction} and x has shape {x.shape}; it must be at most 1, and leave "
             f"two channels for each of the {rank} grid axes."
         )
-    starts = _starts(offset, rank).astype(dtype)
+    starts = [
+        start.astype(dtype).reshape(-1, *[1] * rank) for start in _starts(offset, rank, x.shape[0])
+    ]
 
     # For each axis, the radians by which each channel turns from one token to the next.
     rates = np.kron(np.eye(rank), np.repeat(base ** (-np.arange(pairs) / pairs), 2))
     rates = np.pad(rates, [(0, 0), (0, dim + dim % 2 - rates.shape[1])])
     positions = jnp.indices(grid, dtype, sparse=True)
     angles = sum(
-        (own + starts[axis])[None, ..., None, None] * jnp.array(rates[axis], dtype, ndmin=x.ndim)
+        (own[None] + starts[axis])[..., None, None] * jnp.array(rates[axis], dtype, ndmin=x.ndim)
         for axis, own in enumerate(positions)
     )
     wide = jnp.pad(x.astype(dtype), [(0, 0)] * (x.ndim - 1) + [(0, dim % 2)])
@@ -74,12 +78,12 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _starts(offset: Any, rank: int) -> jax.Array:
-    is_single = not isinstance(offset, list | tuple) and not np.ndim(offset)
-    starts = integer_array("offset", [offset] * rank if is_single else offset)
-    if starts.shape != (rank,):
+def _starts(offset: Any, rank: int, batch: Any) -> list[jax.Array]:
+    """For each axis, a scalar or `[batch]`. The forms are those of `query_offset`."""
+    starts = [integer_array("offset", [x])[0] for x in offsets_by_axis("offset", offset, rank)]
+    if wrong := [x.shape for x in starts if x.shape not in ((), (1,), (batch,))]:
         raise ValueError(
-            f"offset has shape {starts.shape}, but the grid has {rank} axes; pass one integer, or "
-            f"{rank}."
+            f"offset has shape {wrong[0]} on one axis; it must be a scalar or [batch], "
+            f"here ({batch},)."
         )
     return starts

@@ -25,7 +25,13 @@ def vary_over(axes: frozenset[Any], x: Array) -> Array:
     missing = axes - varying_axes(x)
     if not missing:
         return x
-    return jax.lax.pcast(summable(x), tuple(missing), to="varying").astype(x.dtype)
+    return jax.lax.pcast(summable(x), tuple(sorted(missing, key=str)), to="varying").astype(x.dtype)
+
+
+def varying_like(others: Any, arrays: Any) -> Any:
+    """Makes a tree of arrays vary over each mesh axis over which one of the others does."""
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(others)))
+    return jax.tree.map(lambda x: vary_over(axes, x), arrays)
 
 
 def vary_together(arrays: dict[str, Array], axes: Sequence[Any]) -> dict[str, Array]:

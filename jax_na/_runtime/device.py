@@ -11,6 +11,8 @@ import jax
 
 from jax_na._runtime import extension
 
+Capability = tuple[int, int]
+
 _OLDEST_CAPABILITY = (8, 0)
 _RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
 
@@ -18,7 +20,7 @@ _RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
 @dataclasses.dataclass(frozen=True)
 class Card:
     name: str
-    capability: tuple[int, int]
+    capability: Capability
     processors: int
     shared_bytes: int  # the most that one block may have
 
@@ -66,8 +68,8 @@ def kernel_card() -> Card | str:
     return card
 
 
-def capability() -> tuple[int, int] | str:
-    """The oldest GPU's compute capability, or why it has no fused attention. Needs no extension."""
+def capabilities() -> tuple[Capability, ...] | str:
+    """Those of this process's GPUs, or why one has no fused attention. Needs no extension."""
     if card := _assumed_card.value:
         cards = [(card.capability, card.name)]
     else:
@@ -75,10 +77,12 @@ def capability() -> tuple[int, int] | str:
     if not cards:
         return _no_gpu()
     oldest, name = min(cards)
-    return _too_old(name, oldest) if oldest < _OLDEST_CAPABILITY else oldest
+    if oldest < _OLDEST_CAPABILITY:
+        return _too_old(name, oldest)
+    return tuple(sorted({capability for capability, _ in cards}))
 
 
-def _parse(capability: str) -> tuple[int, int]:
+def _parse(capability: str) -> Capability:
     major, minor = re.findall(r"\d+", capability)[:2]
     return int(major), int(minor)
 
@@ -146,10 +150,13 @@ def _least_capable(devices: list[jax.Device]) -> Card | str:
             return _too_old(device.device_kind, (major, minor))
         if reason := extension.why_not_built_for((major, minor)):
             return reason
-    return min(cards, key=lambda card: card.shared_bytes)
+    least = min(cards, key=lambda card: card.shared_bytes)
+    if least.is_hopper and not all(card.is_hopper for card in cards):
+        return dataclasses.replace(least, capability=_OLDEST_CAPABILITY)
+    return least
 
 
-def _too_old(name: str, capability: tuple[int, int]) -> str:
+def _too_old(name: str, capability: Capability) -> str:
     major, minor = capability
     return (
         f"{name} has compute capability {major}.{minor} and the kernels need 8.0. Use an "

@@ -39,7 +39,7 @@ def describe() -> str:
     module = _load()
     if isinstance(module, ImportError):
         return f"none: {_why_missing(module)}"
-    version = f"{module.cuda_version // 1000}.{module.cuda_version % 1000 // 10}"
+    version = _dotted(module.cuda_version)
     cuda = f"CUDA {version} kernels for {module.cuda_targets}" if module.cuda_version else "no CUDA"
     return f"{cpu_instructions()} CPU kernels, {cuda}, built against jaxlib {module.jaxlib_version}"
 
@@ -108,10 +108,21 @@ def why_no_cuda() -> str | None:
 
 
 def why_not_built_for(capability: tuple[int, int]) -> str | None:
-    """A card runs code of its own generation that is no newer than itself, or else PTX."""
+    """A card runs code of its own generation that is no newer than itself, or else PTX.
+
+    A driver compiles only the PTX of a toolkit that is no newer than itself.
+    """
     targets, (major, minor) = native().cuda_targets.split(), capability
-    if "compute_80" in targets or any(f"sm_{major}{n}" in targets for n in range(minor + 1)):
+    if any(f"sm_{major}{n}" in targets for n in range(minor + 1)):
         return None
+    if "compute_80" in targets:
+        if (driver := native().driver_version()) >= (toolkit := native().cuda_version):
+            return None
+        return (
+            f"the card is sm_{major}{minor}, for which this build has only PTX of CUDA "
+            f"{_dotted(toolkit)}, and the driver is that of CUDA {_dotted(driver)}. Update the "
+            f"driver. Or: {_REBUILD}, adding `-C cmake.define.JAX_NA_ARCHITECTURES=native`"
+        )
     return (
         f"this build is for {', '.join(targets)}, and the card is sm_{major}{minor}. {_REBUILD}, "
         "adding `-C cmake.define.JAX_NA_ARCHITECTURES=native`"
@@ -137,6 +148,10 @@ def warn_unless_loaded() -> None:
     is_expected = _NO_COMPILER.exists() or not isinstance(_load(), ModuleNotFoundError)
     if is_expected and (reason := why_not_loaded()):
         warnings.warn(f"jax_na cannot run its kernels: {reason}.", RuntimeWarning, 2)
+
+
+def _dotted(cuda_version: int) -> str:
+    return f"{cuda_version // 1000}.{cuda_version % 1000 // 10}"
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -35,6 +35,8 @@ class Explanation:
         rows = [("#", "operation", "arguments", "route", "why no faster route")]
         for number, call in enumerate(listed, 1):
             refusals = _by_reason(call.refusals)
+            if call.route == "cudnn":
+                refusals = "; ".join(filter(None, [refusals, "under grad or jvp it leaves cudnn"]))
             note = "this one was named" if call.named else refusals
             rows.append((str(number), call.operation, call.arguments, call.route, note))
         return format_table(rows)
@@ -80,7 +82,7 @@ def _route_of_tangent(direction: Direction, types: Mapping[str, Any]) -> Decisio
     refusals: dict[Implementation, str] = {"fused": kernel} if isinstance(kernel, str) else {}
     varied = ", ".join(direction.tangents(dict(types)))
     arguments = describe_arguments(types[direction.lead], f"of {varied}")
-    route: Implementation = "xla" if refusals else "fused"
+    route: Any = "xla" if refusals else direction.operation.tangent_route
     return Decision("tangent", arguments, types[direction.lead].dtype, route, False, refusals)
 
 

@@ -20,6 +20,22 @@ Array = jax.Array
 Shape = tuple[int, ...]
 
 
+def as_in_a_trained_model(query: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:
+    """Turns normal NumPy arrays `[batch, ..., heads, dim]` into such as a language model has.
+
+    Keys and values get a large common part and a huge channel. The first key gets most of the
+    weight of the queries that see it.
+    """
+    draw = np.random.default_rng(1).standard_normal
+    direction = np.sign(draw(query.shape[-1]))
+    query, key, value = query + direction, key.copy(), value + 3 * draw(value.shape[-2:])
+    key[(slice(None), *[0] * (key.ndim - 3))] += 5 * direction / np.sqrt(direction.size)
+    key += 30 * draw(key.shape[-2:])
+    for x, factor in ((query, 1 / 8), (key, 8), (value, 8)):
+        x[..., -1] *= factor
+    return query, key, value
+
+
 class Sample(NamedTuple):
     """A function of query, key and value, and then of float32 arrays."""
 
@@ -27,6 +43,7 @@ class Sample(NamedTuple):
     vectors: Shape
     others: tuple[Shape, ...] = ()
     dtype: Any = jnp.bfloat16
+    is_trained: bool = False  # see `as_in_a_trained_model`
 
     def types(self) -> list[jax.ShapeDtypeStruct]:
         others = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in self.others]
@@ -34,7 +51,12 @@ class Sample(NamedTuple):
 
     def arrays(self) -> list[Array]:
         draw = np.random.default_rng(0).standard_normal
-        return [jnp.asarray(draw(x.shape, np.float32).astype(x.dtype)) for x in self.types()]
+        drawn = [draw(x.shape, np.float32) for x in self.types()]
+        if self.is_trained:
+            drawn[:3] = as_in_a_trained_model(*drawn[:3])
+        return [
+            jnp.asarray(x.astype(like.dtype)) for x, like in zip(drawn, self.types(), strict=True)
+        ]
 
 
 def _neighborhood(vectors: Shape, window: Shape, has_rpb: bool = True, **options: Any) -> Sample:
@@ -42,18 +64,22 @@ def _neighborhood(vectors: Shape, window: Shape, has_rpb: bool = True, **options
         return neighborhood_attention(query, key, value, window, rpb=rpb, **options)
 
     rpb = vectors[-2], *(2 * size - 1 for size in window)
-    return Sample(call, vectors, (rpb,) * has_rpb)
+    return Sample(call, vectors, (rpb,) * has_rpb, is_trained=True)
 
 
 def _dense(vectors: Shape, has_bias: bool = False, **options: Any) -> Sample:
     _, length, heads, _ = vectors
     bias = 1, heads, length, length
-    return Sample(functools.partial(dot_product_attention, **options), vectors, (bias,) * has_bias)
+    call = functools.partial(dot_product_attention, **options)
+    # A soft cap would flatten the large logits that a common part of the keys gives.
+    return Sample(call, vectors, (bias,) * has_bias, is_trained="logits_soft_cap" not in options)
 
 
 def _triangle(vectors: Shape) -> Sample:
     batch, _, tokens, heads, _ = vectors
-    return Sample(triangle_attention, vectors, ((batch, 1, heads, tokens, tokens),))
+    return Sample(
+        triangle_attention, vectors, ((batch, 1, heads, tokens, tokens),), is_trained=True
+    )
 
 
 def _gates(g: Array, beta: Array) -> tuple[Array, Array]:
@@ -154,7 +180,7 @@ THOROUGH = {
     "neighborhood, unfused": Sample(_unfused, (2, 12, 14, 2, 32)),
     "dense, long with a soft cap": _dense((1, 2100, 2, 128), is_causal=True, logits_soft_cap=5.0),
     "dense, heads of 256": _dense((1, 150, 2, 256), is_causal=True),
-    "dense, documents and sinks": Sample(_documents, (2, 300, 4, 64), ((4,),)),
+    "dense, documents and sinks": Sample(_documents, (2, 300, 4, 64), ((4,),), is_trained=True),
     "dense, a cache": Sample(_cache, (2, 2100, 2, 128)),
     "dense, bias, mask and dropout": Sample(
         _dropout, (3, 130, 2, 64), ((1, 2, 130, 130), (3, 1, 1, 130))

@@ -26,8 +26,17 @@ def call_partitioned(
     if (mesh := explicit_mesh(*arguments)) is None:
         return function(*arguments)
     shardings = tuple(NamedSharding(mesh, PartitionSpec(*axes)) for axes in results)
+    return call_on(mesh, function, shardings, *arguments)
+
+
+def call_on(mesh: Any, function: Callable[..., Any], shardings: Any, *arguments: Any) -> Any:
+    """Axes that the caller's shard_map has made manual stay so."""
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, out_sharding=shardings)(*arguments)
+        automatic = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=shardings
+        )
+        # JAX cannot pass a residual with automatic axes out of the caller's shard_map.
+        return (jax.checkpoint(automatic) if mesh.manual_axes else automatic)(*arguments)
 
 
 def placed(results: Sequence[jax.Array], axes: Sequence[Sequence[Any]]) -> Any:

@@ -15,7 +15,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from jax_na._transform import folding, lowering
-from jax_na._transform.operation import TANGENT_RESULTS, Direction, Operands
+from jax_na._transform.operation import REMAINDER, RESULTS, TANGENT_RESULTS, Direction, Operands
 
 Array = jax.Array
 
@@ -36,17 +36,19 @@ def _kernels_jvp(
         for name, x in zip(names, tangents, strict=True)
         if not isinstance(x, ad.Zero) and x.dtype != jax.dtypes.float0
     }
+    changes: dict[str, Any]
     if direction.wanted:
         found, changes = lowering.run(direction, arrays), direction.push_forward(arrays, varied)
     else:
-        found = checkpoint_name(lowering.run(_forward_of(direction), arrays), RESIDUAL_NAME)
-        backward = dataclasses.replace(direction, results=tuple(f"d_{name}" for name in varied))
+        own = dataclasses.replace(direction, operation=direction.operation.for_derivatives())
+        found = checkpoint_name(lowering.run(own.saving(arrays), arrays), RESIDUAL_NAME)
+        backward = dataclasses.replace(own, results=tuple(f"d_{name}" for name in varied))
         d_out, d_aux = _bind_tangent(backward, arrays | found, list(varied.values()))
-        changes = {"out": d_out, "aux": d_aux}
+        changes = {"out": d_out, "aux": d_aux, REMAINDER: ad.Zero(jax.typeof(d_out))}
     return [found[n] for n in direction.results], [changes[n] for n in direction.results]
 
 
-# Takes the operands, "out" and "aux", then a tangent for each operand that `backward` wants.
+# Takes the operands, the forward's results, and a tangent for each operand that `backward` wants.
 _tangent = lowering.new_primitive("jax_na_tangent")
 
 
@@ -59,13 +61,10 @@ def _unpack(flat: Sequence[Any], backward: Direction, names: Sequence[str]) -> t
     return dict(zip(names, flat, strict=False)), tangents
 
 
-def _forward_of(direction: Direction) -> Direction:
-    return dataclasses.replace(direction, results=("out", "aux"))
-
-
 @_tangent.def_abstract_eval
 def _tangent_avals(*avals: Any, backward: Direction, names: Sequence[str]) -> list[Any]:
-    return lowering.result_avals(_forward_of(backward), _unpack(avals, backward, names)[0])
+    forward = dataclasses.replace(backward, results=("out", "aux"))
+    return lowering.result_avals(forward, _unpack(avals, backward, names)[0])
 
 
 def _as_direction(
@@ -126,7 +125,7 @@ def _batch_tangent(
     given, mapped = _unpack(flat, backward, names), _unpack(axes, backward, names)
     # An operand and its tangent keep one shape.
     whole = {n for part in mapped for n in part if part[n] is not None}
-    whole |= {"out", "aux", *backward.operation.like.values()}
+    whole |= {*RESULTS, *backward.operation.like.values()}
     arrays, tangents = (
         folding.add_mapped_axis(*pair, axis, whole) for pair in zip(given, mapped, strict=True)
     )

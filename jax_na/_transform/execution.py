@@ -8,7 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 
 from jax_na._runtime.custom_call import vary_together
-from jax_na._transform import derivatives, lowering, packing, shards
+from jax_na._transform import automatic, derivatives, lowering, packing, shards
 from jax_na._transform.operation import Direction, Operands, Operation, Split
 
 Array = jax.Array
@@ -37,12 +37,13 @@ def _execute(operation: Operation, with_aux: bool, manual: Any, operands: Operan
     if mesh.auto_axes and not mesh.manual_axes:
         # XLA cannot be told how to partition inside a shard_map, so it gets all the axes.
         results = {name: NamedSharding(mesh, spec) for name, spec in result_specs.items()}
-        with jax.sharding.use_abstract_mesh(mesh):
-            return dict(jax.sharding.auto_axes(on_shard, out_sharding=results)(operands))
+        return dict(automatic.call_on(mesh, on_shard, results, operands))
     operands = shards.place(operands, mesh, specs)
-    if not split:  # a shard_map would ask for the axes that vmap has left, and there may be none
+    # With no split, a shard_map would ask for the axes that vmap has left, and there may be none.
+    # JAX cannot differentiate one inside the caller's, so there the primitive splits each pass.
+    if mesh.manual_axes or not split:
         with jax.sharding.use_abstract_mesh(mesh):
-            return on_shard(operands)
+            return on_shard(operands, binds_reference=bool(split))
     found: Operands = jax.shard_map(
         functools.partial(_on_shard, forward, dict(manual) | dict(split)),
         mesh=mesh,
@@ -53,12 +54,14 @@ def _execute(operation: Operation, with_aux: bool, manual: Any, operands: Operan
     return found
 
 
-def _on_shard(forward: Direction, split: Split, operands: Operands) -> Operands:
+def _on_shard(
+    forward: Direction, split: Split, operands: Operands, binds_reference: bool = False
+) -> Operands:
     parts = forward.operation.partial_over(split)
     results = ("out", "aux") if parts else forward.results
 
     def attend(operation: Operation, operands: Operands) -> Operands:
-        if operation.route != "xla":
+        if operation.has_kernels or binds_reference:
             return lowering.run(Direction(operation, results), operands)
         found = dict(zip(results, operation.reference(operands), strict=False))
         return dict(checkpoint_name(found, derivatives.RESIDUAL_NAME))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jax_na._transform.operation import Direction, KernelPair, Operands, Tangent
+from jax_na._transform.operation import REMAINDER, Direction, KernelPair, Operands, Tangent
 
 Array = jax.Array
 Shape = tuple[int, ...]
@@ -32,6 +32,8 @@ def add_mapped_axis(
 def run_on(platform: str, direction: Direction, arrays: Operands) -> Operands:
     """One device's work. Without kernels for it, an automatic route gives way to the reference."""
     operation, depth = direction.operation, direction.depth
+    if not operation.has_kernels:
+        return direction.reference(arrays)
     kernels = find_kernels(platform, direction, arrays)
     if arrays[direction.lead].size == 0:
         types = direction.result_types(arrays)
@@ -91,11 +93,13 @@ def _run_folded(kernels: KernelPair | Tangent, direction: Direction, arrays: Ope
     shapes, types = _shapes(direction, arrays), direction.result_types(arrays)
     folded = {n: jnp.broadcast_to(x, shapes[n][0]).reshape(shapes[n][1]) for n, x in arrays.items()}
     operands = direction.operands(folded)
+    if REMAINDER in folded:
+        operands[REMAINDER] = folded[REMAINDER]
     if not isinstance(kernels, KernelPair):
         found: Any = kernels(operands, folded["out"], folded["aux"], direction.tangents(folded))
         return {name: x.reshape(types[name].shape) for name, x in zip(types, found, strict=True)}
     if not direction.wanted:
-        found = kernels.forward(operands, "aux" in types)
+        found = kernels.forward(operands, direction.results)
         return {name: x.reshape(types[name].shape) for name, x in zip(types, found, strict=False)}
     given = folded["out"], folded["aux"], folded["d_out"], folded.get("d_aux")
     gradients = kernels.backward(operands, *given, direction.wanted)

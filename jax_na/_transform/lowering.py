@@ -78,7 +78,8 @@ def _lower(
     # An exported program cannot call back into Python to be partitioned. On a CPU it also stays
     # free of custom calls, unless the caller named the route.
     exported = context.module_context.lowering_parameters.for_export
-    portable = exported and platform == "cpu" and not direction.operation.named
+    operation = direction.operation
+    portable = exported and platform == "cpu" and not operation.named and operation.route != "xla"
 
     run_here = Direction.reference if portable else functools.partial(folding.run_on, platform)
 

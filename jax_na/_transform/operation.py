@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -16,20 +16,29 @@ Labels = tuple[str | None, ...]
 # The mesh axes over which each label is sharded.
 Split = Mapping[str, tuple[Any, ...]]
 
+# What rounding has taken from "out". An operation may keep it for its derivatives.
+REMAINDER = "remainder_of_out"
+RESULTS = ("out", "aux", REMAINDER)
+
+
+def among(operands: Operands, names: Collection[str]) -> Operands:
+    """Keeps the operands' order. A set's order would make the program differ between processes."""
+    return {name: x for name, x in operands.items() if name in names}
+
 
 class KernelPair(NamedTuple):
     """The two functions that compute an operation on one device.
 
-    `forward(operands, with_aux)` gives `out`, and `aux` or None. `aux` is the second result:
-    attention's log-sum-exp, or the final state of a recurrence.
+    `forward(operands, results)` is asked for the first few of `RESULTS`, and gives at least those.
+    `aux` is the second result: attention's log-sum-exp, or the final state of a recurrence.
     `backward(operands, out, aux, d_out, d_aux or None, wanted)` gives a gradient for each name in
-    `wanted`.
+    `wanted`. If the forward has kept a `REMAINDER`, that is among its operands.
 
     An operand that has no batch axis arrives with a leading axis of copies, because `vmap` may have
     mapped it. Each copy belongs to an equal part of the batch.
     """
 
-    forward: Callable[[Operands, bool], tuple[Array, Array | None]]
+    forward: Callable[[Operands, Collection[str]], Any]
     backward: Callable[[Operands, Array, Array, Array, Array | None, Sequence[str]], Operands]
 
 
@@ -40,7 +49,7 @@ Tangent = Callable[[Operands, Array, Array, Operands], tuple[Array, Array]]
 class Parts(NamedTuple):
     """For shards that each compute a part of the same results.
 
-    `join(part)` gives "out" and "aux" from a shard's own. `cotangents(part, arrays)` gives its
+    `join(part)` gives the `RESULTS` from a shard's own. `cotangents(part, arrays)` gives its
     "d_out" and "d_aux" from the arrays of the whole backward.
     """
 
@@ -65,6 +74,13 @@ class Operation:
     twins: ClassVar[Mapping[str, str]] = {}
     # The operands that a caller may hold side by side in one array, as packing.py describes.
     packs: ClassVar[tuple[str, ...]] = ()
+    # What `explain` calls the route of a `tangent_kernel`.
+    tangent_route: ClassVar[str] = "fused"
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether `kernels` runs the call. If not, JAX itself differentiates the `reference`."""
+        return self.route != "xla"
 
     def labels(self, name: str) -> Labels:
         raise NotImplementedError
@@ -87,6 +103,14 @@ class Operation:
 
     def aux_dtype(self, operands: Mapping[str, Any]) -> Any:
         return operands[self.like["aux"]].dtype if self.aux_has_last_axis else jnp.float32
+
+    def for_derivatives(self) -> "Operation":
+        """The operation whose kernels run in both directions when this one is differentiated."""
+        return self
+
+    def keeps_remainder(self, dtype: Any) -> bool:
+        """Whether the derivatives need the `REMAINDER` of an output of this dtype."""
+        return False
 
     def reference(self, operands: Operands) -> tuple[Array, Array]:
         """Computes both results in plain jnp."""
@@ -135,8 +159,8 @@ class Operation:
 
 
 def unprefixed(name: str) -> str:
-    """What a gradient or a tangent belongs to."""
-    return name.removeprefix("d_").removeprefix("t_")
+    """What a gradient, a tangent or the remainder belongs to."""
+    return "out" if name == REMAINDER else name.removeprefix("d_").removeprefix("t_")
 
 
 def shapes_of(operands: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,7 +173,7 @@ def no_aux(out: Array) -> tuple[Array, Array]:
     return out, jnp.zeros_like(out, jnp.float32)[..., 0]
 
 
-_GIVEN_TO_BACKWARD = ("out", "aux", "d_out", "d_aux")
+_GIVEN_TO_BACKWARD = (*RESULTS, "d_out", "d_aux")
 TANGENT_RESULTS = ("t_out", "t_aux")
 
 
@@ -158,12 +182,12 @@ class Direction:
     """An operation's forward, backward or tangent, as a function between named arrays.
 
     Besides the operands, the backward takes "out", "aux", "d_out" and perhaps "d_aux". The tangent
-    takes "out", "aux", and "t_" before some operands' names. Every array starts with `depth` axes
-    from `vmap`, which have size 1 where it is shared.
+    takes "out", "aux", and "t_" before some operands' names. Both may take the `REMAINDER`. Every
+    array starts with `depth` axes from `vmap`, which have size 1 where it is shared.
     """
 
     operation: Operation
-    # "out" and perhaps "aux"; or "d_" before some operands' names; or TANGENT_RESULTS
+    # The first few of RESULTS; or "d_" before some operands' names; or TANGENT_RESULTS
     results: tuple[str, ...]
     depth: int = 0
 
@@ -182,6 +206,11 @@ class Direction:
     @property
     def never_shared(self) -> tuple[str, ...]:
         return (*self.operation.like.values(), *_GIVEN_TO_BACKWARD, *self.wanted)
+
+    def saving(self, arrays: Mapping[str, Any]) -> "Direction":
+        """The forward that gives all that a backward or a tangent takes."""
+        keeps_remainder = self.operation.keeps_remainder(arrays[self.lead].dtype)
+        return dataclasses.replace(self, results=RESULTS[: 2 + keeps_remainder])
 
     def operands(self, arrays: Operands) -> Operands:
         return {n: x for n, x in arrays.items() if n not in _GIVEN_TO_BACKWARD and n[:2] != "t_"}
@@ -204,6 +233,7 @@ class Direction:
         out, aux = (self.operation.shape_like(name, arrays) for name in ("out", "aux"))
         types = {f"d_{name}": (arrays[name].shape, arrays[name].dtype) for name in self.wanted}
         types["out"] = (*out[:-1], self.operation.out_size(arrays)), arrays[self.lead].dtype
+        types[REMAINDER] = types["out"]
         types["aux"] = aux[: self._end_of_aux], self.operation.aux_dtype(arrays)
         return {
             name: jax.ShapeDtypeStruct(*types[name.removeprefix("t_")]) for name in self.results
@@ -217,7 +247,8 @@ class Direction:
             found = forward.push_forward(operands, self.tangents(arrays))
             return {name: found[unprefixed(name)] for name in self.results}
         if not self.wanted:
-            return dict(zip(self.results, attend(operands), strict=False))
+            out, aux = attend(operands)
+            return dict(zip(self.results, (out, aux, jnp.zeros_like(out)), strict=False))
         varied = {name: operands[name] for name in self.wanted}
         (_, aux), pull_back = jax.vjp(lambda varied: attend(operands | varied), varied)
         (gradients,) = pull_back((arrays["d_out"], arrays.get("d_aux", jnp.zeros_like(aux))))

@@ -5,7 +5,7 @@ The parts lie side by side on the axis before the last, and the first part is th
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -50,6 +50,9 @@ class Packed(Operation):
         *leading, _, last = operands[PACKED].shape
         return (*leading, self.sizes[0], last)
 
+    def keeps_remainder(self, dtype: Any) -> bool:
+        return self.inner.keeps_remainder(dtype)
+
     def reference(self, operands: Operands) -> tuple[Array, Array]:
         return self.inner.reference(self.unpack(operands))
 
@@ -58,8 +61,8 @@ class Packed(Operation):
         if isinstance(inner, str):
             return inner
 
-        def forward(operands: Operands, with_aux: bool) -> tuple[Array, Array | None]:
-            return inner.forward(operands | self.unpack(operands), with_aux)
+        def forward(operands: Operands, results: Collection[str]) -> Any:
+            return inner.forward(operands | self.unpack(operands), results)
 
         def backward(operands: Operands, *given: Any) -> Operands:
             *results, wanted = given

@@ -19,7 +19,6 @@ from jax_na._transform.operation import (
     Parts,
     Run,
     Split,
-    unprefixed,
 )
 
 Array = jax.Array
@@ -129,15 +128,15 @@ def _run_shard(
 
 def _run_part(direction: Direction, run: Run, parts: Parts, arrays: Operands) -> Operands:
     """Every direction starts from the shard's own forward, since only the joined one was kept."""
-    part = run(dataclasses.replace(direction, results=("out", "aux")), direction.operands(arrays))
+    part = run(direction.saving(arrays), direction.operands(arrays))
     if direction.wanted:
         return run(direction, arrays | part | parts.cotangents(part, arrays))
     if direction.is_tangent:
         changes = direction.tangents(run(direction, arrays | part))
-        found = jax.jvp(parts.join, (part,), (changes,))[1]
+        found = jax.jvp(parts.join, ({name: part[name] for name in changes},), (changes,))[1]
     else:
         found = parts.join(part)
-    return {name: found[unprefixed(name)] for name in direction.results}
+    return {name: found[name.removeprefix("t_")] for name in direction.results}
 
 
 def _sum_copies(x: Array, split: Split, spec: Any) -> Array:

@@ -28,7 +28,7 @@ class GatedDeltaNet(linen.Module):
     key_dim: int = 128
     value_dim: int = 128
     conv_width: int = 4
-    epsilon: float = 1e-6
+    epsilon: float | None = None
     batch_invariant: bool = False
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
@@ -81,7 +81,8 @@ class GatedDeltaNet(linen.Module):
         self, params: Mapping[str, Any], state: Mapping[str, Any], prefix: str = ""
     ) -> dict[str, Any]:
         """Parameters like `params`, which are this layer's, with the values of a PyTorch layer."""
-        return weights.convert(linen.meta.unbox(params), layer.Sizes.of(self), state, prefix)
+        loaded = weights.convert(linen.meta.unbox(params), layer.Sizes.of(self), state, prefix)
+        return dict(linen.meta.replace_boxed(dict(params), loaded))
 
     @linen.compact
     def _bound(self, x: jax.Array, *axes: str) -> layer.Bound:

@@ -152,4 +152,5 @@ class NeighborhoodAttention(linen.Module):
 
         The other arguments are those of `jax_na.nnx.NeighborhoodAttention.load_weights`.
         """
-        return weights.convert(linen.meta.unbox(params), state, prefix, qkv_bias)
+        loaded = weights.convert(linen.meta.unbox(params), state, prefix, qkv_bias)
+        return linen.meta.replace_boxed(params, loaded)  # type: ignore[no-any-return]

@@ -30,7 +30,7 @@ class GatedDeltaNet(nnx.Module):
         through `value_dim` features, and takes the sigmoid of `z`.
       allow_negative_eigenvalues: Doubles `beta`, so that a token can reflect the state.
       conv_width: Taps of the convolution.
-      epsilon: Of the RMS norm.
+      epsilon: Of the RMS norm. The default is the variant's own: 1e-6 for "qwen", 1e-5 for "kimi".
       batch_invariant, implementation: As in `jax_na.gated_delta_rule`.
       dtype: Of the computation. Gates and states are float32.
       precision: Of the projections.
@@ -47,7 +47,7 @@ class GatedDeltaNet(nnx.Module):
         variant: Variant = "qwen",
         allow_negative_eigenvalues: bool = False,
         conv_width: int = 4,
-        epsilon: float = 1e-6,
+        epsilon: float | None = None,
         batch_invariant: bool = False,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,

@@ -182,8 +182,8 @@ class NeighborhoodAttention(nnx.Module):
         `context_mask`, bool `[batch, n]`, hides them. All hidden tokens are read as zeros.
 
         With `decode`, which overrides the layer's own, `x` has the next positions of the first grid
-        axis, any number of them. A step that overflows the cache leaves it unchanged, and raises,
-        or under `jit` gives NaN.
+        axis, any number of them. A step that overflows the cache raises. Under `jit` it gives NaN
+        instead, and so does every later step.
         """
         self._check_input(x)
         cache = self._cache() if (self.decode if decode is None else decode) else None
@@ -194,7 +194,7 @@ class NeighborhoodAttention(nnx.Module):
         additional = layer.context_arguments(self, learned, x, context, context_mask)
         y, cache = layer.attend(self, learned, x, masks, additional, rng, cache)
         for name, value in zip(Cache._fields, cache or (), strict=False):
-            getattr(self, name)[...] = value
+            getattr(self, name).set_value(value)
         return self.dropout(self.out(y), deterministic=deterministic, rngs=rngs)
 
     def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:

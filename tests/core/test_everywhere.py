@@ -63,8 +63,13 @@ def triangle(x):
     )
 
 
+def rule_in_segments(x):
+    ids = (x.sum((2, 3)) > 0).astype("int32")
+    return jax_na.gated_delta_rule(x, x, x, *gates(x), segment_ids=ids, qk_l2norm=True)
+
+
 def rule_step(x):
-    token, pool = x[:, 0], x[:, 1, :, :, None] * x[:, 2, :, None]
+    token, pool = x[:, 0], (x[:, 1, :, :, None] * x[:, 2, :, None]).astype("float32")
     return jax_na.gated_delta_rule_step(token, token, token, *gates(token), pool, slots(x))
 
 
@@ -90,7 +95,7 @@ def of_nnx(make, call=lambda layer, x: layer(x)):
 
 def of_linen(layer, call=lambda layer, x: layer(x)):
     def run(x):
-        params = layer.init(jax.random.key(0), jnp.zeros((1, *x.shape[1:])))
+        params = layer.init(jax.random.key(0), jnp.zeros((1, *x.shape[1:]), "float32"))
         return call(layer.bind(params), x)
 
     return run
@@ -113,6 +118,7 @@ CALLS = {
     "local": (TOKENS, lambda x: jax_na.dot_product_attention(x, x, x, local_window_size=1)),
     "triangle": (PAIRS, triangle),
     "rule": (TOKENS, lambda x: jax_na.gated_delta_rule(x, x, x, *gates(x), qk_l2norm=True)),
+    "segments": (TOKENS, rule_in_segments),
     "rule_step": (TOKENS, rule_step),
     "conv": ((6, 8), lambda x: jax_na.causal_conv1d(x, WEIGHT, WEIGHT[:, 0], activation="silu")),
     "conv_step": (
@@ -166,8 +172,12 @@ def input_of(name):
 
 
 def with_gradient(name):
+    return differentiated(CALLS[name][1])
+
+
+def differentiated(function):
     def run(x):
-        out, pull_back = jax.vjp(CALLS[name][1], x)
+        out, pull_back = jax.vjp(function, x)
         return out, pull_back(jax.tree.map(jnp.cos, out))
 
     return jax.jit(run)
@@ -195,6 +205,24 @@ def test_on_a_mesh(name, axis_type):
     assert_same(found, on_one_device(name))
 
 
+@pytest.mark.parametrize("route", [None, "xla"])
+@pytest.mark.parametrize("name", ["apply", "local", "rule", "segments"])
+def test_in_a_pipeline_stage(name, route):
+    """The caller's shard_map takes one axis of the mesh, and the other splits the heads."""
+    mesh = jax.make_mesh((2, 2), ("stage", "model"), devices=jax.devices("cpu")[:4])
+    stage = jax.shard_map(CALLS[name][1], out_specs=P("stage"), axis_names={"stage"})
+    with jax.set_mesh(mesh), jax_na.use_implementation(route):
+        found = differentiated(stage)(jax.device_put(input_of(name), P("stage", None, "model")))
+    assert_same(found, on_one_device(name))
+
+
+@every_call
+def test_strict_promotion_with_x64(name):
+    with jax.enable_x64():
+        found = with_gradient(name).eval_shape(input_of(name))
+    assert {x.dtype for x in jax.tree.leaves(found)} == {jnp.dtype("float32")}
+
+
 @every_call
 def test_kernel_routes_trace_on_an_explicit_mesh(name):
     shape = (4, *CALLS[name][0])
@@ -215,6 +243,17 @@ def test_export_with_a_symbolic_batch(name):
         with_gradient(name), platforms=["cpu"], disabled_checks=jax_na.export_checks()
     )
     assert_same(export(like).call(x), on_one_device(name))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["na1d", "dense", "triangle", "rule", "segments", "rule_step"])
+def test_export_for_a_gpu_with_a_symbolic_batch(name, dtype):
+    like = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("b"), *CALLS[name][0]), dtype)
+    export = jax.export.export(
+        with_gradient(name), platforms=["cuda"], disabled_checks=jax_na.export_checks()
+    )
+    with device.assume_card(H100):
+        assert str(export(like).out_avals[0].shape[0]) == "b"
 
 
 @pytest.mark.parametrize("name", ["na1d", "logits", "apply", "triangle", "rule"])
@@ -242,6 +281,14 @@ PACKED = {
     ),
     "packed_conv": lambda x, offsets: jax_na.causal_conv1d(x[:, :, 0], WEIGHT, cu_seqlens=offsets),
 }
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_offsets_with_x64_and_in_a_list_with_a_traced_entry(name):
+    x, function = input_of("rule")[:1], PACKED[name]
+    with jax.enable_x64():
+        found = jax.jit(lambda n: function(x, [0, n, 5]))(3)
+    assert_same(found, jax.jit(function)(x, np.int32([0, 3, 5])))
 
 
 @pytest.mark.parametrize("name", [*PACKED, *(n for n in CALLS if "linen" not in n)])

@@ -55,6 +55,14 @@ def module(**changes):
         (module(describe_card=fail_to_describe), "insufficient.*CUDACXX"),
         (module(describe_card=lambda _: (7, 5, 40, 65536)), "capability 7.5.*Ampere"),
         (module(describe_card=lambda _: (8, 6, 40, 65536)), "sm_89, sm_90.*is sm_86.*=native"),
+        (
+            module(
+                cuda_targets="sm_90 compute_80",
+                describe_card=lambda _: (11, 0, 20, 65536),
+                driver_version=lambda: 12080,
+            ),
+            r"only PTX of CUDA 13\.0.*driver is that of CUDA 12\.8",
+        ),
     ],
 )
 def test_unserved_gpu_warns_once_with_the_remedy(loaded, message, monkeypatch, request):
@@ -77,6 +85,22 @@ def test_unserved_gpu_warns_once_with_the_remedy(loaded, message, monkeypatch, r
         jax.eval_shape(lambda x: jax_na.na1d(x, x, x, 5), x)
         with pytest.raises(NotImplementedError, match=message):
             jax_na.na1d(x, x, x, 3, implementation="fused")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_mixed_cards_get_kernels_that_run_on_both(order, monkeypatch):
+    cards = [(9, 0, 132, 232448), (10, 0, 148, 232448)][::order]
+    gpus = [
+        types.SimpleNamespace(
+            device_kind="GPU", local_hardware_id=n, compute_capability=f"{x[0]}.0"
+        )
+        for n, x in enumerate(cards)
+    ]
+    loaded = module(cuda_targets="sm_90 sm_100", describe_card=cards.__getitem__)
+    monkeypatch.setattr(extension, "_load", lambda: loaded)
+    monkeypatch.setattr(device, "cuda_devices", lambda: gpus)
+    assert not device._least_capable(gpus).is_hopper
+    assert device.capabilities() == ((9, 0), (10, 0))
 
 
 def test_handlers_that_xla_refuses_give_a_warning_and_the_decomposed_route(monkeypatch, request):

@@ -1,4 +1,4 @@
-"""A grid and a sequence that are split over two `jax.distributed` processes."""
+"""Several processes: they lower a call alike, and split a grid and a sequence between them."""
 
 import os
 import socket
@@ -62,3 +62,29 @@ def test_two_processes_on_loopback():
     finally:
         for worker in workers:
             worker.kill()
+
+
+LOWERING = """
+import hashlib, jax
+from jax_na._runtime import device
+from tests.cards import H100
+from tests.dense.cases import BANDS, Case
+from tests.neighborhood.test_other_grids import CASES
+
+on_cudnn = Case(bias="1HTS", query_lengths=(1, 2), key_lengths=(3, 4), segments="runs")
+cases = [(CASES[name], None) for name in ("frames_with_slots", "upsampling_with_an_rpb")]
+for case, route in [*cases, (BANDS["everything"], None), (on_cudnn, "cudnn")]:
+    with device.assume_card(H100):
+        step = jax.jit(lambda *x: case.results(*x, route))
+        traced = step.trace(case.inputs("bfloat16"), case.cotangents("bfloat16"))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    print(hashlib.sha256(text.encode()).hexdigest())
+"""
+
+
+def test_a_program_does_not_depend_on_the_hash_seed():
+    def lowered(seed):
+        settings = os.environ | {"PYTHONHASHSEED": seed, "JAX_PLATFORMS": "cpu"}
+        return subprocess.check_output([sys.executable, "-c", LOWERING], env=settings)
+
+    assert lowered("1") == lowered("2") == lowered("3")

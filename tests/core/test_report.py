@@ -26,6 +26,11 @@ def test_it_passes_and_names_the_installation():
     assert ("needs an NVIDIA GPU" in result.stdout) == (not device.cuda_devices())
 
 
+def test_versions_are_those_of_the_imported_packages(monkeypatch):
+    monkeypatch.setattr(jax, "__version__", "1.2.3")
+    assert "jax 1.2.3," in dict(command.installation())["packages"]
+
+
 def test_a_call_that_raises_fails_the_report_and_the_rest_still_runs(monkeypatch, capsys):
     broken = SMALL["small"]._replace(function=lambda *_: 1 / 0)
     monkeypatch.setattr(samples, "QUICK", {"broken": broken})

@@ -83,14 +83,14 @@ def test_a_build_fails_if_kernels_were_to_be_expected(cause, tmp_path):
 
 
 @pytest.mark.parametrize("name", samples.QUICK | samples.THOROUGH)
-@pytest.mark.parametrize("capability", ["it needs an NVIDIA GPU", (9, 0)])
+@pytest.mark.parametrize("capability", ["it needs an NVIDIA GPU", ((9, 0),)])
 def test_every_call_has_a_route_that_needs_no_module(name, capability, monkeypatch):
     monkeypatch.setattr(extension, "_load", ModuleNotFoundError)
     monkeypatch.setattr(device, "_present_card", extension.why_not_loaded)
     if not isinstance(capability, str):
         monkeypatch.setattr(device, "why_not_on_gpu", lambda *_: None)
         monkeypatch.setattr(device, "expects_cpu", lambda *_: False)
-    monkeypatch.setattr(device, "capability", lambda: capability)
+    monkeypatch.setattr(device, "capabilities", lambda: capability)
     sample = (samples.QUICK | samples.THOROUGH)[name]
     found = jax_na.explain(sample.function, *sample.types())
     routes = {call.route for call in (*found, *found.helpers)}

@@ -107,6 +107,65 @@ def test_several_tokens_of_the_convolution():
     )
 
 
+MANY = 600  # sequences, which is more than a GPU runs at once
+PARENTS = {
+    "permuted": np.random.default_rng(0).permutation(MANY),
+    "shared": np.full(MANY, 3),
+    "forked": np.random.default_rng(0).integers(-1, MANY + 20, MANY),
+}
+
+
+def check_forks(step, tokens, pool):
+    """Each sequence must get what it would from a copy of its parent's state."""
+    run, own = jax.jit(step), np.arange(MANY, dtype="int32")
+    several = jax.tree.leaves(tokens)[0].shape[1] == 3
+    slots = np.stack([np.full(MANY, -1, "int32"), own, own], 1) if several else own
+    for parents in map(np.int32, PARENTS.values()):
+        copied = pool.copy()
+        copied[:MANY] = pool[parents]
+        copied[:MANY][parents < 0] = 0
+        found = run(tokens, pool, slots, parents)
+        for got, want in zip(found, run(tokens, copied, slots, own), strict=True):
+            np.testing.assert_array_equal(np.float32(got), np.float32(want))
+
+
+@pytest.mark.parametrize(("route", "dtype"), ROUTES)
+@pytest.mark.parametrize("several", [False, True])
+def test_every_state_is_read_before_any_is_written(several, route, dtype):
+    sizes = {"heads": 8, "key_dim": 64, "value_dim": 64} if route == "fused" else {}
+    tokens = Case(3, MANY, has_state=False, **sizes).inputs(dtype)
+    check_forks(
+        lambda x, pool, slots, parents: jax_na.gated_delta_rule_step(
+            **x, pool=pool, slots=slots, initial_slots=parents, implementation=route
+        ),
+        tokens if several else {name: x[:, 0] for name, x in tokens.items()},
+        Case(1, MANY + 20, **sizes).inputs()["initial_state"],
+    )
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_the_convolution_reads_every_state_first_too(several):
+    shapes = (MANY, 3, 256), (256, 4), (MANY + 20, 3, 256)
+    x, weight, pool = (np.random.default_rng(0).random(s, np.float32) for s in shapes)
+    check_forks(
+        lambda x, pool, slots, parents: jax_na.causal_conv1d_step(
+            x, weight, pool, slots, initial_slots=parents
+        ),
+        x if several else x[:, 0],
+        pool,
+    )
+
+
+def test_known_slots_may_not_be_written_by_two_sequences():
+    token, pool = token_and_pool(Case(1, batch=3))
+    jax_na.gated_delta_rule_step(**token, pool=pool, slots=[-1, 1, -1])
+    with pytest.raises(ValueError, match="slot 1 to several sequences"):
+        jax_na.gated_delta_rule_step(**token, pool=pool, slots=[1, 0, 1])
+    x, weight, pool = np.ones((2, 2, 8)), np.ones((8, 4)), np.ones((4, 3, 8))
+    with pytest.raises(ValueError, match="slot 2 to several sequences"):
+        jax_na.causal_conv1d_step(x, weight, pool, [[0, 2], [2, 3]], initial_slots=[0, 1])
+
+
 def test_slots_for_each_token_need_initial_slots():
     tokens = Case(3, batch=4, has_state=False).inputs()
     with pytest.raises(ValueError, match="pass initial_slots too"):

@@ -130,7 +130,7 @@ def test_the_kernels_of_shards_on_one_card(case, dtype):
     def on_shard(own):
         d_out, operands = own.pop("d_out"), own | {"state": state}
         kernels = rule.kernels("cuda", operands, ())
-        out, final = kernels.forward(operands, True)
+        out, final = kernels.forward(operands, ["aux"])[:2]
         gradients = kernels.backward(operands, out, final, d_out, d_final[:, None], operands)
         return {"out": out, "final": final} | {f"d_{name}": x for name, x in gradients.items()}
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_na
-from tests import oracle
+from tests import oracle, trained
 
 XLA = pytest.param("xla", "float32", id="xla-float32")
 CUDNN = [
@@ -69,6 +69,7 @@ class Case:
     traces_window: bool = False
     segments: str | None = None  # a key of SEGMENTS
     dropout: float = 0.0
+    trained: bool = False  # see `trained.like_a_model`
 
     def shape(self, spelling):
         full = self.batch, self.heads, self.queries, self.keys or self.queries
@@ -84,7 +85,9 @@ class Case:
             "key": (batch, keys, self.kv_heads or heads, self.dim),
             "value": (batch, keys, self.kv_heads or heads, self.value_dim or self.dim),
         }
-        inputs = {n: rng.standard_normal(s).astype(jnp.dtype(dtype)) for n, s in shapes.items()}
+        drawn = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
+        drawn = trained.like_a_model(drawn) if self.trained else drawn
+        inputs = {name: x.astype(jnp.dtype(dtype)) for name, x in drawn.items()}
         if self.bias:
             bias = rng.standard_normal(self.shape(self.bias))
             inputs["bias"] = bias.astype(jnp.dtype(self.bias_dtype or dtype))

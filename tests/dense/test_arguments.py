@@ -44,6 +44,29 @@ def test_explain_names_the_band(offset, words):
     assert f"9 keys, {words}" in str(jax_na.explain(attend, **INPUTS))
 
 
+def test_none_is_a_side_with_no_bound():
+    attend = functools.partial(jax_na.dot_product_attention, **INPUTS)
+    for window, same in (((None, 0), (99, 0)), ((2, None), (2, 99))):
+        np.testing.assert_array_equal(*(attend(local_window_size=x) for x in (window, same)))
+    for flash_attentions in ((-1, 0), (-1, -1)):
+        with pytest.raises(ValueError, match="no bound, pass None"):
+            attend(local_window_size=flash_attentions)
+
+
+def test_offsets_in_a_list_with_a_traced_entry():
+    def attend(first):
+        return jax_na.dot_product_attention(**INPUTS, is_causal=True, query_offset=[first, 1])
+
+    np.testing.assert_array_equal(jax.jit(attend)(3), attend(3))
+
+
+def test_keys_and_values_in_float8_take_the_querys_dtype():
+    cache = {name: INPUTS[name].astype(jnp.float8_e4m3fn) for name in ("key", "value")}
+    found = jax_na.dot_product_attention(**INPUTS | cache)
+    expected = jax_na.dot_product_attention(**INPUTS | jax.tree.map(np.float32, cache))
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
 def test_inputs_of_rank_two_are_heads_of_one_token():
     x = INPUTS["key"][0, 0]
     with jax.default_matmul_precision("highest"):

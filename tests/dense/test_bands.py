@@ -206,7 +206,7 @@ def test_a_ring_of_shards_on_one_device(way):
     kernels = ring.kernels_round(
         ("shards",),
         KernelPair(
-            lambda own, _: in_turn(lambda x: backend.forward(x, True))(own),
+            lambda own, _: in_turn(lambda x: backend.forward(x, ["aux"]))(own),
             lambda *given: in_turn(lambda *x: backend.backward(*x, wanted))(*given[:-1]),
         ),
     )
@@ -214,7 +214,7 @@ def test_a_ring_of_shards_on_one_device(way):
     def on_shard(operands, cotangents):
         causal = {"window_right": jnp.zeros(1, "int32")}
         operands = moved(operands | causal, 150 * jax.lax.axis_index("shards"), 0)
-        out, lse = kernels.forward(operands, True)
+        out, lse = kernels.forward(operands, ["aux"])[:2]
         gradients = kernels.backward(operands, out, lse, *cotangents, wanted)
         return {"out": out, "lse": lse} | {f"d_{name}": x for name, x in gradients.items()}
 
@@ -289,7 +289,7 @@ def random_bands(draw):
         dim=draw(st.sampled_from([32, 64])),
         is_causal=draw(st.booleans()),
         window=window,
-        traces_window=bool(window) and draw(st.booleans()),
+        traces_window=bool(window) and (draw(st.booleans()) or -1 in window),
         query_lengths=perhaps(pair(0, queries)),
         key_lengths=perhaps(pair(0, keys)),
         offset=perhaps(st.integers(-9, keys) | pair(-9, keys)),

@@ -1,5 +1,8 @@
 """The ways around what cuDNN gets wrong or refuses."""
 
+import contextlib
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,7 +10,7 @@ import pytest
 import jax_na
 from jax_na._attention.backends.cudnn import pieces, versions
 from jax_na._runtime import device
-from tests.cards import B200, H100
+from tests.cards import B200, H100, RTX_5090
 from tests.closeness import check, worst_row
 from tests.dense.cases import Case
 from tests.programs import custom_calls
@@ -93,18 +96,49 @@ def test_the_last_item_is_right_past_2_to_the_31(
     ],
 )
 def test_odd_lengths_are_padded_where_cudnn_has_not_been_tried(case, monkeypatch):
-    monkeypatch.setattr(versions, "installed", lambda: (9, 99))
+    monkeypatch.setattr(versions, "loaded", lambda: (9, 99, 0))
     check(case, "cudnn", "float16")
 
 
-@pytest.mark.parametrize(
-    ("version", "bias", "reason"),
-    [((9, 17), None, "9.18"), ((9, 18), "1HTS", "no bias"), ((9, 18), None, None)],
-)
-def test_deterministic_results_on_sm100(version, bias, reason, monkeypatch):
-    inputs = jax.device_put(Case(bias=bias).inputs("bfloat16"))  # XLA has now read its flags
+def lowered_for_training(case, card):
+    types = {
+        name: jax.ShapeDtypeStruct((case.batch, *x.shape[1:]), x.dtype)
+        for name, x in dataclasses.replace(case, batch=1).inputs("bfloat16").items()
+    }
+    train = jax.jit(jax.grad(lambda x: case.attend(x, "cudnn").astype("float32").sum()))
+    with device.assume_card(card):
+        return train.trace(types).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def ask_for_determinism(monkeypatch):
+    jax.devices()  # XLA has now read its flags
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
-    monkeypatch.setattr(versions, "installed", lambda: version)
-    with device.assume_card(B200):
-        (call,) = jax_na.explain(jax_na.dot_product_attention, **inputs)
-    assert reason in call.refusals["cudnn"] if reason else call.route == "cudnn"
+
+
+@pytest.mark.parametrize(
+    ("card", "version", "is_deterministic", "case", "reason"),
+    [
+        (B200, (9, 17, 0), True, Case(), "need cuDNN 9.18"),
+        (B200, (9, 18, 0), True, Case(1, bias="1HTS"), "no bias"),
+        (B200, (9, 18, 0), True, Case(), None),
+        (RTX_5090, (9, 18, 0), False, Case(), "sm120 before"),
+        (RTX_5090, (9, 18, 1), False, Case(), None),
+        (RTX_5090, (9, 19, 0), True, Case(), "none on sm120"),
+        (H100, (9, 15, 0), False, Case(queries=200), "multiple of 128"),
+        (H100, (9, 15, 0), False, Case(queries=256), None),
+        (H100, (9, 15, 1), False, Case(queries=200), None),
+    ],
+)
+def test_faulty_versions_are_refused(card, version, is_deterministic, case, reason, monkeypatch):
+    if is_deterministic:
+        ask_for_determinism(monkeypatch)
+    monkeypatch.setattr(versions, "loaded", lambda: version)
+    jax.clear_caches()
+    with pytest.raises(NotImplementedError, match=reason) if reason else contextlib.nullcontext():
+        assert "SoftmaxBackward" in lowered_for_training(case, card)
+
+
+def test_deterministic_training_keeps_its_workspace_under_2_to_the_31(monkeypatch):
+    ask_for_determinism(monkeypatch)
+    case = Case(8, 4096, heads=32, dim=8, is_causal=True)  # 2^32 pairs
+    assert lowered_for_training(case, H100).count("SoftmaxBackward") == 4

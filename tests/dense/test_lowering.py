@@ -12,7 +12,6 @@ from jax_na._runtime import device
 from tests.cards import A100, H100, RTX_4090, T4
 from tests.closeness import assert_close
 from tests.dense.cases import Case
-from tests.programs import custom_calls
 
 
 @pytest.mark.parametrize(
@@ -65,22 +64,6 @@ def test_routing_table(card, case, dtype, route, reason):
         (call,) = jax_na.explain(case.attend, case.inputs(dtype), None)
     assert call.route == route
     assert re.search(reason, str(call.refusals)) if reason else not call.refusals
-
-
-@pytest.mark.parametrize(
-    ("implementation", "with_lse", "backward"),
-    [
-        (None, False, ["__cudnn$fmhaSoftmaxBackward"]),
-        (None, True, ["jax_na_box_query_gradient", "jax_na_box_key_gradient"]),
-        ("fused", False, ["jax_na_box_query_gradient", "jax_na_box_key_gradient"]),
-    ],
-)
-def test_a_long_sequence_goes_back_through_cudnn(implementation, with_lse, backward):
-    case = Case(1, 2048, dim=128, is_causal=True, sinks=True, with_lse=with_lse)
-    given = case.inputs("bfloat16"), case.cotangents("bfloat16")
-    with device.assume_card(H100):
-        found = custom_calls(lambda *x: case.results(*x, implementation), *given)
-    assert sorted(found) == sorted(["jax_na_box_forward", *backward])
 
 
 def fmha_calls(attend, inputs, varied):

@@ -18,7 +18,6 @@ def main():
         linear_num_heads=3,
         linear_head_dim=8,
         num_attention_heads=2,
-        rms_norm_eps=1e-6,
     )
     layer = KimiLinearDeltaAttention(config, 0).eval().requires_grad_(False)
     arrays = {"input": torch.randn(2, 70, 12)}

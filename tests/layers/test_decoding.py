@@ -70,14 +70,35 @@ def test_steps_equal_the_whole_call(name, library):
     np.testing.assert_allclose(np.concatenate(steps, 1), expected, atol=2e-5, equal_nan=False)
 
 
-def test_a_full_cache_is_left_as_it_is():
+def test_no_step_after_an_overflow_looks_valid():
     x = jax.random.normal(jax.random.key(0), (1, 4, 24))
     layer, step = in_nnx(x, LAYERS["tokens"][1])
     step(x[:, :3])
     with pytest.raises(ValueError, match=r"has 4 positions.* up to 5"):
         layer(x[:, :2], decode=True)
     assert np.isnan(step(x[:, :2])).all()
-    np.testing.assert_allclose(step(x[:, 3:]), layer(x)[:, 3:], atol=1e-5, equal_nan=False)
+    assert np.isnan(step(x[:, 3:])).all()
+    with pytest.raises(ValueError, match="an earlier step overflowed"):
+        layer(x[:, 3:], decode=True)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("library", [in_nnx, in_linen])
+def test_on_an_explicit_mesh(library):
+    x = np.random.default_rng(0).standard_normal((4, 6, 24), "float32")
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu")[:4])):
+        x = jax.device_put(x, jax.P("data"))
+        whole, step = library(x, LAYERS["tokens"][1])
+        found = np.concatenate([step(x[:, :3]), step(x[:, 3:])], 1)
+        np.testing.assert_allclose(found, whole(x), atol=2e-5, equal_nan=False)
+
+
+def test_a_cache_in_float8():
+    x = jax.random.normal(jax.random.key(0), (1, 4, 24))
+    layer = nnx_layer(**LAYERS["tokens"][1])
+    layer.init_cache(x.shape, jnp.float8_e4m3fn)
+    np.testing.assert_allclose(layer(x, decode=True), layer(x), atol=0.15, equal_nan=False)
+    assert layer.cached_key.dtype == jnp.float8_e4m3fn
 
 
 def test_the_cache_has_the_dtype_of_the_computation_and_no_parameters():

@@ -162,3 +162,22 @@ def test_prefill_gives_a_padding_slot_zeros_and_leaves_the_cache_alone(library):
     y, cache = layer.prefill(x, layer.init_cache(2), [-1, 1])
     assert not y[0].any() and y[1].any()
     assert all(not pool[0].any() and pool[1].any() for pool in cache)
+
+
+def test_a_new_kimi_layer_starts_with_kimis_steps():
+    layer = jax_na.nnx.GatedDeltaNet(12, 2, 2, 64, 8, variant="kimi", rngs=nnx.Rngs(0))
+    steps = jax.nn.softplus(layer.dt_bias[...])
+    assert 0.999e-3 < steps.min() < 2e-3 and 0.05 < steps.max() < 0.1001
+
+
+@pytest.mark.cpu
+def test_several_tokens_inside_shard_map():
+    def decode(x):
+        layer = jax_na.nnx.GatedDeltaNet(12, 1, 2, 8, 8, rngs=nnx.Rngs(0))
+        return layer.decode(x, layer.init_cache(2), [[0, 1]], initial_slots=[0])[0]
+
+    expected = jax.jit(decode)(X[1:, :2])
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+        on_shards = jax.jit(jax.shard_map(decode, out_specs=jax.P("data")))
+        found = np.asarray(on_shards(jax.device_put(X[:, :2], jax.P("data"))))
+    np.testing.assert_allclose(found[1:], expected, atol=1e-5)

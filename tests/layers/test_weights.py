@@ -9,6 +9,7 @@ from flax import nnx
 
 import jax_na.linen
 import jax_na.nnx
+from tests.layers import test_delta
 
 STATE = dict(np.load(pathlib.Path(__file__).with_name("pytorch_layers.npz")))
 X = STATE["input"]
@@ -80,3 +81,26 @@ def test_resized_table_keeps_its_centre_and_its_shape():
     np.testing.assert_allclose(ramp[0, 1:-1], np.arange(-6, 7) / 3, atol=1e-6)
     with pytest.raises(ValueError, match=r"rpb has shape \(3, 4, 9\)"):
         jax_na.resize_rpb(table[:, 1:], 5)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("library", ["nnx", "linen"])
+@pytest.mark.parametrize("name", ["NeighborhoodAttention", "GatedDeltaNet"])
+def test_loading_keeps_the_sharding(name, library):
+    options, x, source = NATTEN, X, (STATE, "natten")
+    if name == "GatedDeltaNet":
+        options = {"num_key_heads": 2, "num_value_heads": 4, "key_dim": 8, "value_dim": 6}
+        x, source = X[:, 0], (test_delta.STATE, "3_5")
+    mesh = jax.make_mesh((4,), ("model",), devices=jax.devices("cpu")[:4])
+    sharding = jax.NamedSharding(mesh, jax.P(None, "model"))
+    if library == "nnx":
+        layer = getattr(jax_na.nnx, name)(in_features=12, **options, rngs=nnx.Rngs(0))
+        layer.qkv.kernel.set_value(jax.device_put(layer.qkv.kernel[...], sharding))
+        layer.load_weights(*source)
+        kernel = layer.qkv.kernel.get_value()
+    else:
+        layer = getattr(jax_na.linen, name)(**options)
+        params = jax.eval_shape(layer.init, jax.random.key(0), x)["params"]
+        params["qkv"]["kernel"] = params["qkv"]["kernel"].update(sharding=sharding)
+        kernel = layer.load_weights(params, *source)["qkv"]["kernel"]
+    assert kernel.sharding == sharding

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jax_na
 from jax_na._attention import dropout
-from tests import oracle
+from tests import oracle, trained
 
 ROUTES = [
     pytest.param("xla", "float32", id="xla-float32"),
@@ -50,6 +50,7 @@ class Case:
     sinks: bool = False
     additional_mask: bool = False  # which hides all of the first item's
     packed: bool = False  # if the value's head size is the query's
+    trained: bool = False  # see `trained.like_a_model`
 
     @property
     def window(self):
@@ -113,10 +114,9 @@ class Case:
     def inputs(self, dtype):
         rng = np.random.default_rng(self.seed)
         dtypes = {"rpb": "float32", "sinks": "float32", "bias": self.bias_dtype or dtype}
-        return {
-            name: rng.standard_normal(shape).astype(jnp.dtype(dtypes.get(name, dtype)))
-            for name, shape in self.shapes.items()
-        }
+        drawn = {name: rng.standard_normal(shape) for name, shape in self.shapes.items()}
+        drawn = trained.like_a_model(drawn) if self.trained else drawn
+        return {name: x.astype(jnp.dtype(dtypes.get(name, dtype))) for name, x in drawn.items()}
 
     def cotangents(self, dtype):
         rng = np.random.default_rng(self.seed + 1)

@@ -8,7 +8,6 @@ from jax_na._runtime import device, router
 from tests.cards import H100
 from tests.closeness import check
 from tests.neighborhood.cases import Case
-from tests.programs import custom_calls
 
 DENSE_IN_DISGUISE = {
     "whole_grid": Case((14, 15), (14, 15), stride=(1, 4), kv_heads=1, additional=5, table=False),
@@ -53,22 +52,8 @@ def test_routing(case, route):
     assert call.route == route
 
 
-def test_a_long_causal_window_goes_back_through_cudnn_unless_it_is_packed():
-    options = {"kernel_size": 2048, "is_causal": True}
-
-    def kernels(attend):
-        with device.assume_card(H100):
-            x = jax.ShapeDtypeStruct((1, 4096, 3, 128), "bfloat16")
-            return set(custom_calls(jax.grad(lambda x: attend(x).sum()), x))
-
-    apart = kernels(lambda x: jax_na.na1d(x, x, x, **options))
-    assert apart == {"jax_na_box_forward", "__cudnn$fmhaSoftmaxBackward"}
-    packed = kernels(lambda x: jax_na.packed_neighborhood_attention(x, **options))
-    assert packed == {f"jax_na_box_{x}" for x in ("forward", "query_gradient", "key_gradient")}
-
-
 @pytest.mark.gpu
-def test_the_two_backends_of_a_long_causal_window_agree():
+def test_a_long_causal_window():
     check(Case((2200,), 2050, is_causal=True, table=False, dim=128, heads=1), None, "bfloat16")
 
 

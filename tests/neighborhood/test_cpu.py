@@ -98,5 +98,5 @@ def test_handler_checks_its_buffers(change, message):
     arrays = {name: x for name, x in change.items() if name != "axes"}
     bad = dataclasses.replace(good, axes=change.get("axes", axes), inputs=inputs._replace(**arrays))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        jax.block_until_ready(bad.forward(True))
-    np.testing.assert_allclose(good.forward(False)[0], 1, rtol=1e-6)
+        jax.block_until_ready(bad.forward(["aux"]))
+    np.testing.assert_allclose(good.forward([])[0], 1, rtol=1e-6)

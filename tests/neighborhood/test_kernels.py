@@ -207,5 +207,5 @@ def test_handler_checks_its_buffers(change, message, monkeypatch):
     if "query" in change:  # whose dtype has no plan
         monkeypatch.setattr(launcher.CudaLauncher, "problem", staticmethod(good.problem))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        jax.block_until_ready(bad.forward(True))
-    np.testing.assert_array_equal(np.float32(good.forward(False)[0]).round(1), 1)
+        jax.block_until_ready(bad.forward(["aux"]))
+    np.testing.assert_array_equal(np.float32(good.forward([])[0]).round(1), 1)

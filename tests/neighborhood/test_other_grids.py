@@ -75,7 +75,8 @@ class Placed:
             return 1.0
         fine = np.multiply(case.grid, self.ratios).tolist()
         shapes = {name: np.empty(shape) for name, shape in case.shapes.items()}
-        queries, *keys = dropout.draw_seeds(jax.random.key(case.seed), shapes, (), fine).values()
+        shapes["query"] = np.empty((case.batch, *fine, case.heads, 0))
+        queries, *keys = dropout.draw_seeds(jax.random.key(case.seed), shapes).values()
         queries = np.asarray(queries)[np.arange(case.batch)[:, None], *positions]
         keys = np.concatenate([np.reshape(x, (case.batch, 1, 1, -1)) for x in keys], -1)
         kept = dropout.keeps(queries.swapaxes(1, 2)[..., None], keys, case.dropout)
@@ -104,6 +105,11 @@ CASES = {
     ),
     "decoding": Placed(
         Case((300,), 130, is_causal=True, batch=2, key_mask="random", sinks=True), (1,), ((299, 4),)
+    ),
+    "short_cache": Placed(
+        Case((9,), 45, dilation=2, is_causal=True, batch=2, bias="HS", additional=2),
+        (2,),
+        ((7, 0),),
     ),
     "upsampling": Placed(Case((9, 11), 5, table=False, dim=64), (36, 66), None, (4, 6)),
     "upsampling_with_masks": Placed(
@@ -135,6 +141,66 @@ CASES = {
 def test_case(name, implementation, dtype):
     with force_kernel("patch"):
         check((CASES | LONG_WINDOWS)[name], implementation, dtype)
+
+
+@pytest.mark.parametrize("offsets", [[3, 20], [49, 53], [60, 9]])
+def test_a_long_window_ends_where_it_should_past_a_short_cache(offsets):
+    inputs = Case((6,), 50, is_causal=True, batch=2).inputs("float32")
+    longer = {n: np.pad(inputs[n], [(0, 0), (0, 64), (0, 0), (0, 0)]) for n in ("key", "value")}
+    options = {"is_causal": True, "query_offset": np.int32(offsets), "precision": "highest"}
+    found = jax_na.na1d(**inputs, kernel_size=50, **options)
+    exists = np.tile(np.arange(70) < 6, (2, 1))
+    expected = jax_na.na1d(**inputs | longer, kernel_size=50, key_mask=exists, **options)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        ((64,), {"kernel_size": 10**6, "is_causal": True, "query_offset": np.int32([5])}),
+        ((8,), {"kernel_size": 2**31, "is_causal": True}),
+        ((8,), {"kernel_size": 2**31, "boundary": "truncate"}),
+        (
+            (2048, 2048),
+            {
+                "kernel_size": 5,
+                "query_offset": 8,
+                "dropout_rate": 0.1,
+                "dropout_rng": jax.random.key(0),
+            },
+        ),
+    ],
+)
+def test_a_small_call_needs_little_memory(keys, options):
+    query, key = (jax.ShapeDtypeStruct((1, *n, 8, 32), "float32") for n in ([8] * len(keys), keys))
+    attend = jax.jit(lambda query, key: jax_na.neighborhood_attention(query, key, key, **options))
+    assert attend.lower(query, key).compile().memory_analysis().temp_size_in_bytes < 5e6
+
+
+def test_dropouts_seeds_are_jaxs_own_bits():
+    x, rng = np.empty((2, 5, 7, 3, 8)), jax.random.key(4)
+    for stream, seeds in enumerate(dropout.draw_seeds(rng, {"query": x, "key": x}).values()):
+        expected = jax.random.bits(jax.random.fold_in(rng, stream), seeds.shape) | np.uint32(1)
+        np.testing.assert_array_equal(seeds, expected)
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda q, x, n: jax_na.dot_product_attention(q, x, x, is_causal=True, query_offset=n),
+        lambda q, x, n: jax_na.na1d(q, x, x, 5, is_causal=True, query_offset=n),
+        lambda q, x, n: jax_na.na1d(q, x, x, 5, query_offset=n),
+        lambda q, x, n: jax_na.axial_rope(q, offset=n),
+    ],
+)
+def test_an_eager_loop_over_offsets_compiles_once(attend, caplog):
+    query, x = jnp.ones((1, 2, 2, 8)), jnp.ones((1, 40, 2, 8))
+    attend(query, x, 10)
+    with jax.log_compiles():
+        for offset in range(11, 14):
+            attend(query, x, offset)
+    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.gpu

@@ -112,7 +112,7 @@ def test_no_attention_weights_are_saved_for_the_backward():
     with device.assume_card(H100):
         pull_back = jax.eval_shape(lambda x: jax.vjp(lambda x: case.attend(x, None), x)[1], inputs)
     saved = sum(x.size for x in jax.tree.leaves(pull_back))
-    assert saved < 4.1 * inputs["query"].size  # query, key, value, out, and the log-sum-exp
+    assert saved < 5.1 * inputs["query"].size  # the inputs, out, its remainder and the log-sum-exp
 
 
 @pytest.mark.gpu

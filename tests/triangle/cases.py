@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_na
-from tests import oracle
+from tests import oracle, trained
 from tests.closeness import assert_close, assert_close_overall
 from tests.dense.cases import SM80, SM90
 
@@ -30,6 +30,7 @@ class Case:
     value_dim: int | None = None
     mask: str | None = "random"  # or "padding", "all", or "first half"
     bias_dtype: str | None = "float32"  # None: the query's
+    trained: bool = False  # see `trained.like_a_model`
 
     @property
     def shapes(self):
@@ -52,10 +53,11 @@ class Case:
 
     def inputs(self, dtype):
         rng, dtypes = np.random.default_rng(0), {"bias": self.bias_dtype or dtype}
-        return {
-            name: rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtypes.get(name, dtype)))
-            for name, shape in self.shapes.items()
+        drawn = {
+            name: rng.standard_normal(shape, np.float32) for name, shape in self.shapes.items()
         }
+        drawn = trained.like_a_model(drawn) if self.trained else drawn
+        return {name: x.astype(jnp.dtype(dtypes.get(name, dtype))) for name, x in drawn.items()}
 
     def cotangent(self, dtype):
         return (

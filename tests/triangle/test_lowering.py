@@ -80,7 +80,7 @@ def test_route(card, dim, dtype, route):
     with device.assume_card(card):
         (call,) = jax_na.explain(case.attend, inputs, None)
         kernels = custom_calls(step, inputs)
-    assert (call.route, len(kernels)) == (route, {"fused": 4, "cudnn": 2, "xla": 0}[route])
+    assert (call.route, len(kernels)) == (route, 0 if route == "xla" else 4)
 
 
 def test_mapped_templates_are_one_call_and_a_fixed_bias_spares_a_pass():

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "attention/biased/params.h"
+#include "attention/row_sums.cuh"
 #include "attention/score.cuh"
-#include "common/rows.cuh"
 
 namespace jax_na::attention::biased {
 
@@ -41,6 +41,29 @@ struct Statistics {
     if (shift != -INFINITY) minus_delta -= delta;
   }
 };
+
+// Corrects this lane's rows of dQ, and their deltas. `sums` has the keys of one row as its columns.
+template <typename T, int kDim>
+__device__ __forceinline__ void balance_rows(Accumulator<kDim>& d_query, Statistics (&of_row)[2],
+                                             const RowSums<T>& sums, const Problem& problem,
+                                             const QueryArrays& arrays, uint32_t row, int head,
+                                             const RowTokens& own) {
+  const auto locate = [&](uint32_t key) {
+    return place_in(problem.key, row * problem.keys.tokens + key, problem.group.quotient(head));
+  };
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    RowSummary summary = sums.summary(half, false);
+    // A dead query may hold anything, and has gone through the keys like any other.
+    const bool is_dead = of_row[half].shift == -INFINITY;
+    if (is_dead) d_query.clear(half), summary.weight = 0;
+    const uint32_t index = own.token[half] * problem.queries.heads + head;
+    const float target = arrays.d_lse && !is_dead ? __ldg(arrays.d_lse + index) : 0;
+    RowSummary* report = arrays.summaries && own.inside[half] ? arrays.summaries + index : nullptr;
+    of_row[half].minus_delta -=
+        balance_row<T>(d_query, half, summary, target, report, problem.key.head_units, locate);
+  }
+}
 
 // The tiles of the others that some of `count` own tokens may see.
 struct TileRange {

@@ -6,6 +6,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "attention/row_summary.h"
 #include "attention/score.h"
 #include "common/divisor.h"
 #include "common/vectors.h"
@@ -70,16 +71,12 @@ struct Backward {
   float* statistics;
 };
 
-struct ForwardArrays {
-  Vectors out;
-  float* lse;  // may be null
-};
-
 // This pass writes the statistics.
 struct QueryArrays : Backward {
-  Vectors out;
+  Vectors out, remainder;    // as in ForwardArrays
   const float *lse, *d_lse;  // the latter may be null
   Vectors d_query;
+  RowSummary* summaries;  // [tokens, heads] if the call has a part of the keys, or else null
 };
 
 struct KeyArrays : Backward {

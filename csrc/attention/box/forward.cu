@@ -205,7 +205,7 @@ struct ForwardPass : KeyBoxes<kDim, 1, kRpb> {
     pipeline.release(boxes - 1, kValue);
 
     for (float& top : softmax.state.top) top *= scale;
-    store_attention<T>(out, softmax.state, arrays.out, arrays.lse, inputs.heads, tile.head, rows);
+    store_attention<T>(out, softmax.state, arrays, inputs.heads, tile.head, rows);
     if (kSettles && !turns.is_second_try()) failed_rows = softmax.failures(out);
   }
 };

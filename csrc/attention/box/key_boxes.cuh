@@ -94,6 +94,19 @@ struct KeyBoxes {
     }
   }
 
+  // The key of a visible column, which is counted through the tile's boxes.
+  __device__ __forceinline__ static KeyPlace locate(const Schedule& schedule, const Inputs& inputs,
+                                                    const Tile& tile, uint32_t column) {
+    const int kv_head = tile.head / (inputs.heads / inputs.kv_heads);
+    const int box = column / kKeysInBox, in_box = column % kKeysInBox;
+    if (box < tile.box_count()) {
+      const int token = tile.column_token(schedule, tile.box_corner(schedule.plan, box), in_box);
+      return place_in(inputs.key, token, kv_head);
+    }
+    const int key = (box - tile.box_count()) * schedule.box_columns + in_box;
+    return place_in(inputs.additional.key, tile.batch * inputs.additional.count + key, kv_head);
+  }
+
   // A consumer's view of Shared::columns.
   class KeyMasks {
    public:

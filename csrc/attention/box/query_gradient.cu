@@ -4,21 +4,26 @@
 namespace jax_na::attention::box {
 namespace {
 
-// This lane's share of the dot product of one row of two arrays.
+#ifndef SUMS_MODE
+#define SUMS_MODE 0
+#endif
+// This lane's share of one row's out . d_out.
 template <typename T, int kDim>
-__device__ __forceinline__ float dot_share(const Vectors& a, const Vectors& b, uint32_t token,
+__device__ __forceinline__ float dot_share(const QueryGradientArrays& arrays, uint32_t token,
                                            uint32_t head) {
   float sum = 0;
 #pragma unroll
   for (int unit = lane_index() % 4; unit < kDim / 8; unit += 4) {
-    const uint4 x = __ldg(a.data + unit_index(a, token, head, unit));
-    const uint4 y = __ldg(b.data + unit_index(b, token, head, unit));
-    T left[8], right[8];
-    memcpy(left, &x, sizeof x);
-    memcpy(right, &y, sizeof y);
+    const auto read = [&](const Vectors& array, T(&to)[8]) {
+      const uint4 x =
+          array.data ? __ldg(array.data + unit_index(array, token, head, unit)) : uint4{};
+      memcpy(to, &x, sizeof x);
+    };
+    T out[8], remainder[8], d_out[8];
+    read(arrays.out, out), read(arrays.remainder, remainder), read(arrays.d_out, d_out);
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      sum = fmaf(static_cast<float>(left[i]), static_cast<float>(right[i]), sum);
+      sum = fmaf(float(out[i]) + float(remainder[i]), float(d_out[i]), sum);
   }
   return sum;
 }
@@ -35,7 +40,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
                                                  const Tile& tile, const Memory& pipeline,
                                                  Shared& shared) {
     float lse[2], delta[2];
-    share_statistics(inputs, arrays, tile.head, tile.row_tokens(schedule), lse, delta);
+    find_statistics(inputs, arrays, tile.head, tile.row_tokens(schedule), lse, delta);
     Masks<kKeysInBox> masks(schedule, tile, shared.words);
     const typename Base::KeyMasks key_masks(shared);
     const RpbPlan& rpb = schedule.plan.rpb;
@@ -43,6 +48,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
     const ScoreType score(inputs.score, tile.copy(schedule.plan));
     Accumulator<kKeysInBox> weights, gradient;
     Accumulator<kPanelWidth<kDim>> d_query = {};
+    RowSums<T> sums;
 
     pipeline.wait_for_rows();
     for (int n = 0, boxes = Base::stage_count(schedule, tile); n < boxes; ++n) {
@@ -52,49 +58,73 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
                                              pipeline.wait_for_box(n, kValue));
       masks.amend(key_masks.of(pipeline, n));
       wait_for_products<1>();
-      pin(weights);
-      const auto derivative =
-          to_logits<kRpb>(score, weights, shared.bias, pipeline.long_stage_of(n), rpb, own_bias,
-                          [&](int, int i) { return -lse[i / 2]; });
-      weights.for_each([](float& weight, int, int) { weight = fast_exp2(weight); });
-      derivative.apply(weights);
-      masks.apply(weights, 0);
+      // Each path is straight code, so the search runs while the exponentials are on their way.
+      const auto weigh = [&](bool hides) {
+        pin(weights);
+        const auto derivative =
+            to_logits<kRpb>(score, weights, shared.bias, pipeline.long_stage_of(n), rpb, own_bias,
+                            [&](int, int i) { return -lse[i / 2]; });
+        weights.for_each([](float& weight, int, int) { weight = fast_exp2(weight); });
+        if (hides) masks.hide(weights, 0);
+        sums.find_heaviest(weights, n * kKeysInBox);
+        if (!ScoreType::kIsAlwaysCapped) return;
+        // The registers cannot hold the slopes too, so each weight splits into two of 16 bits: the
+        // share that the slope keeps, and the rest.
+        weights.for_each([&](float& weight, int line, int i) {
+          const float kept = weight * derivative.slope(line, i);
+          weight = __uint_as_float(round_pair<T>(kept, weight - kept));
+        });
+      };
+      ScoreType::kIsAlwaysCapped || masks.hides_any() ? weigh(true) : weigh(false);
       wait_for_products<0>();
       pin(gradient);
       pipeline.release(n, kValue);
       if (n + 1 == boxes) pipeline.release_rows();
-#pragma unroll
-      for (int i = 0; i < kKeysInBox / 2; ++i) {
-        weights.at[i / 4][i % 4] *= gradient.at[i / 4][i % 4] - delta[i % 4 / 2];
-      }
-      start_weighted_sum(d_query, round_to<T>(weights), keys);
+      weights.for_each([&](float& x, int line, int i) {
+        const float centered = gradient.at[line][i] - delta[i / 2];
+        if (ScoreType::kIsAlwaysCapped) {
+          const float2 shares = widen_pair<T>(__float_as_uint(x));
+          sums.add_saturated(i / 2, shares.y, shares.y * centered);
+          x = shares.x;
+        }
+        x *= centered;
+      });
+      const auto of_products = round_to<T>(weights);
+      if (SUMS_MODE == 1) sums.add(of_products);
+      start_weighted_sum(d_query, of_products, keys);
+      if (SUMS_MODE == 0) sums.template add<false>(of_products);
       masks.advance();
       wait_for_products<0>();
       pin(d_query);
       pipeline.release(n, kKey);
     }
+    const RowTokens rows = tile.row_tokens(schedule);
+    balance_rows(d_query, delta, lse, sums, score.is_capped(), inputs, arrays,
+                 tile.copy(schedule.plan), tile.head, rows,
+                 [&](uint32_t column) { return Base::locate(schedule, inputs, tile, column); });
     tile.for_each_empty_row(schedule, [&](int half) { d_query.clear(half); });
     const float factor = score.scale();
-    store_rows<T>(d_query, {factor, factor}, arrays.d_query, tile.head, tile.row_tokens(schedule));
+    store_rows<T>(d_query, {factor, factor}, arrays.d_query, tile.head, rows);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!rows.inside[half] || lane_index() % 4) continue;
+      arrays.statistics[tile.head * inputs.query_tokens + rows.token[half]] =
+          split_statistics(lse[half], delta[half]);
+    }
   }
 
-  // Works out this lane's rows' statistics, and stores them for the key pass.
-  __device__ __forceinline__ static void share_statistics(const Inputs& inputs,
-                                                          const QueryGradientArrays& arrays,
-                                                          uint32_t head, const RowTokens& rows,
-                                                          float (&lse)[2], float (&delta)[2]) {
+  __device__ __forceinline__ static void find_statistics(const Inputs& inputs,
+                                                         const QueryGradientArrays& arrays,
+                                                         uint32_t head, const RowTokens& rows,
+                                                         float (&lse)[2], float (&delta)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t token = rows.inside[half] ? rows.token[half] : 0;
       const uint32_t row = token * inputs.heads + head;
-      const float sum = sum_of_quad(dot_share<T, kDim>(arrays.out, arrays.d_out, token, head));
+      const float sum = sum_of_quad(dot_share<T, kDim>(arrays, token, head));
       const bool dead = arrays.lse[row] < kLowestLiveLse;
       lse[half] = shift_in_base_2(arrays.lse[row]);
       delta[half] = dead ? 0 : sum - (arrays.d_lse ? arrays.d_lse[row] : 0);
-      if (rows.inside[half] && lane_index() % 4 == 0) {
-        arrays.statistics[head * inputs.query_tokens + token] =
-            split_statistics(lse[half], delta[half]);
-      }
     }
   }
 };

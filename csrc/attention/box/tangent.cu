@@ -1,5 +1,6 @@
 // The tangent pass: the tangents of the output and the log-sum-exp, both of which are known.
 #include "attention/box/key_boxes.cuh"
+#include "attention/tangent_sums.cuh"
 
 namespace jax_na::attention::box {
 namespace {
@@ -15,7 +16,7 @@ struct TangentPass : KeyBoxes<kDim, 2, kRpb, 2> {
                                                  const TangentArrays& arrays, const Turns&,
                                                  const Tile& tile, const Memory& pipeline,
                                                  Shared& shared) {
-    float lse[2], mean[2] = {0, 0};
+    float lse[2];
     read_lse(inputs, arrays, tile.head, tile.row_tokens(schedule), lse);
     Masks<kKeysInBox> masks(schedule, tile, shared.words);
     const typename Base::KeyMasks key_masks(shared);
@@ -24,6 +25,7 @@ struct TangentPass : KeyBoxes<kDim, 2, kRpb, 2> {
     const ScoreType score(inputs.score, tile.copy(schedule.plan));
     Accumulator<kKeysInBox> weights, changes;
     Accumulator<kPanelWidth<kDim>> sum = {};
+    TangentSums<T> sums;
 
     pipeline.wait_for_rows();
     for (int n = 0, end = Base::stage_count(schedule, tile); n < end; n += 2) {
@@ -51,23 +53,24 @@ struct TangentPass : KeyBoxes<kDim, 2, kRpb, 2> {
       } else {
         score.to_tangents(changes, derivative, NoBias{});
       }
-      changes.for_each([&](float& change, int line, int i) {
-        change *= weights.at[line][i];
-        mean[i / 2] += change;
-      });
+      sums.weigh(changes, weights);
       const auto rounded_weights = round_to<T>(weights), rounded_changes = round_to<T>(changes);
       const uint32_t values = pipeline.wait_for_box(n, kValue);
       const uint32_t t_values = pipeline.wait_for_box(n + 1, kValue);
       start_weighted_sum(sum, rounded_changes, values);
       start_weighted_sum(sum, rounded_weights, t_values);
+      sums.template add<false>(rounded_changes);
       masks.advance();
       wait_for_products<0>();
       pin(sum);
       pipeline.release(n, kValue);
       pipeline.release(n + 1, kValue);
     }
-    tile.for_each_empty_row(schedule, [&](int half) { sum.clear(half), mean[half] = 0; });
-    store_tangents<T>(sum, mean, arrays, inputs.heads, tile.head, tile.row_tokens(schedule));
+    tile.for_each_empty_row(schedule, [&](int half) { sum.clear(half), sums.clear(half); });
+    const int head = tile.copy(schedule.plan) * inputs.heads + tile.head;
+    sums.store(sum,
+               {sink_weight(inputs.score, head, lse[0]), sink_weight(inputs.score, head, lse[1])},
+               arrays, inputs.heads, tile.head, tile.row_tokens(schedule));
   }
 
   __device__ __forceinline__ static void read_lse(const Inputs& inputs, const TangentArrays& arrays,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/cpu/pairs.h"
+#include "attention/cpu/row_sums.h"
 #include "attention/cpu/rpb.h"
 #include "attention/cpu/score.h"
 #include "attention/cpu/staging.h"
@@ -76,7 +77,8 @@ class Passes {
       const int64_t row = patch.has_row(lane) ? patch.row_token(lane) : -1;
       const int64_t column = patch.new_column_token(lane);
       const int64_t query = by_keys ? column : row, key = by_keys ? row : column;
-      for (const Vectors* array : {&call_.query, &call_.out, &call_.d_out, &call_.d_query}) {
+      for (const Vectors* array :
+           {&call_.query, &call_.out, &call_.remainder, &call_.d_out, &call_.d_query}) {
         if (!array->data || query < 0) continue;
         prefetch<T>(*array, query, by_keys ? head * members_ : head, by_keys ? members_ : 1);
       }
@@ -125,13 +127,19 @@ class Passes {
     }
     value_sums_.scale(factor);
     value_sums_.put(call_.out, head, *patch_);
+    if (!call_.remainder.data) return;
+    row_values_.fetch(call_.out, head, *patch_);
+    std::fill_n(factor.at, kLanes, -1);
+    value_sums_.add(row_values_, factor);
+    value_sums_.put(call_.remainder, head, *patch_);
   }
 
   void query_gradient(int head, int rpb) {
     rows_.fetch(call_.query, head, *patch_);
     row_values_.fetch(call_.d_out, head, *patch_);
     Lanes lse = {}, delta = {};
-    share_statistics(head, lse, delta);
+    find_statistics(head, lse, delta);
+    RowSums row_sums;
     sums_.clear();
     patch_->for_each_chunk([&](const Chunk& chunk) {
       columns_.fetch(call_.key, head / members_, chunk);
@@ -143,6 +151,7 @@ class Passes {
         for (int part = 0; part < kParts; ++part)
           backpropagate(chunk, n, part, load(lse, part), load(delta, part));
       }
+      row_sums.add(chunk, weights_, gradient_, score_);
       if (call_.d_slots) pairs_.store_slots(*patch_, chunk, head, gradient_);
       for (int n = 0; call_.d_rpb && n < chunk.count; ++n) {
         Lanes& sum = rpb_sums_[rpb][chunk.diagonal[n]];
@@ -152,7 +161,30 @@ class Passes {
       score_.apply_derivative(gradient_, chunk.count);
       columns_.add_weighted(sums_, gradient_);
     });
+    balance(head, row_sums, lse, delta);
     sums_.put(call_.d_query, head, *patch_, score_.scale());
+  }
+
+  // Corrects dQ and delta, or reports the sums, and stores the statistics for the key pass.
+  void balance(int head, const RowSums& row_sums, const Lanes& lse, const Lanes& delta) {
+    Lanes factor = {};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (!patch_->has_row(lane)) continue;
+      const int64_t row = row_index(lane, head);
+      const RowSummary summary = row_sums.summary(lane);
+      const float of_sink =
+          Score::sink_weight(call_.score, copy_ * call_.query.heads + head, lse.at[lane]);
+      float excess = 0;
+      if (call_.summaries) {
+        call_.summaries[row] = summary;
+      } else if (row_sums.has_row(lane) && of_sink <= kHeavySink) {
+        excess = summary.sum - of_sink * delta.at[lane] - (call_.d_lse ? call_.d_lse[row] : 0);
+      }
+      factor.at[lane] = excess * (summary.saturation - 1);
+      call_.statistics[row] = {lse.at[lane], delta.at[lane] + excess};
+    }
+    rows_.fetch(call_.key, head / members_, row_sums);
+    sums_.add(rows_, factor);
   }
 
   void key_gradient(int kv_head, int first_rpb) {
@@ -235,14 +267,11 @@ class Passes {
     store(gradient_[n], part, where(chunk.seen_by[n], part, gradient, 0));
   }
 
-  void share_statistics(int head, Lanes& lse, Lanes& delta) {
-    RowVectors<T>& out = value_sums_;
-    out.fetch(call_.out, head, *patch_);
-    for (int part = 0; part < kParts; ++part) {
-      Floats sum = {};
-      for (int i = 0; i < out.dim(); ++i)
-        sum += load(out.data()[i], part) * load(row_values_.data()[i], part);
-      store(delta, part, sum);
+  void find_statistics(int head, Lanes& lse, Lanes& delta) {
+    for (const Vectors* array : {&call_.remainder, &call_.out}) {
+      if (!array->data) continue;
+      value_sums_.fetch(*array, head, *patch_);
+      value_sums_.add_dots(delta, row_values_);
     }
     for (int lane = 0; lane < kLanes; ++lane) {
       if (!patch_->has_row(lane)) continue;
@@ -250,7 +279,6 @@ class Passes {
       const bool dead = call_.lse[row] < kLowestLiveLse;
       lse.at[lane] = dead ? kLseOfTheDead : call_.lse[row];
       delta.at[lane] = dead ? 0 : delta.at[lane] - (call_.d_lse ? call_.d_lse[row] : 0);
-      call_.statistics[row] = {lse.at[lane], delta.at[lane]};
     }
   }
 

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "attention/ranges.h"
+#include "attention/row_summary.h"
 #include "attention/score.h"
 #include "attention/unfused.h"
 #include "common/live_rows.h"
@@ -66,12 +67,14 @@ struct Call {
   bool is_bfloat16;
   int copies;
   Vectors query, key, value, out, d_out, d_query, d_key, d_value;
+  Vectors remainder;            // what rounding takes from `out`; its data may be null
   const float* rpb;             // [copies, heads, rpb size], or null
   ScoreInputs score;            // whose slots are bool or float32
   float* d_slots;               // or null
   float* lse;                   // [tokens, heads]; may be null in the forward pass
   const float* d_lse;           // or null for zeros
   QueryStatistics* statistics;  // [tokens, heads]
+  RowSummary* summaries;        // [tokens, heads] if the call has a part of the keys, or else null
   float* d_rpb;                 // or null
   float* partial_d_rpb;         // workspace [copies, heads, plan.jobs, rpb size]
 

@@ -62,6 +62,21 @@ class Score {
     }
   }
 
+  // The sum of weight * (1 - the cap's slope) over the last logits.
+  Floats saturation(const Lanes* weights, int count, int part) const {
+    Floats sum = {};
+    for (int n = 0; cap_ != 0 && n < count; ++n) {
+      const Floats weight = load(weights[n], part);
+      sum += weight == 0 ? weight : weight * (1 - load(slopes_[n], part));
+    }
+    return sum;
+  }
+
+  // The weight of a query's sink. The head is counted over the copies too.
+  static float sink_weight(const ScoreInputs& inputs, int64_t head, float lse) {
+    return inputs.sinks ? std::exp(inputs.sinks[head] - lse) : 0;
+  }
+
  private:
   float scale_ = 0, cap_ = 0;
   Lanes slopes_[kChunk];  // of tanh

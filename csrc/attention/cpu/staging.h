@@ -81,7 +81,6 @@ class RowVectors {
   explicit RowVectors(int dim) : dim_(dim), channels_(dim), zeros_(dim), discarded_(dim) {}
 
   Lanes* data() { return channels_.data(); }
-  int dim() const { return dim_; }
   void clear() { std::fill(channels_.begin(), channels_.end(), Lanes{}); }
 
   void scale(const Lanes& factor) {
@@ -91,7 +90,29 @@ class RowVectors {
     }
   }
 
-  void fetch(const Vectors& from, int head, const Patch& patch) {
+  // Adds `factor` times the other's rows.
+  void add(const RowVectors& other, const Lanes& factor) {
+    for (int i = 0; i < dim_ * kParts; ++i) {
+      const int part = i % kParts;
+      Lanes& own = channels_[i / kParts];
+      store(own, part,
+            load(own, part) + load(other.channels_[i / kParts], part) * load(factor, part));
+    }
+  }
+
+  // Adds each row's dot product with the other's to `sums`.
+  void add_dots(Lanes& sums, const RowVectors& other) const {
+    for (int part = 0; part < kParts; ++part) {
+      Floats sum = load(sums, part);
+      for (int i = 0; i < dim_; ++i)
+        sum += load(channels_[i], part) * load(other.channels_[i], part);
+      store(sums, part, sum);
+    }
+  }
+
+  // `patch` says which lanes have a row, and its token.
+  template <typename Rows>
+  void fetch(const Vectors& from, int head, const Rows& patch) {
     const int dim = dim_;
     Lanes* channels = channels_.data();
     for (int lane = 0; lane < kLanes; lane += 4) {
@@ -130,7 +151,8 @@ class RowVectors {
 
  private:
   // Rows past the grid get the spare vector.
-  static std::array<T*, 4> four_rows(const Vectors& array, int head, const Patch& patch, int lane,
+  template <typename Rows>
+  static std::array<T*, 4> four_rows(const Vectors& array, int head, const Rows& patch, int lane,
                                      std::vector<T>& spare) {
     std::array<T*, 4> rows;
     for (T*& row : rows) {

@@ -34,7 +34,8 @@ class AdditionalSteps {
     }
   }
 
-  // Calls act(columns, terms) for each step. The whole block calls this when it opens an item.
+  // Calls act(first key, columns, terms) for each step. The whole block calls this when it opens an
+  // item.
   template <typename Action>
   __device__ __forceinline__ void for_each(int item, Action act) const {
 #pragma unroll 1
@@ -46,8 +47,17 @@ class AdditionalSteps {
       if (chunk + 1 < chunks()) fetch(item, chunk + 1);
 #pragma unroll 1
       for (int first = 0; first < tokens(chunk); first += 16)
-        take_step(buffer(item, chunk), first, tokens(chunk) - 1, act);
+        take_step(buffer(item, chunk), first, tokens(chunk) - 1,
+                  [&](auto&&... step) { act(first_key(chunk) + first, step...); });
     }
+  }
+
+  // Until an item with one slab is finished, keys that take one chunk stay in shared memory.
+  __device__ __forceinline__ const uint4* key(int item, uint32_t number) const {
+    if (chunks() == 1 && w_.job.slabs == 1)
+      return unit_in_shared(buffer(item, 0) + number * L::kColumnPitch);
+    const uint32_t token = w_.job.place(item).batch * keys_.count + number;
+    return place_in(keys_.key, token, kv_head_).vector;
   }
 
   // Bytes from a key to its tangent.

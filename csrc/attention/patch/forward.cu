@@ -80,12 +80,13 @@ class ForwardPass {
       softmax_ = start;
     }
     out_ = {};
-    additional_.for_each(stage.item, [this](const StepColumns& columns, const StepTerms& terms) {
-      Scores scores[1] = {};
-      add_dot_products(scores[0], queries_, columns.for_products);
-      w_.score.to_logits(scores[0], terms.bias);
-      add_values(scores, &columns, &terms);
-    });
+    additional_.for_each(stage.item,
+                         [this](int, const StepColumns& columns, const StepTerms& terms) {
+                           Scores scores[1] = {};
+                           add_dot_products(scores[0], queries_, columns.for_products);
+                           w_.score.to_logits(scores[0], terms.bias);
+                           add_values(scores, &columns, &terms);
+                         });
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
@@ -103,7 +104,7 @@ class ForwardPass {
       if (__any_sync(kAllLanes, fails(0) | fails(1))) failures_.add(stage.item);
     }
     if (kTry == Try::kSecond && !failures_.has(stage.item)) return;
-    store_attention<T>(out_, softmax_, arrays_.out, arrays_.lse, w_.inputs.heads, w_.head, rows);
+    store_attention<T>(out_, softmax_, arrays_, w_.inputs.heads, w_.head, rows);
   }
 
  private:

@@ -129,6 +129,24 @@ class BlockJob {
 
   __device__ __forceinline__ int first_column(int item) const { return state_.origins[item].y; }
 
+  // The token of a column of this warp's visit to a slab, counted through the visit's steps.
+  __device__ __forceinline__ uint32_t column_token(int item, int slab, int column) const {
+    const Plan& plan = schedule_.plan;
+    const Footprint own = footprint(slab);
+    const int first_step =
+        kListed ? state_.listed_visits[warp_index() * slabs + slab].first_step : own.first_step;
+    const uint32_t packed = read_word(schedule_, plan.coordinates_at + 16 * first_step + column);
+    uint32_t token = first_column(item);
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      const int at = own.begin[a] + unpack_coordinate(packed, a);
+      token += at * plan.axis[a].column_step;
+      if (at < state_.tile[a].before) token += plan.axis[a].period;
+      if (at >= state_.tile[a].until) token -= plan.axis[a].period;
+    }
+    return token;
+  }
+
   // With the first token counted from the array's.
   __device__ __forceinline__ SlabExtent extent(const Stage& stage) const {
     SlabExtent slab = kListed ? state_.listed_slabs[stage.slab]

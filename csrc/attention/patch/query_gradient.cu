@@ -32,19 +32,18 @@ class QueryPass {
     if (!stage.opens_item()) return;
     patch_.load_rows(stage.item);
     patch_.d_query = {};
+    patch_.sums = {};
     patch_.backpropagate_additional(stage.item);
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
     if (hidden_ != Hidden::kAll) {
       w_.template for_each_step<V::kTuned && !V::kPairs ? 2 : 1>(
-          buffer, [this](int step, const StepColumns& columns, const Scores& bias) {
-            patch_.backpropagate(step, columns, bias);
+          buffer, [&](int step, const StepColumns& columns, const Scores& bias) {
+            patch_.backpropagate(stage.slab, step, columns, bias);
           });
     }
-    if (!next(stage).opens_item()) return;
-    patch_.store_gradient(stage.item);
-    patch_.store_statistics(stage.item);
+    if (next(stage).opens_item()) patch_.finish(stage, buffer);
   }
 
  private:

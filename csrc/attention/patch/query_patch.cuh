@@ -45,6 +45,11 @@ class QueryPatch {
     }
     additional_.fetch(item);
     w_.rows.fetch(kOut, arrays_.out, w_.head, rows);
+    if (has_remainder() && own.inside) {
+      const Vectors& remainder = arrays_.remainder;
+      touch(remainder.data +
+            unit_index(remainder, own.token, w_.head, own.word * (remainder.head_units - 1)));
+    }
     const float* array = own.word ? arrays_.d_lse : arrays_.lse;
     copy_async(w_.rows.statistics(own.half) + 4 * own.word,
                array + (own.token * w_.inputs.heads + w_.head), own.inside && array);
@@ -67,6 +72,7 @@ class QueryPatch {
     RowOperand<T, kDim> out;
     w_.rows.load(kOut, out);
     dot_rows(delta_, d_out_, out);
+    if (has_remainder()) add_dots(delta_, d_out_, arrays_.remainder, w_.head, w_.job.rows(item));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint2 given = load_shared_pair(w_.rows.statistics(half));
@@ -78,8 +84,8 @@ class QueryPatch {
 
   // After load_rows(), while the rows are still in their buffer. The whole block calls this.
   __device__ __forceinline__ void backpropagate_additional(int item) {
-    additional_.for_each(item, [&](const StepColumns& columns, StepTerms& terms) {
-      StepGradients step = add_to_d_query<false>(columns, terms);
+    additional_.for_each(item, [&](int first, const StepColumns& columns, StepTerms& terms) {
+      StepGradients step = add_to_d_query<false>(kAdditionalKeys + first, columns, terms);
       if constexpr (sizeof(T) == 2) {
         if (!arrays_.d_additional) return;
         if constexpr (V::kPairs) apply_dropout(w_.inputs.score, terms.dropped, step.weights);
@@ -89,10 +95,11 @@ class QueryPatch {
   }
 
   // Adds one step's share to dQ and returns the gradient of its logits.
-  __device__ __forceinline__ Scores backpropagate(int step, const StepColumns& columns,
+  __device__ __forceinline__ Scores backpropagate(int slab, int step, const StepColumns& columns,
                                                   const Scores& bias) {
     StepTerms terms = w_.terms(step, columns, bias);
-    const Scores gradient = add_to_d_query<true>(columns, terms).of_logits;
+    const Scores gradient =
+        add_to_d_query<true>((slab << column_bits()) + 16 * step, columns, terms).of_logits;
     if (V::kPairs && arrays_.d_slots) {
       if (sizeof(T) == 4 || w_.inputs.score.slot_type == SlotType::kFloat32) {
         write_slots<float>(arrays_.d_slots, terms, gradient);
@@ -103,9 +110,14 @@ class QueryPatch {
     return gradient;
   }
 
-  __device__ __forceinline__ void store_gradient(int item) const {
+  // After the item's last slab, which is still in `buffer`. Stores dQ and the statistics.
+  __device__ __forceinline__ void finish(const Stage& stage, uint32_t buffer) {
+    const RowTokens rows = w_.job.rows(stage.item);
+    balance_rows(d_query, delta_, lse_, sums, w_.score.is_capped(), w_.inputs, arrays_, blockIdx.y,
+                 w_.head, rows, [&](uint32_t column) { return locate(stage, buffer, column); });
     const float scale = w_.score.scale();
-    store_rows<T>(d_query, {scale, scale}, arrays_.d_query, w_.head, w_.job.rows(item));
+    store_rows<T>(d_query, {scale, scale}, arrays_.d_query, w_.head, rows);
+    store_statistics(stage.item);
   }
 
   __device__ __forceinline__ void store_statistics(int item) const {
@@ -121,15 +133,39 @@ class QueryPatch {
   }
 
   Accumulator<kDim> d_query;
+  RowSums<T> sums;
 
  private:
+  // In `sums`, a column's number has its slab above these bits, or else marks an additional key.
+  __device__ __forceinline__ int column_bits() const {
+    return 32 - __clz(16 * w_.schedule.plan.most_steps);
+  }
+  static constexpr uint32_t kAdditionalKeys = 1u << 31;
+
+  // A load from global memory would wait behind the next stage's copies.
+  __device__ __forceinline__ KeyPlace locate(const Stage& stage, uint32_t buffer,
+                                             uint32_t column) const {
+    if (V::kAdditional && column >= kAdditionalKeys)
+      return {additional_.key(stage.item, column - kAdditionalKeys)};
+    const int slab = column >> column_bits(), in_slab = column - (slab << column_bits());
+    if (slab != stage.slab || arrays_.summaries)
+      return place_in(w_.inputs.key, w_.job.column_token(stage.item, slab, in_slab), kv_head_);
+    const typename W::Cursor cursor(w_.schedule.plan, w_.visit, buffer);
+    return {unit_in_shared(cursor.address_of(in_slab))};
+  }
+
+  __device__ __forceinline__ bool has_remainder() const {
+    return sizeof(T) == 2 && arrays_.remainder.data;
+  }
+
   struct StepGradients {
     Scores weights, of_logits;
     Operand<T, 16> of_products;
   };
 
   template <bool kInWindow>
-  __device__ __forceinline__ StepGradients add_to_d_query(const StepColumns& columns,
+  __device__ __forceinline__ StepGradients add_to_d_query(uint32_t first_column,
+                                                          const StepColumns& columns,
                                                           StepTerms& terms) {
     Scores scores = {}, gradient;
     // Dropout has to come before delta; without it, the product can start from delta.
@@ -149,10 +185,18 @@ class QueryPatch {
       weight = fast_exp2(weight - lse_[i % 4 / 2]);
       gradient.at[i / 4][i % 4] *= weight;
     }
+    sums.find_heaviest(scores, first_column);
+    if (derivative.is_capped) {
+      gradient.for_each([&](float x, int n, int i) {
+        const float share = 1 - derivative.slope(n, i);
+        sums.add_saturated(i / 2, share * scores.at[n][i], share * x);
+      });
+    }
     Scores of_products = gradient;
     derivative.apply(of_products);
     const Operand<T, 16> rounded = round_to<T>(of_products);
     add_weighted(d_query, rounded, columns.for_sums);
+    sums.add(rounded);
     return {scores, gradient, rounded};
   }
 

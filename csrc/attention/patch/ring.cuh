@@ -100,8 +100,9 @@ class SlabRing {
     return buffer(plan, slot_);
   }
 
-  // True in one thread of the block's last warp to call this. The count takes the same way into
-  // shared memory as the warp's loads, so it cannot overtake them.
+  // True in one thread of the block's last warp to call this, which may then refill the buffer.
+  // The count takes the same way into shared memory as the warp's loads, so it cannot overtake
+  // them. TMA writes through another proxy, and the fence orders those writes after all the loads.
   __device__ __forceinline__ bool finish() const {
     const uint32_t others = blockDim.x / 32 - 1;
     uint32_t earlier = ~0u;
@@ -112,7 +113,9 @@ class SlabRing {
                    : "r"(shared_address(state().finished + slot_)), "r"(others)
                    : "memory");
     }
-    return earlier == others;
+    if (earlier != others) return false;
+    publish_stores();
+    return true;
   }
 
   __device__ __forceinline__ void advance(const Plan& plan) {

@@ -15,9 +15,9 @@ namespace {
 // Each of a warp's 8 quads adds up its rows by diagonal in a line of shared memory.
 __host__ __device__ int line_floats(const Plan& plan) { return plan.diagonals | 1; }
 
-// Shared memory for one warp's unfinished dQ.
+// Shared memory for one warp's unfinished dQ, and the summaries of its rows.
 template <int kDim>
-constexpr int kParkedBytes = 16 * kDim * sizeof(float);
+constexpr int kParkedBytes = 16 * (kDim * sizeof(float) + sizeof(RowSummary));
 
 template <typename V, int kSteps>
 class RpbPass {
@@ -59,6 +59,9 @@ class RpbPass {
       for_each_parked(stage.item, [this](int half, int k, float4* parked, bool inside) {
         copy_async(unparked(half, k), reinterpret_cast<const uint4*>(parked), inside);
       });
+      for_own_summary(stage.item, [this](int half, float4* parked, bool inside) {
+        copy_async(unparked_summary(half), reinterpret_cast<const uint4*>(parked), inside);
+      });
     }
     const bool ahead = !V::kPairs && stage.item > 0 && w_.schedule.plan.buffers == 2;
     const int gaps = ahead ? max(w_.visit.steps / 2 - 1, 0) : 0;
@@ -73,6 +76,7 @@ class RpbPass {
 
   __device__ __forceinline__ void open(const Stage& stage) {
     patch_.d_query = {};
+    patch_.sums = {};
     if (stage.slab > 0) {
       for_each_parked(stage.item, [this](int half, int k, float4*, bool) {
         float four[4];
@@ -80,6 +84,14 @@ class RpbPass {
 #pragma unroll
         for (int i = 0; i < 4; ++i) patch_.d_query.at[2 * k + i / 2][2 * half + i % 2] = four[i];
       });
+      RowSummary rows[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float four[4];
+        load_shared(four, unparked_summary(half));
+        rows[half] = {four[0], four[1], four[2], __float_as_uint(four[3])};
+      }
+      patch_.sums = RowSums<typename V::Element>(rows);
     }
     patch_.load_rows(stage.item, stage.slab > 0);
     if (stage.slab == 0) patch_.backpropagate_additional(stage.item);
@@ -87,20 +99,13 @@ class RpbPass {
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
     if constexpr (V::kPairs) {
-      add_steps_in_a_loop(buffer);
+      add_steps_in_a_loop(stage, buffer);
     } else {
       add_steps_in_pairs(stage, buffer);
     }
+    if (stage.slab + 1 == w_.job.slabs) return patch_.finish(stage, buffer);
     if (stage.slab == 0) patch_.store_statistics(stage.item);
-    if (stage.slab + 1 == w_.job.slabs) {
-      patch_.store_gradient(stage.item);
-    } else {
-      for_each_parked(stage.item, [this](int half, int k, float4* parked, bool inside) {
-        const float* left = &patch_.d_query.at[2 * k][2 * half];
-        const float* right = &patch_.d_query.at[2 * k + 1][2 * half];
-        if (inside) __stcg(parked, make_float4(left[0], left[1], right[0], right[1]));
-      });
-    }
+    park(stage.item);
   }
 
   // Pairs with the same column-minus-row offset share an rpb entry. Adds them up within the warp
@@ -155,12 +160,27 @@ class RpbPass {
   }
 
  private:
+  __device__ __forceinline__ void park(int item) const {
+    for_each_parked(item, [this](int half, int k, float4* parked, bool inside) {
+      const float* left = &patch_.d_query.at[2 * k][2 * half];
+      const float* right = &patch_.d_query.at[2 * k + 1][2 * half];
+      if (inside) __stcg(parked, make_float4(left[0], left[1], right[0], right[1]));
+    });
+    const bool is_capped = w_.score.is_capped();
+    const RowSummary upper = patch_.sums.summary(0, is_capped),
+                     lower = patch_.sums.summary(1, is_capped);
+    for_own_summary(item, [&](int half, float4* parked, bool inside) {
+      const RowSummary row = half ? lower : upper;
+      if (inside) __stcg(parked, {row.sum, row.saturation, row.weight, __uint_as_float(row.key)});
+    });
+  }
+
   // Steps go in pairs, so that one's latency hides behind the other. A step that is left over adds
   // to the last sum, which is free then. So its code stands once, and not after each pair.
   __device__ __forceinline__ void add_steps_in_pairs(const Stage& stage, uint32_t buffer) {
     typename W::Cursor cursor(w_.schedule.plan, w_.visit, buffer);
     const auto add_step = [&](int sum, int step) {
-      add_to_sum(sum, patch_.backpropagate(step, cursor.next(), w_.bias(step)));
+      add_to_sum(sum, patch_.backpropagate(stage.slab, step, cursor.next(), w_.bias(step)));
     };
 #pragma unroll
     for (int step = 0; step < kSteps; step += 2) {
@@ -177,9 +197,9 @@ class RpbPass {
 
   // For steps whose code is too long to repeat. Registers cannot be indexed, so each step looks for
   // its sum. Branches do that sooner, and selections compile sooner.
-  __device__ __forceinline__ void add_steps_in_a_loop(uint32_t buffer) {
+  __device__ __forceinline__ void add_steps_in_a_loop(const Stage& stage, uint32_t buffer) {
     w_.template for_each_step<1>(buffer, [&](int step, const StepColumns& at, const Scores& bias) {
-      const Scores gradient = patch_.backpropagate(step, at, bias);
+      const Scores gradient = patch_.backpropagate(stage.slab, step, at, bias);
 #pragma unroll
       for (int candidate = 0; candidate < kSteps; ++candidate) {
         if constexpr (V::kExtras == Extras::kAll) {
@@ -256,17 +276,43 @@ class RpbPass {
     const RowTokens rows = w_.job.rows(item);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t number = rows.token[half] * w_.inputs.heads + w_.head;
-      float4* row = reinterpret_cast<float4*>(rpb_.partial_d_query + int64_t{number} * kDim);
+      float4* row = parked_row(rows.token[half]);
 #pragma unroll
       for (int k = 0; k < kDim / 16; ++k)
         act(half, k, row + 4 * k + lane_index() % 4, rows.inside[half]);
     }
   }
 
+  // The same for the summaries of a quad's two rows, which its first two lanes move.
+  template <typename Action>
+  __device__ __forceinline__ void for_own_summary(int item, Action act) const {
+    const RowTokens rows = w_.job.rows(item);
+    const int half = lane_index() % 4;
+    if (half >= 2) return;
+    act(half, parked_summary(half ? rows.token[1] : rows.token[0]),
+        half ? rows.inside[1] : rows.inside[0]);
+  }
+
+  __device__ __forceinline__ float4* parked_row(uint32_t token) const {
+    const uint32_t number = token * w_.inputs.heads + w_.head;
+    return reinterpret_cast<float4*>(rpb_.partial_d_query + int64_t{number} * kDim);
+  }
+
+  // The summaries follow all of dQ, which keeps its rows on whole cache lines.
+  __device__ __forceinline__ float4* parked_summary(uint32_t token) const {
+    const uint32_t tokens = w_.inputs.query_tokens;
+    return reinterpret_cast<float4*>(rpb_.partial_d_query +
+                                     int64_t{tokens} * w_.inputs.heads * kDim) +
+           (w_.head * tokens + token);
+  }
+
   // Where those values wait in shared memory on their way back.
   __device__ __forceinline__ uint32_t unparked(int half, int k) const {
     return unparked_ + (2 * k + half) * 32 * 16;
+  }
+
+  __device__ __forceinline__ uint32_t unparked_summary(int half) const {
+    return unparked(0, kDim / 16) + (lane_index() / 4 * 2 + half - lane_index()) * 16;
   }
 
   W& w_;

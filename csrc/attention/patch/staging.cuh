@@ -227,6 +227,11 @@ class ColumnCursor {
     return columns;
   }
 
+  // Before the first step: where the first vector of any of the visit's columns lies.
+  __device__ __forceinline__ uint32_t address_of(int column) const {
+    return __dp2a_lo(addresses_[column / 16 * 32 + column % 16 - lane_index()], 16u << 8, corner_);
+  }
+
  private:
   __device__ __forceinline__ uint32_t tails(uint32_t vector) const {
     constexpr uint32_t kOverUnits = ~0u / (L::kSlabPitch / 16) + 1;

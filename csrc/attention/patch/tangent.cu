@@ -1,6 +1,7 @@
 // The tangent pass: the tangents of the output and the log-sum-exp, both of which are known.
 #include "attention/patch/additional.cuh"
 #include "attention/patch/launch.cuh"
+#include "attention/tangent_sums.cuh"
 
 namespace jax_na::attention::patch {
 namespace {
@@ -46,12 +47,11 @@ class TangentPass {
     w_.rows.load(kQuery, queries_);
     w_.rows.load(kTangent, t_queries_);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < 2; ++half)
       lse_[half] = shift_in_base_2(__uint_as_float(load_shared_word(w_.rows.statistics(half))));
-      mean_[half] = 0;
-    }
     sum_ = {};
-    additional_.for_each(stage.item, [this](const StepColumns& columns, StepTerms& terms) {
+    sums_ = {};
+    additional_.for_each(stage.item, [this](int, const StepColumns& columns, StepTerms& terms) {
       add_step<false>(columns, additional_.tangents_at(), terms, {});
     });
   }
@@ -68,7 +68,11 @@ class TangentPass {
           });
     }
     if (!next(stage).opens_item()) return;
-    store_tangents<T>(sum_, mean_, arrays_, w_.inputs.heads, w_.head, w_.job.rows(stage.item));
+    const auto of_sink = [&](int half) {
+      return sink_weight(w_.inputs.score, blockIdx.y * w_.inputs.heads + w_.head, lse_[half]);
+    };
+    sums_.store(sum_, {of_sink(0), of_sink(1)}, arrays_, w_.inputs.heads, w_.head,
+                w_.job.rows(stage.item));
   }
 
  private:
@@ -103,7 +107,9 @@ class TangentPass {
       copy_async(w_.rows.statistics(half), arrays_.lse + (token * w_.inputs.heads + w_.head),
                  inside);
     } else if (inside) {
-      touch(arrays_.out.data + unit_index(arrays_.out, token, w_.head, 0));
+      const uint32_t unit = unit_index(arrays_.out, token, w_.head, 0);
+      touch(arrays_.out.data + unit);
+      if (arrays_.remainder.data) touch(arrays_.remainder.data + unit);
     }
   }
 
@@ -117,12 +123,9 @@ class TangentPass {
     if constexpr (kInWindow && V::kPairs) add_slots<T>(w_.inputs.score, terms);
     const auto derivative = w_.score.to_logits(weights, terms.bias);
     w_.score.to_tangents(changes, derivative, [&](int n, int i) { return kLn2 * t_bias.at[n][i]; });
-    changes.for_each([&](float& change, int n, int i) {
-      float& weight = weights.at[n][i];
-      weight = fast_exp2(weight - lse_[i / 2]);
-      change = weight == 0 ? 0 : weight * change;
-      mean_[i / 2] += change;
-    });
+    weights.for_each([&](float& weight, int, int i) { weight = fast_exp2(weight - lse_[i / 2]); });
+    sums_.weigh(changes, weights);
+    sums_.add(round_to<T>(changes));
     if constexpr (V::kPairs) {
       apply_dropout(w_.inputs.score, terms.dropped, weights);
       apply_dropout(w_.inputs.score, terms.dropped, changes);
@@ -139,7 +142,8 @@ class TangentPass {
   const AdditionalSteps<W> additional_;
   typename V::Bias t_bias_;
   RowOperand<T, kDim> queries_, t_queries_;
-  float lse_[2], mean_[2];
+  float lse_[2];
+  TangentSums<T> sums_;
   Accumulator<kDim> sum_;
 };
 

@@ -14,9 +14,11 @@ from jax_na._attention.native.backend import NativeBackend
 from jax_na._attention.native.launcher import ADDITIONAL, Given, Inputs, Launcher, Reuse, Unfused
 from jax_na._attention.patterns.axes import PATCH_SHAPES, AnyAxis, spans, window_table
 from jax_na._attention.patterns.slots import slot_steps
+from jax_na._attention.results import Results
+from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._runtime import extension
 from jax_na._runtime.custom_call import or_empty
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import REMAINDER, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -43,30 +45,32 @@ class CpuLauncher(Launcher):
     def patches_at_once(self) -> int:
         return 32
 
-    def forward(self, with_lse: bool) -> tuple[Array, Array]:
+    def forward(self, results: Collection[str]) -> Results:
+        dtype = self.inputs.query.dtype
         if self.additional_keys:
-            near, far = (x.forward(True) for x in (self._of_windows(), self.of_additional_keys()))
-            out, lse = parts.with_part(near, far)
-            return out.astype(self.inputs.query.dtype), lse[: len(lse) * with_lse]
-        out, lse = self._call("forward", self.forward_results(with_lse))
-        return out, lse
+            halves = self._of_windows(), self.of_additional_keys()
+            near, far = (x.forward({*results, "aux"}).unrounded() for x in halves)
+            return Results.rounded(*parts.with_part(near, far), dtype)
+        if _held_as(dtype) == dtype:
+            return Results(*self._call("forward", self.forward_results(results)))
+        wide = dataclasses.replace(self, inputs=self._held_inputs())
+        return Results.rounded(*wide.forward(set(results) - {REMAINDER}).unrounded(), dtype)
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
         if self.additional_keys:
-            found, statistics = self._of_windows().query_pass(given, wanted)
-            term = self.of_additional_keys().query_pass(given, ())[0]["query"]
-            own_heads = slice(None), slice(self.heads.heads)
-            return found | {"query": found["query"].at[own_heads].add(term[own_heads])}, statistics
+            return self._query_pass_in_halves(given, wanted)
         query, d_rpb = self.inputs.query, self.flat_gradient("rpb", wanted)
         results = [
             Shape(query.shape, query.dtype),
             Shape((len(query), self.heads.heads, 2), jnp.float32),
+            self.summaries(wanted),
             self.flat_gradient("slots", wanted),
             d_rpb,
             Shape((d_rpb.size * self._shapes(False)[2],), jnp.float32),
         ]
         d_query, statistics, *more = self._call("query_gradient", results, *given)
-        found = {name: x for name, x in zip(("slots", "rpb"), more, strict=False) if name in wanted}
+        named = zip((ROW_SUMS, "slots", "rpb"), more, strict=False)
+        found = {name: x for name, x in named if name in wanted}
         return found | {"query": d_query}, statistics
 
     def key_pass(
@@ -81,6 +85,21 @@ class CpuLauncher(Launcher):
         plan = self._plan(which is Unfused.SUM_FOR_KEYS)
         found = self.call_unfused("cpu", plan, [], self._held_inputs(), which, keep_empty_slots)
         return found.astype(self.inputs.query.dtype)
+
+    def _query_pass_in_halves(
+        self, given: Given, wanted: Collection[str]
+    ) -> tuple[Operands, Array]:
+        inputs, (heads, kv_heads, first_key, _) = self.inputs, self.heads
+        assert inputs.additional_key is not None
+        near, statistics = self._of_windows().query_pass(given, {*wanted, ROW_SUMS})
+        far = self.of_additional_keys().query_pass(given, {ROW_SUMS})[0]
+        sums = RowSums.of(near.pop(ROW_SUMS), inputs.key[:, first_key : first_key + kv_heads])
+        sums = sums.merged(RowSums.of(far[ROW_SUMS], inputs.additional_key))
+        excess = sums.excess(inputs.sinks, given.out, given.lse, given.d_out, given.d_lse)
+        both: Any = sum(x["query"][:, :heads].astype(jnp.float32) for x in (near, far))
+        d_query = sums.corrected(both, excess, inputs.scale).astype(inputs.query.dtype)
+        near["query"] = near["query"].at[:, :heads].set(d_query)
+        return near, statistics.at[..., 1].add(excess)
 
     def _of_windows(self) -> Self:
         none: Any = dict.fromkeys((*ADDITIONAL, "additional_codes"))

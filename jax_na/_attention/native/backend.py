@@ -1,7 +1,7 @@
 """Brings a window or a band into the form that a `Launcher` takes, and its results back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -15,11 +15,13 @@ from jax_na._attention.patterns import slots
 from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, RangeAxis
 from jax_na._attention.patterns.band import BAND_TERMS, Band, unless_padding
 from jax_na._attention.patterns.window import Window
+from jax_na._attention.results import Results
+from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._attention.score import KERNEL_TERMS, PARAMETERS, VECTORS
 from jax_na._attention.sinks import for_each_query
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._transform.folding import sum_to
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import REMAINDER, Operands
 from jax_na._transform.packing import PACKED
 
 Array = jax.Array
@@ -32,6 +34,7 @@ class NativeBackend(Backend[Window | Band]):
     terms = KERNEL_TERMS | BAND_TERMS
     refusal = "the fused kernels take no {}"
     takes_any_scale = True
+    has_row_sums = True
 
     launcher_type: ClassVar[type[Launcher]]
     pads_heads: ClassVar[bool]  # to a multiple of 8 channels
@@ -39,21 +42,23 @@ class NativeBackend(Backend[Window | Band]):
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
         return why_symbolic(operands) or _why_too_many_slots(operands)
 
-    def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
+    def forward(self, operands: Operands, results: Collection[str]) -> Results:
         is_band = isinstance(self.pattern, Band)
         fold = few_queries.choose_fold(operands, self.tiles_at_once) if is_band else None
         launcher = self.launcher(operands, with_ranges=bool(fold))
-        out, lse = few_queries.forward(launcher, fold) if fold else launcher.forward(with_lse)
+        found = few_queries.forward(launcher, fold, results) if fold else launcher.forward(results)
         rows = operands["query"].shape[:-1]
-        out = restore(out, (*rows, operands["value"].shape[-1]))
-        out = self.cleared(launcher, operands, "query", out)
-        if not with_lse:
-            return out, None
-        lse = lse.reshape(rows)
+        shape = *rows, operands["value"].shape[-1]
+        found = found.with_vectors(
+            lambda x: self.cleared(launcher, operands, "query", restore(x, shape))
+        )
+        if "aux" not in results:
+            return found
+        lse = found.lse.reshape(rows)
         alone: Any = -jnp.inf
         if "sinks" in operands and is_band:
             alone = for_each_query(operands["sinks"], lse)
-        return out, self.cleared(launcher, operands, "query", lse, alone)
+        return found._replace(lse=self.cleared(launcher, operands, "query", lse, alone))
 
     def backward(
         self,
@@ -71,15 +76,22 @@ class NativeBackend(Backend[Window | Band]):
         window = self.launcher(own)
         rows = len(window.inputs.query), window.heads.heads
         d_lse = None if d_lse is None else d_lse.reshape(rows)
-        given = Given(self.flatten(out), lse.reshape(rows), self.flatten(d_out), d_lse)
+        out, remainder, d_out = jax.tree.map(self.flatten, (out, operands.get(REMAINDER), d_out))
+        given = Given(out, remainder, lse.reshape(rows), d_out, d_lse)
 
         names = [({"slot_bias": "slots"} | _ADDITIONAL).get(name, name) for name in wanted]
-        flat = window.backward(given, [name for name in names if name in Inputs._fields])
+        flat = window.backward(
+            given, [name for name in names if name in (*Inputs._fields, ROW_SUMS)]
+        )
         flat |= {full: flat.pop(name) for full, name in _ADDITIONAL.items() if name in flat}
         if window.is_packed:
             flat[PACKED] = flat.pop("query")
 
-        found = {}
+        found: dict[str, Any] = {}
+        if ROW_SUMS in wanted:
+            found[ROW_SUMS] = RowSums.of(
+                flat.pop(ROW_SUMS).reshape(*lse.shape, -1), operands["key"]
+            )
         if "slot_bias" in wanted:
             each = flat.pop("slots").reshape(own["slot_bias"].shape)
             found["slot_bias"] = sum_to(operands["slot_bias"].shape, each)

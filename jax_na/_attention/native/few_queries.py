@@ -5,6 +5,7 @@ rows are then repeated, and each repeat takes a share of the keys that are visib
 """
 
 import dataclasses
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jax_na._attention import parts
 from jax_na._attention.native.launcher import Launcher
 from jax_na._attention.native.ranges import tidied
 from jax_na._attention.patterns.axes import LONGEST_RUN, Axis, RangeAxis
+from jax_na._attention.results import Results
 from jax_na._attention.sinks import for_each_query
 from jax_na._runtime.custom_call import round_up
 from jax_na._transform.operation import Operands
@@ -46,7 +48,7 @@ def choose_fold(operands: Operands, tiles_at_once: int) -> Fold | None:
     return Fold(run, round_up(rows, run), shares) if helps else None
 
 
-def forward(launcher: Launcher, fold: Fold) -> tuple[Array, Array]:
+def forward(launcher: Launcher, fold: Fold, results: Collection[str]) -> Results:
     """`launcher` has ranges."""
     inputs, batch, queries = launcher.inputs, launcher.batch, launcher.queries
     (heads, kv_heads), keys = launcher.heads[:2], launcher.axes[2].key_length
@@ -72,7 +74,7 @@ def forward(launcher: Launcher, fold: Fold) -> tuple[Array, Array]:
         axes=(Axis(), Axis(), RangeAxis(fold.shares * fold.rows, keys, run=fold.run)),
         inputs=inputs._replace(query=jax.lax.collapse(query, 0, 3), ranges=ranges, sinks=None),
     )
-    out, lse = map(of_each_head, folded.forward(True))
+    out, lse = map(of_each_head, folded.forward({*results, "aux"}).unrounded())
     if fold.shares == 1:
         out, lse = out[:, 0], lse[:, 0]
     else:
@@ -82,7 +84,7 @@ def forward(launcher: Launcher, fold: Fold) -> tuple[Array, Array]:
     if inputs.sinks is not None:
         sinks = jnp.zeros_like(out), for_each_query(inputs.sinks, lse)
         out, lse = parts.with_part((out, lse), sinks)
-    return jax.lax.collapse(out.astype(query.dtype), 0, 2), jax.lax.collapse(lse, 0, 2)
+    return Results.rounded(jax.lax.collapse(out, 0, 2), jax.lax.collapse(lse, 0, 2), query.dtype)
 
 
 def _in_shares(repeated: Array, ranges: Array, keys: int) -> Array:

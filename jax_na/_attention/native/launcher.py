@@ -14,9 +14,11 @@ import numpy as np
 
 from jax_na._attention.machine import Machine
 from jax_na._attention.patterns.axes import AnyAxis, Axis, DenseAxis, FineAxis
+from jax_na._attention.results import Results
+from jax_na._attention.row_sums import ROW_SUMS, SUMMARY_WORDS
 from jax_na._attention.score import Score
 from jax_na._runtime.custom_call import call_kernel, or_empty
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import REMAINDER, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -67,6 +69,7 @@ class Given(NamedTuple):
     """What a backward takes besides the inputs, with one axis of tokens."""
 
     out: Array
+    remainder: Array | None
     lse: Array
     d_out: Array
     d_lse: Array | None
@@ -109,13 +112,14 @@ class Launcher(abc.ABC):
         return self.heads.first_key > 0
 
     @abc.abstractmethod
-    def forward(self, with_lse: bool) -> tuple[Array, Array]:
-        """The output, and the log-sum-exp, which is empty unless asked for."""
+    def forward(self, results: Collection[str]) -> Results:
+        """Those of `RESULTS` that are not named may be empty."""
 
     def backward(self, given: Given, wanted: Collection[str]) -> Operands:
         """Gradients by the names of `Inputs`. For "slots", no two queries may share theirs.
 
-        If the inputs are packed, "query" has the gradient of the whole array.
+        If the inputs are packed, "query" has the gradient of the whole array. `ROW_SUMS` gives the
+        query pass's summaries.
         """
         found, statistics = self.query_pass(given, wanted)
         rest = set(wanted) - found.keys()
@@ -250,13 +254,19 @@ class Launcher(abc.ABC):
 
         return min(itertools.product(*options), key=preference)
 
-    def forward_results(self, with_lse: bool) -> list[Shape]:
-        query, value = self.inputs.query, self.inputs.value
+    def forward_results(self, results: Collection[str]) -> list[Shape]:
+        query, dim = self.inputs.query, self.inputs.value.shape[2]
         tokens, heads = len(query), self.heads.heads
         return [
-            Shape((tokens, heads, value.shape[2]), query.dtype),
-            Shape((tokens * with_lse, heads), "float32"),
+            Shape((tokens, heads, dim), query.dtype),
+            Shape((tokens * ("aux" in results), heads), "float32"),
+            Shape((tokens * (REMAINDER in results), heads, dim), query.dtype),
         ]
+
+    def summaries(self, wanted: Collection[str]) -> Shape:
+        """The query pass's result for `ROW_SUMS`, which is empty unless they are wanted."""
+        tokens = len(self.inputs.query) * (ROW_SUMS in wanted)
+        return Shape((tokens, self.heads.heads, SUMMARY_WORDS), jnp.int32)
 
     def key_pass_results(self) -> list[Shape]:
         key, value = self.inputs.key, self.inputs.value

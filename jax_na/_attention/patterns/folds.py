@@ -12,17 +12,17 @@ import jax.numpy as jnp
 
 from jax_na._arrays.dtypes import broadcast
 from jax_na._attention.patterns.window import OF_EACH_QUERY
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import Operands, among
 
 Array = jax.Array
 
 
 def folded(operands: Operands, ratios: Sequence[int]) -> Operands:
     rows, count = operands["query"].shape[:-1], math.prod(ratios)
-    found = {name: _fold(operands[name], rows, ratios) for name in operands.keys() & OF_EACH_QUERY}
-    for name in operands.keys() & {"rpb", "sinks"}:
-        heads, *rest = operands[name].shape
-        found[name] = broadcast(operands[name][:, None], (heads, count, *rest)).reshape(-1, *rest)
+    found = {name: _fold(x, rows, ratios) for name, x in among(operands, OF_EACH_QUERY).items()}
+    for name, x in among(operands, ("rpb", "sinks")).items():
+        heads, *rest = x.shape
+        found[name] = broadcast(x[:, None], (heads, count, *rest)).reshape(-1, *rest)
     return operands | found
 
 

@@ -84,13 +84,16 @@ class UnfusedOperation(Attention):
         found = None if route == "xla" else self._backend(platform, operands)
         return found if isinstance(found, str) else None
 
+    def keeps_remainder(self, dtype: Any) -> bool:
+        return False
+
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
         backend = self._backend(platform, operands)
         if isinstance(backend, str):
             return backend
         run = functools.partial(self._run, backend)
 
-        def forward(operands: Operands, _with_aux: bool) -> tuple[Array, Array]:
+        def forward(operands: Operands, _results: Any) -> tuple[Array, Array]:
             return no_aux(self.on_kernels(run, operands["query"], operands["key"]))
 
         def backward(operands: Operands, _out: Any, _aux: Any, d_out: Array, *_: Any) -> Operands:

@@ -79,7 +79,7 @@ class Convolution(Operation):
         reason = why_not(operands["x"], operands["weight"].shape[-1])
         return reason or KernelPair(self._forward, self._backward)
 
-    def _forward(self, operands: Operands, _with_aux: bool) -> tuple[Array, Array]:
+    def _forward(self, operands: Operands, _results: Any) -> tuple[Array, Array]:
         x = operands["x"]
         operands = operands | {"state": self._state_of_shard(x, operands["state"])}
         return no_aux(*self._call("jax_na_convolution", operands, [Shape(x.shape, x.dtype)]))

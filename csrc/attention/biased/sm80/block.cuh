@@ -112,16 +112,8 @@ class Block : public S {
   __device__ __forceinline__ void load(Operand<T, kDim> (&to)[S::kPatches], const Vectors& from,
                                        int r) const {
 #pragma unroll
-    for (int patch = 0; patch < S::kPatches; ++patch) {
-      const RowTokens own = tokens(r, patch);
-#pragma unroll
-      for (int i = 0; i < 4 * Operand<T, kDim>::kDepths; ++i) {
-        const auto* unit = reinterpret_cast<const uint32_t*>(
-            from.data + unit_index(from, own.token[i % 2], head, 0) + i / 2);
-        const bool exists = own.inside[i % 2] && i / 2 < from.head_units;
-        to[patch].at[i / 4][i % 4] = prepare_factor<T>(exists ? __ldg(unit + lane_index() % 4) : 0);
-      }
-    }
+    for (int patch = 0; patch < S::kPatches; ++patch)
+      load_rows(to[patch], from, head, tokens(r, patch));
   }
 
   __device__ __forceinline__ void store(const Accumulator<kDim> (&sums)[S::kPatches], float factor,
@@ -177,7 +169,7 @@ class Block : public S {
     return patch.pairs(problem_, problem_.bounds ? problem_.bounds + row(0) : nullptr);
   }
 
-  // Calls act(r, its tile, step, bias, pairs) for each row and each step of the stream.
+  // Calls act(r, its tile, that tile's number, step, bias, pairs) for each row and each step.
   template <typename Tiles, typename Action>
   __device__ __forceinline__ void for_each_step(const Tiles& tiles, Action act) const {
     constexpr bool kChangesHead = kGeneral && kOwnsKeys;
@@ -196,7 +188,7 @@ class Block : public S {
           bias_strip.read(bias[1 - j], now.tile * kSteps + pair + j + 1);
 #pragma unroll
           for (int r = 0; r < S::kRows; ++r)
-            act(r, tile(buffer, r), pair + j, bias[j], of_tile.from_step(pair + j));
+            act(r, tile(buffer, r), now.tile, pair + j, bias[j], of_tile.from_step(pair + j));
         }
       }
     });

@@ -61,8 +61,8 @@ struct ForwardPass {
       const int r = i / kPatches, patch = i % kPatches;
       const float kept = problem.dropout.kept_factor;
       if (kGeneral) rows[r].out[patch].scale({kept, kept});
-      store_attention<T>(rows[r].out[patch], rows[r].softmax[patch], arrays.out, arrays.lse,
-                         problem.queries.heads, block.head, block.tokens(r, patch));
+      store_attention<T>(rows[r].out[patch], rows[r].softmax[patch], arrays, problem.queries.heads,
+                         block.head, block.tokens(r, patch));
     }
   }
 

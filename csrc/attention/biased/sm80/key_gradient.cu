@@ -29,9 +29,10 @@ struct KeyPass {
       block.load(rows[r].keys, problem.key, r);
       block.load(rows[r].values, problem.value, r);
     }
-    block.for_each_step(queries, [&](int r, auto tile, int step, const auto& bias, Pairs pairs) {
-      backpropagate(rows[r], tile, step, bias, pairs, problem);
-    });
+    block.for_each_step(queries,
+                        [&](int r, auto tile, int, int step, const auto& bias, Pairs pairs) {
+                          backpropagate(rows[r], tile, step, bias, pairs, problem);
+                        });
 #pragma unroll
     for (int r = 0; r < B::kRows; ++r) {
       // No key affects another, so hidden ones have gone through the steps like any other.

@@ -14,6 +14,7 @@ struct QueryPass {
     Operand<T, kDim> queries[kPatches], d_out[kPatches];
     Accumulator<kDim> d_query[kPatches] = {};
     Statistics statistics[kPatches][2];
+    RowSums<T> sums[kPatches];
   };
 
   __device__ __forceinline__ static void run(const Problem& problem, int buffers,
@@ -23,16 +24,16 @@ struct QueryPass {
     Row rows[B::kRows];
 #pragma unroll
     for (int r = 0; r < B::kRows; ++r) open(rows[r], r, block, problem, arrays);
-    block.for_each_step(keys, [&](int r, auto tile, int step, const auto& bias, Pairs pairs) {
-      backpropagate(rows[r], tile, step, bias, pairs, problem);
-    });
+    block.for_each_step(
+        keys, [&](int r, auto tile, int number, int step, const auto& bias, Pairs pairs) {
+          backpropagate(rows[r], tile, number * kTileTokens, step, bias, pairs, problem);
+        });
 #pragma unroll
     for (int r = 0; r < B::kRows; ++r) {
-      // A dead query may hold anything, and has gone through the steps like any other.
 #pragma unroll
-      for (int i = 0; i < 2 * kPatches; ++i) {
-        if (rows[r].statistics[i / 2][i % 2].shift == -INFINITY)
-          rows[r].d_query[i / 2].clear(i % 2);
+      for (int patch = 0; patch < kPatches; ++patch) {
+        balance_rows(rows[r].d_query[patch], rows[r].statistics[patch], rows[r].sums[patch],
+                     problem, arrays, block.row(r), block.head, block.tokens(r, patch));
       }
       block.store(rows[r].d_query, problem.scale, arrays.d_query, r);
       store_statistics(rows[r], r, block, problem, arrays);
@@ -50,6 +51,8 @@ struct QueryPass {
       float delta[2];
       dot_rows(delta, row.d_out[patch], out[patch]);
       const RowTokens own = block.tokens(r, patch);
+      if (sizeof(T) == 2 && arrays.remainder.data)
+        add_dots(delta, row.d_out[patch], arrays.remainder, block.head, own);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint32_t index = own.token[half] * problem.queries.heads + block.head;
@@ -71,7 +74,8 @@ struct QueryPass {
     }
   }
 
-  __device__ __forceinline__ static void backpropagate(Row& row, typename B::RowTile tile, int step,
+  __device__ __forceinline__ static void backpropagate(Row& row, typename B::RowTile tile,
+                                                       int first_key, int step,
                                                        const Scores (&bias)[kPatches],
                                                        const Pairs& pairs, const Problem& problem) {
     Scores logits[kPatches], gradient[kPatches] = {};
@@ -80,11 +84,18 @@ struct QueryPass {
     add_dot_products(gradient, row.d_out, tile.for_products(step, 1));
     to_logits(Score<T>(problem.scale), logits, bias);
     pairs.drop(gradient[0], problem.dropout.kept_factor);
-    for_each_pair(logits, gradient, [&](int patch, int half, float logit, float& change) {
+    for_each_pair(logits, gradient, [&](int patch, int half, float& x, float& change) {
       const Statistics& own = row.statistics[patch][half];
-      change = fast_exp2(logit + own.shift) * (change + own.minus_delta);
+      x = fast_exp2(x + own.shift);
+      change = x * (change + own.minus_delta);
     });
+    pairs.hide(logits[0], 0);
     pairs.hide(gradient[0], 0);
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      row.sums[patch].find_heaviest(logits[patch], first_key + 16 * step);
+      row.sums[patch].add(round_to<T>(gradient[patch]));
+    }
     add_weighted<T>(row.d_query, gradient, tile.for_sums(step, 0));
   }
 };

@@ -83,6 +83,11 @@ class Consumer {
     return stage.at + pair_ + array * kTileBytes<kDim>;
   }
 
+  // The first of the stage's other tokens.
+  __device__ __forceinline__ int first_other(const Stage& stage) const {
+    return note(stage.at).other_tile * kTileTokens;
+  }
+
   __device__ __forceinline__ static void start_products(TileScores& to, uint32_t own,
                                                         uint32_t others) {
     start_dot_products<T, kDim, kTileTokens, kLeastPitch<kDim>>(to, own, others);

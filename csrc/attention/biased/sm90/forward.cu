@@ -96,7 +96,7 @@ struct ForwardPass {
     pin(out);
     work.release_own();
     if (problem.drops()) out.scale({problem.dropout.kept_factor, problem.dropout.kept_factor});
-    store_attention<T>(out, softmax, arrays.out, arrays.lse, problem.queries.heads, share.head,
+    store_attention<T>(out, softmax, arrays, problem.queries.heads, share.head,
                        share.tokens(problem, problem.queries));
   }
 };

@@ -4,6 +4,9 @@
 namespace jax_na::attention::biased::sm90 {
 namespace {
 
+#ifndef SUMS_MODE
+#define SUMS_MODE 0
+#endif
 template <typename T, int kDim>
 struct QueryPass {
   static constexpr int kGroups = kDim == 32 ? 4 : kDim == 64 ? 3 : 2, kOwnArrays = 3;
@@ -26,6 +29,7 @@ struct QueryPass {
     Statistics of_row[2];
     open(of_row, work, share, arrays);
     Accumulator<kDim> d_query = {};
+    RowSums<T> sums;
     work.for_each_stage([&](const Stage& stage) {
       const uint32_t keys = work.tile(stage, kKey);
       TileScores weights, gradient;
@@ -37,24 +41,33 @@ struct QueryPass {
       work.with_bias(stage, [&](auto bias) {
         work.to_weights(weights, bias, [&](int, int i) { return of_row[i / 2].shift; });
       });
+      if (pairs.hides) pairs.hide(weights, 0), pin(weights);
+      sums.find_heaviest(weights, work.first_other(stage));
       work.backpropagate(weights, gradient, pairs,
                          [&](int, int i) { return of_row[i / 2].minus_delta; });
       auto of_logits = round_to<T>(gradient);
       pairs.hide(of_logits, 0);
+      if (SUMS_MODE == 1) sums.add(of_logits);
       start_weighted_sum(d_query, of_logits, keys);
+      if (SUMS_MODE == 0) sums.template add<false>(of_logits);
     });
     pin(d_query);
     work.release_own();
-    // A dead query may hold anything, and has gone through the stages like any other.
+    const RowTokens rows = share.tokens(problem, problem.queries);
+    balance_rows(d_query, of_row, sums, problem, arrays, share.whole_row(problem), share.head,
+                 rows);
+    store_rows<T>(d_query, {problem.scale, problem.scale}, arrays.d_query, share.head, rows);
+    const bool stores = share.exists(problem, problem.queries) && lane_index() % 4 == 0;
+    float* to = statistics(problem, arrays, share.whole_row(problem), share.head) +
+                Share::own_token(share.tile);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (of_row[half].shift == -INFINITY) d_query.clear(half);
+    for (int half = 0; stores && half < 2; ++half) {
+      to[8 * half] = of_row[half].shift;
+      to[8 * half + problem.queries.padded] = of_row[half].minus_delta;
     }
-    store_rows<T>(d_query, {problem.scale, problem.scale}, arrays.d_query, share.head,
-                  share.tokens(problem, problem.queries));
   }
 
-  // Waits for the own tiles, and works out and stores the statistics.
+  // Waits for the own tiles, and works out the statistics.
   __device__ __forceinline__ static void open(Statistics (&of_row)[2], const Work& work,
                                               const Share& share, const QueryArrays& arrays) {
     const Problem& problem = work.problem;
@@ -64,22 +77,16 @@ struct QueryPass {
       const uint32_t index = rows.token[half] * problem.queries.heads + share.head;
       of_row[half] = Statistics::before_delta(arrays, rows.inside[half], index);
     }
+    Operand<T, kDim> d_out, out, remainder = {};
+    if (arrays.remainder.data) load_rows(remainder, arrays.remainder, share.head, rows);
     work.rings.own.wait_until_full();
-    Operand<T, kDim> d_out, out;
     load_panels<kTileTokens, kLeastPitch<kDim>>(d_out, own(work, kDOut));
     load_panels<kTileTokens, kLeastPitch<kDim>>(out, own(work, kOut));
-    float delta[2];
+    float delta[2], rest[2];
     dot_rows(delta, d_out, out);
-    float* to = statistics(problem, arrays, share.whole_row(problem), share.head) +
-                Share::own_token(share.tile);
-    const bool stores = share.exists(problem, problem.queries) && lane_index() % 4 == 0;
+    dot_rows(rest, d_out, remainder);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      of_row[half].subtract(delta[half]);
-      if (!stores) continue;
-      to[8 * half] = of_row[half].shift;
-      to[8 * half + problem.queries.padded] = of_row[half].minus_delta;
-    }
+    for (int half = 0; half < 2; ++half) of_row[half].subtract(delta[half] + rest[half]);
   }
 };
 

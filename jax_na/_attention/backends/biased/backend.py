@@ -1,6 +1,7 @@
 """The limits of the biased kernels, and the order of their passes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,14 @@ from jax_na._attention.backends.biased.sm80 import Sm80, bias_pass_bytes
 from jax_na._attention.backends.biased.sm90 import Sm90
 from jax_na._attention.patterns.band import BAND_TERMS, PER_PAIR, Band
 from jax_na._attention.patterns.rows import Rows
+from jax_na._attention.results import Results
+from jax_na._attention.row_sums import ROW_SUMS, SUMMARY_WORDS, RowSums
 from jax_na._attention.score import VECTORS
 from jax_na._runtime.custom_call import call_kernel, or_empty, pad_head_size, round_up
 from jax_na._runtime.device import Card
 from jax_na._runtime.limits import why_not_dtype, why_too_large
 from jax_na._transform.folding import sum_to
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import REMAINDER, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -31,6 +34,7 @@ _MOST_TILES = 2**30
 class Biased(Backend[Band | Rows]):
     terms = BAND_TERMS | PER_PAIR | {"key_mask", "query_seeds", "key_seeds"}
     refusal = "beside a bias, a mask or Flax's dropout, the fused kernels take no {}"
+    has_row_sums = True
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
         if isinstance(card := self.machine.card, str):
@@ -55,13 +59,13 @@ class Biased(Backend[Band | Rows]):
             "key", key.shape, dim, itemsize
         )
 
-    def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
-        family = self._family(operands)
+    def forward(self, operands: Operands, results: Collection[str]) -> Results:
         rows, size = operands["query"].shape[:-1], operands["value"].shape[-1]
         out = Shape((*rows, round_up(size, 8)), operands["query"].dtype)
-        results = [out, Shape(rows if with_lse else (0,), jnp.float32)]
-        found, lse = self._call(family, Pass.FORWARD, results)
-        return found[..., :size], lse if with_lse else None
+        shapes = [out, Shape(rows if "aux" in results else (0,), jnp.float32)]
+        shapes.append(out if REMAINDER in results else Shape((0,), out.dtype))
+        found = Results(*self._call(self._family(operands), Pass.FORWARD, shapes))
+        return found.with_vectors(lambda x: x[..., :size])
 
     def backward(
         self,
@@ -76,14 +80,16 @@ class Biased(Backend[Band | Rows]):
         rows, heads, queries, _ = family.problem.pairs
         if isinstance(self.pattern, Band) and "query" in family.problem.used:
             lse = jnp.where(family.problem.used["query"], lse, -jnp.inf)  # or else it is the sink
-        out, d_out = (pad_head_size(x, x.shape[-1]) for x in (out, d_out))
+        vectors = d_out, out, or_empty(operands.get(REMAINDER))
+        d_out, out, remainder = (pad_head_size(x, x.shape[-1]) for x in vectors)
         results = [
             _padded(operands["query"]),
             Shape((rows, heads, 2, round_up(queries, PADDING)), jnp.float32),
+            Shape((*lse.shape, SUMMARY_WORDS * (ROW_SUMS in wanted)), jnp.int32),
         ]
-        found: Operands = {}
-        found["query"], statistics = self._call(
-            family, Pass.QUERY_GRADIENT, results, d_out, out, lse, or_empty(d_lse)
+        found: dict[str, Any] = {}
+        found["query"], statistics, summaries = self._call(
+            family, Pass.QUERY_GRADIENT, results, d_out, out, remainder, lse, or_empty(d_lse)
         )
         if "key" in wanted or "value" in wanted:
             results = [_padded(operands["key"]), _padded(operands["value"])]
@@ -91,6 +97,8 @@ class Biased(Backend[Band | Rows]):
                 family, Pass.KEY_GRADIENT, results, d_out, statistics
             )
         found = {name: x[..., : operands[name].shape[-1]] for name, x in found.items()}
+        if ROW_SUMS in wanted:
+            found[ROW_SUMS] = RowSums.of(summaries, operands["key"])
         if "bias" in wanted:
             (sums,) = self._call(family, Pass.BIAS_GRADIENT, [family.sums()], d_out, statistics)
             shape, bias = family.problem.bias.shape, operands["bias"]

@@ -1,6 +1,6 @@
 """The limits of the patch and box kernels, and what brings a call within them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +11,11 @@ from jax_na._attention.backends.cuda.patch.problem import KERNEL_DIMS
 from jax_na._attention.backends.cuda.wide_values import in_slices, tangent_in_slices
 from jax_na._attention.float16 import with_amplified_cotangents
 from jax_na._attention.native.backend import NativeBackend, restore
+from jax_na._attention.results import Results
 from jax_na._attention.score import PARAMETERS, VECTORS
 from jax_na._runtime.device import Card
 from jax_na._runtime.limits import why_not_dtype, why_too_large
-from jax_na._transform.operation import KernelPair, Operands
+from jax_na._transform.operation import REMAINDER, KernelPair, Operands, among
 from jax_na._transform.packing import PACKED
 
 Array = jax.Array
@@ -48,11 +49,10 @@ class Cuda(NativeBackend):
             if not 1 <= x.shape[-1] <= most:
                 return f"{name}'s head size is {x.shape[-1]}, and the kernels take 1 to {most}"
         widest = max(query.shape[-1], value.shape[-1])
-        for name in operands.keys() & {"query", "key", "additional_keys", PACKED}:
-            if reason := why_too_large(name, operands[name].shape, widest, query.dtype.itemsize):
+        for name, x in among(operands, ("query", "key", "additional_keys", PACKED)).items():
+            if reason := why_too_large(name, x.shape, widest, query.dtype.itemsize):
                 return reason
-        for name in operands.keys() & set(PARAMETERS):
-            x = operands[name]
+        for name, x in among(operands, PARAMETERS).items():
             if x.size >= 2**31 or x.shape[0] > _MOST_COPIES:
                 return (
                     f"{name} has shape {x.shape}; the kernels take {_MOST_COPIES} of them, and "
@@ -60,8 +60,8 @@ class Cuda(NativeBackend):
                 )
         return None
 
-    def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
-        return self._in_slices(operands).forward(operands, with_lse)
+    def forward(self, operands: Operands, results: Collection[str]) -> Results:
+        return Results(*self._in_slices(operands).forward(operands, results))
 
     def backward(self, operands: Operands, *given: Any) -> Operands:  # type: ignore[override]
         return self._in_slices(operands).backward(operands, *given)
@@ -83,7 +83,8 @@ class Cuda(NativeBackend):
         assert isinstance(launcher, CudaLauncher)
         flat = self.flat_vectors(tangents, operands.get("additional_key_mask"))
         flat |= {"rpb": tangents["rpb"]} if "rpb" in tangents else {}
-        t_out, t_lse = launcher.tangent(self.flatten(out), lse.reshape(-1, lse.shape[-1]), flat)
+        given = Results(out, lse.reshape(-1, lse.shape[-1]), operands.get(REMAINDER))
+        t_out, t_lse = launcher.tangent(given.with_vectors(self.flatten), flat)
         found = restore(t_out, out.shape), t_lse.reshape(lse.shape)
         t_out, t_lse = (self.cleared(launcher, operands, "query", x) for x in found)
         return t_out, t_lse

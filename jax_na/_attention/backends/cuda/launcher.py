@@ -26,6 +26,8 @@ from jax_na._attention.backends.cuda.patch.problem import (
 )
 from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
 from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher, Reuse, Unfused, sum_over
+from jax_na._attention.results import Results
+from jax_na._attention.row_sums import ROW_SUMS, SUMMARY_WORDS
 from jax_na._attention.softmax import in_base_2
 from jax_na._runtime.custom_call import or_empty, pad_head_size
 from jax_na._runtime.device import Card
@@ -57,16 +59,20 @@ class CudaLauncher(Launcher):
         passes = self.problem(Pass.QUERY_GRADIENT), self.problem(Pass.KEY_GRADIENT)
         return box_sums_rpb(*passes, self.machine.forced)
 
-    def forward(self, with_lse: bool) -> tuple[Array, Array]:
+    def forward(self, results: Collection[str]) -> Results:
         call = self._call_box if self._prefers_box(Pass.FORWARD) else self._call_patch
-        out, lse = call("forward", Pass.FORWARD, self.forward_results(with_lse))
-        return out, lse
+        return Results(*call("forward", Pass.FORWARD, self.forward_results(results)))
 
-    def tangent(self, out: Array, lse: Array, tangents: Operands) -> tuple[Array, Array]:
+    def tangent(self, found: Results, tangents: Operands) -> tuple[Array, Array]:
         """`tangents` has those of all vectors, by the names of `Inputs`, and perhaps the rpb's."""
-        given = *map(tangents.get, ("query", "key", "value", "rpb", *ADDITIONAL)), out, lse
+        given = (
+            *map(tangents.get, ("query", "key", "value", "rpb", *ADDITIONAL)),
+            found.out,
+            found.remainder,
+            found.lse,
+        )
         call = self._call_box if self._prefers_box(Pass.TANGENT) else self._call_patch
-        t_out, t_lse = call("tangent", Pass.TANGENT, self.forward_results(True), *given)
+        t_out, t_lse = call("tangent", Pass.TANGENT, self.forward_results(["aux"])[:2], *given)
         return t_out, t_lse
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
@@ -75,6 +81,7 @@ class CudaLauncher(Launcher):
         results = [
             Shape(query.shape, query.dtype),
             Shape((heads, tokens, 4), jnp.float32),
+            self.summaries(wanted),
             self.flat_gradient("slots", wanted),
         ]
         wanted = set(wanted) - ({"rpb"} if "rpb" in wanted and self.box_sums_rpb else set())
@@ -84,11 +91,12 @@ class CudaLauncher(Launcher):
         else:
             record = self.plan(kind).record
             parks = "rpb" in wanted and record.most_slabs > 1
-            parked = Shape((tokens * parks, heads, record.kernel_dim), jnp.float32)
+            parked = Shape((tokens * parks, heads, record.kernel_dim + SUMMARY_WORDS), jnp.float32)
             results += [*self._rpb_sums(wanted), parked, self._terms_of_additional(kind, wanted)]
             call = self._call_patch
         d_query, statistics, *more = call("query_gradient", kind, results, *given)
-        found = {name: x for name, x in zip(("slots", "rpb"), more, strict=False) if name in wanted}
+        named = zip((ROW_SUMS, "slots", "rpb"), more, strict=False)
+        found = {name: x for name, x in named if name in wanted}
         if more[-1].ndim > 1:
             found |= self._sum_additional(more[-1])
         return found | {"query": d_query}, statistics

@@ -3,16 +3,19 @@
 The slices share their attention weights, so outputs lie side by side and the other gradients add.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_na._transform.operation import KernelPair, Operands, Tangent
+from jax_na._attention.results import Results
+from jax_na._attention.row_sums import ROW_SUMS
+from jax_na._transform.operation import REMAINDER, KernelPair, Operands, Tangent
 
 Array = jax.Array
 
-_SLICED = ("value", "additional_values")
+_SLICED = ("value", "additional_values", REMAINDER)
 
 
 def _cuts(operands: Operands) -> list[slice]:
@@ -39,9 +42,11 @@ def in_slices(kernels: KernelPair, operands: Operands) -> KernelPair:
     if len(cuts := _cuts(operands)) == 1:
         return kernels
 
-    def forward(operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
-        parts = [kernels.forward(_sliced(operands, c), with_lse and c.start == 0) for c in cuts]
-        return jnp.concatenate([out for out, _ in parts], -1), parts[0][1]
+    def forward(operands: Operands, results: Collection[str]) -> Results:
+        parts = (kernels.forward(_sliced(operands, cut), results) for cut in cuts)
+        outs, lses, remainders = zip(*parts, strict=True)
+        remainder = jnp.concatenate(remainders, -1) if REMAINDER in results else None
+        return Results(jnp.concatenate(outs, -1), lses[0], remainder)
 
     def backward(
         operands: Operands,
@@ -61,7 +66,9 @@ def in_slices(kernels: KernelPair, operands: Operands) -> KernelPair:
     return KernelPair(forward, backward)
 
 
-def _join(name: str, gradients: list[Array]) -> Array:
+def _join(name: str, gradients: list[Any]) -> Any:
+    if name == ROW_SUMS:
+        return gradients[0]._replace(total=sum(x.total for x in gradients))
     if name in _SLICED:
         return jnp.concatenate(gradients, -1)
     return jnp.asarray(sum(x.astype(jnp.float32) for x in gradients), gradients[0].dtype)

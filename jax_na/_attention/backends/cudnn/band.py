@@ -7,7 +7,7 @@ a word. So the limits live here, and so do the ways around them.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -28,9 +28,11 @@ from jax_na._attention.patterns.band import (
     visible,
     without_padding,
 )
+from jax_na._attention.results import Results
 from jax_na._attention.softmax import LOWEST_BIAS, LOWEST_LIVE_LSE, at_least
 from jax_na._runtime.custom_call import pad_head_size
-from jax_na._transform.operation import KernelPair, Operands
+from jax_na._runtime.device import Capability
+from jax_na._transform.operation import KernelPair, Operands, among
 
 Array = jax.Array
 
@@ -45,34 +47,35 @@ class Cudnn(Backend[Band]):
     refusal = REFUSAL
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
-        if isinstance(self.machine.capability, str):
-            return self.machine.capability
+        if isinstance(self.machine.capabilities, str):
+            return self.machine.capabilities
         return (
-            _why_not_arrays(operands, self.machine.capability)
+            _why_not_arrays(operands, self.machine.capabilities)
+            or versions.why_no_forward(self.machine.capabilities)
             or _why_too_large(operands, self.pattern)
-            or (_why_no_backward(operands, self.machine.capability, wanted) if wanted else None)
+            or (_why_no_backward(operands, self.machine.capabilities, wanted) if wanted else None)
         )
 
-    def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
-        return self._in_pieces().forward(operands, with_lse)
+    def forward(self, operands: Operands, results: Collection[str]) -> Results:
+        return Results(*self._in_pieces().forward(operands, results))
 
     def backward(self, operands: Operands, *given: Any) -> Operands:  # type: ignore[override]
         return self._in_pieces().backward(operands, *given)
 
     def _in_pieces(self) -> KernelPair:
-        assert self.score.scale is not None
+        assert self.score.scale is not None and not isinstance(self.machine.capabilities, str)
         forward = functools.partial(_forward, self.score.scale, self.pattern)
-        takes_odd = versions.takes_odd_lengths_with_a_bias(self.machine.capability)
+        takes_odd = versions.takes_odd_lengths_with_a_bias(self.machine.capabilities)
         backward = functools.partial(_backward, self.score.scale, self.pattern, takes_odd)
         return pieces.in_pieces(KernelPair(forward, with_amplified_cotangents(backward, ["bias"])))
 
 
-def _why_not_arrays(operands: Operands, capability: tuple[int, int]) -> str | None:
+def _why_not_arrays(operands: Operands, capabilities: Sequence[Capability]) -> str | None:
     query, key, value = operands["query"], operands["key"], operands["value"]
     if query.dtype not in (jnp.float16, jnp.bfloat16):
         return f"cuDNN takes float16 or bfloat16, and the inputs are {query.dtype}"
     # Some versions take heads of 256 on other cards, in some passes. That has not been tested.
-    limit, dim = 256 if capability == (9, 0) else 128, max(query.shape[3], value.shape[3])
+    limit, dim = 256 if set(capabilities) == {(9, 0)} else 128, max(query.shape[3], value.shape[3])
     if dim > limit:
         return f"the head size is {dim}, and this route takes at most {limit} on this card"
     if operands.keys() & {"keep", "query_seeds"}:
@@ -81,11 +84,11 @@ def _why_not_arrays(operands: Operands, capability: tuple[int, int]) -> str | No
 
 
 def _why_no_backward(
-    operands: Operands, capability: tuple[int, int], wanted: Sequence[str]
+    operands: Operands, capabilities: Sequence[Capability], wanted: Sequence[str]
 ) -> str | None:
-    if pieces.elements_of_a_head(operands, "bias" in wanted) > pieces.MOST_ELEMENTS:
+    if pieces.elements_of_a_head(operands, pieces.stores_pairs(wanted)) > pieces.MOST_ELEMENTS:
         return "a single head needs an array of 2^31 elements, past which cuDNN is wrong"
-    return versions.why_no_backward(capability, "bias" in operands)
+    return versions.why_no_backward(capabilities, operands["key"].shape[1], "bias" in operands)
 
 
 def _why_too_large(operands: Operands, band: Band) -> str | None:
@@ -115,7 +118,7 @@ def has_native_band(operands: Operands, band: Band) -> bool:
 def bias_shape(operands: Operands, band: Band) -> tuple[int, ...] | None:
     """Of the one array that cuDNN adds to the logits, if it needs one."""
     shapes = [operands[name].shape for name in ("bias", "mask") if name in operands]
-    shapes += [(len(operands[name]), 1, 1, 1) for name in operands.keys() & _ONLY_IN_A_BIAS]
+    shapes += [(len(x), 1, 1, 1) for x in among(operands, _ONLY_IN_A_BIAS).values()]
     if not shapes and has_native_band(operands, band):
         return None
     # cuDNN's gradients are wrong if the bias broadcasts over queries or keys.
@@ -132,10 +135,8 @@ def _merged_bias(operands: Operands, band: Band) -> Array | None:
     bias = operands.get("bias", jnp.zeros((), query.dtype))
     if bias.dtype != jnp.float16:
         bias = at_least(bias, LOWEST_BIAS)  # or it overflows in base 2, and counts as -inf
-    masking: Operands = {
-        name: operands[name] for name in operands.keys() & {"key", "mask", *_ONLY_IN_A_BIAS}
-    }
-    for name in operands.keys() & set(LENGTHS) if "bias" in operands else ():
+    masking = among(operands, {"key", "mask", *_ONLY_IN_A_BIAS})
+    for name in among(operands, LENGTHS) if "bias" in operands else ():
         # Past the lengths of all the items that share it, a bias may hold anything.
         masking[name] = operands[name] if shape[0] > 1 else operands[name].max(keepdims=True)
     # A large finite value in place of -inf would give a hidden row a bogus gradient.
@@ -161,17 +162,17 @@ def _problem(operands: Operands, scale: float, band: Band, always_lengths: bool 
     return Fmha(query, key, value, bias, lengths, scale, band.right == 0, window)
 
 
-def _forward(
-    scale: float, band: Band, operands: Operands, with_lse: bool
-) -> tuple[Array, Array | None]:
+def _forward(scale: float, band: Band, operands: Operands, results: Collection[str]) -> Results:
     # cuDNN replaces the logits past the lengths, but adds a mask to them.
     masks = operands.keys() & {"mask", *_ONLY_IN_A_BIAS} or not has_native_band(operands, band)
     cleared = ("query", "key", "value") if masks else ("value",)
-    out, lse = _problem(without_padding(operands, band, cleared), scale, band).forward(with_lse)
+    out, lse = _problem(without_padding(operands, band, cleared), scale, band).forward(
+        "aux" in results
+    )
     out = unless_padding(operands, band, "query", out[..., : operands["value"].shape[3]])
     if lse is None:
-        return out, None
-    return out, unless_padding(operands, band, "query", lse.swapaxes(1, 2), -jnp.inf)
+        return Results(out)
+    return Results(out, unless_padding(operands, band, "query", lse.swapaxes(1, 2), -jnp.inf))
 
 
 def _backward(

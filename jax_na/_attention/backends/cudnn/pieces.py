@@ -3,13 +3,15 @@
 From 2^31 elements on in one array, its workspaces included, its gradients are silently wrong.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_na._attention.backends.cudnn import versions
 from jax_na._attention.patterns.band import BAND_TERMS
+from jax_na._attention.results import Results
 from jax_na._runtime.custom_call import round_up
 from jax_na._transform.operation import KernelPair, Operands
 
@@ -21,17 +23,22 @@ MOST_ELEMENTS = 2**31 - 1
 _AXES: dict[str, Any] = {"bias": (0, 1), "mask": (0, 1)} | dict.fromkeys(BAND_TERMS, (0, None))
 
 
-def elements_of_a_head(operands: Operands, with_bias_gradient: bool) -> int:
+def stores_pairs(wanted: Collection[str]) -> bool:
+    """Whether the backward has a workspace with an entry for each query and key."""
+    return "bias" in wanted or versions.is_deterministic()
+
+
+def elements_of_a_head(operands: Operands, with_pairs: bool) -> int:
     """In the backward's largest array. Its workspaces hold whole tiles, for each query head."""
     queries, keys = (round_up(operands[name].shape[1], 128) for name in ("query", "key"))
     dim = round_up(max(operands[name].shape[3] for name in ("query", "value")), 64)
-    return max(max(queries, keys) * dim, queries * keys * with_bias_gradient)
+    return max(max(queries, keys) * dim, queries * keys * with_pairs)
 
 
 def in_pieces(kernels: KernelPair) -> KernelPair:
-    def forward(operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
+    def forward(operands: Operands, results: Collection[str]) -> Results:
         def run(own: Operands) -> Operands:
-            out, lse = kernels.forward(own, with_lse)
+            out, lse, _ = kernels.forward(own, results)
             return {"out": out} | ({} if lse is None else {"lse": lse})
 
         def elements(own: Operands) -> int:
@@ -39,7 +46,7 @@ def in_pieces(kernels: KernelPair) -> KernelPair:
             return max(own[name].size // own[name].shape[3] for name in ("query", "key")) * dim
 
         found = _in_halves(run, elements, operands)
-        return found["out"], found.get("lse")
+        return Results(found["out"], found.get("lse"))
 
     def backward(
         operands: Operands,
@@ -55,7 +62,7 @@ def in_pieces(kernels: KernelPair) -> KernelPair:
 
         def elements(own: Operands) -> int:
             batch, _, heads, _ = own["query"].shape
-            return batch * heads * elements_of_a_head(own, "bias" in wanted)
+            return batch * heads * elements_of_a_head(own, stores_pairs(wanted))
 
         given = {"out": out, "lse": lse, "d_out": d_out} | (
             {} if d_lse is None else {"d_lse": d_lse}

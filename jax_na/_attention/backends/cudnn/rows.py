@@ -6,7 +6,7 @@ the backward goes through chunks of rows.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jax_na._attention.backend import Backend
 from jax_na._attention.backends.cudnn import band as dense
 from jax_na._attention.patterns import rows
 from jax_na._attention.patterns.band import Band
+from jax_na._attention.results import Results
 from jax_na._attention.scale import positive_part
 from jax_na._attention.score import VECTORS
 from jax_na._attention.softmax import at_least
@@ -44,8 +45,8 @@ class Cudnn(Backend[rows.Rows]):
             jax.eval_shape(one_row, shapes_of(operands)), wanted
         )
 
-    def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
-        return _forward(self._dense, self._scale(operands), operands, with_lse)
+    def forward(self, operands: Operands, results: Collection[str]) -> Results:
+        return _forward(self._dense, self._scale(operands), operands, results)
 
     def backward(self, operands: Operands, *given: Any) -> Operands:  # type: ignore[override]
         return _backward(self._dense, self._scale(operands), operands, *given)
@@ -84,18 +85,18 @@ def _dense_operands(own: Operands, bias: Array, scale: float) -> Operands:
 
 
 def _forward(
-    cudnn: dense.Cudnn, scale: float, operands: Operands, with_lse: bool
-) -> tuple[Array, Array | None]:
+    cudnn: dense.Cudnn, scale: float, operands: Operands, results: Collection[str]
+) -> Results:
     def of_item(own: Operands) -> Any:
         bias, chunks = own.pop("bias"), rows.chunk_count(own["query"], 0)
         split = {name: rows.to_chunks(x, chunks) for name, x in own.items()}
         found = jax.lax.map(
-            lambda x: cudnn.forward(_dense_operands(x, bias, scale), with_lse), split
+            lambda x: cudnn.forward(_dense_operands(x, bias, scale), results), split
         )
         return jax.tree.map(lambda x: rows.from_chunks(x, len(own["query"])), found)
 
-    out, lse = jax.lax.map(of_item, _with_plain_bias(operands))
-    return rows.mean_in_empty_rows(operands.get("key_mask"), operands["value"], out), lse
+    out, lse, _ = jax.lax.map(of_item, _with_plain_bias(operands))
+    return Results(rows.mean_in_empty_rows(operands.get("key_mask"), operands["value"], out), lse)
 
 
 def _backward(

@@ -27,8 +27,8 @@ _LONG_CACHE = 2048  # from here on, splitting the keys beats cuDNN for several q
 _MANY_ROWS, _SHORT_ROW = 128, 256
 
 
-def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward: bool) -> bool:
-    """In one direction. Whether either takes the call is another question."""
+def beats_fused(pattern: Pattern, operands: Operands, machine: Machine) -> bool:
+    """In the forward pass. Whether either takes the call is another question."""
     query, key = operands["query"], operands["key"]
     queries, keys = (math.prod(x.shape[1:-2]) for x in (query, key))
     card = machine.card
@@ -62,7 +62,7 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward
         return False
     if max(queries, keys) <= _SHORT[dim]:
         return False
-    if backward or queries == 1:
+    if queries == 1:
         return True
     is_long_cache = isinstance(pattern, Band) and keys >= _LONG_CACHE
     if is_long_cache and choose_fold(operands, hopper.processors):
@@ -71,7 +71,7 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine, backward
 
 
 def _suits_hopper(operands: Operands) -> bool:
-    """The biased kernels lose only for one query, and in training with nothing but a pair mask."""
+    """The biased kernels lose only for one query, and with nothing but a pair mask."""
     has_pair_mask_alone = "bias" not in operands and operands["mask"].shape[1:3] != (1, 1)
     return operands["query"].shape[1] > 1 and not has_pair_mask_alone
 

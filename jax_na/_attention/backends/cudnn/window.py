@@ -4,7 +4,7 @@ Those are windows that cover the whole grid, and causal windows in one dimension
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax_na._attention.backends.cudnn import band as dense
 from jax_na._attention.patterns.axes import Axis
 from jax_na._attention.patterns.band import Band
 from jax_na._attention.patterns.window import Window
+from jax_na._attention.results import Results
 from jax_na._transform.operation import Operands, shapes_of
 
 Array = jax.Array
@@ -66,8 +67,8 @@ class Cudnn(Backend[Window]):
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
         if not self.pattern.is_whole:
             return "cuDNN needs the whole grid, with one query for each key"
-        if isinstance(self.machine.capability, str):
-            return self.machine.capability
+        if isinstance(self.machine.capabilities, str):
+            return self.machine.capabilities
         if as_band(operands, self.pattern.axes) is None:
             return (
                 "cuDNN takes only a window that covers the grid, or a plain causal one in 1D, with "
@@ -77,10 +78,10 @@ class Cudnn(Backend[Window]):
             jax.eval_shape(self._to_dense, shapes_of(operands)), wanted and _of_dense(wanted)
         )
 
-    def forward(self, operands: Operands, with_lse: bool) -> tuple[Array, Array | None]:
-        out, lse = self._dense(operands).forward(self._to_dense(operands), with_lse)
+    def forward(self, operands: Operands, results: Collection[str]) -> Results:
+        out, lse, _ = self._dense(operands).forward(self._to_dense(operands), results)
         rows = operands["query"].shape[:-1]
-        return out.reshape(*rows, -1), None if lse is None else lse.reshape(rows)
+        return Results(out.reshape(*rows, -1), None if lse is None else lse.reshape(rows))
 
     def backward(
         self,

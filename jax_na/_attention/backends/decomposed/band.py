@@ -22,10 +22,8 @@ Array = jax.Array
 _CHUNK_QUERIES, _CHUNK_BYTES = 2, 32 << 20
 
 
-def _softmax(
-    operands: Operands, positions: Array, band: Band, score: Score
-) -> tuple[Array, Array, Array]:
-    """Unnormalized weights [batch, heads, queries, keys], their sum, and the log-sum-exp."""
+def _softmax(operands: Operands, positions: Array, band: Band, score: Score) -> tuple[Array, Array]:
+    """The weights [batch, heads, queries, keys], and the log-sum-exp."""
     query, key = operands["query"], operands["key"]
     batch, queries, heads, dim = query.shape
     dtype = compute_dtype(query)
@@ -37,14 +35,14 @@ def _softmax(
     pairs = Pairs(
         products.reshape(batch, heads, queries, -1), biases, visible(operands, band, positions)
     )
-    (weights,), total, lse = score.softmax(operands, [pairs])
-    return weights, total, lse
+    (weights,), lse = score.softmax(operands, [pairs])
+    return weights, lse
 
 
 def _attend_to_rows(
     operands: Operands, positions: Array, band: Band, score: Score
 ) -> tuple[Array, Array]:
-    weights, total, lse = _softmax(operands, positions, band, score)
+    weights, lse = _softmax(operands, positions, band, score)
     if "keep" in operands:
         weights = jnp.where(operands["keep"], weights * dropout.kept_factor(score.dropout_rate), 0)
     elif score.dropout_rate:
@@ -55,7 +53,7 @@ def _attend_to_rows(
     value = operands["value"].astype(weights.dtype)
     grouped = weights.reshape(batch, value.shape[2], -1, queries, keys)
     out = jnp.einsum("bhgqk,bkhd->bhgqd", grouped, value, precision=score.precision)
-    out = out.reshape(batch, heads, queries, value.shape[3]) / total
+    out = out.reshape(batch, heads, queries, value.shape[3])
     out, lse = score.finish(operands, out, lse)
     out = out.swapaxes(1, 2).astype(operands["query"].dtype)
     return out, lse[..., 0].swapaxes(1, 2).astype(jnp.float32)
@@ -100,5 +98,4 @@ def attend(operands: Operands, band: Band, score: Score) -> tuple[Array, Array]:
 def attention_weights(operands: Operands, band: Band, score: Score) -> Array:
     """[batch, heads, queries, keys], before dropout and before any rounding to 16 bits."""
     positions = jnp.arange(operands["query"].shape[1])
-    weights, total, _ = _softmax(without_padding(operands, band), positions, band, score)
-    return weights / total
+    return _softmax(without_padding(operands, band), positions, band, score)[0]

@@ -166,7 +166,7 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
             sets.append(Pairs(products, visible=shown))
             values.append(("cbhgqk,bkhd->cbhgqd", wide["additional_values"]))
 
-        weights, total, lse = score.softmax(wide, sets)
+        weights, lse = score.softmax(wide, sets)
         if score.dropout_rate:
             seeds = [near["key_seeds"]]
             seeds += [operands["additional_seeds"].T[None]] if len(weights) > 1 else []
@@ -174,8 +174,8 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
                 dropout.drop(w, own["seeds"], _as_columns(of_keys), score.dropout_rate)
                 for w, of_keys in zip(weights, seeds, strict=True)
             ]
-        out = sum(einsum(product, w, v) for w, (product, v) in zip(weights, values, strict=True))
-        out, lse = score.finish(operands, out / total, lse)
+        out: Any = sum(einsum(product, w, v) for w, (product, v) in zip(weights, values, strict=True))
+        out, lse = score.finish(operands, out, lse)
         out, lse = out.astype(query.dtype), lse.astype(jnp.float32)
         return out.reshape(*shape, value_dim), lse.reshape(*shape, 1)
 

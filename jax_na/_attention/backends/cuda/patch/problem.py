@@ -7,6 +7,7 @@ import math
 import operator
 
 from jax_na._attention.patterns.axes import AnyAxis, spans, wraps
+from jax_na._attention.row_sums import SUMMARY_WORDS
 from jax_na._runtime import extension
 from jax_na._runtime.custom_call import round_up
 from jax_na._runtime.device import Card
@@ -182,8 +183,8 @@ class Problem:
 
     @property
     def parked_bytes(self) -> int:
-        """Shared memory for one warp's unfinished dQ, if the rpb pass has several slabs."""
-        return 16 * 4 * self.kernel_dim if self.kind is Pass.RPB_GRADIENT else 0
+        """Shared memory for one warp's unfinished dQ and summaries, between an rpb pass's slabs."""
+        return 16 * 4 * (self.kernel_dim + SUMMARY_WORDS) if self.kind is Pass.RPB_GRADIENT else 0
 
     @property
     def summed_step_options(self) -> tuple[int, ...]:

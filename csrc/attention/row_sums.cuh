@@ -1,0 +1,115 @@
+// Keeps what the keys have in common out of dQ.
+//
+// The gradients dS of a query's logits add up to a known target, usually 0, so a vector that is
+// added to every key changes no dQ. Rounding breaks that sum, and trained keys share a vector that
+// is many times their spread. A query pass therefore adds up dS as the tensor cores see it, and
+// takes the excess times the query's heaviest key out of dQ. docs/accuracy.md has the errors.
+#pragma once
+
+#include "attention/row_summary.h"
+#include "common/rows.cuh"
+
+namespace jax_na::attention {
+
+// Where a column's key lies. `vector` may point into shared memory.
+struct KeyPlace {
+  const uint4* vector;
+  uint32_t token;
+};
+
+__device__ __forceinline__ KeyPlace place_in(const Vectors& keys, uint32_t token, int head) {
+  return {keys.data + unit_index(keys, token, head, 0), token};
+}
+
+// The sums of a lane's two rows. The caller numbers the columns.
+template <typename T>
+class RowSums {
+  static constexpr uint32_t kPlaceBits = 31;  // of a weight, which give way to its place
+
+ public:
+  RowSums() = default;
+
+  // Continues from the results of summary().
+  __device__ __forceinline__ explicit RowSums(const RowSummary (&earlier)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      sums_.at[2 * half] = earlier[half].sum / 4;
+      saturation_[half] = earlier[half].saturation / 4;
+      heaviest_[half] = __float_as_uint(earlier[half].weight);
+      first_[half] = earlier[half].key - lane_index() % 4 * 2;
+    }
+  }
+
+  // Takes the weights of the columns from `first` on. Hidden pairs must have weight 0.
+  template <int kColumns>
+  __device__ __forceinline__ void find_heaviest(const Accumulator<kColumns>& weights,
+                                                uint32_t first) {
+    static_assert(kColumns / 4 <= kPlaceBits + 1);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto ranked = [&](int place) {
+        const float weight = weights.at[place / 2][2 * half + place % 2];
+        return __float_as_uint(weight) & (kColumns > 16 ? weight_bits_ : ~kPlaceBits) | place;
+      };
+      uint32_t best = heaviest_[half];
+#pragma unroll
+      for (int place = 0; place < kColumns / 4; place += 2)
+        best = __vimax3_u32(best, ranked(place), ranked(place + 1));
+      if (best != heaviest_[half]) first_[half] = first;
+      heaviest_[half] = best;
+    }
+  }
+
+  // Takes the gradients of the products, which are those of the logits unless there is a soft cap.
+  template <bool kOnTensorCores = true, int kColumns>
+  __device__ __forceinline__ void add(const Operand<T, kColumns>& of_products) {
+    sums_.template add<kOnTensorCores>(of_products);
+  }
+
+  // Takes a pair's weight and its logit's gradient, each times 1 less the soft cap's slope.
+  __device__ __forceinline__ void add_saturated(int half, float weight, float gradient) {
+    sums_.at[2 * half] += gradient;
+    saturation_[half] += weight;
+  }
+
+  // Its `key` is a column. All lanes must call.
+  __device__ __forceinline__ RowSummary summary(int half, bool is_capped) const {
+    uint32_t ranked = heaviest_[half] & ~kPlaceBits | lane_index();
+    ranked = max(ranked, __shfl_xor_sync(kAllLanes, ranked, 1));
+    ranked = max(ranked, __shfl_xor_sync(kAllLanes, ranked, 2));
+    const uint32_t place = heaviest_[half] & kPlaceBits;
+    const uint32_t own = first_[half] + place / 2 * 8 + lane_index() % 4 * 2 + place % 2;
+    return {sums_.total(half), is_capped ? sum_of_quad(saturation_[half]) : 0,
+            __uint_as_float(ranked & ~kPlaceBits), __shfl_sync(kAllLanes, own, ranked % 32)};
+  }
+
+ private:
+  RoundedSums<T> sums_;
+  float saturation_[2] = {};
+  uint32_t heaviest_[2] = {}, first_[2] = {};
+  // An instruction takes one constant, and many places would each need a move.
+  uint32_t weight_bits_ = ~kPlaceBits | blockIdx.z;
+};
+
+// Corrects one row of dQ, which still lacks the scale, and returns the error of the row's delta.
+// If `report` is not null, the call has only a part of the keys: the summary then goes there, and
+// nothing is corrected. locate(column) gives a KeyPlace, and a key has `units` of 16 bytes.
+template <typename T, int kDim, typename Locate>
+__device__ __forceinline__ float balance_row(Accumulator<kDim>& d_query, int half, RowSummary row,
+                                             float target, RowSummary* report, int units,
+                                             Locate locate) {
+  // A query that is padding may have weights of NaN.
+  const bool sees = row.weight > 0 && row.weight < INFINITY;
+  KeyPlace key = {};
+  if (sees) key = locate(row.key);
+  if (report) {
+    row.key = key.token;
+    if (lane_index() % 4 == 0) *report = sees ? row : RowSummary{};
+  }
+  const bool corrects = sees && !report;
+  const float excess = corrects ? row.sum - target : 0;
+  add_vector<T>(d_query, half, excess * (row.saturation - 1), key.vector, corrects ? units : 0);
+  return excess;
+}
+
+}  // namespace jax_na::attention
