@@ -16,6 +16,7 @@ import jax_na.nnx
 from jax_na._attention.backends.cpu import Cpu
 from jax_na._attention.machine import force_kernel
 from tests.closeness import assert_close, check
+from tests.dense import cases as dense
 from tests.neighborhood.cases import ROUTES, Case
 
 X = np.float32(np.random.default_rng(0).standard_normal((2, 12, 2, 8)))
@@ -146,3 +147,11 @@ def test_loading_pytorch_weights_keeps_them():
     layer.load_weights({name: np.ones(shape) for name, shape in shapes.items()})
     assert (layer.rpb[...] == 1).all()
     np.testing.assert_array_equal(layer.sinks[...], SINKS)
+
+
+@pytest.mark.gpu
+def test_the_keys_gradient_alone_beside_a_bias():
+    case = dense.Case(bias="1HTS", sinks=True)
+    inputs, (d_out, d_lse) = case.inputs("bfloat16"), case.cotangents("bfloat16")
+    pull_back = jax.vjp(lambda key: case.attend(inputs | {"key": key}, "fused"), inputs["key"])[1]
+    assert_close({"d_key": pull_back(d_out)[0]}, case.expected(inputs, (d_out, d_lse)), "bfloat16")

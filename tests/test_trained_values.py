@@ -36,8 +36,8 @@ ON_A_GPU = [
 ]
 every_way = pytest.mark.parametrize(("route", "dtype", "kernel"), ON_A_CPU + ON_A_GPU)
 
-WINDOWS = ["1d", "1d_large_causal", "2d_dim_64", "2d_registers", "2d_bias", "2d_dropout"]
-MORE_WINDOWS = ["2d_large", "3d_11", "3d_every_mask", "2d_sinks", "2d_dim_256", "2d_wide_value"]
+WINDOWS = ["1d", "1d_large_causal", "2d_dim_64", "2d_registers", "2d_bias", "2d_wide_value"]
+MORE_WINDOWS = ["2d_large", "3d_11", "3d_every_mask", "2d_sinks", "2d_dim_256", "2d_dropout"]
 DENSE = dense.CASES | dense.MORE_CASES | dense.BANDS
 DENSE |= {
     "long": dense.Case(1, 2100, heads=1, dim=64, is_causal=True),
@@ -63,8 +63,7 @@ def check(case, route, dtype, kernel):
         given = given[0], case.cotangents(dtype)
     with force_kernel(kernel):
         found = jax.jit(lambda *x: case.results(*x, route))(*given)
-    in_parts = bool(getattr(case, "additional", 0))
-    trained.assert_accurate(found, case.expected(*given).values, dtype, in_parts)
+    trained.assert_accurate(found, case.expected(*given).values, dtype)
 
 
 @every_way

@@ -62,19 +62,20 @@ class Call {
             read_remainder(remainder)};
   }
 
-  QueryGradientArrays query_gradient_arrays(const Arguments& given, const QueryGradientBuffers& x) {
+  QueryGradientArrays query_gradient_arrays(const Arguments& given, const QueryGradientBuffers& x,
+                                            int mean_channels = 0) {
     checks.require(!x.summaries.element_count() || !inputs.additional.count,
                    "a summary cannot name an additional key");
-    return {
-        like_out("out", x.out),
-        read_remainder(x.remainder),
-        checks.array<float>("lse", x.lse, ffi::F32, query_rows()),
-        like_out("d_out", x.d_out),
-        checks.optional_array<float>("d_lse", x.d_lse, ffi::F32, query_rows()),
-        vectors("d_query", x.d_query, inputs.query_tokens, layout.query),
-        query_statistics(x.statistics),
-        checks.optional_array<RowSummary>("the summaries", x.summaries, ffi::S32, 4 * query_rows()),
-        read_slot_gradient(checks, given, x.d_slots)};
+    return {like_out("out", x.out),
+            read_remainder(x.remainder),
+            checks.array<float>("lse", x.lse, ffi::F32, query_rows()),
+            like_out("d_out", x.d_out),
+            checks.optional_array<float>("d_lse", x.d_lse, ffi::F32, query_rows()),
+            vectors("d_query", x.d_query, inputs.query_tokens, layout.query),
+            query_statistics(x.statistics),
+            checks.optional_array<RowSummary>("the summaries", x.summaries, ffi::S32,
+                                              (4 + mean_channels) * query_rows()),
+            read_slot_gradient(checks, given, x.d_slots)};
   }
 
   KeyGradientArrays key_gradient_arrays(Array d_out, Array statistics, Array d_query, Array d_key,

@@ -139,12 +139,14 @@ ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Result st
                           Result statistics, Result summaries, Result d_slots, Result d_rpb,
                           Result counters, Result partial_d_query, Result d_additional) {
   PatchCall call(Rows::kQueries, given, *stencils);
+  const Plan& plan = call.schedule.plan;
+  const int element_bytes = ffi::ByteWidth(out.element_type());
   QueryGradientArrays arrays = call.query_gradient_arrays(
-      given, {out, remainder, lse, d_out, d_lse, *d_query, *statistics, *summaries, *d_slots});
+      given, {out, remainder, lse, d_out, d_lse, *d_query, *statistics, *summaries, *d_slots},
+      takes_mean_keys(element_bytes, plan.kernel_dim) ? plan.kernel_dim : 0);
   arrays.d_additional = call.additional_gradients(*d_additional);
   // The kernels write the visible slots alone. An error here is reported with the launch's.
   if (arrays.d_slots) cudaMemsetAsync(arrays.d_slots, 0, d_slots->size_bytes(), stream);
-  const Plan& plan = call.schedule.plan;
   if (!plan.summed_steps)
     return call.run(launch_query_gradient<false>, launch_query_gradient<kBuiltForHopper>, stream,
                     arrays);
@@ -153,9 +155,9 @@ ffi::Error query_gradient(cudaStream_t stream, const Arguments& given, Result st
   checks.require(plan.rpb_size >= 1 && plan.most_steps <= plan.summed_steps,
                  "the plan cannot give the rpb's gradient");
   RpbGradientArrays rpb_arrays = call.rpb_gradient_arrays(*d_rpb, *counters, plan.rpb_size);
-  rpb_arrays.partial_d_query =
-      checks.array<float>("partial d_query", *partial_d_query, ffi::F32,
-                          plan.most_slabs > 1 ? call.query_rows() * (plan.kernel_dim + 4) : 0);
+  rpb_arrays.partial_d_query = checks.array<float>(
+      "partial d_query", *partial_d_query, ffi::F32,
+      plan.most_slabs > 1 ? call.query_rows() * parked_words(element_bytes, plan.kernel_dim) : 0);
   return call.run(launch_query_and_rpb_gradient<false>,
                   launch_query_and_rpb_gradient<kBuiltForHopper>, stream, arrays, rpb_arrays);
 }

@@ -45,8 +45,10 @@ struct QueryGradientArrays {
   const float* d_lse;  // or null for zeros
   Vectors d_query;
   QueryStatistics* statistics;  // [heads, tokens]
-  RowSummary* summaries;        // [tokens, heads] if the call has a part of the keys, or else null
-  void* d_slots;                // or null
+  // [tokens, heads] if the call has a part of the keys, or else null. A pass that finds mean keys
+  // writes them behind these, as floats [tokens, heads, kernel dim].
+  RowSummary* summaries;
+  void* d_slots;  // or null
   // Each patch's terms of the additional values' and keys' gradients, or null:
   // [batch, tiles, warps, heads, 2, count, kernel dim] in the query's type.
   uint4* d_additional;

@@ -60,6 +60,11 @@ class RowSums {
     }
   }
 
+  // Whether any lane of the warp has yet to find a weight above 0.
+  __device__ __forceinline__ bool lacks_a_key() const {
+    return __any_sync(kAllLanes, min(heaviest_[0], heaviest_[1]) <= kPlaceBits);
+  }
+
   // Takes the gradients of the products, which are those of the logits unless there is a soft cap.
   template <bool kOnTensorCores = true, int kColumns>
   __device__ __forceinline__ void add(const Operand<T, kColumns>& of_products) {
@@ -72,6 +77,9 @@ class RowSums {
     saturation_[half] += weight;
   }
 
+  // All lanes must call.
+  __device__ __forceinline__ float total(int half) const { return sums_.total(half); }
+
   // Its `key` is a column. All lanes must call.
   __device__ __forceinline__ RowSummary summary(int half, bool is_capped) const {
     uint32_t ranked = heaviest_[half] & ~kPlaceBits | lane_index();
@@ -79,7 +87,7 @@ class RowSums {
     ranked = max(ranked, __shfl_xor_sync(kAllLanes, ranked, 2));
     const uint32_t place = heaviest_[half] & kPlaceBits;
     const uint32_t own = first_[half] + place / 2 * 8 + lane_index() % 4 * 2 + place % 2;
-    return {sums_.total(half), is_capped ? sum_of_quad(saturation_[half]) : 0,
+    return {total(half), is_capped ? sum_of_quad(saturation_[half]) : 0,
             __uint_as_float(ranked & ~kPlaceBits), __shfl_sync(kAllLanes, own, ranked % 32)};
   }
 
@@ -106,7 +114,7 @@ __device__ __forceinline__ float balance_row(Accumulator<kDim>& d_query, int hal
     row.key = key.token;
     if (lane_index() % 4 == 0) *report = sees ? row : RowSummary{};
   }
-  const bool corrects = sees && !report;
+  const bool corrects = sees && !report && fabsf(row.sum) < INFINITY;
   const float excess = corrects ? row.sum - target : 0;
   add_vector<T>(d_query, half, excess * (row.saturation - 1), key.vector, corrects ? units : 0);
   return excess;

@@ -25,6 +25,12 @@ __device__ __forceinline__ float sink_weight(const ScoreInputs& in, int head, fl
   return in.sinks ? fast_exp2(add_in_base_2(-shift, __ldg(in.sinks + head))) : 0;
 }
 
+__device__ __forceinline__ float d_lse_of(const Inputs& inputs, const QueryGradientArrays& arrays,
+                                          int head, const RowTokens& rows, int half) {
+  if (!arrays.d_lse || !rows.inside[half]) return 0;
+  return __ldg(arrays.d_lse + (rows.token[half] * inputs.heads + head));
+}
+
 // Corrects this lane's rows of dQ, and their deltas. `locate` is as in balance_row().
 template <typename T, int kDim, typename Locate>
 __device__ __forceinline__ void balance_rows(Accumulator<kDim>& d_query, float (&delta)[2],
@@ -38,8 +44,7 @@ __device__ __forceinline__ void balance_rows(Accumulator<kDim>& d_query, float (
     const float of_sink = sink_weight(inputs.score, copy * inputs.heads + head, shift[half]);
     if (!rows.inside[half] || of_sink > kHeavySink) row.weight = 0;
     const uint32_t index = rows.token[half] * inputs.heads + head;
-    float target = delta[half] * of_sink;
-    if (arrays.d_lse && rows.inside[half]) target += __ldg(arrays.d_lse + index);
+    const float target = delta[half] * of_sink + d_lse_of(inputs, arrays, head, rows, half);
     RowSummary* report = arrays.summaries && rows.inside[half] ? arrays.summaries + index : nullptr;
     delta[half] +=
         balance_row<T>(d_query, half, row, target, report, inputs.key.head_units, locate);

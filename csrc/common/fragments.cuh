@@ -139,6 +139,24 @@ __device__ __forceinline__ void add_weighted(Accumulator<kDim>& sum, const Opera
   }
 }
 
+// Two such sums of 16-bit vectors, which read them once.
+template <typename T, int kDim>
+__device__ __forceinline__ void add_weighted(Accumulator<kDim>& first,
+                                             const Operand<T, 16>& of_first,
+                                             Accumulator<kDim>& second,
+                                             const Operand<T, 16>& of_second, uint32_t vectors) {
+#pragma unroll
+  for (int k = 0; k < kDim / 16; ++k) {
+    uint32_t b[4];
+    load_matrices_transposed(b, vectors + 32 * k);
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      mma<T>(first.at[2 * k + n], of_first.at[0], b[2 * n], b[2 * n + 1]);
+      mma<T>(second.at[2 * k + n], of_second.at[0], b[2 * n], b[2 * n + 1]);
+    }
+  }
+}
+
 // The dot product of each row of a with the same row of b, as the diagonal of a matrix product.
 // TF32 rounds a, as any other product does, but keeps all of b.
 template <typename T, int kDim>

@@ -69,6 +69,9 @@ def attend(
             operands = _in_kernel_dtypes(operands)
         own, operands = routing.for_route(pattern, operands, decision.route, decision.named)
         call = dataclasses.replace(call, route=decision.route, named=decision.named, pattern=own)
+        call = dataclasses.replace(
+            call, needs_remainder=routing.needs_remainder(own, operands, machine)
+        )
         out, lse = execute(call, operands, with_lse, pattern.manual_split)
         # Moving the keys instead would excuse large errors where they have a large common part.
         return router.jittered({"out": out}, ["out"])["out"], lse
@@ -100,6 +103,7 @@ class Attention(Operation):
     machine: Machine
     # Whether an automatic route may hand the call to another route's backend.
     may_mix: bool = dataclasses.field(default=True, kw_only=True)
+    needs_remainder: bool = dataclasses.field(default=False, kw_only=True)  # on the fused route
 
     like: ClassVar[Mapping[str, str]] = {"out": "query", "aux": "query"}
     serves: ClassVar[Mapping[str, str]] = {"kv_heads": "heads"}
@@ -164,8 +168,9 @@ class Attention(Operation):
         leaves_cudnn = self.route == "cudnn" and self.may_mix and not self.named
         return dataclasses.replace(self, route="fused") if leaves_cudnn else self
 
-    def keeps_remainder(self, dtype: Any) -> bool:
-        return self.route == "fused" and dtype.itemsize == 2 and self.pattern.needs_remainder
+    @property
+    def keeps_remainder(self) -> bool:
+        return self.route == "fused" and self.needs_remainder
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
         kinds = routing.backends(self.pattern, self.route, operands)

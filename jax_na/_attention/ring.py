@@ -14,7 +14,7 @@ from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._attention.sinks import sink_weights, without_sinks
 from jax_na._attention.softmax import LOWEST_LIVE_LSE
 from jax_na._runtime.custom_call import varying_like
-from jax_na._transform.operation import REMAINDER, RESULTS, KernelPair, Operands, Tangent
+from jax_na._transform.operation import REMAINDER, RESULTS, KernelPair, Operands, Tangent, among
 
 Array = jax.Array
 MeshAxes = tuple[Any, ...]
@@ -41,10 +41,7 @@ def kernels_round(mesh_axes: MeshAxes, kernels: KernelPair) -> KernelPair:
 
         def visit(sums: dict[str, Any], own: Operands) -> Operands:
             found = kernels.backward(own, *given)
-            sums = {
-                name: x.merged(found[name]) if name == ROW_SUMS else x + found[name].astype(x.dtype)
-                for name, x in sums.items()
-            }
+            sums = jax.tree.map(lambda x, y: x + y.astype(x.dtype), sums, among(found, sums))
             # The keys' gradients follow them, and are home after a whole round.
             return sums | _pass_on(mesh_axes, {n: x for n, x in sums.items() if n in OF_KEYS})
 

@@ -1,6 +1,7 @@
 """The routing table: which backends serve a pattern, and which route is fastest for a call."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax_na._attention.backend import Backend
 from jax_na._attention.backends import cpu
 from jax_na._attention.backends.biased.backend import Biased
 from jax_na._attention.backends.cuda import backend as cuda
+from jax_na._attention.backends.cuda.patch.problem import WIDEST_MEAN_KEY
 from jax_na._attention.backends.cudnn import band as cudnn_band
 from jax_na._attention.backends.cudnn import rows as cudnn_rows
 from jax_na._attention.backends.cudnn import speed as cudnn_speed
@@ -20,8 +22,11 @@ from jax_na._attention.patterns.band import PER_PAIR, SEGMENTS, Band
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.rows import Rows
 from jax_na._attention.patterns.window import Window
+from jax_na._runtime import device
 from jax_na._runtime.router import Implementation
 from jax_na._transform.operation import Operands
+
+_LARGE_WINDOW = 2**14  # keys times channels, from which the box kernels may win the query pass
 
 BACKENDS: Mapping[type[Pattern], Mapping[str, list[type[Backend]]]] = {
     Window: {"fused": [cuda.Cuda, cpu.Cpu], "cudnn": [cudnn_window.Cudnn]},
@@ -56,6 +61,20 @@ def fastest_first(
     """Returns the routes, fastest forward first. A call that is differentiated leaves cuDNN."""
     leads = cudnn_speed.beats_fused(pattern, operands, machine)
     return ("cudnn", "fused", "xla") if leads else ("fused", "cudnn", "xla")
+
+
+def needs_remainder(pattern: Pattern, operands: Operands, machine: Machine) -> bool:
+    """Whether the backward is expected on kernels that read the output's remainder."""
+    query, value = operands["query"], operands["value"]
+    dim = max(query.shape[-1], value.shape[-1])
+    if query.dtype.itemsize != 2:
+        return False
+    if not isinstance(pattern, Window) or dim > WIDEST_MEAN_KEY or device.expects_cpu(query):
+        return True
+    if "additional_keys" in operands:
+        return True
+    is_large = math.prod(x.whole.kernel_size for x in pattern.axes) * max(dim, 32) >= _LARGE_WINDOW
+    return machine.forced == "box" or (is_large and getattr(machine.card, "is_hopper", False))
 
 
 def quicker_on_a_shard(

@@ -3,6 +3,7 @@
 csrc/attention/row_sums.cuh explains the correction, which a kernel that sees all keys makes itself.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -21,37 +22,37 @@ _HEAVY_SINK = 0.99  # `kHeavySink`
 
 
 class RowSums(NamedTuple):
-    """For each query and head. csrc/attention/row_summary.h describes the fields."""
+    """For each query and head, in float32. The sums of several parts add up, field by field.
+
+    csrc/attention/row_summary.h describes the first three. `key` is the heaviest key times its
+    weight. From a kernel that finds mean keys it is that mean, and the weight is 0.
+    """
 
     total: Array
     saturation: Array
     weight: Array
-    key: Array  # the vector of the heaviest key
+    key: Array
 
     @classmethod
-    def of(cls, summaries: Array, keys: Array) -> Self:
-        """Reads a kernel's int32 `[..., heads, 4]`, whose tokens are those of `keys`."""
-        numbers = jax.lax.bitcast_convert_type(summaries[..., :-1], jnp.float32)
-        (kv_heads, dim), heads = keys.shape[-2:], summaries.shape[-2]
-        kv_head = jax.lax.broadcasted_iota(jnp.int32, summaries.shape[:-1], summaries.ndim - 2)
-        index = summaries[..., -1] * kv_heads + kv_head // (heads // kv_heads)
-        total, saturation, weight = jnp.unstack(numbers, axis=-1)
-        return cls(total, saturation, weight, keys.reshape(-1, dim).take(index, 0, mode="clip"))
+    def of(cls, summaries: Array, keys: Array, rows: Sequence[int]) -> Self:
+        """Reads a kernel's words for rows `[..., heads]`. Their tokens are those of `keys`."""
+        (kv_heads, dim), words = keys.shape[-2:], math.prod(rows) * SUMMARY_WORDS
+        summaries, means = jnp.split(summaries.ravel(), [words])
+        summaries = summaries.reshape(*rows, SUMMARY_WORDS)
+        total, saturation, weight = jnp.unstack(summaries[..., :-1].view(jnp.float32), axis=-1)
+        if means.size:
+            return cls(
+                total, saturation, weight, means.view(jnp.float32).reshape(*rows, -1)[..., :dim]
+            )
+        kv_head = jax.lax.broadcasted_iota(jnp.int32, rows, len(rows) - 1) // (rows[-1] // kv_heads)
+        key = keys.reshape(-1, dim).take(summaries[..., -1] * kv_heads + kv_head, 0, mode="clip")
+        key = jnp.where(weight[..., None] > 0, weight[..., None] * key.astype(jnp.float32), 0)
+        return cls(total, saturation, weight, key)
 
     @classmethod
     def of_no_keys(cls, query: Array) -> Self:
         zeros = jnp.zeros(query.shape[:-1], jnp.float32)
-        return cls(zeros, zeros, zeros, jnp.zeros(query.shape, query.dtype))
-
-    def merged(self, other: Self) -> Self:
-        """Returns the sums over the keys of both."""
-        is_heavier = other.weight > self.weight
-        return type(self)(
-            self.total + other.total,
-            self.saturation + other.saturation,
-            jnp.maximum(self.weight, other.weight),
-            jnp.where(is_heavier[..., None], other.key, self.key),
-        )
+        return cls(zeros, zeros, zeros, jnp.zeros(query.shape, jnp.float32))
 
     def excess(
         self, sinks: Array | None, out: Array, lse: Array, d_out: Array, d_lse: Array | None
@@ -61,14 +62,18 @@ class RowSums(NamedTuple):
         if sinks is not None:
             total += sink_gradients(sinks, out, lse, d_out, d_lse)
             total = jnp.where(sink_weights(sinks, lse) > _HEAVY_SINK, 0, total)
-        return jnp.where(self.weight > 0, total, 0)
+        return _finite(total)
 
     def corrected(self, d_query: Array, excess: Array, scale: Array) -> Array:
         """Returns the query's gradient in float32. `scale` has an entry for each copy."""
-        scales = for_each_query(scale[:, None], excess)
-        factor = (scales * excess * (1 - self.saturation))[..., None]
-        key = jnp.where(self.weight[..., None] > 0, self.key, 0).astype(jnp.float32)
-        return d_query.astype(jnp.float32) - factor * key
+        factor = for_each_query(scale[:, None], excess) * excess * (1 - self.saturation)
+        factor /= jnp.where(self.weight > 0, self.weight, 1)
+        return d_query.astype(jnp.float32) - _finite(factor[..., None] * self.key)
+
+
+def _finite(x: Array) -> Array:
+    """A query that is padding may hold anything."""
+    return jnp.where(jnp.isfinite(x), x, 0)
 
 
 def with_corrected_query(kernels: KernelPair, scale: float | None) -> KernelPair:
@@ -76,11 +81,12 @@ def with_corrected_query(kernels: KernelPair, scale: float | None) -> KernelPair
 
     def backward(operands: Operands, *given: Any) -> Operands:
         *results, wanted = given
-        if "query" not in wanted:
-            return kernels.backward(operands, *given)
+        # Even without the query's gradient, a part must not take its own sum for an error.
         asked: Sequence[Any] = [*results, [*wanted, ROW_SUMS]]
         found = dict(kernels.backward(operands, *asked))
         sums: Any = found.pop(ROW_SUMS)
+        if "query" not in wanted:
+            return found
         excess = sums.excess(operands.get("sinks"), *results)
         scales = operands["scale"] if scale is None else jnp.full(1, scale, jnp.float32)
         d_query = sums.corrected(found["query"], excess, scales)

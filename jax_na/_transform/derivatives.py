@@ -41,7 +41,7 @@ def _kernels_jvp(
         found, changes = lowering.run(direction, arrays), direction.push_forward(arrays, varied)
     else:
         own = dataclasses.replace(direction, operation=direction.operation.for_derivatives())
-        found = checkpoint_name(lowering.run(own.saving(arrays), arrays), RESIDUAL_NAME)
+        found = checkpoint_name(lowering.run(own.saving(), arrays), RESIDUAL_NAME)
         backward = dataclasses.replace(own, results=tuple(f"d_{name}" for name in varied))
         d_out, d_aux = _bind_tangent(backward, arrays | found, list(varied.values()))
         changes = {"out": d_out, "aux": d_aux, REMAINDER: ad.Zero(jax.typeof(d_out))}

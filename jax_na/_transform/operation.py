@@ -108,8 +108,9 @@ class Operation:
         """The operation whose kernels run in both directions when this one is differentiated."""
         return self
 
-    def keeps_remainder(self, dtype: Any) -> bool:
-        """Whether the derivatives need the `REMAINDER` of an output of this dtype."""
+    @property
+    def keeps_remainder(self) -> bool:
+        """Whether the derivatives need the `REMAINDER` of the output."""
         return False
 
     def reference(self, operands: Operands) -> tuple[Array, Array]:
@@ -207,10 +208,9 @@ class Direction:
     def never_shared(self) -> tuple[str, ...]:
         return (*self.operation.like.values(), *_GIVEN_TO_BACKWARD, *self.wanted)
 
-    def saving(self, arrays: Mapping[str, Any]) -> "Direction":
+    def saving(self) -> "Direction":
         """The forward that gives all that a backward or a tangent takes."""
-        keeps_remainder = self.operation.keeps_remainder(arrays[self.lead].dtype)
-        return dataclasses.replace(self, results=RESULTS[: 2 + keeps_remainder])
+        return dataclasses.replace(self, results=RESULTS[: 2 + self.operation.keeps_remainder])
 
     def operands(self, arrays: Operands) -> Operands:
         return {n: x for n, x in arrays.items() if n not in _GIVEN_TO_BACKWARD and n[:2] != "t_"}

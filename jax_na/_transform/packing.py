@@ -50,8 +50,9 @@ class Packed(Operation):
         *leading, _, last = operands[PACKED].shape
         return (*leading, self.sizes[0], last)
 
-    def keeps_remainder(self, dtype: Any) -> bool:
-        return self.inner.keeps_remainder(dtype)
+    @property
+    def keeps_remainder(self) -> bool:
+        return self.inner.keeps_remainder
 
     def reference(self, operands: Operands) -> tuple[Array, Array]:
         return self.inner.reference(self.unpack(operands))

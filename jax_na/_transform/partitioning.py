@@ -128,7 +128,7 @@ def _run_shard(
 
 def _run_part(direction: Direction, run: Run, parts: Parts, arrays: Operands) -> Operands:
     """Every direction starts from the shard's own forward, since only the joined one was kept."""
-    part = run(direction.saving(arrays), direction.operands(arrays))
+    part = run(direction.saving(), direction.operands(arrays))
     if direction.wanted:
         return run(direction, arrays | part | parts.cotangents(part, arrays))
     if direction.is_tangent:

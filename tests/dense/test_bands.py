@@ -17,6 +17,7 @@ from jax_na._attention.machine import force_kernel, present_machine
 from jax_na._attention.native import ranges
 from jax_na._attention.patterns.band import Band
 from jax_na._attention.patterns.sequence import moved
+from jax_na._attention.row_sums import with_corrected_query
 from jax_na._attention.score import Score
 from jax_na._runtime import device
 from jax_na._transform.operation import KernelPair
@@ -197,19 +198,21 @@ def test_ranges_of_runs_are_exact_and_others_are_marked(kind):
 
 
 @on(*FAMILIES)
-def test_a_ring_of_shards_on_one_device(way):
+@pytest.mark.parametrize("wanted", [["query", "key", "value"], ["key"]], ids=len)
+def test_a_ring_of_shards_on_one_device(wanted, way):
     """`vmap` stands in for four devices, whose kernels run in turn."""
     dtype, case = way[1], Case(1, 600, is_causal=True, segments="runs", heads=2, with_lse=True)
     kind = Cpu if dtype == "float32" else Cuda
     backend = kind(Band(), Score(case.dim**-0.5), present_machine())
-    in_turn, wanted = jax.custom_batching.sequential_vmap, ["query", "key", "value"]
-    kernels = ring.kernels_round(
+    in_turn = jax.custom_batching.sequential_vmap
+    in_a_ring = ring.kernels_round(
         ("shards",),
         KernelPair(
             lambda own, _: in_turn(lambda x: backend.forward(x, ["aux"]))(own),
-            lambda *given: in_turn(lambda *x: backend.backward(*x, wanted))(*given[:-1]),
+            lambda *given: in_turn(lambda *x: backend.backward(*x, given[-1]))(*given[:-1]),
         ),
     )
+    kernels = with_corrected_query(in_a_ring, backend.score.scale)
 
     def on_shard(operands, cotangents):
         causal = {"window_right": jnp.zeros(1, "int32")}

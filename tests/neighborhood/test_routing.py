@@ -78,7 +78,9 @@ def test_only_the_needed_kernels_run(varied, expected):
         return jax.value_and_grad(loss)({name: inputs[name] for name in varied})
 
     inputs = abstract_inputs(case, "bfloat16")
-    assert custom_calls(step, inputs) == custom_calls(step, inputs, "cpu") == expected
+    assert custom_calls(step, inputs) == expected
+    # Traced for a GPU, it keeps no remainder, so a CPU's backward finds that first.
+    assert custom_calls(step, inputs, "cpu") == ["forward"] * bool(varied) + expected
     assert custom_calls(step, inputs, "tpu") == []
 
 
@@ -112,7 +114,7 @@ def test_no_attention_weights_are_saved_for_the_backward():
     with device.assume_card(H100):
         pull_back = jax.eval_shape(lambda x: jax.vjp(lambda x: case.attend(x, None), x)[1], inputs)
     saved = sum(x.size for x in jax.tree.leaves(pull_back))
-    assert saved < 5.1 * inputs["query"].size  # the inputs, out, its remainder and the log-sum-exp
+    assert saved < 4.1 * inputs["query"].size  # query, key, value, out, and the log-sum-exp
 
 
 @pytest.mark.gpu

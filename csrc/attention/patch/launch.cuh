@@ -20,6 +20,7 @@ struct Variant {
   using Schedule = std::conditional_t<kTensorCopies, RingSchedule, patch::Schedule>;
   static constexpr bool kPairs = kExtras >= Extras::kPairs;
   static constexpr int kWarps = kVector == 64 ? 16 : kVector == 128 ? 12 : 8;  // by registers
+  static constexpr bool kMeanKeys = takes_mean_keys(sizeof(T), kDim);
   // Whether the registers have room to unroll the steps.
   static constexpr bool kTuned = kVector <= 256 && !std::is_same_v<T, Float32>;
   static constexpr Arithmetic kArithmetic = std::is_same_v<T, __nv_bfloat16> ? Arithmetic::kBfloat16

@@ -31,8 +31,7 @@ class QueryPass {
     if (w_.job.slabs > 1) w_.go_to(stage.slab, w_.head);
     if (!stage.opens_item()) return;
     patch_.load_rows(stage.item);
-    patch_.d_query = {};
-    patch_.sums = {};
+    patch_.clear();
     patch_.backpropagate_additional(stage.item);
   }
 

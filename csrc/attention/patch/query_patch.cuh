@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "attention/patch/additional.cuh"
+#include "attention/patch/mean_keys.cuh"
 
 namespace jax_na::attention::patch {
 
@@ -113,8 +114,14 @@ class QueryPatch {
   // After the item's last slab, which is still in `buffer`. Stores dQ and the statistics.
   __device__ __forceinline__ void finish(const Stage& stage, uint32_t buffer) {
     const RowTokens rows = w_.job.rows(stage.item);
-    balance_rows(d_query, delta_, lse_, sums, w_.score.is_capped(), w_.inputs, arrays_, blockIdx.y,
-                 w_.head, rows, [&](uint32_t column) { return locate(stage, buffer, column); });
+    if constexpr (V::kMeanKeys) {
+      balance_rows(d_query, delta_, lse_, sums, mean_key, w_.inputs, arrays_, blockIdx.y, w_.head,
+                   rows);
+    } else {
+      balance_rows(d_query, delta_, lse_, sums, w_.score.is_capped(), w_.inputs, arrays_,
+                   blockIdx.y, w_.head, rows,
+                   [&](uint32_t column) { return locate(stage, buffer, column); });
+    }
     const float scale = w_.score.scale();
     store_rows<T>(d_query, {scale, scale}, arrays_.d_query, w_.head, rows);
     store_statistics(stage.item);
@@ -132,7 +139,9 @@ class QueryPatch {
     if (own.inside && own.word == 0) *statistics(own) = found;
   }
 
-  Accumulator<kDim> d_query;
+  __device__ __forceinline__ void clear() { d_query = {}, mean_key = {}, sums = {}; }
+
+  Accumulator<kDim> d_query, mean_key;  // the latter only with V::kMeanKeys
   RowSums<T> sums;
 
  private:
@@ -154,8 +163,9 @@ class QueryPatch {
     return {unit_in_shared(cursor.address_of(in_slab))};
   }
 
+  // The additional keys' gradients are made before delta is corrected.
   __device__ __forceinline__ bool has_remainder() const {
-    return sizeof(T) == 2 && arrays_.remainder.data;
+    return sizeof(T) == 2 && (!V::kMeanKeys || V::kAdditional) && arrays_.remainder.data;
   }
 
   struct StepGradients {
@@ -185,7 +195,7 @@ class QueryPatch {
       weight = fast_exp2(weight - lse_[i % 4 / 2]);
       gradient.at[i / 4][i % 4] *= weight;
     }
-    sums.find_heaviest(scores, first_column);
+    if constexpr (!V::kMeanKeys) sums.find_heaviest(scores, first_column);
     if (derivative.is_capped) {
       gradient.for_each([&](float x, int n, int i) {
         const float share = 1 - derivative.slope(n, i);
@@ -195,7 +205,13 @@ class QueryPatch {
     Scores of_products = gradient;
     derivative.apply(of_products);
     const Operand<T, 16> rounded = round_to<T>(of_products);
-    add_weighted(d_query, rounded, columns.for_sums);
+    if constexpr (V::kMeanKeys) {
+      Scores of_keys = scores;
+      derivative.apply(of_keys);
+      add_weighted(d_query, rounded, mean_key, round_to<T>(of_keys), columns.for_sums);
+    } else {
+      add_weighted(d_query, rounded, columns.for_sums);
+    }
     sums.add(rounded);
     return {scores, gradient, rounded};
   }

@@ -15,13 +15,16 @@ namespace {
 // Each of a warp's 8 quads adds up its rows by diagonal in a line of shared memory.
 __host__ __device__ int line_floats(const Plan& plan) { return plan.diagonals | 1; }
 
-// Shared memory for one warp's unfinished dQ, and the summaries of its rows.
-template <int kDim>
-constexpr int kParkedBytes = 16 * (kDim * sizeof(float) + sizeof(RowSummary));
+// Shared memory for one warp's unfinished rows.
+template <typename V>
+constexpr int kParkedBytes = 16 * 4 * parked_words(sizeof(typename V::Element), V::kDim);
 
 template <typename V, int kSteps>
 class RpbPass {
+  using T = typename V::Element;
   static constexpr int kDim = V::kDim;
+  // What a lane parks for each row, in units of 16 bytes: dQ, and then the mean key in T.
+  static constexpr int kOfGradient = kDim / 16, kUnits = parked_words(sizeof(T), kDim) / 16;
 
  public:
   using W = typename QueryPatch<V>::W;
@@ -33,7 +36,7 @@ class RpbPass {
         patch_(warp, arrays),
         rpb_(rpb),
         unparked_(shared_address(memory) + W::L::bytes(warp.schedule.plan, blockDim.x / 32) +
-                  warp_index() * kParkedBytes<kDim> + lane_index() * 16) {}
+                  warp_index() * kParkedBytes<V> + lane_index() * 16) {}
 
   __device__ __forceinline__ void begin_slab(int slab) {
     if (slab > 0) {
@@ -75,14 +78,21 @@ class RpbPass {
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
-    patch_.d_query = {};
-    patch_.sums = {};
+    patch_.clear();
     if (stage.slab > 0) {
       for_each_parked(stage.item, [this](int half, int k, float4*, bool) {
         float four[4];
         load_shared(four, unparked(half, k));
 #pragma unroll
-        for (int i = 0; i < 4; ++i) patch_.d_query.at[2 * k + i / 2][2 * half + i % 2] = four[i];
+        for (int i = 0; i < 4; ++i) {
+          if (k < kOfGradient) {
+            patch_.d_query.at[2 * k + i / 2][2 * half + i % 2] = four[i];
+          } else if constexpr (V::kMeanKeys) {
+            const float2 pair = widen_pair<T>(__float_as_uint(four[i]));
+            float* mean = &patch_.mean_key.at[4 * (k - kOfGradient) + i][2 * half];
+            mean[0] = pair.x, mean[1] = pair.y;
+          }
+        }
       });
       RowSummary rows[2];
 #pragma unroll
@@ -91,7 +101,7 @@ class RpbPass {
         load_shared(four, unparked_summary(half));
         rows[half] = {four[0], four[1], four[2], __float_as_uint(four[3])};
       }
-      patch_.sums = RowSums<typename V::Element>(rows);
+      patch_.sums = RowSums<T>(rows);
     }
     patch_.load_rows(stage.item, stage.slab > 0);
     if (stage.slab == 0) patch_.backpropagate_additional(stage.item);
@@ -162,13 +172,23 @@ class RpbPass {
  private:
   __device__ __forceinline__ void park(int item) const {
     for_each_parked(item, [this](int half, int k, float4* parked, bool inside) {
-      const float* left = &patch_.d_query.at[2 * k][2 * half];
-      const float* right = &patch_.d_query.at[2 * k + 1][2 * half];
-      if (inside) __stcg(parked, make_float4(left[0], left[1], right[0], right[1]));
+      float four[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (k < kOfGradient) {
+          four[i] = patch_.d_query.at[2 * k + i / 2][2 * half + i % 2];
+        } else if constexpr (V::kMeanKeys) {
+          const float* mean = &patch_.mean_key.at[4 * (k - kOfGradient) + i][2 * half];
+          four[i] = __uint_as_float(round_pair<T>(mean[0], mean[1]));
+        }
+      }
+      if (inside) __stcg(parked, make_float4(four[0], four[1], four[2], four[3]));
     });
-    const bool is_capped = w_.score.is_capped();
-    const RowSummary upper = patch_.sums.summary(0, is_capped),
-                     lower = patch_.sums.summary(1, is_capped);
+    const auto summary = [this](int half) {
+      if constexpr (V::kMeanKeys) return RowSummary{patch_.sums.total(half)};
+      return patch_.sums.summary(half, w_.score.is_capped());
+    };
+    const RowSummary upper = summary(0), lower = summary(1);
     for_own_summary(item, [&](int half, float4* parked, bool inside) {
       const RowSummary row = half ? lower : upper;
       if (inside) __stcg(parked, {row.sum, row.saturation, row.weight, __uint_as_float(row.key)});
@@ -269,8 +289,7 @@ class RpbPass {
     return found;
   }
 
-  // Visits the places in the workspace of this lane's dQ: four values for each half and each 16
-  // channels.
+  // Visits the places in the workspace of this lane's units.
   template <typename Action>
   __device__ __forceinline__ void for_each_parked(int item, Action act) const {
     const RowTokens rows = w_.job.rows(item);
@@ -278,7 +297,7 @@ class RpbPass {
     for (int half = 0; half < 2; ++half) {
       float4* row = parked_row(rows.token[half]);
 #pragma unroll
-      for (int k = 0; k < kDim / 16; ++k)
+      for (int k = 0; k < kUnits; ++k)
         act(half, k, row + 4 * k + lane_index() % 4, rows.inside[half]);
     }
   }
@@ -295,14 +314,14 @@ class RpbPass {
 
   __device__ __forceinline__ float4* parked_row(uint32_t token) const {
     const uint32_t number = token * w_.inputs.heads + w_.head;
-    return reinterpret_cast<float4*>(rpb_.partial_d_query + int64_t{number} * kDim);
+    return reinterpret_cast<float4*>(rpb_.partial_d_query + int64_t{number} * 16 * kUnits);
   }
 
-  // The summaries follow all of dQ, which keeps its rows on whole cache lines.
+  // The summaries follow all the rows, which keeps those aligned.
   __device__ __forceinline__ float4* parked_summary(uint32_t token) const {
     const uint32_t tokens = w_.inputs.query_tokens;
     return reinterpret_cast<float4*>(rpb_.partial_d_query +
-                                     int64_t{tokens} * w_.inputs.heads * kDim) +
+                                     int64_t{tokens} * w_.inputs.heads * 16 * kUnits) +
            (w_.head * tokens + token);
   }
 
@@ -312,7 +331,7 @@ class RpbPass {
   }
 
   __device__ __forceinline__ uint32_t unparked_summary(int half) const {
-    return unparked(0, kDim / 16) + (lane_index() / 4 * 2 + half - lane_index()) * 16;
+    return unparked(0, kUnits) + (lane_index() / 4 * 2 + half - lane_index()) * 16;
   }
 
   W& w_;
@@ -354,7 +373,7 @@ cudaError_t launch_query_and_rpb_gradient(const Schedule& schedule, const Inputs
   const auto launch_variant = [&](auto variant) {
     using V = decltype(variant);
     const int warps = warps_per_block(plan);
-    const int parked = plan.most_slabs > 1 ? kParkedBytes<V::kDim> : 0;
+    const int parked = plan.most_slabs > 1 ? kParkedBytes<V> : 0;
     const int bytes = std::max<int>(QueryPatch<V>::W::L::bytes(plan, warps) + warps * parked,
                                     warps * 8 * line_floats(plan) * sizeof(float));
     const auto launch = [&](auto kernel) {

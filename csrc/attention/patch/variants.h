@@ -20,6 +20,16 @@ enum class Arithmetic : int32_t { kBfloat16, kFloat16, kTf32, kFloat32 };
 // compile, and is there because bench/ shows that it pays. Those come with and without the code
 // for `additional` keys, since even a branch past it costs 3%. The tangent pass has only the
 // former, and with tensor copies the backward passes have only the latter.
+// Whether the query pass corrects dQ as mean_keys.cuh does.
+constexpr bool takes_mean_keys(int element_bytes, int dim) {
+  return element_bytes == 2 && dim <= 64;
+}
+
+// What the rpb pass keeps of a row between slabs: dQ, perhaps the mean key, and a RowSummary.
+constexpr int parked_words(int element_bytes, int dim) {
+  return dim + (takes_mean_keys(element_bytes, dim) ? dim / 2 : 0) + 4;
+}
+
 constexpr bool is_compiled(Arithmetic type, int dim, bool stencils, Extras extras, bool additional,
                            bool tensor_copies) {
   if (tensor_copies)

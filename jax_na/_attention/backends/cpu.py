@@ -16,6 +16,7 @@ from jax_na._attention.patterns.axes import PATCH_SHAPES, AnyAxis, spans, window
 from jax_na._attention.patterns.slots import slot_steps
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, RowSums
+from jax_na._attention.score import VECTORS
 from jax_na._runtime import extension
 from jax_na._runtime.custom_call import or_empty
 from jax_na._transform.operation import REMAINDER, Operands
@@ -57,6 +58,7 @@ class CpuLauncher(Launcher):
         return Results.rounded(*wide.forward(set(results) - {REMAINDER}).unrounded(), dtype)
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
+        given = self.with_remainder(given)
         if self.additional_keys:
             return self._query_pass_in_halves(given, wanted)
         query, d_rpb = self.inputs.query, self.flat_gradient("rpb", wanted)
@@ -89,15 +91,28 @@ class CpuLauncher(Launcher):
     def _query_pass_in_halves(
         self, given: Given, wanted: Collection[str]
     ) -> tuple[Operands, Array]:
+        """In float32, since the halves' gradients may be far larger than their sum."""
         inputs, (heads, kv_heads, first_key, _) = self.inputs, self.heads
+        if given.remainder is not None:
+            vectors = (*VECTORS, *ADDITIONAL)
+            wide: Any = {name: getattr(inputs, name).astype(jnp.float32) for name in vectors}
+            out, lse = Results(given.out, given.lse, given.remainder).unrounded()
+            given = Given(out, None, lse, given.d_out.astype(jnp.float32), given.d_lse)
+            own = dataclasses.replace(self, inputs=inputs._replace(**wide))
+            found, statistics = own.query_pass(given, wanted)
+            return found | {"query": found["query"].astype(inputs.query.dtype)}, statistics
         assert inputs.additional_key is not None
         near, statistics = self._of_windows().query_pass(given, {*wanted, ROW_SUMS})
         far = self.of_additional_keys().query_pass(given, {ROW_SUMS})[0]
-        sums = RowSums.of(near.pop(ROW_SUMS), inputs.key[:, first_key : first_key + kv_heads])
-        sums = sums.merged(RowSums.of(far[ROW_SUMS], inputs.additional_key))
+        keys = inputs.key[:, first_key : first_key + kv_heads], inputs.additional_key
+        halves = (
+            RowSums.of(x.pop(ROW_SUMS), own, given.lse.shape)
+            for x, own in zip((near, far), keys, strict=True)
+        )
+        sums = jax.tree.map(jnp.add, *halves)
         excess = sums.excess(inputs.sinks, given.out, given.lse, given.d_out, given.d_lse)
-        both: Any = sum(x["query"][:, :heads].astype(jnp.float32) for x in (near, far))
-        d_query = sums.corrected(both, excess, inputs.scale).astype(inputs.query.dtype)
+        both: Any = sum(x["query"][:, :heads] for x in (near, far))
+        d_query = sums.corrected(both, excess, inputs.scale)
         near["query"] = near["query"].at[:, :heads].set(d_query)
         return near, statistics.at[..., 1].add(excess)
 

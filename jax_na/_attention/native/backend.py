@@ -89,9 +89,7 @@ class NativeBackend(Backend[Window | Band]):
 
         found: dict[str, Any] = {}
         if ROW_SUMS in wanted:
-            found[ROW_SUMS] = RowSums.of(
-                flat.pop(ROW_SUMS).reshape(*lse.shape, -1), operands["key"]
-            )
+            found[ROW_SUMS] = RowSums.of(flat.pop(ROW_SUMS), operands["key"], lse.shape)
         if "slot_bias" in wanted:
             each = flat.pop("slots").reshape(own["slot_bias"].shape)
             found["slot_bias"] = sum_to(operands["slot_bias"].shape, each)

@@ -18,7 +18,7 @@ from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, SUMMARY_WORDS
 from jax_na._attention.score import Score
 from jax_na._runtime.custom_call import call_kernel, or_empty
-from jax_na._transform.operation import REMAINDER, Operands
+from jax_na._transform.operation import REMAINDER, RESULTS, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -263,10 +263,17 @@ class Launcher(abc.ABC):
             Shape((tokens * (REMAINDER in results), heads, dim), query.dtype),
         ]
 
-    def summaries(self, wanted: Collection[str]) -> Shape:
+    def with_remainder(self, given: Given) -> Given:
+        """Repeats the forward pass if tracing expected other kernels, which need no remainder."""
+        if given.remainder is not None or given.out.dtype.itemsize != 2:
+            return given
+        out, _, remainder = self.forward(RESULTS)
+        return given._replace(out=out, remainder=remainder)
+
+    def summaries(self, wanted: Collection[str], mean_channels: int = 0) -> Shape:
         """The query pass's result for `ROW_SUMS`, which is empty unless they are wanted."""
         tokens = len(self.inputs.query) * (ROW_SUMS in wanted)
-        return Shape((tokens, self.heads.heads, SUMMARY_WORDS), jnp.int32)
+        return Shape((tokens * self.heads.heads * (SUMMARY_WORDS + mean_channels),), jnp.int32)
 
     def key_pass_results(self) -> list[Shape]:
         key, value = self.inputs.key, self.inputs.value

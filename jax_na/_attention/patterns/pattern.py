@@ -36,11 +36,6 @@ class Pattern(abc.ABC):
         """The mesh axes round which this shard must pass its keys, to see all the others'."""
         return ()
 
-    @property
-    def needs_remainder(self) -> bool:
-        """Whether a query may see so many keys that its gradient needs the output's remainder."""
-        return True
-
     def can_share(self, name: str) -> bool:
         """Whether this operand may have a batch of 1 beside a larger batch."""
         return False

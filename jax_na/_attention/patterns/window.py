@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -66,12 +65,6 @@ class Window(Pattern):
     def manual_split(self) -> Split:
         both = zip(_GRID_LABELS[-self.rank :], self.mesh_axes, strict=False)
         return {label: names for label, names in both if names}
-
-    @property
-    def needs_remainder(self) -> bool:
-        import os
-
-        return math.prod(x.whole.kernel_size for x in self.axes) > int(os.environ.get("FEW", 0))
 
     def can_share(self, name: str) -> bool:
         return name in PER_SLOT

@@ -84,9 +84,6 @@ class UnfusedOperation(Attention):
         found = None if route == "xla" else self._backend(platform, operands)
         return found if isinstance(found, str) else None
 
-    def keeps_remainder(self, dtype: Any) -> bool:
-        return False
-
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
         backend = self._backend(platform, operands)
         if isinstance(backend, str):

@@ -4,9 +4,6 @@
 namespace jax_na::attention::biased::sm90 {
 namespace {
 
-#ifndef SUMS_MODE
-#define SUMS_MODE 0
-#endif
 template <typename T, int kDim>
 struct QueryPass {
   static constexpr int kGroups = kDim == 32 ? 4 : kDim == 64 ? 3 : 2, kOwnArrays = 3;
@@ -47,9 +44,8 @@ struct QueryPass {
                          [&](int, int i) { return of_row[i / 2].minus_delta; });
       auto of_logits = round_to<T>(gradient);
       pairs.hide(of_logits, 0);
-      if (SUMS_MODE == 1) sums.add(of_logits);
       start_weighted_sum(d_query, of_logits, keys);
-      if (SUMS_MODE == 0) sums.template add<false>(of_logits);
+      sums.template add<false>(of_logits);
     });
     pin(d_query);
     work.release_own();

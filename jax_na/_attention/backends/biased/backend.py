@@ -98,7 +98,7 @@ class Biased(Backend[Band | Rows]):
             )
         found = {name: x[..., : operands[name].shape[-1]] for name, x in found.items()}
         if ROW_SUMS in wanted:
-            found[ROW_SUMS] = RowSums.of(summaries, operands["key"])
+            found[ROW_SUMS] = RowSums.of(summaries, operands["key"], lse.shape)
         if "bias" in wanted:
             (sums,) = self._call(family, Pass.BIAS_GRADIENT, [family.sums()], d_out, statistics)
             shape, bias = family.problem.bias.shape, operands["bias"]

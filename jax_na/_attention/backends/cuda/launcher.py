@@ -27,7 +27,7 @@ from jax_na._attention.backends.cuda.patch.problem import (
 from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
 from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher, Reuse, Unfused, sum_over
 from jax_na._attention.results import Results
-from jax_na._attention.row_sums import ROW_SUMS, SUMMARY_WORDS
+from jax_na._attention.row_sums import ROW_SUMS
 from jax_na._attention.softmax import in_base_2
 from jax_na._runtime.custom_call import or_empty, pad_head_size
 from jax_na._runtime.device import Card
@@ -78,20 +78,25 @@ class CudaLauncher(Launcher):
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
         query = self.inputs.query
         tokens, heads = len(query), self.heads.heads
+        wanted = set(wanted) - ({"rpb"} if "rpb" in wanted and self.box_sums_rpb else set())
+        kind = Pass.RPB_GRADIENT if "rpb" in wanted else Pass.QUERY_GRADIENT
+        problem = self.problem(kind)
+        # Without a remainder, the box kernels would have to repeat the forward pass.
+        may_take_boxes = given.remainder is not None or not problem.mean_channels
+        on_boxes = kind is Pass.QUERY_GRADIENT and may_take_boxes and self._prefers_box(kind)
+        mean_channels = 0 if on_boxes else problem.mean_channels
+        given = given if mean_channels else self.with_remainder(given)
         results = [
             Shape(query.shape, query.dtype),
             Shape((heads, tokens, 4), jnp.float32),
-            self.summaries(wanted),
+            self.summaries(wanted, mean_channels),
             self.flat_gradient("slots", wanted),
         ]
-        wanted = set(wanted) - ({"rpb"} if "rpb" in wanted and self.box_sums_rpb else set())
-        kind = Pass.RPB_GRADIENT if "rpb" in wanted else Pass.QUERY_GRADIENT
-        if kind is Pass.QUERY_GRADIENT and self._prefers_box(kind):
+        if on_boxes:
             call = self._call_box
         else:
-            record = self.plan(kind).record
-            parks = "rpb" in wanted and record.most_slabs > 1
-            parked = Shape((tokens * parks, heads, record.kernel_dim + SUMMARY_WORDS), jnp.float32)
+            parks = "rpb" in wanted and self.plan(kind).record.most_slabs > 1
+            parked = Shape((tokens * parks, heads, problem.parked_words), jnp.float32)
             results += [*self._rpb_sums(wanted), parked, self._terms_of_additional(kind, wanted)]
             call = self._call_patch
         d_query, statistics, *more = call("query_gradient", kind, results, *given)

@@ -174,7 +174,9 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
                 dropout.drop(w, own["seeds"], _as_columns(of_keys), score.dropout_rate)
                 for w, of_keys in zip(weights, seeds, strict=True)
             ]
-        out: Any = sum(einsum(product, w, v) for w, (product, v) in zip(weights, values, strict=True))
+        out: Any = sum(
+            einsum(product, w, v) for w, (product, v) in zip(weights, values, strict=True)
+        )
         out, lse = score.finish(operands, out, lse)
         out, lse = out.astype(query.dtype), lse.astype(jnp.float32)
         return out.reshape(*shape, value_dim), lse.reshape(*shape, 1)

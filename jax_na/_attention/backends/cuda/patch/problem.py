@@ -27,6 +27,8 @@ FEW_ADDITIONAL_KEYS = 8
 
 _BYTES_OF_A_CHUNK = 4096  # of additional keys, without their values
 
+WIDEST_MEAN_KEY = 64
+
 Triple = tuple[int, ...]
 
 
@@ -182,9 +184,19 @@ class Problem:
         return 16 * (self.vector_bytes * self.row_vectors + 16)
 
     @property
+    def mean_channels(self) -> int:
+        """Of the mean key that a query pass finds, as in csrc/attention/patch/mean_keys.cuh."""
+        return self.kernel_dim * (self.element.bytes == 2 and self.kernel_dim <= WIDEST_MEAN_KEY)
+
+    @property
+    def parked_words(self) -> int:
+        """What the rpb pass keeps of a row between slabs: dQ, the mean key and a summary."""
+        return self.kernel_dim + self.mean_channels // 2 + SUMMARY_WORDS
+
+    @property
     def parked_bytes(self) -> int:
-        """Shared memory for one warp's unfinished dQ and summaries, between an rpb pass's slabs."""
-        return 16 * 4 * (self.kernel_dim + SUMMARY_WORDS) if self.kind is Pass.RPB_GRADIENT else 0
+        """Shared memory for one warp's rows of those."""
+        return 16 * 4 * self.parked_words if self.kind is Pass.RPB_GRADIENT else 0
 
     @property
     def summed_step_options(self) -> tuple[int, ...]:
