@@ -37,7 +37,7 @@ nav:
       - recipes/frameworks.md
       - recipes/slow.md
   - Operations: [neighborhood.md, grids.md, maps.md, dense.md, triangle.md, delta.md]
-  - Using them: [routes.md, transformations.md, sharding.md, natten.md, limits.md]
+  - Using them: [routes.md, accuracy.md, transformations.md, sharding.md, natten.md, limits.md]
   - Performance:
       - performance.md
       - benchmarks/standings.md
@@ -55,6 +55,7 @@ nav:
       - benchmarks/triangle.md
       - benchmarks/delta.md
       - benchmarks/cpu.md
+      - benchmarks/accuracy.md
   - Internals: [developing.md, architecture.md, kernels.md, biased.md]
   - api.md
   - changelog.md
