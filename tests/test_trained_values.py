@@ -126,6 +126,18 @@ def test_a_document_changes_no_bit_of_another(route, dtype, kernel):
         np.testing.assert_array_equal(*(np.float32(run(x))[:, ~first] for x in (inputs, changed)))
 
 
+@every_way
+def test_keys_without_weight_stay_out_of_the_querys_gradient(route, dtype, kernel):
+    """One channel grows with the distance, as ALiBi's bias does, so only the last keys count."""
+    case = dense.Case(1, 100, 1024, heads=1, dim=128)
+    inputs, cotangents = case.inputs(dtype), case.cotangents(dtype)
+    inputs["query"][..., 0] = 1.5
+    inputs["key"][..., 0] = np.linspace(-1000, 0, 1024)[:, None]
+    with force_kernel(kernel):
+        found = jax.jit(lambda *x: case.results(*x, route))(inputs, cotangents)
+    trained.assert_accurate(found, case.expected(inputs, cotangents).values, dtype)
+
+
 def test_only_a_forward_pass_goes_to_cudnn_unasked():
     def attend(x):
         return jax_na.dot_product_attention(x, x, x).astype("float32").sum()

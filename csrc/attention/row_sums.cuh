@@ -44,25 +44,25 @@ class RowSums {
   template <int kColumns>
   __device__ __forceinline__ void find_heaviest(const Accumulator<kColumns>& weights,
                                                 uint32_t first) {
-    static_assert(kColumns / 4 <= kPlaceBits + 1);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto ranked = [&](int place) {
-        const float weight = weights.at[place / 2][2 * half + place % 2];
-        return __float_as_uint(weight) & (kColumns > 16 ? weight_bits_ : ~kPlaceBits) | place;
-      };
-      uint32_t best = heaviest_[half];
-#pragma unroll
-      for (int place = 0; place < kColumns / 4; place += 2)
-        best = __vimax3_u32(best, ranked(place), ranked(place + 1));
-      if (best != heaviest_[half]) first_[half] = first;
-      heaviest_[half] = best;
-    }
+    for (int half = 0; half < 2; ++half) search(weights, first, half);
   }
 
-  // Whether any lane of the warp has yet to find a weight above 0.
-  __device__ __forceinline__ bool lacks_a_key() const {
-    return __any_sync(kAllLanes, min(heaviest_[0], heaviest_[1]) <= kPlaceBits);
+  // The same at a third of the cost, but the key may have as little as 1/16 of the largest weight.
+  template <int kColumns>
+  __device__ __forceinline__ void find_heavy(const Accumulator<kColumns>& weights, uint32_t first) {
+    constexpr uint32_t kTimes16 = 4 << 23;  // added to a float's bits
+    uint32_t most[2] = {};
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      const float* pair = &weights.at[i / 2][i % 2 * 2];
+      most[i % 2] = __vimax3_u32(most[i % 2], __float_as_uint(pair[0]), __float_as_uint(pair[1]));
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (__builtin_expect(most[half] > heaviest_[half] + kTimes16, false))
+        search(weights, first, half);
+    }
   }
 
   // Takes the gradients of the products, which are those of the logits unless there is a soft cap.
@@ -92,6 +92,22 @@ class RowSums {
   }
 
  private:
+  template <int kColumns>
+  __device__ __forceinline__ void search(const Accumulator<kColumns>& weights, uint32_t first,
+                                         int half) {
+    static_assert(kColumns / 4 <= kPlaceBits + 1);
+    const auto ranked = [&](int place) {
+      const float weight = weights.at[place / 2][2 * half + place % 2];
+      return __float_as_uint(weight) & (kColumns > 16 ? weight_bits_ : ~kPlaceBits) | place;
+    };
+    uint32_t best = heaviest_[half];
+#pragma unroll
+    for (int place = 0; place < kColumns / 4; place += 2)
+      best = __vimax3_u32(best, ranked(place), ranked(place + 1));
+    if (best != heaviest_[half]) first_[half] = first;
+    heaviest_[half] = best;
+  }
+
   RoundedSums<T> sums_;
   float saturation_[2] = {};
   uint32_t heaviest_[2] = {}, first_[2] = {};

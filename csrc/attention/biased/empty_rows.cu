@@ -12,7 +12,7 @@ constexpr int kUnits = kWidestHead / 4, kRuns = 8;
 template <typename T>
 __global__ __launch_bounds__(kUnits* kRuns) void empty_rows_kernel(const Problem problem,
                                                                    const Vectors from,
-                                                                   const Vectors to, float* lse) {
+                                                                   const ForwardArrays to) {
   constexpr int kElements = 16 / sizeof(T);
   const int heads = problem.queries.heads, tokens = problem.queries.tokens;
   const uint32_t row = blockIdx.x / heads, head = blockIdx.x % heads;
@@ -21,11 +21,11 @@ __global__ __launch_bounds__(kUnits* kRuns) void empty_rows_kernel(const Problem
   for (int key = threadIdx.x; key < problem.keys.tokens; key += blockDim.x) sees |= terms[key] == 0;
   if (__syncthreads_or(sees)) return;
   // The row's queries may hold NaN, which has reached their log-sum-exp.
-  for (int token = threadIdx.x; lse && token < tokens; token += blockDim.x)
-    lse[(row * tokens + token) * heads + head] = -INFINITY;
+  for (int token = threadIdx.x; to.lse && token < tokens; token += blockDim.x)
+    to.lse[(row * tokens + token) * heads + head] = -INFINITY;
 
   const int unit = threadIdx.x % kUnits, run = threadIdx.x / kUnits;
-  const int end = unit < to.head_units ? tokens : 0;
+  const int end = unit < to.out.head_units ? tokens : 0;
   alignas(16) T elements[kElements];
   uint4& packed = reinterpret_cast<uint4&>(elements);
   float own[kElements] = {};
@@ -42,20 +42,23 @@ __global__ __launch_bounds__(kUnits* kRuns) void empty_rows_kernel(const Problem
     for (int other = 0; other < kRuns; ++other) total += sums[i][other][unit];
     elements[i] = static_cast<T>(total / tokens);
   }
-  for (int token = run; token < end; token += kRuns)
-    to.data[unit_index(to, row * tokens + token, head, unit)] = packed;
+  for (int token = run; token < end; token += kRuns) {
+    const uint32_t at = unit_index(to.out, row * tokens + token, head, unit);
+    to.out.data[at] = packed;
+    if (to.remainder.data) to.remainder.data[at] = {};
+  }
 }
 
 }  // namespace
 
-cudaError_t fill_empty_rows(const Problem& problem, const Vectors& from, const Vectors& to,
-                            float* lse, cudaStream_t stream) {
+cudaError_t fill_empty_rows(const Problem& problem, const Vectors& from, const ForwardArrays& to,
+                            cudaStream_t stream) {
   if (!problem.has_padding) return cudaSuccess;
   const auto kernel = problem.element == Element::kFloat16    ? empty_rows_kernel<__half>
                       : problem.element == Element::kBfloat16 ? empty_rows_kernel<__nv_bfloat16>
                                                               : empty_rows_kernel<float>;
   const int blocks = problem.items * problem.rows * problem.queries.heads;
-  kernel<<<blocks, kUnits * kRuns, 0, stream>>>(problem, from, to, lse);
+  kernel<<<blocks, kUnits * kRuns, 0, stream>>>(problem, from, to);
   return cudaGetLastError();
 }
 

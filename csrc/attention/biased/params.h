@@ -96,9 +96,9 @@ struct BiasArrays : Backward {
   }
 };
 
-// In each row with no visible key, sets every query's vector in `to` to the mean of `from`, or to
-// zero unless the problem averages such rows. Sets `lse`, unless it is null, to -inf.
-cudaError_t fill_empty_rows(const Problem&, const Vectors& from, const Vectors& to, float* lse,
+// In each row with no visible key, sets every query's vector in `to.out` to the mean of `from`, or
+// to zero unless the problem averages such rows. Any remainder becomes 0, and any lse -inf.
+cudaError_t fill_empty_rows(const Problem&, const Vectors& from, const ForwardArrays& to,
                             cudaStream_t);
 
 }  // namespace jax_na::attention::biased

@@ -4,9 +4,6 @@
 namespace jax_na::attention::box {
 namespace {
 
-// Any key that a query sees has the keys' common part, so the heaviest of some boxes will do.
-constexpr int kSearchEvery = 4;
-
 // This lane's share of one row's out . d_out.
 template <typename T, int kDim>
 __device__ __forceinline__ float dot_share(const QueryGradientArrays& arrays, uint32_t token,
@@ -57,19 +54,16 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
       start_dot_products<T, kDim, kTileRows>(gradient, pipeline.rows(kDOut),
                                              pipeline.wait_for_box(n, kValue));
       masks.amend(key_masks.of(pipeline, n));
-      const bool searches = n % kSearchEvery == 0 || sums.lacks_a_key();
       wait_for_products<1>();
       // Each path is straight code, so the search runs while the exponentials are on their way.
-      const auto weigh = [&](bool is_thorough) {
+      const auto weigh = [&](bool hides) {
         pin(weights);
         const auto derivative =
             to_logits<kRpb>(score, weights, shared.bias, pipeline.long_stage_of(n), rpb, own_bias,
                             [&](int, int i) { return -lse[i / 2]; });
         weights.for_each([](float& weight, int, int) { weight = fast_exp2(weight); });
-        if (is_thorough) {
-          masks.hide(weights, 0);
-          sums.find_heaviest(weights, n * kKeysInBox);
-        }
+        if (hides) masks.hide(weights, 0);
+        sums.find_heavy(weights, n * kKeysInBox);
         if (!ScoreType::kIsAlwaysCapped) return;
         // The registers cannot hold the slopes too, so each weight splits into two of 16 bits: the
         // share that the slope keeps, and the rest.
@@ -78,7 +72,7 @@ struct QueryPass : KeyBoxes<kDim, 2, kRpb> {
           weight = __uint_as_float(round_pair<T>(kept, weight - kept));
         });
       };
-      ScoreType::kIsAlwaysCapped || searches || masks.hides_any() ? weigh(true) : weigh(false);
+      ScoreType::kIsAlwaysCapped || masks.hides_any() ? weigh(true) : weigh(false);
       wait_for_products<0>();
       pin(gradient);
       pipeline.release(n, kValue);

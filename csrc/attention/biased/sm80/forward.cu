@@ -110,7 +110,7 @@ cudaError_t launch(const Problem& problem, const Plan& plan, const ForwardArrays
                    cudaStream_t stream) {
   if (const cudaError_t error = launch_pass<ForwardPass>(problem, plan, arrays, 1, stream))
     return error;
-  return fill_empty_rows(problem, problem.value, arrays.out, arrays.lse, stream);
+  return fill_empty_rows(problem, problem.value, arrays, stream);
 }
 
 }  // namespace jax_na::attention::biased::sm80

@@ -81,7 +81,7 @@ cudaError_t launch(const Problem& problem, const Plan& plan, const KeyArrays& ar
   if (const cudaError_t error = launch_pass<KeyPass>(problem, plan, arrays, 1, stream))
     return error;
   if (!problem.averages_empty_rows) return cudaSuccess;
-  return fill_empty_rows(problem, arrays.d_out, arrays.d_value, nullptr, stream);
+  return fill_empty_rows(problem, arrays.d_out, {arrays.d_value}, stream);
 }
 
 }  // namespace jax_na::attention::biased::sm80

@@ -109,7 +109,7 @@ cudaError_t launch(const Problem& problem, const Plan& plan, const ForwardArrays
       problem, plan, arrays, over_keys(problem, {problem.query}, {problem.key, problem.value}),
       stream);
   if (error || !problem.averages_empty_rows) return error;
-  return fill_empty_rows(problem, problem.value, arrays.out, arrays.lse, stream);
+  return fill_empty_rows(problem, problem.value, arrays, stream);
 }
 
 }  // namespace jax_na::attention::biased::sm90

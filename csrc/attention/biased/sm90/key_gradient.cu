@@ -86,7 +86,7 @@ cudaError_t launch(const Problem& problem, const Plan& plan, const KeyArrays& ar
                                                   problem.rows},
                                                  stream);
   if (error || !problem.averages_empty_rows) return error;
-  return fill_empty_rows(problem, arrays.d_out, arrays.d_value, nullptr, stream);
+  return fill_empty_rows(problem, arrays.d_out, {arrays.d_value}, stream);
 }
 
 }  // namespace jax_na::attention::biased::sm90
