@@ -121,9 +121,8 @@ def test_the_kernels_of_shards_on_one_card(case, dtype):
     count = 2 if case.length > 1000 else 4
     case = dataclasses.replace(case, documents=None, has_state=True)
     inputs, (d_out, d_final) = given = remembering(case, dtype)
-    rule = DeltaRule(
-        "fused", True, case.key_dim**-0.5, device.kernel_card(), Mode.CHUNKED, False, True, ("x",)
-    )
+    settings = case.key_dim**-0.5, device.kernel_card(), Mode.CHUNKED
+    rule = DeltaRule("fused", True, *settings, False, splits_length=True, mesh_axes=("x",))
     tokens = inputs | {"g": inputs["g"].reshape(*inputs["beta"].shape, -1), "d_out": d_out}
     state = tokens.pop("initial_state")[:, None]
 

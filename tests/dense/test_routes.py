@@ -34,11 +34,11 @@ def test_every_broadcast_of_the_bias(shape, implementation, dtype):
 
 
 @pytest.mark.gpu
-def test_a_forward_on_the_box_kernels_with_a_backward_on_cudnn(hopper):
+def test_a_long_causal_call_with_sinks_trains_on_the_box_kernels(hopper):
     case = Case(1, 2048, heads=2, kv_heads=1, dim=128, is_causal=True, sinks=True)
     given = case.inputs("bfloat16"), case.cotangents("bfloat16")
     found = set(custom_calls(lambda *x: case.results(*x, None), *given))
-    assert found == {"jax_na_box_forward", "__cudnn$fmhaSoftmaxBackward"}
+    assert found == {f"jax_na_box_{name}" for name in ("forward", "query_gradient", "key_gradient")}
     check(case, None, "bfloat16")
 
 

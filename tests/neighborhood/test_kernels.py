@@ -132,7 +132,8 @@ def test_tf32(name):
 
 
 def test_tf32_rounds_without_bias():
-    case = CASES["2d"]
+    """A few entries of each head carry the rpb's gradient, so it takes many to see past chance."""
+    case = dataclasses.replace(CASES["2d"], batch=1, heads=48)
     given = case.inputs("float32"), case.cotangents("float32")
     found, expected = case.results(*given, "fused", precision=None), case.expected(*given)[0]
     for name in found.keys() - {"lse"}:

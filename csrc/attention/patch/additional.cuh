@@ -35,7 +35,7 @@ class AdditionalSteps {
   }
 
   // Calls act(first key, columns, terms) for each step. The whole block calls this when it opens an
-  // item.
+  // item, or, if there is one chunk, at any time until it has finished the item.
   template <typename Action>
   __device__ __forceinline__ void for_each(int item, Action act) const {
 #pragma unroll 1

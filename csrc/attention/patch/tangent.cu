@@ -51,9 +51,7 @@ class TangentPass {
       lse_[half] = shift_in_base_2(__uint_as_float(load_shared_word(w_.rows.statistics(half))));
     sum_ = {};
     sums_ = {};
-    additional_.for_each(stage.item, [this](int, const StepColumns& columns, StepTerms& terms) {
-      add_step<false>(columns, additional_.tangents_at(), terms, {});
-    });
+    if (!additional_keys_wait()) add_additional(stage.item);
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
@@ -68,6 +66,7 @@ class TangentPass {
           });
     }
     if (!next(stage).opens_item()) return;
+    if (additional_keys_wait()) add_additional(stage.item);
     const auto of_sink = [&](int half) {
       return sink_weight(w_.inputs.score, blockIdx.y * w_.inputs.heads + w_.head, lse_[half]);
     };
@@ -76,6 +75,18 @@ class TangentPass {
   }
 
  private:
+  // A few additional keys would give the sums a poor center, so they come after the window. Keys of
+  // several chunks cannot, because the next item's take one of their buffers.
+  __device__ __forceinline__ bool additional_keys_wait() const {
+    return w_.schedule.plan.additional_chunks == 1;
+  }
+
+  __device__ __forceinline__ void add_additional(int item) {
+    additional_.for_each(item, [this](int, const StepColumns& columns, StepTerms& terms) {
+      add_step<false>(columns, additional_.tangents_at(), terms, {});
+    });
+  }
+
   // Bytes from a key of a slab to its tangent.
   __device__ __forceinline__ uint32_t tangents_at() const {
     return W::L::slab_bytes(w_.schedule.plan);
