@@ -55,7 +55,6 @@ nav:
       - benchmarks/triangle.md
       - benchmarks/delta.md
       - benchmarks/cpu.md
-      - benchmarks/accuracy.md
   - Internals: [developing.md, architecture.md, kernels.md, biased.md]
   - api.md
   - changelog.md
