@@ -10,10 +10,8 @@ ifneq ($(DRIVER),)
   # Workers wait for the compiler and the oracle far longer than for the card, so many can share it.
   WORKERS ?= 14
 endif
+GPU_EXTRA ?= ,nvrtc13
 WORKERS ?= 8
-# Without a GPU only the CPU kernels are built. `make CUDA=ON` compiles the others for Hopper too.
-CUDA ?= $(if $(DRIVER),AUTO,OFF)
-ARCHITECTURES ?= $(if $(DRIVER),native,90)
 
 # `make dist` compiles against glibc 2.28. With `TOOLCHAIN=` it takes this machine's compiler and glibc.
 TOOLCHAIN ?= .build/toolchain
@@ -22,8 +20,9 @@ DIST ?= dist
 
 EXTRAS := test,docs$(GPU_EXTRA)
 NATIVE_SOURCES := $(shell find csrc xla_ffi -type f)
+MODULE_SOURCES := $(filter %.cc %.h,$(NATIVE_SOURCES))
 
-.PHONY: demo test sanitize dist pure-wheel docs bench bench-cpu lint format clean
+.PHONY: demo test kernels sanitize dist pure-wheel docs bench bench-cpu lint format clean
 
 demo: .venv/installed
 	$(BIN)/python examples/denoise.py $(ARGS)
@@ -31,10 +30,14 @@ demo: .venv/installed
 test: .venv/installed
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses $(WORKERS) $(ARGS)
 
+# Compiles every kind of CUDA kernel for five generations of cards. Needs no GPU.
+kernels: .venv/installed
+	JAX_PLATFORMS=cpu $(BIN)/python -m tests.kernel_matrix
+
 # The CPU kernels' tests, on a second build with AddressSanitizer and UBSan. Needs GCC on Linux.
 sanitize: .venv/installed
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .build/sanitized . \
-	  --config-settings cmake.define.JAX_NA_CUDA=OFF --config-settings cmake.define.JAX_NA_SANITIZE=ON
+	  --config-settings cmake.define.JAX_NA_SANITIZE=ON
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu OPENBLAS_NUM_THREADS=1 \
 	  $(BIN)/python -m pytest -p tests.sanitized \
@@ -44,9 +47,9 @@ sanitize: .venv/installed
 # The sdist, and from it a manylinux wheel that brings its own C++ runtime.
 dist: pure-wheel | $(TOOLCHAIN)
 	rm -rf .build/wheels
-	$(if $(TOOLCHAIN),CXX=$(OLD_CXX) CUDAHOSTCXX=$(OLD_CXX)) \
+	$(if $(TOOLCHAIN),CXX=$(OLD_CXX)) \
 	  LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL,-Bsymbolic" \
-	  $(BIN)/python -m build --outdir .build/wheels -Ccmake.define.JAX_NA_CUDA=ON $(ARGS)
+	  $(BIN)/python -m build --outdir .build/wheels $(ARGS)
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir $(DIST) .build/wheels/*.whl
 	cp .build/wheels/*.tar.gz $(DIST)
 	$(BIN)/twine check --strict $(DIST)/*
@@ -94,16 +97,14 @@ $(BIN)/python:
 
 # From this folder the source tree hides an installed copy. So the install is editable, or, given
 # WHEEL=path, that wheel's native module is put into the tree.
-.venv/installed: pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE_SOURCES) | $(BIN)/python
+.venv/installed: pyproject.toml CMakeLists.txt $(MODULE_SOURCES) | $(BIN)/python
 ifdef WHEEL
 	$(BIN)/python -m pip install --quiet '$(WHEEL)[$(EXTRAS)]' $(PIP_ARGS)
 	cp .venv/lib/python*/site-packages/jax_na/_native*.so jax_na/
 else
-	@echo "Installing jax_na into .venv. Compiling for a GPU takes several minutes."
+	@echo "Installing jax_na into .venv."
 	rm -f jax_na/_native*.so
-	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' \
-	  --config-settings cmake.define.JAX_NA_CUDA=$(CUDA) \
-	  --config-settings cmake.define.JAX_NA_ARCHITECTURES=$(ARCHITECTURES) $(PIP_ARGS)
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' $(PIP_ARGS)
 endif
 	touch $@
 

@@ -55,6 +55,6 @@ nav:
       - benchmarks/triangle.md
       - benchmarks/delta.md
       - benchmarks/cpu.md
-  - Internals: [developing.md, architecture.md, kernels.md, biased.md]
+  - Internals: [developing.md, architecture.md, compiling.md, kernels.md, biased.md]
   - api.md
   - changelog.md

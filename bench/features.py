@@ -9,6 +9,7 @@ bench/results/features.json.
 import argparse
 import math
 import statistics
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,8 @@ from bench import report, timer, workloads
 Row = dict[str, float]
 
 _WORKLOADS = ("small", "long_1d", "flux")
-_OF_LARGE_WINDOWS = ("plain", "circular", "key_mask")
+_OF_LARGE_WINDOWS = ("plain", "circular", "key_mask", "float16", "cap", "float16+key_mask+cap")
+_COMBINATIONS = ("float16+key_mask+cap", "key_mask+dropout", "truncate+bias+cap")
 
 
 def variants(workload: workloads.Workload) -> dict[str, tuple[dict, dict]]:
@@ -36,25 +38,33 @@ def variants(workload: workloads.Workload) -> dict[str, tuple[dict, dict]]:
         "truncate": ({"boundary": "truncate"}, {}),
         "circular": ({"boundary": "circular"}, {}),
         "key_mask": ({}, {"key_mask": jnp.asarray(padded)}),
+        "float16": ({}, {}),
+        "cap": ({"logits_soft_cap": 30.0}, {}),
     }
+
+    def combined(name: str) -> tuple[dict, dict]:
+        static, arrays = zip(*(found[part] for part in name.split("+")), strict=True)
+        return dict(ChainMap(*static)), dict(ChainMap(*arrays))
+
     if workload.regime == "large":
-        return {name: found[name] for name in _OF_LARGE_WINDOWS}
+        return {name: combined(name) for name in _OF_LARGE_WINDOWS}
     slots = jax.random.normal(
         jax.random.key(0, impl="rbg"), (*workload.shape[:-1], *workload.kernel_size), jnp.bfloat16
     )
-    return found | {
+    found |= {
         "float32": ({}, {}),
         "dropout": ({"dropout_rate": 0.1}, {"dropout_rng": jax.random.key(0)}),
         "mask": ({}, {"mask": slots > 0}),
         "bias": ({}, {"bias": slots}),
     }
+    return {name: combined(name) for name in (*found, *_COMBINATIONS)}
 
 
 def measure(workload: workloads.Workload) -> Row:
     query, key, value, _, rpb = workload.random_arrays()
     row = {}
     for name, (static, arrays) in variants(workload).items():
-        dtype = jnp.float32 if name == "float32" else jnp.bfloat16
+        dtype = next((part for part in name.split("+") if "float" in part), "bfloat16")
         varied = jax.tree.map(
             lambda x, to=dtype: x.astype(to), {"query": query, "key": key, "value": value}
         )
@@ -110,6 +120,16 @@ def _over_plain(name: str, traffic: tuple[float, float] = (0, 0)) -> Callable[[R
     ]
 
 
+def _over_its_parts(name: str) -> Callable[[Row], list[float]]:
+    """Each part counts with what it adds to the plain call."""
+
+    def ratio(row: Row, part: str) -> float:
+        plain = row["plain" + part]
+        return row[name + part] / (plain + sum(row[x + part] - plain for x in name.split("+")))
+
+    return lambda row: [ratio(row, ""), ratio(row, "_training")]
+
+
 def tables(rows: dict[str, Row]) -> str:
     small = {name: row for name, row in rows.items() if "logits" in row}
     large = {name: row for name, row in rows.items() if name not in small}
@@ -135,10 +155,15 @@ def tables(rows: dict[str, Row]) -> str:
         }
         sections.append(_ratios("The parts, forward, over their memory floor", small, columns))
     if large:
-        columns = {name: _over_plain(name) for name in _OF_LARGE_WINDOWS[1:]}
+        columns = {name: _over_plain(name) for name in ("circular", "key_mask")}
         sections.append(
             _ratios("Large windows without an rpb, over the plain call", large, columns)
         )
+    for name in _COMBINATIONS:
+        if measured := {workload: row for workload, row in rows.items() if name in row}:
+            columns = {part: _over_plain(part) for part in (*name.split("+"), name)}
+            columns["over its parts"] = _over_its_parts(name)
+            sections.append(_ratios(f"{name}, over the plain call", measured, columns))
     return "\n\n".join(sections)
 
 

@@ -44,16 +44,13 @@ def run_workloads() -> None:
 
 
 def _pass_of(kernel: str) -> str:
-    name = kernel.lower()
-    if "forward" in name:
-        return "forward"
-    return "key" if "key_k" in name or "keypass" in name else "query"
+    return "forward" if "forward" in kernel else "key" if "key_gradient" in kernel else "query"
 
 
 def measure() -> dict[str, Row]:
     with tempfile.NamedTemporaryFile("r") as log:
         command = ["ncu", "--csv", "--page=raw", "--clock-control=none", f"--log-file={log.name}"]
-        command += ["--kernel-name=regex:^(forward|query|rpb|key|box)_kernel"]
+        command += ["--kernel-name=regex:^jax_na_(patch|box)_(forward|.*_gradient)"]
         command += ["--metrics", ",".join([*UNITS.values(), _WARPS])]
         command += [sys.executable, "-m", "bench.profile", "--watched"]
         # To replay a kernel, ncu first saves all the memory that the process holds.

@@ -12,6 +12,7 @@ import jax
 import jax_na
 from jax_na._attention.backends.cudnn import versions
 from jax_na._runtime import device, extension
+from jax_na._runtime.cuda import compiler
 from jax_na._tools import samples, timing
 from jax_na._tools.explain import format_table
 from jax_na._tools.samples import Sample
@@ -36,6 +37,7 @@ def installation() -> list[tuple[str, str]]:
         ("Python", f"{platform.python_version()} on {platform.platform()}"),
         ("packages", ", ".join(packages)),
         ("native module", extension.describe()),
+        ("CUDA compiler", compiler.describe()),
         ("backend", f"{backend} ({jax.default_backend()})"),
         ("devices", f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"),
     ]

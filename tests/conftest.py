@@ -5,6 +5,8 @@ import os
 # Before JAX starts: eight CPU devices for the sharding tests, and a GPU that workers can share.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The tests keep their kernels apart from the user's.
+os.environ.setdefault("JAX_NA_CACHE_DIR", os.path.abspath(".build/kernels"))
 # Tests run each program about once, so compiling is most of their time.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
 # XLA's older code generator for CPUs takes half as long, and one thread suits many workers.

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 import jax_na.linen
 from jax_na._runtime import extension
+from jax_na._runtime.cuda import compiler
 
 folder = pathlib.Path(jax_na.__file__).parent
 assert folder.parent != pathlib.Path(__file__).resolve().parents[1], "this is the checkout"
@@ -19,6 +20,7 @@ assert (folder / "py.typed").exists()
 assert jax_na.__version__ == importlib.metadata.version("jax_na")
 
 (route,) = sys.argv[1:]
+assert (compiler.HEADERS / "common" / "std" / "cstdint").exists() == (route == "fused")
 layer = jax_na.linen.NeighborhoodAttention(2, (3, 3))
 x = jax.random.normal(jax.random.key(0), (2, 8, 9, 32))
 weights = jax.jit(layer.init)(jax.random.key(1), x)

@@ -17,7 +17,7 @@ from tests.dense import cases as dense
 from tests.neighborhood.cases import CASES, Case
 from tests.neighborhood.test_box import MANY_TILES, for_box
 from tests.neighborhood.tilings import SUIT_TENSOR_COPIES, random_tiling, staged_tiling
-from tests.programs import custom_calls
+from tests.programs import custom_calls, lowered_text
 
 
 def pushed(case, route, **options):
@@ -190,7 +190,7 @@ def mean_flow_loss(x):
 def test_a_gradient_through_the_primal_uses_the_kernels_alone():
     x, step = jax.ShapeDtypeStruct((2, 9, 9, 2, 32), "bfloat16"), jax.grad(mean_flow_loss)
     with device.assume_card(H100):
-        text = jax.jit(step).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+        text = lowered_text(step, x)
         passes = [name.removeprefix("jax_na_patch_") for name in custom_calls(step, x)]
         (tangent,) = jax_na.explain(step, x).tangents
     assert sorted(passes) == ["forward", "key_gradient", "query_gradient", "tangent"]

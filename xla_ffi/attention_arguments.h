@@ -1,12 +1,10 @@
-// Checks of the arguments that the patch, box and CPU handlers have in common.
+// Checks of the arguments that the CPU handlers have in common.
 #pragma once
 
-#include <algorithm>
 #include <limits>
 
-#include "attention/ranges.h"
-#include "attention/score.h"
-#include "attention/unfused.h"
+#include "attention/cpu/score_inputs.h"
+#include "attention/cpu/unfused.h"
 #include "attention_binding.h"
 
 namespace jax_na::attention {
@@ -67,8 +65,7 @@ inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t qu
   };
   const ffi::DataType type = given.slots.element_type();
   const int64_t slots = given.slots.element_count();
-  checks.require(type == ffi::PRED || type == ffi::F32 || type == given.query.element_type(),
-                 "the slots are not bool, float32 or of the query's type");
+  checks.require(type == ffi::PRED || type == ffi::F32, "the slots are not bool or float32");
   checks.require(slots < std::numeric_limits<uint32_t>::max(), "there are 2^32 slots");
   if (!checks.ok()) return {};
   const ScoreInputs score = {
@@ -81,10 +78,7 @@ inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t qu
       words("the slot origins", given.slot_origins, slots ? query_rows : 0),
       checks.array("the slots", given.slots, type, slots),
       static_cast<uint32_t>(slots),
-      type == ffi::PRED  ? SlotType::kBool
-      : type == ffi::F32 ? SlotType::kFloat32
-                         : SlotType::kElement,
-      static_cast<uint32_t>(given.slots.size_bytes() / std::max<int64_t>(query_rows, 1))};
+      type == ffi::PRED ? SlotType::kBool : SlotType::kFloat32};
   checks.require(!score.slots || score.slot_origins, "the slots have no origins");
   checks.require(!score.query_seeds || score.key_codes, "dropout needs key codes");
   return score;

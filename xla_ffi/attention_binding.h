@@ -1,5 +1,5 @@
-// What crosses the FFI to the patch, box and CPU kernels, and how their handlers are bound to it.
-// jax_na/_attention/native/launcher.py is the other side.
+// What crosses the FFI to the CPU kernels, and how their handlers are bound to it.
+// jax_na/_attention/backends/cpu.py is the other side.
 #pragma once
 
 #include <type_traits>

@@ -16,8 +16,6 @@ using Words = ffi::Span<const int32_t>;
 
 class Checks {
  public:
-  explicit Checks(int alignment = 16) : alignment_(alignment) {}
-
   void require(bool holds, const char* complaint) {
     if (!holds && ok()) fault_ = complaint;
   }
@@ -32,8 +30,8 @@ class Checks {
     } else if (given != elements) {
       fault_ = std::string(name) + " has " + std::to_string(given) + " elements, not " +
                std::to_string(elements);
-    } else if (elements && reinterpret_cast<uintptr_t>(buffer.untyped_data()) % alignment_) {
-      fault_ = std::string(name) + " is not aligned to " + std::to_string(alignment_) + " bytes";
+    } else if (elements && reinterpret_cast<uintptr_t>(buffer.untyped_data()) % kAlignment) {
+      fault_ = std::string(name) + " is not aligned to " + std::to_string(kAlignment) + " bytes";
     }
     return ok() && elements ? static_cast<T*>(buffer.untyped_data()) : nullptr;
   }
@@ -57,7 +55,8 @@ class Checks {
   ffi::Error error() const { return ffi::Error::InvalidArgument("jax_na: " + fault_); }
 
  private:
-  int alignment_;
+  static constexpr int kAlignment = alignof(float);
+
   std::string fault_;
 };
 

@@ -32,7 +32,6 @@ class CpuCall : public Call {
     checks.require(plan.heads >= 1 && row_heads() % plan.heads == 0, "the plan's heads do not fit");
     rpb = checks.optional_array<float>("rpb", given.rpb, ffi::F32, rpb_entries());
     score = read_score(checks, given, queries_, query.heads, keys_);
-    checks.require(score.slot_type != SlotType::kElement, "the slots are not bool or float32");
     const AxisPlan& last = plan.axis[kAxes - 1];
     const int64_t batch = int64_t{copies} * plan.batch;
     const bool is_a_line = queries_ + keys_ == batch * (int64_t{last.rows} + last.columns) &&
@@ -66,7 +65,7 @@ class CpuCall : public Call {
     statistics = checks.array<QueryStatistics>("statistics", array, ffi::F32, 2 * query_rows());
   }
 
-  Checks checks{alignof(float)};
+  Checks checks;
   Layout layout = {};
 
  private:

@@ -1,4 +1,4 @@
-// The XLA custom call targets that the module offers.
+// The FFI handlers that the module offers.
 #pragma once
 
 #include <vector>
@@ -16,21 +16,8 @@ namespace attention::cpu {
 std::vector<Handler> handlers();
 }
 
-namespace attention::patch {
-std::vector<Handler> handlers();
+namespace launcher {
+std::vector<Handler> stages();
 }
-
-namespace attention::box {
-std::vector<Handler> handlers();
-}
-
-namespace attention::biased {
-std::vector<Handler> handlers();
-}
-
-namespace delta {
-std::vector<Handler> handlers();
-std::vector<Handler> filter_handlers();
-}  // namespace delta
 
 }  // namespace jax_na

@@ -13,10 +13,4 @@ struct RowRange {
   int32_t is_mixed;  // the range may hold columns of other segments, which the row does not see
 };
 
-// Columns at or past the end of every range are never read. Both arrays may be null.
-struct Ranges {
-  const RowRange* of_rows;         // [row tokens]
-  const int32_t* column_segments;  // [column tokens]
-};
-
 }  // namespace jax_na::attention

@@ -1,14 +1,9 @@
 // What the patch and box kernels both work out about their rows.
 #pragma once
 
-#include "attention/params.h"
 #include "attention/row_sums.cuh"
 
 namespace jax_na::attention {
-
-__host__ __device__ inline uint32_t rpb_entries(const Inputs& inputs, int rpb_size) {
-  return inputs.copies * inputs.heads * rpb_size;
-}
 
 // Whether this lane's row in the given half is a key that the mask hides.
 __device__ __forceinline__ bool is_hidden(const ScoreInputs& in, const RowTokens& rows, int half) {

@@ -2,14 +2,9 @@
 // that step. Every CUDA kernel takes both from here. Logits are in base 2.
 #pragma once
 
-#include "attention/score.h"
 #include "common/online_softmax.cuh"
 
 namespace jax_na::attention {
-
-// Whether a kernel applies the terms that are not linear in the product. A branch for them costs
-// the quickest kernels too much.
-enum class Nonlinear { kNever, kIfGiven, kAlways };
 
 // Takes a fragment of gradients from the logits back to the products, except for the constant
 // `Score::scale()`, which kernels apply once to each finished row.
@@ -23,7 +18,7 @@ struct Derivative {
   __device__ __forceinline__ float slope(int n, int i) const {
     float2 pair;
     if constexpr (sizeof(T) == 2) {
-      pair = widen_pair<__half>(slopes[2 * n + i / 2]);
+      pair = widen_pair<Float16>(slopes[2 * n + i / 2]);
     } else {
       pair = slopes[2 * n + i / 2];
     }
@@ -36,7 +31,7 @@ struct Derivative {
 
   __device__ __forceinline__ void keep(int pair, float left, float right) {
     if constexpr (sizeof(T) == 2) {
-      slopes[pair] = round_pair<__half>(left, right);
+      slopes[pair] = round_pair<Float16>(left, right);
     } else {
       slopes[pair] = {left, right};
     }
@@ -49,17 +44,18 @@ struct NoBias {
 };
 
 // T is the type of the vectors.
-template <typename T, Nonlinear kNonlinear = Nonlinear::kNever>
+template <typename T, bool kCapped = false>
 class Score {
  public:
   using Element = T;
-  static constexpr bool kIsAlwaysCapped = kNonlinear == Nonlinear::kAlways;
+  static constexpr bool kIsCapped = kCapped;
 
   __device__ __forceinline__ explicit Score(float scale) : factor_(scale * kLog2E) {}
 
-  __device__ __forceinline__ Score(const ScoreInputs& inputs, int copy)
+  template <typename Inputs>
+  __device__ __forceinline__ Score(const Inputs& inputs, int copy)
       : Score(__ldg(inputs.scale + copy)) {
-    if (kNonlinear == Nonlinear::kNever || inputs.soft_cap == 0) return;
+    if (!kCapped) return;
     cap_ = inputs.soft_cap * kLog2E;
     into_tanh_ = factor_ / cap_;
   }
@@ -67,7 +63,7 @@ class Score {
   __device__ __forceinline__ float scale() const { return factor_ * kLn2; }
 
   // A logit without a bias is this times what bound() leaves of the product.
-  __device__ __forceinline__ float factor() const { return is_capped() ? cap_ : factor_; }
+  __device__ __forceinline__ float factor() const { return kCapped ? cap_ : factor_; }
 
   // Whether a kernel may find a row's maximum before it multiplies by that.
   __device__ __forceinline__ bool has_usual_factor() const {
@@ -75,8 +71,8 @@ class Score {
   }
 
   // The state of a softmax before the first key. Its head is counted over the copies too.
-  __device__ __forceinline__ static OnlineSoftmax start_softmax(const ScoreInputs& inputs,
-                                                                int head) {
+  template <typename Inputs>
+  __device__ __forceinline__ static OnlineSoftmax start_softmax(const Inputs& inputs, int head) {
     if (!inputs.sinks) return {};
     const float sink = add_in_base_2(0, __ldg(inputs.sinks + head));
     if (sink == -INFINITY) return {};
@@ -96,8 +92,8 @@ class Score {
   template <int kColumns>
   __device__ __forceinline__ Derivative<T, kColumns> bound(Accumulator<kColumns>& x) const {
     Derivative<T, kColumns> derivative;
-    derivative.is_capped = is_capped();
-    if (is_capped()) {
+    derivative.is_capped = kCapped;
+    if (kCapped) {
 #pragma unroll
       for (int pair = 0; pair < kColumns / 4; ++pair) {
         float &left = x.at[pair / 2][pair % 2 * 2], &right = x.at[pair / 2][pair % 2 * 2 + 1];
@@ -127,10 +123,6 @@ class Score {
                                               Bias bias) const {
     derivative.apply(x);
     x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, scale(), bias(n, i)); });
-  }
-
-  __device__ __forceinline__ bool is_capped() const {
-    return kIsAlwaysCapped || (kNonlinear == Nonlinear::kIfGiven && cap_ != 0);
   }
 
  private:

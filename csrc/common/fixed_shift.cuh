@@ -7,7 +7,7 @@
 namespace jax_na {
 
 template <typename T>
-constexpr bool kCanFixShift = std::is_same_v<T, __nv_bfloat16>;
+constexpr bool kCanFixShift = std::is_same_v<T, Bfloat16>;
 
 // Whether a row's sum of weights is one to divide by, and this lane's part of its output is finite.
 // Below the range, too many weights would have been flushed to zero.
@@ -38,7 +38,7 @@ struct UnshiftedSoftmax {
 #pragma unroll
     for (Scores& fragment : logits) {
       fragment.for_each([this](float& x, int, int i) { sum[i / 2] += x = fast_exp2(x); });
-      mma<__nv_bfloat16>(rounded_sum, round_to<__nv_bfloat16>(fragment).at[0], kOnes, kOnes);
+      mma<Bfloat16>(rounded_sum, round_to<Bfloat16>(fragment).at[0], kOnes, kOnes);
     }
   }
 

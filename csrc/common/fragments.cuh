@@ -212,9 +212,9 @@ struct RoundedSums {
 
   template <bool kOnTensorCores, int kColumns>
   __device__ __forceinline__ void add(const Operand<T, kColumns>& x) {
-    constexpr uint32_t kQuarters = sizeof(T) == 4              ? 0x3e800000
-                                   : std::is_same_v<T, __half> ? 0x34003400
-                                                               : 0x3e803e80;
+    constexpr uint32_t kQuarters = sizeof(T) == 4               ? 0x3e800000
+                                   : std::is_same_v<T, Float16> ? 0x34003400
+                                                                : 0x3e803e80;
 #pragma unroll
     for (const auto& words : x.at) {
       if constexpr (kOnTensorCores) {

@@ -1,8 +1,6 @@
 // Wrappers around Hopper's barriers, tensor copies and warpgroup products. Needs sm90a.
 #pragma once
 
-#include <cuda.h>
-
 #include "common/fragments.cuh"
 
 namespace jax_na {
@@ -111,7 +109,7 @@ __device__ __forceinline__ void store_matrices(uint32_t at, const uint32_t (&r)[
 }
 
 // Copies the map's box at a coordinate, innermost axis first. Outside the array it gives zeros.
-__device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, Barrier arrived,
+__device__ __forceinline__ void copy_box(uint32_t to, const TensorMap& map, Barrier arrived,
                                          int channel, int x, int y, int z, int batch) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -132,7 +130,6 @@ __device__ __forceinline__ void copy_bytes(uint32_t to, const void* from, int by
 
 // Vectors in shared memory lie in panels of 64 channels, each [tokens][128 bytes] and swizzled.
 // Those of 32 channels may lie in one panel with a pitch of 64 bytes instead.
-constexpr int kPanelChannels = 64;
 constexpr int kPanelPitch = 128;
 
 template <int kDim>
@@ -208,8 +205,8 @@ __device__ __forceinline__ void close_products() {
                         JAX_NA_32(c, 0))                                                         \
   JAX_NA_FROM_REGISTERS(T, type, 128, JAX_NA_FIRST_64, "{%64,%65,%66,%67}, %68", "%69", "%70",   \
                         JAX_NA_32(c, 0), JAX_NA_32(c, 8))
-JAX_NA_PRODUCTS(__half, "f16")
-JAX_NA_PRODUCTS(__nv_bfloat16, "bf16")
+JAX_NA_PRODUCTS(Float16, "f16")
+JAX_NA_PRODUCTS(Bfloat16, "bf16")
 // clang-format on
 
 // Starts scores = the dot product of each of the warpgroup's 64 rows with each of kColumns

@@ -1,8 +1,6 @@
 // A softmax over columns that arrive a few fragments at a time. Logits are in base 2.
 #pragma once
 
-#include <cfloat>
-
 #include "common/fragments.cuh"
 
 namespace jax_na {

@@ -1,12 +1,6 @@
 // Thin wrappers around the PTX instructions that sm80 and later cards share.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cstdint>
-#include <type_traits>
-
 namespace jax_na {
 
 constexpr uint32_t kAllLanes = ~0u;
@@ -139,7 +133,7 @@ __device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
 template <typename T>
 __device__ __forceinline__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
                                     uint32_t b1) {
-  if constexpr (std::is_same_v<T, __half>) {
+  if constexpr (std::is_same_v<T, Float16>) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
@@ -178,7 +172,7 @@ __device__ __forceinline__ float to_tf32(float x) {
 template <typename T>
 __device__ __forceinline__ uint32_t round_pair(float low, float high) {
   uint32_t pair;
-  if constexpr (std::is_same_v<T, __half>) {
+  if constexpr (std::is_same_v<T, Float16>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -188,8 +182,12 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
 
 template <typename T>
 __device__ __forceinline__ float2 widen_pair(uint32_t pair) {
-  if constexpr (std::is_same_v<T, __half>) {
-    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  if constexpr (std::is_same_v<T, Float16>) {
+    float2 wide;
+    asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+        : "=f"(wide.x), "=f"(wide.y)
+        : "r"(pair));
+    return wide;
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   }
@@ -199,7 +197,7 @@ __device__ __forceinline__ float2 widen_pair(uint32_t pair) {
 template <typename T>
 __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   uint32_t sum;
-  if constexpr (std::is_same_v<T, __half>) {
+  if constexpr (std::is_same_v<T, Float16>) {
     asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
   } else {
     asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));

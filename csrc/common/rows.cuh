@@ -3,7 +3,6 @@
 
 #include "common/live_rows.h"
 #include "common/online_softmax.cuh"
-#include "common/vectors.h"
 
 namespace jax_na {
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/ptx.cuh"
-#include "common/vectors.h"
 
 namespace jax_na {
 
@@ -34,12 +33,5 @@ struct alignas(kCount * sizeof(T)) Run {
     return run;
   }
 };
-
-// Calls launch(a value of the element's type).
-template <typename Launch>
-cudaError_t with_element(Element element, Launch launch) {
-  if (element == Element::kFloat32) return launch(float{});
-  return element == Element::kFloat16 ? launch(__half{}) : launch(__nv_bfloat16{});
-}
 
 }  // namespace jax_na

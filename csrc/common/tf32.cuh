@@ -9,15 +9,6 @@
 
 namespace jax_na {
 
-// Element types. A product of Tf32 rounds its factors to 11 bits; one of Float32 adds the products
-// of their remainders, which triples the work and leaves 21 bits.
-struct Tf32 {
-  float value;
-};
-struct Float32 {
-  float value;
-};
-
 // The tensor cores cut off 13 bits. This factor makes that a rounding without bias, and keeps NaN.
 constexpr float kNudge = 1 + 0x1.7p-12f;
 

@@ -15,9 +15,7 @@ struct ChannelShared : SharedChunk<kDim> {
                        // span the chunk
 };
 
-// jax_na/_delta/cuda.py counts on these.
-static_assert(sizeof(ChannelShared<64>) + sizeof(Slab<64>) <= 99 << 10 &&
-              sizeof(ChannelShared<128>) + sizeof(Slab<128>) <= 124 << 10);
+static_assert(sizeof(ChannelShared<kDim>) + sizeof(Slab<kDim>) <= kChannelGradientsBytes);
 
 struct TileSum {
   Scores sum = {};
@@ -41,7 +39,7 @@ class ChannelPass : public ChunkPass<T, kDim, TileSum, Products> {
   __device__ __forceinline__ void start_head(int head) const {
     shared_.logs.template fetch<32 * kWarps>(problem_, chunk_, head);
     const Copiers<32 * kWarps> copiers = {static_cast<int>(threadIdx.x)};
-    copiers.fetch(shared_.d_key_key, ChannelTerms<kDim>::of(problem_, chunk_, head).key_key);
+    copiers.fetch(shared_.d_key_key, channel_terms(problem_, chunk_, head).key_key);
   }
 
   __device__ __forceinline__ void finish_head(const TokenFactors& f, int head) {

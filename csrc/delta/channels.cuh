@@ -23,21 +23,10 @@ __device__ __forceinline__ Four operator+(const Four& a, const Four& b) {
 // The written keys are those with which the updates enter the state.
 enum Array : int { kQueries, kKeys, kWrittenKeys };
 
-template <int kDim>
-struct ChannelTerms {
-  // By Array: what the scans multiply in place of the queries, the keys and their factors. The
-  // first two are decayed from the chunk's start, and the last to its end. The queries include the
-  // scale.
-  uint4 vectors[3][kChunk][kDim / 8];
-  float decay[kDim];                   // over the whole chunk
-  StoredTile key_key[kTriangleTiles];  // L without its factor beta
-
-  __device__ __forceinline__ static ChannelTerms& of(const Problem& problem, const Chunk& chunk,
-                                                     int head) {
-    static_assert(sizeof(ChannelTerms) == channel_terms_bytes(kDim));
-    return static_cast<ChannelTerms*>(problem.channel_terms)[chunk.number * problem.heads + head];
-  }
-};
+__device__ __forceinline__ ChannelTerms& channel_terms(const Problem& problem, const Chunk& chunk,
+                                                       int head) {
+  return static_cast<ChannelTerms*>(problem.channel_terms)[chunk.number * problem.heads + head];
+}
 
 // For each token and channel, the decay from the chunk's start through that token, in base 2.
 template <int kDim>

@@ -153,16 +153,22 @@ class ChunkPass {
 };
 
 // A pass is a ChunkPass with the type Shared, start_head() and finish_head().
-template <typename Pass, int kDim, typename Products>
-__global__ __launch_bounds__(32 * kWarps, 1) void chunk_gradients_kernel(
-    const __grid_constant__ Problem problem, const ChunkTerms* terms, int stages,
-    const __grid_constant__ History history, const __grid_constant__ Gradients gradients) {
+template <typename Pass>
+constexpr int kSlabStages =
+    stages_that_fit(sizeof(Slab<kDim>), kCardSharedBytes - sizeof(typename Pass::Shared));
+template <typename Pass>
+constexpr int kChunkPassBytes =
+    sizeof(typename Pass::Shared) + kSlabStages<Pass> * sizeof(Slab<kDim>);
+
+template <typename Pass, typename Products>
+__device__ __forceinline__ void run_chunk_pass(const Problem& problem, const ChunkTerms* terms,
+                                               const History& history, const Gradients& gradients) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<typename Pass::Shared*>(memory);
   const Chunk chunk = find_chunk(problem, blockIdx.x / problem.key_heads);
   if (chunk.tokens <= 0) return;
   const int key_head = blockIdx.x % problem.key_heads, members = problem.heads / problem.key_heads;
-  const uint32_t slabs = problem.value_slabs();
+  const uint32_t slabs = problem.value_slabs;
   const Copiers<32 * kWarps> copiers = {static_cast<int>(threadIdx.x)};
   copiers.fetch(shared.queries, problem.query, chunk, key_head);
   copiers.fetch(shared.keys, problem.key, chunk, key_head);
@@ -182,7 +188,7 @@ __global__ __launch_bounds__(32 * kWarps, 1) void chunk_gradients_kernel(
     slab = 0, ++member;
   };
   Ring<Products, Slab<kDim>, decltype(fetch)> ring(reinterpret_cast<Slab<kDim>*>(&shared + 1),
-                                                   stages, members * slabs, fetch);
+                                                   kSlabStages<Pass>, members * slabs, fetch);
   Pass pass(problem, gradients, chunk, shared);
 #pragma unroll 1
   for (int head = key_head * members; head < (key_head + 1) * members; ++head) {
@@ -198,20 +204,6 @@ __global__ __launch_bounds__(32 * kWarps, 1) void chunk_gradients_kernel(
     pass.finish_head(stage->factors, head);
   }
   pass.write(key_head);
-}
-
-template <template <typename, int, typename> class Pass, typename Products>
-cudaError_t launch_chunk_pass(const Problem& problem, const ChunkTerms* terms,
-                              const Backward& backward, cudaStream_t stream) {
-  return with_types(problem, [&](auto element, auto dim) {
-    using Own = Pass<decltype(element), dim, Products>;
-    constexpr int kFixed = sizeof(typename Own::Shared);
-    const int stages = stages_that_fit<Slab<dim>>(problem.shared_bytes - kFixed);
-    return launch_kernel(chunk_gradients_kernel<Own, dim, Products>,
-                         problem.batch * problem.chunks() * problem.key_heads, 32 * kWarps,
-                         kFixed + stages * sizeof(Slab<dim>), stream, problem, terms, stages,
-                         backward.history, backward.gradients);
-  });
 }
 
 }  // namespace jax_na::delta

@@ -1,9 +1,6 @@
 // How chunks reach shared memory.
 #pragma once
 
-#include <algorithm>
-
-#include "common/launch.cuh"
 #include "common/rows.cuh"
 #include "delta/sequences.cuh"
 #include "delta/tiles.cuh"
@@ -69,9 +66,10 @@ __device__ __forceinline__ void sync_block() { asm volatile("barrier.sync 0;" ::
 
 constexpr int kMostStages = 4;
 
-template <typename Stage>
-int stages_that_fit(int bytes) {
-  return std::clamp(bytes / static_cast<int>(sizeof(Stage)), 1, kMostStages);
+__device__ constexpr int stages_that_fit(int stage_bytes, int room) {
+  return room < stage_bytes                 ? 1
+         : room < kMostStages * stage_bytes ? room / stage_bytes
+                                            : kMostStages;
 }
 
 // Calls fetch(n, stage) for each of `count` records, as early as there is room. Every warp of the
@@ -114,24 +112,5 @@ class Ring {
   Fetch fetch_;
   int fetched_ = 0, to_ = 0;
 };
-
-// Calls launch(a value of the element type, the key's size in the kernels as a constant).
-template <typename Launch>
-cudaError_t with_types(const Problem& problem, Launch launch) {
-  const auto with_dim = [&](auto element) {
-    return problem.kernel_key_dim() == 64 ? launch(element, std::integral_constant<int, 64>{})
-                                          : launch(element, std::integral_constant<int, 128>{});
-  };
-  return problem.element == Element::kFloat16 ? with_dim(__half{}) : with_dim(__nv_bfloat16{});
-}
-
-// The same with a third argument: whether there is a gate for each channel, as a constant.
-template <typename Launch>
-cudaError_t with_types_and_gates(const Problem& problem, Launch launch) {
-  return with_types(problem, [&](auto element, auto dim) {
-    return problem.gates_channels ? launch(element, dim, std::true_type{})
-                                  : launch(element, dim, std::false_type{});
-  });
-}
 
 }  // namespace jax_na::delta

@@ -7,12 +7,12 @@ namespace jax_na::delta {
 
 // The sum of two bfloat16 tiles.
 struct FineTile {
-  Tile<__nv_bfloat16> high, low;
+  Tile<Bfloat16> high, low;
 };
 
 __device__ __forceinline__ FineTile split(const Scores& tile) {
-  const auto high = round_to<__nv_bfloat16>(tile);
-  return {high, round_to<__nv_bfloat16>(tile - widen(high))};
+  const auto high = round_to<Bfloat16>(tile);
+  return {high, round_to<Bfloat16>(tile - widen(high))};
 }
 
 __device__ __forceinline__ FineTile transpose(const FineTile& tile) {

@@ -16,8 +16,6 @@
 
 namespace jax_na::delta {
 
-constexpr int kScanChannels = 64;  // of a warpgroup
-
 // One way through the sequences.
 struct Route {
   int columns;  // of the state
@@ -241,7 +239,7 @@ class Scanner {
   template <int kTiles>
   __device__ __forceinline__ void record(const Tile<T> (&tiles)[kTiles], StoredTile* array,
                                          const Chunk& chunk) const {
-    const int rows = kValueSlab / 16 * problem_.value_slabs();
+    const int rows = kValueSlab / 16 * problem_.value_slabs;
     if (tile_ >= rows) return;
     StoredTile* own =
         array + ((chunk.number * problem_.heads + place_.head) * rows + tile_) * kTiles;
@@ -308,20 +306,5 @@ __device__ __forceinline__ void take_route(const Problem& problem, const Maps& t
          });
   }
 }
-
-// Of kScanChannels columns, in the widest state.
-template <typename Arrays>
-int scan_runs(const Problem& problem, const Arrays&) {
-  const int of_a = std::is_same_v<Arrays, Maps> ? problem.key_dim : 0;
-  return (std::max(problem.value_dim, of_a) - 1) / kScanChannels + 1;
-}
-
-inline int routes(const Outputs&) { return 1; }
-inline int routes(const Backward&) { return 2; }
-inline int routes(const Maps& maps) { return maps.c ? 3 : 2; }
-
-inline Vectors d_out_of(const Outputs&) { return {}; }
-inline Vectors d_out_of(const Backward& backward) { return backward.gradients.d_out; }
-inline Vectors d_out_of(const Maps& maps) { return maps.d_out; }
 
 }  // namespace jax_na::delta

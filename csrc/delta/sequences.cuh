@@ -1,8 +1,6 @@
 // Where sequences and their chunks lie.
 #pragma once
 
-#include "delta/packing.h"
-
 namespace jax_na::delta {
 
 struct Chunk {
@@ -26,7 +24,7 @@ struct Sequence {
     }
     first = item * packing.length + begin;
     tokens = end - begin;
-    first_chunk = static_cast<size_t>(item) * packing.chunks() + begin / kChunk + n;
+    first_chunk = static_cast<size_t>(item) * packing.chunks + begin / kChunk + n;
     number = item * packing.sequences + n;
   }
 
@@ -39,7 +37,7 @@ struct Sequence {
 
 // The last that starts at or before this chunk.
 __device__ __forceinline__ Sequence find_sequence(const Packing& packing, uint32_t number) {
-  const int item = number / packing.chunks();
+  const int item = number / packing.chunks;
   int low = 0;
   for (int high = packing.sequences - 1; low < high;) {
     const int middle = high - (high - low) / 2;
@@ -60,7 +58,7 @@ __device__ __forceinline__ Chunk find_chunk(const Packing& packing, uint32_t num
 // In an order that ends with each item's first chunks, so that a scan finds their terms in L2.
 __device__ __forceinline__ Chunk find_chunk_from_last(const Packing& packing, uint32_t place) {
   return find_chunk(packing,
-                    (place % packing.batch + 1) * packing.chunks() - 1 - place / packing.batch);
+                    (place % packing.batch + 1) * packing.chunks - 1 - place / packing.batch);
 }
 
 }  // namespace jax_na::delta

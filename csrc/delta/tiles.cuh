@@ -2,10 +2,10 @@
 #pragma once
 
 #include "common/fragments.cuh"
-#include "delta/params.h"
 
 namespace jax_na::delta {
 
+constexpr float kNormEpsilon = 1e-6f;
 constexpr int kTokenTiles = kChunk / 16;
 
 template <typename T>

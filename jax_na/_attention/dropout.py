@@ -1,7 +1,7 @@
 """Attention dropout. A hash of a query's seed and a key's decides each pair, on every route."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,21 @@ import numpy as np
 from jax.extend.random import threefry2x32_p
 
 from jax_na._arrays.checks import random_key
+from jax_na._runtime.cuda.records import Record, Uint32
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
+
+
+class Dropout(Record, namespace="jax_na::attention"):
+    """What a CUDA kernel knows of the rate."""
+
+    least_kept: Uint32  # a pair is kept if its hash is at least this
+    kept_factor: float
+
+    @classmethod
+    def at(cls, rate: float) -> Self:
+        return cls(int(least_kept(rate)), kept_factor(rate))
 
 
 class Block(NamedTuple):
@@ -84,7 +96,7 @@ def kept_factor(rate: float) -> float:
 
 
 def keeps(query_seeds: Array, key_seeds: Array, rate: float) -> Array:
-    """The same as `ScoreInputs::keeps` in csrc/attention/score.h."""
+    """The same as `keeps` in csrc/attention/dropout.h."""
     mixed = (query_seeds ^ key_seeds) * np.uint32(0x21F0AAAD)
     mixed = (mixed ^ mixed >> 15) * np.uint32(0x735A2D97)
     return mixed >= least_kept(rate)

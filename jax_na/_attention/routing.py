@@ -50,7 +50,7 @@ def backends(pattern: Pattern, route: str, operands: Operands) -> list[type[Back
         return [*usual]
     if operands.keys() & PER_PAIR:
         return [Biased, cpu.Cpu]
-    # With dropout the others have only their most general patch kernel, which suits a few keys.
+    # With dropout the others have only the patch kernels, which suit a few keys.
     sees_far = pattern.left is None and SEGMENTS[0] not in operands
     return [Biased, *usual] if "query_seeds" in operands and sees_far else [*usual]
 

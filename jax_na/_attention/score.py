@@ -88,13 +88,8 @@ class Score:
     dropout_rate: float = 0.0
     soft_cap: float | None = None
 
-    @property
-    def is_linear(self) -> bool:
-        """Whether the product is only scaled before the bias is added."""
-        return self.soft_cap is None
-
     def constants(self) -> np.ndarray:
-        """The words of `struct ScoreConstants` in csrc/attention/score.h."""
+        """The words of `struct ScoreConstants` in csrc/attention/cpu/score_inputs.h."""
         floats = np.array([dropout.kept_factor(self.dropout_rate), self.soft_cap or 0], np.float32)
         return np.append(
             dropout.least_kept(self.dropout_rate).view(np.int32), floats.view(np.int32)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_na._arrays.checks import check_shape, float_array, scale_or_default
 from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
-from jax_na._arrays.symbolic import check_known
+from jax_na._arrays.symbolic import check_known, why_symbolic, with_known_batch
 from jax_na._delta import cuda, decomposed
 from jax_na._delta.batch_invariant import as_float32
 from jax_na._delta.cuda import Mode
@@ -158,7 +158,8 @@ def gated_delta_rule_step(
     paging = checked_paging(slots, initial_slots, has_initial_state, tuple(leading), pool)
     scale = scale_or_default(scale, key_dim)
     details = f"{heads} value heads"
-    decision = _choose_route("gated_delta_rule_step", tokens, details, implementation)
+    refusal = why_symbolic(tokens | {"pool": pool})
+    decision = _choose_route("gated_delta_rule_step", tokens, details, implementation, refusal)
     result_axes = axes_of(value), axes_of(pool)
     if decision.route == "fused" and value.size:
         flat = tokens | {"slots": paging.after.number}
@@ -184,13 +185,19 @@ def _splits_length(mode: Mode, offsets: Array | None) -> bool:
 
 
 def _choose_route(
-    name: str, tokens: Operands, details: str, implementation: Implementation | None
+    name: str,
+    tokens: Operands,
+    details: str,
+    implementation: Implementation | None,
+    refusal: str | None = None,
 ) -> router.Decision:
     """The step and the whole rule take the same calls, or their bits could differ."""
     card = device.kernel_card()
     details += ", a gate for each channel" * (tokens["g"].shape[-1] > 1)
     routes: dict[Implementation, router.WhyNot] = {
-        "fused": lambda: cuda.why_not(tokens, card) or device.why_not_on_gpu(*tokens.values()),
+        "fused": lambda: (
+            cuda.why_not(tokens, card) or device.why_not_on_gpu(*tokens.values()) or refusal
+        ),
         "xla": lambda: None,
     }
     return router.choose_route(name, tokens["query"], details, routes, implementation)
@@ -219,8 +226,7 @@ def _execute(
         "starts" in operands,
         forks,
     )
-    out, final = execute(operation, operands, True)
-    assert final is not None
+    out, final = with_known_batch(lambda given: execute(operation, given, True), operands)
     if not isinstance(scale, float):
         wide = compute_dtype(out)
         scaled = (out.astype(wide) * (scale.astype(wide) / constant)).astype(out.dtype)

@@ -1,16 +1,20 @@
-"""Sizes the workspaces of the kernels of csrc/delta, and calls them."""
+"""The limits of the kernels of csrc/delta, and their launches."""
 
 import dataclasses
 import enum
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jax_na._delta.packing import CHUNK, chunk_count
-from jax_na._runtime.custom_call import call_kernel, or_empty, round_up
+from jax_na._delta import records, scans
+from jax_na._delta.packed_call import PackedCall
+from jax_na._delta.packing import CHUNK
+from jax_na._runtime.cuda.records import Address, size_of
+from jax_na._runtime.cuda.source import element_type
+from jax_na._runtime.cuda.vectors import Vectors
 from jax_na._runtime.device import Card
 from jax_na._runtime.limits import why_too_large
 from jax_na._transform.operation import Operands
@@ -18,18 +22,18 @@ from jax_na._transform.operation import Operands
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
 
-# These mirror csrc/delta/params.h.
 _WIDEST_KEY = 128
-_VALUE_SLAB = 32
-_CHUNK_TERMS_BYTES = 7 * 4 * CHUNK + 30 * 512
-SCAN_CHANNELS = 64  # of the value, for each block
-_WIDE_CHANNEL_GATES_BYTES = 124 * 1024  # of shared memory, for the gradients with keys over 64
+# By the kernel's key size: the shared memory of the gradients with a gate for each channel.
+_CHANNEL_GRADIENTS_BYTES = {64: 99 << 10, 128: 124 << 10}
+_HEADS_OF_A_BLOCK = 2  # in the terms' kernel
+# In a block of the recurrence. A few long sequences should spread over the whole card.
+_DECODING_WARPS, _LONG_WARPS = 4, 2
 
 _FLOATS = ("query", "key", "value", "g", "beta", "state")
 
 
 class Mode(enum.Enum):
-    """Of the forward pass, by its handler's name."""
+    """Of the forward pass, by its custom call's name."""
 
     CHUNKED = "forward"
     TOKEN_BY_TOKEN = "recurrence"
@@ -47,8 +51,8 @@ def why_not(operands: Operands, card: Card | str, backward: bool = False) -> str
             f"the head sizes are {key_dim} and {value.shape[-1]}; the kernels take multiples of 8, "
             f"and keys of at most {_WIDEST_KEY}"
         )
-    is_wide = _gates_channels(operands) and key_dim > 64
-    if backward and is_wide and card.shared_bytes < _WIDE_CHANNEL_GATES_BYTES:
+    needed = _CHANNEL_GRADIENTS_BYTES[scans.kernel_dim(key_dim)]
+    if backward and _gates_channels(operands) and card.shared_bytes < needed:
         return (
             "the gradient of a gate for each channel of a key over 64 needs more shared memory "
             f"than the {card.name} has"
@@ -68,19 +72,32 @@ class Launcher:
         """Adds what each chunk contributes, whatever state it meets."""
         if "terms" in operands:
             return operands
-        return operands | {"terms": self._call("terms", operands, [_terms(operands)], [])[0]}
+        call = _RuleCall("terms", self, operands)
+        terms = call.place_terms(call.write(call.terms_type))
+        problem = call.problem
+        chunks = problem.batch * problem.chunks
+        if problem.channel_terms:
+            kernel = call.prelude.kernel("delta/channel_terms")
+            call.launch(kernel, chunks * problem.heads, problem, terms)
+        else:
+            parts = -(-problem.heads // problem.key_heads // _HEADS_OF_A_BLOCK)
+            kernel = call.prelude.plus(kHeadsOfABlock=_HEADS_OF_A_BLOCK).kernel("delta/terms")
+            call.launch(kernel, chunks * problem.key_heads * parts, problem, terms, parts)
+        return operands | {"terms": call.run()[0]}
 
     def forward(self, operands: Operands, _results: Any) -> tuple[Array, Array]:
-        results = [_like(operands["value"]), _like(operands["state"])]
-        more: list[Array] = []
-        options = {}
+        call, state = _RuleCall(self.mode.value, self, operands), operands["state"]
+        outputs = records.Outputs(
+            call.write_token_vectors(operands["value"]),
+            call.write(state, start=state if self.mode is Mode.STEP else None),
+        )
         if self.mode is Mode.CHUNKED:
-            more = [self.with_terms(operands)["terms"]]
-        if self.mode is Mode.STEP:
-            more = [operands["slots"], operands["initial_slots"]]
-            results += self._state_copies(operands)
-            options = {"input_output_aliases": {_FLOATS.index("state"): 1}}
-        out, final, *_ = self._call(self.mode.value, operands, results, more, options)
+            terms = call.read_terms(self.with_terms(operands)["terms"])
+            scans.launch(call, call.prelude, call.problem, terms, outputs)
+        else:
+            paging = self._paging(call, operands) if self.mode is Mode.STEP else records.Paging()
+            _launch_recurrence(call, paging, outputs)
+        out, final = call.run()
         return out, final
 
     def backward(
@@ -93,59 +110,140 @@ class Launcher:
         _wanted: Sequence[str],
     ) -> Operands:
         """Recomputes the states. XLA may keep the forward pass's terms, which are the same."""
-        key_dim, value_dim = operands["state"].shape[-2:]
-        row_bytes = 2 * round_up(value_dim, _VALUE_SLAB)
-        history = [row_bytes * round_up(key_dim, 64), row_bytes * CHUNK] * 2
-        results = [_like(operands[name]) for name in _FLOATS]
-        results += [_for_chunks(operands, size) for size in history]
-        more = [self.with_terms(operands)["terms"], d_out, or_empty(d_final)]
-        return dict(zip(_FLOATS, self._call("backward", operands, results, more), strict=False))
+        call, state = _RuleCall("backward", self, operands), operands["state"]
+        terms = call.read_terms(self.with_terms(operands)["terms"])
+        problem = call.problem
+        gradients = records.Gradients(
+            call.read_vectors(d_out, operands["value"]),
+            call.read(d_final, jnp.float32, state.size),
+            d_query=call.write_token_vectors(operands["query"]),
+            d_key=call.write_token_vectors(operands["key"]),
+            d_value=call.write_token_vectors(operands["value"]),
+            d_g=call.write_tokens(operands["g"]),
+            d_beta=call.write_tokens(operands["beta"]),
+            d_initial=call.write(state),
+        )
+        row_bytes = 2 * records.VALUE_SLAB * problem.value_slabs
+        rows = [scans.kernel_dim(problem.key_dim), CHUNK] * 2
+        history = records.History(*(call.workspace(call.for_chunks(row_bytes * n)) for n in rows))
+        scans.launch(call, call.prelude, problem, terms, records.Backward(history, gradients))
+        kernel = call.prelude.kernel(f"delta/{'sm90' if self.card.is_hopper else 'sm80'}/gradients")
+        blocks = problem.batch * problem.chunks * problem.key_heads
+        call.launch(kernel, blocks, problem, terms, history, gradients)
+        return dict(zip(_FLOATS, call.run(), strict=True))
 
     def maps(self, operands: Operands, d_out: Array | None = None) -> list[Array]:
         """The `A`, `B` and `C` of split.py for each sequence. `C` is empty without `d_out`."""
-        b = _like(operands["state"])
-        a = Shape((*b.shape[:-1], b.shape[-2]), b.dtype)
-        c = Shape((0,), b.dtype) if d_out is None else b
-        return self._call("maps", operands, [a, b, c], [operands["terms"], or_empty(d_out)])
-
-    def _state_copies(self, operands: Operands) -> list[Shape]:
-        """The workspaces of `struct Paging`."""
-        batch, sequences = operands["initial_slots"].shape
-        flags = Shape((batch, sequences * self.forks), jnp.int32)
-        return [Shape((*flags.shape, *operands["state"].shape[2:]), jnp.float32), flags]
-
-    def _call(
-        self,
-        name: str,
-        operands: Operands,
-        results: Sequence[Shape],
-        more: Sequence[Array],
-        options: Any = None,
-    ) -> list[Array]:
-        card, scale = self.card, np.float32(self.scale).view(np.int32)
-        words = [self.qk_l2norm, card.shared_bytes, card.processors, card.is_hopper, scale]
-        given = *(operands[n] for n in _FLOATS), or_empty(operands.get("offsets"), jnp.int32), *more
-        settings = np.array(words, np.int32)
-        return call_kernel(
-            f"jax_na_delta_{name}", results, *given, options=options, settings=settings
+        call, b = _RuleCall("maps", self, operands), operands["state"]
+        terms = call.read_terms(operands["terms"])
+        arrays = records.Maps(
+            call.write(Shape((*b.shape[:-1], b.shape[-2]), b.dtype)),
+            call.write(b),
+            call.read_vectors(d_out, operands["value"]),
+            call.write(Shape((0,), b.dtype) if d_out is None else b),
         )
+        scans.launch(call, call.prelude, call.problem, terms, arrays)
+        return call.run()
+
+    def _paging(self, call: "_RuleCall", operands: Operands) -> records.Paging:
+        """Also launches the kernel that copies the initial states that would be overwritten."""
+        problem = call.problem
+        sequences = problem.batch * problem.sequences
+        copied = sequences * self.forks
+        paging = records.Paging(
+            call.read(operands["slots"], jnp.int32, problem.batch * problem.length),
+            call.read(operands["initial_slots"], jnp.int32, sequences),
+            call.workspace(Shape((copied, *operands["state"].shape[2:]), jnp.float32)),
+            call.workspace(Shape((copied,), jnp.int32)),
+        )
+        if self.forks:
+            kernel = records.RULE.kernel("delta/state_copies")
+            call.launch(kernel, sequences * problem.heads, problem, paging)
+        return paging
 
 
-def _like(x: Array) -> Shape:
-    return Shape(x.shape, x.dtype)
+class _RuleCall(PackedCall):
+    """A custom call with the operands that every kernel of the rule takes."""
+
+    def __init__(self, name: str, launcher: Launcher, operands: Operands) -> None:
+        query, value, state = (operands[name] for name in ("query", "value", "state"))
+        states, (key_heads, key_dim), (heads, value_dim) = (
+            state.shape[1],
+            query.shape[2:],
+            value.shape[2:],
+        )
+        sequences = operands["initial_slots"].shape[1] if "initial_slots" in operands else states
+        card, offsets = launcher.card, operands.get("offsets")
+        super().__init__(f"jax_na_delta_{name}", card, value, sequences, offsets)
+        self.check_work(heads * max(key_dim, value_dim) // 8, states)
+        gates, dim = math.prod(value.shape[:3]), scans.kernel_dim(key_dim)
+        self.gates_channels = _gates_channels(operands)
+        self.problem = records.Problem(
+            **vars(self.packing),
+            normalizes=launcher.qk_l2norm,
+            states=states,
+            key_heads=key_heads,
+            heads=heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            value_slabs=-(-value_dim // records.VALUE_SLAB),
+            scale=launcher.scale,
+            query=self.read_vectors(query, query),
+            key=self.read_vectors(operands["key"], query),
+            value=self.read_vectors(value, value),
+            g=self.read(operands["g"], jnp.float32, gates * key_dim**self.gates_channels),
+            beta=self.read(operands["beta"], jnp.float32, gates),
+            initial=self.read(
+                state, jnp.float32, len(value) * states * heads * key_dim * value_dim
+            ),
+        )
+        self.prelude = records.RULE.plus(
+            records.channel_terms(dim),
+            Element=element_type(value.dtype),
+            kDim=dim,
+            kGatesChannels=self.gates_channels,
+            kCardSharedBytes=card.shared_bytes,
+            kChannelGradientsBytes=_CHANNEL_GRADIENTS_BYTES[dim],
+        )
+        more = size_of(records.channel_terms(dim)) * self.gates_channels
+        self.terms_type = self.for_chunks(size_of(records.ChunkTerms) + more)
+
+    def for_chunks(self, size: int) -> Shape:
+        """So many bytes for each chunk and head."""
+        problem = self.problem
+        return Shape((problem.batch, problem.chunks, problem.heads, size), jnp.uint8)
+
+    def read_terms(self, terms: Array) -> Address | None:
+        return self.place_terms(self.read(terms, jnp.uint8, self.terms_type.size))
+
+    def place_terms(self, terms: Address | None) -> Address | None:
+        """Tells the problem where the channel terms lie: behind all the others."""
+        if terms and self.gates_channels:
+            behind = terms + self.for_chunks(size_of(records.ChunkTerms)).size
+            self.problem = dataclasses.replace(self.problem, channel_terms=behind)
+        return terms
+
+    def write_token_vectors(self, like: Array) -> Vectors:
+        return Vectors.of(self.write_tokens(like), like)
+
+
+def _launch_recurrence(call: _RuleCall, paging: records.Paging, outputs: records.Outputs) -> None:
+    """A lane takes two channels instead of four if the card would be idle. That changes no bit."""
+    problem, is_paged = call.problem, bool(paging.slots)
+    states = problem.batch * problem.sequences * problem.heads
+    is_busy = states * -(-problem.value_dim // 16) >= 4 * call.card.processors
+    own_channels = 4 if is_paged or is_busy else 2
+    tiles = -(-problem.value_dim // (4 * own_channels))
+    warps = _DECODING_WARPS if is_paged else _LONG_WARPS
+    kernel = call.prelude.plus(
+        kIsPaged=is_paged,
+        kOwnChannels=own_channels,
+        kMostWarps=_DECODING_WARPS,
+        kLongWarps=_LONG_WARPS,
+    ).kernel("delta/recurrence")
+    blocks = -(-states * tiles // warps)
+    call.launch(kernel, blocks, problem, paging, outputs, tiles, threads=32 * warps)
 
 
 def _gates_channels(operands: Operands) -> bool:
     return operands["g"].shape[-1] > 1
-
-
-def _terms(operands: Operands) -> Shape:
-    key_dim = round_up(operands["key"].shape[-1], 64)
-    for_channels = (3 * CHUNK * 2 + 4) * key_dim + 10 * 512
-    return _for_chunks(operands, _CHUNK_TERMS_BYTES + for_channels * _gates_channels(operands))
-
-
-def _for_chunks(operands: Operands, size: int) -> Shape:
-    """So many bytes for each chunk and head."""
-    batch, length, heads, _ = operands["value"].shape
-    return Shape((batch, chunk_count(length, operands.get("offsets")), heads, size), jnp.uint8)

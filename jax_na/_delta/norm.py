@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import jax
 import numpy as np
@@ -12,16 +12,29 @@ from jax.typing import ArrayLike
 
 from jax_na._arrays.checks import float_array
 from jax_na._arrays.dtypes import compute_dtype
-from jax_na._arrays.symbolic import check_known
+from jax_na._arrays.symbolic import check_known, why_symbolic
 from jax_na._delta.batch_invariant import NORM_EPSILON, normalized, widened
+from jax_na._delta.records import NAMESPACE
 from jax_na._runtime import device, router
-from jax_na._runtime.custom_call import call_kernel, or_empty
+from jax_na._runtime.cuda.launch import Call
+from jax_na._runtime.cuda.records import Address, Record, Uint32, pointer
+from jax_na._runtime.cuda.source import element_type
+from jax_na._runtime.cuda.vectors import COMMON, UNIT
 from jax_na._runtime.limits import why_not_dtype, why_too_large
 from jax_na._transform.automatic import axes_of
 from jax_na._transform.execution import execute
 from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, no_aux
 
 Array = jax.Array
+
+_THREADS = 256
+
+
+class Norm(Record, namespace=NAMESPACE):
+    rows: Uint32
+    units: Uint32  # of 16 bytes in a row
+    epsilon: float
+    x: Annotated[Address | None, pointer("const uint4")]
 
 
 def l2norm(x: ArrayLike, *, eps: float = NORM_EPSILON) -> Array:
@@ -41,7 +54,7 @@ def l2norm(x: ArrayLike, *, eps: float = NORM_EPSILON) -> Array:
 
     if not router.helper_takes_kernel("l2norm", array, "", why_not):
         return _decomposed(array, eps)
-    operation = _Norm("fused", False, float(eps), array.ndim)
+    operation = _Norm("fused", False, device.kernel_card(), float(eps), array.ndim)
     return execute(operation, {"x": array[None]}, False)[0][0]
 
 
@@ -61,11 +74,16 @@ def _decomposed(x: Array, eps: float) -> Array:
 def _why_not(x: Array) -> str | None:
     if x.shape[-1] % 8:
         return f"the last axis has size {x.shape[-1]}, and the kernel takes multiples of 8"
-    return why_not_dtype(x) or why_too_large("x", x.shape, x.shape[-1], x.dtype.itemsize)
+    return (
+        why_not_dtype(x)
+        or why_symbolic({"x": x})
+        or why_too_large("x", x.shape, x.shape[-1], x.dtype.itemsize)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class _Norm(Operation):
+    card: device.Card | str
     eps: float
     rank: int  # without the batch
 
@@ -86,5 +104,14 @@ class _Norm(Operation):
         )
 
     def _call(self, x: Array, d_y: Array | None) -> Array:
-        result = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
-        return call_kernel("jax_na_norm", result, x, or_empty(d_y), epsilon=np.float32(self.eps))[0]
+        assert isinstance(self.card, device.Card)
+        call, rows = Call("jax_na_norm", self.card), x.size // x.shape[-1]
+        units = x.shape[-1] * x.dtype.itemsize // UNIT
+        log_lanes = min((units - 1).bit_length(), 5)  # that share a row
+        kernel = COMMON.plus(
+            Norm, Element=element_type(x.dtype), kBackward=d_y is not None, kThreads=_THREADS
+        ).kernel("delta/norm")
+        norm = Norm(rows, units, self.eps, call.read(x, x.dtype))
+        arrays = call.read(d_y, x.dtype, x.size), call.write(x)
+        call.launch(kernel, -(-rows // (_THREADS >> log_lanes)), norm, log_lanes, *arrays)
+        return call.run()[0]

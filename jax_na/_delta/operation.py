@@ -7,6 +7,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from jax_na._arrays.symbolic import why_symbolic
 from jax_na._delta import cuda, decomposed, documents, float16, split
 from jax_na._delta.cuda import Mode
 from jax_na._delta.pool import Paging, in_pool
@@ -117,7 +118,8 @@ class DeltaRule(Operation):
     ) -> KernelPair | str:
         if platform != "cuda" or self.route != "fused":
             return "the kernels need an NVIDIA GPU"
-        if reason := cuda.why_not(operands, self.card, bool(wanted) and self.mode is not Mode.STEP):
+        backward = bool(wanted) and self.mode is not Mode.STEP
+        if reason := why_symbolic(operands) or cuda.why_not(operands, self.card, backward):
             return reason
         assert isinstance(self.card, Card)
         launcher = split.SplitLauncher(

@@ -75,7 +75,7 @@ def sequence_count(offsets: Array | None, batch: int) -> int:
 
 
 def chunk_count(length: int, offsets: Array | None) -> int:
-    """Of each batch item, as `Packing` in csrc/delta/packing.h counts them."""
+    """Of each batch item, with those that packed sequences leave unused."""
     return -(-length // CHUNK) if offsets is None else length // CHUNK + offsets.shape[-1] - 1
 
 

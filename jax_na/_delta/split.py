@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.symbolic import is_symbolic
-from jax_na._delta.cuda import SCAN_CHANNELS, Launcher, Mode
+from jax_na._delta.cuda import Launcher, Mode
 from jax_na._delta.packing import CHUNK, where_rows
+from jax_na._delta.records import SCAN_CHANNELS
 from jax_na._transform.operation import Operands, Parts
 
 Array = jax.Array
@@ -127,8 +127,6 @@ class SplitLauncher(Launcher):
     def _in_runs(self, operands: Operands) -> Operands | None:
         """The operands with each run as a packed sequence, or None if nothing is split."""
         batch, length, heads, value_dim = operands["value"].shape
-        if is_symbolic(batch):
-            return operands if self.mesh_axes else None
         chunks, blocks = -(-length // CHUNK), batch * heads * -(-value_dim // SCAN_CHANNELS)
         count = min(self.card.processors // blocks, chunks // _FEWEST_CHUNKS_IN_A_RUN)
         pays = count >= _FEWEST_RUNS and chunks - 2 * chunks // count >= _FEWEST_CHUNKS_SAVED

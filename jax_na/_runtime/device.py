@@ -10,8 +10,9 @@ from collections.abc import Iterator
 import jax
 
 from jax_na._runtime import extension
+from jax_na._runtime.cuda import driver, nvrtc
 
-Capability = tuple[int, int]
+Capability = nvrtc.Capability
 
 _OLDEST_CAPABILITY = (8, 0)
 _RESERVED_SHARED_BYTES = 1024  # that the driver keeps for each block
@@ -23,6 +24,16 @@ class Card:
     capability: Capability
     processors: int
     shared_bytes: int  # the most that one block may have
+    # Those of the cards that will run the kernels, if they differ from the one that is planned for.
+    compiled_for: tuple[Capability, ...] = ()
+
+    @property
+    def targets(self) -> tuple[Capability, ...]:
+        return self.compiled_for or (self.capability,)
+
+    def as_sm80(self) -> "Card":
+        """The same card, on the kernels that serve all but Hopper."""
+        return dataclasses.replace(self, capability=_OLDEST_CAPABILITY, compiled_for=self.targets)
 
     @property
     def is_hopper(self) -> bool:
@@ -43,8 +54,12 @@ _assumed_card = jax.make_user_context(default_value=None)
 
 @contextlib.contextmanager
 def assume_card(card: Card) -> Iterator[None]:
-    """Routes and plans for `card` instead of the one present. Part of jit's cache key."""
-    with _assumed_card(card):
+    """Routes and plans for `card` instead of the one present. Part of jit's cache key.
+
+    If there is a GPU, the kernels are still compiled for it, unless `card` says otherwise.
+    """
+    present = card.compiled_for or _capabilities_of(cuda_devices())
+    with _assumed_card(dataclasses.replace(card, compiled_for=present)):
         yield
 
 
@@ -52,7 +67,7 @@ def as_if_sm80() -> contextlib.AbstractContextManager[None]:
     """For tests and benchmarks: the present card runs the kernels that serve all but Hopper."""
     card = kernel_card()
     assert isinstance(card, Card), card
-    return assume_card(dataclasses.replace(card, capability=_OLDEST_CAPABILITY))
+    return assume_card(card.as_sm80())
 
 
 def cuda_devices() -> list[jax.Device]:
@@ -80,6 +95,10 @@ def capabilities() -> tuple[Capability, ...] | str:
     if oldest < _OLDEST_CAPABILITY:
         return _too_old(name, oldest)
     return tuple(sorted({capability for capability, _ in cards}))
+
+
+def _capabilities_of(devices: list[jax.Device]) -> tuple[Capability, ...]:
+    return tuple(sorted({_parse(device.compute_capability) for device in devices}))
 
 
 def _parse(capability: str) -> Capability:
@@ -126,7 +145,7 @@ def _present_card() -> Card | str:
     if not devices:
         extension.warn_unless_loaded()
         return _no_gpu()
-    card = extension.why_no_cuda() or _least_capable(devices)
+    card = extension.why_not_loaded() or _least_capable(devices)
     if isinstance(card, str):
         warnings.warn(f"jax_na cannot run its kernels on this GPU: {card}.", RuntimeWarning, 2)
     return card
@@ -134,26 +153,24 @@ def _present_card() -> Card | str:
 
 def _least_capable(devices: list[jax.Device]) -> Card | str:
     """A plan for this card serves the others too."""
-    native = extension.native()
-    cards = []
-    for device in devices:
-        try:
-            major, minor, processors, shared = native.describe_card(device.local_hardware_id)
-        except RuntimeError as error:
-            return (
-                f"its CUDA {native.cuda_version // 1000} runtime reports '{error}'. Update the "
-                "driver, or rebuild with an nvcc that suits it: "
-                "`CUDACXX=/path/to/nvcc pip install <the jax_na folder>`"
-            )
-        cards.append(Card(device.device_kind, (major, minor), processors, shared))
-        if cards[-1].capability < _OLDEST_CAPABILITY:
-            return _too_old(device.device_kind, (major, minor))
-        if reason := extension.why_not_built_for((major, minor)):
-            return reason
-    least = min(cards, key=lambda card: card.shared_bytes)
-    if least.is_hopper and not all(card.is_hopper for card in cards):
-        return dataclasses.replace(least, capability=_OLDEST_CAPABILITY)
-    return least
+    oldest = min(devices, key=lambda device: _parse(device.compute_capability))
+    if (capability := _parse(oldest.compute_capability)) < _OLDEST_CAPABILITY:
+        return _too_old(oldest.device_kind, capability)
+    targets = _capabilities_of(devices)
+    if reason := nvrtc.why_not(targets):
+        return reason
+    try:
+        facts = {x.device_kind: driver.describe(x.local_hardware_id) for x in devices}
+    except RuntimeError as error:
+        return f"NVIDIA's driver reports {error}. Update the driver"
+    name, least = min(facts.items(), key=lambda item: item[1].shared_bytes)
+    if least.cuda < nvrtc.version()[0]:
+        return (
+            f"the driver is that of CUDA {least.cuda}, and NVRTC is newer. Update the driver, or "
+            f"install jax_na's `cuda{least.cuda}` extra"
+        )
+    card = Card(name, least.capability, least.processors, least.shared_bytes, targets)
+    return card.as_sm80() if card.is_hopper and len(targets) > 1 else card
 
 
 def _too_old(name: str, capability: Capability) -> str:

@@ -9,6 +9,8 @@ from types import ModuleType
 import jax
 from jaxlib import _jax
 
+LAUNCHER = "jax_na_launch"  # the custom call target of every CUDA kernel
+
 _REBUILD = "Reinstall with `pip install --force-reinstall --no-deps <the jax_na folder>`"
 _FOLDER = pathlib.Path(__file__).parents[1]
 _NO_COMPILER = _FOLDER / "_no_compiler"  # which CMakeLists.txt installs in the module's place
@@ -39,9 +41,7 @@ def describe() -> str:
     module = _load()
     if isinstance(module, ImportError):
         return f"none: {_why_missing(module)}"
-    version = _dotted(module.cuda_version)
-    cuda = f"CUDA {version} kernels for {module.cuda_targets}" if module.cuda_version else "no CUDA"
-    return f"{cpu_instructions()} CPU kernels, {cuda}, built against jaxlib {module.jaxlib_version}"
+    return f"{cpu_instructions()} CPU kernels, built against jaxlib {module.jaxlib_version}"
 
 
 def why_not_loaded() -> str | None:
@@ -98,49 +98,14 @@ def _register_cpu_handlers(module: ModuleType) -> str | None:
     return None
 
 
-def why_no_cuda() -> str | None:
-    if (reason := why_not_loaded()) or native().cuda_version:
-        return reason
-    return (
-        f"this build has no CUDA kernels, because {native().why_no_cuda} {_REBUILD}, adding "
-        "`-C cmake.define.JAX_NA_CUDA=ON`"
-    )
-
-
-def why_not_built_for(capability: tuple[int, int]) -> str | None:
-    """A card runs code of its own generation that is no newer than itself, or else PTX.
-
-    A driver compiles only the PTX of a toolkit that is no newer than itself.
-    """
-    targets, (major, minor) = native().cuda_targets.split(), capability
-    if any(f"sm_{major}{n}" in targets for n in range(minor + 1)):
-        return None
-    if "compute_80" in targets:
-        if (driver := native().driver_version()) >= (toolkit := native().cuda_version):
-            return None
-        return (
-            f"the card is sm_{major}{minor}, for which this build has only PTX of CUDA "
-            f"{_dotted(toolkit)}, and the driver is that of CUDA {_dotted(driver)}. Update the "
-            f"driver. Or: {_REBUILD}, adding `-C cmake.define.JAX_NA_ARCHITECTURES=native`"
-        )
-    return (
-        f"this build is for {', '.join(targets)}, and the card is sm_{major}{minor}. {_REBUILD}, "
-        "adding `-C cmake.define.JAX_NA_ARCHITECTURES=native`"
-    )
-
-
-def _cuda_handlers() -> dict[str, object]:
-    return {} if why_no_cuda() else dict(native().cuda_handlers())
-
-
 def targets() -> list[str]:
-    return [*({} if why_not_loaded() else native().cpu_handlers()), *_cuda_handlers()]
+    return [] if why_not_loaded() else [*native().cpu_handlers(), LAUNCHER]
 
 
 def register_handlers() -> None:
     """Starts no backend. Done on import, because an exported program runs without being traced."""
-    for name, handler in _cuda_handlers().items():  # whose checks register those for the CPU
-        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+    if not why_not_loaded():  # which registers those for the CPU
+        jax.ffi.register_ffi_target(LAUNCHER, native().launcher(), platform="CUDA")
 
 
 def warn_unless_loaded() -> None:
@@ -148,10 +113,6 @@ def warn_unless_loaded() -> None:
     is_expected = _NO_COMPILER.exists() or not isinstance(_load(), ModuleNotFoundError)
     if is_expected and (reason := why_not_loaded()):
         warnings.warn(f"jax_na cannot run its kernels: {reason}.", RuntimeWarning, 2)
-
-
-def _dotted(cuda_version: int) -> str:
-    return f"{cuda_version // 1000}.{cuda_version % 1000 // 10}"
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ def why_not_dtype(x: jax.Array) -> str | None:
 def why_too_large(name: str, shape: tuple[int, ...], widest: int, itemsize: int) -> str | None:
     """Counts each vector as `widest` channels, and up to 7 more of padding.
 
-    Symbolic sizes are left to the handlers, which check the same limits.
+    Symbolic sizes pass, since the kernels then take the items one at a time.
     """
     vectors = math.prod(shape[:-1])
     if is_symbolic(vectors):

@@ -14,7 +14,8 @@ _CUDNN_TARGETS = [
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` with which `jax.export.export` accepts this library's kernels.
 
-    The exported program runs where the same version of jax_na has been imported.
+    The exported program runs where jax_na has been imported. It holds its CUDA kernels, which later
+    releases run too. The CPU kernels need the same release.
     """
     targets = [*extension.targets(), *_CUDNN_TARGETS]
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]

@@ -19,6 +19,7 @@ import jax_na.linen
 import jax_na.nnx
 from jax_na._runtime import device
 from tests.cards import H100
+from tests.programs import without_compiling
 
 TOKENS, PAIRS, FEATURES = (6, 2, 8), (4, 4, 2, 8), (4, 4, 8)
 TABLE, WEIGHT = np.linspace(-1, 1, 10, dtype="float32").reshape(2, 5), np.float32(np.tri(8, 3))
@@ -252,8 +253,9 @@ def test_export_for_a_gpu_with_a_symbolic_batch(name, dtype):
     export = jax.export.export(
         with_gradient(name), platforms=["cuda"], disabled_checks=jax_na.export_checks()
     )
-    with device.assume_card(H100):
+    with device.assume_card(H100), without_compiling() as programs:
         assert str(export(like).out_avals[0].shape[0]) == "b"
+    assert bool(programs) == (name != "rule_step")
 
 
 @pytest.mark.parametrize("name", ["na1d", "logits", "apply", "triangle", "rule"])

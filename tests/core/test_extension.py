@@ -12,70 +12,76 @@ import pytest
 
 import jax_na
 from jax_na._runtime import device, extension
+from jax_na._runtime.cuda import driver, nvrtc
 
 
 def test_the_native_module_is_built_and_suits_this_jax():
-    native = extension.native()
-    assert "jax_na_cpu_forward" in extension.targets()
-    if native.cuda_version:
-        assert extension.why_no_cuda() is None
-        assert "jax_na_patch_forward" in native.cuda_handlers()
-    else:
-        assert "no CUDA kernels" in extension.why_no_cuda()
+    assert {"jax_na_cpu_forward", "jax_na_launch"} <= set(extension.targets())
 
 
-def test_importing_starts_no_backend_and_imports_no_flax():
+def test_importing_starts_no_backend_and_imports_no_optional_package():
     code = (
-        "import sys, jax, jax_na; assert 'flax' not in sys.modules; "
+        "import sys, jax, jax_na; assert not {'flax', 'cuda.bindings'} & set(sys.modules); "
         "jax.config.update('jax_num_cpu_devices', 3); assert len(jax.devices('cpu')) == 3"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def fail_to_describe(ordinal):
-    raise RuntimeError("CUDA driver version is insufficient")
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
 
 
 def module(**changes):
     made = types.ModuleType("native")
-    vars(made).update(cuda_version=13000, jaxlib_version="0.10.2", cuda_targets="sm_89 sm_90")
-    vars(made).update({"cpu_handlers": dict, "cuda_handlers": dict} | changes)
+    vars(made).update({"jaxlib_version": "0.10.2", "cpu_handlers": dict} | changes)
     return made
 
 
+def gpu(capability, number=0):
+    return types.SimpleNamespace(
+        device_kind=f"GPU {capability}", local_hardware_id=number, compute_capability=capability
+    )
+
+
+needs_nvrtc = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
+
+
+@needs_nvrtc
 @pytest.mark.parametrize(
-    ("loaded", "message"),
+    ("owner", "name", "stand_in", "message"),
     [
-        (ImportError("no such module"), r"did not load \(no such module\).*pip install"),
         (
-            module(cuda_version=0, why_no_cuda="nvcc failed."),
-            "no CUDA kernels.*nvcc failed.*JAX_NA_CUDA=ON",
+            extension,
+            "_load",
+            lambda: ImportError("no such"),
+            r"did not load \(no such\).*pip install",
         ),
-        (module(jaxlib_version="99.0.0"), "jaxlib 99.0.0.*Upgrade jax"),
-        (module(describe_card=fail_to_describe), "insufficient.*CUDACXX"),
-        (module(describe_card=lambda _: (7, 5, 40, 65536)), "capability 7.5.*Ampere"),
-        (module(describe_card=lambda _: (8, 6, 40, 65536)), "sm_89, sm_90.*is sm_86.*=native"),
+        (extension, "_load", lambda: module(jaxlib_version="99.0.0"), "jaxlib 99.0.0.*Upgrade jax"),
+        (device, "cuda_devices", lambda: [gpu("7.5")], "capability 7.5.*Ampere"),
+        (device, "cuda_devices", lambda: [gpu("19.0")], "does not know sm_190.*--upgrade"),
+        (nvrtc, "_api", raising(ImportError("No module named cuda")), "named cuda.*`cuda13` extra"),
+        (nvrtc, "version", raising(RuntimeError("no libnvrtc\nmore")), r"no libnvrtc\).*`cuda13`"),
+        (nvrtc, "version", lambda: (13, 2), "13.2 may miscompile.*`cuda13` extra"),
+        (nvrtc, "version", lambda: (12, 8), "12.8 may miscompile.*`cuda12`"),
+        (driver, "describe", raising(RuntimeError("TOO_OLD")), "TOO_OLD. Update the driver"),
         (
-            module(
-                cuda_targets="sm_90 compute_80",
-                describe_card=lambda _: (11, 0, 20, 65536),
-                driver_version=lambda: 12080,
-            ),
-            r"only PTX of CUDA 13\.0.*driver is that of CUDA 12\.8",
+            driver,
+            "describe",
+            lambda _: driver.Facts((9, 0), 1, 1, 11),
+            "CUDA 11.*Update the driver",
         ),
     ],
 )
-def test_unserved_gpu_warns_once_with_the_remedy(loaded, message, monkeypatch, request):
-    def forget():
-        device._present_card.cache_clear()
-
-    forget()
-    request.addfinalizer(forget)
-    gpu = types.SimpleNamespace(
-        device_kind="Some GPU", local_hardware_id=0, compute_capability="9.0"
-    )
-    monkeypatch.setattr(device, "cuda_devices", lambda: [gpu])
-    monkeypatch.setattr(extension, "_load", lambda: loaded)
+def test_unserved_gpu_warns_once_with_the_remedy(
+    owner, name, stand_in, message, monkeypatch, request
+):
+    device._present_card.cache_clear()
+    request.addfinalizer(device._present_card.cache_clear)
+    monkeypatch.setattr(device, "cuda_devices", lambda: [gpu("9.0")])
+    monkeypatch.setattr(owner, name, stand_in)
     x = jnp.ones((1, 8, 1, 8), jnp.bfloat16)
 
     with pytest.warns(RuntimeWarning, match=message):
@@ -87,19 +93,15 @@ def test_unserved_gpu_warns_once_with_the_remedy(loaded, message, monkeypatch, r
             jax_na.na1d(x, x, x, 3, implementation="fused")
 
 
+@needs_nvrtc
 @pytest.mark.parametrize("order", [1, -1])
 def test_mixed_cards_get_kernels_that_run_on_both(order, monkeypatch):
-    cards = [(9, 0, 132, 232448), (10, 0, 148, 232448)][::order]
-    gpus = [
-        types.SimpleNamespace(
-            device_kind="GPU", local_hardware_id=n, compute_capability=f"{x[0]}.0"
-        )
-        for n, x in enumerate(cards)
-    ]
-    loaded = module(cuda_targets="sm_90 sm_100", describe_card=cards.__getitem__)
-    monkeypatch.setattr(extension, "_load", lambda: loaded)
+    cards = [driver.Facts((major, 0), 132, 232448, 13) for major in (9, 10)][::order]
+    gpus = [gpu(f"{x.capability[0]}.0", n) for n, x in enumerate(cards)]
+    monkeypatch.setattr(driver, "describe", cards.__getitem__)
     monkeypatch.setattr(device, "cuda_devices", lambda: gpus)
-    assert not device._least_capable(gpus).is_hopper
+    card = device._least_capable(gpus)
+    assert not card.is_hopper and card.targets == ((9, 0), (10, 0))
     assert device.capabilities() == ((9, 0), (10, 0))
 
 

@@ -70,14 +70,14 @@ from jax_na._runtime import device
 from tests.cards import H100
 from tests.dense.cases import BANDS, Case
 from tests.neighborhood.test_other_grids import CASES
+from tests.programs import lowered_text
 
 on_cudnn = Case(bias="1HTS", query_lengths=(1, 2), key_lengths=(3, 4), segments="runs")
 cases = [(CASES[name], None) for name in ("frames_with_slots", "upsampling_with_an_rpb")]
 for case, route in [*cases, (BANDS["everything"], None), (on_cudnn, "cudnn")]:
     with device.assume_card(H100):
-        step = jax.jit(lambda *x: case.results(*x, route))
-        traced = step.trace(case.inputs("bfloat16"), case.cotangents("bfloat16"))
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        given = case.inputs("bfloat16"), case.cotangents("bfloat16")
+        text = lowered_text(lambda *x: case.results(*x, route), *given)
     print(hashlib.sha256(text.encode()).hexdigest())
 """
 

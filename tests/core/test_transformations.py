@@ -19,7 +19,7 @@ import jax_na
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
 from tests.cards import H100
-from tests.programs import collectives, custom_calls
+from tests.programs import collectives, custom_calls, lowered_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,8 +203,8 @@ def test_vmap_adds_no_kernel_call_and_no_loop(subject, name):
         alone = custom_calls(step, subject.inputs(), platform=platform)
         assert len(alone) >= 2
         assert custom_calls(mapped, x, platform=platform) == alone
-        programs = jax.jit(mapped).trace(x), jax.jit(step).trace(subject.inputs())
-        loops = (p.lower(lowering_platforms=(platform,)).as_text().count("while") for p in programs)
+        programs = (mapped, x), (step, subject.inputs())
+        loops = (lowered_text(*program, platform=platform).count("while") for program in programs)
         assert len(set(loops)) == 1  # drawing seeds on a CPU has some
 
 
@@ -212,7 +212,7 @@ def test_vmap_past_a_limit_of_the_batch_takes_turns():
     x = jax.ShapeDtypeStruct((2, 40_000, 8, 1, 8), "bfloat16")
     with device.assume_card(H100):
         attend = jax.vmap(lambda x: jax_na.dot_product_attention(x, x, x, implementation="cudnn"))
-        text = jax.jit(attend).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+        text = lowered_text(attend, x)
     assert "while" in text
     assert "cudnn$fmha" in text
 

@@ -40,10 +40,10 @@ def first_call(folder):
     return description, result.stderr
 
 
-def configure(folder, *options, **variables):
+def configure(folder, **variables):
     """Runs CMake with only the programs in `folder` on PATH."""
     (folder / "make").symlink_to(shutil.which("make"))
-    command = [shutil.which("cmake"), "-S", ROOT, "-B", folder / "build", *options]
+    command = [shutil.which("cmake"), "-S", ROOT, "-B", folder / "build"]
     return subprocess.run(
         command, env={"PATH": str(folder), **variables}, capture_output=True, text=True
     )
@@ -73,12 +73,11 @@ def test_a_build_without_a_compiler_says_so_then_and_on_the_first_call(folder):
 
 
 @needs_cmake
-@pytest.mark.parametrize("cause", ["a compiler that fails", "CXX", "JAX_NA_CUDA"])
+@pytest.mark.parametrize("cause", ["a compiler that fails", "CXX"])
 def test_a_build_fails_if_kernels_were_to_be_expected(cause, tmp_path):
     if cause == "a compiler that fails":
         (tmp_path / "c++").symlink_to(shutil.which("false"))
-    options = ["-DJAX_NA_CUDA=ON"] * (cause == "JAX_NA_CUDA")
-    result = configure(tmp_path, *options, **({"CXX": "missing++"} if cause == "CXX" else {}))
+    result = configure(tmp_path, **({"CXX": "missing++"} if cause == "CXX" else {}))
     assert result.returncode and "enable_language" in result.stderr
 
 

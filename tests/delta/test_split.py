@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.interpreters import batching
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -18,6 +20,7 @@ from jax_na._delta import split
 from jax_na._delta.cuda import Mode
 from jax_na._delta.operation import DeltaRule
 from jax_na._runtime import device
+from jax_na._runtime.cuda import launch
 from tests.cards import H100
 from tests.delta.cases import Case, assert_close, assert_right, both_families
 from tests.neighborhood.test_sharding import mesh_for
@@ -113,6 +116,15 @@ def test_a_sharded_length(name, mode, dtype):
     assert largest_message(compiled) <= 8 * math.prod(case.state_shape)
 
 
+def one_after_another(axis, operands, axes, program):
+    """A rule of `vmap` for the launcher, which the package never maps."""
+    mapped = [
+        batching.bdim_at_front(x, at, axis.size) for x, at in zip(operands, axes, strict=True)
+    ]
+    found = jax.lax.map(lambda own: launch._launch.bind(*own, program=program), mapped)
+    return found, [0] * len(found)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("case", [case for case, _ in LAYOUTS.values()] + [Case(4200, heads=1)])
@@ -134,10 +146,7 @@ def test_the_kernels_of_shards_on_one_card(case, dtype):
         return {"out": out, "final": final} | {f"d_{name}": x for name, x in gradients.items()}
 
     shards = {name: np.stack(np.split(x, count, 1)) for name, x in tokens.items()}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            jax.ffi, "ffi_call", functools.partial(jax.ffi.ffi_call, vmap_method="sequential")
-        )
+    with mock.patch.dict(batching.fancy_primitive_batchers, {launch._launch: one_after_another}):
         found = jax.jit(jax.vmap(on_shard, axis_name="x"))(shards)
     states = {
         "final": found.pop("final").sum(0)[:, 0],

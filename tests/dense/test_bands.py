@@ -24,6 +24,7 @@ from jax_na._transform.operation import KernelPair
 from tests.cards import A100, H100, RTX_4090
 from tests.closeness import assert_close, check
 from tests.dense.cases import BANDS, SEGMENTS, Case
+from tests.programs import lowered_text
 
 CPU = pytest.param(("fused", "float32", None), id="cpu", marks=pytest.mark.cpu)
 XLA = pytest.param(("xla", "float32", None), id="xla")
@@ -248,9 +249,8 @@ def test_no_array_has_an_entry_for_each_pair(card, dtype, dim, family):
 
     shapes = ((1, 5001, 2, dim), dtype), ((1, 5001), "int32"), ((1,), "int32")
     with device.assume_card(card):
-        traced = jax.jit(step).trace(*(jax.ShapeDtypeStruct(*x) for x in shapes))
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count(f"@jax_na_{family}_") == 3
+        text = lowered_text(step, *(jax.ShapeDtypeStruct(*x) for x in shapes))
+    assert text.count(f'}}, name = "jax_na_{family}_') == 3
     assert "x5001x2x" in text
     assert "5001x5001" not in text
 
@@ -259,7 +259,9 @@ def test_no_array_has_an_entry_for_each_pair(card, dtype, dim, family):
     ("way", "spoil", "message"),
     [
         *(
-            pytest.param(*way.values, lambda x: x[:, 1:], "the ranges has", marks=way.marks)
+            pytest.param(
+                *way.values, lambda x: x[:, 1:], r"got int32.* in place of", marks=way.marks
+            )
             for way in FAMILIES[:2]
         ),
         pytest.param(*CPU.values, lambda x: x + 1, "leaves the columns", marks=CPU.marks),
@@ -270,7 +272,7 @@ def test_handlers_refuse_wrong_ranges(way, spoil, message, monkeypatch):
     right = ranges.of_rows
     monkeypatch.setattr(ranges, "of_rows", lambda *x: {"ranges": spoil(right(*x)["ranges"])})
     case = Case(queries=23 + len(message), is_causal=True, offset=(0, 1))
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jax_na: .*{message}"):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jax_na.*{message}"):
         jax.block_until_ready(case.attend(case.inputs(way[1]), "fused"))
 
 

@@ -23,7 +23,7 @@ from jax_na._runtime import device
 from tests.cards import A100, H100, RTX_4090
 from tests.closeness import assert_close, check, worst_row
 from tests.dense.cases import BANDS, SEGMENTS, SM80, SM90, XLA, Case
-from tests.programs import custom_calls
+from tests.programs import custom_calls, lowered_text
 
 both_families = pytest.mark.parametrize(("implementation", "dtype"), [SM80[0], SM90[0]])
 SPELLINGS = list(map("".join, itertools.product("B1", "H1", "T1", "S1")))
@@ -176,7 +176,7 @@ def test_fragments_are_in_the_order_of_the_registers():
 def largest_array(function, *args, card=H100):
     """The most elements that any array has in the program for a card."""
     with device.assume_card(card):
-        text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+        text = lowered_text(function, *args)
     assert "jax_na_biased" in text
     shapes = re.findall(r"tensor<([\dx]+)x[a-z]", text)
     return max(math.prod(map(int, shape.split("x"))) for shape in shapes)

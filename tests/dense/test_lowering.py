@@ -12,6 +12,7 @@ from jax_na._runtime import device
 from tests.cards import A100, H100, RTX_4090, T4
 from tests.closeness import assert_close
 from tests.dense.cases import Case
+from tests.programs import lowered_text
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,7 @@ def fmha_calls(attend, inputs, varied):
         return jax.value_and_grad(loss)({name: inputs[name] for name in varied})
 
     with device.assume_card(H100):
-        text = jax.jit(step).trace(inputs).lower(lowering_platforms=("cuda",)).as_text()
+        text = lowered_text(step, inputs)
     return parse_calls(text)
 
 

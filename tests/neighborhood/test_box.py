@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from bench import workloads
 from jax_na._attention.backends.cuda import launcher
 from jax_na._attention.backends.cuda.box import plan
-from jax_na._attention.backends.cuda.box.rpb import RECORD_WORDS, count_shifts
+from jax_na._attention.backends.cuda.box.rpb import count_shifts
 from jax_na._attention.backends.cuda.box.rpb import record as rpb_record
 from jax_na._attention.backends.cuda.box.shapes import Shapes, choose_shapes
 from jax_na._attention.backends.cuda.patch.problem import Pass
@@ -213,7 +213,7 @@ def test_plan_lists_every_window(case, rows_are_keys):
     window = three_axes(tuple(map(Axis, case.grid, *case.window.values())))
     hypothesis.assume(choose_shapes(window, rows_are_keys, case.table).pairs < np.inf)
     record, bounds = plan.make_plan(window, rows_are_keys, case.table, 1)
-    axes = record[RECORD_WORDS:-6].reshape(3, 8)
+    axes = np.array([*map(dataclasses.astuple, record.axis)])
     filled = axes[:, 4:6].prod(0) / [128, 64 if rows_are_keys else 128]
     least = 1 if case.table or "circular" in case.window["boundary"] else 0.75
     assert ((least <= filled) & (filled <= 1)).all()
@@ -235,9 +235,7 @@ def test_shifts_give_each_pair_its_table_entry(rows_are_keys):
     assert len(shapes) > 20
     for pair in shapes:
         record = rpb_record(axes, *pair, rows_are_keys)
-        blocks, entry, warps, runs, (shifts, *step, origin, _) = np.split(
-            record, [128, 192, 200, 204]
-        )
+        entry, warps, runs = map(np.array, (record.entry, record.warp_shift, record.run_shift))
         rows, columns = (np.indices(x).reshape(3, -1) for x in pair)
         offset = (columns[:, None] - rows[..., None]) * (-1 if rows_are_keys else 1)
         expected = np.ravel_multi_index(
@@ -246,11 +244,11 @@ def test_shifts_give_each_pair_its_table_entry(rows_are_keys):
 
         row, column = np.indices(expected.shape)
         shift = warps[row // 16] + runs[column // 32] + column // 8 % 4 + 1 - row // 8 % 2
-        assert shift.max() < shifts
-        found = origin + entry[shift] + (column % 8 - row % 8) * step[2]
+        assert shift.max() < record.shifts
+        found = record.origin + entry[shift] + (column % 8 - row % 8) * record.step[2]
         np.testing.assert_array_equal(found, expected)
         if rows_are_keys:
-            listed = blocks.view(np.uint8).reshape(64, 8)
+            listed = np.reshape(record.blocks, (64, 8))
             assert sorted(listed[listed < 128]) == list(range(128))
             assert (listed[shift] == (row // 8 * 8 + column // 8)[..., None]).any(-1).all()
 

@@ -187,26 +187,18 @@ def test_runs_inside_a_cuda_graph(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"key": np.ones((39, 2, 32), jnp.bfloat16)}, "key has 2496 elements, not 2560"),
-        ({"value": np.ones((40, 2, 32), jnp.float16)}, "value has the wrong dtype"),
-        ({"rpb": np.ones((2, 3), "float32")}, "rpb has 6 elements, not 10"),
-        ({"key": np.ones((40, 3, 32), jnp.bfloat16)}, "key heads do not divide"),
-        ({"query": np.ones((40, 2, 32), jnp.int32)}, "not float16, bfloat16 or float32"),
-        ({"key_codes": np.ones(39, "uint32")}, "key codes has 39 elements"),
-        (
-            {"additional_key": np.ones((3, 2, 32), jnp.bfloat16)},
-            "an additional value has the wrong",
-        ),
+        ({"key": np.ones((39, 2, 32), jnp.bfloat16)}, r"\[39, 2, 32\] in place of 2560 of"),
+        ({"value": np.ones((40, 2, 32), jnp.float16)}, "float16.* in place of 2560 of bfloat16"),
+        ({"rpb": np.ones((2, 3), "float32")}, r"\[2, 3\] in place of 10 of"),
+        ({"key_codes": np.ones(39, "uint32")}, r"\[39\] in place of 40 of"),
     ],
 )
-def test_handler_checks_its_buffers(change, message, monkeypatch):
+def test_arrays_are_checked_against_the_plan(change, message):
     x = jnp.ones((40, 2, 32), "bfloat16")
     axes = Axis(), Axis(), Axis(40, 3)
     inputs = Inputs(x, x, x, jnp.ones(1), jnp.ones((1, 2, 5)))
     good = launcher.CudaLauncher(axes, Score(None), present_machine(), inputs)
     bad = dataclasses.replace(good, inputs=inputs._replace(**change))
-    if "query" in change:  # whose dtype has no plan
-        monkeypatch.setattr(launcher.CudaLauncher, "problem", staticmethod(good.problem))
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+    with pytest.raises(ValueError, match=message):
         jax.block_until_ready(bad.forward(["aux"]))
     np.testing.assert_array_equal(np.float32(good.forward([])[0]).round(1), 1)

@@ -22,7 +22,7 @@ from tests.cards import H100
 from tests.closeness import assert_close, check
 from tests.neighborhood.cases import LONG_WINDOWS, ROUTES, Case, cases
 from tests.neighborhood.test_sharding import mesh_for
-from tests.programs import collectives, custom_calls
+from tests.programs import collectives, custom_calls, lowered_text
 
 XLA, CPU, _, GPU, *_ = ROUTES
 
@@ -298,9 +298,7 @@ def test_the_kernels_get_the_block_and_its_halo_or_the_coarse_keys():
             return jax_na.na2d(query, key, key, 5, **options, **moving)
 
         with device.assume_card(H100):
-            text = (
-                jax.jit(attend).trace(query, key, 0).lower(lowering_platforms=("cuda",)).as_text()
-            )
+            text = lowered_text(attend, query, key, 0)
         (call,) = (line for line in text.splitlines() if "custom_call @jax_na" in line)
         return int(re.findall(r"tensor<(\d+)x2x32xbf16>", call)[1])
 

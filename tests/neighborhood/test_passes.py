@@ -14,6 +14,7 @@ from jax_na._runtime import device
 from tests.cards import A100, B200, H100, RTX_4090
 from tests.closeness import check
 from tests.neighborhood.cases import Case, axes
+from tests.programs import lowered_text
 
 NEARLY_WHOLE_CIRCLE = Case((250,), 246, dim=128, boundary="circular")
 
@@ -60,7 +61,7 @@ def test_an_accepted_call_has_a_plan_for_every_pass(case, card, forced):
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setattr(box, "make_plan", checked)
-        text = jax.jit(step).trace(inputs).lower(lowering_platforms=("cuda",)).as_text()
+        text = lowered_text(step, inputs)
     for name in ("forward", "query_gradient", "key_gradient", "tangent"):
         assert f"jax_na_patch_{name}" in text or f"jax_na_box_{name}" in text
 

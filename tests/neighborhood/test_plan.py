@@ -13,16 +13,19 @@ from jax_na._attention.backends.cuda.patch.columns import (
     count_steps,
     footprint_columns,
 )
-from jax_na._attention.backends.cuda.patch.plan import ClassRecord, make_plan
+from jax_na._attention.backends.cuda.patch.plan import make_plan
 from jax_na._attention.backends.cuda.patch.problem import (
+    JOB_STATE_BYTES,
     KERNEL_DIMS,
     MAX_JOB_LENGTH,
     Element,
     Pass,
     Problem,
 )
+from jax_na._attention.backends.cuda.patch.records import TileClass
 from jax_na._attention.backends.cuda.patch.tiling import candidates, choose_tiling
 from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, three_axes
+from jax_na._runtime.cuda.records import size_of
 from tests import oracle
 from tests.cards import A100, H100, RTX_4090
 from tests.neighborhood.cases import CASES, Case, cases
@@ -55,18 +58,22 @@ def unpack(packed):
 class Walker:
     def __init__(self, problem, tiling):
         plan = make_plan(problem, tiling)
-        self.pitch = problem.slab_pitch(plan.record.tensor_copies)
-        self.axes, self.plan, self.words = plan.axes, plan.record, plan.words.astype(np.int64)
+        self.pitch = problem.slab_pitch(plan.tensor_copies)
+        self.axes, self.plan, self.words = (
+            plan.record.axis,
+            plan.record,
+            plan.words.astype(np.int64),
+        )
         self.patch = [1 << axis.log_patch for axis in self.axes]
         self.rows = np.indices(self.patch).reshape(3, -1).T
 
     def read(self, at, *shape):
-        assert at + math.prod(shape) <= self.plan.words == len(self.words)
+        assert at + math.prod(shape) <= len(self.words)
         return self.words[at : at + math.prod(shape)].reshape(shape)
 
     def tile_class(self, a, number):
-        size = len(ClassRecord._fields)
-        return ClassRecord(*self.read(self.axes[a].classes_at + size * number, size))
+        size = size_of(TileClass) // 4
+        return TileClass(*self.read(self.axes[a].classes_at + size * number, size))
 
     def footprint(self, classes, slab, patch):
         """The columns' cells in the slab, and [16, columns] table entries; -1 where masked."""
@@ -214,9 +221,13 @@ def test_plan_fits_the_card_and_stays_small(case, kind, card):
     plan = make_plan(problem, tiling)
     assert tiling.resident_blocks(problem) >= 1
     assert tiling.shared_bytes(problem) <= card.shared_bytes
+    assert plan.shared_bytes + JOB_STATE_BYTES <= card.shared_bytes
     if kind is Pass.RPB_GRADIENT:
         assert plan.record.most_steps <= tiling.summed_steps
-        assert tiling.warps * 32 * (plan.record.diagonals | 1) < card.shared_bytes
+        assert (
+            tiling.warps * 32 * plan.record.line_floats
+            <= plan.shared_bytes - plan.record.cache_bytes
+        )
     assert plan.words.nbytes < 2 << 20
     assert 4 * plan.stencil_floats <= 64 << 20
 

@@ -37,5 +37,5 @@ def staged_tiling(problem, tensor_copies):
     random.Random(problem.kind.value).shuffle(options)
     forced = (dataclasses.replace(t, job_length=5, stencils=True) for t in options)
     chosen = next(t for t in forced if make_plan(problem, t).record.stencils)
-    assert make_plan(problem, chosen).record.tensor_copies == tensor_copies
+    assert make_plan(problem, chosen).tensor_copies == tensor_copies
     return chosen

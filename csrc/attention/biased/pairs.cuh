@@ -2,11 +2,10 @@
 // own tokens against 64 others, so one word has a bit for each of a lane's pairs.
 #pragma once
 
-#include <cmath>
-
-#include "attention/biased/params.h"
+#include "attention/dropout.h"
 #include "attention/row_sums.cuh"
 #include "attention/score.cuh"
+#include "common/divisor.cuh"
 
 namespace jax_na::attention::biased {
 
@@ -49,7 +48,7 @@ __device__ __forceinline__ void balance_rows(Accumulator<kDim>& d_query, Statist
                                              const QueryArrays& arrays, uint32_t row, int head,
                                              const RowTokens& own) {
   const auto locate = [&](uint32_t key) {
-    return place_in(problem.key, row * problem.keys.tokens + key, problem.group.quotient(head));
+    return place_in(problem.key, row * problem.keys.tokens + key, quotient(head, problem.group));
   };
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -88,8 +87,8 @@ struct Summand {
 
   // Given the first summand, whose shared coordinates are 0.
   __device__ __forceinline__ Summand later(const BiasArrays& arrays, uint32_t by) const {
-    const int key = arrays.key_tiles.take_from(by), query = arrays.query_tiles.take_from(by);
-    const int own_head = arrays.heads.take_from(by);
+    const int key = divide(by, arrays.key_tiles), query = divide(by, arrays.query_tiles);
+    const int own_head = divide(by, arrays.heads);
     return {row + by, head + own_head, query_tile + query, key_tile + key};
   }
 };
@@ -195,7 +194,7 @@ struct Patch {
   __device__ __forceinline__ Pairs pairs(const Problem& problem, const Bounds* bounds,
                                          uint64_t columns = ~uint64_t{0}) const {
     const PairSet seen = visible(problem, columns, bounds);
-    const bool drops = problem.drops();
+    const bool drops = problem.drops;
     return {bool(__any_sync(kAllLanes, ~seen.bits)), drops, seen, drops ? kept(problem) : seen};
   }
 
@@ -229,7 +228,7 @@ struct Patch {
       const uint2 two = __ldg(others + 4 * n);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (problem.dropout.keeps(seeds[i / 2], i % 2 ? two.y : two.x))
+        if (keeps(seeds[i / 2], i % 2 ? two.y : two.x, problem.dropout.least_kept))
           found.bits |= 1u << PairSet::place(n, i);
       }
     }

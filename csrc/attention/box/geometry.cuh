@@ -1,8 +1,8 @@
 // A block's tile, and the boxes that cover its windows.
 #pragma once
 
-#include "attention/box/plan.h"
 #include "attention/rows.cuh"
+#include "common/divisor.cuh"
 #include "common/hopper.cuh"
 
 namespace jax_na::attention::box {
@@ -24,8 +24,8 @@ __device__ __forceinline__ int coordinate(const Divisor (&extents)[kAxes], uint3
                                           int axis) {
   asm volatile("" : "+r"(index));  // or the result would take a register from one tile to the next
 #pragma unroll
-  for (int inner = kAxes - 1; inner > axis; --inner) extents[inner].take_from(index);
-  return axis == 0 ? index : extents[axis].take_from(index);
+  for (int inner = kAxes - 1; inner > axis; --inner) divide(index, extents[inner]);
+  return axis == 0 ? index : divide(index, extents[axis]);
 }
 
 // This consumer thread's row in the given half.
@@ -54,18 +54,18 @@ struct Tile {
   }
 
   __device__ __forceinline__ void locate(const Schedule& schedule, uint32_t rest) {
-    head = schedule.heads_together.take_from(rest);
+    head = divide(rest, schedule.heads_together);
 #pragma unroll
     for (int a = kAxes - 1; a >= 0; --a) {
-      uint32_t index = schedule.groups[a].tiles.take_from(rest);
+      uint32_t index = divide(rest, schedule.groups[a].tiles);
       if (a == kAxes - 1 && schedule.plan.is_reversed)
         index = schedule.groups[a].tiles.by - 1 - index;
       first[a] = index * schedule.plan.axis[a].tile;
     }
 #pragma unroll
     for (int a = kAxes - 1; a >= 0; --a)
-      group[a] = schedule.groups[a].first + schedule.groups[a].count.take_from(rest);
-    head += schedule.sets_of_heads.take_from(rest) * schedule.heads_together.by;
+      group[a] = schedule.groups[a].first + divide(rest, schedule.groups[a].count);
+    head += divide(rest, schedule.sets_of_heads) * schedule.heads_together.by;
     batch = rest;
   }
 
@@ -80,7 +80,7 @@ struct Tile {
     }
     start = __reduce_min_sync(kAllLanes, start), end = __reduce_max_sync(kAllLanes, end);
     boxes[0] = boxes[1] = 1, origin[0] = origin[1] = 0;
-    boxes[2] = schedule.box[2].quotient(max(end - start, 1) + axis.box - 1);
+    boxes[2] = quotient(max(end - start, 1) + axis.box - 1, schedule.box[2]);
     origin[2] = end - boxes[2] * axis.box;
   }
 
@@ -101,7 +101,7 @@ struct Tile {
       } else if (end[a] > size) {
         origin[a] = size + ((origin[a] - size) & whole);
       }
-      boxes[a] = schedule.box[a].quotient(end[a] - origin[a] + axis.box - 1);
+      boxes[a] = quotient(end[a] - origin[a] + axis.box - 1, schedule.box[a]);
     }
   }
 
@@ -228,8 +228,8 @@ struct OwnBoxes {
       const Divisor& box = schedule.box[a];
       const int begin = tile.window(schedule, a, along(first_row, a)).x - tile.origin[a];
       const int end = tile.window(schedule, a, along(last_row, a)).y - tile.origin[a];
-      first = uniform(inner * box.quotient(begin));
-      count = uniform(inner * box.quotient(end + box.by - 1) - first);
+      first = uniform(inner * quotient(begin, box));
+      count = uniform(inner * quotient(end + box.by - 1, box) - first);
     }
   }
 

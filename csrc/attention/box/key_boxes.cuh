@@ -2,7 +2,7 @@
 // followed by those of the additional keys.
 #pragma once
 
-#include "attention/box/launch.cuh"
+#include "attention/box/kernel.cuh"
 #include "attention/box/masks.cuh"
 #include "attention/box/rpb.cuh"
 
@@ -11,7 +11,7 @@ namespace jax_na::attention::box {
 // With two kSources, each box takes two stages: its tangents follow it.
 template <int kDim, int kRowArrays, bool kRpb, int kSources = 1>
 struct KeyBoxes {
-  static constexpr int kStages = kDim <= 64 ? 4 : 2, kProducerRegisters = 40, kTurns = kMostTurns;
+  static constexpr int kStages = kDim <= 64 ? 4 : 2, kProducerRegisters = 40;
   using Memory = Pipeline<kDim, kRowArrays, kKeysInBox, kStages, kRpb>;
   enum { kKey, kValue };
 
@@ -169,16 +169,5 @@ struct KeyBoxes {
     return hidden;
   }
 };
-
-// Launches a pass of one source, whose rows come from these arrays.
-template <template <typename, int, bool> class Pass, typename Arrays>
-cudaError_t launch_over_keys(const Schedule& schedule, const Inputs& in, const Arrays& arrays,
-                             std::initializer_list<Vectors> rows, cudaStream_t stream) {
-  return launch<Pass>(schedule, in, arrays,
-                      {{in.heads, rows},
-                       {in.kv_heads, {in.key, in.value}},
-                       {in.kv_heads, {in.additional.key, in.additional.value}}},
-                      stream);
-}
 
 }  // namespace jax_na::attention::box

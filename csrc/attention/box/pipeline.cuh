@@ -10,17 +10,9 @@ namespace jax_na::attention::box {
 template <int kDim>
 constexpr int kPanelWidth = kDim < kPanelChannels ? kPanelChannels : kDim;
 
-// The arrays that rows and columns come from: for example (query, d_out) and (key, value). The
-// tangent pass has four arrays of columns.
-struct Maps {
-  CUtensorMap rows[2];
-  CUtensorMap columns[4], additional[4];
-  int row_channels[2], column_channels[4];  // from one token to the next
-};
-
 // Where a box comes from. Each of the first `pieces` lanes copies the piece at its own `corner`.
 struct BoxSource {
-  const CUtensorMap& map;
+  const TensorMap& map;
   int channel;
   int3 corner;
   int pieces, batch;
@@ -239,7 +231,7 @@ class Pipeline {
   }
 
   template <int kTokens>
-  __device__ __forceinline__ static void copy(uint32_t to, const CUtensorMap& map, Barrier arrived,
+  __device__ __forceinline__ static void copy(uint32_t to, const TensorMap& map, Barrier arrived,
                                               int channel, int3 corner, int batch) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {

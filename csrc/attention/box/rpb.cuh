@@ -6,8 +6,8 @@
 #pragma once
 
 #include "attention/box/geometry.cuh"
+#include "attention/exact_sum.cuh"
 #include "attention/score.cuh"
-#include "common/exact_sum.cuh"
 
 namespace jax_na::attention::box {
 
@@ -141,7 +141,7 @@ struct BoxGradient {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int entry = entry_of(rpb, corner, first + lane / 4, lane % 4 * 2 + i % 2 + i / 2 * 8);
-        sums.add(first_of_head + entry, totals[i]);
+        add_exactly(sums, first_of_head + entry, totals[i]);
       }
     }
   }

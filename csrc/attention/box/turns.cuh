@@ -2,26 +2,9 @@
 // consumers finish the one before.
 #pragma once
 
-#include <algorithm>
-
 #include "attention/box/geometry.cuh"
 
 namespace jax_na::attention::box {
-
-constexpr int kMostTurns = 8;  // more would gain little
-
-// Shares out the schedule's tiles, and gives the number of blocks. Tiles differ in their boxes, so
-// no block takes more than a quarter of a processor's share, and the last blocks take one tile
-// each.
-inline uint32_t deal_tiles(Schedule& schedule, uint32_t tiles, uint32_t processors,
-                           uint32_t most_turns) {
-  const uint32_t rounds = tiles / processors, turns = std::clamp(rounds / 4, 1u, most_turns);
-  schedule.processors = Divisor::of(processors);
-  schedule.turns = turns;
-  const uint32_t single = std::max<uint32_t>(turns / 2, schedule.plan.single_rounds);
-  schedule.long_blocks = (rounds - std::min(single, rounds)) / turns * processors;
-  return tiles - schedule.long_blocks * (turns - 1);
-}
 
 class Turns {
  public:
@@ -51,7 +34,7 @@ class Turns {
     if (blockIdx.x >= schedule.long_blocks)
       return blockIdx.x + schedule.long_blocks * (schedule.turns - 1);
     uint32_t wave = blockIdx.x;
-    const uint32_t place = schedule.processors.take_from(wave);
+    const uint32_t place = divide(wave, schedule.processors);
     return (wave * schedule.turns + turn) * schedule.processors.by + place;
   }
 

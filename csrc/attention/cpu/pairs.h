@@ -58,7 +58,7 @@ class PairTerms {
       const uint32_t column = seed(!by_keys_, chunk.token[n]);
       uint32_t kept = 0;
       for (int lane = 0; lane < kLanes; ++lane)
-        kept |= uint32_t{in.keeps(rows[lane], column)} << lane;
+        kept |= uint32_t{keeps(rows[lane], column, in.least_kept)} << lane;
       kept_[n] = kept;
     }
   }

@@ -7,10 +7,10 @@
 #include <cstdint>
 #include <optional>
 
+#include "attention/cpu/score_inputs.h"
+#include "attention/cpu/unfused.h"
 #include "attention/ranges.h"
 #include "attention/row_summary.h"
-#include "attention/score.h"
-#include "attention/unfused.h"
 #include "common/live_rows.h"
 
 namespace jax_na::attention::cpu {

@@ -10,27 +10,25 @@ namespace jax_na::attention::patch {
 
 template <typename W>
 class AdditionalSteps {
-  using L = typename W::L;
-
  public:
-  // `tangents` goes with a Layout of two sources.
+  // `tangents` goes with two sources.
   __device__ __forceinline__ AdditionalSteps(const W& warp, int kv_head,
                                              const AdditionalKeys* tangents = nullptr)
       : w_(warp), keys_(warp.inputs.additional), tangents_(tangents), kv_head_(kv_head) {}
 
   // The whole block calls this with the copies that open an item.
   __device__ __forceinline__ void fetch(int item, int chunk = 0) const {
-    constexpr int kUnits = L::kVector / 16;
+    constexpr int kUnits = kVector / 16;
     if (chunks() == 0) return;
 #pragma unroll 1
     for (uint32_t i = thread(); i < tokens(chunk) * kUnits; i += blockDim.x) {
       const uint32_t cell = i / kUnits, unit = i % kUnits;
       const uint32_t token = w_.job.place(item).batch * keys_.count + first_key(chunk) + cell;
-      const uint32_t to = buffer(item, chunk) + cell * L::kColumnPitch;
+      const uint32_t to = buffer(item, chunk) + cell * kColumnPitch;
       copy(to, keys_, token, unit);
-      if constexpr (L::kSources == 2) copy(to + tangents_at(), *tangents_, token, unit);
+      if constexpr (kSources == 2) copy(to + tangents_at(), *tangents_, token, unit);
       if (keys_.codes && unit == 0)
-        copy_async(to + 2 * L::kVector, reinterpret_cast<const float*>(keys_.codes + token), true);
+        copy_async(to + 2 * kVector, reinterpret_cast<const float*>(keys_.codes + token), true);
     }
   }
 
@@ -55,15 +53,13 @@ class AdditionalSteps {
   // Until an item with one slab is finished, keys that take one chunk stay in shared memory.
   __device__ __forceinline__ const uint4* key(int item, uint32_t number) const {
     if (chunks() == 1 && w_.job.slabs == 1)
-      return unit_in_shared(buffer(item, 0) + number * L::kColumnPitch);
+      return unit_in_shared(buffer(item, 0) + number * kColumnPitch);
     const uint32_t token = w_.job.place(item).batch * keys_.count + number;
     return place_in(keys_.key, token, kv_head_).vector;
   }
 
   // Bytes from a key to its tangent.
-  __device__ __forceinline__ uint32_t tangents_at() const {
-    return L::chunk_bytes(w_.schedule.plan);
-  }
+  __device__ __forceinline__ uint32_t tangents_at() const { return w_.schedule.plan.chunk_bytes; }
 
   // threadIdx.x. The compiler cannot move what depends on this out of the loop over the items,
   // where it would take registers from the window's steps.
@@ -76,15 +72,14 @@ class AdditionalSteps {
                                             Action act) const {
     const int lane = thread() % 32;
     const auto address = [&](int column) {
-      return buffer + min(first + column, last) * L::kColumnPitch;
+      return buffer + min(first + column, last) * kColumnPitch;
     };
     const uint32_t own = address(lane % 16);
-    const uint32_t code = keys_.codes ? load_shared_word(own + 2 * L::kVector) : 1;
+    const uint32_t code = keys_.codes ? load_shared_word(own + 2 * kVector) : 1;
     StepTerms terms = {};
-    w_.pairs.template add_codes<W::Variant::kPairs>(w_.inputs.score,
-                                                    first + lane % 16 <= last ? code : 0, terms);
+    w_.pairs.template add_codes<true>(w_.inputs.score, first + lane % 16 <= last ? code : 0, terms);
     act(StepColumns{address(lane % 8 + lane / 16 * 8) + lane / 8 % 2 * 16, own + (lane & 16),
-                    L::kVector},
+                    kVector},
         terms);
   }
 
@@ -92,13 +87,13 @@ class AdditionalSteps {
                                        uint32_t unit) const {
     copy_async(to + 16 * unit, from.key.data + unit_index(from.key, token, kv_head_, unit),
                unit < from.key.head_units);
-    copy_async(to + L::kVector + 16 * unit,
+    copy_async(to + kVector + 16 * unit,
                from.value.data + unit_index(from.value, token, kv_head_, unit),
                unit < from.value.head_units);
   }
 
   __device__ __forceinline__ int chunks() const {
-    return W::Variant::kAdditional ? w_.schedule.plan.additional_chunks : 0;
+    return kAdditional ? w_.schedule.plan.additional_chunks : 0;
   }
 
   __device__ __forceinline__ int first_key(int chunk) const {
@@ -110,11 +105,9 @@ class AdditionalSteps {
   }
 
   __device__ __forceinline__ uint32_t buffer(int item, int chunk) const {
-    extern __shared__ uint4 memory[];
     const Plan& plan = w_.schedule.plan;
     const int turn = (item * chunks() + chunk) & 1;
-    return shared_address(memory) + L::additional_at(plan, blockDim.x / 32) +
-           turn * L::kSources * L::chunk_bytes(plan);
+    return shared_address(memory) + plan.additional_at + turn * kSources * plan.chunk_bytes;
   }
 
   const W& w_;

@@ -1,8 +1,6 @@
 // Two sources for a step's additive term: the rpb's entry in base 2, or -inf outside the window.
 #pragma once
 
-#include <cmath>
-
 #include "attention/patch/geometry.cuh"
 #include "common/fragments.cuh"
 
@@ -85,7 +83,7 @@ __device__ __forceinline__ float4* stencil_terms(const Schedule& schedule, int h
   return reinterpret_cast<float4*>(schedule.stencils) + (64 * first_step + lane_index());
 }
 
-// Reads terms that build_stencils() has looked up once for each kind of footprint.
+// Reads terms that stencils.cuh has looked up once for each kind of footprint.
 class StencilBias {
  public:
   StencilBias() = default;
@@ -101,7 +99,5 @@ class StencilBias {
  private:
   const float4* terms_;  // in shared or in global memory
 };
-
-cudaError_t build_stencils(const Schedule&, const Inputs&, cudaStream_t);
 
 }  // namespace jax_na::attention::patch

@@ -1,7 +1,6 @@
 // Reads the plan: where a patch lies in its tile, and which columns of a slab it visits.
 #pragma once
 
-#include "attention/patch/plan.h"
 #include "common/ptx.cuh"
 
 namespace jax_na::attention::patch {

@@ -1,8 +1,6 @@
 // A block's job: its tiles, each warp's patch, and the order in which slabs are visited.
 #pragma once
 
-#include <type_traits>
-
 #include "attention/patch/stencil_cache.cuh"
 #include "attention/rows.cuh"
 

@@ -5,7 +5,6 @@
 // saves more time by that than the product takes, as long as the registers hold the mean.
 #pragma once
 
-#include "attention/patch/variants.h"
 #include "attention/rows.cuh"
 
 namespace jax_na::attention::patch {

@@ -1,11 +1,12 @@
 // Applies the key mask, dropout and the slots' mask or bias to a step's 16 x 16 pairs.
 #pragma once
 
+#include "attention/dropout.h"
 #include "attention/patch/staging.cuh"
 
 namespace jax_na::attention::patch {
 
-// What a step adds to its logits, in base 2, and from Extras::kPairs on which weights it drops.
+// What a step adds to its logits, in base 2, and with kPairs which weights it drops.
 struct StepTerms {
   Scores bias;
   uint32_t slot[2][4];  // of the visible pairs
@@ -22,7 +23,7 @@ __device__ __forceinline__ float read_slot(const void* slots, uint32_t slot) {
   if constexpr (sizeof(T) == 4) {
     return __ldg(static_cast<const float*>(slots) + slot);
   } else {
-    return static_cast<float>(__ldg(static_cast<const T*>(slots) + slot));
+    return widen_pair<T>(__ldg(static_cast<const uint16_t*>(slots) + slot)).x;
   }
 }
 
@@ -71,8 +72,7 @@ class SlotIndex {
   int column_, corner_[2];
 };
 
-// Every input is optional here, so this serves any call, at the price of a few branches a step.
-template <typename T>
+// The terms that depend on both the query and the key.
 class PairTerms {
  public:
   SlotIndex slots;
@@ -83,9 +83,9 @@ class PairTerms {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t row = rows.token[half] * inputs.heads + head;
-      if (rows.inside[half] && in.slots) touch(in.slot_origins + row);
-      if (rows.inside[half] && in.query_seeds) touch(in.query_seeds + row);
-      if (!rows.inside[half]) continue;
+      if (rows.inside[half] && kHasSlots) touch(in.slot_origins + row);
+      if (rows.inside[half] && kDrops) touch(in.query_seeds + row);
+      if (!rows.inside[half] || !kHasSlots) continue;
       const char* own = static_cast<const char*>(in.slots) + uint64_t{row} * in.own_slot_bytes;
       for (uint32_t at = lane_index() % 4 * 64; at < min(in.own_slot_bytes, 512u); at += 256)
         touch(own + at);
@@ -98,15 +98,15 @@ class PairTerms {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t row = rows.token[half] * inputs.heads + head;
-      origin[half] = rows.inside[half] && in.slots ? __ldg(in.slot_origins + row) : 0;
-      seed[half] = rows.inside[half] && in.query_seeds ? __ldg(in.query_seeds + row) : 0;
+      origin[half] = rows.inside[half] && kHasSlots ? __ldg(in.slot_origins + row) : 0;
+      seed[half] = rows.inside[half] && kDrops ? __ldg(in.query_seeds + row) : 0;
     }
   }
 
   __device__ __forceinline__ void open_keys(const ScoreInputs& in, const RowTokens& rows) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      seed[half] = rows.inside[half] && in.key_codes ? __ldg(in.key_codes + rows.token[half]) : 0;
+      seed[half] = rows.inside[half] && kDrops ? __ldg(in.key_codes + rows.token[half]) : 0;
   }
 
   // Where rows are queries. `codes`: in the first 16 lanes, the address of each column's code.
@@ -114,14 +114,15 @@ class PairTerms {
                                                   int step, uint32_t codes,
                                                   StepTerms& terms) const {
     terms.dropped = 0;
-    if (in.key_codes) add_codes<true>(in, load_shared_word(codes - (lane_index() & 16)), terms);
-    if (!in.slots) return;
+    if (kHasKeyCodes)
+      add_codes<kHidesKeys>(in, load_shared_word(codes - (lane_index() & 16)), terms);
+    if (!kHasSlots) return;
     slots.find(schedule, step, terms, [&](int, int i) { return origin[i / 2]; });
     load_slots(in, terms);
   }
 
   // `by_lane` has each column's code in the first 16 lanes.
-  template <bool kMayDrop>
+  template <bool kHides>
   __device__ __forceinline__ void add_codes(const ScoreInputs& in, uint32_t by_lane,
                                             StepTerms& terms) const {
     uint32_t own[2][2];
@@ -129,9 +130,9 @@ class PairTerms {
     for (int i = 0; i < 4; ++i) own[i / 2][i % 2] = of_own_column(by_lane, i / 2, i % 2);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (own[i / 4][i % 2] == 0) terms.bias.at[i / 4][i % 4] = -INFINITY;
+      if (kHides && own[i / 4][i % 2] == 0) terms.bias.at[i / 4][i % 4] = -INFINITY;
     }
-    if constexpr (kMayDrop) drop(in, own, terms);
+    drop(in, own, terms);
   }
 
   // Where rows are keys, with the origins and seeds of this lane's columns.
@@ -141,7 +142,7 @@ class PairTerms {
                                                StepTerms& terms) const {
     terms.dropped = 0;
     drop(in, seeds, terms);
-    if (!in.slots) return;
+    if (!kHasSlots) return;
     slots.find(schedule, step, terms, [&](int n, int i) { return origins[n][i % 2]; });
     load_slots(in, terms);
   }
@@ -151,60 +152,49 @@ class PairTerms {
  private:
   __device__ __forceinline__ void drop(const ScoreInputs& in, const uint32_t (&columns)[2][2],
                                        StepTerms& terms) const {
-    if (!in.query_seeds) return;
+    if (!kDrops) return;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (!in.keeps(seed[i % 4 / 2], columns[i / 4][i % 2])) terms.dropped |= 1u << i;
+      if (!keeps(seed[i % 4 / 2], columns[i / 4][i % 2], in.dropout.least_kept))
+        terms.dropped |= 1u << i;
     }
   }
 
   __device__ __forceinline__ static void load_slots(const ScoreInputs& in, StepTerms& terms) {
-    const auto load = [&](auto word) {
-      const auto* slots = static_cast<const decltype(word)*>(in.slots);
+    using Bits =
+        std::conditional_t<std::is_same_v<Slot, bool>, uint8_t,
+                           std::conditional_t<std::is_same_v<Slot, float>, uint32_t, uint16_t>>;
+    const auto* slots = static_cast<const Bits*>(in.slots);
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        terms.loaded[i] = terms.is_visible(i) ? __ldg(slots + terms.slot[i / 4][i % 4]) : 0;
-    };
-    if (in.slot_type == SlotType::kBool) {
-      load(uint8_t{});
-    } else if (sizeof(T) == 4 || in.slot_type == SlotType::kFloat32) {
-      load(uint32_t{});
-    } else {
-      load(uint16_t{});
-    }
+    for (int i = 0; i < 8; ++i)
+      terms.loaded[i] = terms.is_visible(i) ? __ldg(slots + terms.slot[i / 4][i % 4]) : 0;
   }
 };
 
 // Completes the bias. Called as late as possible, because it waits for the slots to arrive.
-template <typename T>
-__device__ __forceinline__ void add_slots(const ScoreInputs& in, StepTerms& terms) {
-  const auto add = [&](auto decode) {
+__device__ __forceinline__ void add_slots(StepTerms& terms) {
+  if (!kHasSlots) return;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      float& bias = terms.bias.at[i / 4][i % 4];
-      bias = add_in_base_2(bias, decode(terms.loaded[i]));
-    }
-  };
-  if (!in.slots) return;
-  if (in.slot_type == SlotType::kBool) {
-    add([](uint32_t bits) { return bits ? 0.f : -INFINITY; });
-  } else if (sizeof(T) == 4 || in.slot_type == SlotType::kFloat32) {
-    add([](uint32_t bits) { return __uint_as_float(bits); });
-  } else {
-    add([](uint32_t bits) { return widen_pair<T>(bits).x; });
+  for (int i = 0; i < 8; ++i) {
+    const uint32_t bits = terms.loaded[i];
+    const float term = std::is_same_v<Slot, bool>    ? (bits ? 0.f : -INFINITY)
+                       : std::is_same_v<Slot, float> ? __uint_as_float(bits)
+                                                     : widen_pair<Slot>(bits).x;
+    float& bias = terms.bias.at[i / 4][i % 4];
+    bias = add_in_base_2(bias, term);
   }
 }
 
 // Zeroes the dropped entries and scales the others.
 __device__ __forceinline__ void apply_dropout(const ScoreInputs& in, uint32_t dropped, Scores& x) {
-  if (!in.query_seeds) return;
+  if (!kDrops) return;
 #pragma unroll
   for (int i = 0; i < 8; ++i)
-    x.at[i / 4][i % 4] = dropped >> i & 1 ? 0 : x.at[i / 4][i % 4] * in.kept_factor;
+    x.at[i / 4][i % 4] = dropped >> i & 1 ? 0 : x.at[i / 4][i % 4] * in.dropout.kept_factor;
 }
 
-// For Extras::kKeyMask, where a column's last 16 bytes hold 0 or -inf and then zeros. A product
-// with ones spreads them down the fragment.
+// For a key mask without kPairs, where a column's last 16 bytes hold 0 or -inf and then zeros. A
+// product with ones spreads them down the fragment.
 __device__ __forceinline__ void add_key_mask(Scores& bias, uint32_t tails) {
   uint32_t terms[2];
   load_matrices(terms, tails);

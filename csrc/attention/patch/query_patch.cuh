@@ -1,8 +1,6 @@
 // A warp's patch of queries in the backward pass: recomputes its weights and accumulates dQ.
 #pragma once
 
-#include <cmath>
-
 #include "attention/patch/additional.cuh"
 #include "attention/patch/mean_keys.cuh"
 
@@ -11,7 +9,6 @@ namespace jax_na::attention::patch {
 template <typename V>
 class QueryPatch {
   using T = typename V::Element;
-  static constexpr int kDim = V::kDim;
   enum Vector { kQuery, kDOut, kOut, kVectors };
 
  public:
@@ -65,8 +62,8 @@ class QueryPatch {
       for (int half = 0; half < 2; ++half) {
         float terms[4];
         load_shared(terms, w_.rows.statistics(half));
-        lse_[half] = terms[0] + (has_whole_statistics() ? 0 : terms[1]);
-        delta_[half] = terms[2] + (has_whole_statistics() ? 0 : terms[3]);
+        lse_[half] = terms[0] + (kPairs ? 0 : terms[1]);
+        delta_[half] = terms[2] + (kPairs ? 0 : terms[3]);
       }
       return;
     }
@@ -89,7 +86,7 @@ class QueryPatch {
       StepGradients step = add_to_d_query<false>(kAdditionalKeys + first, columns, terms);
       if constexpr (sizeof(T) == 2) {
         if (!arrays_.d_additional) return;
-        if constexpr (V::kPairs) apply_dropout(w_.inputs.score, terms.dropped, step.weights);
+        if constexpr (kPairs) apply_dropout(w_.inputs.score, terms.dropped, step.weights);
         store_additional_gradients(item, step);
       }
     });
@@ -101,12 +98,9 @@ class QueryPatch {
     StepTerms terms = w_.terms(step, columns, bias);
     const Scores gradient =
         add_to_d_query<true>((slab << column_bits()) + 16 * step, columns, terms).of_logits;
-    if (V::kPairs && arrays_.d_slots) {
-      if (sizeof(T) == 4 || w_.inputs.score.slot_type == SlotType::kFloat32) {
-        write_slots<float>(arrays_.d_slots, terms, gradient);
-      } else {
-        write_slots<T>(arrays_.d_slots, terms, gradient);
-      }
+    if constexpr (kHasSlots && !std::is_same_v<Slot, bool>) {
+      using Stored = std::conditional_t<std::is_same_v<Slot, float>, float, T>;
+      if (arrays_.d_slots) write_slots<Stored>(arrays_.d_slots, terms, gradient);
     }
     return gradient;
   }
@@ -114,13 +108,12 @@ class QueryPatch {
   // After the item's last slab, which is still in `buffer`. Stores dQ and the statistics.
   __device__ __forceinline__ void finish(const Stage& stage, uint32_t buffer) {
     const RowTokens rows = w_.job.rows(stage.item);
-    if constexpr (V::kMeanKeys) {
+    if constexpr (kMeanKeys) {
       balance_rows(d_query, delta_, lse_, sums, mean_key, w_.inputs, arrays_, blockIdx.y, w_.head,
                    rows);
     } else {
-      balance_rows(d_query, delta_, lse_, sums, w_.score.is_capped(), w_.inputs, arrays_,
-                   blockIdx.y, w_.head, rows,
-                   [&](uint32_t column) { return locate(stage, buffer, column); });
+      balance_rows(d_query, delta_, lse_, sums, kCapped, w_.inputs, arrays_, blockIdx.y, w_.head,
+                   rows, [&](uint32_t column) { return locate(stage, buffer, column); });
     }
     const float scale = w_.score.scale();
     store_rows<T>(d_query, {scale, scale}, arrays_.d_query, w_.head, rows);
@@ -131,7 +124,7 @@ class QueryPatch {
     const OwnRow own(w_.job.rows(item));
     const float lse = own.half ? lse_[1] : lse_[0], delta = own.half ? delta_[1] : delta_[0];
     QueryStatistics found = split_statistics(lse, delta);
-    if (has_whole_statistics()) {
+    if (kPairs) {
       const auto& pairs = w_.pairs;
       found = {{lse, __uint_as_float(own.half ? pairs.origin[1] : pairs.origin[0])},
                {delta, __uint_as_float(own.half ? pairs.seed[1] : pairs.seed[0])}};
@@ -141,7 +134,7 @@ class QueryPatch {
 
   __device__ __forceinline__ void clear() { d_query = {}, mean_key = {}, sums = {}; }
 
-  Accumulator<kDim> d_query, mean_key;  // the latter only with V::kMeanKeys
+  Accumulator<kDim> d_query, mean_key;  // the latter only with kMeanKeys
   RowSums<T> sums;
 
  private:
@@ -154,7 +147,7 @@ class QueryPatch {
   // A load from global memory would wait behind the next stage's copies.
   __device__ __forceinline__ KeyPlace locate(const Stage& stage, uint32_t buffer,
                                              uint32_t column) const {
-    if (V::kAdditional && column >= kAdditionalKeys)
+    if (kAdditional && column >= kAdditionalKeys)
       return {additional_.key(stage.item, column - kAdditionalKeys)};
     const int slab = column >> column_bits(), in_slab = column - (slab << column_bits());
     if (slab != stage.slab || arrays_.summaries)
@@ -165,7 +158,7 @@ class QueryPatch {
 
   // The additional keys' gradients are made before delta is corrected.
   __device__ __forceinline__ bool has_remainder() const {
-    return sizeof(T) == 2 && (!V::kMeanKeys || V::kAdditional) && arrays_.remainder.data;
+    return sizeof(T) == 2 && (!kMeanKeys || kAdditional) && arrays_.remainder.data;
   }
 
   struct StepGradients {
@@ -180,22 +173,22 @@ class QueryPatch {
     Scores scores = {}, gradient;
     // Dropout has to come before delta; without it, the product can start from delta.
 #pragma unroll
-    for (int i = 0; i < 8; ++i) gradient.at[i / 4][i % 4] = V::kPairs ? 0 : -delta_[i % 4 / 2];
+    for (int i = 0; i < 8; ++i) gradient.at[i / 4][i % 4] = kPairs ? 0 : -delta_[i % 4 / 2];
     add_dot_products(scores, queries_, columns.for_products);
     add_dot_products(gradient, d_out_, columns.for_products + columns.to_second);
-    if constexpr (V::kPairs) {
+    if constexpr (kPairs) {
       apply_dropout(w_.inputs.score, terms.dropped, gradient);
-      if constexpr (kInWindow) add_slots<T>(w_.inputs.score, terms);
+      if constexpr (kInWindow) add_slots(terms);
     }
     const auto derivative = w_.score.to_logits(scores, terms.bias);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if constexpr (V::kPairs) gradient.at[i / 4][i % 4] -= delta_[i % 4 / 2];
+      if constexpr (kPairs) gradient.at[i / 4][i % 4] -= delta_[i % 4 / 2];
       float& weight = scores.at[i / 4][i % 4];
       weight = fast_exp2(weight - lse_[i % 4 / 2]);
       gradient.at[i / 4][i % 4] *= weight;
     }
-    if constexpr (!V::kMeanKeys) sums.find_heaviest(scores, first_column);
+    if constexpr (!kMeanKeys) sums.find_heaviest(scores, first_column);
     if (derivative.is_capped) {
       gradient.for_each([&](float x, int n, int i) {
         const float share = 1 - derivative.slope(n, i);
@@ -205,7 +198,7 @@ class QueryPatch {
     Scores of_products = gradient;
     derivative.apply(of_products);
     const Operand<T, 16> rounded = round_to<T>(of_products);
-    if constexpr (V::kMeanKeys) {
+    if constexpr (kMeanKeys) {
       Scores of_keys = scores;
       derivative.apply(of_keys);
       add_weighted(d_query, rounded, mean_key, round_to<T>(of_keys), columns.for_sums);
@@ -257,10 +250,6 @@ class QueryPatch {
     uint32_t token;
     bool inside;
   };
-
-  __device__ __forceinline__ bool has_whole_statistics() const {
-    return V::kPairs && w_.inputs.score.depend_on_queries();
-  }
 
   __device__ __forceinline__ QueryStatistics* statistics(const OwnRow& row) const {
     return arrays_.statistics +

@@ -2,63 +2,14 @@
 // another warp. The last one to finish a slab starts the copy that takes its place.
 #pragma once
 
-#include <initializer_list>
-
-#include "attention/patch/layout.cuh"
-#include "common/divisor.h"
+#include "attention/patch/staging.cuh"
+#include "common/divisor.cuh"
 #include "common/hopper.cuh"
-#include "common/tensor_map.cuh"
 
 namespace jax_na::attention::patch {
 
-// An array of a slab's columns. Its axes are the channel, the vector, and the three of the grid,
-// along which a step stays in the dilation group. The vector's coordinate selects the batch item,
-// the group and the head.
-struct SlabSource {
-  CUtensorMap map;
-  uint32_t token_step, head_step;  // vectors
-};
+constexpr int kSlabArrays = kRowsAreKeys ? 3 : 2 * kSources;
 
-struct RingSchedule : Schedule {
-  SlabSource sources[4];
-  Divisor period[kAxes], column_step[kAxes];
-};
-
-struct ColumnArray {
-  Vectors vectors;
-  uint32_t head_step = 1;  // vectors
-};
-
-template <typename L>
-constexpr int kSlabArrays = L::kColumns == Columns::kQueries ? 3 : 2 * L::kSources;
-
-// The gap after a vector lies past the end of the channels, so the copy engine fills it with zeros.
-template <typename L>
-cudaError_t describe_ring(RingSchedule& to, std::initializer_list<ColumnArray> arrays) {
-  for (int i = 0; i < kSlabArrays<L>; ++i) {
-    const auto& [vectors, head_step] = arrays.begin()[i];
-    const bool statistics = L::kColumns == Columns::kQueries && i == 2;
-    TensorShape shape = {{8 * vectors.head_units, 1ull << 31},
-                         {16 * vectors.head_units},
-                         {statistics ? 8u : L::kSlabPitch / 2, 1}};
-    for (int a = 0; a < kAxes; ++a) {
-      const AxisPlan& axis = to.plan.axis[a];
-      shape.sizes[4 - a] = axis.period / axis.column_step;
-      shape.strides[3 - a] = 16ull * vectors.token_units * axis.column_step;
-      shape.box[4 - a] = axis.slab;
-      to.period[a] = Divisor::of(axis.period);
-      to.column_step[a] = Divisor::of(axis.column_step);
-    }
-    SlabSource& source = to.sources[i];
-    source.token_step = vectors.token_units / vectors.head_units;
-    source.head_step = head_step;
-    if (auto error = describe_tensor(source.map, vectors.data, shape, CU_TENSOR_MAP_SWIZZLE_NONE))
-      return error;
-  }
-  return cudaSuccess;
-}
-
-template <typename L>
 class SlabRing {
  public:
   // Before a barrier for the block.
@@ -80,16 +31,16 @@ class SlabRing {
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
       uint32_t token = first_token;
-      corner[a] = schedule.period[a].take_from(token);
-      schedule.column_step[a].take_from(corner[a]);
+      corner[a] = divide(token, schedule.period[a]);
+      divide(corner[a], schedule.column_step[a]);
       group -= corner[a] * plan.axis[a].column_step;
     }
-    constexpr int kBytes = 2 * L::kSources * L::kSlabPitch + kSlabArrays<L> % 2 * 16;
+    constexpr int kBytes = 2 * kSources * kSlabPitch + kSlabArrays % 2 * 16;
     full(slot).arrive_expecting(plan.slab_tokens * kBytes);
 #pragma unroll
-    for (int i = 0; i < kSlabArrays<L>; ++i) {
+    for (int i = 0; i < kSlabArrays; ++i) {
       const SlabSource& from = schedule.sources[i];
-      copy_box(buffer(plan, slot) + i * L::second_at(plan), from.map, full(slot), 0,
+      copy_box(buffer(plan, slot) + i * second_at(plan), from.map, full(slot), 0,
                group * from.token_step + head * from.head_step, corner[2], corner[1], corner[0]);
     }
   }
@@ -139,8 +90,7 @@ class SlabRing {
   }
 
   __device__ __forceinline__ static uint32_t buffer(const Plan& plan, int slot) {
-    extern __shared__ uint4 memory[];
-    return shared_address(memory) + slot * L::kSources * L::slab_bytes(plan);
+    return shared_address(memory) + slot * kSources * plan.slab_bytes;
   }
 
   int slot_ = 0, parity_ = 0;

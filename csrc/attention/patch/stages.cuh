@@ -40,11 +40,10 @@ __device__ __forceinline__ void run_stages_from_ring(W& warp, int length, Stage 
 template <typename W, typename Pass>
 __device__ __forceinline__ void run_stages_together(W& warp, int length, const void* memory,
                                                     Stage stage, Pass& pass) {
-  using L = typename W::L;
   const Plan& plan = warp.schedule.plan;
   uint32_t buffer = uniform(shared_address(memory));
   const uint32_t swap =
-      uniform(buffer ^ (buffer + (plan.buffers - 1) * L::kSources * L::slab_bytes(plan)));
+      uniform(buffer ^ (buffer + (plan.buffers - 1) * kSources * plan.slab_bytes));
   for (bool fetched = false; stage.item < length; stage = pass.next(stage), buffer ^= swap) {
     if (!fetched) {
       __syncthreads();
@@ -72,7 +71,7 @@ __device__ __forceinline__ void run_stages_together(W& warp, int length, const v
 template <typename W, typename Pass>
 __device__ __forceinline__ void run_stages(W& warp, int length, const void* memory, Stage stage,
                                            Pass& pass) {
-  if constexpr (W::Variant::kTensorCopies) {
+  if constexpr (kTensorCopies) {
     run_stages_from_ring(warp, length, stage, pass);
   } else {
     run_stages_together(warp, length, memory, stage, pass);

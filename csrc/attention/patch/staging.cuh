@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/patch/job.cuh"
-#include "attention/patch/layout.cuh"
+#include "attention/patch/variant.cuh"
 #include "common/fragments.cuh"
 
 namespace jax_na::attention::patch {
@@ -10,17 +10,20 @@ namespace jax_na::attention::patch {
 // Neighbouring quads of lanes write tokens 4 apart, which lie in opposite halves of the banks.
 __device__ __forceinline__ int spread(int index) { return index % 8 / 2 + index % 2 * 4; }
 
+// Bytes from a column's first vector to its second.
+__device__ __forceinline__ int second_at(const Plan& plan) {
+  return kTensorCopies ? plan.array_bytes : kVector;
+}
+
 // A warp's own rows.
 template <typename T, int kDim, int kVectors>
 class RowBuffer {
-  using L = Layout<kDim * sizeof(T), kVectors>;
-
  public:
   __device__ __forceinline__ explicit RowBuffer(uint32_t of_block) {
     const int lane = lane_index();
-    const uint32_t first = of_block + warp_index() * 16 * L::kRowPitch;
-    own_ = keep(first + spread(lane / 4) * L::kRowPitch + lane % 4 * 16);
-    operand_ = keep(first + (spread(lane) + (lane & 8)) * L::kRowPitch + (lane & 16));
+    const uint32_t first = of_block + warp_index() * 16 * kRowPitch;
+    own_ = keep(first + spread(lane / 4) * kRowPitch + lane % 4 * 16);
+    operand_ = keep(first + (spread(lane) + (lane & 8)) * kRowPitch + (lane & 16));
   }
 
   __device__ __forceinline__ void fetch(int vector, const Vectors& from, int head,
@@ -30,8 +33,8 @@ class RowBuffer {
     for (int half = 0; half < 2; ++half) {
       const uint4* own = from.data + unit_index(from, rows.token[half], head, unit);
 #pragma unroll
-      for (int n = 0; n < L::kVector / 16; n += 4) {
-        copy_async(own_ + 8 * half * L::kRowPitch + vector * L::kVector + 16 * n, own + n,
+      for (int n = 0; n < kVector / 16; n += 4) {
+        copy_async(own_ + 8 * half * kRowPitch + vector * kVector + 16 * n, own + n,
                    rows.inside[half] && unit + n < from.head_units);
       }
     }
@@ -43,11 +46,11 @@ class RowBuffer {
 
   // This lane's, for Operand::load() and add_weighted().
   __device__ __forceinline__ uint32_t address(int vector) const {
-    return operand_ + vector * L::kVector;
+    return operand_ + vector * kVector;
   }
 
   __device__ __forceinline__ uint32_t statistics(int half) const {
-    return own_ - lane_index() % 4 * 16 + 8 * half * L::kRowPitch + kVectors * L::kVector;
+    return own_ - lane_index() % 4 * 16 + 8 * half * kRowPitch + kVectors * kVector;
   }
 
  private:
@@ -58,9 +61,7 @@ class RowBuffer {
 enum class Hidden { kNone, kSome, kAll };
 
 // The whole block copies slabs together, each warp a run of tokens at a time.
-template <int kVector>
 class SlabLoader {
-  using L = Layout<kVector, 0>;
   static constexpr int kLanes = kVector < 512 ? kVector / 16 : 32;  // for each token
   static constexpr int kTokens = 32 / kLanes;                       // in one instruction
   static constexpr int kTogether = kSlabTokensPerWarp / kTokens;
@@ -108,10 +109,10 @@ class SlabLoader {
     const uint32_t first_origin = opaque(unit_index(first, slab.first_token, head, unit_));
     const uint32_t second_origin = opaque(unit_index(second, slab.first_token, head, unit_));
     uint32_t listed = list_ + begin * hop * sizeof(int2);
-    uint32_t to = buffer + (cell_ + begin * hop) * L::kColumnPitch + 16 * unit_;
+    uint32_t to = buffer + (cell_ + begin * hop) * kColumnPitch + 16 * unit_;
 #pragma unroll 1
     for (int run = begin; run < end;
-         ++run, listed += hop * sizeof(int2), to += hop * L::kColumnPitch) {
+         ++run, listed += hop * sizeof(int2), to += hop * kColumnPitch) {
       uint2 tokens[kTogether];
 #pragma unroll
       for (int i = 0; i < kTogether; ++i)
@@ -119,7 +120,7 @@ class SlabLoader {
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
         const bool inside = keeps_guards(slab.last - tokens[i].y);
-        const uint32_t token = tokens[i].x, own = to + i * kTokens * L::kColumnPitch;
+        const uint32_t token = tokens[i].x, own = to + i * kTokens * kColumnPitch;
 #pragma unroll
         for (int n = 0; n < kVector / 16; n += kLanes) {
           copy_async(own + 16 * n, first.data + (first_origin + token * first.token_units) + n,
@@ -130,7 +131,7 @@ class SlabLoader {
                      unit_ + n < second.head_units, inside);
         }
         if constexpr (kArrays == 3) {
-          copy_async(own + 2 * L::kVector,
+          copy_async(own + 2 * kVector,
                      reinterpret_cast<const uint4*>(statistics + (slab.first_token + token)), true,
                      inside && unit_ == 0);
         }
@@ -145,8 +146,8 @@ class SlabLoader {
       const uint2 token = load_shared_pair(listed);
       if (!keeps_guards(slab.last - token.y)) return;
       const uint32_t* from = words + (slab.first_token + token.x) * stride;
-      copy_async(buffer + cell * L::kColumnPitch + 2 * kVector,
-                 reinterpret_cast<const float*>(from), true);
+      copy_async(buffer + cell * kColumnPitch + 2 * kVector, reinterpret_cast<const float*>(from),
+                 true);
     });
   }
 
@@ -159,7 +160,7 @@ class SlabLoader {
     __syncwarp();
     for_each_own_token([&](int cell, uint32_t listed) {
       if (!keeps_guards(slab.last - load_shared_pair(listed).y)) return;
-      const uint32_t own = buffer + cell * L::kColumnPitch;
+      const uint32_t own = buffer + cell * kColumnPitch;
       const bool hidden = load_shared_word(own + 2 * kVector) == 0;
       if (kAsTerms) store_shared_unit(own + 2 * kVector, hidden ? __float_as_uint(-INFINITY) : 0);
       saw_hidden |= hidden;
@@ -204,14 +205,14 @@ struct StepColumns {
 
 // Walks through a visit's steps. Each step's offsets are read during the one before, which is why
 // the plan's list ends with a spare step.
-template <typename L, typename Bias>
+template <typename Bias>
 class ColumnCursor {
  public:
   __device__ __forceinline__ ColumnCursor(const Plan& plan, const Visit<Bias>& visit,
                                           uint32_t buffer)
       : buffer_(buffer),
-        to_second_(L::second_at(plan)),
-        corner_(buffer + visit.cell * L::kSlabPitch),
+        to_second_(second_at(plan)),
+        corner_(buffer + visit.cell * kSlabPitch),
         addresses_(visit.addresses),
         units_(visit.first_address) {}
 
@@ -234,9 +235,9 @@ class ColumnCursor {
 
  private:
   __device__ __forceinline__ uint32_t tails(uint32_t vector) const {
-    constexpr uint32_t kOverUnits = ~0u / (L::kSlabPitch / 16) + 1;
+    constexpr uint32_t kOverUnits = ~0u / (kSlabPitch / 16) + 1;
     const uint32_t apart = buffer_ + (__umulhi(vector - buffer_, kOverUnits) & ~15u);
-    return (L::kArraysApart ? apart : vector) + 2 * to_second_;
+    return (kTensorCopies ? apart : vector) + 2 * to_second_;
   }
 
   uint32_t buffer_, to_second_, corner_;

@@ -8,6 +8,8 @@
 
 namespace jax_na::attention::patch {
 
+extern __shared__ uint4 memory[];  // laid out as the Plan says
+
 struct alignas(8) ListedVisit {
   uint16_t cell, steps, first_step, stencil;
 };
@@ -69,7 +71,6 @@ class StencilCache {
 
  private:
   __device__ __forceinline__ const char* entry(const Plan& plan, int visit) const {
-    extern __shared__ uint4 memory[];
     uint32_t bytes;
     asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
     return reinterpret_cast<const char*>(memory) +

@@ -7,11 +7,9 @@
 
 namespace jax_na::attention::patch {
 
-template <typename V, int kRowVectors, Columns kColumns = Columns::kKeys>
+template <typename V, int kRowVectors>
 struct Warp {
-  using Variant = V;
-  using L = Layout<V::kVector, kRowVectors, kColumns, V::kTensorCopies>;
-  using Cursor = ColumnCursor<L, typename V::Bias>;
+  using Cursor = ColumnCursor<typename V::Bias>;
 
   // Block `blockIdx.x` takes one job for one of `heads` heads of rows.
   __device__ __forceinline__ Warp(const typename V::Schedule& schedule, const Inputs& inputs,
@@ -21,48 +19,45 @@ struct Warp {
         head(blockIdx.x % heads),
         score(inputs.score, blockIdx.y),
         job(schedule, state, blockIdx.x / heads, head * (inputs.heads / heads)),
-        rows(shared_address(memory) + L::rows_at(schedule.plan)),
-        slabs(schedule.plan, shared_address(memory) + L::list_at(schedule.plan, blockDim.x / 32)) {
-    if constexpr (V::kTensorCopies) ring.prepare();
+        rows(shared_address(memory) + schedule.plan.rows_at),
+        slabs(schedule.plan, shared_address(memory) + schedule.plan.list_at) {
+    if constexpr (kTensorCopies) ring.prepare();
     list_tokens(0);
   }
 
   __device__ __forceinline__ void list_tokens(int slab) const {
-    if constexpr (!V::kTensorCopies) slabs.template list_tokens<false>(schedule, job.seams(slab));
+    if constexpr (!kTensorCopies) slabs.template list_tokens<false>(schedule, job.seams(slab));
   }
 
   // Of a slab's tokens, that this warp copies.
-  __device__ __forceinline__ int runs() const { return V::kTensorCopies ? 0 : slabs.runs(); }
+  __device__ __forceinline__ int runs() const { return kTensorCopies ? 0 : slabs.runs(); }
 
   __device__ __forceinline__ int column_head(const Stage& stage) const {
     const int members = inputs.heads / inputs.kv_heads;
-    return kColumns == Columns::kQueries ? head * members + stage.member : head / members;
+    return kRowsAreKeys ? head * members + stage.member : head / members;
   }
 
   // Once this warp's copies have arrived: waits for the other warps' too, if it reads any.
   __device__ __forceinline__ void share_copies() const {
-    if (V::kTensorCopies && !(V::kAdditional && schedule.plan.additional_chunks))
-      return __syncwarp();
+    if (kTensorCopies && !kAdditional) return __syncwarp();
     __syncthreads();
   }
 
   // Before a slab's copies start.
   __device__ __forceinline__ void follow_seams(int slab) const {
-    if (!V::kTensorCopies && schedule.plan.seams_move && job.seams_move())
+    if (!kTensorCopies && schedule.plan.seams_move && job.seams_move())
       slabs.template list_tokens<true>(schedule, job.seams(slab));
   }
 
   __device__ __forceinline__ void go_to(int slab, int query_head) {
     visit = job.visit(slab, query_head);
-    if (has_segments()) first_column = job.first_column(0) + job.footprint(slab).begin[kAxes - 1];
-    if (V::kPairs && inputs.score.slots)
-      pairs.slots.visit(schedule.plan, job.patch(), job.footprint(slab));
+    if (kSegments) first_column = job.first_column(0) + job.footprint(slab).begin[kAxes - 1];
+    if (kHasSlots) pairs.slots.visit(schedule.plan, job.patch(), job.footprint(slab));
   }
 
   __device__ __forceinline__ Scores bias(int step) const {
     Scores terms = visit.bias.read(schedule, inputs.rpb, step);
-    if constexpr (V::kExtras == Extras::kAll) {
-      if (!has_segments()) return terms;
+    if constexpr (kSegments) {  // each job then has one item
       const RowTokens own = job.rows(0);
       const auto segment = [&](int half) {
         return own.inside[half] ? __ldg(&inputs.ranges.of_rows[own.token[half]].segment) : 0;
@@ -71,11 +66,6 @@ struct Warp {
                                      inputs.ranges.column_segments + first_column, terms);
     }
     return terms;
-  }
-
-  // Then each job has one item.
-  __device__ __forceinline__ bool has_segments() const {
-    return V::kExtras == Extras::kAll && inputs.ranges.column_segments;
   }
 
   // Calls act(step, columns, bias) for each step of the visit, with the next step's bias on its
@@ -96,11 +86,11 @@ struct Warp {
 
   __device__ __forceinline__ void fetch_queries(int vector, const RowTokens& tokens) const {
     rows.fetch(vector, inputs.query, head, tokens);
-    if constexpr (V::kPairs) pairs.prefetch_queries(inputs, tokens, head);
+    if constexpr (kPairs) pairs.prefetch_queries(inputs, tokens, head);
   }
 
   __device__ __forceinline__ void open_queries(int item) {
-    if constexpr (V::kPairs) pairs.open_queries(inputs, job.rows(item), head);
+    if constexpr (kPairs) pairs.open_queries(inputs, job.rows(item), head);
   }
 
   // Starts the copies of the first `runs` runs of the keys and values, and of all their codes.
@@ -108,47 +98,40 @@ struct Warp {
   template <typename Source>
   __device__ __forceinline__ void fetch_keys(const Source& from, const Stage& stage,
                                              uint32_t buffer, int kv_head, int runs) const {
-    if (V::kTensorCopies) return;
+    if (kTensorCopies) return;
     const SlabExtent slab = job.extent(stage);
     slabs.fetch(0, runs, slab, buffer, from.key, from.value, kv_head);
-    if (has_key_codes()) slabs.fetch_words(slab, buffer, inputs.score.key_codes, 1);
+    if (kHasKeyCodes) slabs.fetch_words(slab, buffer, inputs.score.key_codes, 1);
   }
 
   // Once this warp's copies have arrived.
   __device__ __forceinline__ Hidden settle_keys(const Stage& stage, uint32_t buffer) const {
-    if (has_key_codes()) return slabs.template erase_hidden<!V::kPairs>(job.extent(stage), buffer);
+    if (kHidesKeys) return slabs.template erase_hidden<!kPairs>(job.extent(stage), buffer);
     share_copies();
     return Hidden::kNone;
   }
 
-  // Without kMasks, the slab must have no hidden key, unless V::kPairs.
+  // Without kMasks, the slab must have no hidden key, unless kPairs.
   template <bool kMasks = true>
   __device__ __forceinline__ StepTerms terms(int step, const StepColumns& columns,
                                              const Scores& bias) const {
     StepTerms found = {bias};
-    if constexpr (kMasks && V::kExtras == Extras::kKeyMask) add_key_mask(found.bias, columns.tails);
-    if constexpr (V::kPairs)
-      pairs.add_for_queries(schedule, inputs.score, step, columns.tails, found);
+    if constexpr (kMasks && kHidesKeys && !kPairs) add_key_mask(found.bias, columns.tails);
+    if constexpr (kPairs) pairs.add_for_queries(schedule, inputs.score, step, columns.tails, found);
     return found;
-  }
-
-  __device__ __forceinline__ bool has_key_codes() const {
-    return V::kPairs ? inputs.score.key_codes != nullptr : V::kExtras == Extras::kKeyMask;
   }
 
   const typename V::Schedule& schedule;
   const Inputs& inputs;
   const int head;
-  const Score<typename V::Element,
-              V::kExtras == Extras::kAll ? Nonlinear::kIfGiven : Nonlinear::kNever>
-      score;
+  const Score<typename V::Element, kCapped> score;
   const BlockJob<typename V::Bias> job;
-  const RowBuffer<typename V::Element, V::kDim, kRowVectors> rows;
-  const SlabLoader<V::kVector> slabs;
-  SlabRing<L> ring;  // takes its place if V::kTensorCopies
+  const RowBuffer<typename V::Element, kDim, kRowVectors> rows;
+  const SlabLoader slabs;
+  SlabRing ring;  // takes its place if kTensorCopies
   Visit<typename V::Bias> visit;
-  int first_column;                      // the visit's, as a token, if there are segments
-  PairTerms<typename V::Element> pairs;  // used only if V::kPairs
+  int first_column;  // the visit's, as a token, if there are segments
+  PairTerms pairs;   // used only if kPairs
 };
 
 }  // namespace jax_na::attention::patch

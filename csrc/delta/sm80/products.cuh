@@ -28,7 +28,7 @@ class WarpProducts {
   // For each Into, sum += a b^T with a stored tile b, or with kByRows sum += a b.
   template <bool kByRows, typename... T>
   __device__ __forceinline__ void add(int tile, Into<Scores, T>... each) const {
-    const SharedMatrix<std::common_type_t<T...>, Rectangle<1>> stored(tiles_);
+    const SharedMatrix<Element, Rectangle<1>> stored(tiles_);
     const auto b = kByRows ? stored.transposed(tile, 0) : stored.right(tile, 0);
     (add_product(each.sums, each.factor, b), ...);
   }

@@ -1,4 +1,4 @@
-"""The backend of the CPU kernels in csrc/attention/cpu, and their plans."""
+"""The backend and the plans of the CPU kernels. xla_ffi/attention_binding.h is the other side."""
 
 import dataclasses
 import math
@@ -11,18 +11,19 @@ import numpy as np
 
 from jax_na._attention import parts
 from jax_na._attention.native.backend import NativeBackend
-from jax_na._attention.native.launcher import ADDITIONAL, Given, Inputs, Launcher, Reuse, Unfused
+from jax_na._attention.native.launcher import ADDITIONAL, Given, Inputs, Launcher, Unfused
 from jax_na._attention.patterns.axes import PATCH_SHAPES, AnyAxis, spans, window_table
 from jax_na._attention.patterns.slots import slot_steps
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._attention.score import VECTORS
 from jax_na._runtime import extension
-from jax_na._runtime.custom_call import or_empty
+from jax_na._runtime.custom_call import call_kernel, or_empty
 from jax_na._transform.operation import REMAINDER, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
+Reuse = int | None  # the operand, counted from the query, whose buffer the first result takes
 
 INSTRUCTIONS = ("portable", "avx2", "avx512")  # `enum class Instructions`
 
@@ -78,14 +79,22 @@ class CpuLauncher(Launcher):
     def key_pass(
         self, d_out: Array, statistics: Array, wanted: Collection[str], d_query: Array | None = None
     ) -> Operands:
-        given, reuse = (d_out, statistics, d_query), self.key_pass_reuse
+        given, reuse = (d_out, statistics, d_query), -1 if self.is_packed else None
         call = self._of_windows()._call
         d_key, d_value = call("key_gradient", self.key_pass_results(), *given, reuse=reuse)
         return {"key": d_key, "value": d_value}
 
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
-        plan = self._plan(which is Unfused.SUM_FOR_KEYS)
-        found = self.call_unfused("cpu", plan, [], self._held_inputs(), which, keep_empty_slots)
+        inputs = self._held_inputs()
+        written = getattr(inputs, which.value)
+        unread = ["value"] + [which.value] * (not keep_empty_slots)
+        inputs = inputs._replace(**{name: getattr(inputs, name).ravel()[:0] for name in unread})
+        reuse = Inputs._fields.index(which.value) if keep_empty_slots else None
+        plan, results = (
+            self._plan(which is Unfused.SUM_FOR_KEYS),
+            [Shape(written.shape, written.dtype)],
+        )
+        (found,) = self._call_handler(which.name.lower(), plan, results, *inputs, reuse=reuse)
         return found.astype(self.inputs.query.dtype)
 
     def _query_pass_in_halves(
@@ -157,15 +166,32 @@ class CpuLauncher(Launcher):
     def _call(
         self, name: str, results: Sequence[Shape], *more: Array | None, reuse: Reuse = None
     ) -> list[Array]:
-        found = self.call(
-            f"cpu_{name}",
+        found = self._call_handler(
+            name,
             self._plan(name == "key_gradient"),
             [Shape(x.shape, _held_as(x.dtype, x.ndim == 1)) for x in results],
-            self._held_inputs(),
+            *self._held_inputs(),
             *jax.tree.map(lambda x: x.astype(_held_as(x.dtype)), more),
             reuse=reuse,
         )
         return [x.astype(like.dtype) for x, like in zip(found, results, strict=True)]
+
+    def _call_handler(
+        self,
+        name: str,
+        plan: tuple[Any, Any],
+        results: Sequence[Shape],
+        *operands: Array | None,
+        reuse: Reuse,
+    ) -> list[Array]:
+        """`plan` is a record, which becomes an attribute, and its tables."""
+        record, words = plan
+        given = [or_empty(x) for x in (words, *operands)]
+        aliases = {} if reuse is None else {range(1, len(given))[reuse]: 0}
+        heads = np.array(self.heads, np.int32)
+        attributes = {"plan": record, "heads": heads, "constants": self.score.constants()}
+        options = {"input_output_aliases": aliases}
+        return call_kernel(f"jax_na_cpu_{name}", results, *given, options=options, **attributes)
 
 
 class Cpu(NativeBackend):

@@ -135,7 +135,8 @@ class NativeBackend(Backend[Window | Band]):
             inputs = inputs._replace(**ranges.of_rows(operands, self.pattern, False))
             of_keys = ranges.of_rows(operands, self.pattern, True)
         settings = axes, self.score, self.machine
-        return self.launcher_type(*settings, inputs, some_heads=packed, of_keys=of_keys)
+        options: Any = {"some_heads": packed, "hides_keys": "key_mask" in operands}
+        return self.launcher_type(*settings, inputs, **options, of_keys=of_keys)
 
     def flat_vectors(self, arrays: Operands, additional_key_mask: Array | None) -> Operands:
         """The vectors among the operands or their tangents, by the names of `Inputs`."""

@@ -1,33 +1,30 @@
-"""Calls the patch, box and CPU kernels. xla_ffi/attention_binding.h is the other side."""
+"""The passes of the patch, box and CPU kernels, and their order."""
 
 import abc
 import dataclasses
 import enum
 import itertools
 import math
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Collection
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_na._attention.machine import Machine
 from jax_na._attention.patterns.axes import AnyAxis, Axis, DenseAxis, FineAxis
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, SUMMARY_WORDS
 from jax_na._attention.score import Score
-from jax_na._runtime.custom_call import call_kernel, or_empty
+from jax_na._runtime.custom_call import or_empty
 from jax_na._transform.operation import REMAINDER, RESULTS, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
-# The place of an operand, counted from the query, and that of the result that takes its buffer.
-Reuse = tuple[int, int] | None
 
 
 class Inputs(NamedTuple):
-    """The operands that follow the plan's tables in every call, in the order of the FFI.
+    """The operands of every pass.
 
     The batch consists of equal parts, the copies, each with parameters of its own.
     """
@@ -38,7 +35,7 @@ class Inputs(NamedTuple):
     scale: Array  # float32 [copies]
     rpb: Array | None = None  # float32 [copies, heads, ...]
     sinks: Array | None = None  # float32 [copies, heads]
-    key_codes: Array | None = None  # these four are described in csrc/attention/score.h
+    key_codes: Array | None = None  # these four are described by `ScoreInputs`
     query_seeds: Array | None = None
     slot_origins: Array | None = None
     slots: Array | None = None
@@ -100,6 +97,7 @@ class Launcher(abc.ABC):
     machine: Machine
     inputs: Inputs
     some_heads: Heads | None = dataclasses.field(default=None, kw_only=True)  # or all of each array
+    hides_keys: bool = dataclasses.field(default=False, kw_only=True)  # some key codes may be 0
     # The fields of the inputs that differ where rows are keys.
     of_keys: Operands = dataclasses.field(default_factory=dict, kw_only=True)
 
@@ -280,48 +278,7 @@ class Launcher(abc.ABC):
         d_value = (0 if self.is_packed else len(value), *value.shape[1:])
         return [Shape(key.shape, key.dtype), Shape(d_value, value.dtype)]
 
-    @property
-    def key_pass_reuse(self) -> Reuse:
-        """A packed key pass completes its last operand, `d_query`, as its first result."""
-        return (-1, 0) if self.is_packed else None
-
     def flat_gradient(self, name: str, wanted: Collection[str]) -> Shape:
         """The result for the gradient of "slots" or "rpb", which is empty unless it is wanted."""
         x = or_empty(getattr(self.inputs, name))
         return Shape((x.size * (name in wanted),), x.dtype)
-
-    def call(
-        self,
-        target: str,
-        plan: tuple[Any, Any],
-        results: Sequence[Shape],
-        inputs: Inputs,
-        *more: Array | None,
-        reuse: Reuse = None,
-    ) -> list[Array]:
-        """`plan` is a record, which becomes an attribute, and its tables."""
-        record, words = plan
-        given = [or_empty(x) for x in (words, *inputs, *more)]
-        options = {
-            "input_output_aliases": {range(1, len(given))[reuse[0]]: reuse[1]} if reuse else {}
-        }
-        heads = np.array(self.heads, np.int32)
-        attributes = {"plan": record, "heads": heads, "constants": self.score.constants()}
-        return call_kernel(f"jax_na_{target}", results, *given, options=options, **attributes)
-
-    def call_unfused(
-        self,
-        family: str,
-        plan: tuple[Any, Any],
-        workspaces: Sequence[Shape],
-        inputs: Inputs,
-        which: Unfused,
-        keep_empty_slots: bool,
-    ) -> Array:
-        written = getattr(inputs, which.value)
-        unread = ["value"] + [which.value] * (not keep_empty_slots)
-        inputs = inputs._replace(**{name: getattr(inputs, name).ravel()[:0] for name in unread})
-        reuse = (Inputs._fields.index(which.value), len(workspaces)) if keep_empty_slots else None
-        results = [*workspaces, Shape(written.shape, written.dtype)]
-        target = f"{family}_{which.name.lower()}"
-        return self.call(target, plan, results, inputs, reuse=reuse)[-1]

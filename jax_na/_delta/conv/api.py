@@ -156,7 +156,8 @@ def _outputs(
     operands = {"x": x} | operands
     operands |= {} if offsets is None else {"offsets": offsets[None]}
     operands |= {} if reach is None else {"reach": reach}
-    own = operation.Convolution("fused" if fused else "xla", False, activates, offsets is None)
+    route: Any = "fused" if fused else "xla"
+    own = operation.Convolution(route, False, device.kernel_card(), activates, offsets is None)
     return placed(execute(own, operands, False)[:1], [axes_of(x)])[0]
 
 

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.dtypes import promoted_dtype
-from jax_na._delta import packing
+from jax_na._arrays.symbolic import why_symbolic
 from jax_na._delta.conv import decomposed
-from jax_na._runtime.custom_call import call_kernel, or_empty
+from jax_na._delta.conv.cuda import CHANNELS_OF_A_THREAD, WIDEST_FILTER, ConvolutionCall
+from jax_na._runtime.device import Card
 from jax_na._runtime.limits import why_not_dtype
 from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, Split, no_aux
 from jax_na._transform.shards import borrow
 
 Array = jax.Array
-Shape = jax.ShapeDtypeStruct
 
 _LABELS: dict[str, Labels] = {
     "x": ("batch", "length", "channels"),
@@ -29,18 +29,19 @@ _LABELS: dict[str, Labels] = {
 
 
 def why_not(x: Array, width: int) -> str | None:
-    if width not in (2, 3, 4) or x.shape[-1] % 4:
+    if not 2 <= width <= WIDEST_FILTER or x.shape[-1] % CHANNELS_OF_A_THREAD:
         return (
             f"there are {width} taps and {x.shape[-1]} channels; the kernels take 2 to 4 taps and "
             "a multiple of 4 channels"
         )
-    return why_not_dtype(x)
+    return why_not_dtype(x) or why_symbolic({"x": x})
 
 
 @dataclasses.dataclass(frozen=True)
 class Convolution(Operation):
     """For the kernels, all floats but `x` are float32. The final state needs no kernel."""
 
+    card: Card | str  # or why the kernels cannot run
     activates: bool
     splits_length: bool
     mesh_axes: tuple[Any, ...] = ()  # over which the length is split
@@ -82,17 +83,14 @@ class Convolution(Operation):
     def _forward(self, operands: Operands, _results: Any) -> tuple[Array, Array]:
         x = operands["x"]
         operands = operands | {"state": self._state_of_shard(x, operands["state"])}
-        return no_aux(*self._call("jax_na_convolution", operands, [Shape(x.shape, x.dtype)]))
+        return no_aux(self._call("convolution", operands).forward())
 
     def _backward(self, operands: Operands, _y: Any, _aux: Any, d_y: Array, *_: Any) -> Operands:
         x = operands["x"]
         state, give_back = jax.vjp(self._state_of_shard, x, operands["state"])
         operands = operands | {"state": state}
-        copies, channels, width = operands["weight"].shape
-        chunks = x.shape[0] * packing.chunk_count(x.shape[1], operands.get("offsets"))
-        results = [Shape(a.shape, a.dtype) for a in (x, state)]
-        results.append(Shape((copies, chunks // copies, width + 1, channels), jnp.float32))
-        d_x, d_state, sums = self._call("jax_na_convolution_gradients", operands, results, d_y)
+        width = operands["weight"].shape[-1]
+        d_x, d_state, sums = self._call("convolution_gradients", operands).backward(d_y)
         if self.mesh_axes:
             d_lent, d_state = give_back(d_state)
             tail = slice(None), slice(1 - width, None)  # which XLA can update in place
@@ -100,10 +98,6 @@ class Convolution(Operation):
         totals = sums.sum(1)
         return {"x": d_x, "state": d_state, "weight": totals[:, :-1].mT, "bias": totals[:, -1]}
 
-    def _call(
-        self, target: str, operands: Operands, results: Sequence[Shape], *more: Array
-    ) -> list[Array]:
-        given = (operands[name] for name in ("x", "weight", "bias", "state"))
-        offsets = or_empty(operands.get("offsets"), jnp.int32)
-        reach = or_empty(operands.get("reach")).astype(jnp.int8)
-        return call_kernel(target, results, *given, offsets, reach, *more, activates=self.activates)
+    def _call(self, name: str, operands: Operands) -> ConvolutionCall:
+        assert isinstance(self.card, Card)
+        return ConvolutionCall(name, self.card, operands, self.activates)

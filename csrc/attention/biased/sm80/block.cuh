@@ -9,6 +9,12 @@ namespace jax_na::attention::biased::sm80 {
 
 constexpr int kSteps = kTileTokens / 16;
 
+// As many buffers of this size as each of the resident blocks has room for, up to three.
+template <int kBytes, int kRoom = kCardSharedBytes / kResident / kBytes>
+constexpr int kBuffers = kRoom < 1   ? 1
+                         : kRoom > 3 ? 3
+                                     : kRoom;
+
 // A warp's tokens against a run of others.
 class BiasStrip {
  public:
@@ -16,14 +22,14 @@ class BiasStrip {
                                        int item, int head, int first)
       : at_(static_cast<const float4*>(problem.bias) +
             offset(problem, own, others, item, head, first)),
-        steps_(bias_steps(others)) {}
+        steps_(others.bias_size / 16) {}
 
   __device__ __forceinline__ static int64_t offset(const Problem& problem, const Side& own,
                                                    const Side& others, int item, int head,
                                                    int first) {
     const int64_t plane = int64_t{item} * problem.bias_heads + min(head, problem.bias_heads - 1);
     const int step = (own.shares_bias ? first % kPadding : first) / 16;
-    return (plane * bias_steps(own) + step) * bias_steps(others) * 64 + lane_index();
+    return (plane * (own.bias_size / 16) + step) * (others.bias_size / 16) * 64 + lane_index();
   }
 
   template <int kPatches>
@@ -41,47 +47,30 @@ class BiasStrip {
   int steps_;
 };
 
-// A block has kPadding tokens of kRows rows, and a warp has kPatches times 16 of those tokens. Each
-// piece of the bias that it loads serves all the rows.
-template <int kPatchCount, int kRowCount, int kResidentCount>
-struct Shape {
-  static constexpr int kPatches = kPatchCount, kRows = kRowCount, kWarps = kPadding / 16 / kPatches;
-  static constexpr int kResident = kResidentCount;  // blocks on a multiprocessor
-};
-
-// The shape for vectors of 64 bytes, for those of 128 in a plain variant, or else the smallest.
-template <typename T, int kDim, bool kGeneral, typename Narrow, typename Middle>
-using ShapeFor = std::conditional_t<
-    kDim * sizeof(T) == 64, Narrow,
-    std::conditional_t<kDim * sizeof(T) == 128 && !kGeneral && !std::is_same_v<T, Float32>, Middle,
-                       Shape<1, 1, 1>>>;
-
 // What one stage of the stream holds: a tile of the others, for a query head.
 struct Stage {
   int head, tile;
 };
 
-template <typename T, int kDim, bool kGeneral, bool kOwnsKeys, typename S>
-class Block : public S {
-  static_assert(!kGeneral || S::kPatches * S::kRows == 1);
+// A block has kPadding tokens of kRows rows, and a warp has kPatches times 16 of those tokens. Each
+// piece of the bias that it loads serves all the rows.
+template <typename T, int kDim, bool kGeneral, bool kOwnsKeys>
+class Block {
+  static_assert(!kGeneral || kPatches * kRows == 1);
 
  public:
   using RowTile = Tile<kDim * sizeof(T), kTileTokens, kOwnsKeys ? 2 : 1>;
-  static constexpr int kBytes = S::kRows * RowTile::kBytes;
-
-  static int64_t count(const Problem& p) {
-    const Side& own = kOwnsKeys ? p.keys : p.queries;
-    return int64_t{p.items} * groups(p) * (own.padded / kPadding) * own.heads;
-  }
+  static constexpr int kWarps = kPadding / 16 / kPatches;
+  static constexpr int kBytes = kRows * RowTile::kBytes;
 
   // Heads vary fastest, since they share cache lines, and then the blocks that share tiles.
   __device__ __forceinline__ explicit Block(const Problem& problem) : problem_(problem) {
     const uint32_t tiles = own().padded / kPadding, place = blockIdx.x / own().heads;
     head = blockIdx.x % own().heads;
-    first = place % tiles * kPadding + warp_index() * 16 * S::kPatches;
+    first = place % tiles * kPadding + warp_index() * 16 * kPatches;
     item = place / tiles / groups(problem);
-    first_row_ = place / tiles % groups(problem) * S::kRows;
-    range_ = {0, others().tiles()};
+    first_row_ = place / tiles % groups(problem) * kRows;
+    range_ = {0, others().tiles};
     if (kGeneral && problem.bounds)
       range_ =
           TileRange::seen(problem.bounds[row(0)], place % tiles * kPadding, kPadding, others());
@@ -109,17 +98,17 @@ class Block : public S {
             {has_row(r) && upper < count, has_row(r) && lower < count}};
   }
 
-  __device__ __forceinline__ void load(Operand<T, kDim> (&to)[S::kPatches], const Vectors& from,
+  __device__ __forceinline__ void load(Operand<T, kDim> (&to)[kPatches], const Vectors& from,
                                        int r) const {
 #pragma unroll
-    for (int patch = 0; patch < S::kPatches; ++patch)
+    for (int patch = 0; patch < kPatches; ++patch)
       load_rows(to[patch], from, head, tokens(r, patch));
   }
 
-  __device__ __forceinline__ void store(const Accumulator<kDim> (&sums)[S::kPatches], float factor,
+  __device__ __forceinline__ void store(const Accumulator<kDim> (&sums)[kPatches], float factor,
                                         const Vectors& to, int r) const {
 #pragma unroll
-    for (int patch = 0; patch < S::kPatches; ++patch)
+    for (int patch = 0; patch < kPatches; ++patch)
       store_rows<T>(sums[patch], {factor, factor}, to, head, tokens(r, patch));
   }
 
@@ -140,14 +129,14 @@ class Block : public S {
                                                     int lead) {
       const Stage now = stage(n), later = stage(n + lead);
 #pragma unroll 1
-      for (int r = 0; r < S::kRows; ++r) {
+      for (int r = 0; r < kRows; ++r) {
         const auto terms_of = [&](Stage x) {
           return terms(row(r), head_of_others(x)) + x.tile * kTileTokens;
         };
         const TileTerms sources = {terms_of(now), earlier ? tile(earlier, r).at : 0,
                                    lead ? terms_of(later) : nullptr};
-        tile(buffer, r).template fetch<32 * S::kWarps>(others(), a, b, sources, hides, row(r),
-                                                       head_of_others(now), now.tile * kTileTokens);
+        tile(buffer, r).template fetch<32 * kWarps>(others(), a, b, sources, hides, row(r),
+                                                    head_of_others(now), now.tile * kTileTokens);
       }
     };
     const int count = (range_.end - range_.first) * (kGeneral && kOwnsKeys ? problem_.group.by : 1);
@@ -174,7 +163,7 @@ class Block : public S {
   __device__ __forceinline__ void for_each_step(const Tiles& tiles, Action act) const {
     constexpr bool kChangesHead = kGeneral && kOwnsKeys;
     BiasStrip bias_strip = strip(head);
-    Scores bias[2][S::kPatches];
+    Scores bias[2][kPatches];
     if (!kChangesHead) bias_strip.read(bias[0], range_.first * kSteps);
     tiles.run([&](int n, uint32_t buffer) {
       if (!has_tokens()) return;
@@ -187,7 +176,7 @@ class Block : public S {
         for (int j = 0; j < 2; ++j) {
           bias_strip.read(bias[1 - j], now.tile * kSteps + pair + j + 1);
 #pragma unroll
-          for (int r = 0; r < S::kRows; ++r)
+          for (int r = 0; r < kRows; ++r)
             act(r, tile(buffer, r), now.tile, pair + j, bias[j], of_tile.from_step(pair + j));
         }
       }
@@ -199,7 +188,7 @@ class Block : public S {
   }
 
  private:
-  __host__ __device__ static int groups(const Problem& p) { return (p.rows - 1) / S::kRows + 1; }
+  __device__ static int groups(const Problem& p) { return (p.rows - 1) / kRows + 1; }
 
   __device__ __forceinline__ const Side& own() const {
     return kOwnsKeys ? problem_.keys : problem_.queries;
@@ -209,7 +198,7 @@ class Block : public S {
   }
 
   __device__ __forceinline__ int head_of_others(Stage stage) const {
-    return kGeneral && !kOwnsKeys ? problem_.group.quotient(stage.head) : stage.head;
+    return kGeneral && !kOwnsKeys ? quotient(stage.head, problem_.group) : stage.head;
   }
 
   const Problem& problem_;

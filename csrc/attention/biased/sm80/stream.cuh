@@ -1,9 +1,6 @@
 // Brings tiles of a row's tokens into shared memory, ahead of their use.
 #pragma once
 
-#include <cmath>
-
-#include "attention/biased/sm80/launch.h"
 #include "common/rows.cuh"
 
 namespace jax_na::attention::biased::sm80 {

@@ -94,7 +94,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ Pairs pairs(const Stage& stage) const {
-    Pairs found = {bool(stage.flags & (Note::kHidesColumns | Note::kHidesPairs)), problem.drops()};
+    Pairs found = {bool(stage.flags & (Note::kHidesColumns | Note::kHidesPairs)), problem.drops};
     if (stage.flags & (Note::kHidesPairs | Note::kDrops)) {
       const Note& own = note(stage.at);
       const Patch<kOwnsKeys> patch = {own.row, own.head, Share::own_token(own.own_tile),
@@ -174,7 +174,7 @@ class Consumer {
     return in_shared<Header>(stage).notes[group];
   }
 
-  static constexpr int kPitch = kWideBiasPitch<kOwnsKeys>;
+  static constexpr int kPitch = kWideBiasPitch;
 
   // Where this lane starts to read in a tile of the bias, whose lines are those of queries.
   __device__ __forceinline__ uint32_t own_bias() const {

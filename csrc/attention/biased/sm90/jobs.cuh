@@ -2,20 +2,8 @@
 #pragma once
 
 #include "attention/biased/pairs.cuh"
-#include "attention/biased/sm90/launch.h"
 
 namespace jax_na::attention::biased::sm90 {
-
-struct Schedule : Plan {
-  // The axes of a job's number, fastest first. Items are the slowest. So the blocks in flight share
-  // their vectors and a few heads' bias in L2.
-  Divisor near_heads, tile_runs, query_tiles, row_runs, head_sets;
-  uint32_t jobs;
-  Divisor of_across;
-  uint32_t own_bytes, stage_bytes, bias_bytes;  // of an own stage, a stage, and a tile of the bias
-
-  __host__ __device__ int groups() const { return across * rows; }
-};
 
 // One warpgroup's share of a job. Its tile and its row may lie past the last.
 struct Share {
@@ -24,21 +12,21 @@ struct Share {
   int query_tile;  // in the bias pass
 
   __device__ __forceinline__ Share(const Schedule& schedule, uint32_t job, uint32_t group) {
-    across = schedule.of_across.take_from(group), down = group;
-    head = schedule.near_heads.take_from(job);
-    uint32_t run = schedule.tile_runs.take_from(job);
-    query_tile = schedule.query_tiles.take_from(job);
-    const uint32_t row_run = schedule.row_runs.take_from(job);
-    head += schedule.head_sets.take_from(job) * schedule.heads_together;
+    across = divide(group, schedule.of_across), down = group;
+    head = divide(job, schedule.near_heads);
+    uint32_t run = divide(job, schedule.tile_runs);
+    query_tile = divide(job, schedule.query_tiles);
+    const uint32_t row_run = divide(job, schedule.row_runs);
+    head += divide(job, schedule.head_sets) * schedule.heads_together;
     item = job;
     // Under a causal mask tiles differ in their work, so a block must not always get the same one.
     run += row_run + item;
-    tile = schedule.tile_runs.take_from(run) * schedule.across + across;
+    tile = divide(run, schedule.tile_runs) * schedule.across + across;
     row = row_run * schedule.rows + down;
   }
 
   __device__ __forceinline__ bool exists(const Problem& problem, const Side& own) const {
-    return row < problem.rows && tile < own.tiles();
+    return row < problem.rows && tile < own.tiles;
   }
 
   // Counted over the items. Rows past the last repeat it.

@@ -6,11 +6,6 @@
 
 namespace jax_na::attention::biased::sm90 {
 
-// The arrays that a pass reads through the copy engine. The bias pass has queries as its own.
-struct Maps {
-  CUtensorMap own[3], others[2], bias;
-};
-
 template <int kDim>
 class Producer {
  public:
@@ -23,7 +18,7 @@ class Producer {
 
   // Lanes without a warpgroup repeat the last, and copy nothing.
   __device__ __forceinline__ Share share(uint32_t job) const {
-    return {rings_.schedule, job, uint32_t(min(group(), rings_.schedule.groups() - 1))};
+    return {rings_.schedule, job, uint32_t(min(group(), rings_.schedule.groups - 1))};
   }
 
   template <int kArrays>
@@ -54,7 +49,7 @@ class Producer {
 #pragma unroll 1
     for (int member = 0; member < heads; ++member) {
       const int head = share.head * heads + member;
-      const int other_head = kOwnsKeys ? head : problem_.group.quotient(head);
+      const int other_head = kOwnsKeys ? head : quotient(head, problem_.group);
 #pragma unroll 1
       for (int tile = first; tile < end; ++tile) {
         if (!is_own_turn()) continue;
@@ -91,7 +86,7 @@ class Producer {
 
   // A job of the bias pass, in which nothing is summed with weights.
   __device__ __forceinline__ void stream_summands(const Share& share, const BiasArrays& arrays) {
-    const uint32_t count = arrays.summands(problem_), each = (count - 1) / arrays.parts + 1;
+    const uint32_t count = arrays.summands, each = (count - 1) / arrays.parts + 1;
     const Summand first = {uint32_t(share.item * problem_.rows), share.head, share.query_tile,
                            share.tile};
 #pragma unroll 1
@@ -99,9 +94,9 @@ class Producer {
       if (!is_own_turn()) continue;
       const uint32_t number = share.row * each + n;
       const Summand x = first.later(arrays, min(number, count - 1));
-      const int key_head = problem_.group.quotient(x.head);
+      const int key_head = quotient(x.head, problem_.group);
       uint32_t columns = 0;
-      if (number < count && share.tile < problem_.keys.bias_tiles() &&
+      if (number < count && share.tile < problem_.keys.bias_tiles &&
           seen(x.row, x.query_tile, problem_.keys).has(x.key_tile)) {
         const float* terms = key_terms(problem_, x.row, key_head) + x.key_tile * kTileTokens;
         columns =
@@ -128,7 +123,7 @@ class Producer {
  private:
   __device__ __forceinline__ static int group() { return lane_index() / 8; }
   __device__ __forceinline__ static int eighth() { return lane_index() % 8; }
-  __device__ __forceinline__ bool has_group() const { return group() < rings_.schedule.groups(); }
+  __device__ __forceinline__ bool has_group() const { return group() < rings_.schedule.groups; }
 
   __device__ __forceinline__ uint32_t tile_at(int pair, int array) const {
     return rings_.stage() + Rings::tile_offset<kDim>(pair, array);
@@ -148,7 +143,7 @@ class Producer {
   }
 
   __device__ __forceinline__ TileRange seen(uint32_t row, int own_tile, const Side& others) const {
-    if (!problem_.bounds) return {0, others.tiles()};
+    if (!problem_.bounds) return {0, others.tiles};
     return TileRange::seen(problem_.bounds[row], own_tile * kTileTokens, kTileTokens, others);
   }
 
@@ -190,12 +185,12 @@ class Producer {
       }
       note.flags =
           has_work * Note::kHasWork | is_last * Note::kIsLast | hides * Note::kHidesColumns |
-          (is_cut || problem_.visible.words) * Note::kHidesPairs | problem_.drops() * Note::kDrops;
+          (is_cut || problem_.visible.words) * Note::kHidesPairs | problem_.drops * Note::kDrops;
       note.row = row, note.head = head, note.own_tile = own_tile, note.other_tile = other_tile;
     }
   }
 
-  __device__ __forceinline__ static void copy_tile(uint32_t to, const CUtensorMap& map,
+  __device__ __forceinline__ static void copy_tile(uint32_t to, const TensorMap& map,
                                                    Barrier arrived, int row, int head, int tile) {
 #pragma unroll
     for (int channel = 0; channel < kDim; channel += kPanelChannels) {

@@ -11,14 +11,9 @@ namespace jax_na::attention::biased::sm90 {
 
 constexpr int kMostGroups = 4;  // of consumers
 constexpr int kFillers = 3;     // the producers' warps that fill stages; the last one has own tiles
-constexpr int kAlignment = 1024;  // of the swizzle
 
 template <int kDim>
 constexpr int kTileBytes = kTileTokens * 2 * kDim;
-
-// A tile of a float32 bias is copied with so many keys, which spares its reads the bank conflicts.
-template <bool kOwnsKeys>
-constexpr int kWideBiasPitch = kOwnsKeys ? 68 : 72;
 
 // All that a warpgroup needs to know about a stage. Most stages need only the first 16 bytes.
 struct alignas(16) Note {
@@ -41,7 +36,6 @@ struct Header {
   float statistics[kMostGroups - 1][2][kTileTokens];  // no pass that reads them has more groups
 };
 
-constexpr int kHeaderBytes = 2 * kAlignment;
 static_assert(sizeof(Header) <= kHeaderBytes);
 
 struct Barriers {
@@ -63,8 +57,8 @@ struct Rings {
         own(shared_address(barriers.own)),
         stages(uniform(shared_address(barriers.stages))) {
     if (threadIdx.x == 0) {
-      for (auto& two : barriers.own) Cursor::initialize(two, 4 * schedule.groups());
-      for (auto& two : barriers.stages) Cursor::initialize(two, 4 * schedule.groups());
+      for (auto& two : barriers.own) Cursor::initialize(two, 4 * schedule.groups);
+      for (auto& two : barriers.stages) Cursor::initialize(two, 4 * schedule.groups);
       for (uint64_t& one : barriers.landed) Barrier{shared_address(&one)}.initialize(1);
     }
     publish_stores();

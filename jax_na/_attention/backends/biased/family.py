@@ -3,12 +3,13 @@
 import abc
 import dataclasses
 import enum
-from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 
+from jax_na._attention.backends.biased import records
 from jax_na._attention.backends.biased.problem import Problem
+from jax_na._runtime.cuda.launch import Call
 from jax_na._runtime.device import Card
 
 
@@ -23,12 +24,19 @@ class Pass(enum.StrEnum):
 class Family(abc.ABC):
     problem: Problem
     card: Card
+    exact_float32: bool = False
 
     name: ClassVar[str]  # in the names of its custom calls
+    lets_padding_reach_empty_rows: ClassVar[bool]  # in the forward pass
 
     @abc.abstractmethod
-    def plan(self, kind: Pass) -> Sequence[int]:
-        """The words of its `struct Plan`."""
+    def launch(self, call: Call, kind: Pass, record: records.Problem, arrays: Any) -> None:
+        """Adds the launch of a pass. `arrays` is that pass's record."""
+
+    @property
+    @abc.abstractmethod
+    def bias_sizes(self) -> tuple[int, int]:
+        """The queries and the keys of the bias in this family's layout."""
 
     @abc.abstractmethod
     def bias(self, kind: Pass) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A dense or triangle call in the kernels' one form: csrc/attention/biased/params.h."""
+"""A dense or triangle call in the kernels' one form, which records.py describes."""
 
 import dataclasses
 import functools
@@ -7,19 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jax_na._attention.machine import Machine
+from jax_na._attention.backends.biased.records import PADDING, TILE
 from jax_na._attention.patterns.band import FAR, LENGTHS, SEGMENTS, Band, in_use
 from jax_na._attention.patterns.rows import Rows
-from jax_na._attention.score import VECTORS, Score
-from jax_na._runtime.custom_call import or_empty, pad_head_size, round_up
+from jax_na._attention.score import VECTORS
+from jax_na._runtime.custom_call import round_up
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
-
-# These mirror params.h.
-WIDEST_HEAD, TILE, PADDING = 128, 64, 128
 
 _WORKSPACE_BYTES = 32 << 20  # for the bias's partial gradients, besides the query's size
 
@@ -94,40 +90,21 @@ class Problem:
         sides = self.band.sides(self.operands)
         return any(x is not None for x in sides) or any(name in self.operands for name in LENGTHS)
 
-    def settings(self, score: Score, machine: Machine) -> np.ndarray:
-        """The words of `struct Settings` in xla_ffi/biased.cc."""
-        items, heads, queries, keys = self.bias.shape
-        words = [items, heads, queries == 1, keys == 1, self._key_terms.shape[1]]
-        words += [machine.exact_float32, bool(self.used), self.averages_empty_rows]
-        scale = np.float32(score.scale).view(np.int32)
-        return np.array([*words, scale, *score.constants()], np.int32)
-
-    def arrays(self, bias: Array, owns_keys: bool) -> list[Array]:
-        """The operands that all passes start with. `bias` is in the family's layout."""
-        given = self.operands
-        seeds: list[Array | None] = [None, None]
-        if "query_seeds" in given:
-            seeds = [_padded(x) for x in (given["query_seeds"].swapaxes(1, 2), given["key_seeds"])]
-        bits = (
-            x if x is None else _as_bits(x.swapaxes(2, 3) if owns_keys else x)
-            for x in (self.visible, given.get("keep"))
-        )
-        return [
-            *(pad_head_size(given[name], given[name].shape[-1]) for name in VECTORS),
-            bias,
-            self._key_terms,
-            or_empty(self._bounds(owns_keys) if self.has_bounds else None, jnp.int32),
-            *(or_empty(x, jnp.uint32) for x in (*bits, *seeds)),
-        ]
+    @property
+    def drops(self) -> bool:
+        return bool(self.operands.keys() & {"keep", "query_seeds"})
 
     @functools.cached_property
-    def _key_terms(self) -> Array:
+    def key_terms(self) -> Array:
         rows, _, _, keys = self.pairs
         used = self.used.get("key", jnp.ones((1, 1, 1), bool)).swapaxes(1, 2)
-        used = _padded(jnp.broadcast_to(used, (rows, used.shape[1], keys)))
+        used = padded_tokens(jnp.broadcast_to(used, (rows, used.shape[1], keys)))
         return jnp.where(used, jnp.float32(0), -jnp.inf)
 
-    def _bounds(self, owns_keys: bool) -> Array:
+    def bounds(self, owns_keys: bool) -> Array | None:
+        """The `Bounds` of each row."""
+        if not self.has_bounds:
+            return None
         rows, _, *tokens = self.pairs
         order = -1 if owns_keys else 1
         sides = [FAR if x is None else x for x in self.band.sides(self.operands)]
@@ -139,11 +116,11 @@ class Problem:
         return jnp.stack([*map(column, sides[::order] + lengths[::order])], 1).clip(-FAR, FAR)
 
 
-def _padded(x: Array) -> Array:
+def padded_tokens(x: Array) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % PADDING)])
 
 
-def _as_bits(x: Array) -> Array:
+def as_bits(x: Array) -> Array:
     """From bool [rows, heads, own, others] to two words for each tile of the others."""
     *leading, others = x.shape
     if others == 1:

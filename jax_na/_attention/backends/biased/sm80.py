@@ -1,14 +1,23 @@
-"""The bias's layout for csrc/attention/biased/sm80, and the cut of its gradient into parts."""
+"""The biased kernels for sm80 and later cards: their bias's layout, and the shapes of their blocks.
+
+Their bias is float32 in base 2, with both token axes padded to a multiple of PADDING and cut into
+fragments. Their statistics count the log-sum-exp in units of the scale, so that a product can start
+from it.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jax_na._attention.backends.biased import records
 from jax_na._attention.backends.biased.family import Family, Pass
-from jax_na._attention.backends.biased.problem import PADDING, TILE
+from jax_na._attention.backends.biased.records import PADDING, TILE
 from jax_na._attention.softmax import in_base_2
+from jax_na._runtime.cuda.launch import Call
+from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.custom_call import round_up
 
 Array = jax.Array
@@ -32,16 +41,47 @@ def from_fragments(fragments: Array, shape: Sequence[int]) -> Array:
     return fragments.transpose(0, 1, 6, 4, 2, 3, 5, 7).reshape(*shape[:2], own, others)
 
 
-def bias_pass_bytes(dim: int, itemsize: int) -> int:
-    """The least shared memory that the bias pass needs for vectors of this size."""
-    return TILE * (4 * dim * itemsize + 52)
+def bias_pass_bytes(dim: int, itemsize: int, side: int = TILE) -> int:
+    """The budget of one buffer of the bias pass, for vectors of this size."""
+    return side * (4 * dim * itemsize + 52)
+
+
+class _Shape(NamedTuple):
+    """Of a block. In the bias pass it has a square of the bias, and else PADDING tokens."""
+
+    patches: int = 1  # of 16 tokens, for each warp
+    rows: int = 1
+    resident: int = 1  # blocks on a multiprocessor, as far as their registers go
+    side: int = TILE  # of the square
 
 
 class Sm80(Family):
     name = "sm80"
+    lets_padding_reach_empty_rows = True
 
-    def plan(self, kind: Pass) -> Sequence[int]:
-        return [self.card.shared_bytes]
+    def launch(self, call: Call, kind: Pass, record: records.Problem, arrays: Any) -> None:
+        shape, itemsize = self._shape(kind), self.problem.operands["query"].dtype.itemsize
+        kernel = records.BIASED.plus(
+            Element=self._element,
+            kDim=self._dim,
+            kGeneral=not self._is_plain,
+            kPatches=shape.patches,
+            kRows=shape.rows,
+            kResident=shape.resident,
+            kSide=shape.side,
+            kMostBufferBytes=bias_pass_bytes(self._dim, itemsize, shape.side),
+            kCardSharedBytes=self.card.shared_bytes,
+        ).kernel(f"attention/biased/sm80/{kind}")
+        if kind is Pass.BIAS_GRADIENT:
+            return call.launch(kernel, (self._squares, arrays.parts), record, arrays)
+        own = record.keys if kind is Pass.KEY_GRADIENT else record.queries
+        blocks = record.items * -(-record.rows // shape.rows) * own.padded // PADDING * own.heads
+        call.launch(kernel, blocks, record, arrays)
+
+    @property
+    def bias_sizes(self) -> tuple[int, int]:
+        queries, keys = self.problem.bias.shape[2:]
+        return round_up(queries, PADDING), round_up(keys, PADDING)
 
     def bias(self, kind: Pass) -> Array:
         bias, used = self.problem.bias, self.problem.used.get("key")
@@ -54,11 +94,12 @@ class Sm80(Family):
 
     def sums(self) -> jax.ShapeDtypeStruct:
         """There are as many parts as fill the card most evenly."""
-        problem, (side, resident) = self.problem, self._square()
-        items, heads, *tokens = problem.bias.shape
-        squares = items * heads * math.prod(-(-n // side) for n in tokens)
-        entries = items * heads * math.prod(round_up(n, PADDING) for n in tokens)
-        slots = self.card.processors * resident
+        problem, shape, squares = self.problem, self._shape(Pass.BIAS_GRADIENT), self._squares
+        entries = math.prod((*problem.bias.shape[:2], *self.bias_sizes))
+        needed = bias_pass_bytes(self._dim, problem.operands["query"].dtype.itemsize, shape.side)
+        slots = self.card.processors * min(
+            max(self.card.blocks_that_fit(needed), 1), shape.resident
+        )
 
         def time(parts: int) -> int:
             each = -(-problem.summands // parts) + _START_OF_A_SQUARE
@@ -70,19 +111,40 @@ class Sm80(Family):
     def gradient(self, sums: Array) -> Array:
         return from_fragments(sums, self.problem.bias.shape)
 
-    def _square(self) -> tuple[int, int]:
-        """The side of a block's square in the bias pass, and the blocks on a multiprocessor."""
-        dim = max(self.problem.kernel_dim, 32 if self._is_plain() else 64)
-        vector_bytes = dim * self.problem.operands["query"].dtype.itemsize
-        if vector_bytes == 256 and dim == 64 and self._is_plain():
-            return TILE, min(self.card.blocks_that_fit(bias_pass_bytes(dim, 4)), 3)
-        return 128 if vector_bytes == 64 else TILE, 2 if vector_bytes == 128 else 1
+    @property
+    def _squares(self) -> int:
+        items, heads, *tokens = self.problem.bias.shape
+        side = self._shape(Pass.BIAS_GRADIENT).side
+        return items * heads * math.prod(-(-n // side) for n in tokens)
 
+    @property
+    def _element(self) -> str:
+        return element_type(self.problem.operands["query"].dtype, self.exact_float32)
+
+    @property
+    def _dim(self) -> int:
+        return max(self.problem.kernel_dim, 32 if self._is_plain else 64)
+
+    def _shape(self, kind: Pass) -> _Shape:
+        vector = self._dim * self.problem.operands["query"].dtype.itemsize
+        if kind is Pass.BIAS_GRADIENT:
+            if vector == 64:
+                return _Shape(patches=2, side=128)
+            is_light = self._element == "Tf32" and self._is_plain
+            return _Shape(resident=2 if vector == 128 else 3 if is_light else 1)
+        if vector == 64:
+            return _Shape(patches=2, resident=3)
+        has_room = vector == 128 and self._is_plain and self._element != "Float32"
+        return _Shape(rows=2 if has_room and kind is not Pass.KEY_GRADIENT else 1)
+
+    @property
     def _is_plain(self) -> bool:
+        """Whether the call has only a bias and the keys' terms, and heads of at most 64."""
         problem = self.problem
         return (
-            not (problem.has_bounds or problem.operands.keys() & {"keep", "query_seeds"})
+            not (problem.has_bounds or problem.drops)
             and problem.visible is None
+            and problem.kernel_dim <= 64
             and problem.bias.shape[1] == problem.pairs[1] == problem.key_heads
             and 1 not in problem.bias.shape[2:]
         )

@@ -4,8 +4,9 @@ import dataclasses
 import math
 
 from jax_na._attention.backends.cuda.box.plan import can_reach_groups
-from jax_na._attention.backends.cuda.box.shapes import KEYS_IN_BOX, TILE_ROWS, choose_shapes
-from jax_na._attention.backends.cuda.patch.problem import Element, Pass, Problem
+from jax_na._attention.backends.cuda.box.records import KEYS_IN_BOX, TILE_ROWS
+from jax_na._attention.backends.cuda.box.shapes import choose_shapes
+from jax_na._attention.backends.cuda.patch.problem import Pass, Problem
 from jax_na._attention.backends.cuda.patch.tiling import estimated_time
 from jax_na._attention.patterns.axes import PATCH_SHAPES, RangeAxis, spans
 from jax_na._runtime.custom_call import round_up
@@ -46,7 +47,6 @@ def _box_takes(problem: Problem) -> bool:
     return (
         problem.card.is_hopper
         and problem.element.bytes == 2
-        and (problem.is_linear or problem.element is Element.BFLOAT16)
         and problem.kernel_dim in _LEAST_RATIO
         and not (problem.has_slots or problem.has_dropout)
         and can_reach_groups(problem.axes, channels)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jax_na._attention.backends.cuda.box.shapes import TILE_ROWS
+from jax_na._attention.backends.cuda.box.records import TILE_ROWS
 from jax_na._attention.backends.cuda.patch.problem import Problem
 from jax_na._attention.patterns.axes import BandAxis, RangeAxis
 
@@ -11,14 +11,14 @@ _CACHED_BYTES = 32 << 20  # of the columns of a set of heads
 
 
 class Order(NamedTuple):
-    """The last fields of `struct Plan`."""
+    """Neighbouring tiles are those of `heads_together` heads in turn.
+
+    With the last axis reversed if need be, the short tiles of a causal band come last.
+    """
 
     heads_together: int
     is_reversed: bool
-    single_rounds: int
-
-
-AS_THEY_LIE = Order(1, False, 0)
+    single_rounds: int  # at least so many rounds at the end have blocks of one tile
 
 
 def choose_order(problem: Problem) -> Order:
@@ -26,7 +26,7 @@ def choose_order(problem: Problem) -> Order:
     axis = problem.axes[2]
     is_causal = isinstance(axis, BandAxis) and axis.right < axis.length <= 2 * axis.left
     if not (is_causal or isinstance(axis, RangeAxis)):
-        return AS_THEY_LIE
+        return Order(1, False, 0)
     members = problem.heads // problem.kv_heads
     heads, rows = problem.heads, axis.length
     column_bytes = 2 * problem.vector_bytes * axis.key_length / members  # for each head of rows

@@ -1,12 +1,11 @@
-"""Writes the record of csrc/attention/box/plan.h."""
+"""Plans a pass of the box kernels."""
 
 import math
 
 import numpy as np
 import numpy.typing as npt
 
-from jax_na._attention.backends.cuda.box import rpb
-from jax_na._attention.backends.cuda.box.order import AS_THEY_LIE, Order
+from jax_na._attention.backends.cuda.box import records, rpb
 from jax_na._attention.backends.cuda.box.shapes import choose_shapes, pieces
 from jax_na._attention.patterns.axes import AnyAxis, window_table, wraps
 
@@ -27,22 +26,23 @@ def make_plan(
     has_rpb: bool,
     batch: int,
     copies: int = 1,
-    order: Order = AS_THEY_LIE,
-) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
-    """The bytes of `struct Plan`, and each row's window."""
+    is_reversed: bool = False,
+) -> tuple[records.Plan, npt.NDArray[np.int32]]:
+    """Returns the plan, and each row's window."""
     shapes = choose_shapes(axes, rows_are_keys, has_rpb)
     if shapes.pairs == math.inf:
         raise ValueError(f"every box would straddle the seam of a circular axis of {axes}.")
-    rpb_record = np.zeros(rpb.RECORD_WORDS, np.int32)
-    if has_rpb:
-        rpb_record = rpb.record(axes, shapes.tile, shapes.box, rows_are_keys)
-    record, tables, first = [], [], 0
+    of_rpb = rpb.record(axes, shapes.tile, shapes.box, rows_are_keys) if has_rpb else None
+    of_axes, tables, first = [], [], 0
     piece = pieces(axes, shapes.box)
-    for axis, *extents in zip(axes, shapes.tile, shapes.box, piece, strict=True):
+    for axis, tile, box, part in zip(axes, shapes.tile, shapes.box, piece, strict=True):
         rows, columns = (axis.length, axis.key_length)[:: -1 if rows_are_keys else 1]
         period = columns // axis.dilation if wraps(axis) else _NO_PERIOD
-        record += [rows, columns, axis.dilation, period, *extents, first]
+        of_axes.append(
+            records.AxisPlan(rows, columns, axis.dilation, period, tile, box, int(part), first)
+        )
         tables.append(window_table(axis, rows_are_keys))
         first += rows
-    words = [*rpb_record, *record, batch * copies, batch, math.prod(shapes.box // piece), *order]
-    return np.array(words, np.int32), np.concatenate(tables)
+    count = int(math.prod(shapes.box // piece))
+    plan = records.Plan(of_rpb, of_axes, batch * copies, batch, count, is_reversed)
+    return plan, np.concatenate(tables)

@@ -1,18 +1,14 @@
-"""Sorts a tile's and a box's lines by shift: `struct RpbPlan` of csrc/attention/box/plan.h."""
+"""Sorts a tile's and a box's lines by shift."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
-import numpy.typing as npt
 
+from jax_na._attention.backends.cuda.box.records import MOST_SHIFTS, NO_BLOCK, RpbPlan
 from jax_na._attention.patterns.axes import AnyAxis
 
-MOST_SHIFTS = 64
-RECORD_WORDS = 210
-
 _LOG_LINE = 3
-_NO_BLOCK = 128
 
 
 def _in_lines(extents: Sequence[int]) -> list[int]:
@@ -37,14 +33,14 @@ def record(
     tile_extents: Sequence[int],
     box_extents: Sequence[int],
     rows_are_keys: bool,
-) -> npt.NDArray[np.int32]:
+) -> RpbPlan:
     tile, box = np.array(_in_lines(tile_extents)), np.array(_in_lines(box_extents))
     extents, reach = (tile + box - 1).tolist(), tile[:, None] - 1
     rows, columns = (np.indices(tuple(lines)).reshape(3, -1) for lines in (tile, box))
     weights = np.array([extents[1] * extents[2], extents[2], 1])
     of_row, of_column = weights @ (reach - rows), weights @ columns
 
-    blocks = np.full((MOST_SHIFTS, 8), _NO_BLOCK, np.uint8)
+    blocks = np.full((MOST_SHIFTS, 8), NO_BLOCK, np.uint8)
     if rows_are_keys:
         row, column = np.indices((len(of_row), len(of_column)))
         blocks[of_row[row] + of_column[column], column] = 8 * row + column
@@ -53,11 +49,13 @@ def record(
     strides = np.array([sizes[1] * sizes[2], sizes[2], 1])
     steps = -strides if rows_are_keys else strides
     entries = (steps << [0, 0, _LOG_LINE]) @ (np.indices(extents).reshape(3, -1) - reach)
-    parts: list[npt.ArrayLike] = [
-        blocks.view(np.int32).ravel(),
-        np.pad(entries, (0, MOST_SHIFTS - len(entries))),
-        of_row[1::2],
-        np.resize(of_column[::4], 4),
-        [len(entries), *steps, strides @ [x.rpb_origin for x in axes], math.prod(sizes)],
-    ]
-    return np.concatenate(parts).astype(np.int32)
+    return RpbPlan(
+        blocks=blocks.ravel().tolist(),
+        entry=entries.tolist(),
+        warp_shift=of_row[1::2].tolist(),
+        run_shift=np.resize(of_column[::4], 4).tolist(),
+        shifts=len(entries),
+        step=steps.tolist(),
+        origin=int(strides @ [x.rpb_origin for x in axes]),
+        size=math.prod(sizes),
+    )

@@ -9,9 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from jax_na._attention.backends.cuda.box import rpb
+from jax_na._attention.backends.cuda.box.records import KEYS_IN_BOX, QUERIES_IN_BOX, TILE_ROWS
 from jax_na._attention.patterns.axes import AnyAxis, Groups, Indices, RangeAxis, row_windows, wraps
-
-TILE_ROWS, KEYS_IN_BOX, QUERIES_IN_BOX = 128, 128, 64
 
 _START_OF_A_TILE = 2.6  # in boxes: filling the pipeline and writing the results
 _WITH_SPARE_TOKENS = 1.03  # a factor on the cost: a box with spare columns never skips its mask

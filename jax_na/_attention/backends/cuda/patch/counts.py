@@ -157,7 +157,7 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         unfilled=math.ceil(items / blocks) * blocks / items - 1,
         uncached=max(1 - room / cached_bytes, 0),
         looks_up=slabs > tiling.most_listed_slabs
-        or not problem.can_use_stencils
+        or problem.has_segments
         or tiling.stencils is False,
         tensor_copies=tiling.tensor_copies,
         uneven=_unevenness(tuple(loads)),

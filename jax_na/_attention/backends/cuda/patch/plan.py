@@ -1,15 +1,15 @@
-"""Turns a problem and a tiling into the records of csrc/attention/patch/plan.h."""
+"""Turns a problem and a tiling into the records of records.py."""
 
 import dataclasses
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from jax_na._attention.backends.cuda.patch import tiles
+from jax_na._attention.backends.cuda.patch import records, tiles
 from jax_na._attention.backends.cuda.patch.columns import (
     COORDINATE_WEIGHTS,
     PADDING_COLUMN,
@@ -22,94 +22,31 @@ from jax_na._attention.backends.cuda.patch.problem import (
     JOB_STATE_BYTES,
     RING_STATE_BYTES,
     SLAB_TOKENS_PER_WARP,
-    Element,
-    Extras,
+    STENCIL_FLOATS_PER_STEP,
     Problem,
     Tiling,
 )
 from jax_na._attention.patterns.axes import RangeAxis, wraps
 from jax_na._attention.patterns.slots import slot_steps
+from jax_na._runtime.cuda.records import as_words
+from jax_na._runtime.custom_call import round_up
 
 _MOST_FOOTPRINTS_FOR_STENCILS = 2048  # along one axis; bounds the planning time
 _MOST_STENCIL_BYTES = 63 << 20  # which also keeps a stencil's number within 16 bits
 _LEAST_USES_OF_A_STENCIL = 4
 
 
-class AxisRecord(NamedTuple):
-    log_patch: int
-    patches: int
-    slab: int
-    row_step: int
-    column_step: int
-    rpb_step: int
-    slot_step: int
-    period: int
-    classes_at: int
-    shapes_at: int
-    kinds: int
-    examples_at: int
-
-
-class PlanRecord(NamedTuple):
-    batch: int
-    heads: int
-    rows: int
-    columns: int
-    kernel_dim: int
-    is_exact: int
-    extras: Extras | None
-    seams_move: int
-    tensor_copies: int
-    buffers: int
-    slab_tokens: int
-    slab_tokens_at: int
-    most_slabs: int
-    shapes_at: int
-    addresses_at: int
-    coordinates_at: int
-    entries_at: int
-    slots_at: int
-    most_steps: int
-    stencils: int
-    cache_bytes: int
-    rpb_size: int
-    summed_steps: int
-    diagonals: int
-    takes_additional: int
-    additional_chunk: int
-    additional_chunks: int
-    tiles: int
-    jobs: int
-    jobs_at: int
-    classes_of_copy: int
-    words: int
-
-
-class ClassRecord(NamedTuple):
-    rows: int
-    halo: int
-    slabs: int
-    lead: int
-    before: int
-    until: int
-    tiles: int
-    tiles_at: int
-    windows_at: int
-    spans_at: int
-    kinds_at: int
-
-
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    axes: tuple[AxisRecord, ...]
-    record: PlanRecord
+    tiling: Tiling
+    record: records.Plan
     words: Any  # int32: a NumPy array, or a JAX array if there are ranges
     stencil_floats: int
+    shared_bytes: int  # dynamic ones
 
     @property
-    def attribute(self) -> npt.NDArray[np.int32]:
-        """The bytes of `struct Plan`."""
-        return np.array([*itertools.chain(*self.axes), *self.record], np.int32)
+    def tensor_copies(self) -> bool:
+        return self.tiling.tensor_copies and self.record.stencils > 0
 
 
 class _Words:
@@ -151,7 +88,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     widest = [int(extent[-1]) for extent in extents]
     most_steps = -(-math.prod(widest) // 16)
     rpb_heads = problem.sources * problem.copies * problem.heads
-    stencil_floats = 256 * most_steps * (rpb_heads if problem.has_rpb else 1)
+    stencil_floats = STENCIL_FLOATS_PER_STEP * most_steps * (rpb_heads if problem.has_rpb else 1)
     shapes = [footprint_columns(e, slab) for e in itertools.product(*(e.tolist() for e in extents))]
     steps = np.array([len(shape) // 16 for shape in shapes])
     columns = np.concatenate(shapes)
@@ -163,10 +100,10 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
 
     tensor_copies = kinds is not None and tiling.tensor_copies
 
-    words, records = _Words(), []
+    words, of_axes = _Words(), []
     for a in range(3):
         class_records = [
-            ClassRecord(
+            records.TileClass(
                 rows=tile.rows,
                 halo=tile.halo,
                 slabs=tile.slabs(slab[a]),
@@ -184,8 +121,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
             for c, tile in enumerate(classes[a])
         ]
         shape_term = np.searchsorted(extents[a], np.arange(widest[a] + 1))
-        records.append(
-            AxisRecord(
+        of_axes.append(
+            records.AxisPlan(
                 log_patch=tiling.patch[a].bit_length() - 1,
                 patches=tiling.patches[a],
                 slab=slab[a],
@@ -194,7 +131,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
                 rpb_step=int(rpb_steps[a]),
                 slot_step=int(steps_of_slots[a]),
                 period=int(column_lengths[a] * token_strides[a, 1]),
-                classes_at=words.add(class_records),
+                classes_at=words.add([*map(as_words, class_records)]),
                 shapes_at=words.add(shape_term * _strides([len(e) for e in extents])[a]),
                 kinds=kind_counts[a],
                 examples_at=words.add(kinds[a].examples) if kinds else 0,
@@ -207,16 +144,23 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     jobs, tile_counts = choose_jobs(problem, tiling, classes), tiles_by_class(classes)
     first_tiles = tile_counts.cumsum().reshape(tile_counts.shape) - tile_counts
     diagonals = math.prod(w + p - 1 for w, p in zip(widest, tiling.patch, strict=True))
-    record = PlanRecord(
+    # The length is odd, so that the quads' lines start in different banks.
+    line_floats, memory = (
+        diagonals | 1,
+        problem.slab_memory(len(slab_tokens), tiling.buffers, tensor_copies),
+    )
+    list_at = memory.buffers + tiling.warps * problem.patch_bytes
+    parked_at = list_at + memory.token_list + problem.additional_bytes
+    # The rpb pass adds up its diagonals in the memory that it has used before.
+    lines = 32 * tiling.warps * line_floats * bool(tiling.summed_steps)
+    used = max(parked_at + tiling.warps * problem.parked_bytes * (most_slabs > 1), lines)
+    record = records.Plan(
+        axis=tuple(of_axes),
         batch=problem.batch,
         heads=problem.heads,
         rows=math.prod(row_lengths),
         columns=math.prod(column_lengths),
-        kernel_dim=problem.kernel_dim,
-        is_exact=problem.element is Element.FLOAT32,
-        extras=problem.extras(kinds is not None),
         seams_move=any(wraps(x) and count > 1 for x, count in zip(axes, slabs, strict=True)),
-        tensor_copies=tensor_copies,
         buffers=tiling.buffers,
         slab_tokens=len(slab_tokens),
         slab_tokens_at=words.add(np.concatenate([slab_tokens, padding])),
@@ -230,22 +174,25 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         slots_at=words.add(columns[:, 2:] @ steps_of_slots if problem.has_slots else []),
         most_steps=most_steps,
         stencils=math.prod(kind_counts),
-        cache_bytes=_cache_bytes(problem, tiling, kinds, most_steps, diagonals) if kinds else 0,
-        rpb_size=math.prod(rpb_sizes) * problem.has_rpb,
-        summed_steps=tiling.summed_steps,
-        diagonals=diagonals,
-        takes_additional=problem.takes_additional,
+        rpb_size=problem.rpb_size,
+        line_floats=line_floats,
         additional_chunk=problem.additional_chunk,
         additional_chunks=-(-problem.additional_keys // max(problem.additional_chunk, 1)),
         tiles=int(tile_counts.sum()),
         jobs=len(jobs),
         jobs_at=words.add(np.column_stack([jobs, first_tiles[tuple(jobs[:, :3].T)]])),
         classes_of_copy=0,
-        words=words.size,
+        array_bytes=memory.array,
+        slab_bytes=memory.slab,
+        chunk_bytes=problem.chunk_bytes,
+        rows_at=memory.buffers,
+        list_at=list_at,
+        additional_at=list_at + memory.token_list,
+        parked_at=parked_at,
+        cache_bytes=_cache_bytes(problem, tiling, kinds, most_steps, lines) if kinds else 0,
     )
-    return Plan(
-        tuple(records), record, np.concatenate(words.parts), record.stencils * stencil_floats
-    )
+    sizes = record.stencils * stencil_floats, round_up(used, 16) + record.cache_bytes
+    return Plan(tiling, record, np.concatenate(words.parts), *sizes)
 
 
 def _strides(sizes: list[int]) -> list[int]:
@@ -253,17 +200,12 @@ def _strides(sizes: list[int]) -> list[int]:
 
 
 def _cache_bytes(
-    problem: Problem, tiling: Tiling, kinds: list[tiles.FootprintKinds], steps: int, diagonals: int
+    problem: Problem, tiling: Tiling, kinds: list[tiles.FootprintKinds], steps: int, lines: int
 ) -> int:
     """Enough for the tile with the most stencils, or whatever is left."""
     most = math.prod(max(len(np.unique(tile)) for tile in axis.of_footprint) for axis in kinds)
-    # The rpb pass adds up its diagonals in the memory before the cache.
-    lines = (
-        JOB_STATE_BYTES
-        + RING_STATE_BYTES
-        + 32 * tiling.warps * (diagonals | 1) * bool(tiling.summed_steps)
-    )
-    return min(most * (steps * CACHED_STEP_BYTES + 128), tiling.room_for_stencils(problem, lines))
+    room = tiling.room_for_stencils(problem, JOB_STATE_BYTES + RING_STATE_BYTES + lines)
+    return min(most * (steps * CACHED_STEP_BYTES + 128), room)
 
 
 def _stencil_kinds(
@@ -273,7 +215,7 @@ def _stencil_kinds(
     stencil_bytes: int,
 ) -> list[tiles.FootprintKinds] | None:
     """Each axis's kinds of footprint, or None if the kernel should look its biases up instead."""
-    if tiling.stencils is False or not problem.can_use_stencils:
+    if tiling.stencils is False or problem.has_segments:
         return None
     visits = problem.batch * tiling.warps * (1 if problem.has_rpb else problem.heads)
     kinds = []

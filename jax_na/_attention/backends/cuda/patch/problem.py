@@ -5,25 +5,28 @@ import enum
 import functools
 import math
 import operator
+from typing import NamedTuple
 
 from jax_na._attention.patterns.axes import AnyAxis, spans, wraps
 from jax_na._attention.row_sums import SUMMARY_WORDS
-from jax_na._runtime import extension
 from jax_na._runtime.custom_call import round_up
 from jax_na._runtime.device import Card
 
-# These mirror csrc/attention/patch/plan.h. The handlers refuse a plan that exceeds them.
 KERNEL_DIMS = (32, 64, 128, 256)
+MAX_WARPS = 16
+MAX_BUFFERS = 2  # a third gains nothing, even with TMA
 MAX_JOB_LENGTH = 128
 MAX_SLAB_EXTENT = 511
-MAX_COPIED_EXTENT = 256
+MAX_COPIED_EXTENT = 256  # with TMA
 RING_STATE_BYTES = 128
+# With stencils, a block lists its slabs and its warps' visits to them in shared memory.
 MAX_LISTED_SLABS = 30
 MAX_LISTED_VISITS = 128
 JOB_STATE_BYTES = 3840
-SLAB_TOKENS_PER_WARP = 16
-CACHED_STEP_BYTES = 1152
-FEW_ADDITIONAL_KEYS = 8
+SLAB_TOKENS_PER_WARP = 16  # that it copies at a time
+STENCIL_FLOATS_PER_STEP = 16 * 16
+CACHED_STEP_BYTES = 4 * (STENCIL_FLOATS_PER_STEP + 32)  # with an address for each lane
+FEW_ADDITIONAL_KEYS = 8  # whose gradients the query pass can give, in 16-bit types
 
 _BYTES_OF_A_CHUNK = 4096  # of additional keys, without their values
 
@@ -40,26 +43,26 @@ class Pass(enum.Enum):
     TANGENT = "tangent"
 
 
-class Element(enum.IntEnum):
-    """`enum class Arithmetic` of csrc/attention/patch/variants.h."""
+class Element(enum.Enum):
+    """The values are the types of csrc/common/types.cuh."""
 
-    BFLOAT16 = 0
-    FLOAT16 = 1
-    TF32 = 2  # float32, rounded in products
-    FLOAT32 = 3
+    BFLOAT16 = "Bfloat16"
+    FLOAT16 = "Float16"
+    TF32 = "Tf32"  # float32, rounded in products
+    FLOAT32 = "Float32"
 
     @property
     def bytes(self) -> int:
-        return 2 if self <= Element.FLOAT16 else 4
+        return 2 if self in (Element.BFLOAT16, Element.FLOAT16) else 4
 
 
-class Extras(enum.IntEnum):
-    """`enum class Extras` of the same header."""
+class SlabMemory(NamedTuple):
+    """Bytes of shared memory for slabs."""
 
-    NONE = 0
-    KEY_MASK = 1
-    PAIRS = 2
-    ALL = 3
+    array: int  # with TMA, one array of one slab
+    slab: int
+    buffers: int  # all slabs, and their tangents
+    token_list: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,11 +77,11 @@ class Problem:
     card: Card
     copies: int = 1  # parts of the batch, each with an rpb of its own
     element: Element = Element.BFLOAT16
-    has_key_codes: bool = False
+    hides_keys: bool = False
     has_slots: bool = False
     has_dropout: bool = False
     has_segments: bool = False
-    is_linear: bool = True  # see `Score.is_linear`
+    is_capped: bool = False
     other_heads: int = 0  # that a packed array has beside the query's
     additional_keys: int = 0  # that each row sees besides its window
 
@@ -92,53 +95,52 @@ class Problem:
         return self.vector_bytes > 256
 
     @property
-    def can_use_stencils(self) -> bool:
-        return self.extras(True) is not None
+    def rpb_size(self) -> int:
+        """For each head."""
+        return math.prod(axis.rpb_size for axis in self.axes) * self.has_rpb
+
+    @property
+    def has_terms_in_slabs(self) -> bool:
+        """Whether the columns bring more than their vectors, or need a term for each pair."""
+        return self.has_slots or self.has_dropout or (self.hides_keys and not self.rows_are_keys)
 
     @property
     def has_quick_lookups(self) -> bool:
         """Whether looking terms up can cost less than launching the kernel that writes stencils."""
-        return self.kind is not Pass.QUERY_GRADIENT and self.extras(False) is Extras.NONE
-
-    def extras(self, with_stencils: bool) -> Extras | None:
-        """Those of the quickest compiled variant that serves. Without stencils one always does."""
-        least = Extras.KEY_MASK if self.has_key_codes and not self.rows_are_keys else Extras.NONE
-        if self.has_slots or self.has_dropout:
-            least = Extras.PAIRS
-        if self.has_segments or not self.is_linear:
-            least = Extras.ALL
-        is_compiled = functools.partial(
-            extension.native().has_patch_variant, self.element, self.kernel_dim, with_stencils
-        )
-        serving = (x for x in Extras if x >= least and is_compiled(x, self.takes_additional, False))
-        return next(serving, None)
+        return self.kind is not Pass.QUERY_GRADIENT and not self.has_terms_in_slabs
 
     @functools.cached_property
     def suits_tensor_copies(self) -> bool:
-        """Whether Hopper's copy engine can bring the slabs, if the plan has stencils."""
-        extras, variant = self.extras(True), (self.element, self.kernel_dim, True)
+        """Whether TMA can bring the slabs, if the plan has stencils."""
         lengths = (x.length if self.rows_are_keys else x.key_length for x in self.axes)
         return (
             self.card.is_hopper
+            and self.element.bytes == 2
+            and not (self.rows_stay_in_shared_memory or self.has_terms_in_slabs)
             and not any(wraps(x) or n % x.dilation for x, n in zip(self.axes, lengths, strict=True))
             and not (self.additional_keys and self.kind in (Pass.QUERY_GRADIENT, Pass.RPB_GRADIENT))
-            and extras is not None
-            and extension.native().has_patch_variant(*variant, extras, self.takes_additional, True)
         )
 
     def slab_pitch(self, tensor_copies: bool) -> int:
-        """Bytes from one column of a slab to the next."""
+        """Bytes from one column of a slab to the next.
+
+        TMA cannot interleave arrays, so with it they lie apart, with a gap after each vector.
+        """
         return self.vector_bytes + 16 if tensor_copies else self.column_pitch
+
+    def slab_memory(self, tokens: int, buffers: int, tensor_copies: bool) -> SlabMemory:
+        array, slab = 0, tokens * self.column_pitch
+        token_list = 8 * round_up(tokens, SLAB_TOKENS_PER_WARP)
+        if tensor_copies:
+            array, token_list = round_up(tokens * self.slab_pitch(True), 128), 0
+            slab = 2 * array + round_up(16 * tokens, 128) * self.rows_are_keys
+        return SlabMemory(array, slab, buffers * self.sources * slab, token_list)
 
     def slab_bytes(self, tokens: int, buffers: int, tensor_copies: bool) -> int:
         """Shared memory for the slabs and what steers their copies. A plan may decline the ring."""
-        listed = round_up(tokens, SLAB_TOKENS_PER_WARP)
-        plain = buffers * self.sources * tokens * self.column_pitch + 8 * listed
-        if not tensor_copies:
-            return plain
-        sizes = [self.slab_pitch(True)] * 2 * self.sources + [16] * self.rows_are_keys
-        buffer = sum(round_up(tokens * size, 128) for size in sizes)
-        return max(plain, buffers * buffer + RING_STATE_BYTES)
+        plain = self.slab_memory(tokens, buffers, False)
+        ring = tensor_copies and self.slab_memory(tokens, buffers, True).buffers + RING_STATE_BYTES
+        return max(plain.buffers + plain.token_list, ring)
 
     @property
     def rows_are_keys(self) -> bool:
@@ -151,7 +153,11 @@ class Problem:
 
     @property
     def column_pitch(self) -> int:
-        """Bytes of shared memory for one token of a slab."""
+        """Bytes of shared memory for one token of a slab: two vectors, and its statistics or code.
+
+        It is an odd number of 16-byte units, so ldmatrix reads tokens that differ modulo 8 without
+        a bank conflict.
+        """
         return 2 * self.vector_bytes + 16
 
     @property
@@ -160,18 +166,17 @@ class Problem:
         return 2 if self.kind is Pass.TANGENT else 1
 
     @property
-    def takes_additional(self) -> bool:
-        """Whether it runs a variant that has the code for additional keys."""
-        return self.additional_keys > 0 or self.kind is Pass.TANGENT
-
-    @property
     def additional_chunk(self) -> int:
         return min(self.additional_keys, _BYTES_OF_A_CHUNK // self.vector_bytes)
 
     @property
     def additional_bytes(self) -> int:
         """Shared memory for two chunks of additional keys."""
-        return 2 * self.sources * self.additional_chunk * self.column_pitch
+        return 2 * self.sources * self.chunk_bytes
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.additional_chunk * self.column_pitch
 
     @property
     def row_vectors(self) -> int:
@@ -179,9 +184,13 @@ class Problem:
         return {Pass.FORWARD: 1, Pass.KEY_GRADIENT: 2, Pass.TANGENT: 2}.get(self.kind, 3)
 
     @property
+    def row_pitch(self) -> int:
+        return self.vector_bytes * self.row_vectors + 16
+
+    @property
     def patch_bytes(self) -> int:
         """Shared memory for one warp's rows."""
-        return 16 * (self.vector_bytes * self.row_vectors + 16)
+        return 16 * self.row_pitch
 
     @property
     def mean_channels(self) -> int:
@@ -200,16 +209,16 @@ class Problem:
 
     @property
     def summed_step_options(self) -> tuple[int, ...]:
-        """The compiled capacities of the rpb gradient's registers."""
+        """How many steps of the rpb's gradient the registers may hold."""
         if self.kind is not Pass.RPB_GRADIENT:
             return (0,)
         return {64: (8, 16), 128: (12,)}.get(self.vector_bytes, (8,))
 
     def resident_warps(self, summed_steps: int) -> int:
-        """Warps whose registers fit a multiprocessor: `kWarps` of each pass."""
+        """Warps whose registers fit a multiprocessor."""
         if self.kind is Pass.RPB_GRADIENT:
             return 12 if (self.vector_bytes, summed_steps) == (64, 8) else 8
-        return {64: 16, 128: 12}.get(self.vector_bytes, 8)
+        return {64: MAX_WARPS, 128: 12}.get(self.vector_bytes, 8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,7 +248,7 @@ class Tiling:
         return tuple(spans(axis, problem.rows_are_keys, p * n).widest for axis, p, n in sizes)
 
     def shared_bytes(self, problem: Problem) -> int:
-        """One block's shared memory: `Layout` in layout.cuh, and the job's state."""
+        """The most shared memory that one block needs, before any cache of stencils."""
         each_warp = problem.patch_bytes
         if self.summed_steps and any(map(operator.lt, self.slab, self.halo(problem))):
             each_warp += problem.parked_bytes

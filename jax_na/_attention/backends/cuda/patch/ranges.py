@@ -6,8 +6,9 @@ import itertools
 import jax
 import jax.numpy as jnp
 
-from jax_na._attention.backends.cuda.patch.plan import ClassRecord, Plan, make_plan
+from jax_na._attention.backends.cuda.patch.plan import Plan, make_plan
 from jax_na._attention.backends.cuda.patch.problem import MAX_JOB_LENGTH, Problem, Tiling
+from jax_na._attention.backends.cuda.patch.records import TileClass
 from jax_na._attention.native.ranges import tidied
 from jax_na._attention.patterns.axes import RangeAxis
 
@@ -52,7 +53,7 @@ def plan_for(problem: Problem, ranges: Array) -> Plan:
     patches = len(number), tiling.warps, 16
     spans = in_the_halo(start.reshape(patches).min(2), end.reshape(patches).max(2))
     pairs = [jnp.stack([first_row, origin], 1), spans, in_the_halo(start, end)]
-    pairs_at = plan.record.words + number * sum(x.shape[1] for x in pairs)
+    pairs_at = plan.words.size + number * sum(x.shape[1] for x in pairs)
     fields = dict(
         rows=jnp.minimum(rows - first_row, size),
         halo=halo,
@@ -66,20 +67,22 @@ def plan_for(problem: Problem, ranges: Array) -> Plan:
         spans_at=pairs_at + 2,
         kinds_at=0,
     )
-    classes = tuple(fields[name] for name in ClassRecord._fields)
+    classes = tuple(fields[field.name] for field in dataclasses.fields(TileClass))
     # The last queries of a causal band, and its first keys, have the most to do, and go first.
     job = number[: problem.batch * tiles][:: 1 if problem.rows_are_keys else -1]
     jobs = 0, 0, job, job // tiles, 1, 1, job % tiles
     tables = [plan.words, jnp.concatenate(pairs, 1), _records(classes), _records(jobs)]
-    _, classes_at, jobs_at, words = itertools.accumulate(x.size for x in tables)
-    return dataclasses.replace(
-        plan,
-        axes=(*plan.axes[:2], plan.axes[2]._replace(classes_at=classes_at)),
-        record=plan.record._replace(
-            jobs=len(job), jobs_at=jobs_at, classes_of_copy=len(job), words=words
-        ),
-        words=jnp.concatenate([x.ravel() for x in tables]),
+    _, classes_at, jobs_at, _ = itertools.accumulate(x.size for x in tables)
+    *outer, line = plan.record.axis
+    record = dataclasses.replace(
+        plan.record,
+        axis=(*outer, dataclasses.replace(line, classes_at=classes_at)),
+        jobs=len(job),
+        jobs_at=jobs_at,
+        classes_of_copy=len(job),
     )
+    words = jnp.concatenate([x.ravel() for x in tables])
+    return dataclasses.replace(plan, record=record, words=words)
 
 
 def _records(fields: tuple) -> Array:

@@ -17,7 +17,6 @@ from jax_na._attention.backends.cuda.patch.problem import (
     MAX_COPIED_EXTENT,
     MAX_SLAB_EXTENT,
     RING_STATE_BYTES,
-    Extras,
     Problem,
     Tiling,
     Triple,
@@ -26,7 +25,6 @@ from jax_na._attention.patterns.axes import PATCH_SHAPES, Spans, spans
 
 _PATCHES_ALONG_AN_AXIS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MOST_PLANS = 20
-_GENERAL_VARIANT = 1.5  # a factor on the model's time, which is fitted to the quicker variants
 _WASTE_OF_A_PATCH = 1.06  # the most steps worth trying, over those of the best shape
 
 
@@ -53,8 +51,7 @@ def estimated_time(problem: Problem) -> float:
     """Of the chosen tiling, in microseconds on an H100."""
     tiling = choose_tiling(problem)
     counts = as_planned(problem, tiling, count(problem, tiling))
-    is_general = problem.extras(not counts.looks_up) is Extras.ALL
-    return float(MICROSECONDS * estimate(counts) * (_GENERAL_VARIANT if is_general else 1))
+    return float(MICROSECONDS * estimate(counts))
 
 
 def counted_candidates(problem: Problem) -> dict[Tiling, Counts]:

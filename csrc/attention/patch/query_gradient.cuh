@@ -1,0 +1,61 @@
+// The first backward pass when no rpb is differentiated: dQ, and the statistics of each query.
+#include "attention/patch/query_patch.cuh"
+
+namespace jax_na::attention::patch {
+
+template <typename V>
+class QueryPass {
+ public:
+  using W = typename QueryPatch<V>::W;
+
+  __device__ __forceinline__ QueryPass(W& warp, const QueryGradientArrays& arrays)
+      : w_(warp), patch_(warp, arrays) {
+    w_.go_to(0, w_.head);
+  }
+
+  __device__ __forceinline__ Stage next(const Stage& stage) const { return w_.job.next(stage); }
+
+  __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
+    if (stage.opens_item()) patch_.fetch_rows(stage.item);
+    w_.follow_seams(stage.slab);
+    patch_.fetch_columns(stage, buffer, w_.runs());
+  }
+
+  __device__ __forceinline__ void settle(const Stage& stage, uint32_t buffer) {
+    hidden_ = w_.settle_keys(stage, buffer);
+  }
+
+  __device__ __forceinline__ void open(const Stage& stage) {
+    if (w_.job.slabs > 1) w_.go_to(stage.slab, w_.head);
+    if (!stage.opens_item()) return;
+    patch_.load_rows(stage.item);
+    patch_.clear();
+    patch_.backpropagate_additional(stage.item);
+  }
+
+  __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    if (hidden_ != Hidden::kAll) {
+      w_.template for_each_step<kTuned && !kPairs ? 2 : 1>(
+          buffer, [&](int step, const StepColumns& columns, const Scores& bias) {
+            patch_.backpropagate(stage.slab, step, columns, bias);
+          });
+    }
+    if (next(stage).opens_item()) patch_.finish(stage, buffer);
+  }
+
+ private:
+  W& w_;
+  Hidden hidden_;
+  QueryPatch<V> patch_;
+};
+
+extern "C" __global__ __launch_bounds__(32 * kResidentWarps, 1) void jax_na_patch_query_gradient(
+    const __grid_constant__ Variant::Schedule schedule, const __grid_constant__ Inputs inputs,
+    const __grid_constant__ QueryGradientArrays arrays) {
+  __shared__ JobState state;
+  QueryPass<Variant>::W warp(schedule, inputs, state, memory, inputs.heads);
+  QueryPass<Variant> pass(warp, arrays);
+  run_stages(warp, warp.job.length, memory, Stage{}, pass);
+}
+
+}  // namespace jax_na::attention::patch

@@ -1,0 +1,22 @@
+// What follows from the constants of a patch kernel, which patch/kernels.py lists.
+#pragma once
+
+#include "attention/patch/bias.cuh"
+
+namespace jax_na::attention::patch {
+
+struct Variant {
+  using Element = jax_na::Element;
+  using Bias = std::conditional_t<kStencils, StencilBias, LookedUpBias>;
+  using Schedule = std::conditional_t<kTensorCopies, RingSchedule, patch::Schedule>;
+};
+
+constexpr bool kHasSlots = !std::is_same_v<Slot, void>;
+constexpr bool kPairs = kHasSlots || kDrops;  // some terms depend on both the query and the key
+constexpr bool kHasKeyCodes = kHidesKeys || kDrops;
+// Whether the registers have room to unroll the steps.
+constexpr bool kTuned = kVector <= 256 && !std::is_same_v<Element, Float32>;
+
+static_assert(kVector <= kWidestVectorInRegisters || kRowsStayInSharedMemory);
+
+}  // namespace jax_na::attention::patch

@@ -1,0 +1,20 @@
+// The gradients of query, key and gates, with mma.sync.
+#include "delta/gradients.cuh"
+
+#include "delta/channel_gradients.cuh"
+#include "delta/sm80/products.cuh"
+
+namespace jax_na::delta {
+
+using Pass = std::conditional_t<kGatesChannels, ChannelPass<Element, kDim, WarpProducts>,
+                                GradientPass<Element, kDim, WarpProducts>>;
+
+extern "C" __device__ const int jax_na_shared_bytes = kChunkPassBytes<Pass>;
+
+extern "C" __global__ __launch_bounds__(32 * kWarps, 1) void jax_na_delta_sm80_gradients(
+    const __grid_constant__ Problem problem, const ChunkTerms* terms,
+    const __grid_constant__ History history, const __grid_constant__ Gradients gradients) {
+  run_chunk_pass<Pass, WarpProducts>(problem, terms, history, gradients);
+}
+
+}  // namespace jax_na::delta

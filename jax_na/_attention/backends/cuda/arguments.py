@@ -1,0 +1,184 @@
+"""Puts the arrays of a pass into the records of the patch and box kernels."""
+
+import abc
+import contextlib
+import math
+from collections.abc import Collection, Iterator
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._attention.backends.cuda import records
+from jax_na._attention.backends.cuda.patch.problem import Problem
+from jax_na._attention.dropout import Dropout
+from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher
+from jax_na._attention.results import Results
+from jax_na._attention.row_sums import ROW_SUMS
+from jax_na._runtime.cuda.launch import Call
+from jax_na._runtime.cuda.records import Address, Record, size_of
+from jax_na._runtime.cuda.vectors import ForwardArrays, Vectors
+from jax_na._runtime.custom_call import or_empty
+from jax_na._transform.operation import Operands
+
+Array = jax.Array
+Shape = jax.ShapeDtypeStruct
+
+_ROUNDING_THREADS = 128
+
+
+class PassCall(abc.ABC):
+    """One pass as one custom call. A subclass launches its family's kernels.
+
+    Every size follows from the axes and the heads, so an array of another size is refused.
+    """
+
+    family: ClassVar[str]
+
+    def __init__(self, name: str, launcher: Launcher, problem: Problem) -> None:
+        self.launcher, self.problem, self.given = launcher, problem, launcher.inputs
+        self.call = Call(f"jax_na_{self.family}_{name}", problem.card)
+        self.heads, self.dtype = launcher.heads, self.given.query.dtype
+        self.queries = launcher.batch * launcher.queries
+        self.keys = launcher.batch * math.prod(axis.key_length for axis in launcher.axes)
+        self.query_rows = self.queries * self.heads.heads
+        self.rpb_entries = problem.copies * problem.heads * problem.rpb_size
+
+    @abc.abstractmethod
+    def launch(self, inputs: records.Inputs, arrays: Record) -> None:
+        """Adds the launches of this call's pass."""
+
+    def forward(self, results: Collection[str]) -> Results:
+        out, lse, remainder = self.launcher.forward_results(results)
+        call = self.call
+        arrays = ForwardArrays(
+            call.write_vectors(out), call.write(lse), call.write_vectors(remainder)
+        )
+        self.launch(self.inputs(), arrays)
+        return Results(*call.run())
+
+    def tangent(self, found: Results, tangents: Operands) -> list[Array]:
+        """Returns the tangents of the output and the log-sum-exp."""
+        call, (out, lse, _) = self.call, self.launcher.forward_results(["aux"])
+        given = records.Tangents(
+            *self._vectors(tangents),
+            call.read(tangents.get("rpb"), jnp.float32, self.rpb_entries),
+            records.AdditionalKeys(self.launcher.additional_keys, *self._additional(tangents)),
+        )
+        arrays = records.TangentArrays(
+            given,
+            call.read_vectors(found.out, out),
+            call.read_vectors(found.remainder, out),
+            call.read(found.lse, jnp.float32, self.query_rows),
+            call.write_vectors(out),
+            call.write(lse),
+        )
+        self.launch(self.inputs(), arrays)
+        return call.run()
+
+    def query_gradient_arrays(
+        self, given: Given, wanted: Collection[str], mean_channels: int = 0, additional: Any = None
+    ) -> records.QueryGradientArrays:
+        """`additional` is the type of `d_additional`."""
+        call, out = self.call, self.launcher.forward_results(())[0]
+        assert ROW_SUMS not in wanted or not self.launcher.additional_keys
+        return records.QueryGradientArrays(
+            call.read_vectors(given.out, out),
+            call.read_vectors(given.remainder, out),
+            call.read(given.lse, jnp.float32, self.query_rows),
+            call.read_vectors(given.d_out, out),
+            call.read(given.d_lse, jnp.float32, self.query_rows),
+            call.write_vectors(self.given.query),
+            call.write(self._statistics),
+            call.write(self.launcher.summaries(wanted, mean_channels)),
+            # The kernels write the visible slots alone.
+            call.write(self.launcher.flat_gradient("slots", wanted), zeroed=True),
+            call.write(additional or Shape((0,), jnp.float32)),
+        )
+
+    def key_gradient_arrays(
+        self, d_out: Array, statistics: Array, d_query: Array | None
+    ) -> records.KeyGradientArrays:
+        """A packed call completes `d_query` as its first result, and its second is empty."""
+        call, given, heads = self.call, self.given, self.heads
+        d_key, d_value = self.launcher.key_pass_results()
+        first, second = call.write(d_key, start=d_query), call.write(d_value)
+        return records.KeyGradientArrays(
+            call.read_vectors(d_out, self.launcher.forward_results(())[0]),
+            call.read(statistics, jnp.float32, self._statistics.size),
+            Vectors.of(first, given.key, heads.first_key),
+            Vectors.of(second or first, given.value, heads.first_value),
+        )
+
+    @contextlib.contextmanager
+    def summing_rpb(self) -> Iterator[records.ExactSums]:
+        """Rounds what the launches inside have added up, and makes that the next result."""
+        call, count = self.call, self.rpb_entries
+        counters = Shape((records.EXACT_SUM_BINS * count, 2), jnp.uint32)
+        sums = records.ExactSums(call.workspace(counters, zeroed=True), count)
+        yield sums
+        d_rpb = call.write(Shape((count,), jnp.float32))
+        kernel, blocks = (
+            records.ATTENTION.kernel("attention/round_sums"),
+            -(-count // _ROUNDING_THREADS),
+        )
+        call.launch(kernel, blocks, sums, d_rpb, threads=_ROUNDING_THREADS)
+
+    def inputs(self, **written: Address | None) -> records.Inputs:
+        """`written` has addresses that take the places of "query", "key" or "slots"."""
+        call, given, problem, score = self.call, self.given, self.problem, self.launcher.score
+        slots, additional = or_empty(given.slots), self.launcher.additional_keys
+        rows, columns = (self.queries, self.keys)[:: -1 if problem.rows_are_keys else 1]
+        terms = records.ScoreInputs(
+            Dropout.at(score.dropout_rate),
+            score.soft_cap or 0,
+            call.read(given.scale, jnp.float32, problem.copies),
+            call.read(given.sinks, jnp.float32, problem.copies * problem.heads),
+            call.read(given.key_codes, jnp.uint32, self.keys),
+            call.read(given.query_seeds, jnp.uint32, self.query_rows),
+            call.read(given.slot_origins, jnp.uint32, self.query_rows),
+            written.get("slots") or call.read(slots, slots.dtype),
+            slots.size * slots.dtype.itemsize // self.query_rows,
+        )
+        codes = call.read(given.additional_codes, jnp.uint32, self.launcher.batch * additional)
+        return records.Inputs(
+            self.queries,
+            *self.heads[:2],
+            problem.copies,
+            *self._vectors(given._asdict() | written),
+            call.read(given.rpb, jnp.float32, self.rpb_entries),
+            terms,
+            records.AdditionalKeys(additional, *self._additional(given._asdict()), codes),
+            records.Ranges(
+                call.read(given.ranges, jnp.int32, 4 * rows),
+                call.read(given.column_segments, jnp.int32, columns),
+            ),
+        )
+
+    @property
+    def _statistics(self) -> Shape:
+        floats = size_of(records.QueryStatistics) // 4
+        return Shape((self.heads.heads, self.queries, floats), jnp.float32)
+
+    def _vectors(self, arrays: dict[str, Any]) -> tuple[Vectors, Vectors, Vectors]:
+        """Of the query, the key and the value, or of their tangents."""
+
+        def describe(name: str, tokens: int, first_head: int) -> Vectors:
+            like = Shape((tokens, *getattr(self.given, name).shape[1:]), self.dtype)
+            x = arrays[name]
+            address = x if isinstance(x, Address) else self.call.read(x, self.dtype, like.size)
+            return Vectors.of(address, like, first_head)
+
+        return (
+            describe("query", self.queries, 0),
+            describe("key", self.keys, self.heads.first_key),
+            describe("value", self.keys, self.heads.first_value),
+        )
+
+    def _additional(self, arrays: dict[str, Any]) -> tuple[Vectors, Vectors]:
+        leading = self.launcher.batch * self.launcher.additional_keys, self.heads.kv_heads
+        key, value = (
+            self.call.read_vectors(arrays.get(name), Shape((*leading, x.shape[2]), self.dtype))
+            for name, x in zip(ADDITIONAL, (self.given.key, self.given.value), strict=True)
+        )
+        return key, value

@@ -1,0 +1,146 @@
+"""Launches the patch kernels."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._attention.backends.cuda.arguments import PassCall
+from jax_na._attention.backends.cuda.patch import kernels, records
+from jax_na._attention.backends.cuda.patch.plan import Plan
+from jax_na._attention.backends.cuda.patch.problem import FEW_ADDITIONAL_KEYS, Pass, Problem
+from jax_na._attention.backends.cuda.records import Inputs, KeyGradientArrays, TangentArrays
+from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher, Unfused, sum_over
+from jax_na._attention.row_sums import ROW_SUMS
+from jax_na._runtime.cuda.records import Record, TensorMap
+from jax_na._runtime.cuda.source import element_type
+from jax_na._runtime.cuda.vectors import UNIT, Divisor, Vectors
+from jax_na._transform.operation import Operands
+
+Array = jax.Array
+Shape = jax.ShapeDtypeStruct
+
+
+class PatchCall(PassCall):
+    family = "patch"
+
+    def __init__(self, name: str, launcher: Launcher, problem: Problem, plan: Plan) -> None:
+        super().__init__(name, launcher, problem)
+        self.plan = plan
+        slots = self.given.slots
+        slot = "void" if slots is None else element_type(slots.dtype)
+        self.prelude = kernels.prelude(problem, plan, slot)
+
+    def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
+        problem, additional = self.problem, self._terms_of_additional(wanted)
+        arrays = self.query_gradient_arrays(given, wanted, problem.mean_channels, additional)
+        if problem.kind is Pass.RPB_GRADIENT:
+            rows = self.query_rows * (self.plan.record.most_slabs > 1)
+            parked = self.call.workspace(Shape((rows, problem.parked_words), jnp.float32))
+            with self.summing_rpb() as sums:
+                self.launch(self.inputs(), arrays, records.RpbGradientArrays(sums, parked))
+        else:
+            self.launch(self.inputs(), arrays)
+        d_query, statistics, summaries, d_slots, terms, *d_rpb = self.call.run()
+        named = zip((ROW_SUMS, "slots", "rpb"), (summaries, d_slots, *d_rpb), strict=False)
+        found = {name: x for name, x in named if name in wanted} | {"query": d_query}
+        return found | (self._sum_additional(terms) if additional else {}), statistics
+
+    def key_pass(self, d_out: Array, statistics: Array, d_query: Array | None) -> Operands:
+        self.launch(self.inputs(), self.key_gradient_arrays(d_out, statistics, d_query))
+        return dict(zip(("key", "value"), self.call.run(), strict=True))
+
+    def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
+        """The result takes the place of an input. The key stands in for the value."""
+        like = getattr(self.given, which.value)
+        result = self.call.write(like, start=like if keep_empty_slots else None)
+        written = {"value": result} if which is Unfused.SUM_FOR_KEYS else {}
+        inputs = self.inputs(**written, **{which.value: result})
+        prelude = self.prelude.plus(kWritesSlots=which is Unfused.PRODUCTS)
+        self._launch_jobs(prelude.kernel("attention/patch/unfused"), self._schedule(inputs), inputs)
+        return self.call.run()[0]
+
+    def launch(self, inputs: Inputs, arrays: Record, *more: Record) -> None:
+        schedule = self._schedule(inputs)
+        columns = [inputs.key, inputs.value]
+        if isinstance(arrays, TangentArrays):
+            columns += [arrays.given.key, arrays.given.value]
+            if schedule.stencils and arrays.given.rpb:  # they fill the workspace's second half
+                second = dataclasses.replace(
+                    schedule, stencils=schedule.stencils + 2 * self.plan.stencil_floats
+                )
+                self._write_stencils(second, dataclasses.replace(inputs, rpb=arrays.given.rpb))
+        if isinstance(arrays, KeyGradientArrays):
+            columns = [inputs.query, arrays.d_out, Vectors(arrays.statistics, 1, 1)]
+        if self.plan.tensor_copies:
+            schedule = self._with_tensor_maps(schedule, columns)
+        kernel = self.prelude.kernel(f"attention/patch/{self.problem.kind.name.lower()}")
+        self._launch_jobs(kernel, schedule, inputs, arrays, *more)
+
+    def _launch_jobs(self, kernel: Any, *arguments: Record) -> None:
+        """One block for each job, head and copy. Heads vary fastest, as they share cache lines."""
+        problem, plan = self.problem, self.plan
+        blocks = plan.record.jobs * problem.row_heads // problem.copies, problem.copies
+        threads = 32 * plan.tiling.warps
+        self.call.launch(
+            kernel, blocks, *arguments, threads=threads, shared_bytes=plan.shared_bytes
+        )
+
+    def _schedule(self, inputs: Inputs) -> records.Schedule:
+        """Also launches the kernel that writes the stencils, if the plan has any."""
+        stencils = self.call.workspace(Shape((self.plan.stencil_floats,), jnp.float32))
+        words = self.call.read(self.plan.words, jnp.int32)
+        schedule = records.Schedule(self.plan.record, words, stencils)
+        if stencils:
+            self._write_stencils(schedule, inputs)
+        return schedule
+
+    def _write_stencils(self, schedule: records.Schedule, inputs: Inputs) -> None:
+        heads, copies = (inputs.heads, inputs.copies) if inputs.rpb else (1, 1)
+        kernel = kernels.PATCH.kernel("attention/patch/stencils")
+        self.call.launch(kernel, (schedule.plan.stencils * heads, copies), schedule, inputs)
+
+    def _with_tensor_maps(
+        self, schedule: records.Schedule, columns: Sequence[Vectors]
+    ) -> records.RingSchedule:
+        """The gap after a vector lies past the end of the channels, so TMA fills it with zeros."""
+        axes, sources = schedule.plan.axis[::-1], []
+        for n, (data, token_units, head_units) in enumerate(vars(x).values() for x in columns):
+            is_statistics = self.problem.rows_are_keys and n == 2
+            pitch = UNIT if is_statistics else self.problem.slab_pitch(True)
+            tensor_map = TensorMap(
+                data,
+                (UNIT // 2 * head_units, 2**31, *(x.period // x.column_step for x in axes)),
+                (UNIT * head_units, *(UNIT * token_units * x.column_step for x in axes)),
+                (pitch // 2, 1, *(x.slab for x in axes)),
+            )
+            head_step = self.queries if is_statistics else 1
+            sources.append(records.SlabSource(tensor_map, token_units // head_units, head_step))
+        return records.RingSchedule(
+            **vars(schedule),
+            sources=sources,
+            period=[Divisor.of(x.period) for x in schedule.plan.axis],
+            column_step=[Divisor.of(x.column_step) for x in schedule.plan.axis],
+        )
+
+    def _terms_of_additional(self, wanted: Collection[str]) -> Shape | None:
+        """The type of `QueryGradientArrays.d_additional`, or None if a key pass gives those."""
+        problem, (heads, kv_heads) = self.problem, self.heads[:2]
+        count = problem.additional_keys
+        if not set(ADDITIONAL) & set(wanted) or count > FEW_ADDITIONAL_KEYS:
+            return None
+        patches = self.plan.record.tiles * math.prod(self.plan.tiling.patches)
+        each = kv_heads, heads // kv_heads, 2, count, problem.kernel_dim
+        is_narrow = self.dtype.itemsize == 2
+        return Shape((self.launcher.batch, patches, *each), self.dtype) if is_narrow else None
+
+    def _sum_additional(self, terms: Array) -> Operands:
+        both = sum_over((1, 3), terms).transpose(2, 0, 3, 1, 4)
+        value, key = both.reshape(2, -1, *both.shape[3:])
+        return {
+            "additional_key": key[..., : self.given.key.shape[2]],
+            "additional_value": value[..., : self.given.value.shape[2]],
+        }

@@ -1,0 +1,56 @@
+"""The constants with which a patch kernel is compiled. None depends on an array's shape."""
+
+from jax_na._attention.backends.cuda.patch import problem as limits
+from jax_na._attention.backends.cuda.patch import records
+from jax_na._attention.backends.cuda.patch.plan import Plan
+from jax_na._attention.backends.cuda.patch.problem import Problem
+from jax_na._attention.backends.cuda.records import ATTENTION
+from jax_na._runtime.cuda.source import Prelude
+
+PATCH = ATTENTION.plus(
+    records.TileClass,
+    records.Job,
+    records.RingSchedule,
+    records.RpbGradientArrays,
+    kMaxWarps=limits.MAX_WARPS,
+    kMaxBuffers=limits.MAX_BUFFERS,
+    kMaxJobLength=limits.MAX_JOB_LENGTH,
+    kMaxSlabExtent=limits.MAX_SLAB_EXTENT,
+    kMaxListedSlabs=limits.MAX_LISTED_SLABS,
+    kMaxListedVisits=limits.MAX_LISTED_VISITS,
+    kJobStateBytes=limits.JOB_STATE_BYTES,
+    kRingStateBytes=limits.RING_STATE_BYTES,
+    kSlabTokensPerWarp=limits.SLAB_TOKENS_PER_WARP,
+    kStencilFloatsPerStep=limits.STENCIL_FLOATS_PER_STEP,
+)
+
+
+def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
+    """`slot` is the type of the slots' entries, or "void" if there are none."""
+    summed_steps = plan.tiling.summed_steps
+    return PATCH.plus(
+        Element=problem.element.value,
+        kDim=problem.kernel_dim,
+        kVector=problem.vector_bytes,
+        kRowsAreKeys=problem.rows_are_keys,
+        kResidentWarps=problem.resident_warps(summed_steps),
+        kSummedSteps=summed_steps,
+        kMeanKeys=problem.mean_channels > 0,
+        # The terms.
+        Slot=slot,
+        kHidesKeys=problem.hides_keys and not problem.rows_are_keys,
+        kDrops=problem.has_dropout,
+        kCapped=problem.is_capped,
+        kSegments=problem.has_segments,
+        kAdditional=problem.additional_keys > 0,
+        # How the data moves.
+        kStencils=plan.record.stencils > 0,
+        kTensorCopies=plan.tensor_copies,
+        kSources=problem.sources,
+        kRowsStayInSharedMemory=problem.rows_stay_in_shared_memory,
+        kRowPitch=problem.row_pitch,
+        kColumnPitch=problem.column_pitch,
+        kSlabPitch=problem.slab_pitch(plan.tensor_copies),
+        kParkedWords=problem.parked_words,
+        kParkedBytes=problem.parked_bytes,
+    )

@@ -1,0 +1,59 @@
+"""The records that kernels of every kind share."""
+
+from typing import Annotated, Any, Self
+
+from jax_na._runtime.cuda.records import Address, Floats, Record, Uint32, pointer
+from jax_na._runtime.cuda.source import Prelude
+
+UNIT = 16  # bytes
+PANEL_CHANNELS = 64  # of vectors that TMA has put into shared memory
+
+
+class Vectors(Record):
+    """A [tokens, heads, dim] array, where `tokens` runs over all leading axes.
+
+    Other arrays' heads may lie between its tokens. Sizes count units, so 32 bits reach 64 GiB.
+    """
+
+    data: Annotated[Address | None, pointer("uint4")] = None
+    token_units: Uint32 = 0
+    head_units: Uint32 = 0
+
+    @classmethod
+    def of(cls, address: Address | None, like: Any, first_head: int = 0) -> Self:
+        """Describes an array of the type `like`, from one of its heads on."""
+        if address is None:
+            return cls()
+        head_units, rest = divmod(like.shape[-1] * like.dtype.itemsize, UNIT)
+        if rest or like.size // like.shape[-1] >= 2**31 or like.size * like.dtype.itemsize >= 2**36:
+            raise ValueError(
+                f"an array is {like.dtype}{list(like.shape)}, and the kernels take fewer than 2^31 "
+                "vectors and 64 GiB, in multiples of 16 bytes."
+            )
+        first = address + first_head * head_units * UNIT
+        return cls(first, like.shape[-2] * head_units, head_units)
+
+
+class ForwardArrays(Record):
+    """The results of attention's forward pass."""
+
+    out: Vectors
+    lse: Floats = None  # [tokens, heads], or null
+    remainder: Vectors | None = None  # what rounding to 16 bits takes from `out`; may be null
+
+
+class Divisor(Record):
+    """Lets csrc/common/divisor.cuh divide with one multiplication."""
+
+    by: Uint32
+    multiplier: Uint32
+    shift: Uint32
+
+    @classmethod
+    def of(cls, by: Any) -> Self:
+        by = int(by)
+        shift = (by - 1).bit_length()
+        return cls(by, ((1 << shift) - by << 32) // by + 1, shift)
+
+
+COMMON = Prelude((Vectors, ForwardArrays, Divisor), {"kPanelChannels": PANEL_CHANNELS})
