@@ -65,18 +65,19 @@ def families(case, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("table", [False, True])
 @pytest.mark.parametrize("dim", [32, 64, 128])
-def test_box_kernels(dim, table, hopper):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_box_kernels(dtype, dim, table, hopper):
     case = Neighborhood((20, 24), (13, 17), dim=dim, table=table, key_mask="random", cap=1.5)
     with force_kernel("box"):
-        assert families(case, "bfloat16") == ["box"] * 3
-        check(case, "fused", "bfloat16")
+        assert families(case, dtype) == ["box"] * 3
+        check(case, "fused", dtype)
 
 
-def test_float16_stays_on_the_patch_kernels():
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_large_window_goes_to_the_box_kernels(dtype):
     case = Neighborhood((96, 96), 49, dim=128, cap=1.5)
     with device.assume_card(H100):
-        assert families(case, "bfloat16") == ["box"] * 3
-        assert families(case, "float16") == ["patch"] * 3
+        assert families(case, dtype) == ["box"] * 3
 
 
 def test_cudnn_says_why_not_and_the_kernels_take_the_call():

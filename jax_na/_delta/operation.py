@@ -94,6 +94,8 @@ class DeltaRule(Operation):
         return out[0], final
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
+        if self.route == "fused" and (reason := why_symbolic(operands)):
+            return reason
         kernels = self._cuda_kernels(platform, operands, wanted)
         if not self.has_documents or (
             isinstance(kernels, str) and self.named and self.route == "fused"
@@ -119,7 +121,7 @@ class DeltaRule(Operation):
         if platform != "cuda" or self.route != "fused":
             return "the kernels need an NVIDIA GPU"
         backward = bool(wanted) and self.mode is not Mode.STEP
-        if reason := why_symbolic(operands) or cuda.why_not(operands, self.card, backward):
+        if reason := cuda.why_not(operands, self.card, backward):
             return reason
         assert isinstance(self.card, Card)
         launcher = split.SplitLauncher(

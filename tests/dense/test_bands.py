@@ -40,7 +40,8 @@ GPU = {
         ("fused", "float32", "patch"),
     ]
 }
-FAMILIES = [CPU, GPU["box-bfloat16"], GPU["patch-bfloat16"]]
+BOX = GPU["box-bfloat16"]
+FAMILIES = [CPU, BOX, GPU["patch-bfloat16"]]
 ROUTES = [XLA, *FAMILIES, GPU["cudnn-bfloat16"]]
 
 
@@ -258,12 +259,8 @@ def test_no_array_has_an_entry_for_each_pair(card, dtype, dim, family):
 @pytest.mark.parametrize(
     ("way", "spoil", "message"),
     [
-        *(
-            pytest.param(
-                *way.values, lambda x: x[:, 1:], r"got int32.* in place of", marks=way.marks
-            )
-            for way in FAMILIES[:2]
-        ),
+        pytest.param(*BOX.values, lambda x: x[:, 1:], "got int32.* in place of", marks=BOX.marks),
+        pytest.param(*CPU.values, lambda x: x[:, 1:], "ranges has .* elements", marks=CPU.marks),
         pytest.param(*CPU.values, lambda x: x + 1, "leaves the columns", marks=CPU.marks),
     ],
     indirect=["way"],
