@@ -222,8 +222,8 @@ class ColumnCursor {
     const StepColumns columns = {__dp2a_lo(units_, 16u, corner_), for_sums, to_second_,
                                  tails(for_sums)};
     addresses_ += 32;
-    // Only a stencil's may lie in shared memory. Beside a plain load, nvcc branches for each term
-    // that is looked up.
+    // Only a stencil's may lie in shared memory. Beside a plain load, the compiler branches for
+    // each term that is looked up.
     units_ = std::is_same_v<Bias, StencilBias> ? *addresses_ : __ldg(addresses_);
     return columns;
   }
