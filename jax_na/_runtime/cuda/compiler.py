@@ -57,7 +57,11 @@ def compile_kernel(
 
 def _options(capability: Capability) -> list[str]:
     suffix = "a" if capability == (9, 0) else ""  # for wgmma
-    return ["--std=c++17", f"--gpu-architecture=sm_{capability[0]}{capability[1]}{suffix}"]
+    return [
+        "--std=c++17",
+        f"--gpu-architecture=sm_{capability[0]}{capability[1]}{suffix}",
+        "--device-as-default-execution-space",  # or NVRTC 12.9 takes generic lambdas for host code
+    ]
 
 
 def _find(kernel: Kernel, capability: Capability) -> Binary:
