@@ -32,11 +32,13 @@ class Results(NamedTuple):
     def unrounded(self) -> tuple[Array, Array]:
         """Returns the output in float32 or wider, and the log-sum-exp."""
         out = self.out.astype(compute_dtype(self.out))
-        has_remainder = self.remainder is not None and self.remainder.size
-        return out + self.remainder.astype(out.dtype) if has_remainder else out, self.lse
+        return out + self.remainder.astype(out.dtype) if self._has_remainder else out, self.lse
 
     def with_vectors(self, change: Callable[[Array], Array]) -> Self:
         """Applies `change` to the output, and to the remainder if there is one."""
-        has_remainder = self.remainder is not None and self.remainder.size
-        remainder = change(self.remainder) if has_remainder else None
+        remainder = change(self.remainder) if self._has_remainder else None
         return self._replace(out=change(self.out), remainder=remainder)
+
+    @property
+    def _has_remainder(self) -> bool:
+        return self.remainder is not None and bool(self.remainder.size)

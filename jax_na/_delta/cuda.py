@@ -167,11 +167,8 @@ class _RuleCall(PackedCall):
 
     def __init__(self, name: str, launcher: Launcher, operands: Operands) -> None:
         query, value, state = (operands[name] for name in ("query", "value", "state"))
-        states, (key_heads, key_dim), (heads, value_dim) = (
-            state.shape[1],
-            query.shape[2:],
-            value.shape[2:],
-        )
+        (key_heads, key_dim), (heads, value_dim) = query.shape[2:], value.shape[2:]
+        states = state.shape[1]
         sequences = operands["initial_slots"].shape[1] if "initial_slots" in operands else states
         card, offsets = launcher.card, operands.get("offsets")
         super().__init__(f"jax_na_delta_{name}", card, value, sequences, offsets)

@@ -48,10 +48,9 @@ def call_kernel(
     **attributes: Any,
 ) -> list[Array]:
     """An FFI call whose results vary over the same mesh axes as any of its operands."""
-    varying = frozenset().union(*map(varying_axes, operands))
-    given = (vary_over(varying, jnp.asarray(x)) for x in operands)
+    given = varying_like(operands, [*map(jnp.asarray, operands)])
     outputs = jax.ffi.ffi_call(target, results, **(options or {}))(*given, **attributes)
-    return [vary_over(varying, x) for x in outputs]
+    return list(varying_like(operands, outputs))
 
 
 def or_empty(x: Array | None, dtype: Any = jnp.float32) -> Array:

@@ -90,10 +90,8 @@ class CpuLauncher(Launcher):
         unread = ["value"] + [which.value] * (not keep_empty_slots)
         inputs = inputs._replace(**{name: getattr(inputs, name).ravel()[:0] for name in unread})
         reuse = Inputs._fields.index(which.value) if keep_empty_slots else None
-        plan, results = (
-            self._plan(which is Unfused.SUM_FOR_KEYS),
-            [Shape(written.shape, written.dtype)],
-        )
+        plan = self._plan(which is Unfused.SUM_FOR_KEYS)
+        results = [Shape(written.shape, written.dtype)]
         (found,) = self._call_handler(which.name.lower(), plan, results, *inputs, reuse=reuse)
         return found.astype(self.inputs.query.dtype)
 

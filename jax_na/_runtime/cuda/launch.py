@@ -57,16 +57,16 @@ class Program:
         """The launcher counts the operands first and then the results."""
         order = [*self.operands, *self.results]
         place = {number: n for n, number in enumerate(order)}
-        kernels = {launch.kernel: self._binaries(launch.kernel) for launch in self.launches}
+        kernels = [*dict.fromkeys(launch.kernel for launch in self.launches)]
         return {
             "version": np.int64(VERSION),
             "name": self.name,
             "sizes": _table([self.buffers[n].size * self.buffers[n].dtype.itemsize for n in order]),
             "cleared": _table([place[n] for n in self.cleared]),
             "copied": _table([(place[to], place[source]) for to, source in self.reused.items()]),
-            "kernels": {str(n): found for n, found in enumerate(kernels.values())},
+            "kernels": {str(n): self._binaries(kernel) for n, kernel in enumerate(kernels)},
             "launches": {
-                str(n): self._describe(launch, list(kernels).index(launch.kernel), place)
+                str(n): self._describe(launch, kernels.index(launch.kernel), place)
                 for n, launch in enumerate(self.launches)
             },
         }
@@ -81,10 +81,8 @@ class Program:
 
     def _describe(self, launch: Launch, kernel: int, place: dict[int, int]) -> dict[str, Any]:
         binary = compiler.start(launch.kernel, self.card.targets[0]).result()
-        threads, shared = (
-            launch.threads or binary.threads,
-            launch.shared_bytes + binary.shared_bytes,
-        )
+        threads = launch.threads or binary.threads
+        shared = launch.shared_bytes + binary.shared_bytes
         packed = launch.arguments
 
         def slot(at: int, address: Address) -> tuple[int, ...]:
@@ -150,9 +148,9 @@ class Call:
         self._hidden.add(len(self._program.buffers))
         return self.write(like, zeroed)
 
-    def read_vectors(self, x: Array | None, like: Any, first_head: int = 0) -> Vectors:
+    def read_vectors(self, x: Array | None, like: Any) -> Vectors:
         """Adds an operand [..., heads, dim] with the dtype and size of `like`."""
-        return Vectors.of(self.read(x, like.dtype, like.size), like, first_head)
+        return Vectors.of(self.read(x, like.dtype, like.size), like)
 
     def write_vectors(self, like: Any) -> Vectors:
         return Vectors.of(self.write(like), like)

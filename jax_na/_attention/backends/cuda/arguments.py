@@ -118,11 +118,8 @@ class PassCall(abc.ABC):
         sums = records.ExactSums(call.workspace(counters, zeroed=True), count)
         yield sums
         d_rpb = call.write(Shape((count,), jnp.float32))
-        kernel, blocks = (
-            records.ATTENTION.kernel("attention/round_sums"),
-            -(-count // _ROUNDING_THREADS),
-        )
-        call.launch(kernel, blocks, sums, d_rpb, threads=_ROUNDING_THREADS)
+        kernel = records.ATTENTION.kernel("attention/round_sums")
+        call.launch(kernel, -(-count // _ROUNDING_THREADS), sums, d_rpb, threads=_ROUNDING_THREADS)
 
     def inputs(self, **written: Address | None) -> records.Inputs:
         """`written` has addresses that take the places of "query", "key" or "slots"."""

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,12 @@ from jax_na._attention.backends.cuda.records import (
     Inputs,
     KeyGradientArrays,
     QueryGradientArrays,
+    Ranges,
     TangentArrays,
 )
 from jax_na._attention.native.launcher import Given
 from jax_na._attention.row_sums import ROW_SUMS
-from jax_na._runtime.cuda.records import Record, TensorMap
+from jax_na._runtime.cuda.records import Address, Record, TensorMap
 from jax_na._runtime.cuda.source import Kernel
 from jax_na._runtime.cuda.vectors import PANEL_CHANNELS, Divisor, Vectors
 from jax_na._transform.operation import Operands
@@ -75,11 +76,11 @@ class BoxCall(PassCall):
         problem, order = self.problem, choose_order(self.problem)
         settings = problem.rows_are_keys, problem.has_rpb, problem.batch, problem.copies
         plan, windows = box.make_plan(problem.axes, *settings, order.is_reversed)
-        addresses = self.call.read(windows, jnp.int32), inputs.ranges
+        address, kernel = self.call.read(windows, jnp.int32), self._kernel()
         for groups in itertools.product(*map(_groups_by_size, plan.axis)):
-            schedule, blocks = self._schedule(plan, addresses, groups, order)
+            schedule, blocks = self._schedule(plan, address, inputs.ranges, groups, order)
             maps = self._maps(schedule, groups, inputs, arrays)
-            self.call.launch(self._kernel(), blocks, schedule, inputs, arrays, maps)
+            self.call.launch(kernel, blocks, schedule, inputs, arrays, maps)
 
     @property
     def _most_turns(self) -> int:
@@ -97,7 +98,12 @@ class BoxCall(PassCall):
         ).kernel(f"attention/box/{problem.kind.name.lower()}")
 
     def _schedule(
-        self, plan: records.Plan, addresses: Any, groups: Sequence[range], order: Order
+        self,
+        plan: records.Plan,
+        windows: Address | None,
+        ranges: Ranges,
+        groups: Sequence[range],
+        order: Order,
     ) -> tuple[records.Schedule, int]:
         """Returns the schedule and the number of blocks.
 
@@ -117,8 +123,8 @@ class BoxCall(PassCall):
         box_columns = math.prod(axis.box for axis in plan.axis)
         schedule = records.Schedule(
             plan,
-            windows=addresses[0],
-            ranges=addresses[1],
+            windows=windows,
+            ranges=ranges,
             groups=along,
             tile=[Divisor.of(axis.tile) for axis in plan.axis],
             box=[Divisor.of(axis.box) for axis in plan.axis],

@@ -129,13 +129,12 @@ class PatchCall(PassCall):
     def _terms_of_additional(self, wanted: Collection[str]) -> Shape | None:
         """The type of `QueryGradientArrays.d_additional`, or None if a key pass gives those."""
         problem, (heads, kv_heads) = self.problem, self.heads[:2]
-        count = problem.additional_keys
-        if not set(ADDITIONAL) & set(wanted) or count > FEW_ADDITIONAL_KEYS:
+        count, is_narrow = problem.additional_keys, self.dtype.itemsize == 2
+        if not set(ADDITIONAL) & set(wanted) or count > FEW_ADDITIONAL_KEYS or not is_narrow:
             return None
         patches = self.plan.record.tiles * math.prod(self.plan.tiling.patches)
         each = kv_heads, heads // kv_heads, 2, count, problem.kernel_dim
-        is_narrow = self.dtype.itemsize == 2
-        return Shape((self.launcher.batch, patches, *each), self.dtype) if is_narrow else None
+        return Shape((self.launcher.batch, patches, *each), self.dtype)
 
     def _sum_additional(self, terms: Array) -> Operands:
         both = sum_over((1, 3), terms).transpose(2, 0, 3, 1, 4)

@@ -38,7 +38,7 @@ def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
         kMeanKeys=problem.mean_channels > 0,
         # The terms.
         Slot=slot,
-        kHidesKeys=problem.hides_keys and not problem.rows_are_keys,
+        kHidesKeys=problem.hides_columns,
         kDrops=problem.has_dropout,
         kCapped=problem.is_capped,
         kSegments=problem.has_segments,

@@ -144,11 +144,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     jobs, tile_counts = choose_jobs(problem, tiling, classes), tiles_by_class(classes)
     first_tiles = tile_counts.cumsum().reshape(tile_counts.shape) - tile_counts
     diagonals = math.prod(w + p - 1 for w, p in zip(widest, tiling.patch, strict=True))
-    # The length is odd, so that the quads' lines start in different banks.
-    line_floats, memory = (
-        diagonals | 1,
-        problem.slab_memory(len(slab_tokens), tiling.buffers, tensor_copies),
-    )
+    line_floats = diagonals | 1  # odd, so that the quads' lines start in different banks
+    memory = problem.slab_memory(len(slab_tokens), tiling.buffers, tensor_copies)
     list_at = memory.buffers + tiling.warps * problem.patch_bytes
     parked_at = list_at + memory.token_list + problem.additional_bytes
     # The rpb pass adds up its diagonals in the memory that it has used before.

@@ -100,9 +100,13 @@ class Problem:
         return math.prod(axis.rpb_size for axis in self.axes) * self.has_rpb
 
     @property
+    def hides_columns(self) -> bool:
+        return self.hides_keys and not self.rows_are_keys
+
+    @property
     def has_terms_in_slabs(self) -> bool:
         """Whether the columns bring more than their vectors, or need a term for each pair."""
-        return self.has_slots or self.has_dropout or (self.hides_keys and not self.rows_are_keys)
+        return self.has_slots or self.has_dropout or self.hides_columns
 
     @property
     def has_quick_lookups(self) -> bool:

@@ -119,6 +119,6 @@ class RingSchedule(Schedule, namespace=_NAMESPACE):
 
 class RpbGradientArrays(Record, namespace=_NAMESPACE):
     sums: ExactSums
-    # If a halo has many slabs, a workspace: the unfinished dQ as [tokens, heads, kernel dim], and
-    # then a RowSummary for each of [heads, tokens].
+    # If a halo has many slabs, a workspace: the unfinished dQ and any mean key for each of
+    # [tokens, heads], and then a RowSummary for each of [heads, tokens].
     partial_d_query: Floats
