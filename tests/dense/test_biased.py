@@ -122,18 +122,19 @@ def test_logits_that_keep_growing(implementation, dtype):
     ("across", "rows"), [(1, 1), (1, 2), (2, 1), (1, 3), (3, 1), (2, 2), (1, 4), (4, 1)]
 )
 @pytest.mark.parametrize("stages", [2, 3])
-def test_each_block_shape_on_blocks_with_many_jobs(across, rows, stages, monkeypatch):
+def test_each_block_shape_on_blocks_with_many_jobs(across, rows, stages, monkeypatch, hopper):
     choices = sm90.Sm90.choices
 
     def only_this_shape(family, kind):
         found = list(choices(family, kind))
         for choice in [x for x in found if x.plan[:2] == (across, rows)] or found:
-            plan = choice.plan._replace(stages=stages, own_stages=stages - 1, blocks=2)
+            plan = choice.plan._replace(stages=stages, own_stages=stages - 1)
             yield choice._replace(plan=plan)
 
     monkeypatch.setattr(sm90.Sm90, "choices", only_this_shape)
     jax.clear_caches()
-    check(Case(5, 270, 200, 2, bias="1HTS", mask="B11S", is_causal=True), "fused", "bfloat16")
+    with device.assume_card(dataclasses.replace(hopper, processors=2)):
+        check(Case(5, 270, 200, 2, bias="1HTS", mask="B11S", is_causal=True), "fused", "bfloat16")
     jax.clear_caches()
 
 

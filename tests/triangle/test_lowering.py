@@ -83,6 +83,19 @@ def test_route(card, dim, dtype, route):
     assert (call.route, len(kernels)) == (route, 0 if route == "xla" else 4)
 
 
+@pytest.mark.parametrize("card", [H100, A100], ids=lambda card: card.name)
+def test_a_learned_scale_trains_on_the_kernels(card):
+    inputs = abstract_inputs(Case(2, 3, 50), "bfloat16")
+
+    def loss(scale, x):
+        out = jax_na.triangle_attention(**x, scale=scale, implementation="fused")
+        return out.astype("float32").sum()
+
+    with device.assume_card(card):
+        kernels = custom_calls(jax.grad(loss), jnp.float32(0.2), inputs)
+    assert [name.split("_", 4)[-1] for name in kernels] == ["forward", "query_gradient"]
+
+
 def test_mapped_templates_are_one_call_and_a_fixed_bias_spares_a_pass():
     case = Case(1, 3, 50, mask=None)
     inputs = abstract_inputs(case, "bfloat16")

@@ -60,9 +60,8 @@ class Biased(Backend[Band | Rows]):
         )
 
     def forward(self, operands: Operands, results: Collection[str]) -> Results:
-        found = Results(
-            *PassCall(self._family(operands), Pass.FORWARD, self.score).forward(results)
-        )
+        call = PassCall(self._family(operands), Pass.FORWARD, self.score, operands)
+        found = Results(*call.forward(results))
         return found.with_vectors(lambda x: x[..., : operands["value"].shape[-1]])
 
     def backward(
@@ -79,7 +78,7 @@ class Biased(Backend[Band | Rows]):
             lse = jnp.where(family.problem.used["query"], lse, -jnp.inf)  # or else it is the sink
 
         def call(kind: Pass) -> PassCall:
-            return PassCall(family, kind, self.score)
+            return PassCall(family, kind, self.score, operands)
 
         vectors = d_out, out, operands.get(REMAINDER)
         vectors = jax.tree.map(lambda x: pad_head_size(x, x.shape[-1]), vectors)

@@ -17,19 +17,22 @@ from jax_na._runtime.cuda.launch import Call
 from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.cuda.vectors import Divisor, ForwardArrays, Vectors
 from jax_na._runtime.custom_call import pad_head_size, round_up
-from jax_na._transform.operation import REMAINDER
+from jax_na._transform.operation import REMAINDER, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
 
 
 class PassCall:
-    """One pass as one custom call. Its results have head sizes padded to a multiple of 8."""
+    """One pass as one custom call.
 
-    def __init__(self, family: Family, kind: Pass, score: Score) -> None:
+    Its results have the leading axes of `operands`, and head sizes padded to a multiple of 8.
+    """
+
+    def __init__(self, family: Family, kind: Pass, score: Score, operands: Operands) -> None:
         self.family, self.kind, self.problem = family, kind, family.problem
         self.call = Call(f"jax_na_biased_{family.name}_{kind}", family.card)
-        given = (self.problem.operands[name] for name in VECTORS)
+        given = (operands[name] for name in VECTORS)
         self.query, self.key, self.value = (pad_head_size(x, x.shape[-1]) for x in given)
         self.out = Shape((*self.query.shape[:-1], self.value.shape[-1]), self.query.dtype)
         self.lse = Shape(self.out.shape[:-1], jnp.float32)
