@@ -10,9 +10,11 @@ template <typename T>
 constexpr bool kCanFixShift = std::is_same_v<T, Bfloat16>;
 
 // Whether a row's sum of weights is one to divide by, and this lane's part of its output is finite.
-// Below the range, too many weights would have been flushed to zero.
-template <int kDim>
-__device__ __forceinline__ bool is_in_range(float total, const Accumulator<kDim>& out, int half) {
+// Below the range, too many weights would have been flushed to zero. The output is the first kDim
+// columns of `out`.
+template <int kDim, int kColumns>
+__device__ __forceinline__ bool is_in_range(float total, const Accumulator<kColumns>& out,
+                                            int half) {
   float zeros[2] = {0, 0};
 #pragma unroll
   for (int i = 0; i < kDim / 4; ++i)

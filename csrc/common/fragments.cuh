@@ -254,9 +254,10 @@ __device__ __forceinline__ void store_half(const Accumulator<kDim>& fragment, in
                                            float factor, uint4* own, int units) {
 #pragma unroll
   for (int n = 0; n < kDim / 8; n += 4) {
-    uint32_t words[4];
+    uint32_t words[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
+      if (n + i >= kDim / 8) continue;
       words[i] = round_pair<T>(fragment.at[n + i][2 * half] * factor,
                                fragment.at[n + i][2 * half + 1] * factor);
     }

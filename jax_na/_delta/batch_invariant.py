@@ -8,6 +8,8 @@ explicit rounding to fewer bits, so these functions give up one bit of float32.
 import jax
 import jax.numpy as jnp
 
+from jax_na._runtime.custom_call import next_power_of_two
+
 Array = jax.Array
 
 NORM_EPSILON = 1e-6
@@ -36,7 +38,7 @@ def product(a: Array, b: Array) -> Array:
 def invariant_sum(x: Array, axis: int) -> Array:
     """Adds halves until one term is left. Keeps the axis."""
     axis %= x.ndim
-    missing = (1 << (x.shape[axis] - 1).bit_length()) - x.shape[axis]
+    missing = next_power_of_two(x.shape[axis]) - x.shape[axis]
     x = jnp.pad(x, [(0, missing * (a == axis)) for a in range(x.ndim)])
     while x.shape[axis] > 1:
         x = jnp.add(*jnp.split(x, 2, axis))

@@ -62,6 +62,10 @@ def round_up(size: int, step: int) -> int:
     return size + -size % step
 
 
+def next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 def pad_head_size(x: Array, size: int) -> Array:
     """Pads the last axis with zeros to `size` and on to a multiple of 8, as kernels read it."""
     missing = round_up(size, 8) - x.shape[-1]

@@ -16,7 +16,6 @@ from jax_na._attention.backends.cuda.patch.columns import (
 from jax_na._attention.backends.cuda.patch.plan import make_plan
 from jax_na._attention.backends.cuda.patch.problem import (
     JOB_STATE_BYTES,
-    KERNEL_DIMS,
     MAX_JOB_LENGTH,
     Element,
     Pass,
@@ -34,7 +33,7 @@ from tests.neighborhood.tilings import random_tiling
 
 def problem_of(case, kind, card=H100, element=Element.BFLOAT16):
     axes = three_axes(tuple(map(Axis, case.grid, *case.window.values())))
-    dim = min(size for size in KERNEL_DIMS if size >= case.dim)
+    dim = element.kernel_dim(case.dim)
     has_rpb = case.table or kind is Pass.RPB_GRADIENT
     return Problem(
         kind,

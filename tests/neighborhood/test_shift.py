@@ -130,6 +130,16 @@ def test_a_second_try_among_the_many_tiles_of_a_block(kernel):
     check(case, inputs, kernel)
 
 
+@pytest.mark.parametrize("dim", [32, 80])
+def test_a_nan_in_the_next_head_changes_no_bit(dim, kernel):
+    case = dataclasses.replace(CASES["plain"], dim=dim)
+    inputs = case.inputs("bfloat16")
+    calm = forward(case, inputs, kernel)
+    inputs["value"][:, :, 1] = np.nan
+    for name, x in forward(case, inputs, kernel).items():
+        assert jnp.array_equal(x[:, :, 0], calm[name][:, :, 0])
+
+
 def test_a_second_try_changes_no_bit_of_another_item_or_another_run(kernel):
     case = CASES["plain"]
     inputs = with_offsets(case, OFFSETS["rising_by_hundreds"])

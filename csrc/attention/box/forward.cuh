@@ -55,11 +55,10 @@ struct BoxSoftmax {
   }
 
   // The warp's rows that have overflowed: for each half, a bit for each lane that finds it so.
-  template <int kDim>
-  __device__ __forceinline__ uint2 failures(const Accumulator<kDim>& out) const {
+  __device__ __forceinline__ uint2 failures(const Accumulator<kPanelWidth<kDim>>& out) const {
     const auto fails = [&](int half) {
       const float total = state.total(half);
-      return __ballot_sync(kAllLanes, total != 0 & !is_in_range(total, out, half));
+      return __ballot_sync(kAllLanes, total != 0 & !is_in_range<kDim>(total, out, half));
     };
     return {fails(0), fails(1)};
   }

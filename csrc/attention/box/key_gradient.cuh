@@ -9,7 +9,7 @@ namespace jax_na::attention::box {
 template <typename ScoreType, int kDim, bool kRpb>
 struct KeyPass {
   using T = typename ScoreType::Element;
-  static constexpr int kStages = kRpb && kDim == 128 ? 3 : 4, kProducerRegisters = kRpb ? 56 : 40;
+  static constexpr int kStages = kRpb && kDim > 64 ? 3 : 4, kProducerRegisters = kRpb ? 56 : 40;
   using Memory = Pipeline<kDim, 2, kQueriesInBox, kStages, true>;
   enum { kKey, kValue };
   enum { kQuery, kDOut };

@@ -5,10 +5,10 @@
 
 namespace jax_na::attention::box {
 
-// A head of 32 brings its neighbour along to fill the panel. Dot products stop before it, and
-// the sums over it are not stored.
+// A head that ends within a panel brings the next one's channels along. Dot products stop before
+// those, and the sums over them are not used.
 template <int kDim>
-constexpr int kPanelWidth = kDim < kPanelChannels ? kPanelChannels : kDim;
+constexpr int kPanelWidth = (kDim + kPanelChannels - 1) / kPanelChannels * kPanelChannels;
 
 // Where a box comes from. Each of the first `pieces` lanes copies the piece at its own `corner`.
 struct BoxSource {

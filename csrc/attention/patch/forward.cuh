@@ -96,7 +96,7 @@ class ForwardPass {
     const RowTokens rows = w_.job.rows(stage.item);
     if constexpr (kTry == Try::kUnshifted) {
       const auto fails = [&](int half) {
-        return rows.inside[half] && !is_in_range(softmax_.total(half), out_, half);
+        return rows.inside[half] && !is_in_range<kDim>(softmax_.total(half), out_, half);
       };
       if (__any_sync(kAllLanes, fails(0) | fails(1))) failures_.add(stage.item);
     }

@@ -51,7 +51,7 @@ class KeyPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    w_.template for_each_step<kVector == 64 && !kPairs ? 2 : 1>(
+    w_.template for_each_step<kVector <= 64 && !kPairs ? 2 : 1>(
         buffer, [this](int step, const StepColumns& columns, const Scores& bias) {
           if constexpr (kPairs) {
             backpropagate_with_extras(step, columns, bias);

@@ -228,11 +228,11 @@ class QueryPatch {
     uint4* own = arrays_.d_additional + thread % 4 +
                  ((patch * w_.inputs.heads + w_.head) * 2 * count + key) * (kDim / 8);
 #pragma unroll 1
-    for (int piece = 0; piece < kDim / 32; ++piece, own += 4) {
+    for (int piece = 0; piece < (kDim + 31) / 32; ++piece, own += 4) {
       Accumulator<32> sums = {};
       add_weighted(sums, for_values, w_.rows.address(kDOut) + 64 * piece);
       add_weighted(sums, for_keys, w_.rows.address(kQuery) + 64 * piece);
-      const int units = key < count ? 4 : 0;
+      const int units = key >= count ? 0 : kDim % 32 ? kDim / 8 - 4 * piece : 4;
       store_half<T>(sums, 0, 1, own, units);
       store_half<T>(sums, 1, w_.score.scale(), own + count * (kDim / 8), units);
     }

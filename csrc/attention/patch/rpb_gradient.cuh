@@ -75,7 +75,7 @@ class RpbPass {
         for (int i = 0; i < 4; ++i) {
           if (k < kOfGradient) {
             patch_.d_query.at[2 * k + i / 2][2 * half + i % 2] = four[i];
-          } else if constexpr (kMeanKeys) {
+          } else if (is_of_mean(k, i)) {
             const float2 pair = widen_pair<T>(__float_as_uint(four[i]));
             float* mean = &patch_.mean_key.at[4 * (k - kOfGradient) + i][2 * half];
             mean[0] = pair.x, mean[1] = pair.y;
@@ -157,14 +157,19 @@ class RpbPass {
   }
 
  private:
+  // Of word i in unit k, which comes after dQ. The mean key may end within a unit.
+  __device__ __forceinline__ static bool is_of_mean(int k, int i) {
+    return kMeanKeys && 4 * (k - kOfGradient) + i < kDim / 8;
+  }
+
   __device__ __forceinline__ void park(int item) const {
     for_each_parked(item, [this](int half, int k, float4* parked, bool inside) {
-      float four[4];
+      float four[4] = {};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (k < kOfGradient) {
           four[i] = patch_.d_query.at[2 * k + i / 2][2 * half + i % 2];
-        } else if constexpr (kMeanKeys) {
+        } else if (is_of_mean(k, i)) {
           const float* mean = &patch_.mean_key.at[4 * (k - kOfGradient) + i][2 * half];
           four[i] = __uint_as_float(round_pair<T>(mean[0], mean[1]));
         }

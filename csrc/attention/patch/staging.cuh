@@ -10,6 +10,12 @@ namespace jax_na::attention::patch {
 // Neighbouring quads of lanes write tokens 4 apart, which lie in opposite halves of the banks.
 __device__ __forceinline__ int spread(int index) { return index % 8 / 2 + index % 2 * 4; }
 
+// Whether a vector has a unit of 16 bytes for this one of kLanes lanes, which start at `first`.
+template <int kLanes>
+__device__ __forceinline__ bool has_unit(int first, int lane) {
+  return first + kLanes <= kVector / 16 || first + lane < kVector / 16;
+}
+
 // Bytes from a column's first vector to its second.
 __device__ __forceinline__ int second_at(const Plan& plan) {
   return kTensorCopies ? plan.array_bytes : kVector;
@@ -35,7 +41,7 @@ class RowBuffer {
 #pragma unroll
       for (int n = 0; n < kVector / 16; n += 4) {
         copy_async(own_ + 8 * half * kRowPitch + vector * kVector + 16 * n, own + n,
-                   rows.inside[half] && unit + n < from.head_units);
+                   rows.inside[half] && unit + n < from.head_units, has_unit<4>(n, unit));
       }
     }
   }
@@ -62,8 +68,9 @@ enum class Hidden { kNone, kSome, kAll };
 
 // The whole block copies slabs together, each warp a run of tokens at a time.
 class SlabLoader {
-  static constexpr int kLanes = kVector < 512 ? kVector / 16 : 32;  // for each token
-  static constexpr int kTokens = 32 / kLanes;                       // in one instruction
+  // The lanes that copy one token, and the tokens of one instruction.
+  static constexpr int kLanes = kVector <= 64 ? 4 : kVector <= 128 ? 8 : kVector <= 256 ? 16 : 32;
+  static constexpr int kTokens = 32 / kLanes;
   static constexpr int kTogether = kSlabTokensPerWarp / kTokens;
 
  public:
@@ -123,12 +130,13 @@ class SlabLoader {
         const uint32_t token = tokens[i].x, own = to + i * kTokens * kColumnPitch;
 #pragma unroll
         for (int n = 0; n < kVector / 16; n += kLanes) {
+          const bool writes = inside && has_unit<kLanes>(n, unit_);
           copy_async(own + 16 * n, first.data + (first_origin + token * first.token_units) + n,
-                     unit_ + n < first.head_units, inside);
+                     unit_ + n < first.head_units, writes);
           if constexpr (kArrays == 1) continue;
           copy_async(own + kVector + 16 * n,
                      second.data + (second_origin + token * second.token_units) + n,
-                     unit_ + n < second.head_units, inside);
+                     unit_ + n < second.head_units, writes);
         }
         if constexpr (kArrays == 3) {
           copy_async(own + 2 * kVector,

@@ -17,7 +17,7 @@ from jax_na._attention.native.ranges import tidied
 from jax_na._attention.patterns.axes import LONGEST_RUN, Axis, RangeAxis
 from jax_na._attention.results import Results
 from jax_na._attention.sinks import for_each_query
-from jax_na._runtime.custom_call import round_up
+from jax_na._runtime.custom_call import next_power_of_two, round_up
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
@@ -39,7 +39,7 @@ def choose_fold(operands: Operands, tiles_at_once: int) -> Fold | None:
     if keys < max(4 * queries, _FEWEST_KEYS) or "query_seeds" in operands:
         return None
     rows = queries * heads // kv_heads
-    run = min(max(1 << (rows - 1).bit_length(), 16), LONGEST_RUN)
+    run = min(max(next_power_of_two(rows), 16), LONGEST_RUN)
     shares = tiles_at_once // (batch * kv_heads * -(-rows // run))
     if rows <= run:  # so that one long item among short ones does not decide the time
         shares = max(shares, -(-keys // _MOST_KEYS))

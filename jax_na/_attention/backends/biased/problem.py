@@ -12,7 +12,7 @@ from jax_na._attention.backends.biased.records import PADDING, TILE
 from jax_na._attention.patterns.band import FAR, LENGTHS, SEGMENTS, Band, in_use
 from jax_na._attention.patterns.rows import Rows
 from jax_na._attention.score import VECTORS
-from jax_na._runtime.custom_call import round_up
+from jax_na._runtime.custom_call import next_power_of_two, round_up
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
@@ -55,7 +55,7 @@ class Problem:
     @property
     def kernel_dim(self) -> int:
         dim = max(self.operands[name].shape[-1] for name in VECTORS)
-        return max(32, 1 << (dim - 1).bit_length())
+        return max(32, next_power_of_two(dim))
 
     @property
     def summands(self) -> int:

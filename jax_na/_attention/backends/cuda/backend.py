@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.launcher import CudaLauncher
-from jax_na._attention.backends.cuda.patch.problem import KERNEL_DIMS
+from jax_na._attention.backends.cuda.patch.problem import WIDEST_HEAD
 from jax_na._attention.backends.cuda.wide_values import in_slices, tangent_in_slices
 from jax_na._attention.float16 import with_amplified_cotangents
 from jax_na._attention.native.backend import NativeBackend, restore
@@ -45,7 +45,7 @@ class Cuda(NativeBackend):
         query, value = operands["query"], operands["value"]
         if reason := super().why_not(operands, wanted) or why_not_dtype(query):
             return reason
-        for name, x, most in (("query", query, KERNEL_DIMS[-1]), ("value", value, _WIDEST_VALUE)):
+        for name, x, most in (("query", query, WIDEST_HEAD), ("value", value, _WIDEST_VALUE)):
             if not 1 <= x.shape[-1] <= most:
                 return f"{name}'s head size is {x.shape[-1]}, and the kernels take 1 to {most}"
         widest = max(query.shape[-1], value.shape[-1])

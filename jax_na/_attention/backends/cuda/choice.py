@@ -9,7 +9,7 @@ from jax_na._attention.backends.cuda.box.shapes import choose_shapes
 from jax_na._attention.backends.cuda.patch.problem import Pass, Problem
 from jax_na._attention.backends.cuda.patch.tiling import estimated_time
 from jax_na._attention.patterns.axes import PATCH_SHAPES, RangeAxis, spans
-from jax_na._runtime.custom_call import round_up
+from jax_na._runtime.custom_call import next_power_of_two, round_up
 
 # Microseconds that a processor of an H100 takes for 128 x 128 pairs on the box kernels, by head
 # size: without an rpb, and with one. bench/sweep.py shows how good the choices are.
@@ -47,7 +47,7 @@ def _box_takes(problem: Problem) -> bool:
     return (
         problem.card.is_hopper
         and problem.element.bytes == 2
-        and problem.kernel_dim in _LEAST_RATIO
+        and _timed_dim(problem) in _LEAST_RATIO
         and not (problem.has_slots or problem.has_dropout)
         and can_reach_groups(problem.axes, channels)
         and _box_pairs(problem) < math.inf
@@ -63,7 +63,13 @@ def _is_clearly_large(problem: Problem) -> bool:
         )
         for patch in PATCH_SHAPES
     )
-    return _box_pairs(problem) < _LEAST_RATIO[problem.kernel_dim] * 16 * patch_pairs
+    dim = _timed_dim(problem)
+    return _box_pairs(problem) < _LEAST_RATIO[dim] * problem.kernel_dim / dim * 16 * patch_pairs
+
+
+def _timed_dim(problem: Problem) -> int:
+    """The head size in the tables that takes at least as long as this one."""
+    return max(next_power_of_two(problem.kernel_dim), 32)
 
 
 def _box_pairs(problem: Problem) -> float:
@@ -80,5 +86,5 @@ def _box_time(problem: Problem) -> float:
     tiles = choose_shapes(problem.axes, problem.rows_are_keys, problem.has_rpb).tiles
     busy = min(problem.card.processors, tiles * problem.batch * problem.row_heads)
     pairs = _box_pairs(problem) * problem.batch * problem.copies * problem.heads / busy
-    each = factor * _BOX_TIMES[kind][problem.kernel_dim][problem.has_rpb]
+    each = factor * _BOX_TIMES[kind][_timed_dim(problem)][problem.has_rpb]
     return _LAUNCH + each * pairs / (TILE_ROWS * KEYS_IN_BOX)

@@ -16,7 +16,7 @@ from jax_na._attention.backends.cuda.choice import box_sums_rpb, prefers_box
 from jax_na._attention.backends.cuda.patch import ranges
 from jax_na._attention.backends.cuda.patch.call import PatchCall
 from jax_na._attention.backends.cuda.patch.plan import Plan, make_plan
-from jax_na._attention.backends.cuda.patch.problem import KERNEL_DIMS, Element, Pass, Problem
+from jax_na._attention.backends.cuda.patch.problem import Element, Pass, Problem
 from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
 from jax_na._attention.native.launcher import Given, Launcher, Unfused
 from jax_na._attention.results import Results
@@ -106,18 +106,18 @@ class CudaLauncher(Launcher):
 
     def problem(self, kind: Pass) -> Problem:
         inputs = self.inputs
-        dim, value_dim = inputs.query.shape[2], inputs.value.shape[2]
+        element = Element(element_type(inputs.query.dtype, self.machine.exact_float32))
         return Problem(
             kind=kind,
             axes=self.axes,
             batch=self.batch_of_copy,
             heads=self.heads.heads,
             kv_heads=self.heads.kv_heads,
-            kernel_dim=min(size for size in KERNEL_DIMS if size >= max(dim, value_dim)),
+            kernel_dim=element.kernel_dim(max(inputs.query.shape[2], inputs.value.shape[2])),
             has_rpb=inputs.rpb is not None,
             card=self.card,
             copies=len(inputs.scale),
-            element=Element(element_type(inputs.query.dtype, self.machine.exact_float32)),
+            element=element,
             hides_keys=self.hides_keys,
             has_slots=inputs.slots is not None,
             is_capped=bool(self.score.soft_cap),

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from jax_na._attention.patterns.axes import AnyAxis, spans, wraps
 from jax_na._attention.row_sums import SUMMARY_WORDS
-from jax_na._runtime.custom_call import round_up
+from jax_na._runtime.custom_call import next_power_of_two, round_up
 from jax_na._runtime.device import Card
 
-KERNEL_DIMS = (32, 64, 128, 256)
+WIDEST_HEAD = 256
 MAX_WARPS = 16
 MAX_BUFFERS = 2  # a third gains nothing, even with TMA
 MAX_JOB_LENGTH = 128
@@ -29,6 +29,7 @@ CACHED_STEP_BYTES = 4 * (STENCIL_FLOATS_PER_STEP + 32)  # with an address for ea
 FEW_ADDITIONAL_KEYS = 8  # whose gradients the query pass can give, in 16-bit types
 
 _BYTES_OF_A_CHUNK = 4096  # of additional keys, without their values
+_WIDEST_VECTOR_IN_REGISTERS = 256  # bytes
 
 WIDEST_MEAN_KEY = 64
 
@@ -54,6 +55,14 @@ class Element(enum.Enum):
     @property
     def bytes(self) -> int:
         return 2 if self in (Element.BFLOAT16, Element.FLOAT16) else 4
+
+    def kernel_dim(self, dim: int) -> int:
+        """The head size of the kernels that take heads of `dim`.
+
+        A product takes 16 channels. Float32, and rows in shared memory, move 128 bytes at a time.
+        """
+        is_narrow = self.bytes == 2 and 2 * dim <= _WIDEST_VECTOR_IN_REGISTERS
+        return round_up(dim, 16 if is_narrow else 128 // self.bytes)
 
 
 class SlabMemory(NamedTuple):
@@ -92,7 +101,7 @@ class Problem:
     @property
     def rows_stay_in_shared_memory(self) -> bool:
         """They are too wide for the registers, so no second buffer may bring the next rows."""
-        return self.vector_bytes > 256
+        return self.vector_bytes > _WIDEST_VECTOR_IN_REGISTERS
 
     @property
     def rpb_size(self) -> int:
@@ -171,7 +180,8 @@ class Problem:
 
     @property
     def additional_chunk(self) -> int:
-        return min(self.additional_keys, _BYTES_OF_A_CHUNK // self.vector_bytes)
+        """How many come at once. A power of two wastes no part of a step."""
+        return min(self.additional_keys, _BYTES_OF_A_CHUNK // self._vector_class)
 
     @property
     def additional_bytes(self) -> int:
@@ -204,7 +214,7 @@ class Problem:
     @property
     def parked_words(self) -> int:
         """What the rpb pass keeps of a row between slabs: dQ, the mean key and a summary."""
-        return self.kernel_dim + self.mean_channels // 2 + SUMMARY_WORDS
+        return self.kernel_dim + round_up(self.mean_channels, 32) // 2 + SUMMARY_WORDS
 
     @property
     def parked_bytes(self) -> int:
@@ -216,13 +226,18 @@ class Problem:
         """How many steps of the rpb's gradient the registers may hold."""
         if self.kind is not Pass.RPB_GRADIENT:
             return (0,)
-        return {64: (8, 16), 128: (12,)}.get(self.vector_bytes, (8,))
+        return {64: (8, 16), 128: (12,)}.get(self._vector_class, (8,))
 
     def resident_warps(self, summed_steps: int) -> int:
         """Warps whose registers fit a multiprocessor."""
         if self.kind is Pass.RPB_GRADIENT:
-            return 12 if (self.vector_bytes, summed_steps) == (64, 8) else 8
-        return {64: MAX_WARPS, 128: 12}.get(self.vector_bytes, 8)
+            return 12 if (self._vector_class, summed_steps) == (64, 8) else 8
+        return {64: MAX_WARPS, 128: 12}.get(self._vector_class, 8)
+
+    @property
+    def _vector_class(self) -> int:
+        """A vector gets the registers and buffers of the next power of two, from 64 bytes on."""
+        return max(next_power_of_two(self.vector_bytes), 64)
 
 
 @dataclasses.dataclass(frozen=True)

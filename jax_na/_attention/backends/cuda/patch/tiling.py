@@ -91,7 +91,7 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
             for blocks, buffers, ring in itertools.product(
                 range(1, resident_warps // warps + 1), buffer_options, ring_options
             ):
-                if buffers == 1 and 2 * warps > resident_warps and problem.vector_bytes == 64:
+                if buffers == 1 and 2 * warps > resident_warps and problem.vector_bytes <= 64:
                     continue  # one block with one buffer overlaps nothing, and here two fit
                 room = problem.card.shared_bytes_for(blocks) - JOB_STATE_BYTES
                 for slab in _slabs(problem, tile, room, buffers, summed_steps, ring):
