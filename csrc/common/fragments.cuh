@@ -108,8 +108,6 @@ struct SharedOperand {
   }
 };
 
-constexpr int kWidestVectorInRegisters = 256;  // bytes
-
 template <typename T, int kDim>
 using RowOperand = std::conditional_t<kDim * sizeof(T) <= kWidestVectorInRegisters,
                                       Operand<T, kDim>, SharedOperand<T, kDim>>;

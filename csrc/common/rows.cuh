@@ -17,6 +17,19 @@ __device__ __forceinline__ uint32_t unit_index(const Vectors& array, uint32_t to
   return token * array.token_units + (head * array.head_units + unit);
 }
 
+// How many lanes copy a vector of so many bytes together, a unit each.
+template <int kBytes>
+constexpr int kLanesOfVector = kBytes <= 64    ? 4
+                               : kBytes <= 128 ? 8
+                               : kBytes <= 256 ? 16
+                                               : 32;
+
+// Whether such a vector has a unit for this one of kLanes lanes, which start at unit `first`.
+template <int kBytes, int kLanes>
+__device__ __forceinline__ bool has_unit(int first, int lane) {
+  return first + kLanes <= kBytes / 16 || first + lane < kBytes / 16;
+}
+
 // Writes `factor` times this warp's rows.
 template <typename T, int kDim>
 __device__ __forceinline__ void store_rows(const Accumulator<kDim>& fragment,

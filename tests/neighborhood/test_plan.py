@@ -25,6 +25,7 @@ from jax_na._attention.backends.cuda.patch.records import TileClass
 from jax_na._attention.backends.cuda.patch.tiling import candidates, choose_tiling
 from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, three_axes
 from jax_na._runtime.cuda.records import size_of
+from jax_na._runtime.cuda.vectors import kernel_dim
 from tests import oracle
 from tests.cards import A100, H100, RTX_4090
 from tests.neighborhood.cases import CASES, Case, cases
@@ -33,7 +34,7 @@ from tests.neighborhood.tilings import random_tiling
 
 def problem_of(case, kind, card=H100, element=Element.BFLOAT16):
     axes = three_axes(tuple(map(Axis, case.grid, *case.window.values())))
-    dim = element.kernel_dim(case.dim)
+    dim = kernel_dim(case.dim, element.bytes)
     has_rpb = case.table or kind is Pass.RPB_GRADIENT
     return Problem(
         kind,

@@ -1,7 +1,9 @@
 // Rows with no visible key. In triangle attention their output is the mean of their values, and the
 // values' gradient is the mean of the output's, so one kernel corrects what both passes leave
 // there.
-#include "attention/biased/pairs.cuh"
+#include "attention/biased/token_terms.cuh"
+#include "common/divisor.cuh"
+#include "common/rows.cuh"
 
 namespace jax_na::attention::biased {
 

@@ -2,25 +2,13 @@
 // own tokens against 64 others, so one word has a bit for each of a lane's pairs.
 #pragma once
 
+#include "attention/biased/token_terms.cuh"
 #include "attention/dropout.h"
 #include "attention/row_sums.cuh"
 #include "attention/score.cuh"
 #include "common/divisor.cuh"
 
 namespace jax_na::attention::biased {
-
-__device__ __forceinline__ const float* key_terms(const Problem& problem, uint32_t row,
-                                                  int key_head) {
-  const int heads = problem.term_heads;
-  return problem.key_terms +
-         (int64_t{row} * heads + min(key_head, heads - 1)) * problem.keys.padded;
-}
-
-__device__ __forceinline__ float* statistics(const Problem& problem, const Backward& given,
-                                             uint32_t row, int head) {
-  const Side& queries = problem.queries;
-  return given.statistics + (int64_t{row} * queries.heads + head) * 2 * queries.padded;
-}
 
 // What a query's weights and their gradients start from.
 struct Statistics {
@@ -140,13 +128,13 @@ __device__ __forceinline__ uint32_t blend(uint32_t mask, uint32_t inside, uint32
   return inside;
 }
 
-// The defaults hide and drop nothing.
+// The defaults hide nothing.
 struct Pairs {
-  bool hides = false, drops = false;  // the same in the whole warp
+  bool hides = false;  // the same in the whole warp
   PairSet visible = {~0u}, kept = {};
 
   __device__ __forceinline__ Pairs from_step(int step) const {
-    return {hides, drops, visible.from_step(step), kept.from_step(step)};
+    return {hides, visible.from_step(step), kept.from_step(step)};
   }
 
   // Replaces entries rather than adding to them, because a hidden one may be NaN.
@@ -158,7 +146,7 @@ struct Pairs {
 
   template <int kColumns>
   __device__ __forceinline__ void drop(Accumulator<kColumns>& x, float factor = 1) const {
-    if (!drops) return;
+    if (!kDrops) return;
     x.for_each([&](float& entry, int n, int i) { entry = kept.has(n, i) ? entry * factor : 0; });
   }
 
@@ -170,7 +158,7 @@ struct Pairs {
 
   template <typename T>
   __device__ __forceinline__ void drop(Operand<T, kTileTokens>& weights) const {
-    if (drops) replace_outside(kept, weights, 0);
+    if (kDrops) replace_outside(kept, weights, 0);
   }
 
  private:
@@ -190,12 +178,11 @@ struct Patch {
   uint32_t row;
   int head, own, tile;
 
-  // Visible pairs lie among `columns`. The bounds may be null.
+  // Visible pairs lie among `columns`. The bounds are read only if kBounded.
   __device__ __forceinline__ Pairs pairs(const Problem& problem, const Bounds* bounds,
                                          uint64_t columns = ~uint64_t{0}) const {
     const PairSet seen = visible(problem, columns, bounds);
-    const bool drops = problem.drops;
-    return {bool(__any_sync(kAllLanes, ~seen.bits)), drops, seen, drops ? kept(problem) : seen};
+    return {bool(__any_sync(kAllLanes, ~seen.bits)), seen, kDrops ? kept(problem) : seen};
   }
 
  private:
@@ -204,16 +191,15 @@ struct Patch {
     uint64_t by_half[2] = {columns, columns};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (bounds) by_half[half] &= within(*bounds, own + 8 * half);
-      if (problem.visible.words) by_half[half] &= read(problem.visible, own + 8 * half);
+      if (kBounded) by_half[half] &= within(*bounds, own + 8 * half);
+      if (kMasked) by_half[half] &= read(problem.visible, own + 8 * half);
     }
     return PairSet::of(by_half[0], by_half[1]);
   }
 
-  // Only if the problem drops.
+  // Only if kDrops.
   __device__ __forceinline__ PairSet kept(const Problem& problem) const {
-    if (problem.kept.words)
-      return PairSet::of(read(problem.kept, own), read(problem.kept, own + 8));
+    if (kHasKeptBits) return PairSet::of(read(problem.kept, own), read(problem.kept, own + 8));
     const Side& queries = problem.queries;
     const uint32_t* of_queries =
         problem.query_seeds + (int64_t{row} * queries.heads + head) * queries.padded;

@@ -3,18 +3,12 @@
 
 #include "attention/patch/job.cuh"
 #include "attention/patch/variant.cuh"
-#include "common/fragments.cuh"
+#include "common/rows.cuh"
 
 namespace jax_na::attention::patch {
 
 // Neighbouring quads of lanes write tokens 4 apart, which lie in opposite halves of the banks.
 __device__ __forceinline__ int spread(int index) { return index % 8 / 2 + index % 2 * 4; }
-
-// Whether a vector has a unit of 16 bytes for this one of kLanes lanes, which start at `first`.
-template <int kLanes>
-__device__ __forceinline__ bool has_unit(int first, int lane) {
-  return first + kLanes <= kVector / 16 || first + lane < kVector / 16;
-}
 
 // Bytes from a column's first vector to its second.
 __device__ __forceinline__ int second_at(const Plan& plan) {
@@ -41,7 +35,7 @@ class RowBuffer {
 #pragma unroll
       for (int n = 0; n < kVector / 16; n += 4) {
         copy_async(own_ + 8 * half * kRowPitch + vector * kVector + 16 * n, own + n,
-                   rows.inside[half] && unit + n < from.head_units, has_unit<4>(n, unit));
+                   rows.inside[half] && unit + n < from.head_units, has_unit<kVector, 4>(n, unit));
       }
     }
   }
@@ -68,9 +62,8 @@ enum class Hidden { kNone, kSome, kAll };
 
 // The whole block copies slabs together, each warp a run of tokens at a time.
 class SlabLoader {
-  // The lanes that copy one token, and the tokens of one instruction.
-  static constexpr int kLanes = kVector <= 64 ? 4 : kVector <= 128 ? 8 : kVector <= 256 ? 16 : 32;
-  static constexpr int kTokens = 32 / kLanes;
+  static constexpr int kLanes = kLanesOfVector<kVector>;
+  static constexpr int kTokens = 32 / kLanes;  // in one instruction
   static constexpr int kTogether = kSlabTokensPerWarp / kTokens;
 
  public:
@@ -130,7 +123,7 @@ class SlabLoader {
         const uint32_t token = tokens[i].x, own = to + i * kTokens * kColumnPitch;
 #pragma unroll
         for (int n = 0; n < kVector / 16; n += kLanes) {
-          const bool writes = inside && has_unit<kLanes>(n, unit_);
+          const bool writes = inside && has_unit<kVector, kLanes>(n, unit_);
           copy_async(own + 16 * n, first.data + (first_origin + token * first.token_units) + n,
                      unit_ + n < first.head_units, writes);
           if constexpr (kArrays == 1) continue;

@@ -17,6 +17,4 @@ constexpr bool kHasKeyCodes = kHidesKeys || kDrops;
 // Whether the registers have room to unroll the steps.
 constexpr bool kTuned = kVector <= 256 && !std::is_same_v<Element, Float32>;
 
-static_assert(kVector <= kWidestVectorInRegisters || kRowsStayInSharedMemory);
-
 }  // namespace jax_na::attention::patch

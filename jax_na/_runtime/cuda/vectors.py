@@ -4,9 +4,20 @@ from typing import Annotated, Any, Self
 
 from jax_na._runtime.cuda.records import Address, Floats, Record, Uint32, pointer
 from jax_na._runtime.cuda.source import Prelude
+from jax_na._runtime.custom_call import round_up
 
 UNIT = 16  # bytes
 PANEL_CHANNELS = 64  # of vectors that TMA has put into shared memory
+WIDEST_VECTOR_IN_REGISTERS = 256  # bytes
+
+
+def kernel_dim(dim: int, itemsize: int) -> int:
+    """The head size of the attention kernels that take heads of `dim`.
+
+    A product takes 16 channels. Float32, and rows in shared memory, move 128 bytes at a time.
+    """
+    is_narrow = itemsize == 2 and 2 * dim <= WIDEST_VECTOR_IN_REGISTERS
+    return round_up(dim, 16 if is_narrow else 128 // itemsize)
 
 
 class Vectors(Record):
@@ -56,4 +67,7 @@ class Divisor(Record):
         return cls(by, ((1 << shift) - by << 32) // by + 1, shift)
 
 
-COMMON = Prelude((Vectors, ForwardArrays, Divisor), {"kPanelChannels": PANEL_CHANNELS})
+COMMON = Prelude(
+    (Vectors, ForwardArrays, Divisor),
+    {"kPanelChannels": PANEL_CHANNELS, "kWidestVectorInRegisters": WIDEST_VECTOR_IN_REGISTERS},
+)

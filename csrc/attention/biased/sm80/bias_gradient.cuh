@@ -4,7 +4,7 @@
 
 namespace jax_na::attention::biased::sm80 {
 
-template <typename T, int kDim, bool kGeneral>
+template <typename T, int kDim>
 struct BiasPass {
   struct B {
     static constexpr int kVector = kDim * sizeof(T);
@@ -18,7 +18,7 @@ struct BiasPass {
       return side.shares_bias ? 1 : (side.tokens - 1) / kSide + 1;
     }
   };
-  static_assert(!kGeneral || kSide == kTileTokens);
+  static_assert(!(kHasPairs || kSharesBias) || kSide == kTileTokens);
   // A warp has kPatches patches of queries, and so many steps of keys.
   static constexpr int kOwnSteps = kSide / 16 / kPatches;
   using Share = Scores[kOwnSteps][kPatches];
@@ -39,7 +39,7 @@ struct BiasPass {
     };
     const int start = start_of(blockIdx.y);
     const auto summand = [&](int n) -> Summand {
-      if constexpr (kGeneral) return first.later(arrays, start + n);
+      if constexpr (kSharesBias) return first.later(arrays, start + n);
       return {first.row + start + n, head, first.query_tile, first.key_tile};
     };
 
@@ -76,7 +76,7 @@ struct BiasPass {
                                                        Summand later, uint32_t buffer,
                                                        uint32_t earlier, int lead) {
     const auto key_head = [&](Summand x) {
-      return kGeneral ? quotient(x.head, problem.group) : x.head;
+      return kGrouped ? quotient(x.head, problem.group) : x.head;
     };
     const auto of_queries = [&](Summand x) {
       return statistics(problem, arrays, x.row, x.head) + x.query_tile * kSide;
@@ -86,19 +86,19 @@ struct BiasPass {
     };
     queries_in(buffer).template fetch<32 * B::kWarps>(
         problem.queries, problem.query, arrays.d_out,
-        {of_queries(now), earlier, lead ? of_queries(later) : nullptr}, problem.has_padding,
-        now.row, now.head, now.query_tile * kSide);
+        {of_queries(now), earlier, lead ? of_queries(later) : nullptr}, kHasPadding, now.row,
+        now.head, now.query_tile * kSide);
     keys_in(buffer).template fetch<32 * B::kWarps>(
         problem.keys, problem.key, problem.value,
         {of_keys(now), earlier ? keys_in(earlier).at : 0, lead ? of_keys(later) : nullptr},
-        problem.has_padding, now.row, key_head(now), now.key_tile * kSide);
+        kHasPadding, now.row, key_head(now), now.key_tile * kSide);
   }
 
   __device__ __forceinline__ static Pairs pairs_of(const Problem& problem, Summand x) {
-    if constexpr (!kGeneral) return {};
+    if constexpr (!kHasPairs) return {};
     const int own = x.query_tile * kTileTokens + 16 * warp_index() + lane_index() / 4;
     const Patch<false> patch = {x.row, x.head, own, x.key_tile};
-    return patch.pairs(problem, problem.bounds ? problem.bounds + x.row : nullptr);
+    return patch.pairs(problem, problem.bounds + x.row);
   }
 
   __device__ __forceinline__ static typename B::Queries queries_in(uint32_t buffer) {
@@ -149,7 +149,7 @@ struct BiasPass {
   }
 };
 
-using Pass = BiasPass<Element, kDim, kGeneral>;
+using Pass = BiasPass<Element, kDim>;
 
 extern "C" __device__ const int jax_na_shared_bytes = kBuffers<Pass::B::kBytes> * Pass::B::kBytes;
 

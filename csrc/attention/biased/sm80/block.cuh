@@ -9,6 +9,10 @@ namespace jax_na::attention::biased::sm80 {
 
 constexpr int kSteps = kTileTokens / 16;
 
+// A warp has the bits of one patch's pairs.
+constexpr bool kHasPairs = kBounded || kMasked || kDrops;
+static_assert(!kHasPairs || kPatches * kRows == 1);
+
 // As many buffers of this size as each of the resident blocks has room for, up to three.
 template <int kBytes, int kRoom = kCardSharedBytes / kResident / kBytes>
 constexpr int kBuffers = kRoom < 1   ? 1
@@ -54,9 +58,9 @@ struct Stage {
 
 // A block has kPadding tokens of kRows rows, and a warp has kPatches times 16 of those tokens. Each
 // piece of the bias that it loads serves all the rows.
-template <typename T, int kDim, bool kGeneral, bool kOwnsKeys>
+template <typename T, int kDim, bool kOwnsKeys>
 class Block {
-  static_assert(!kGeneral || kPatches * kRows == 1);
+  static constexpr bool kChangesHead = kGrouped && kOwnsKeys;
 
  public:
   using RowTile = Tile<kDim * sizeof(T), kTileTokens, kOwnsKeys ? 2 : 1>;
@@ -71,7 +75,7 @@ class Block {
     item = place / tiles / groups(problem);
     first_row_ = place / tiles % groups(problem) * kRows;
     range_ = {0, others().tiles};
-    if (kGeneral && problem.bounds)
+    if (kBounded)
       range_ =
           TileRange::seen(problem.bounds[row(0)], place % tiles * kPadding, kPadding, others());
   }
@@ -114,8 +118,7 @@ class Block {
 
   // A key head goes through the queries of each head in its group.
   __device__ __forceinline__ Stage stage(int n) const {
-    if constexpr (!kGeneral) return {head, n};
-    if constexpr (!kOwnsKeys) return {head, range_.first + n};
+    if constexpr (!kChangesHead) return {head, range_.first + n};
     const int tiles = range_.end - range_.first;
     return {int(head * problem_.group.by) + n / tiles, range_.first + n % tiles};
   }
@@ -139,12 +142,12 @@ class Block {
                                                     head_of_others(now), now.tile * kTileTokens);
       }
     };
-    const int count = (range_.end - range_.first) * (kGeneral && kOwnsKeys ? problem_.group.by : 1);
+    const int count = (range_.end - range_.first) * (kChangesHead ? problem_.group.by : 1);
     return Stream<kBytes, decltype(fetch)>(memory, buffers, count, fetch);
   }
 
   __device__ __forceinline__ auto stream_keys(const void* memory, int buffers) const {
-    return stream(memory, buffers, problem_.key, problem_.value, problem_.has_padding,
+    return stream(memory, buffers, problem_.key, problem_.value, kHasPadding,
                   [this](uint32_t row, int head) { return key_terms(problem_, row, head); });
   }
 
@@ -153,15 +156,14 @@ class Block {
   }
 
   __device__ __forceinline__ Pairs pairs(Stage stage) const {
-    if constexpr (!kGeneral) return {};
+    if constexpr (!kHasPairs) return {};
     const Patch<kOwnsKeys> patch = {row(0), stage.head, token(0, 0), stage.tile};
-    return patch.pairs(problem_, problem_.bounds ? problem_.bounds + row(0) : nullptr);
+    return patch.pairs(problem_, problem_.bounds + row(0));
   }
 
   // Calls act(r, its tile, that tile's number, step, bias, pairs) for each row and each step.
   template <typename Tiles, typename Action>
   __device__ __forceinline__ void for_each_step(const Tiles& tiles, Action act) const {
-    constexpr bool kChangesHead = kGeneral && kOwnsKeys;
     BiasStrip bias_strip = strip(head);
     Scores bias[2][kPatches];
     if (!kChangesHead) bias_strip.read(bias[0], range_.first * kSteps);
@@ -198,7 +200,7 @@ class Block {
   }
 
   __device__ __forceinline__ int head_of_others(Stage stage) const {
-    return kGeneral && !kOwnsKeys ? quotient(stage.head, problem_.group) : stage.head;
+    return kGrouped && !kOwnsKeys ? quotient(stage.head, problem_.group) : stage.head;
   }
 
   const Problem& problem_;

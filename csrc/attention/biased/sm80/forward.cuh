@@ -3,9 +3,9 @@
 
 namespace jax_na::attention::biased::sm80 {
 
-template <typename T, int kDim, bool kGeneral>
+template <typename T, int kDim>
 struct ForwardPass {
-  using B = Block<T, kDim, kGeneral, false>;
+  using B = Block<T, kDim, false>;
   static constexpr int kChunk = kSteps / kPatches;  // steps that share one rescaling of the output
 
   struct Row {
@@ -57,7 +57,7 @@ struct ForwardPass {
     for (int i = 0; i < kRows * kPatches; ++i) {
       const int r = i / kPatches, patch = i % kPatches;
       const float kept = problem.dropout.kept_factor;
-      if (kGeneral) rows[r].out[patch].scale({kept, kept});
+      if (kDrops) rows[r].out[patch].scale({kept, kept});
       store_attention<T>(rows[r].out[patch], rows[r].softmax[patch], arrays, problem.queries.heads,
                          block.head, block.tokens(r, patch));
     }
@@ -101,7 +101,7 @@ struct ForwardPass {
   }
 };
 
-using Pass = ForwardPass<Element, kDim, kGeneral>;
+using Pass = ForwardPass<Element, kDim>;
 
 extern "C" __device__ const int jax_na_shared_bytes = kBuffers<Pass::B::kBytes> * Pass::B::kBytes;
 

@@ -3,9 +3,9 @@
 
 namespace jax_na::attention::biased::sm80 {
 
-template <typename T, int kDim, bool kGeneral>
+template <typename T, int kDim>
 struct KeyPass {
-  using B = Block<T, kDim, kGeneral, true>;
+  using B = Block<T, kDim, true>;
 
   struct Row {
     Operand<T, kDim> keys[kPatches], values[kPatches];
@@ -15,10 +15,10 @@ struct KeyPass {
   __device__ __forceinline__ static void run(const Problem& problem, int buffers,
                                              const void* memory, const KeyArrays& arrays) {
     const B block(problem);
-    // A plain variant's queries are padding only in a row whose keys are all hidden, and those are
-    // cleared below.
+    // Without bounds or a mask, queries are padding only in a row whose keys are all hidden, and
+    // those are cleared below.
     const auto queries = block.stream(
-        memory, buffers, problem.query, arrays.d_out, kGeneral && problem.has_padding,
+        memory, buffers, problem.query, arrays.d_out, kHasPadding && (kBounded || kMasked),
         [&](uint32_t row, int head) { return statistics(problem, arrays, row, head); });
     Row rows[kRows];
 #pragma unroll
@@ -41,7 +41,7 @@ struct KeyPass {
         rows[r].d_value[i / 2].clear(i % 2);
       }
       block.store(rows[r].d_key, problem.scale, arrays.d_key, r);
-      block.store(rows[r].d_value, kGeneral ? problem.dropout.kept_factor : 1, arrays.d_value, r);
+      block.store(rows[r].d_value, kDrops ? problem.dropout.kept_factor : 1, arrays.d_value, r);
     }
   }
 
@@ -51,11 +51,11 @@ struct KeyPass {
     Scores weights[kPatches], gradient[kPatches] = {}, minus_delta[kPatches];
     tile.spread_terms(weights, step, 0);
     // Without dropout, the product can start from this term too.
-    tile.spread_terms(kGeneral ? minus_delta : gradient, step, 1);
+    tile.spread_terms(kDrops ? minus_delta : gradient, step, 1);
     add_dot_products(weights, row.keys, tile.for_products(step, 0));
     add_dot_products(gradient, row.values, tile.for_products(step, 1));
     to_logits(Score<T>(problem.scale), weights, bias);
-    if constexpr (kGeneral) {
+    if constexpr (kDrops) {
       pairs.drop(gradient[0], problem.dropout.kept_factor);
       for_each_pair(gradient, minus_delta, [](int, int, float& sum, float term) { sum += term; });
     }
@@ -71,7 +71,7 @@ struct KeyPass {
   }
 };
 
-using Pass = KeyPass<Element, kDim, kGeneral>;
+using Pass = KeyPass<Element, kDim>;
 
 extern "C" __device__ const int jax_na_shared_bytes = kBuffers<Pass::B::kBytes> * Pass::B::kBytes;
 

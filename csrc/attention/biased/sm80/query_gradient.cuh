@@ -3,9 +3,9 @@
 
 namespace jax_na::attention::biased::sm80 {
 
-template <typename T, int kDim, bool kGeneral>
+template <typename T, int kDim>
 struct QueryPass {
-  using B = Block<T, kDim, kGeneral, false>;
+  using B = Block<T, kDim, false>;
 
   struct Row {
     Operand<T, kDim> queries[kPatches], d_out[kPatches];
@@ -97,7 +97,7 @@ struct QueryPass {
   }
 };
 
-using Pass = QueryPass<Element, kDim, kGeneral>;
+using Pass = QueryPass<Element, kDim>;
 
 extern "C" __device__ const int jax_na_shared_bytes = kBuffers<Pass::B::kBytes> * Pass::B::kBytes;
 

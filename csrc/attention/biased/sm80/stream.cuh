@@ -29,9 +29,10 @@ struct Tile {
   __device__ __forceinline__ void fetch(const Side& side, const Vectors& a, const Vectors& b,
                                         const TileTerms& terms, bool hides, uint32_t row, int head,
                                         int first) const {
-    constexpr int kUnits = kVector / 16, kTogether = kThreads / kUnits;
+    constexpr int kLanes = kLanesOfVector<kVector>, kTogether = kThreads / kLanes;
     static_assert(kTokens % kTogether == 0 && (kTerms + 1) * kTokens / 4 <= kThreads);
-    const int unit = threadIdx.x % kUnits, own = threadIdx.x / kUnits;
+    const int unit = threadIdx.x % kLanes, own = threadIdx.x / kLanes;
+    const bool writes = has_unit<kVector, kLanes>(0, unit);
     const uint32_t token = row * side.tokens + first + own, to = at + own * kPitch + 16 * unit;
     float own_terms[kTokens / kTogether] = {};
     if (hides && terms.carrier) {
@@ -49,9 +50,9 @@ struct Tile {
     for (int i = 0; i < kTokens; i += kTogether) {
       const bool inside = first + own + i < side.tokens && own_terms[i / kTogether] != -INFINITY;
       copy_async(to + i * kPitch, a.data + unit_index(a, token + i, head, unit),
-                 inside && unit < a.head_units);
+                 inside && unit < a.head_units, writes);
       copy_async(to + i * kPitch + kVector, b.data + unit_index(b, token + i, head, unit),
-                 inside && unit < b.head_units);
+                 inside && unit < b.head_units, writes);
     }
     const int array = threadIdx.x / (kTokens / 4), place = threadIdx.x % (kTokens / 4) * 4;
     const float* from = array < kTerms ? terms.own + array * side.padded : terms.later;

@@ -73,7 +73,7 @@ struct BiasPass {
   __device__ __forceinline__ static TileScores load_bias(const Problem& problem,
                                                          const Share& share) {
     TileScores bias = {};
-    if (problem.has_float32_bias) {
+    if (kWideBias) {
       for_each_two(problem, share, share.item, [&](int n, int half, int64_t index) {
         const float2 two = __ldg(static_cast<const float2*>(problem.bias) + index);
         bias.at[n][2 * half] = two.x, bias.at[n][2 * half + 1] = two.y;

@@ -90,17 +90,17 @@ class Consumer {
 
   __device__ __forceinline__ static void start_products(TileScores& to, uint32_t own,
                                                         uint32_t others) {
-    start_dot_products<T, kDim, kTileTokens, kLeastPitch<kDim>>(to, own, others);
+    start_dot_products<T, kUsedChannels, kTileTokens, kLeastPitch<kDim>>(to, own, others);
   }
 
   __device__ __forceinline__ Pairs pairs(const Stage& stage) const {
-    Pairs found = {bool(stage.flags & (Note::kHidesColumns | Note::kHidesPairs)), problem.drops};
-    if (stage.flags & (Note::kHidesPairs | Note::kDrops)) {
+    Pairs found = {bool(stage.flags & (Note::kHidesColumns | Note::kHidesPairs))};
+    // Without a branch at run time, the compiler starts these loads early and spills the sums.
+    if ((kBounded || kMasked || kDrops) && stage.flags & (Note::kHidesPairs | Note::kDropsPairs)) {
       const Note& own = note(stage.at);
       const Patch<kOwnsKeys> patch = {own.row, own.head, Share::own_token(own.own_tile),
                                       own.other_tile};
-      const Pairs single =
-          patch.pairs(problem, problem.bounds ? &own.bounds : nullptr, stage.columns);
+      const Pairs single = patch.pairs(problem, &own.bounds, stage.columns);
       found.visible = single.visible, found.kept = single.kept;
     } else if (found.hides) {
       found.visible = PairSet::of(stage.columns);
@@ -131,10 +131,13 @@ class Consumer {
     };
   }
 
-  // Each branch has its own copy of `use`, so that its arithmetic mixes with that of the bias.
-  template <typename Use>
-  __device__ __forceinline__ void with_bias(const Stage& stage, Use use) const {
-    problem.has_float32_bias ? use(wide_bias(stage)) : use(narrow_bias(stage));
+  // Whichever of the two the call has.
+  __device__ __forceinline__ auto bias(const Stage& stage) const {
+    if constexpr (kWideBias) {
+      return wide_bias(stage);
+    } else {
+      return narrow_bias(stage);
+    }
   }
 
   // Turns products into logits plus shift(n, i).
@@ -179,7 +182,7 @@ class Consumer {
   // Where this lane starts to read in a tile of the bias, whose lines are those of queries.
   __device__ __forceinline__ uint32_t own_bias() const {
     const int lane = lane_index(), warp = warp_index() % 4;
-    if (problem.has_float32_bias) {
+    if (kWideBias) {
       const int own = Share::own_token(0), other = lane % 4 * 2;
       return 4 * (kOwnsKeys ? other * kPitch + own : own * kPitch + other);
     }

@@ -67,7 +67,7 @@ struct ForwardPass {
         pin(out);
       };
       bool is_weighed;
-      if (problem.has_float32_bias) {
+      if (kWideBias) {
         wait();
         pairs.hide(x, -INFINITY);
         is_weighed = attempt(work.wide_bias(stage));
@@ -80,10 +80,9 @@ struct ForwardPass {
       }
       // Adding -inf leaves a hidden NaN as it is. Were that to move the shift, what padding holds
       // would change the rounding of visible weights.
-      if (!is_weighed && pairs.hides)
-        work.with_bias(stage, [&](auto bias) { is_weighed = attempt(bias, pairs); });
+      if (!is_weighed && pairs.hides) is_weighed = attempt(work.bias(stage), pairs);
       if (!is_weighed) {
-        work.with_bias(stage, [&](auto bias) { work.to_logits(x, bias, NoBias{}); });
+        work.to_logits(x, work.bias(stage), NoBias{});
         pairs.hide(x, -INFINITY);
         softmax.follow(x, out);
         weights = round_to<T>(x);
@@ -93,7 +92,7 @@ struct ForwardPass {
     });
     pin(out);
     work.release_own();
-    if (problem.drops) out.scale({problem.dropout.kept_factor, problem.dropout.kept_factor});
+    if (kDrops) out.scale({problem.dropout.kept_factor, problem.dropout.kept_factor});
     store_attention<T>(out, softmax, arrays, problem.queries.heads, share.head,
                        share.tokens(problem, problem.queries));
   }

@@ -36,7 +36,7 @@ struct KeyPass {
       work.start_products(weights, rings.own_tile<kDim, kOwnArrays>(work.group, kKey), queries);
       work.template wait<0>();
       pin(weights);
-      work.with_bias(stage, [&](auto bias) { work.to_logits(weights, bias, of_column(0)); });
+      work.to_logits(weights, work.bias(stage), of_column(0));
       pin(weights);
       // Any earlier, this would compete with the bias for registers.
       work.start_products(gradient, rings.own_tile<kDim, kOwnArrays>(work.group, kValue), d_out);
@@ -54,7 +54,7 @@ struct KeyPass {
     pin(d_value);
     work.release_own();
     const RowTokens rows = share.tokens(problem, problem.keys);
-    if (problem.has_padding) {
+    if (kHasPadding) {
       // No key affects another, so hidden ones have gone through the stages like any other.
       const float* terms = key_terms(problem, share.whole_row(problem), share.head);
 #pragma unroll

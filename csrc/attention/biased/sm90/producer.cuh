@@ -143,7 +143,7 @@ class Producer {
   }
 
   __device__ __forceinline__ TileRange seen(uint32_t row, int own_tile, const Side& others) const {
-    if (!problem_.bounds) return {0, others.tiles};
+    if (!kBounded) return {0, others.tiles};
     return TileRange::seen(problem_.bounds[row], own_tile * kTileTokens, kTileTokens, others);
   }
 
@@ -154,7 +154,7 @@ class Producer {
 
   __device__ __forceinline__ uint32_t find_padding(const float* terms, int tile,
                                                    const Side& side) const {
-    if (!problem_.has_padding) return 0;
+    if (!kHasPadding) return 0;
     uint32_t found = 0;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -176,16 +176,16 @@ class Producer {
     const bool has_work = in_group(columns), hides = in_group(columns != 255);
     if (eighth() == 0) {
       bool is_cut = false;
-      if (problem_.bounds) {
+      if (kBounded) {
         const Bounds bounds = note.bounds = problem_.bounds[row];
         const int own = own_tile * kTileTokens, other = other_tile * kTileTokens;
         constexpr int kLast = kTileTokens - 1;
         is_cut = own + kLast >= bounds.own || other + kLast >= bounds.others ||
                  other < own + kLast - bounds.before || other + kLast > own + bounds.after;
       }
-      note.flags =
-          has_work * Note::kHasWork | is_last * Note::kIsLast | hides * Note::kHidesColumns |
-          (is_cut || problem_.visible.words) * Note::kHidesPairs | problem_.drops * Note::kDrops;
+      note.flags = has_work * Note::kHasWork | is_last * Note::kIsLast |
+                   hides * Note::kHidesColumns | (is_cut || kMasked) * Note::kHidesPairs |
+                   kDrops * Note::kDropsPairs;
       note.row = row, note.head = head, note.own_tile = own_tile, note.other_tile = other_tile;
     }
   }
@@ -212,8 +212,7 @@ class Producer {
     const int query = problem_.queries.shares_bias ? 0 : query_tile * kTileTokens;
     const int key = problem_.keys.shares_bias ? 0 : key_tile * kTileTokens;
     copy_box(rings_.stage() + rings_.bias_offset<kDim>(share.across), maps_.bias, arrived,
-             key << problem_.has_float32_bias, query, min(head, problem_.bias_heads - 1),
-             share.item, 0);
+             key << kWideBias, query, min(head, problem_.bias_heads - 1), share.item, 0);
   }
 
   // Makes the warp's notes and copies a part of the barrier's phase.

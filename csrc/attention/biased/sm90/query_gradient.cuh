@@ -33,9 +33,7 @@ struct QueryPass {
       const Pairs pairs = work.pairs(stage);
       work.template wait<1>();
       pin(weights);
-      work.with_bias(stage, [&](auto bias) {
-        work.to_weights(weights, bias, [&](int, int i) { return of_row[i / 2].shift; });
-      });
+      work.to_weights(weights, work.bias(stage), [&](int, int i) { return of_row[i / 2].shift; });
       if (pairs.hides) pairs.hide(weights, 0), pin(weights);
       sums.find_heaviest(weights, work.first_other(stage));
       work.backpropagate(weights, gradient, pairs,

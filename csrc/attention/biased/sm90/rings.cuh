@@ -22,7 +22,7 @@ struct alignas(16) Note {
     kIsLast = 2,        // of the job
     kHidesColumns = 4,  // some of the other tokens do not count
     kHidesPairs = 8,    // bounds cut the tile, or the call has a mask of pairs
-    kDrops = 16,
+    kDropsPairs = 16,
   };
 
   uint32_t flags, row;

@@ -19,6 +19,7 @@ from jax_na._attention.patterns.rows import Rows
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._attention.score import VECTORS
+from jax_na._runtime.cuda.vectors import kernel_dim
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._runtime.device import Card
 from jax_na._runtime.limits import why_not_dtype, why_too_large
@@ -45,7 +46,8 @@ class Biased(Backend[Band | Rows]):
         dim, itemsize = max(query.shape[-1], value.shape[-1]), query.dtype.itemsize
         if dim > WIDEST_HEAD:
             return f"the head size is {dim}, and the biased kernels take at most {WIDEST_HEAD}"
-        if "bias" in wanted and dim > 64 and bias_pass_bytes(128, itemsize) > card.shared_bytes:
+        needed = bias_pass_bytes(kernel_dim(dim, itemsize) * itemsize)
+        if "bias" in wanted and needed > card.shared_bytes:
             return (
                 "this card lacks the shared memory for the bias's gradient at float32 heads over 64"
             )

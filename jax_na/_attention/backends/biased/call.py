@@ -105,7 +105,7 @@ class PassCall:
         )
 
     def _fill_empty_rows(self, source: Vectors, to: ForwardArrays) -> None:
-        if self.record.has_padding:
+        if self.problem.used:
             prelude = records.BIASED.plus(Element=element_type(self.out.dtype))
             kernel = prelude.kernel("attention/biased/empty_rows")
             self.call.launch(kernel, math.prod(self.problem.pairs[:2]), self.record, source, to)
@@ -121,10 +121,7 @@ class PassCall:
             seeds = [*map(padded_tokens, (given["query_seeds"].swapaxes(1, 2), given["key_seeds"]))]
         assert score.scale is not None and score.scale > 0
         return records.Problem(
-            has_padding=bool(problem.used),
             averages_empty_rows=problem.averages_empty_rows,
-            has_float32_bias=bias.dtype == jnp.float32,
-            drops=problem.drops,
             items=items,
             rows=rows // items,
             bias_heads=bias_heads,

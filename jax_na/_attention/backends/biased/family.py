@@ -10,6 +10,7 @@ import jax
 from jax_na._attention.backends.biased import records
 from jax_na._attention.backends.biased.problem import Problem
 from jax_na._runtime.cuda.launch import Call
+from jax_na._runtime.cuda.source import Prelude, element_type
 from jax_na._runtime.device import Card
 
 
@@ -28,6 +29,19 @@ class Family(abc.ABC):
 
     name: ClassVar[str]  # in the names of its custom calls
     lets_padding_reach_empty_rows: ClassVar[bool]  # in the forward pass
+
+    @property
+    def prelude(self) -> Prelude:
+        """The type and the terms of the call. A kernel has no code for the others."""
+        problem = self.problem
+        return records.BIASED.plus(
+            Element=element_type(problem.operands["query"].dtype, self.exact_float32),
+            kHasPadding=bool(problem.used),  # a hidden key or a dead query, which may hold anything
+            kBounded=problem.has_bounds,
+            kMasked=problem.visible is not None,
+            kDrops=problem.drops,
+            kHasKeptBits="keep" in problem.operands,  # and no seeds
+        )
 
     @abc.abstractmethod
     def launch(self, call: Call, kind: Pass, record: records.Problem, arrays: Any) -> None:

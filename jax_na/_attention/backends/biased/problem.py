@@ -12,7 +12,8 @@ from jax_na._attention.backends.biased.records import PADDING, TILE
 from jax_na._attention.patterns.band import FAR, LENGTHS, SEGMENTS, Band, in_use
 from jax_na._attention.patterns.rows import Rows
 from jax_na._attention.score import VECTORS
-from jax_na._runtime.custom_call import next_power_of_two, round_up
+from jax_na._runtime.cuda.vectors import kernel_dim
+from jax_na._runtime.custom_call import round_up
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
@@ -55,7 +56,12 @@ class Problem:
     @property
     def kernel_dim(self) -> int:
         dim = max(self.operands[name].shape[-1] for name in VECTORS)
-        return max(32, next_power_of_two(dim))
+        return kernel_dim(dim, self.operands["query"].dtype.itemsize)
+
+    @property
+    def shares_bias(self) -> bool:
+        """Whether several heads, or several tokens, have the same entry."""
+        return self.bias.shape[1:] != self.pairs[1:]
 
     @property
     def summands(self) -> int:

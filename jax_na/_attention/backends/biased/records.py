@@ -52,7 +52,7 @@ class Bounds(Record, namespace=_NAMESPACE, alignment=16):
 class PairBits(Record, namespace=_NAMESPACE):
     """One bit for each pair: [rows, heads, own tokens, tiles of the others]. Size 1 is shared."""
 
-    words: Annotated[Address | None, pointer("const uint64_t")]  # null if there is no such array
+    words: Annotated[Address | None, pointer("const uint64_t")]
     rows: int
     heads: int
     tokens: int
@@ -62,10 +62,7 @@ class PairBits(Record, namespace=_NAMESPACE):
 class Problem(Record, namespace=_NAMESPACE):
     """Vectors are [items * rows * tokens, heads, dim]."""
 
-    has_padding: bool  # some token may hold anything: a hidden key, or a dead query
     averages_empty_rows: bool  # as triangle attention does
-    has_float32_bias: bool  # otherwise it has the vectors' type
-    drops: bool
     items: int
     rows: int
     bias_heads: int

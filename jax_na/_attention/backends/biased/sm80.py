@@ -17,7 +17,6 @@ from jax_na._attention.backends.biased.family import Family, Pass
 from jax_na._attention.backends.biased.records import PADDING, TILE
 from jax_na._attention.softmax import in_base_2
 from jax_na._runtime.cuda.launch import Call
-from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.custom_call import round_up
 
 Array = jax.Array
@@ -41,9 +40,9 @@ def from_fragments(fragments: Array, shape: Sequence[int]) -> Array:
     return fragments.transpose(0, 1, 6, 4, 2, 3, 5, 7).reshape(*shape[:2], own, others)
 
 
-def bias_pass_bytes(dim: int, itemsize: int, side: int = TILE) -> int:
-    """The budget of one buffer of the bias pass, for vectors of this size."""
-    return side * (4 * dim * itemsize + 52)
+def bias_pass_bytes(vector_bytes: int, side: int = TILE) -> int:
+    """The budget of one buffer of the bias pass."""
+    return side * (4 * vector_bytes + 52)
 
 
 class _Shape(NamedTuple):
@@ -60,16 +59,16 @@ class Sm80(Family):
     lets_padding_reach_empty_rows = True
 
     def launch(self, call: Call, kind: Pass, record: records.Problem, arrays: Any) -> None:
-        shape, itemsize = self._shape(kind), self.problem.operands["query"].dtype.itemsize
-        kernel = records.BIASED.plus(
-            Element=self._element,
-            kDim=self._dim,
-            kGeneral=not self._is_plain,
+        problem, shape = self.problem, self._shape(kind)
+        kernel = self.prelude.plus(
+            kDim=problem.kernel_dim,
+            kGrouped=problem.key_heads < problem.pairs[1],
+            kSharesBias=problem.shares_bias,
             kPatches=shape.patches,
             kRows=shape.rows,
             kResident=shape.resident,
             kSide=shape.side,
-            kMostBufferBytes=bias_pass_bytes(self._dim, itemsize, shape.side),
+            kMostBufferBytes=bias_pass_bytes(self._vector_bytes, shape.side),
             kCardSharedBytes=self.card.shared_bytes,
         ).kernel(f"attention/biased/sm80/{kind}")
         if kind is Pass.BIAS_GRADIENT:
@@ -96,7 +95,7 @@ class Sm80(Family):
         """There are as many parts as fill the card most evenly."""
         problem, shape, squares = self.problem, self._shape(Pass.BIAS_GRADIENT), self._squares
         entries = math.prod((*problem.bias.shape[:2], *self.bias_sizes))
-        needed = bias_pass_bytes(self._dim, problem.operands["query"].dtype.itemsize, shape.side)
+        needed = bias_pass_bytes(self._vector_bytes, shape.side)
         slots = self.card.processors * min(
             max(self.card.blocks_that_fit(needed), 1), shape.resident
         )
@@ -118,33 +117,21 @@ class Sm80(Family):
         return items * heads * math.prod(-(-n // side) for n in tokens)
 
     @property
-    def _element(self) -> str:
-        return element_type(self.problem.operands["query"].dtype, self.exact_float32)
-
-    @property
-    def _dim(self) -> int:
-        return max(self.problem.kernel_dim, 32 if self._is_plain else 64)
+    def _vector_bytes(self) -> int:
+        return self.problem.kernel_dim * self.problem.operands["query"].dtype.itemsize
 
     def _shape(self, kind: Pass) -> _Shape:
-        vector = self._dim * self.problem.operands["query"].dtype.itemsize
+        """Only a warp with one patch of one row can hide or drop single pairs."""
+        problem, vector = self.problem, self._vector_bytes
+        has_pairs = problem.has_bounds or problem.drops or problem.visible is not None
+        is_float32 = problem.operands["query"].dtype == jnp.float32
+        is_light = not (has_pairs or (is_float32 and self.exact_float32))
         if kind is Pass.BIAS_GRADIENT:
-            if vector == 64:
+            if vector <= 64 and is_light and not problem.shares_bias:
                 return _Shape(patches=2, side=128)
-            is_light = self._element == "Tf32" and self._is_plain
-            return _Shape(resident=2 if vector == 128 else 3 if is_light else 1)
-        if vector == 64:
-            return _Shape(patches=2, resident=3)
-        has_room = vector == 128 and self._is_plain and self._element != "Float32"
-        return _Shape(rows=2 if has_room and kind is not Pass.KEY_GRADIENT else 1)
-
-    @property
-    def _is_plain(self) -> bool:
-        """Whether the call has only a bias and the keys' terms, and heads of at most 64."""
-        problem = self.problem
-        return (
-            not (problem.has_bounds or problem.drops)
-            and problem.visible is None
-            and problem.kernel_dim <= 64
-            and problem.bias.shape[1] == problem.pairs[1] == problem.key_heads
-            and 1 not in problem.bias.shape[2:]
-        )
+            is_light_tf32 = is_light and is_float32 and vector <= 256
+            return _Shape(resident=2 if vector <= 128 else 3 if is_light_tf32 else 1)
+        if vector <= 64:
+            narrow = _Shape(resident=1 if kind is Pass.FORWARD else 2)
+            return _Shape(patches=2, resident=3) if is_light else narrow
+        return _Shape(rows=2 if vector <= 128 and is_light and kind is not Pass.KEY_GRADIENT else 1)

@@ -19,9 +19,8 @@ from jax_na._attention.backends.biased.family import Family, Pass
 from jax_na._attention.backends.biased.records import TILE
 from jax_na._runtime.cuda.launch import Call
 from jax_na._runtime.cuda.records import Length, Record, TensorMap, Uint32
-from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.cuda.vectors import PANEL_CHANNELS, UNIT, Divisor, Vectors
-from jax_na._runtime.custom_call import round_up
+from jax_na._runtime.custom_call import next_power_of_two, round_up
 
 Array = jax.Array
 
@@ -102,12 +101,13 @@ class Sm90(Family):
     lets_padding_reach_empty_rows = False
 
     def launch(self, call: Call, kind: Pass, record: records.Problem, arrays: Any) -> None:
-        dim, schedule = self.problem.kernel_dim, self._schedule(kind, record, arrays)
-        kernel = records.BIASED.plus(
+        dim, schedule = self._tile_dim, self._schedule(kind, record, arrays)
+        kernel = self.prelude.plus(
             Schedule,
             Maps,
-            Element=element_type(self.problem.operands["query"].dtype),
             kDim=dim,
+            kUsedChannels=self.problem.kernel_dim,
+            kWideBias=self._has_wide_bias,
             kGroups=_GROUPS[kind][dim],
             kOwnArrays=_OWN_ARRAYS[kind],
             kMostStages=_MOST_STAGES,
@@ -148,6 +148,16 @@ class Sm90(Family):
     def _laid_out(self) -> tuple[int, ...]:
         return *self.problem.bias.shape[:2], *self.bias_sizes
 
+    @property
+    def _tile_dim(self) -> int:
+        """The channels of a tile in shared memory, which TMA fills up with zeros."""
+        return max(next_power_of_two(self.problem.kernel_dim), 32)
+
+    @property
+    def _has_wide_bias(self) -> bool:
+        """Otherwise it has the vectors' type."""
+        return self.problem.bias.dtype == jnp.float32
+
     def _schedule(self, kind: Pass, record: records.Problem, arrays: Any) -> Schedule:
         plan, own = self.plan(kind), record.keys if kind is Pass.KEY_GRADIENT else record.queries
         heads, tiles, query_tiles, rows = own.heads, own.tiles, 1, record.rows
@@ -178,7 +188,7 @@ class Sm90(Family):
         )
 
     def _maps(self, kind: Pass, record: records.Problem, arrays: Any) -> Maps:
-        rows, channels = record.items * record.rows, min(self.problem.kernel_dim, PANEL_CHANNELS)
+        rows, channels = record.items * record.rows, min(self._tile_dim, PANEL_CHANNELS)
 
         def describe(side: records.Side, *listed: Vectors) -> list[TensorMap]:
             return [_map_of_vectors(x, side, rows, channels) for x in listed]
@@ -194,18 +204,18 @@ class Sm90(Family):
             (line // 2, queries, heads, items, 1),
             [*itertools.accumulate((line, queries, heads, items), operator.mul)],
             (self._bias_pitch(kind) // 2, TILE, 1, 1, 1),
-            0 if record.has_float32_bias else 128,
+            0 if self._has_wide_bias else 128,
         )
         own, others = (of_keys, of_queries) if kind is Pass.KEY_GRADIENT else (of_queries, of_keys)
         return Maps(own, others, bias)
 
     def _bias_pitch(self, kind: Pass) -> int:
         """Bytes of shared memory for one query of a tile."""
-        return 4 * _wide_bias_pitch(kind) if self.problem.bias.dtype == jnp.float32 else 2 * TILE
+        return 4 * _wide_bias_pitch(kind) if self._has_wide_bias else 2 * TILE
 
     def choices(self, kind: Pass) -> Iterator[Choice]:
         """Each block shape that fits in shared memory, and in the bias pass each cut into parts."""
-        most = _GROUPS[kind][self.problem.kernel_dim]
+        most = _GROUPS[kind][self._tile_dim]
         for across, rows in itertools.product(range(1, most + 1), repeat=2):
             if across * rows > most or not (rings := self._rings(kind, across, rows)):
                 continue
@@ -217,7 +227,7 @@ class Sm90(Family):
 
     def _shared_bytes(self, kind: Pass, across: int, rows: int) -> tuple[int, int]:
         """Of an own stage, and of a stage."""
-        tile, groups = 2 * TILE * self.problem.kernel_dim, across * rows
+        tile, groups = 2 * TILE * self._tile_dim, across * rows
         bias = TILE * self._bias_pitch(kind)
         rest = 2 * groups * tile if kind is Pass.BIAS_GRADIENT else across * bias
         return groups * _OWN_ARRAYS[kind] * tile, _HEADER_BYTES + 2 * rows * tile + rest
@@ -248,7 +258,7 @@ class Sm90(Family):
             steps = -(-problem.summands // parts)
         jobs = items * heads * row_runs * of_a_head
 
-        tile = max(_EXPONENTIALS_OF_A_TILE, 2 * _PRODUCTS[kind] * problem.kernel_dim)
+        tile = max(_EXPONENTIALS_OF_A_TILE, 2 * _PRODUCTS[kind] * self._tile_dim)
         work = max(across * rows, _GROUPS_TO_HIDE_WAITS) * tile / _SHARE_OF_THE_PEAK
         own_bytes, stage_bytes = self._shared_bytes(kind, across, rows)
         copies = (own_bytes + steps * (stage_bytes - _HEADER_BYTES)) / _BYTES_FROM_L2

@@ -22,6 +22,7 @@ from jax_na._attention.native.launcher import Given, Launcher, Unfused
 from jax_na._attention.results import Results
 from jax_na._attention.softmax import in_base_2
 from jax_na._runtime.cuda.source import element_type
+from jax_na._runtime.cuda.vectors import kernel_dim
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._runtime.device import Card
 from jax_na._transform.operation import Operands
@@ -106,18 +107,18 @@ class CudaLauncher(Launcher):
 
     def problem(self, kind: Pass) -> Problem:
         inputs = self.inputs
-        element = Element(element_type(inputs.query.dtype, self.machine.exact_float32))
+        dim, dtype = max(inputs.query.shape[2], inputs.value.shape[2]), inputs.query.dtype
         return Problem(
             kind=kind,
             axes=self.axes,
             batch=self.batch_of_copy,
             heads=self.heads.heads,
             kv_heads=self.heads.kv_heads,
-            kernel_dim=element.kernel_dim(max(inputs.query.shape[2], inputs.value.shape[2])),
+            kernel_dim=kernel_dim(dim, dtype.itemsize),
             has_rpb=inputs.rpb is not None,
             card=self.card,
             copies=len(inputs.scale),
-            element=element,
+            element=Element(element_type(dtype, self.machine.exact_float32)),
             hides_keys=self.hides_keys,
             has_slots=inputs.slots is not None,
             is_capped=bool(self.score.soft_cap),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jax_na._attention.patterns.axes import AnyAxis, spans, wraps
 from jax_na._attention.row_sums import SUMMARY_WORDS
+from jax_na._runtime.cuda.vectors import WIDEST_VECTOR_IN_REGISTERS
 from jax_na._runtime.custom_call import next_power_of_two, round_up
 from jax_na._runtime.device import Card
 
@@ -29,7 +30,6 @@ CACHED_STEP_BYTES = 4 * (STENCIL_FLOATS_PER_STEP + 32)  # with an address for ea
 FEW_ADDITIONAL_KEYS = 8  # whose gradients the query pass can give, in 16-bit types
 
 _BYTES_OF_A_CHUNK = 4096  # of additional keys, without their values
-_WIDEST_VECTOR_IN_REGISTERS = 256  # bytes
 
 WIDEST_MEAN_KEY = 64
 
@@ -55,14 +55,6 @@ class Element(enum.Enum):
     @property
     def bytes(self) -> int:
         return 2 if self in (Element.BFLOAT16, Element.FLOAT16) else 4
-
-    def kernel_dim(self, dim: int) -> int:
-        """The head size of the kernels that take heads of `dim`.
-
-        A product takes 16 channels. Float32, and rows in shared memory, move 128 bytes at a time.
-        """
-        is_narrow = self.bytes == 2 and 2 * dim <= _WIDEST_VECTOR_IN_REGISTERS
-        return round_up(dim, 16 if is_narrow else 128 // self.bytes)
 
 
 class SlabMemory(NamedTuple):
@@ -101,7 +93,7 @@ class Problem:
     @property
     def rows_stay_in_shared_memory(self) -> bool:
         """They are too wide for the registers, so no second buffer may bring the next rows."""
-        return self.vector_bytes > _WIDEST_VECTOR_IN_REGISTERS
+        return self.vector_bytes > WIDEST_VECTOR_IN_REGISTERS
 
     @property
     def rpb_size(self) -> int:
