@@ -33,6 +33,10 @@ class Subject:
     dtype: str
     kernel: str | None = None
 
+    @property
+    def platform(self):
+        return "cpu" if self.dtype == "float32" else "cuda"
+
     def inputs(self, *leading, seed=0):
         rng = np.random.default_rng(seed)
         shape = (*leading, 2, *self.tokens, 2, 16)
@@ -196,8 +200,7 @@ def test_nested_vmap(subject):
 @pytest.mark.parametrize("subject", [pytest.param(s.values[0], id=s.id) for s in SUBJECTS])
 def test_vmap_adds_no_kernel_call_and_no_loop(subject, name):
     step = gradient(subject.on(subject.route))
-    subject = dataclasses.replace(subject, dtype="float16")
-    platform = "cuda" if subject.kernel or subject.route == "cudnn" else "cpu"
+    subject, platform = dataclasses.replace(subject, dtype="float16"), subject.platform
     mapped, x = jax.vmap(step, (MAPPED[name],)), mapped_inputs(subject, MAPPED[name])
     with device.assume_card(H100):
         alone = custom_calls(step, subject.inputs(), platform=platform)
@@ -280,10 +283,10 @@ def test_decomposed_route_has_the_derivatives_of_finite_differences():
 @every_route
 def test_a_checkpoint_policy_can_spare_the_second_forward(subject):
     def forwards(policy):
-        step = jax.jit(gradient(jax.checkpoint(subject.on(subject.route), policy=policy)))
+        step = gradient(jax.checkpoint(subject.on(subject.route), policy=policy))
         # Before compiling, because XLA may merge the two runs by itself on so small a program.
-        text = step.lower(subject.inputs()).as_text()
-        return len(re.findall(r"custom_call @\S*(_forward|_products|_sum_for_\w+|Softmax)\(", text))
+        calls = " ".join(custom_calls(step, subject.inputs(), platform=subject.platform))
+        return len(re.findall(r"(_forward|_products|_sum_for_\w+|Softmax)\b", calls))
 
     policy = jax.checkpoint_policies.save_only_these_names(jax_na.RESIDUAL_NAME)
     assert forwards(None) > forwards(policy) > 0
@@ -317,10 +320,8 @@ def test_dense_attention_splits_batch_and_heads(route, axis_type):
 @every_route
 def test_export(subject):
     step, x = jax.jit(gradient(subject.on(subject.route))), subject.inputs()
-    platforms = ["cpu" if subject.dtype == "float32" else "cuda"]
-    exported = jax.export.export(step, platforms=platforms, disabled_checks=jax_na.export_checks())(
-        x
-    )
+    checks = jax_na.export_checks()
+    exported = jax.export.export(step, platforms=[subject.platform], disabled_checks=checks)(x)
     assert "custom_call @" in exported.mlir_module()
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=2e-2), exported.call(x), step(x)

@@ -200,5 +200,5 @@ def test_arrays_are_checked_against_the_plan(change, message):
     good = launcher.CudaLauncher(axes, Score(None), present_machine(), inputs)
     bad = dataclasses.replace(good, inputs=inputs._replace(**change))
     with pytest.raises(ValueError, match=message):
-        jax.block_until_ready(bad.forward(["aux"]))
-    np.testing.assert_array_equal(np.float32(good.forward([])[0]).round(1), 1)
+        jax.eval_shape(lambda: bad.forward(["aux"]))
+    np.testing.assert_array_equal(np.float32(jax.jit(lambda: good.forward([]).out)()).round(1), 1)
