@@ -25,7 +25,7 @@ CHANGES: list[dict[str, Any]] = [
     *({"kernel_size": (k, k)} for k in (3, 4, 5, 6, 8, 9, 11, 13)),
     *({"dilation": d} for d in (2, 3, 5)),
     *({"dilation": 16, "grid": g} for g in ((128, 128), (113, 150), (256, 256))),
-    *({"head_dim": d} for d in (12, 16, 48, 64, 80, 96, 128, 256)),
+    *({"head_dim": d} for d in (12, 16, 48, 64, 80, 128, 256)),
 ]
 RANKS = [
     Workload("28 x 28, window 7 x 7", "other", 128, (28, 28), 4, 32, (7, 7)),

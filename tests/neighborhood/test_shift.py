@@ -94,6 +94,12 @@ def test_a_second_try_beside_a_key_mask(kernel):
     check(case, with_offsets(case, OFFSETS["rising_by_hundreds"]), kernel)
 
 
+def test_a_second_try_drops_the_same_pairs():
+    case = dataclasses.replace(CASES["plain"], dropout=0.3)
+    with force_kernel("patch"):
+        check(case, with_offsets(case, OFFSETS["at_the_edges_of_the_range"]), "patch")
+
+
 def test_values_that_overflow_only_beside_large_weights(kernel):
     inputs = with_offsets(CASES["plain"], 60 * (PLACES == 400))
     inputs["value"] *= 2**60

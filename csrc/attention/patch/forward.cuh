@@ -94,6 +94,8 @@ class ForwardPass {
     }
     if (!next(stage).opens_item()) return;
     const RowTokens rows = w_.job.rows(stage.item);
+    const float kept = w_.inputs.score.dropout.kept_factor;
+    if (kDrops) out_.scale({kept, kept});
     if constexpr (kTry == Try::kUnshifted) {
       const auto fails = [&](int half) {
         return rows.inside[half] && !is_in_range<kDim>(softmax_.total(half), out_, half);
@@ -139,7 +141,7 @@ class ForwardPass {
     softmax_.weigh(scores, out_);
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
-      if constexpr (kPairs) apply_dropout(w_.inputs.score, terms[j].dropped, scores[j]);
+      zero_dropped(terms[j].dropped, scores[j]);
       add_weighted(out_, round_to<T>(scores[j]), columns[j].for_sums + columns[j].to_second);
     }
   }
@@ -169,8 +171,7 @@ extern "C" __global__ __launch_bounds__(32 * kResidentWarps, 1) void jax_na_patc
     const __grid_constant__ ForwardArrays arrays) {
   __shared__ JobState state;
   // Masks leave many rows without a key, and a sum of zero would send each of those round again.
-  constexpr bool kUnshifted =
-      kCanFixShift<Element> && !(kHidesKeys || kHasSlots || kSegments || kDrops);
+  constexpr bool kUnshifted = kCanFixShift<Element> && !(kHidesKeys || kHasSlots || kSegments);
   Warp<Variant, 1> warp(schedule, inputs, state, memory, inputs.heads);
   Failures failures;
   ForwardPass<Variant, kUnshifted ? Try::kUnshifted : Try::kExact> pass(warp, arrays, failures);

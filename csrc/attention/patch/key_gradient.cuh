@@ -64,7 +64,8 @@ class KeyPass {
     if (w_.inputs.score.key_codes) erase_hidden(rows);
     const float scale = w_.score.scale();
     store_rows<T>(d_key_, {scale, scale}, arrays_.d_key, w_.head, rows);
-    store_rows<T>(d_value_, {1, 1}, arrays_.d_value, w_.head, rows);
+    const float kept = kDrops ? w_.inputs.score.dropout.kept_factor : 1;
+    store_rows<T>(d_value_, {kept, kept}, arrays_.d_value, w_.head, rows);
   }
 
  private:
@@ -127,7 +128,7 @@ class KeyPass {
       change = weight * (change - delta[i / 4][i % 2]);
     }
     derivative.apply(gradient);
-    apply_dropout(in, terms.dropped, weights);
+    zero_dropped(terms.dropped, weights);
     accumulate(columns, weights, gradient);
   }
 

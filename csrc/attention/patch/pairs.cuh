@@ -185,12 +185,16 @@ __device__ __forceinline__ void add_slots(StepTerms& terms) {
   }
 }
 
+// For weights that go into one sum, which can be scaled once at its end.
+__device__ __forceinline__ void zero_dropped(uint32_t dropped, Scores& x) {
+  if (!kDrops) return;
+  x.for_each([&](float& entry, int n, int i) { entry = dropped >> (4 * n + i) & 1 ? 0 : entry; });
+}
+
 // Zeroes the dropped entries and scales the others.
 __device__ __forceinline__ void apply_dropout(const ScoreInputs& in, uint32_t dropped, Scores& x) {
-  if (!kDrops) return;
-#pragma unroll
-  for (int i = 0; i < 8; ++i)
-    x.at[i / 4][i % 4] = dropped >> i & 1 ? 0 : x.at[i / 4][i % 4] * in.dropout.kept_factor;
+  if (kDrops) x.scale({in.dropout.kept_factor, in.dropout.kept_factor});
+  zero_dropped(dropped, x);
 }
 
 // For a key mask without kPairs, where a column's last 16 bytes hold 0 or -inf and then zeros. A
