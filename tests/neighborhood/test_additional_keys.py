@@ -23,6 +23,23 @@ def test_the_queries_have_one_pass_in_each_direction(kernel, count, key_passes):
     assert passes == ["forward", "query_gradient"] + ["key_gradient"] * key_passes
 
 
+# So many heads for each key head that the key pass repeats the window's keys.
+MANY_HEADS = Case((6, 7), 3, heads=128, kv_heads=1, additional=3, additional_mask=True)
+
+
+@pytest.mark.parametrize("kernel", ["patch", "box"])
+def test_a_key_pass_that_repeats_its_keys_lowers(kernel):
+    given = MANY_HEADS.inputs("bfloat16"), MANY_HEADS.cotangents("bfloat16")
+    with device.assume_card(H100), force_kernel(kernel):
+        calls = custom_calls(lambda *x: MANY_HEADS.results(*x, "fused"), *given)
+    assert calls[-1] == f"jax_na_{kernel}_key_gradient"
+
+
+@pytest.mark.gpu
+def test_beside_a_key_pass_that_repeats_its_keys():
+    check(MANY_HEADS, "fused", "bfloat16")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["patch", "box"])
 @pytest.mark.parametrize(

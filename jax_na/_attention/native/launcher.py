@@ -125,7 +125,10 @@ class Launcher(abc.ABC):
             found |= self._additional_gradients(given.d_out, statistics)
         if not (rest := rest - found.keys()):
             return found
-        by_keys = dataclasses.replace(self, inputs=self.inputs._replace(**self.of_keys))
+        window = self.inputs._replace(
+            additional_key=None, additional_value=None, additional_codes=None
+        )
+        by_keys = dataclasses.replace(self, inputs=window._replace(**self.of_keys))
         if not self.is_packed:
             return found | by_keys._key_pass_in_shares(given.d_out, statistics, rest)
         found |= by_keys.key_pass(given.d_out, statistics, rest, found["query"])
