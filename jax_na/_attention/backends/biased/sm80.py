@@ -124,14 +124,16 @@ class Sm80(Family):
         """Only a warp with one patch of one row can hide or drop single pairs."""
         problem, vector = self.problem, self._vector_bytes
         has_pairs = problem.has_bounds or problem.drops or problem.visible is not None
+        if vector <= 64 and kind is Pass.BIAS_GRADIENT:
+            needs_tiles = has_pairs or problem.shares_bias
+            return _Shape(resident=2) if needs_tiles else _Shape(patches=2, side=128)
+        if vector <= 64 and has_pairs:
+            return _Shape(resident=1 if kind is Pass.FORWARD else 2)  # the forward would spill
+        if vector <= 64:
+            return _Shape(patches=2, resident=3)
         is_float32 = problem.operands["query"].dtype == jnp.float32
         is_light = not (has_pairs or (is_float32 and self.exact_float32))
         if kind is Pass.BIAS_GRADIENT:
-            if vector <= 64 and is_light and not problem.shares_bias:
-                return _Shape(patches=2, side=128)
             is_light_tf32 = is_light and is_float32 and vector <= 256
             return _Shape(resident=2 if vector <= 128 else 3 if is_light_tf32 else 1)
-        if vector <= 64:
-            narrow = _Shape(resident=1 if kind is Pass.FORWARD else 2)
-            return _Shape(patches=2, resident=3) if is_light else narrow
         return _Shape(rows=2 if vector <= 128 and is_light and kind is not Pass.KEY_GRADIENT else 1)
