@@ -41,6 +41,16 @@ inline Floats where(uint32_t bits, int part, Floats x, float hidden) {
   return (own & bits) == 0 ? all(hidden) : x;
 }
 
+// A logit of -inf marks a hidden pair. This gives `hidden` for those, and `x` for the others.
+inline Floats unless_hidden(Floats logit, Floats x, float hidden) {
+  return logit == -INFINITY ? all(hidden) : x;
+}
+
+// A bias of -inf hides its pair even if the logit is NaN.
+inline Floats with_bias(Floats logit, Floats bias) {
+  return unless_hidden(bias, logit + bias, -INFINITY);
+}
+
 // Within two roundings, up to x = 88. Zero below -87; NaN stays NaN.
 inline Floats exponential(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits

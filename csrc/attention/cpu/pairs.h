@@ -15,13 +15,26 @@ class PairTerms {
     const ScoreInputs& in = call_.score;
     if (in.query_seeds) choose_kept(patch, chunk, head);
     if (!in.slots) return;
+    load_slots(patch, chunk, head, biases_);
+    for (int n = 0; n < chunk.count; ++n) {
+      for (int part = 0; part < kParts; ++part) {
+        const Floats logit = load(logits[n], part), bias = load(biases_[n], part);
+        store(logits[n], part, unless_hidden(logit, with_bias(logit, bias), -INFINITY));
+      }
+    }
+  }
+
+  // A mask becomes 0 or -inf. Pairs outside the windows get 0.
+  void load_slots(const Patch& patch, const Chunk& chunk, int head, Lanes* to) const {
+    const ScoreInputs& in = call_.score;
+    std::fill_n(to, chunk.count, Lanes{});
     if (in.slot_type == SlotType::kBool) {
       for_each_slot(patch, chunk, head, [&](int n, int lane, uint32_t slot) {
-        logits[n].at[lane] += static_cast<const uint8_t*>(in.slots)[slot] ? 0 : -INFINITY;
+        to[n].at[lane] = static_cast<const uint8_t*>(in.slots)[slot] ? 0 : -INFINITY;
       });
     } else {
       for_each_slot(patch, chunk, head, [&](int n, int lane, uint32_t slot) {
-        logits[n].at[lane] += static_cast<const float*>(in.slots)[slot];
+        to[n].at[lane] = static_cast<const float*>(in.slots)[slot];
       });
     }
   }
@@ -86,6 +99,7 @@ class PairTerms {
   const Call& call_;
   const bool by_keys_;
   uint32_t kept_[kChunk];  // a bit for each lane
+  Lanes biases_[kChunk];
 };
 
 }  // namespace

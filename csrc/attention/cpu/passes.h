@@ -54,14 +54,13 @@ class Passes {
       if (n + 1 < end) next.move_to(n + 1);
       for (int i = 0; i < plan.heads; ++i) {
         if (n + 1 < end) prefetch_for(next, first_head + i);
-        if (call_.unfused) {
-          call_.unfused == Unfused::kProducts ? products(first_head + i)
-                                              : weighted_sum(first_head + i);
-          continue;
+        // A weight of zero does not cancel a hidden NaN. So a patch whose sums are not finite runs
+        // again, and then keeps such values from the rows that do not see them.
+        for (const bool is_retry : {false, true}) {
+          is_retry_ = is_retry;
+          run_pass(first_head + i, i);
+          if (sums_.is_finite() && value_sums_.is_finite()) break;
         }
-        if (call_.pass == Pass::kForward) forward(first_head + i, i);
-        if (call_.pass == Pass::kQueryGradient) query_gradient(first_head + i, i);
-        if (call_.pass == Pass::kKeyGradient) key_gradient(first_head + i, i * members_);
       }
     }
     for (size_t i = 0; i < rpb_sums_.size(); ++i) {
@@ -71,6 +70,15 @@ class Passes {
   }
 
  private:
+  // `index` counts the heads of the job.
+  void run_pass(int head, int index) {
+    if (call_.unfused == Unfused::kProducts) return products(head);
+    if (call_.unfused) return weighted_sum(head);
+    if (call_.pass == Pass::kForward) return forward(head, index);
+    if (call_.pass == Pass::kQueryGradient) return query_gradient(head, index);
+    key_gradient(head, index * members_);
+  }
+
   void prefetch_for(const Patch& patch, int head) const {
     const bool by_keys = call_.pass == Pass::kKeyGradient;
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -118,7 +126,7 @@ class Passes {
       }
       value_sums_.scale(factor);
       pairs_.apply_dropout(chunk, weights_);
-      column_values_.add_weighted(value_sums_, weights_);
+      add_weighted(value_sums_, column_values_, weights_, visible_);
     });
     for (int lane = 0; lane < kLanes; ++lane) {
       factor.at[lane] = total.at[lane] == 0 ? 0 : 1 / total.at[lane];
@@ -149,17 +157,17 @@ class Passes {
       pairs_.apply_dropout(chunk, gradient_);
       for (int n = 0; n < chunk.count; ++n) {
         for (int part = 0; part < kParts; ++part)
-          backpropagate(chunk, n, part, load(lse, part), load(delta, part));
+          backpropagate(n, part, load(lse, part), load(delta, part));
       }
       row_sums.add(chunk, weights_, gradient_, score_);
       if (call_.d_slots) pairs_.store_slots(*patch_, chunk, head, gradient_);
-      for (int n = 0; call_.d_rpb && n < chunk.count; ++n) {
+      for (int n = 0; call_.d_rpb && !is_retry_ && n < chunk.count; ++n) {
         Lanes& sum = rpb_sums_[rpb][chunk.diagonal[n]];
         for (int part = 0; part < kParts; ++part)
           store(sum, part, load(sum, part) + load(gradient_[n], part));
       }
       score_.apply_derivative(gradient_, chunk.count);
-      columns_.add_weighted(sums_, gradient_);
+      add_weighted(sums_, columns_, gradient_, visible_);
     });
     balance(head, row_sums, lse, delta);
     sums_.put(call_.d_query, head, *patch_, score_.scale());
@@ -205,12 +213,12 @@ class Passes {
         pairs_.apply_dropout(chunk, gradient_);
         for (int n = 0; n < chunk.count; ++n) {
           for (int part = 0; part < kParts; ++part)
-            backpropagate(chunk, n, part, all(terms[n].lse), all(terms[n].delta));
+            backpropagate(n, part, all(terms[n].lse), all(terms[n].delta));
         }
         pairs_.apply_dropout(chunk, weights_);
-        column_values_.add_weighted(value_sums_, weights_);
+        add_weighted(value_sums_, column_values_, weights_, visible_);
         score_.apply_derivative(gradient_, chunk.count);
-        columns_.add_weighted(sums_, gradient_);
+        add_weighted(sums_, columns_, gradient_, visible_);
       });
     }
     sums_.put(call_.d_key, kv_head, *patch_, score_.scale());
@@ -236,9 +244,8 @@ class Passes {
       const int head = by_keys ? row_head * members_ + member : row_head;
       patch_->for_each_chunk([&](const Chunk& chunk) {
         columns_.fetch(by_keys ? call_.query : call_.key, by_keys ? head : head / members_, chunk);
-        std::fill_n(weights_, chunk.count, Lanes{});
-        pairs_.add(*patch_, chunk, head, weights_);
-        columns_.add_weighted(sums_, weights_);
+        pairs_.load_slots(*patch_, chunk, head, weights_);
+        add_weighted(sums_, columns_, weights_, chunk.seen_by);
       });
     }
     sums_.put(by_keys ? call_.key : call_.query, row_head, *patch_, score_.scale());
@@ -248,23 +255,33 @@ class Passes {
     return patch_->row_token(lane) * call_.query.heads + head;
   }
 
-  // Into weights_; -inf outside the windows.
+  void add_weighted(RowVectors<T>& sums, ColumnVectors<T>& columns, const Lanes* weights,
+                    const uint32_t* seen_by) const {
+    if (is_retry_) columns.move_non_finite(sums, weights, seen_by);
+    columns.add_weighted(sums, weights);
+  }
+
+  // Into weights_, with -inf for the hidden pairs. A retry also notes the others in visible_.
   void find_logits(const Chunk& chunk, int head, int index) {
     columns_.dot(weights_, rows_);
     Lanes* rpb = rpbs_.empty() ? nullptr : &rpbs_[index][0];
     score_.to_logits(weights_, chunk.count, [&](int n, int part, Floats term) {
       const Floats bias = rpb ? load(rpb[chunk.diagonal[n]], part) : Floats{};
-      return where(chunk.seen_by[n], part, term + bias, -INFINITY);
+      return where(chunk.seen_by[n], part, with_bias(term, bias), -INFINITY);
     });
     pairs_.add(*patch_, chunk, head, weights_);
+    for (int n = 0; is_retry_ && n < chunk.count; ++n) {
+      visible_[n] = 0;
+      for (int lane = 0; lane < kLanes; ++lane)
+        visible_[n] |= uint32_t{weights_[n].at[lane] != -INFINITY} << lane;
+    }
   }
 
   // Turns logits into weights, and the weights' gradients into the logits'.
-  void backpropagate(const Chunk& chunk, int n, int part, Floats lse, Floats delta) {
-    const Floats weight = exponential(load(weights_[n], part) - lse);
-    store(weights_[n], part, weight);
-    const Floats gradient = weight * (load(gradient_[n], part) - delta);
-    store(gradient_[n], part, where(chunk.seen_by[n], part, gradient, 0));
+  void backpropagate(int n, int part, Floats lse, Floats delta) {
+    const Floats logit = load(weights_[n], part), weight = exponential(logit - lse);
+    store(weights_[n], part, unless_hidden(logit, weight, 0));
+    store(gradient_[n], part, unless_hidden(logit, weight * (load(gradient_[n], part) - delta), 0));
   }
 
   void find_statistics(int head, Lanes& lse, Lanes& delta) {
@@ -294,6 +311,8 @@ class Passes {
   RowVectors<T> rows_, row_values_, sums_, value_sums_;
   ColumnVectors<T> columns_, column_values_;
   Lanes weights_[kChunk], gradient_[kChunk];
+  bool is_retry_ = false;
+  uint32_t visible_[kChunk];  // a bit for each lane
 };
 
 template <typename T>

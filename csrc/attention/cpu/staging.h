@@ -100,6 +100,17 @@ class RowVectors {
     }
   }
 
+  bool is_finite() const {
+    Bits differences = {};  // x - x is NaN unless x is finite
+    for (const Lanes& channel : channels_) {
+      for (int part = 0; part < kParts; ++part)
+        differences |= (Bits)(load(channel, part) - load(channel, part));
+    }
+    uint32_t any = 0;
+    for (int lane = 0; lane < kWidth; ++lane) any |= differences[lane];
+    return any == 0;
+  }
+
   // Adds each row's dot product with the other's to `sums`.
   void add_dots(Lanes& sums, const RowVectors& other) const {
     for (int part = 0; part < kParts; ++part) {
@@ -187,6 +198,22 @@ class ColumnVectors {
   // rows += each row's weighted sum of the columns.
   void add_weighted(RowVectors<T>& rows, const Lanes* weights) const {
     multiply<true>(rows.data(), dim_, weights, count_, {values_.data(), 1, dim_});
+  }
+
+  // Adds the terms of each NaN and infinity to the rows that see its column, and then zeroes it.
+  // `seen_by` has a bit for each lane.
+  void move_non_finite(RowVectors<T>& rows, const Lanes* weights, const uint32_t* seen_by) {
+    for (int n = 0; n < count_; ++n) {
+      for (int i = 0; i < dim_; ++i) {
+        float& x = values_[int64_t{n} * dim_ + i];
+        if (std::isfinite(x)) continue;
+        Lanes& sum = rows.data()[i];
+        for (int part = 0; part < kParts; ++part)
+          store(sum, part,
+                load(sum, part) + where(seen_by[n], part, load(weights[n], part) * x, 0));
+        x = 0;
+      }
+    }
   }
 
  private:

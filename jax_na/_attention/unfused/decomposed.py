@@ -16,14 +16,15 @@ Array = jax.Array
 def _in_slot(
     key: Array, heads: int, axes: Sequence[WindowAxis], number: Array
 ) -> tuple[Array, Array]:
-    """Each query's key [batch, tokens, heads, dim], and whether it has one [1, tokens, 1]."""
+    """Each query's key [batch, tokens, heads, dim] or zeros, and whether it has one."""
     slot = jnp.unravel_index(number, [x.whole.kernel_size for x in axes])
     holds = jnp.ones(1, bool)
     for a, axis in enumerate(axes):
         position, own = key_in_slot(axis, slot[a])
         key = jnp.take(key, position, axis=1 + a, mode="clip")
         holds = (holds[:, None] & own[None]).ravel()
-    return jnp.repeat(_flat(key), heads // key.shape[-2], 2), holds[None, :, None]
+    own_keys = jnp.where(holds[None, :, None, None], _flat(key), 0)
+    return jnp.repeat(own_keys, heads // key.shape[-2], 2), holds[None, :, None]
 
 
 def _flat(x: Array) -> Array:
