@@ -9,9 +9,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NA_CACHE_DIR", os.path.abspath(".build/kernels"))
 # Tests run each program about once, so compiling is most of their time.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
-# XLA's older code generator for CPUs takes half as long, and one thread suits many workers.
+# XLA's older code generators for CPUs compile sooner, and one thread suits many workers.
 os.environ["XLA_FLAGS"] = (
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
+    "--xla_backend_extra_options="
+    "xla_cpu_disable_new_fusion_emitters=true,xla_cpu_disable_tiled_emitter=true "
     "--xla_cpu_parallel_codegen_split_count=1 --xla_gpu_autotune_level=0 "
 ) + os.environ.get("XLA_FLAGS", "")
 

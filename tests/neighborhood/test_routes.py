@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+from jax_na._attention.backends.decomposed import window as decomposed_window
 from tests.closeness import assert_close, check
 from tests.neighborhood.cases import CASES, ROUTES, Case, cases
 
@@ -43,8 +44,9 @@ def test_decomposed_route_in_float64():
         np.testing.assert_allclose(found[name], values[name], rtol=0, atol=1e-12)
 
 
-def test_decomposed_route_in_many_chunks():
-    case = Case((30, 41), 9, batch=24, heads=3, dim=8)
+def test_decomposed_route_in_many_chunks(monkeypatch):
+    monkeypatch.setattr(decomposed_window, "_CHUNK_BYTES", 4 << 20)
+    case = Case((30, 41), 9, batch=2, heads=3, dim=8)
     inputs = case.inputs("float32")
     assert "scan" in str(jax.make_jaxpr(lambda x: case.attend(x, "xla"))(inputs))
     check(case, "xla", "float32")
