@@ -121,3 +121,13 @@ def test_a_retry_adds_to_the_rpb_gradient_once():
     assert np.isfinite(expected).all() and expected.any()
     spoiled = np.where((np.arange(TOKENS) == 45)[:, None, None], np.nan, key)
     np.testing.assert_array_equal(gradient(rpb, query, spoiled, value), expected)
+
+
+def test_finer_queries_that_fill_part_of_a_key():
+    """Keys 44 and 45 each get one of their two queries, whose bias hides all later keys."""
+    query, key, value = draw(3, "float32")
+    value[0, 46] = np.nan
+    place = {"queries_per_key": 2, "query_offset": 89, "implementation": "fused"}
+    attend = na1d(bias=as_bias(np.tile(np.arange(7) < 4, (1, 2, 1, 1))), **place)
+    gradients = jax.grad(lambda *x: attend(*x).sum(), (0, 1, 2))(query[:, :2], key, value)
+    assert all(np.isfinite(x).all() and x.any() for x in gradients)

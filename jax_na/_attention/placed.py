@@ -169,7 +169,9 @@ def _block(operands: Operands, a: int, axis: Axis, place: Place, run: _Run) -> O
     for name, x in among(operands, OF_EACH_QUERY).items():
         if x.shape[1 + a] == queries != widened:
             ends = run.before, widened - run.before - queries
-            found[name] = jnp.pad(x, [ends if n == 1 + a else (0, 0) for n in range(x.ndim)])
+            widths = [ends if n == 1 + a else (0, 0) for n in range(x.ndim)]
+            # An added query must not see a key that its neighbours' bias hides.
+            found[name] = jnp.pad(x, widths, constant_values=-jnp.inf if name == "slot_bias" else 0)
     return crops.cropped(found, a, axis, place.first // place.ratio, run.keys)
 
 
