@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ class CpuLauncher(Launcher):
     def forward(self, results: Collection[str]) -> Results:
         dtype = self.inputs.query.dtype
         if self.additional_keys:
-            halves = self._of_windows(), self.of_additional_keys()
+            halves = self.of_windows(), self.of_additional_keys()
             near, far = (x.forward({*results, "aux"}).unrounded() for x in halves)
             return Results.rounded(*parts.with_part(near, far), dtype)
         if _held_as(dtype) == dtype:
@@ -80,8 +80,7 @@ class CpuLauncher(Launcher):
         self, d_out: Array, statistics: Array, wanted: Collection[str], d_query: Array | None = None
     ) -> Operands:
         given, reuse = (d_out, statistics, d_query), -1 if self.is_packed else None
-        call = self._of_windows()._call
-        d_key, d_value = call("key_gradient", self.key_pass_results(), *given, reuse=reuse)
+        d_key, d_value = self._call("key_gradient", self.key_pass_results(), *given, reuse=reuse)
         return {"key": d_key, "value": d_value}
 
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
@@ -109,7 +108,7 @@ class CpuLauncher(Launcher):
             found, statistics = own.query_pass(given, wanted)
             return found | {"query": found["query"].astype(inputs.query.dtype)}, statistics
         assert inputs.additional_key is not None
-        near, statistics = self._of_windows().query_pass(given, {*wanted, ROW_SUMS})
+        near, statistics = self.of_windows().query_pass(given, {*wanted, ROW_SUMS})
         far = self.of_additional_keys().query_pass(given, {ROW_SUMS})[0]
         keys = inputs.key[:, first_key : first_key + kv_heads], inputs.additional_key
         halves = (
@@ -122,10 +121,6 @@ class CpuLauncher(Launcher):
         d_query = sums.corrected(both, excess, inputs.scale)
         near["query"] = near["query"].at[:, :heads].set(d_query)
         return near, statistics.at[..., 1].add(excess)
-
-    def _of_windows(self) -> Self:
-        none: Any = dict.fromkeys((*ADDITIONAL, "additional_codes"))
-        return dataclasses.replace(self, inputs=self.inputs._replace(**none))
 
     def _shapes(self, rows_are_keys: bool) -> tuple[tuple[int, ...], int, int]:
         """The patch, the heads of a job, and the jobs for each copy and each such set of heads."""

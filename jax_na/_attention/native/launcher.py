@@ -6,7 +6,7 @@ import enum
 import itertools
 import math
 from collections.abc import Collection
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -125,10 +125,9 @@ class Launcher(abc.ABC):
             found |= self._additional_gradients(given.d_out, statistics)
         if not (rest := rest - found.keys()):
             return found
-        window = self.inputs._replace(
-            additional_key=None, additional_value=None, additional_codes=None
-        )
-        by_keys = dataclasses.replace(self, inputs=window._replace(**self.of_keys))
+        by_keys = dataclasses.replace(
+            self, inputs=self.inputs._replace(**self.of_keys)
+        ).of_windows()
         if not self.is_packed:
             return found | by_keys._key_pass_in_shares(given.d_out, statistics, rest)
         found |= by_keys.key_pass(given.d_out, statistics, rest, found["query"])
@@ -178,6 +177,11 @@ class Launcher(abc.ABC):
     def additional_keys(self) -> int:
         """How many each batch item has."""
         return len(or_empty(self.inputs.additional_key)) // self.batch
+
+    def of_windows(self) -> Self:
+        """The same call without its additional keys."""
+        none: Any = dict.fromkeys((*ADDITIONAL, "additional_codes"))
+        return dataclasses.replace(self, inputs=self.inputs._replace(**none))
 
     def of_additional_keys(self, shares: int = 1) -> Self:
         """The additional keys alone, as one window. Each share of the queries has its own copy."""
