@@ -85,7 +85,10 @@ def tables(rows: dict[str, dict[str, Any]]) -> str:
     )
 
 
-if __name__ == "__main__":
-    measured = measure()
+def main() -> None:
     figures = f"Wall time of the Tiny size in bfloat16, on {BATCH} crops of {SIDE} x {SIDE}."
-    report.publish("model", measured, tables, True, figures)
+    report.publish("model", measure(), tables, True, figures)
+
+
+if __name__ == "__main__":
+    main()

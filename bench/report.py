@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from jax_na._runtime.cuda import nvrtc
+
 RESULTS = pathlib.Path(__file__).with_name("results")
 KERNEL_TIME = (
     "Milliseconds of GPU kernel time in bfloat16: the median, after a warm-up. Training is forward "
@@ -33,9 +35,10 @@ def saved(name: str) -> Any:
 
 
 def page(name: str, record: dict[str, Any], tables: Callable[[Any], str]) -> str:
+    compiler = f" and NVRTC {record['nvrtc']}" if "nvrtc" in record else ""
     return (
         f"# Benchmark: {name}\n\nMeasured by `python -m bench.{name}` on an {record['card']} with "
-        f"jax {record['jax']}. {record['figures']}\n\n{tables(record['rows'])}\n"
+        f"jax {record['jax']}{compiler}. {record['figures']}\n\n{tables(record['rows'])}\n"
     )
 
 
@@ -48,7 +51,8 @@ def publish(
     machine: str | None = None,
 ) -> None:
     card = machine or jax.devices()[0].device_kind
-    record = {"card": card, "jax": jax.__version__, "figures": figures, "rows": rows}
+    versions = {"jax": jax.__version__} | ({} if machine else {"nvrtc": nvrtc.build()})
+    record = {"card": card, **versions, "figures": figures, "rows": rows}
     if save:
         (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
     print(page(name, record, tables))
