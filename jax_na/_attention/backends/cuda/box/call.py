@@ -13,6 +13,7 @@ from jax_na._attention.backends.cuda.arguments import PassCall
 from jax_na._attention.backends.cuda.box import plan as box
 from jax_na._attention.backends.cuda.box import records
 from jax_na._attention.backends.cuda.box.order import Order, choose_order
+from jax_na._attention.backends.cuda.patch.problem import Pass
 from jax_na._attention.backends.cuda.records import (
     ATTENTION,
     Inputs,
@@ -84,8 +85,13 @@ class BoxCall(PassCall):
 
     @property
     def _most_turns(self) -> int:
-        """Keys near a border are seen by more or fewer queries, so shares of them are uneven."""
-        return 1 if self.problem.rows_are_keys else _MOST_TURNS
+        """Keys near a border are seen by more or fewer queries, so shares of them are uneven.
+
+        The tangent pass of a wide head has no registers for a loop over tiles.
+        """
+        problem = self.problem
+        is_full = problem.kind is Pass.TANGENT and problem.kernel_dim > PANEL_CHANNELS
+        return 1 if problem.rows_are_keys or is_full else _MOST_TURNS
 
     def _kernel(self) -> Kernel:
         problem = self.problem
