@@ -11,6 +11,7 @@ SUIT_TENSOR_COPIES = [
     *(CASES[name] for name in ("1d", "2d_13", "2d_dim_64", "2d_large", "2d_registers", "3d")),
     Case((18, 24), (3, 5), dilation=(3, 2), batch=2, heads=4, kv_heads=2, dim=24, value_dim=40),
     Case((6, 10, 12), 3, stride=(1, 2, 1), dilation=(2, 1, 3), is_causal=(True, False, False)),
+    Case((20, 26), 5, dilation=(1, 2), batch=2, heads=4, kv_heads=2, dropout=0.3),
 ]
 
 
@@ -29,9 +30,10 @@ def random_tiling(problem, seed):
 def staged_tiling(problem, tensor_copies):
     """One with stencils and several items for a block, whose slabs come the given way.
 
-    The query passes take no tensor copies beside additional keys.
+    The query passes take no tensor copies beside additional keys, nor the tangent beside dropout.
     """
-    if problem.additional_keys and problem.kind.value in ("query", "rpb"):
+    declines = {"query": problem.additional_keys, "rpb": problem.additional_keys}
+    if (declines | {"tangent": problem.has_dropout}).get(problem.kind.value):
         tensor_copies = False
     options = [t for t in tiling.candidates(problem) if t.tensor_copies == tensor_copies]
     random.Random(problem.kind.value).shuffle(options)

@@ -32,10 +32,10 @@ template <typename V, Try kTry>
 class ForwardPass {
   using T = typename V::Element;
   // Steps that share one rescaling of the output: as many as the registers hold.
-  static constexpr int kChunk = !kTuned || kTry == Try::kSecond ? 1
-                                : kPairs                        ? 2
-                                : kHidesKeys                    ? 3
-                                                                : 4;
+  static constexpr int kChunk = !kTuned || kTry == Try::kSecond          ? 1
+                                : kHasSlots                              ? 2
+                                : kHasKeyCodes || kAdditional || kCapped ? 3
+                                                                         : 4;
 
  public:
   using W = Warp<V, 1>;
@@ -141,7 +141,7 @@ class ForwardPass {
     softmax_.weigh(scores, out_);
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
-      zero_dropped(terms[j].dropped, scores[j]);
+      zero_dropped(terms[j], scores[j]);
       add_weighted(out_, round_to<T>(scores[j]), columns[j].for_sums + columns[j].to_second);
     }
   }

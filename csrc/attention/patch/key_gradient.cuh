@@ -51,7 +51,7 @@ class KeyPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    w_.template for_each_step<kVector <= 64 && !kPairs ? 2 : 1>(
+    w_.template for_each_step<kVector <= 64 && !kHasSlots ? 2 : 1>(
         buffer, [this](int step, const StepColumns& columns, const Scores& bias) {
           if constexpr (kPairs) {
             backpropagate_with_extras(step, columns, bias);
@@ -107,7 +107,7 @@ class KeyPass {
     for (int column = 0; column < 4; ++column) {
       const int n = column / 2, i = column % 2;
       float words[4];
-      load_shared(words, of_own_column(columns.for_sums, n, i) + 2 * kVector);
+      load_shared(words, of_own_column(columns.tails, n, i));
       lse[n][i] = words[0];
       delta[n][i] = words[2];
       origins[n][i] = __float_as_uint(words[1]);
@@ -118,7 +118,7 @@ class KeyPass {
     Scores weights = {}, gradient = {};
     add_dot_products(weights, keys_, columns.for_products);
     add_dot_products(gradient, values_, columns.for_products + columns.to_second);
-    apply_dropout(in, terms.dropped, gradient);
+    apply_dropout(in, terms, gradient);
     add_slots(terms);
     const auto derivative = w_.score.to_logits(weights, terms.bias);
 #pragma unroll
@@ -128,7 +128,7 @@ class KeyPass {
       change = weight * (change - delta[i / 4][i % 2]);
     }
     derivative.apply(gradient);
-    zero_dropped(terms.dropped, weights);
+    zero_dropped(terms, weights);
     accumulate(columns, weights, gradient);
   }
 

@@ -11,7 +11,7 @@ struct StepTerms {
   Scores bias;
   uint32_t slot[2][4];  // of the visible pairs
   uint32_t loaded[8];   // their bits, on the way
-  uint32_t dropped;     // bit 4 n + i
+  bool dropped[2][4];
 
   __device__ __forceinline__ bool is_visible(int i) const {
     return bias.at[i / 4][i % 4] != -INFINITY;
@@ -113,7 +113,6 @@ class PairTerms {
   __device__ __forceinline__ void add_for_queries(const Schedule& schedule, const ScoreInputs& in,
                                                   int step, uint32_t codes,
                                                   StepTerms& terms) const {
-    terms.dropped = 0;
     if (kHasKeyCodes)
       add_codes<kHidesKeys>(in, load_shared_word(codes - (lane_index() & 16)), terms);
     if (!kHasSlots) return;
@@ -140,7 +139,6 @@ class PairTerms {
                                                int step, const uint32_t (&origins)[2][2],
                                                const uint32_t (&seeds)[2][2],
                                                StepTerms& terms) const {
-    terms.dropped = 0;
     drop(in, seeds, terms);
     if (!kHasSlots) return;
     slots.find(schedule, step, terms, [&](int n, int i) { return origins[n][i % 2]; });
@@ -155,8 +153,8 @@ class PairTerms {
     if (!kDrops) return;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (!keeps(seed[i % 4 / 2], columns[i / 4][i % 2], in.dropout.least_kept))
-        terms.dropped |= 1u << i;
+      terms.dropped[i / 4][i % 4] =
+          !keeps(seed[i % 4 / 2], columns[i / 4][i % 2], in.dropout.least_kept);
     }
   }
 
@@ -186,15 +184,16 @@ __device__ __forceinline__ void add_slots(StepTerms& terms) {
 }
 
 // For weights that go into one sum, which can be scaled once at its end.
-__device__ __forceinline__ void zero_dropped(uint32_t dropped, Scores& x) {
+__device__ __forceinline__ void zero_dropped(const StepTerms& terms, Scores& x) {
   if (!kDrops) return;
-  x.for_each([&](float& entry, int n, int i) { entry = dropped >> (4 * n + i) & 1 ? 0 : entry; });
+  x.for_each([&](float& entry, int n, int i) { entry = terms.dropped[n][i] ? 0 : entry; });
 }
 
 // Zeroes the dropped entries and scales the others.
-__device__ __forceinline__ void apply_dropout(const ScoreInputs& in, uint32_t dropped, Scores& x) {
+__device__ __forceinline__ void apply_dropout(const ScoreInputs& in, const StepTerms& terms,
+                                              Scores& x) {
   if (kDrops) x.scale({in.dropout.kept_factor, in.dropout.kept_factor});
-  zero_dropped(dropped, x);
+  zero_dropped(terms, x);
 }
 
 // For a key mask without kPairs, where a column's last 16 bytes hold 0 or -inf and then zeros. A

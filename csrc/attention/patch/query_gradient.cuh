@@ -35,7 +35,7 @@ class QueryPass {
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
     if (hidden_ != Hidden::kAll) {
-      w_.template for_each_step<kTuned && !kPairs ? 2 : 1>(
+      w_.template for_each_step<kTuned && !kHasSlots ? 2 : 1>(
           buffer, [&](int step, const StepColumns& columns, const Scores& bias) {
             patch_.backpropagate(stage.slab, step, columns, bias);
           });

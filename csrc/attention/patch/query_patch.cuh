@@ -86,7 +86,7 @@ class QueryPatch {
       StepGradients step = add_to_d_query<false>(kAdditionalKeys + first, columns, terms);
       if constexpr (sizeof(T) == 2) {
         if (!arrays_.d_additional) return;
-        if constexpr (kPairs) apply_dropout(w_.inputs.score, terms.dropped, step.weights);
+        if constexpr (kPairs) apply_dropout(w_.inputs.score, terms, step.weights);
         store_additional_gradients(item, step);
       }
     });
@@ -177,7 +177,7 @@ class QueryPatch {
     add_dot_products(scores, queries_, columns.for_products);
     add_dot_products(gradient, d_out_, columns.for_products + columns.to_second);
     if constexpr (kPairs) {
-      apply_dropout(w_.inputs.score, terms.dropped, gradient);
+      apply_dropout(w_.inputs.score, terms, gradient);
       if constexpr (kInWindow) add_slots(terms);
     }
     const auto derivative = w_.score.to_logits(scores, terms.bias);

@@ -8,7 +8,8 @@
 
 namespace jax_na::attention::patch {
 
-constexpr int kSlabArrays = kRowsAreKeys ? 3 : 2 * kSources;
+// A third array has each column's statistics or code.
+constexpr int kSlabArrays = kRowsAreKeys || kDrops ? 3 : 2 * kSources;
 
 class SlabRing {
  public:

@@ -54,7 +54,7 @@ class RpbPass {
         copy_async(unparked_summary(half), reinterpret_cast<const uint4*>(parked), inside);
       });
     }
-    const bool ahead = !kPairs && stage.item > 0 && w_.schedule.plan.buffers == 2;
+    const bool ahead = !kHasSlots && stage.item > 0 && w_.schedule.plan.buffers == 2;
     const int gaps = ahead ? max(w_.visit.steps / 2 - 1, 0) : 0;
     fetched_runs_ = max(w_.runs() - gaps, min(w_.runs(), 1));
     fetched_buffer_ = buffer;
@@ -96,7 +96,7 @@ class RpbPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    if constexpr (kPairs) {
+    if constexpr (kHasSlots) {
       add_steps_in_a_loop(stage, buffer);
     } else {
       add_steps_in_pairs(stage, buffer);
@@ -246,7 +246,7 @@ class RpbPass {
 #pragma unroll
       for (int n = 0; n < 2; ++n)
         ahead[n] = read_pair(w_.schedule, first + 16 * min(step + 1, last) + 8 * n);
-      const bool is_left_over = !kPairs && step == last && step % 2 == 0;
+      const bool is_left_over = !kHasSlots && step == last && step % 2 == 0;
       const Scores sum = read_sum(is_left_over ? kSummedSteps - 1 : step);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

@@ -133,8 +133,8 @@ class TangentPass {
     sums_.weigh(changes, weights);
     sums_.add(round_to<T>(changes));
     if constexpr (kPairs) {
-      apply_dropout(w_.inputs.score, terms.dropped, weights);
-      apply_dropout(w_.inputs.score, terms.dropped, changes);
+      apply_dropout(w_.inputs.score, terms, weights);
+      apply_dropout(w_.inputs.score, terms, changes);
     }
     const uint32_t values = columns.for_sums + columns.to_second;
     add_weighted(sum_, round_to<T>(weights), values + tangents_at);

@@ -75,6 +75,8 @@ class PatchCall(PassCall):
                 self._write_stencils(second, dataclasses.replace(inputs, rpb=arrays.given.rpb))
         if isinstance(arrays, KeyGradientArrays):
             columns = [inputs.query, arrays.d_out, Vectors(arrays.statistics, 1, 1)]
+        elif self.plan.tensor_copies and self.problem.has_dropout:
+            columns.append(self._codes_as_vectors())
         if self.plan.tensor_copies:
             schedule = self._with_tensor_maps(schedule, columns)
         kernel = self.prelude.kernel(f"attention/patch/{self.problem.kind.name.lower()}")
@@ -103,21 +105,27 @@ class PatchCall(PassCall):
         kernel = kernels.PATCH.kernel("attention/patch/stencils")
         self.call.launch(kernel, (schedule.plan.stencils * heads, copies), schedule, inputs)
 
+    def _codes_as_vectors(self) -> Vectors:
+        """Repeats each key's code, because TMA copies no less than a unit."""
+        assert self.given.key_codes is not None
+        codes = jnp.tile(self.given.key_codes.reshape(-1, 1, 1), UNIT // 4)
+        return self.call.read_vectors(codes, codes)
+
     def _with_tensor_maps(
         self, schedule: records.Schedule, columns: Sequence[Vectors]
     ) -> records.RingSchedule:
         """The gap after a vector lies past the end of the channels, so TMA fills it with zeros."""
         axes, sources = schedule.plan.axis[::-1], []
         for n, (data, token_units, head_units) in enumerate(vars(x).values() for x in columns):
-            is_statistics = self.problem.rows_are_keys and n == 2
-            pitch = UNIT if is_statistics else self.problem.slab_pitch(True)
+            is_tails = (n, len(columns)) == (2, 3)
+            pitch = UNIT if is_tails else self.problem.slab_pitch(True)
             tensor_map = TensorMap(
                 data,
                 (UNIT // 2 * head_units, 2**31, *(x.period // x.column_step for x in axes)),
                 (UNIT * head_units, *(UNIT * token_units * x.column_step for x in axes)),
                 (pitch // 2, 1, *(x.slab for x in axes)),
             )
-            head_step = self.queries if is_statistics else 1
+            head_step = self.queries * self.problem.rows_are_keys if is_tails else 1
             sources.append(records.SlabSource(tensor_map, token_units // head_units, head_step))
         return records.RingSchedule(
             **vars(schedule),

@@ -121,7 +121,8 @@ class Problem:
         return (
             self.card.is_hopper
             and self.element.bytes == 2
-            and not (self.rows_stay_in_shared_memory or self.has_terms_in_slabs)
+            and not (self.rows_stay_in_shared_memory or self.has_slots or self.hides_columns)
+            and not (self.has_dropout and self.kind is Pass.TANGENT)
             and not any(wraps(x) or n % x.dilation for x, n in zip(self.axes, lengths, strict=True))
             and not (self.additional_keys and self.kind in (Pass.QUERY_GRADIENT, Pass.RPB_GRADIENT))
         )
@@ -138,7 +139,8 @@ class Problem:
         token_list = 8 * round_up(tokens, SLAB_TOKENS_PER_WARP)
         if tensor_copies:
             array, token_list = round_up(tokens * self.slab_pitch(True), 128), 0
-            slab = 2 * array + round_up(16 * tokens, 128) * self.rows_are_keys
+            has_tails = self.rows_are_keys or self.has_dropout
+            slab = 2 * array + round_up(16 * tokens, 128) * has_tails
         return SlabMemory(array, slab, buffers * self.sources * slab, token_list)
 
     def slab_bytes(self, tokens: int, buffers: int, tensor_copies: bool) -> int:
