@@ -54,6 +54,7 @@ nav:
       - benchmarks/biased.md
       - benchmarks/triangle.md
       - benchmarks/delta.md
+      - benchmarks/accuracy.md
       - benchmarks/cpu.md
   - Internals: [developing.md, architecture.md, compiling.md, kernels.md, biased.md]
   - api.md

@@ -45,7 +45,7 @@ def error(attend: Callable[..., Any], exact: Callable[..., Any], shape: tuple[in
 
 def tables(rows: dict[str, Any]) -> str:
     lines = [
-        [name, *(f"{row[who]:.2g}" if who in row else "" for who in ("ours", "jax", "cudnn"))]
+        [name, *(f"{row[who]:.3g}" if who in row else "" for who in ("ours", "jax", "cudnn"))]
         for name, row in rows.items()
     ]
     return report.table("Percent", "Call | Default route | jax.nn on XLA | cuDNN", lines)
