@@ -81,7 +81,7 @@ def encode(
             key,
             value,
             bias,
-            valid[:, None, None],
+            key_mask=valid,
             scale=1.0,
             dropout_rate=0.0 if rng is None else config["dropout_rate"],
             dropout_rng=None if rng is None else jax.random.fold_in(rng, block),

@@ -176,6 +176,7 @@ def dense_attention(
     d_out,
     d_lse,
     mask=None,
+    key_mask=None,
     is_causal=False,
     local_window_size=None,
     query_seq_lengths=None,
@@ -193,6 +194,8 @@ def dense_attention(
     seen = np.ones((batch, heads, queries, x["key"].shape[1]), bool) & (
         True if mask is None else mask
     )
+    if key_mask is not None:
+        seen &= key_mask[:, None, None]
     offsets = np.broadcast_to(0 if query_offset is None else query_offset, batch).tolist()
     for b, offset in enumerate(offsets):
         ahead = np.arange(seen.shape[3]) - np.arange(queries)[:, None] - offset

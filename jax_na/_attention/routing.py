@@ -48,7 +48,7 @@ def backends(pattern: Pattern, route: str, operands: Operands) -> list[type[Back
     usual = BACKENDS[type(pattern)][route]
     if not isinstance(pattern, Band) or route != "fused":
         return [*usual]
-    if operands.keys() & PER_PAIR:
+    if operands.keys() & {*PER_PAIR, "key_mask"}:
         return [Biased, cpu.Cpu]
     # With dropout the others have only the patch kernels, which suit a few keys.
     sees_far = pattern.left is None and SEGMENTS[0] not in operands

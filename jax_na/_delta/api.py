@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_na._arrays.broadcasting import broadcast_checked, broadcast_if_shared, broadcast_together
 from jax_na._arrays.checks import check_shape, float_array, scale_or_default
 from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._arrays.symbolic import check_known, why_symbolic, with_known_batch
@@ -22,9 +23,11 @@ from jax_na._runtime.custom_call import varying_like
 from jax_na._runtime.router import Implementation
 from jax_na._transform.automatic import axes_of, call_partitioned, placed
 from jax_na._transform.execution import execute
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import Operands, among
 
 Array = jax.Array
+
+_VECTORS = ("query", "key", "value")
 
 
 def gated_delta_rule(
@@ -81,7 +84,8 @@ def gated_delta_rule(
     if initial_state is None:
         initial = jnp.zeros(shape, compute_dtype(value))
     else:
-        initial = _state("initial_state", initial_state, "sequences", shape, value)
+        initial = broadcast_if_shared(float_array("initial_state", initial_state), shape, (0, 1))
+        initial = _state("initial_state", initial, "sequences", shape, value)
     scale = scale_or_default(scale, key_dim)
     details = ", ".join(
         [f"{heads} value heads"]
@@ -237,6 +241,10 @@ def _execute(
 def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:
     """Query, key and value in one dtype. The gates keep their own, and `g` gets a last axis."""
     tokens = {name: float_array(name, x) for name, x in given.items()}
+    tokens |= broadcast_together(among(tokens, _VECTORS), 0)
+    tokens |= broadcast_together(among(tokens, ("query", "key")), -2)
+    if tokens["value"].shape[-2:-1] == (1,):
+        tokens |= broadcast_together(among(tokens, _VECTORS), -2)
     query, value, names = tokens["query"].shape, tokens["value"].shape, ", ".join(leading)
     if len(query) != len(leading) + 2 or 0 in query[-2:]:
         raise ValueError(f"query has shape {query}; it must be [{names}, key_heads, key_dim].")
@@ -248,13 +256,17 @@ def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:
             f"[{names}, heads, value_dim], with a multiple of query's heads."
         )
     check_shape("key", tokens["key"], f"[{names}, key_heads, key_dim]", query)
-    check_shape("beta", tokens["beta"], f"[{names}, heads]", value[:-1])
+
+    def gate(name: str, axes: str, *rest: int) -> Array:
+        shape, shared = (*value[:-1], *rest), (0, len(leading))
+        return broadcast_checked(name, tokens[name], f"[{names}, {axes}]", shape, shared)
+
+    tokens["beta"] = gate("beta", "heads")
     if tokens["g"].ndim == len(value):
-        check_shape("g", tokens["g"], f"[{names}, heads, key_dim]", (*value[:-1], query[-1]))
+        tokens["g"] = gate("g", "heads, key_dim", query[-1])
     else:
-        check_shape("g", tokens["g"], f"[{names}, heads]", value[:-1])
-        tokens["g"] = tokens["g"][..., None]
-    vectors = {name: tokens[name] for name in ("query", "key", "value")}
+        tokens["g"] = gate("g", "heads")[..., None]
+    vectors = among(tokens, _VECTORS)
     dtype = promoted_dtype(*vectors.values())
     return router.jittered(
         tokens | {name: x.astype(dtype) for name, x in vectors.items()}, list(vectors)

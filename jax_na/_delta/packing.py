@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.checks import check_shape, integer_array, is_traced
+from jax_na._arrays.broadcasting import broadcast_checked
+from jax_na._arrays.checks import integer_array, is_traced
 from jax_na._arrays.symbolic import check_known
 from jax_na._transform.automatic import axes_of, call_partitioned
 
@@ -48,7 +49,7 @@ def checked_lengths(lengths: Any, cu_seqlens: Any, x: Array) -> Array | None:
             "for one packed row."
         )
     given, (batch, length) = integer_array("lengths", lengths), x.shape[:2]
-    check_shape("lengths", given, "[batch]", (batch,))
+    given = broadcast_checked("lengths", given, "[batch]", (batch,))
     if not is_traced(lengths):
         known = np.asarray(lengths)
         if ((known < 0) | (known > length)).any():

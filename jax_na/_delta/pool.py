@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._arrays.broadcasting import broadcast_checked
 from jax_na._arrays.checks import bool_array, check_shape, integer_array, is_traced
 from jax_na._arrays.symbolic import is_symbolic
 from jax_na._delta.packing import take_rows, where_rows
@@ -55,11 +56,11 @@ def checked_paging(
             "which says where each sequence's first state is."
         )
     initial = after if initial_slots is None else integer_array("initial_slots", initial_slots)
-    check_shape("initial_slots", initial, "[sequences]", leading[:1])
+    initial = broadcast_checked("initial_slots", initial, "[sequences]", leading[:1])
     has_state: Any = True
     if has_initial_state is not None:
         has_state = bool_array("has_initial_state", has_initial_state)
-        check_shape("has_initial_state", has_state, "[sequences]", leading[:1])
+        has_state = broadcast_checked("has_initial_state", has_state, "[sequences]", leading[:1])
     if pool.shape[0] == 0:
         raise ValueError(f"pool has shape {pool.shape}; it needs at least one slot.")
     if not is_traced(slots):

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_na._arrays.checks import check_shape, id_array
+from jax_na._arrays.broadcasting import broadcast_checked
+from jax_na._arrays.checks import id_array
 from jax_na._transform.automatic import axes_of, call_partitioned
 
 Array = jax.Array
@@ -25,7 +26,7 @@ def checked_reach(segment_ids: Any, cu_seqlens: Any, tokens: Array, most: int) -
             "or cu_seqlens to keep a state for each sequence."
         )
     ids = id_array("segment_ids", segment_ids)
-    check_shape("segment_ids", ids, "[batch, length]", tokens.shape[:2])
+    ids = broadcast_checked("segment_ids", ids, "[batch, length]", tokens.shape[:2])
     (reach,) = call_partitioned(functools.partial(_reach, most=most), [axes_of(tokens)[:2]], ids)
     return jnp.asarray(reach)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_na._arrays.broadcasting import broadcast_together
 from jax_na._arrays.checks import any_array, float_array, random_key
 from jax_na._arrays.dtypes import broadcast
 from jax_na._attention import dropout, engine
@@ -39,6 +40,7 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         *,
         is_causal: bool = False,
         scale: float | None = None,
+        key_mask: ArrayLike | None = None,
         local_window_size: ArrayLike | Sequence[ArrayLike] | None = None,
         query_offset: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
@@ -72,8 +74,9 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
             )
         if dtype is not None:
             query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
-        pairs = _shape_of_pairs(query, key, value)
+        query, key, value = _with_equal_batches(query, key, value)
         operands = arguments.vectors(*map(_one_batch_axis, (query, key, value)))
+        pairs = (*query.shape[:-3], operands["query"].shape[2], query.shape[-3], key.shape[-3])
         if bias is not None:
             operands["bias"] = _per_pair("bias", float_array("bias", bias), pairs)
         if mask is not None:
@@ -98,6 +101,7 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
                 "express them in the mask."
             )
         batch = pairs[:-3]
+        operands = arguments.with_key_mask(operands, key_mask, batch)
         band, sides = arguments.band(operands, local_window_size, is_causal, query_offset, batch)
         operands |= sides | arguments.segments(operands, segment_ids, key_segment_ids, batch)
         score, operands = checked_score(
@@ -116,14 +120,16 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
     return attention_fn
 
 
-def _shape_of_pairs(query: Array, key: Array, value: Array) -> tuple[int, ...]:
-    batch = query.shape[:-3]
-    if query.ndim < 3 or any(x.ndim != query.ndim or x.shape[:-3] != batch for x in (key, value)):
+def _with_equal_batches(query: Array, key: Array, value: Array) -> list[Array]:
+    arrays = {"query": query, "key": key, "value": value}
+    for axis in range(query.ndim - 3):
+        arrays = broadcast_together(arrays, axis)
+    if query.ndim < 3 or len({(x.ndim, x.shape[:-3]) for x in arrays.values()}) > 1:
         raise ValueError(
             f"query, key and value have shapes {query.shape}, {key.shape} and {value.shape}; they "
             "must be [batch..., length, heads, dim] with the same batch axes."
         )
-    return (*batch, query.shape[-2], query.shape[-3], key.shape[-3])
+    return [*arrays.values()]
 
 
 def _one_batch_axis(x: Array) -> Array:

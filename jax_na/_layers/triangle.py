@@ -7,7 +7,8 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 
-from jax_na._arrays.checks import bool_array, check_shape
+from jax_na._arrays.broadcasting import broadcast_checked
+from jax_na._arrays.checks import bool_array
 from jax_na._arrays.dtypes import apply_norm
 from jax_na._ops.triangle import triangle_attention
 
@@ -47,8 +48,8 @@ def attend(layer: Any, part: Callable[[str], Any], pair: Array, mask: Any) -> Ar
     shape, is_ending = pair.shape, layer.node == "ending"
     pair = pair.reshape(math.prod(shape[:-3]), *shape[-3:])
     if mask is not None:
-        mask = bool_array("mask", mask)
-        check_shape("mask", mask, "[..., tokens, tokens]", shape[:-1])
+        mask, batch = bool_array("mask", mask), range(len(shape) - 3)
+        mask = broadcast_checked("mask", mask, "[..., tokens, tokens]", shape[:-1], batch)
         mask = mask.reshape(pair.shape[:-1])
         # A masked pair is still a query and a bias, so it is kept unless it is not finite.
         pair = jnp.where(mask[..., None] | jnp.isfinite(pair), pair, 0)

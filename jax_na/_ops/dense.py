@@ -23,6 +23,7 @@ def dot_product_attention(
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
+    key_mask: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: ArrayLike | Sequence[ArrayLike] | None = None,
@@ -40,7 +41,8 @@ def dot_product_attention(
 ) -> Any:
     """`jax.nn.dot_product_attention`, on the fastest route that is right for the call.
 
-    It differs in that a query with no visible key gets output 0 and zero gradients.
+    It differs in that a query with no visible key gets output 0 and zero gradients. In every
+    argument, an axis of the batch or the heads may have size 1.
 
     Args:
       query: `[batch, queries, heads, dim]`. Leading axes may be left out.
@@ -50,6 +52,7 @@ def dot_product_attention(
       mask: True where a key is visible. Broadcasts likewise.
       scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced.
       is_causal: Query `i` sees keys up to `i`, also when the lengths differ.
+      key_mask: bool `[batch, keys]`. False hides a key, which may then hold anything.
       query_seq_lengths: `[batch]`. Later queries see no key.
       key_value_seq_lengths: `[batch]`. Later keys are hidden.
       local_window_size: `(left, right)`, or one number for both: query `i` sees keys `i - left`
@@ -86,7 +89,8 @@ def dot_product_attention(
         operands["key_lengths"] = arguments.lengths(
             "key_value_seq_lengths", key_value_seq_lengths, batch
         )
-    leading = np.shape(query)[:-3]
+    leading = (batch,) if np.ndim(query) == 4 or batch != 1 else ()
+    operands = arguments.with_key_mask(operands, key_mask, leading)
     band, sides = arguments.band(operands, local_window_size, is_causal, query_offset, leading)
     operands |= sides | arguments.segments(operands, segment_ids, key_segment_ids, leading)
     with_lse = bool(return_lse or return_residual)
@@ -98,5 +102,6 @@ def dot_product_attention(
     results = engine.attend(
         "dot_product_attention", band, score, operands, with_lse, implementation
     )
-    results = jax.tree.map(lambda x: x[(0,) * (4 - jnp.ndim(query))], results)
+    if not leading:
+        results = jax.tree.map(lambda x: x[(0,) * (4 - jnp.ndim(query))], results)
     return results if with_lse else results[0]

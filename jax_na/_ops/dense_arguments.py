@@ -1,15 +1,19 @@
 """Checks the arguments of dense attention, and brings them into the engine's form."""
 
+import functools
+import math
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._arrays.broadcasting import broadcast_checked, broadcast_vectors
 from jax_na._arrays.checks import (
     any_array,
+    bool_array,
     check_heads,
-    check_shape,
     clipped_to_int32,
     float_array,
     id_array,
@@ -37,6 +41,7 @@ def vectors(query: Any, key: Any, value: Any) -> Operands:
             )
     dtype = promoted_dtype(*arrays.values())
     batched = {name: x[(None,) * (4 - x.ndim)].astype(dtype) for name, x in arrays.items()}
+    batched = broadcast_vectors(batched)
     query, key, value = (x.shape for x in arrays.values())
     if batched["key"].shape[0] != batched["query"].shape[0]:
         raise ValueError(f"key has shape {key} and query has shape {query}; their batches differ.")
@@ -77,9 +82,29 @@ def bias_and_mask(operands: Operands, bias: Any, mask: Any) -> Operands:
     return {name: per_pair(name, x, full) for name, x in arrays.items()}
 
 
+def with_key_mask(operands: Operands, key_mask: Any, batch: tuple[int, ...]) -> Operands:
+    """A mask that all heads and queries share joins the key mask, `[batch or 1, keys]`."""
+    operands, keys, masks = dict(operands), operands["key"].shape[1], []
+    if key_mask is not None:
+        given = bool_array("key_mask", key_mask)
+        spread = _of_each_item("key_mask", given, "[batch, keys]", batch, keys)
+        masks.append(given.reshape(1, keys) if math.prod(given.shape[:-1]) == 1 else spread)
+    if "mask" in operands and operands["mask"].shape[1:3] == (1, 1):
+        mask = operands.pop("mask")
+        masks.append(jnp.broadcast_to(mask[:, 0, 0], (mask.shape[0], keys)))
+    return operands | {"key_mask": functools.reduce(operator.and_, masks)} if masks else operands
+
+
+def _of_each_item(
+    name: str, x: jax.Array, axes: str, batch: tuple[int, ...], *rest: int
+) -> jax.Array:
+    """Broadcasts to `(*batch, *rest)`, and merges the batch's axes into one."""
+    spread = broadcast_checked(name, x, axes, (*batch, *rest), range(len(batch)))
+    return spread.reshape(math.prod(batch), *rest)
+
+
 def lengths(name: str, value: Any, batch: int) -> jax.Array:
-    array = integer_array(name, value)
-    check_shape(name, array, "[batch]", (batch,))
+    array = broadcast_checked(name, integer_array(name, value), "[batch]", (batch,))
     return jnp.clip(_in_int32(array), 0, FAR)
 
 
@@ -98,16 +123,14 @@ def segments(
             "key_segment_ids too."
         )
     of_queries = id_array("segment_ids", segment_ids)
-    check_shape("segment_ids", of_queries, "[batch, queries]", (*batch, queries))
-    of_keys = of_queries
+    of_keys = of_queries = _of_each_item(
+        "segment_ids", of_queries, "[batch, queries]", batch, queries
+    )
     if key_segment_ids is not None:
         of_keys = id_array("key_segment_ids", key_segment_ids)
-        check_shape("key_segment_ids", of_keys, "[batch, keys]", (*batch, keys))
+        of_keys = _of_each_item("key_segment_ids", of_keys, "[batch, keys]", batch, keys)
     dtype = "int64" if 8 in (of_queries.dtype.itemsize, of_keys.dtype.itemsize) else "int32"
-    return {
-        name: x.astype(dtype).reshape(operands["query"].shape[0], x.shape[-1])
-        for name, x in zip(SEGMENTS, (of_queries, of_keys), strict=True)
-    }
+    return {name: x.astype(dtype) for name, x in zip(SEGMENTS, (of_queries, of_keys), strict=True)}
 
 
 def band(
@@ -167,8 +190,7 @@ def _offset(offset: Any, batch: tuple[int, ...]) -> Any:
         raise TypeError(f"query_offset is {offset!r}; pass an integer, or integers [batch].")
     if np.ndim(offset) == 0:
         return offset if isinstance(offset, jax.Array) else int(offset)
-    check_shape("query_offset", offset, "a scalar or [batch]", batch)
-    return _in_int32(offset)
+    return _of_each_item("query_offset", _in_int32(offset), "a scalar or [batch]", batch)
 
 
 def _is_integer(x: Any) -> bool:

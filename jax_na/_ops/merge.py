@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_na._arrays.broadcasting import broadcast_if_shared, broadcast_together
 from jax_na._arrays.checks import float_array
 from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._attention.softmax import softmax_parts
@@ -29,9 +30,13 @@ def merge_attentions(
             f"there are {len(outputs)} outputs and {len(lses)} lses; pass one of each for each "
             "part, and at least one part."
         )
-    parts = [float_array(f"outputs[{i}]", x) for i, x in enumerate(outputs)]
-    logits = [float_array(f"lses[{i}]", x) for i, x in enumerate(lses)]
+    named = {f"outputs[{i}]": float_array(f"outputs[{i}]", x) for i, x in enumerate(outputs)}
+    parts = [*broadcast_together(broadcast_together(named, 0), -2).values()]
     shape = parts[0].shape
+    logits = [
+        broadcast_if_shared(float_array(f"lses[{i}]", x), shape[:-1], (0, len(shape) - 2))
+        for i, x in enumerate(lses)
+    ]
     for name, arrays, expected in (("outputs", parts, shape), ("lses", logits, shape[:-1])):
         for i, x in enumerate(arrays):
             if x.shape != expected:

@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.checks import bool_array, check_heads, check_on_a_grid, check_shape, float_array
+from jax_na._arrays.broadcasting import broadcast_checked, broadcast_vectors
+from jax_na._arrays.checks import bool_array, check_heads, check_on_a_grid, float_array
 from jax_na._arrays.dtypes import broadcast, compute_dtype, promoted_dtype
 from jax_na._arrays.symbolic import check_known
 from jax_na._attention.patterns.axes import Axis, Boundary
+from jax_na._attention.score import VECTORS
 from jax_na._transform import automatic, shards
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import Operands, among
 from jax_na._transform.packing import PACKED
 
 IntPerAxis = int | Sequence[int]
@@ -180,7 +182,10 @@ def attention_operands(
     if additional_keys is not None:
         given |= {"additional_keys": additional_keys, "additional_values": additional_values}
     arrays = {name: float_array(name, x) for name, x in given.items()}
+    arrays |= broadcast_vectors(among(arrays, VECTORS))
     _check_shapes({name: x.shape for name, x in arrays.items()}, rank, grids_may_differ)
+    if additional_keys is not None:
+        arrays |= _checked_additional(arrays)
     dtype = promoted_dtype(*arrays.values())
     arrays = {name: x.astype(dtype) for name, x in arrays.items()}
     if additional_key_mask is not None:
@@ -222,15 +227,17 @@ def _check_shapes(
             "equal."
         )
     check_heads(query, key, value)
-    if "additional_keys" in shapes:
-        count = shapes["additional_keys"][1:2] if len(shapes["additional_keys"]) == 4 else ("n",)
-        for name, like in (("additional_keys", key), ("additional_values", value)):
-            expected = (query[0], *count, *like[-2:])
-            if shapes[name] != expected:
-                raise ValueError(
-                    f"{name} has shape {shapes[name]}; it must be [batch, n, kv_heads, dim], "
-                    f"here ({', '.join(map(str, expected))})."
-                )
+
+
+def _checked_additional(arrays: Operands) -> Operands:
+    keys, found = arrays["additional_keys"], {}
+    count = keys.shape[1] if keys.ndim > 1 else 1
+    for name, like in ("additional_keys", arrays["key"]), ("additional_values", arrays["value"]):
+        expected = (like.shape[0], count, *like.shape[-2:])
+        found[name] = broadcast_checked(
+            name, arrays[name], "[batch, n, kv_heads, dim]", expected, (0, 2)
+        )
+    return found
 
 
 def masks_and_bias(
@@ -283,5 +290,4 @@ def _per_slot(name: str, x: jax.Array, query: jax.Array, window: tuple[int, ...]
 def checked_rpb(rpb: Any, heads: int, axes: Sequence[Axis]) -> jax.Array:
     array = float_array("rpb", rpb)
     expected = (heads, *(x.rpb_size for x in axes))
-    check_shape("rpb", array, "[heads, *(2 * kernel_size - 1)]", expected)
-    return array
+    return broadcast_checked("rpb", array, "[heads, *(2 * kernel_size - 1)]", expected)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._arrays.broadcasting import broadcast_checked
 from jax_na._arrays.checks import clipped_to_int32, integer_array, is_traced
 from jax_na._attention.patterns.axes import Axis
 from jax_na._attention.placed import Place
@@ -78,10 +79,9 @@ def _checked_offset(offset: Any, can_move: bool, batch: int, sizes: str) -> int 
     if not isinstance(offset, jax.Array | np.ndarray | list | tuple):
         raise TypeError(f"query_offset has the entry {offset!r}; pass integers.")
     array = integer_array("query_offset", offset)
-    if array.shape not in ((), (batch,)):
-        raise ValueError(
-            f"query_offset has shape {array.shape} on one axis; it must be a scalar or [batch], "
-            f"here ({batch},)."
+    if array.ndim:
+        array = broadcast_checked(
+            "query_offset", array, "a scalar or [batch] on one axis", (batch,)
         )
     if can_move:
         return clipped_to_int32(array, _FURTHEST)

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.checks import check_shape, checked_precision, float_array, scale_or_default
+from jax_na._arrays.broadcasting import broadcast_checked
+from jax_na._arrays.checks import checked_precision, float_array, scale_or_default
 from jax_na._attention.score import Score
 from jax_na._transform.operation import Operands
 
@@ -26,8 +27,8 @@ def checked_score(
     constant = factor if isinstance(factor, float) else None
     arrays = {} if isinstance(factor, float) else {"scale": factor}
     if sinks is not None:
-        arrays["sinks"] = float_array("sinks", sinks)
-        check_shape("sinks", arrays["sinks"], "[heads]", operands["query"].shape[-2:-1])
+        heads = operands["query"].shape[-2:-1]
+        arrays["sinks"] = broadcast_checked("sinks", float_array("sinks", sinks), "[heads]", heads)
     score = Score(constant, checked_precision(precision), dropout_rate, checked_soft_cap(soft_cap))
     return score, operands | arrays
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
+from jax_na._arrays.broadcasting import broadcast_if_shared, broadcast_together
 from jax_na._arrays.checks import bool_array, float_array
 from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._arrays.symbolic import check_known
@@ -13,6 +14,8 @@ from jax_na._attention.patterns.rows import Rows
 from jax_na._ops.score_arguments import checked_score
 from jax_na._runtime.router import Implementation
 from jax_na._transform.operation import Operands
+
+_SHARED = {"bias": (0, 2), "mask": (0,)}  # the axes of the batch and the heads
 
 
 def triangle_attention(
@@ -54,6 +57,7 @@ def triangle_attention(
 def _operands(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> Operands:
     given = {"query": query, "key": key, "value": value}
     vectors = {name: float_array(name, x) for name, x in given.items()}
+    vectors = broadcast_together(broadcast_together(vectors, 0), -2)
     dtype, shape = promoted_dtype(*vectors.values()), vectors["query"].shape
     if len(shape) != 5 or shape[-1] == 0:
         raise ValueError(f"query has shape {shape}; it must be [batch, rows, tokens, heads, dim].")
@@ -72,8 +76,10 @@ def _operands(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> Operand
         "bias": ("[batch, 1, heads, tokens, tokens]", (batch, 1, heads, tokens, tokens)),
         "mask": ("[batch, rows, tokens]", shape[:3]),
     }
-    for name, (axes, wanted) in expected.items():
-        if name in operands and operands[name].shape != wanted:
+    for name in filter(operands.__contains__, expected):
+        axes, wanted = expected[name]
+        operands[name] = broadcast_if_shared(operands[name], wanted, _SHARED.get(name, ()))
+        if operands[name].shape != wanted:
             hint = " All rows share the bias, so do not expand or slice it." * (name == "bias")
             raise ValueError(
                 f"{name} has shape {operands[name].shape} and query has shape {shape}; {name} must "

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_na._arrays.broadcasting import broadcast_if_shared, broadcast_together
 from jax_na._arrays.checks import check_on_a_grid, float_array, scale_or_default
 from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._arrays.symbolic import check_known
@@ -75,9 +76,11 @@ def neighborhood_apply(
     weights, value = float_array("weights", weights), float_array("value", value)
     check_on_a_grid("value", value.shape)
     check_known("value", value.shape)
+    weights, value = broadcast_together({"weights": weights, "value": value}, 0).values()
     *tokens, kv_heads, _ = value.shape
     axes = arguments.window_axes(tokens[1:], kernel_size, stride, dilation, is_causal, boundary)
     window = tuple(x.kernel_size for x in axes)
+    weights = broadcast_if_shared(weights, (*tokens, kv_heads, *window), [len(tokens)])
     heads = weights.shape[len(tokens)] if weights.ndim > len(tokens) else kv_heads
     if weights.shape != (*tokens, heads, *window) or kv_heads == 0 or heads % kv_heads:
         raise ValueError(

@@ -57,6 +57,7 @@ class Case:
     bias: str | None = None
     bias_dtype: str | None = None
     mask: str | None = None
+    key_mask: str | None = None  # "B" or "1", for its batch axis
     is_causal: bool = False
     window: tuple | None = None
     query_lengths: tuple | None = None
@@ -102,6 +103,11 @@ class Case:
             mask = np.random.default_rng(1).random(self.shape(self.mask)) < 0.7
             mask[:, :, 3:5] = False  # rows with no visible key, if the mask has rows
             masks["mask"] = mask
+        if self.key_mask:
+            shape = self.shape(self.key_mask + "11S")[::3]
+            masks["key_mask"] = np.random.default_rng(4).random(shape) < 0.7
+            masks["key_mask"][0, : shape[1] // 3] = False  # as with left padding
+            masks["key_mask"][2:] = False
         for name, lengths in (("query", self.query_lengths), ("key_value", self.key_lengths)):
             if lengths is not None:
                 masks[f"{name}_seq_lengths"] = np.int32(lengths)
@@ -190,6 +196,9 @@ MORE_CASES = {
     "dim_12": Case(dim=12, with_lse=True),
     "other_value_dim": Case(dim=20, value_dim=43, kv_heads=1),
     "padding_mask": Case(4, 32, dim=16, mask="B11S"),
+    "key_mask_beside_a_mask": Case(3, 40, 70, mask="1HTS", key_mask="B", bias="1HTS", sinks=True),
+    "two_key_masks": Case(mask="B11S", key_mask="1", is_causal=True),
+    "item_mask": Case(8, 20, mask="B111"),
     "query_mask": Case(mask="B1T1"),
     "shared_mask_causal": Case(mask="11TS", is_causal=True),
     "causal_more_queries": Case(queries=150, keys=40, is_causal=True),

@@ -103,7 +103,7 @@ def test_empty_axes(batch, queries, keys):
         ({"bias": np.ones((6, 9), bool)}, TypeError, "bias has dtype bool"),
         ({"mask": np.ones((2, 9), bool)}, ValueError, r"mask has shape \(2, 9\)"),
         ({"mask": np.ones((6, 9), "float32")}, TypeError, "mask has dtype float32.*as bias"),
-        ({"query_seq_lengths": np.int32([1])}, ValueError, r"query_seq_lengths.*\(2,\)"),
+        ({"query_seq_lengths": np.int32([1, 2, 3])}, ValueError, r"query_seq_lengths.*\(2,\)"),
         ({"key_value_seq_lengths": np.ones(2)}, TypeError, "key_value_seq_lengths has dtype"),
         ({"local_window_size": (1, 2, 3)}, TypeError, "local_window_size"),
         ({"value": np.ones((2, 9, 2, 0))}, ValueError, "head size must be at least 1"),

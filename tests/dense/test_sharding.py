@@ -29,6 +29,7 @@ LAYOUTS = {
             kv_heads=1,
             is_causal=True,
             segments="returning",
+            key_mask="B",
             query_lengths=(48, 29),
             key_lengths=(40, 48),
             offset=(0, 5),
@@ -42,7 +43,15 @@ LAYOUTS = {
         {"collective-permute"},
     ),
     "window": (
-        Case(queries=64, window=(7, 3), segments="runs", key_lengths=(64, 35), sinks=True, **SMALL),
+        Case(
+            queries=64,
+            window=(7, 3),
+            segments="runs",
+            key_lengths=(64, 35),
+            key_mask="1",
+            sinks=True,
+            **SMALL,
+        ),
         (2, 4),
         P(None, ("b", "a")),
         P(None, ("b", "a")),
@@ -63,7 +72,9 @@ LAYOUTS = {
         set(),
     ),
     "cache": (
-        Case(queries=1, keys=64, is_causal=True, offset=(63, 9), sinks=True, **SMALL),
+        Case(
+            queries=1, keys=64, is_causal=True, offset=(63, 29), key_mask="B", sinks=True, **SMALL
+        ),
         (4,),
         WHOLE,
         SPLIT,

@@ -80,7 +80,7 @@ def test_causality_and_padding_survive_a_change_of_route(options, call, dtype):
     (decision,) = jax_na.explain(attend, X)
     takes_cudnn = dtype == "bfloat16" and not options and not device.kernel_card().is_hopper
     on_a_gpu = "cudnn" if takes_cudnn else "fused"
-    assert decision.route == (on_a_gpu if device.cuda_devices() else "xla")
+    assert decision.route == (on_a_gpu if device.cuda_devices() else "xla" if options else "fused")
     gradient = jax.grad(lambda x: attend(x)[0][:, :, 5].astype("float32").sum())(X)
     reached = np.asarray(gradient).any(-1)
     may_reach = VALID & (np.arange(10) <= 5) | (np.arange(10) == 5)

@@ -372,7 +372,7 @@ def test_the_other_axes_may_stay_split(mode):
             ValueError,
             "4 queries and 8 keys.*Only a causal",
         ),
-        ({"query_offset": (np.int32([1]), 0), "is_causal": True}, ValueError, r"here \(2,\)"),
+        ({"query_offset": (np.int32([1, 2, 3]), 0), "is_causal": True}, ValueError, r"here \(2,\)"),
         ({"queries_per_key": (2, 1)}, ValueError, "axis 0 has 4 queries and 8 keys.*needs 16"),
         ({"queries_per_key": 0}, ValueError, "at least 1"),
         ({"query_offset": 0, "key_mask": np.ones((2, 4, 9), bool)}, ValueError, r"\(2, 8, 9\)"),

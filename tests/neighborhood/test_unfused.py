@@ -188,7 +188,10 @@ X = np.ones((1, 8, 2, 4), "float32")
     [
         (lambda: jax_na.neighborhood_logits(X, X[:, :7], 3), r"key has shape \(1, 7, 2, 4\)"),
         (lambda: jax_na.neighborhood_apply(X, X, 3), r"weights has shape.*here \(1, 8, 2, 3\)"),
-        (lambda: jax_na.neighborhood_apply(X[:, :, :1], X, 4), "multiple of value's 2 heads"),
+        (
+            lambda: jax_na.neighborhood_apply(X[:, :, [0, 1, 0]], X, 4),
+            "multiple of value's 2 heads",
+        ),
         (lambda: jax_na.neighborhood_apply(X, X[0], 4), "value has shape"),
         (lambda: jax_na.neighbor_indices((4, 4, 4, 4), 3), "1 to 3 axes"),
         (lambda: jax_na.neighbor_indices((2**16, 2**15), 3), r"2\^31 tokens"),

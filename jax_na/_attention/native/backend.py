@@ -124,6 +124,7 @@ class NativeBackend(Backend[Window | Band]):
             copies = max(map(len, parameters.values()), default=1)
             parameters["scale"] = jnp.full(copies, self.score.scale, jnp.float32)
         codes = _key_codes(operands.get("key_seeds"), operands.get("key_mask"))
+        codes = None if codes is None else jnp.broadcast_to(codes, operands["key"].shape[:-2])
         inputs = Inputs(
             **given, **parameters, key_codes=codes, query_seeds=operands.get("query_seeds")
         )

@@ -12,7 +12,7 @@ from jax_na._arrays.symbolic import is_symbolic
 from jax_na._attention.patterns import sequence
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.sequence import SIDES, Sharing
-from jax_na._transform.operation import Labels, Operands, Split
+from jax_na._transform.operation import Labels, Operands, Split, among
 
 Array = jax.Array
 
@@ -23,6 +23,7 @@ SEGMENTS = ("query_segments", "key_segments")
 BAND_TERMS = frozenset({*SIDES, *LENGTHS, *SEGMENTS})
 # Arrays that broadcast to [batch, heads, queries, keys].
 PER_PAIR = frozenset({"bias", "mask", "keep"})
+MASKS = ("mask", "key_mask")  # the second is [batch or 1, keys]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Band(Pattern):
 
     def describe(self, operands: Operands) -> list[str]:
         found = [f"{operands['key'].shape[1]} keys"]
-        found += [name for name in ("bias", "mask") if name in operands]
+        found += [name for name in ("bias", *MASKS) if name in operands]
         found += ["lengths"] * has_lengths(operands) + ["segments"] * (SEGMENTS[0] in operands)
         found += ["dropout"] * bool(operands.keys() & {"keep", "query_seeds"})
         if operands.keys() & set(SIDES):
@@ -79,7 +80,7 @@ class Band(Pattern):
         return found
 
     def can_share(self, name: str) -> bool:
-        return name in PER_PAIR
+        return name in PER_PAIR or name == "key_mask"
 
     def to_be_split(self, operands: Operands) -> Self:
         """The same band, for a call whose sequence may stay sharded."""
@@ -119,6 +120,11 @@ def has_lengths(operands: Operands) -> bool:
     return bool(operands.keys() & set(LENGTHS))
 
 
+def _masks_of_pairs(operands: Operands) -> list[Array]:
+    """Each broadcasts to [batch, heads, queries, keys]."""
+    return [x if x.ndim == 4 else x[:, None, None] for x in among(operands, MASKS).values()]
+
+
 def visible(operands: Operands, band: Band, positions: Array) -> Array | None:
     """Broadcastable to [batch, heads, queries at `positions`, keys]; None if all are visible."""
     query = positions.reshape(1, 1, -1, 1)
@@ -127,7 +133,7 @@ def visible(operands: Operands, band: Band, positions: Array) -> Array | None:
     def of_each_item(x: Any) -> Array:
         return jnp.asarray(x, positions.dtype).reshape(-1, 1, 1, 1)
 
-    conditions = [operands["mask"]] if "mask" in operands else []
+    conditions = _masks_of_pairs(operands)
     left, right = band.sides(operands)
     if left is not None:
         conditions.append(key >= query - of_each_item(left))
@@ -146,7 +152,7 @@ def visible(operands: Operands, band: Band, positions: Array) -> Array | None:
 def in_use(operands: Operands, band: Band) -> dict[str, Array]:
     """For "query", "key" and "value", False where a token is padding.
 
-    Lengths and the mask make it so, and keys are padding past the last that a query can see. Each
+    Lengths and masks make it so, and keys are padding past the last that a query can see. Each
     array is broadcastable to [batch, tokens, heads]. One without such tokens is left out.
     """
     found: dict[str, list[Array]] = {"query": [], "key": []}
@@ -160,7 +166,7 @@ def in_use(operands: Operands, band: Band) -> dict[str, Array]:
             found[name].append(before(name, own))
         if (others := operands.get(f"{other}_lengths")) is not None:
             found[name].append(others.reshape(-1, 1, 1) > 0)
-        if (mask := operands.get("mask")) is not None:
+        for mask in _masks_of_pairs(operands):
             used, heads = mask.any(summed).swapaxes(1, 2), operands[name].shape[2]
             if used.shape[2] > heads:  # a key head serves a group of query heads
                 used = used.reshape(*used.shape[:2], heads, used.shape[2] // heads).any(3)
@@ -186,5 +192,5 @@ def without_padding(
 
 def unless_padding(operands: Operands, band: Band, name: str, x: Array, fill: Any = 0) -> Array:
     """`x` [batch, tokens of `name`, heads, ...], with `fill` where the band marks padding."""
-    used = in_use({n: array for n, array in operands.items() if n != "mask"}, band).get(name)
+    used = in_use({n: array for n, array in operands.items() if n not in MASKS}, band).get(name)
     return x if used is None else jnp.where(jnp.expand_dims(used, range(3, x.ndim)), x, fill)

@@ -24,7 +24,7 @@ Array = jax.Array
 QUERIES, KEYS = "queries", "keys"  # the labels
 SIDES = ("window_left", "window_right")
 # The operands that have an entry for each key, and the axis of those.
-OF_KEYS = {"key": -3, "value": -3, "key_segments": -1, "key_seeds": -1}
+OF_KEYS = {"key": -3, "value": -3, "key_mask": -1, "key_segments": -1, "key_seeds": -1}
 
 
 class Reach(NamedTuple):

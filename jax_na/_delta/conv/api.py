@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_na._arrays.broadcasting import broadcast_checked
 from jax_na._arrays.checks import check_shape, float_array
 from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._arrays.symbolic import check_known
@@ -62,7 +63,7 @@ def causal_conv1d(
     if initial_state is None:
         initial_state = jnp.zeros(shape, x.dtype)
     initial = float_array("initial_state", initial_state)
-    check_shape("initial_state", initial, "[sequences, width - 1, channels]", shape)
+    initial = broadcast_checked("initial_state", initial, "[sequences, width - 1, channels]", shape)
     fused, axes = _takes_kernel("causal_conv1d", x, filters), axes_of(x)
     y = _outputs(x, filters, initial, offsets, reach, activation is not None, fused)
     (final,) = call_partitioned(

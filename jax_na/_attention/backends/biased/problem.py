@@ -35,8 +35,6 @@ class Problem:
             no_bias = jnp.zeros((1, 1, 1, 1), operands["query"].dtype)
             return Problem({"bias": no_bias} | operands, pattern, False)
         flat = {name: jax.lax.collapse(x, 0, 2) for name, x in operands.items()}
-        if "key_mask" in flat:
-            flat["mask"] = flat.pop("key_mask")[:, None, None]
         return Problem(flat, Band(), True)
 
     @property
@@ -89,7 +87,7 @@ class Problem:
             of_queries, of_keys = (self.operands[name] for name in SEGMENTS)
             same = of_queries[:, None, :, None] == of_keys[:, None, None, :]
             return same if mask is None else same & mask
-        return None if mask is None or mask.shape[1:3] == (1, 1) else mask
+        return mask
 
     @property
     def has_bounds(self) -> bool:

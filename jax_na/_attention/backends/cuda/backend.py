@@ -11,6 +11,7 @@ from jax_na._attention.backends.cuda.patch.problem import WIDEST_HEAD
 from jax_na._attention.backends.cuda.wide_values import in_slices, tangent_in_slices
 from jax_na._attention.float16 import with_amplified_cotangents
 from jax_na._attention.native.backend import NativeBackend, restore
+from jax_na._attention.patterns.band import Band
 from jax_na._attention.results import Results
 from jax_na._attention.score import PARAMETERS, VECTORS
 from jax_na._runtime.device import Card
@@ -37,6 +38,8 @@ class Cuda(NativeBackend):
     def why_no_tangent(self, operands: Operands, varied: Sequence[str]) -> str | None:
         if others := set(varied) - {*_VECTORS, "rpb", "sinks"}:
             return f"the kernels take no tangent of the {min(others).removeprefix('slot_')}"
+        if isinstance(self.pattern, Band) and "key_mask" in operands:
+            return self.refusal.format("mask")
         return self.why_not(operands, varied)
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:

@@ -21,6 +21,7 @@ from jax_na._attention.float16 import with_amplified_cotangents
 from jax_na._attention.patterns.band import (
     BAND_TERMS,
     LENGTHS,
+    MASKS,
     Band,
     has_lengths,
     in_use,
@@ -43,7 +44,7 @@ _MOST_BLOCKS = 65535  # cuDNN gives batch and heads an axis of its launch grid e
 
 
 class Cudnn(Backend[Band]):
-    terms = BAND_TERMS | {"bias", "mask"}
+    terms = BAND_TERMS | {"bias", *MASKS}
     refusal = REFUSAL
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
@@ -117,8 +118,8 @@ def has_native_band(operands: Operands, band: Band) -> bool:
 
 def bias_shape(operands: Operands, band: Band) -> tuple[int, ...] | None:
     """Of the one array that cuDNN adds to the logits, if it needs one."""
-    shapes = [operands[name].shape for name in ("bias", "mask") if name in operands]
-    shapes += [(len(x), 1, 1, 1) for x in among(operands, _ONLY_IN_A_BIAS).values()]
+    shapes = [x.shape for x in among(operands, ("bias", "mask")).values()]
+    shapes += [(len(x), 1, 1, 1) for x in among(operands, {"key_mask", *_ONLY_IN_A_BIAS}).values()]
     if not shapes and has_native_band(operands, band):
         return None
     # cuDNN's gradients are wrong if the bias broadcasts over queries or keys.
@@ -135,7 +136,7 @@ def _merged_bias(operands: Operands, band: Band) -> Array | None:
     bias = operands.get("bias", jnp.zeros((), query.dtype))
     if bias.dtype != jnp.float16:
         bias = at_least(bias, LOWEST_BIAS)  # or it overflows in base 2, and counts as -inf
-    masking = among(operands, {"key", "mask", *_ONLY_IN_A_BIAS})
+    masking = among(operands, {"key", *MASKS, *_ONLY_IN_A_BIAS})
     for name in among(operands, LENGTHS) if "bias" in operands else ():
         # Past the lengths of all the items that share it, a bias may hold anything.
         masking[name] = operands[name] if shape[0] > 1 else operands[name].max(keepdims=True)
@@ -164,7 +165,7 @@ def _problem(operands: Operands, scale: float, band: Band, always_lengths: bool 
 
 def _forward(scale: float, band: Band, operands: Operands, results: Collection[str]) -> Results:
     # cuDNN replaces the logits past the lengths, but adds a mask to them.
-    masks = operands.keys() & {"mask", *_ONLY_IN_A_BIAS} or not has_native_band(operands, band)
+    masks = operands.keys() & {*MASKS, *_ONLY_IN_A_BIAS} or not has_native_band(operands, band)
     cleared = ("query", "key", "value") if masks else ("value",)
     out, lse = _problem(without_padding(operands, band, cleared), scale, band).forward(
         "aux" in results

@@ -20,7 +20,8 @@ Array = jax.Array
 MOST_ELEMENTS = 2**31 - 1
 
 # The axes of the batch and of the heads, where they are not 0 and 2.
-_AXES: dict[str, Any] = {"bias": (0, 1), "mask": (0, 1)} | dict.fromkeys(BAND_TERMS, (0, None))
+_AXES: dict[str, Any] = {"bias": (0, 1), "mask": (0, 1)}
+_AXES |= dict.fromkeys({*BAND_TERMS, "key_mask"}, (0, None))
 
 
 def stores_pairs(wanted: Collection[str]) -> bool:

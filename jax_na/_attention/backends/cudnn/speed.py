@@ -46,7 +46,7 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine) -> bool:
         return False
     elif "bias" in operands and operands["bias"].shape[0] not in (1, query.shape[0]):
         return False  # from vmap, and cuDNN would need it spread over the batch
-    elif operands.keys() & PER_PAIR:
+    elif operands.keys() & {*PER_PAIR, "key_mask"}:
         return not (_suits_hopper(operands) if hopper else _suits_sm80(operands, pattern))
     elif bias_shape(operands, band := pattern):
         return False
@@ -72,13 +72,13 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine) -> bool:
 
 def _suits_hopper(operands: Operands) -> bool:
     """The biased kernels lose only for one query, and with nothing but a pair mask."""
-    has_pair_mask_alone = "bias" not in operands and operands["mask"].shape[1:3] != (1, 1)
+    has_pair_mask_alone = "bias" not in operands and "mask" in operands
     return operands["query"].shape[1] > 1 and not has_pair_mask_alone
 
 
 def _suits_sm80(operands: Operands, band: Band) -> bool:
     """Whether the call is like triangle attention, with many rows that are short or narrow."""
-    if "bias" not in operands:
+    if "bias" not in operands or "mask" in operands:
         return False
     (batch, queries, heads, dim), (_, keys, key_heads, value_dim) = (
         operands[name].shape for name in ("query", "value")
@@ -86,8 +86,6 @@ def _suits_sm80(operands: Operands, band: Band) -> bool:
     items, *plane = operands["bias"].shape
     has_more = operands.keys() & BAND_TERMS or not band.is_full or key_heads != heads
     if has_more or plane != [heads, queries, keys] or batch // items < _MANY_ROWS:
-        return False
-    if "mask" in operands and operands["mask"].shape[1:3] != (1, 1):
         return False
     widest = max(dim, value_dim)
     return widest <= 32 or (widest <= 64 and max(queries, keys) <= _SHORT_ROW)

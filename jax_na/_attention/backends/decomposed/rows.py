@@ -23,10 +23,8 @@ def attend(operands: Operands, pattern: rows.Rows, score: Score) -> tuple[Array,
     shared = {name: x for name, x in operands.items() if name in PARAMETERS}
 
     def attend_to_rows(bias: Array, own: Operands) -> tuple[Array, Array]:
-        mask = own.get("key_mask")
-        masks = {} if mask is None else {"mask": mask[:, None, None]}
-        out, lse = dense.attend(own | shared | masks | {"bias": bias}, Band(), score)
-        return rows.mean_in_empty_rows(mask, own["value"], out), lse
+        out, lse = dense.attend(own | shared | {"bias": bias}, Band(), score)
+        return rows.mean_in_empty_rows(own.get("key_mask"), own["value"], out), lse
 
     def attend_to_item(own: Operands) -> tuple[Array, Array]:
         # Widened before the loop, so that its gradient adds up in full precision.

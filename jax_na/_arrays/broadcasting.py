@@ -1,0 +1,53 @@
+"""The rule of every function: an axis of the batch or the heads may have size 1."""
+
+from collections.abc import Sequence
+
+import jax
+
+from jax_na._arrays.checks import check_shape
+from jax_na._arrays.dtypes import broadcast
+
+Array = jax.Array
+
+
+def broadcast_if_shared(x: Array, shape: tuple[int, ...], shared: Sequence[int]) -> Array:
+    """Gives `x` this shape if it differs only by having size 1 on some of the `shared` axes."""
+    fits = x.ndim == len(shape) and all(
+        size == full or (size == 1 and axis in shared)
+        for axis, (size, full) in enumerate(zip(x.shape, shape, strict=True))
+    )
+    return broadcast(x, shape) if fits and x.shape != shape else x
+
+
+def broadcast_checked(
+    name: str, x: Array, axes: str, shape: tuple[int, ...], shared: Sequence[int] = (0,)
+) -> Array:
+    """The same, but any other difference is an error, in which `axes` spells out the shape."""
+    x = broadcast_if_shared(x, shape, shared)
+    check_shape(name, x, axes, shape)
+    return x
+
+
+def broadcast_together(arrays: dict[str, Array], axis: int) -> dict[str, Array]:
+    """Where this axis has size 1, it gets the size that the other arrays agree on, if they do."""
+    if not all(-x.ndim <= axis < x.ndim for x in arrays.values()):
+        return arrays
+    sizes = {x.shape[axis] for x in arrays.values()} - {1}
+    if len(sizes) != 1:
+        return arrays
+
+    def widened(x: Array) -> Array:
+        own = axis % x.ndim
+        return broadcast_if_shared(x, (*x.shape[:own], *sizes, *x.shape[own + 1 :]), [own])
+
+    return {name: widened(x) for name, x in arrays.items()}
+
+
+def broadcast_vectors(arrays: dict[str, Array]) -> dict[str, Array]:
+    """For attention's "query", "key" and "value", which are [batch, ..., heads, dim].
+
+    One head of both keys and values stays one, because it serves a group of query heads as it is.
+    """
+    arrays = broadcast_together(arrays, 0)
+    arrays = arrays | broadcast_together({name: arrays[name] for name in ("key", "value")}, -2)
+    return broadcast_together(arrays, -2) if arrays["query"].shape[-2:-1] == (1,) else arrays
