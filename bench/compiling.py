@@ -24,9 +24,9 @@ from flax import nnx
 import jax_na
 from bench import model, report
 from jax_na._runtime import device
+from jax_na._runtime.cards import H100
 from jax_na._runtime.cuda import compiler, nvrtc
 
-H100 = device.Card("H100", (9, 0), 132, 227 * 1024)
 Step = tuple[Callable[..., Any], tuple[Any, ...]]  # a function and its arguments
 
 

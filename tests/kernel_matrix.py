@@ -19,10 +19,10 @@ import numpy as np
 import jax_na
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
+from jax_na._runtime.cards import A100, B200, H100, RTX_3090, RTX_5090
 from jax_na._runtime.cuda import compiler, nvrtc
 from jax_na._runtime.router import try_route
 from jax_na._tools import samples, timing
-from tests.cards import A100, B200, H100, RTX_3090, RTX_5090
 from tests.programs import launches
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import jax_na
 from jax_na._runtime import device
+from jax_na._runtime.cards import H100
 from tests import closeness
-from tests.cards import H100
 from tests.delta import cases as delta
 from tests.dense import cases as dense
 from tests.neighborhood import cases as neighborhood

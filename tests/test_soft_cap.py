@@ -13,7 +13,7 @@ import jax_na.linen
 import jax_na.nnx
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 from tests.closeness import check
 from tests.dense.cases import Case as Dense
 from tests.neighborhood.cases import ROUTES

@@ -8,7 +8,7 @@ import pytest
 
 import jax_na
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 
 CONFIG = {"layer_norm_epsilon": 1e-6, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.1}
 TOKENS = np.array([[3, 1, 4, 1, 5, 9], [2, 6, 5, 0, 0, 0]])

@@ -11,7 +11,7 @@ import jax_na
 from jax_na._attention.backends.cuda import launcher
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 from tests.closeness import assert_close, poison_free_memory
 from tests.dense import cases as dense
 from tests.neighborhood.cases import CASES, Case

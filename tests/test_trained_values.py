@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 import jax_na
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
+from jax_na._runtime.cards import H100
 from tests import test_tangents, trained
-from tests.cards import H100
 from tests.dense import cases as dense
 from tests.neighborhood import cases as neighborhood
 from tests.neighborhood.test_box import for_box

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_na._runtime import device
+from jax_na._runtime import cards, device
 from jax_na._runtime.router import Decision, Implementation, describe_arguments, record_decisions
 from jax_na._transform.derivatives import tangents_in
 from jax_na._transform.folding import find_kernels
@@ -54,14 +54,20 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(
+    fn: Callable[..., Any], /, *args: Any, card: str | None = None, **kwargs: Any
+) -> Explanation:
     """Traces `fn(*args, **kwargs)`, without running it, and lists its attention calls.
 
     Each call shows its route and why each faster route refused it. A call inside a loop body, or
     inside a jitted function that is called again with the same shapes, is listed once.
     The tangents that `jax.jvp` takes of them follow, as `tangents`.
     `jax.ShapeDtypeStruct` can stand in for an array; arguments that are not arrays stay as given.
+    `card` asks about a GPU that need not be present, such as "A100" or "H100".
     """
+    if card is not None:
+        with device.assume_card(cards.named(card)):
+            return explain(fn, *args, **kwargs)
     arrays, call = split_arrays(fn, args, kwargs)
 
     def trace(arrays: dict[str, Any]) -> None:

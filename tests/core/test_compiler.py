@@ -12,10 +12,10 @@ import pytest
 
 import jax_na
 from jax_na._runtime import device
+from jax_na._runtime.cards import H100
 from jax_na._runtime.cuda import cache, compiler, nvrtc, records
 from jax_na._runtime.cuda.source import Kernel
 from jax_na._tools import timing
-from tests.cards import H100
 from tests.programs import launches
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
@@ -134,7 +134,7 @@ def test_readers_never_see_a_part_of_an_entry(folder):
 LOWERING = """
 import hashlib, jax, jax_na
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 x = jax.ShapeDtypeStruct((1, 9, 9, 2, 32), "bfloat16")
 with device.assume_card(H100):
     traced = jax.jit(lambda x: jax_na.na2d(x, x, x, 3)).trace(x)

@@ -18,7 +18,7 @@ import jax_na
 import jax_na.linen
 import jax_na.nnx
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 from tests.programs import without_compiling
 
 TOKENS, PAIRS, FEATURES = (6, 2, 8), (4, 4, 2, 8), (4, 4, 8)

@@ -67,7 +67,7 @@ def test_two_processes_on_loopback():
 LOWERING = """
 import hashlib, jax
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 from tests.dense.cases import BANDS, Case
 from tests.neighborhood.test_other_grids import CASES
 from tests.programs import lowered_text

@@ -9,9 +9,9 @@ import pytest
 import jax_na
 from jax_na import __main__ as command
 from jax_na._runtime import device
+from jax_na._runtime.cards import A100, B200, H100, RTX_4090
 from jax_na._runtime.router import try_route
 from jax_na._tools import samples, timing
-from tests.cards import A100, B200, H100, RTX_4090
 from tests.programs import custom_calls
 
 CHECKED = samples.QUICK | samples.THOROUGH

@@ -11,7 +11,7 @@ import jax_na.nnx
 from jax_na._attention import engine
 from jax_na._attention.backends.cudnn import band as cudnn
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 
 X = jnp.asarray(np.random.default_rng(0).standard_normal((2, 12, 2, 8)), jnp.bfloat16)
 

@@ -18,7 +18,7 @@ from jax.test_util import check_grads
 import jax_na
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 from tests.programs import collectives, custom_calls, lowered_text
 
 

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_na
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 from tests.closeness import poison_free_memory
 from tests.delta.cases import assert_close
 from tests.neighborhood.test_sharding import mesh_for

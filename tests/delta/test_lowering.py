@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_na
 from jax_na._runtime import device
-from tests.cards import A100, H100, T4
+from jax_na._runtime.cards import A100, H100, T4
 from tests.delta.cases import CASES, Case, assert_close
 from tests.neighborhood.test_sharding import mesh_for
 from tests.programs import collectives, custom_calls

@@ -20,8 +20,8 @@ from jax_na._delta import split
 from jax_na._delta.cuda import Mode
 from jax_na._delta.operation import DeltaRule
 from jax_na._runtime import device
+from jax_na._runtime.cards import H100
 from jax_na._runtime.cuda import launch
-from tests.cards import H100
 from tests.delta.cases import Case, assert_close, assert_right, both_families
 from tests.neighborhood.test_sharding import mesh_for
 from tests.programs import collectives, custom_calls

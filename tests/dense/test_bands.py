@@ -20,8 +20,8 @@ from jax_na._attention.patterns.sequence import moved
 from jax_na._attention.row_sums import with_corrected_query
 from jax_na._attention.score import Score
 from jax_na._runtime import device
+from jax_na._runtime.cards import A100, H100, RTX_4090
 from jax_na._transform.operation import KernelPair
-from tests.cards import A100, H100, RTX_4090
 from tests.closeness import assert_close, check
 from tests.dense.cases import BANDS, SEGMENTS, Case
 from tests.programs import lowered_text

@@ -20,7 +20,7 @@ from jax_na._attention.backends.biased.family import Pass
 from jax_na._attention.backends.biased.problem import Problem
 from jax_na._attention.patterns.band import Band
 from jax_na._runtime import device
-from tests.cards import A100, H100, RTX_4090
+from jax_na._runtime.cards import A100, H100, RTX_4090
 from tests.closeness import assert_close, check, worst_row
 from tests.dense.cases import BANDS, SEGMENTS, SM80, SM90, XLA, Case
 from tests.programs import custom_calls, lowered_text

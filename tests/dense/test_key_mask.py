@@ -10,7 +10,7 @@ import pytest
 import jax_na
 import jax_na.linen
 from jax_na._runtime import device
-from tests.cards import A100, H100
+from jax_na._runtime.cards import A100, H100
 from tests.closeness import assert_close, check
 from tests.dense.cases import BANDS, CUDNN, SM80, SM90, XLA, Case
 from tests.programs import lowered_text

@@ -10,7 +10,7 @@ import pytest
 import jax_na
 from jax_na._attention.backends.cudnn import pieces, versions
 from jax_na._runtime import device
-from tests.cards import B200, H100, RTX_5090
+from jax_na._runtime.cards import B200, H100, RTX_5090
 from tests.closeness import check, worst_row
 from tests.dense.cases import Case
 from tests.programs import custom_calls

@@ -9,7 +9,7 @@ import pytest
 
 import jax_na
 from jax_na._runtime import device
-from tests.cards import A100, H100, RTX_4090, T4
+from jax_na._runtime.cards import A100, H100, RTX_4090, T4
 from tests.closeness import assert_close
 from tests.dense.cases import Case
 from tests.programs import lowered_text

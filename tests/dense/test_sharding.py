@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_na._runtime import device
-from tests.cards import A100, H100
+from jax_na._runtime.cards import A100, H100
 from tests.closeness import assert_close
 from tests.dense.cases import BANDS, Case
 from tests.neighborhood.test_sharding import make_mesh

@@ -12,7 +12,7 @@ import jax_na.linen
 import jax_na.nnx
 from jax_na._layers.projection import product_for
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 from tests.programs import collectives
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 from tests.closeness import check
 from tests.neighborhood.cases import Case
 from tests.programs import custom_calls

@@ -5,7 +5,7 @@ import pytest
 
 import jax_na
 from jax_na._runtime import device, router
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 from tests.closeness import check
 from tests.neighborhood.cases import Case
 

@@ -20,8 +20,8 @@ from jax_na._attention.backends.cuda.patch.problem import Pass
 from jax_na._attention.machine import force_kernel
 from jax_na._attention.patterns.axes import Axis, three_axes
 from jax_na._runtime import device
+from jax_na._runtime.cards import A100, H100
 from tests import oracle
-from tests.cards import A100, H100
 from tests.closeness import assert_close, check, worst_row
 from tests.neighborhood.cases import CASES, Case, cases
 from tests.neighborhood.sampled import check_sampled_rows

@@ -8,7 +8,7 @@ import pytest
 
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
-from tests.cards import H100
+from jax_na._runtime.cards import H100
 from tests.neighborhood.cases import Case
 from tests.neighborhood.test_box import check_on_box
 from tests.neighborhood.test_kernels import check_tiled

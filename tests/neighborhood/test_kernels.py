@@ -16,7 +16,7 @@ from jax_na._attention.native.launcher import Inputs
 from jax_na._attention.patterns.axes import Axis
 from jax_na._attention.score import Score
 from jax_na._runtime import device
-from tests.cards import RTX_4090
+from jax_na._runtime.cards import RTX_4090
 from tests.closeness import assert_close, check, worst_row
 from tests.neighborhood.cases import CASES, Case
 from tests.neighborhood.tilings import SUIT_TENSOR_COPIES, random_tiling, staged_tiling

@@ -17,8 +17,8 @@ import jax_na
 from jax_na._attention import dropout
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
+from jax_na._runtime.cards import H100
 from tests import oracle
-from tests.cards import H100
 from tests.closeness import assert_close, check
 from tests.neighborhood.cases import LONG_WINDOWS, ROUTES, Case, cases
 from tests.neighborhood.test_sharding import mesh_for

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax_na._attention.backends.cuda.box import plan as box
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
-from tests.cards import A100, B200, H100, RTX_4090
+from jax_na._runtime.cards import A100, B200, H100, RTX_4090
 from tests.closeness import check
 from tests.neighborhood.cases import Case, axes
 from tests.programs import lowered_text

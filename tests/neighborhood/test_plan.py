@@ -24,10 +24,10 @@ from jax_na._attention.backends.cuda.patch.problem import (
 from jax_na._attention.backends.cuda.patch.records import TileClass
 from jax_na._attention.backends.cuda.patch.tiling import candidates, choose_tiling
 from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, three_axes
+from jax_na._runtime.cards import A100, H100, RTX_4090
 from jax_na._runtime.cuda.records import size_of
 from jax_na._runtime.cuda.vectors import kernel_dim
 from tests import oracle
-from tests.cards import A100, H100, RTX_4090
 from tests.neighborhood.cases import CASES, Case, cases
 from tests.neighborhood.tilings import random_tiling
 

@@ -9,8 +9,8 @@ import pytest
 import jax_na
 from jax_na._attention.machine import present_machine
 from jax_na._runtime import device
+from jax_na._runtime.cards import A100, H100, RTX_4090, T4
 from tests import programs
-from tests.cards import A100, H100, RTX_4090, T4
 from tests.neighborhood.cases import Case
 
 

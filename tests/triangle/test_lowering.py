@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 import jax_na
 from jax_na._attention.engine import Attention
 from jax_na._runtime import device
+from jax_na._runtime.cards import A100, H100, T4
 from jax_na._transform.operation import KernelPair
-from tests.cards import A100, H100, T4
 from tests.closeness import assert_close
 from tests.neighborhood.test_sharding import mesh_for
 from tests.programs import collectives, custom_calls

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import jax_na
 from jax_na._runtime import device
+from jax_na._runtime.cards import RTX_4090
 from tests import oracle
-from tests.cards import RTX_4090
 from tests.closeness import assert_close, assert_close_overall, worst_row
 from tests.dense.cases import SM80, SM90
 from tests.triangle.cases import CASES, ROUTES, Case, check
