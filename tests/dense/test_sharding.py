@@ -1,7 +1,5 @@
 """A sequence that is split over simulated devices stays split, and gives the whole's results."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -191,9 +189,12 @@ def test_memory_does_not_grow_with_the_number_of_shards(route, axis_type):
     assert temporary_bytes(8) < 1.1 * temporary_bytes(4)
 
 
-@pytest.mark.parametrize(("card", "family"), [(H100, "box"), (A100, "patch")])
-def test_shards_on_a_gpu_take_the_fused_kernels(card, family):
-    case = dataclasses.replace(LAYOUTS["full"][0], queries=8192, keys=None, dim=64, is_causal=True)
+@pytest.mark.parametrize(
+    ("card", "key_mask", "family"),
+    [(H100, None, "box"), (A100, None, "patch"), (H100, "1", "biased_sm90")],
+)
+def test_shards_on_a_gpu_take_the_fused_kernels(card, key_mask, family):
+    case = Case(queries=8192, heads=2, dim=64, is_causal=True, key_mask=key_mask, with_lse=True)
     mesh = jax.sharding.AbstractMesh((4,), ("a",), (AxisType.Explicit,))
     step, inputs = abstract_step(case, None, mesh, "bfloat16")
     with device.assume_card(card), jax.default_device(None):
