@@ -133,7 +133,10 @@ def test_arguments_keep_their_names_positions_and_defaults(release):
     present = dict(public_callables())
     for path, released in recorded(release)["arguments"].items():
         found = arguments(present[path])
+        parameters = inspect.signature(present[path]).parameters
         for name, was in released.items():
+            if parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+                continue  # which has neither a position nor a default
             kept = slice(1 if name in NEW_DEFAULTS.get(path, ()) else None)
             assert found[name].split()[kept] == was.split()[kept], (path, name)
 
