@@ -1,5 +1,7 @@
 """A sequence that is split over simulated devices stays split, and gives the whole's results."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +29,6 @@ LAYOUTS = {
             kv_heads=1,
             is_causal=True,
             segments="returning",
-            key_mask="B",
             query_lengths=(48, 29),
             key_lengths=(40, 48),
             offset=(0, 5),
@@ -41,15 +42,7 @@ LAYOUTS = {
         {"collective-permute"},
     ),
     "window": (
-        Case(
-            queries=64,
-            window=(7, 3),
-            segments="runs",
-            key_lengths=(64, 35),
-            key_mask="1",
-            sinks=True,
-            **SMALL,
-        ),
+        Case(queries=64, window=(7, 3), segments="runs", key_lengths=(64, 35), sinks=True, **SMALL),
         (2, 4),
         P(None, ("b", "a")),
         P(None, ("b", "a")),
@@ -70,9 +63,7 @@ LAYOUTS = {
         set(),
     ),
     "cache": (
-        Case(
-            queries=1, keys=64, is_causal=True, offset=(63, 29), key_mask="B", sinks=True, **SMALL
-        ),
+        Case(queries=1, keys=64, is_causal=True, offset=(63, 9), sinks=True, **SMALL),
         (4,),
         WHOLE,
         SPLIT,
@@ -85,6 +76,18 @@ LAYOUTS = {
         P(None, "b"),
         {"all-reduce"},
     ),
+}
+
+
+def with_key_mask(name, **changes):
+    case, *layout = LAYOUTS[name]
+    return dataclasses.replace(case, **changes), *layout
+
+
+LAYOUTS |= {
+    "masked_ring": with_key_mask("everything", key_mask="B"),
+    "masked_window": with_key_mask("window", key_mask="1"),
+    "masked_cache": with_key_mask("cache", key_mask="B", offset=(63, 29)),
 }
 MODES = [("fused", AxisType.Auto), ("fused", AxisType.Explicit), ("xla", AxisType.Explicit)]
 
@@ -112,7 +115,7 @@ def test_split_sequence(name, route, axis_type):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("name", ["everything", "cache"])
+@pytest.mark.parametrize("name", ["everything", "cache", "masked_ring", "masked_cache"])
 def test_tangents_under_vmap(name, axis_type):
     case, shape, *specs, _ = LAYOUTS[name]
     inputs = case.inputs("float32")
