@@ -43,11 +43,11 @@ def broadcast_together(arrays: dict[str, Array], axis: int) -> dict[str, Array]:
     return {name: widened(x) for name, x in arrays.items()}
 
 
-def broadcast_vectors(arrays: dict[str, Array]) -> dict[str, Array]:
-    """For attention's "query", "key" and "value", which are [batch, ..., heads, dim].
+def broadcast_vectors(arrays: dict[str, Array], lead: str = "query") -> dict[str, Array]:
+    """For "query", "key" and "value", which are [batch, ..., heads, dim].
 
-    One head of both keys and values stays one, because it serves a group of query heads as it is.
+    Each head of the others serves a group of the `lead`'s heads, so if both have one, it stays one.
     """
     arrays = broadcast_together(arrays, 0)
-    arrays = arrays | broadcast_together({name: arrays[name] for name in ("key", "value")}, -2)
-    return broadcast_together(arrays, -2) if arrays["query"].shape[-2:-1] == (1,) else arrays
+    arrays = arrays | broadcast_together({n: x for n, x in arrays.items() if n != lead}, -2)
+    return broadcast_together(arrays, -2) if arrays[lead].shape[-2:-1] == (1,) else arrays

@@ -18,7 +18,7 @@ from jax_na._attention.backends.cudnn import speed as cudnn_speed
 from jax_na._attention.backends.cudnn import window as cudnn_window
 from jax_na._attention.backends.decomposed import band, rows, window
 from jax_na._attention.machine import Machine
-from jax_na._attention.patterns.band import PER_PAIR, SEGMENTS, Band
+from jax_na._attention.patterns.band import PAIR_TERMS, SEGMENTS, Band
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.rows import Rows
 from jax_na._attention.patterns.window import Window
@@ -48,7 +48,7 @@ def backends(pattern: Pattern, route: str, operands: Operands) -> list[type[Back
     usual = BACKENDS[type(pattern)][route]
     if not isinstance(pattern, Band) or route != "fused":
         return [*usual]
-    if operands.keys() & {*PER_PAIR, "key_mask"}:
+    if operands.keys() & PAIR_TERMS:
         return [Biased, cpu.Cpu]
     # With dropout the others have only the patch kernels, which suit a few keys.
     sees_far = pattern.left is None and SEGMENTS[0] not in operands

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_na._arrays.broadcasting import broadcast_checked, broadcast_if_shared, broadcast_together
+from jax_na._arrays.broadcasting import broadcast_checked, broadcast_if_shared, broadcast_vectors
 from jax_na._arrays.checks import check_shape, float_array, scale_or_default
 from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._arrays.symbolic import check_known, why_symbolic, with_known_batch
@@ -26,8 +26,6 @@ from jax_na._transform.execution import execute
 from jax_na._transform.operation import Operands, among
 
 Array = jax.Array
-
-_VECTORS = ("query", "key", "value")
 
 
 def gated_delta_rule(
@@ -85,7 +83,7 @@ def gated_delta_rule(
         initial = jnp.zeros(shape, compute_dtype(value))
     else:
         initial = broadcast_if_shared(float_array("initial_state", initial_state), shape, (0, 1))
-        initial = _state("initial_state", initial, "sequences", shape, value)
+        _check_state("initial_state", initial, "sequences", shape, value)
     scale = scale_or_default(scale, key_dim)
     details = ", ".join(
         [f"{heads} value heads"]
@@ -158,7 +156,7 @@ def gated_delta_rule_step(
     value, pool = tokens["value"], float_array("pool", pool)
     *leading, heads, value_dim = value.shape
     key_dim = tokens["key"].shape[-1]
-    pool = _state("pool", pool, "slots", (*pool.shape[:1], heads, key_dim, value_dim), value)
+    _check_state("pool", pool, "slots", (*pool.shape[:1], heads, key_dim, value_dim), value)
     paging = checked_paging(slots, initial_slots, has_initial_state, tuple(leading), pool)
     scale = scale_or_default(scale, key_dim)
     details = f"{heads} value heads"
@@ -241,10 +239,8 @@ def _execute(
 def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:
     """Query, key and value in one dtype. The gates keep their own, and `g` gets a last axis."""
     tokens = {name: float_array(name, x) for name, x in given.items()}
-    tokens |= broadcast_together(among(tokens, _VECTORS), 0)
-    tokens |= broadcast_together(among(tokens, ("query", "key")), -2)
-    if tokens["value"].shape[-2:-1] == (1,):
-        tokens |= broadcast_together(among(tokens, _VECTORS), -2)
+    vectors = broadcast_vectors(among(tokens, ("query", "key", "value")), lead="value")
+    tokens |= vectors
     query, value, names = tokens["query"].shape, tokens["value"].shape, ", ".join(leading)
     if len(query) != len(leading) + 2 or 0 in query[-2:]:
         raise ValueError(f"query has shape {query}; it must be [{names}, key_heads, key_dim].")
@@ -266,18 +262,18 @@ def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:
         tokens["g"] = gate("g", "heads, key_dim", query[-1])
     else:
         tokens["g"] = gate("g", "heads")[..., None]
-    vectors = among(tokens, _VECTORS)
     dtype = promoted_dtype(*vectors.values())
     return router.jittered(
         tokens | {name: x.astype(dtype) for name, x in vectors.items()}, list(vectors)
     )
 
 
-def _state(name: str, given: Any, first_axis: str, shape: tuple[int, ...], value: Array) -> Array:
-    state, dtype = float_array(name, given), compute_dtype(value)
+def _check_state(
+    name: str, state: Array, first_axis: str, shape: tuple[int, ...], value: Array
+) -> None:
+    dtype = compute_dtype(value)
     check_shape(name, state, f"[{first_axis}, heads, key_dim, value_dim]", shape)
     if state.dtype != dtype:
         raise TypeError(
             f"{name} has dtype {state.dtype}; with {value.dtype} inputs, states are {dtype}."
         )
-    return state

@@ -264,10 +264,7 @@ def checked_key_mask(key_mask: Any, tokens: tuple[int, ...]) -> jax.Array:
 
 
 def checked_token_mask(name: str, mask: Any, axes: str, tokens: tuple[int, ...]) -> jax.Array:
-    array = bool_array(name, mask)
-    if array.ndim != len(tokens) or not _broadcasts(array.shape, tokens):
-        raise ValueError(f"{name} has shape {array.shape}; it must be {axes}, here {tokens}.")
-    return jnp.broadcast_to(array, tokens)
+    return broadcast_checked(name, bool_array(name, mask), axes, tokens, range(len(tokens)))
 
 
 def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:

@@ -32,8 +32,9 @@ def staged_tiling(problem, tensor_copies):
 
     The query passes take no tensor copies beside additional keys, nor the tangent beside dropout.
     """
-    declines = {"query": problem.additional_keys, "rpb": problem.additional_keys}
-    if (declines | {"tangent": problem.has_dropout}).get(problem.kind.value):
+    if problem.additional_keys and problem.kind.value in ("query", "rpb"):
+        tensor_copies = False
+    if problem.has_dropout and problem.kind.value == "tangent":
         tensor_copies = False
     options = [t for t in tiling.candidates(problem) if t.tensor_copies == tensor_copies]
     random.Random(problem.kind.value).shuffle(options)

@@ -24,6 +24,8 @@ BAND_TERMS = frozenset({*SIDES, *LENGTHS, *SEGMENTS})
 # Arrays that broadcast to [batch, heads, queries, keys].
 PER_PAIR = frozenset({"bias", "mask", "keep"})
 MASKS = ("mask", "key_mask")  # the second is [batch or 1, keys]
+# A batch may share each of these. Of our GPU kernels, only the biased ones take them.
+PAIR_TERMS = PER_PAIR | {"key_mask"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Band(Pattern):
         return found
 
     def can_share(self, name: str) -> bool:
-        return name in PER_PAIR or name == "key_mask"
+        return name in PAIR_TERMS
 
     def to_be_split(self, operands: Operands) -> Self:
         """The same band, for a call whose sequence may stay sharded."""

@@ -14,7 +14,7 @@ from jax_na._attention.backends.biased.problem import Problem
 from jax_na._attention.backends.biased.records import TILE, WIDEST_HEAD
 from jax_na._attention.backends.biased.sm80 import Sm80, bias_pass_bytes
 from jax_na._attention.backends.biased.sm90 import Sm90
-from jax_na._attention.patterns.band import BAND_TERMS, PER_PAIR, Band
+from jax_na._attention.patterns.band import BAND_TERMS, PAIR_TERMS, Band
 from jax_na._attention.patterns.rows import Rows
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, RowSums
@@ -33,7 +33,7 @@ _MOST_TILES = 2**30
 
 
 class Biased(Backend[Band | Rows]):
-    terms = BAND_TERMS | PER_PAIR | {"key_mask", "query_seeds", "key_seeds"}
+    terms = BAND_TERMS | PAIR_TERMS | {"query_seeds", "key_seeds"}
     refusal = "beside a bias, a mask or Flax's dropout, the fused kernels take no {}"
     has_row_sums = True
 

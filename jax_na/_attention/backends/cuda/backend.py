@@ -38,13 +38,13 @@ class Cuda(NativeBackend):
     def why_no_tangent(self, operands: Operands, varied: Sequence[str]) -> str | None:
         if others := set(varied) - {*_VECTORS, "rpb", "sinks"}:
             return f"the kernels take no tangent of the {min(others).removeprefix('slot_')}"
-        if isinstance(self.pattern, Band) and "key_mask" in operands:
-            return self.refusal.format("mask")
         return self.why_not(operands, varied)
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
         if isinstance(self.machine.card, str):
             return self.machine.card
+        if isinstance(self.pattern, Band) and "key_mask" in operands:
+            return self.refusal.format("mask")
         query, value = operands["query"], operands["value"]
         if reason := super().why_not(operands, wanted) or why_not_dtype(query):
             return reason

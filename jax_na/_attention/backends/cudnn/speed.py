@@ -10,7 +10,7 @@ from jax_na._attention.backends.cudnn.window import as_band
 from jax_na._attention.machine import Machine
 from jax_na._attention.native.few_queries import choose_fold
 from jax_na._attention.patterns.axes import LONGEST_RUN
-from jax_na._attention.patterns.band import BAND_TERMS, PER_PAIR, Band, has_lengths
+from jax_na._attention.patterns.band import BAND_TERMS, PAIR_TERMS, Band, has_lengths
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.window import Window
 from jax_na._runtime.device import Card
@@ -46,7 +46,7 @@ def beats_fused(pattern: Pattern, operands: Operands, machine: Machine) -> bool:
         return False
     elif "bias" in operands and operands["bias"].shape[0] not in (1, query.shape[0]):
         return False  # from vmap, and cuDNN would need it spread over the batch
-    elif operands.keys() & {*PER_PAIR, "key_mask"}:
+    elif operands.keys() & PAIR_TERMS:
         return not (_suits_hopper(operands) if hopper else _suits_sm80(operands, pattern))
     elif bias_shape(operands, band := pattern):
         return False
