@@ -56,6 +56,6 @@ nav:
       - benchmarks/delta.md
       - benchmarks/accuracy.md
       - benchmarks/cpu.md
-  - Internals: [developing.md, architecture.md, compiling.md, kernels.md, biased.md]
+  - Internals: [developing.md, architecture.md, compiling.md, kernels.md, flash.md]
   - api.md
   - changelog.md

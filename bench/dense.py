@@ -32,6 +32,7 @@ class Workload:
     window: int | None = None  # causal, the query's own key included
     documents: int | None = None  # the length of each
     filled: int | None = None  # keys of the cache, by a traced offset
+    unmasked: int | None = None  # keys that a key mask leaves
     sinks: bool = False
     cap: float | None = None
 
@@ -46,6 +47,7 @@ class Workload:
             f"causal window of {self.window}": self.window,
             f"documents of {self.documents}": self.documents,
             f"{self.filled} filled": self.filled,
+            f"a key mask of {self.unmasked}": self.unmasked,
             "sinks": self.sinks,
             f"soft cap {self.cap}": self.cap,
         }
@@ -66,6 +68,8 @@ class Workload:
         fixed = {"query_offset": jnp.full(batch, self.filled - length)} if self.filled else {}
         if self.documents:
             fixed["segment_ids"] = jnp.tile(jnp.arange(length) // self.documents, (batch, 1))
+        if self.unmasked:
+            fixed["key_mask"] = jnp.arange(of_keys[1])[None].repeat(batch, 0) < self.unmasked
         return varied, fixed
 
     def calling(self, function: Attend) -> Attend:
@@ -91,7 +95,10 @@ AGAINST_JAX = [
 ]
 OF_LANGUAGE_MODELS = [
     *(dataclasses.replace(w, filled=w.keys // n) for w in CACHES for n in (1, 8) if w.keys),
+    dataclasses.replace(CACHES[1], unmasked=512),
     dataclasses.replace(LLM, documents=1000),
+    dataclasses.replace(LLM, documents=1000, unmasked=8000, cap=30),
+    Workload((1, 8192, 16, 256), kv_heads=8, is_causal=True, cap=30),
     Workload((1, 16384, 16, 128), is_causal=True, cap=30),
     LLM,
     dataclasses.replace(LLM, sinks=True),

@@ -18,7 +18,7 @@ import jax
 import jax_na
 from bench import floors, peer, report, timer, workloads
 from bench.timer import PASSES
-from jax_na._attention.machine import force_kernel
+from jax_na._runtime import device
 
 Row = dict[str, Any]
 
@@ -46,9 +46,9 @@ def measure(workload: workloads.Workload) -> Row:
         "training": time(training, d_out, (query, key, value, rpb)),
     }
     if workload.regime == "large":
-        with jax_na.use_implementation("fused"), force_kernel("patch"):
-            row["forward_patch"] = time(forward, query, key, value, None)
-            row["training_patch"] = time(training, d_out, (query, key, value, None))
+        with jax_na.use_implementation("fused"), device.as_if_sm80():
+            row["forward_sm80"] = time(forward, query, key, value, None)
+            row["training_sm80"] = time(training, d_out, (query, key, value, None))
     return row
 
 
@@ -104,7 +104,7 @@ def tables(rows: dict[str, Row]) -> str:
         [name, *(f"{row[part]:.3g}" for part in PASSES), _rpb_cost(row)]
         for name, row in of("large", "other")
     ]
-    streamed = [[name, *(f"{row[f'{p}_patch']:.3g}" for p in PASSES)] for name, row in of("large")]
+    streamed = [[name, *(f"{row[f'{p}_sm80']:.3g}" for p in PASSES)] for name, row in of("large")]
     return "\n\n".join(
         [
             _against_natten(
@@ -122,7 +122,7 @@ def tables(rows: dict[str, Row]) -> str:
                 with_rpb,
             ),
             report.table(
-                "Large windows on the patch kernels, as on other cards",
+                "Large windows on the kernels of cards other than Hopper",
                 "Workload | Forward | Training",
                 streamed,
             ),

@@ -50,7 +50,7 @@ def _pass_of(kernel: str) -> str:
 def measure() -> dict[str, Row]:
     with tempfile.NamedTemporaryFile("r") as log:
         command = ["ncu", "--csv", "--page=raw", "--clock-control=none", f"--log-file={log.name}"]
-        command += ["--kernel-name=regex:^jax_na_(patch|box)_(forward|.*_gradient)"]
+        command += ["--kernel-name=regex:^jax_na_(patch|flash)_(forward|.*_gradient)"]
         command += ["--metrics", ",".join([*UNITS.values(), _WARPS])]
         command += [sys.executable, "-m", "bench.profile", "--watched"]
         # To replay a kernel, ncu first saves all the memory that the process holds.

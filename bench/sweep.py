@@ -17,7 +17,7 @@ from jax_na._attention.machine import force_kernel
 
 WINDOWS = {(96, 96): (3, 7, 13, 21, 31, 49, 96), (24, 24, 24): (3, 5, 7, 11, 17, 24)}
 HEAD_SIZES = (32, 64, 128)
-WAYS: tuple[Any, ...] = ("chosen", "patch", "box")
+WAYS: tuple[Any, ...] = ("chosen", "patch", "flash")
 
 
 def measure(workload: Workload, with_rpb: bool) -> dict[str, float]:
@@ -40,7 +40,7 @@ def tables(rows: dict[str, dict[str, float]]) -> str:
         for name, row in rows.items()
     ]
     title = "Training with 16 heads; a window of the whole grid with no rpb is sent to cuDNN"
-    return report.table(title, "Shape | Chosen | Patch | Box | Chosen over best", lines)
+    return report.table(title, "Shape | Chosen | Patch | Flash | Chosen over best", lines)
 
 
 def main() -> None:

@@ -24,14 +24,16 @@ from scipy import optimize
 from bench import timer, workloads
 from jax_na._attention.backends.cuda.launcher import CudaLauncher
 from jax_na._attention.backends.cuda.patch import cost
+from jax_na._attention.backends.cuda.patch.call import PatchCall
 from jax_na._attention.backends.cuda.patch.counts import Counts, count, stack
-from jax_na._attention.backends.cuda.patch.plan import Plan, make_plan
-from jax_na._attention.backends.cuda.patch.problem import Pass, Problem, Tiling
+from jax_na._attention.backends.cuda.patch.plan import make_plan
+from jax_na._attention.backends.cuda.patch.problem import Problem, Tiling
 from jax_na._attention.backends.cuda.patch.tiling import (
     as_planned,
     choose_tiling,
     counted_candidates,
 )
+from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.machine import Machine
 from jax_na._attention.native.launcher import Given, Inputs
 from jax_na._attention.patterns.axes import three_axes
@@ -45,12 +47,13 @@ _TILINGS = 40  # of each problem
 _SEEDS = 500
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _Tiled(CudaLauncher):
     tiling: Tiling
 
-    def plan(self, kind: Pass) -> Plan:
-        return make_plan(self.problem(kind), self.tiling)
+    def _on_patches(self, kind: Pass, name: str | None = None) -> PatchCall:
+        problem = self.problem(kind)
+        return PatchCall(name or kind.name.lower(), self, problem, make_plan(problem, self.tiling))
 
 
 def _tilings(problem: Problem) -> list[Tiling]:
@@ -74,22 +77,22 @@ def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dty
     settings = axes, Score(None), Machine(card, (card.capability,), "patch")
     *arrays, rpb = workload.random_arrays()
     query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]).astype(dtype) for x in arrays)
-    scale = jnp.full(1, workload.head_dim**-0.5, jnp.float32)
+    scale = jnp.full((1, 1), workload.head_dim**-0.5, jnp.float32)
     inputs = Inputs(query, key, value, scale, rpb[None] if has_rpb else None)
     kernels = CudaLauncher(*settings, inputs)
-    out, lse, _ = kernels.forward(["aux"])
-    given = Given(out, None, lse, d_out, None)
+    out, lse, *_ = kernels.forward(["aux"])
+    given = Given(out, lse, None, None, d_out, None)
     saved = given, kernels.query_pass(given, [])[1]
 
     def one_after_another(kind: Pass, tilings: Sequence[Tiling]) -> Any:
         def run(inputs: Any, saved: Any) -> jax.Array:
             (given, statistics), scale = saved, inputs.scale
             for tiling in [tilings[0], *tilings]:  # the first launch finds the caches cold
-                tiled = _Tiled(*settings, inputs._replace(scale=scale), tiling)
+                tiled = _Tiled(*settings, inputs._replace(scale=scale), tiling=tiling)
                 if kind is Pass.FORWARD:
                     result = tiled.forward([]).out
                 elif kind is Pass.KEY_GRADIENT:
-                    result = tiled.key_pass(given.d_out, statistics, [])["key"]
+                    result = tiled.key_pass(given, statistics, [])["key"]
                 else:
                     wanted = ["rpb"] if tiling.summed_steps else []
                     result = tiled.query_pass(given, wanted)[0]["query"]
@@ -98,8 +101,7 @@ def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dty
 
         return jax.jit(run).lower(inputs, saved)
 
-    left_out = {Pass.TANGENT} if has_rpb else {Pass.TANGENT, Pass.RPB_GRADIENT}
-    passes = [kind for kind in Pass if kind not in left_out]
+    passes = [Pass.FORWARD, Pass.QUERY_GRADIENT, Pass.KEY_GRADIENT] + [Pass.RPB_GRADIENT] * has_rpb
     tilings = {kind: _tilings(kernels.problem(kind)) for kind in passes}
     with ThreadPoolExecutor() as pool:
         compiled = [pool.submit(one_after_another(*pair).compile) for pair in tilings.items()]

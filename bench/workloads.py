@@ -67,7 +67,7 @@ def at_random(seed: int) -> Workload:
     rank, dim = rng.choice([1, 2, 2, 2, 3, 3]), rng.choice([32, 32, 32, 64, 64, 128])
     widest, longest = {1: (129, 20000), 2: (15, 260), 3: (7, 70)}[rank]
     channels = 50e6 / 1000 ** rng.random() ** 3
-    if rng.random() < 0.1:  # as on a card without the box kernels
+    if rng.random() < 0.1:  # larger, as with a mask for each slot
         widest, channels = {1: 3000, 2: 60, 3: 16}[rank], channels / 10
     window = rng.randint(3, widest) | (rng.random() < 0.8)
     dilation, stride = rng.choice([(1, 1)] * 5 + [(2, 1), (4, 1), (1, 2)])

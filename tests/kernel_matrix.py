@@ -29,7 +29,7 @@ from tests.programs import launches
 def combined(query, key, value):
     """A window with several terms at once, and its tangent."""
     terms = {"key_mask": jnp.ones(query.shape[:3], bool), "logits_soft_cap": 30.0}
-    with force_kernel("box"):
+    with force_kernel("flash"):
         attend = functools.partial(jax_na.na2d, kernel_size=15, **terms)
         out, tangent = jax.jvp(attend, *[(query, key, value)] * 2)
     return out + jax.lax.stop_gradient(tangent)
@@ -82,7 +82,7 @@ def complaints(card, launch):
         found.append(f"it needs {needed} bytes of shared memory")
     if not 0 < (launch.threads or binary.threads) <= (binary.threads or 1024):
         found.append(f"it gets {launch.threads} threads, and its bound is {binary.threads}")
-    declared = r"^\s*\.param .*?\.[bsuf](\d+) .*?jax_na\w+_param_\d+(?:\[(\d+)\])?"
+    declared = r"^\s*\.param .*?\.[bsuf](\d+) .*?\bjax_na\w+_param_\d+(?:\[(\d+)\])?"
     parameters = re.findall(declared, ptx, re.M)
     taken = [int(bits) // 8 * int(count or 1) for bits, count in parameters]
     given = np.diff([*launch.arguments.offsets, len(launch.arguments.bytes)]).tolist()

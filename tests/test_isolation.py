@@ -1,4 +1,4 @@
-"""On the CPU kernels, a NaN or an infinity reaches the tokens that see it, and no others."""
+"""A NaN or an infinity reaches the tokens that see it, and no others."""
 
 import functools
 import itertools
@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jax_na
-
-pytestmark = pytest.mark.cpu
+from jax_na._attention.machine import force_kernel
+from tests.backends import BACKENDS
 
 TOKENS = 70
 QUERY, KEY = np.ogrid[:TOKENS, :TOKENS]
@@ -62,6 +62,18 @@ CALLS = {
     "slot_bias": (na1d(bias=as_bias(EVEN_SLOTS)), IS_NEAR & IS_EVEN),
     "additional": (with_additional_keys, IS_NEAR | (KEY < 3)),
     "unfused": (unfused, (KEY <= QUERY) & (KEY > QUERY - 7)),
+    "causal": (dense(is_causal=True), KEY <= QUERY),
+    "key_mask": (dense(key_mask=KEY != 45, local_window_size=3), IS_NEAR & (KEY != 45)),
+    "mask": (dense(mask=IS_EVEN), IS_EVEN),
+    "bias": (dense(bias=as_bias(IS_EVEN), key_mask=KEY != 45), IS_EVEN & (KEY != 45)),
+}
+_OF_WINDOWS = ["local", "grid", "rpb", "additional", "causal", "key_mask"]
+ON_BACKEND = {
+    "xla": [*CALLS],
+    "cpu": [*_OF_WINDOWS, "slot_mask", "slot_bias", "documents", "unfused"],
+    "patch": [*_OF_WINDOWS, "slot_mask", "slot_bias"],
+    "sm90": [*_OF_WINDOWS, "documents", "mask", "bias"],
+    "sm80": [*_OF_WINDOWS, "documents", "mask", "bias"],
 }
 
 
@@ -79,39 +91,43 @@ def assert_reaches(found, clean, reached, may_reach):
 
 
 @pytest.mark.parametrize(
-    ("name", "route", "dtype"),
+    ("name", "backend", "dtype"),
     [
-        *((name, "fused", "float32") for name in CALLS),
-        ("documents", "fused", "bfloat16"),
-        ("additional", "fused", "float16"),
-        ("unfused", "xla", "float32"),
+        pytest.param(name, backend, dtypes[n % len(dtypes)], marks=marks)
+        for backend, (_, _, dtypes, marks) in BACKENDS.items()
+        for n, name in enumerate(ON_BACKEND.get(backend, ()))
     ],
 )
-def test_outputs_and_gradients(name, route, dtype):
-    function, visible = CALLS[name]
+def test_outputs_and_gradients(name, backend, dtype):
+    (function, visible), (route, kernels, *_) = CALLS[name], BACKENDS[backend]
 
     @jax.jit
     def run(query, key, value, d_out):
-        with jax_na.use_implementation(route):
+        with jax_na.use_implementation(route), force_kernel(None if kernels == "cpu" else kernels):
             out, pull_back = jax.vjp(function, query, key, value)
         return out, *pull_back(d_out)
 
     clean, nothing = run(*draw(4, dtype)), np.zeros(TOKENS, bool)
-    for token, spoiled in itertools.product((4, 45), range(4)):
+    for token, spoiled in itertools.product((4, 45), range(3 if route == "xla" else 4)):
         queries = visible[:, token] if spoiled in (1, 2) else np.arange(TOKENS) == token
         keys = visible[queries].any(0)
         # A cotangent changes no output, and the value's gradient does not depend on the value.
         outputs, values = nothing if spoiled == 3 else queries, nothing if spoiled == 2 else keys
-        may_reach = outputs, queries, keys, values
+        may_reach, must_reach = (outputs, queries, keys, keys), (outputs, queries, keys, values)
+        if route == "xla":  # which shows a NaN in the output and the query's gradient alone
+            must_reach = outputs, queries, nothing, nothing
         # An infinity need not arrive: a cap bounds it, and a logit of -inf hides its pair.
-        for fill, reached in ((np.nan, may_reach), (np.inf, [nothing] * 4)):
+        for fill, reached in ((np.nan, must_reach), (np.inf, [nothing] * 4)):
             arrays = draw(4, dtype)
             arrays[spoiled][0, token, :, 1] = fill
             for results in zip(run(*arrays), clean, reached, may_reach, strict=True):
                 assert_reaches(*results)
 
 
-def test_a_retry_adds_to_the_rpb_gradient_once():
+@pytest.mark.parametrize(
+    "device", [pytest.param(x, marks=getattr(pytest.mark, x)) for x in ("cpu", "gpu")]
+)
+def test_a_retry_adds_to_the_rpb_gradient_once(device):
     """The mask hides the key that is NaN, but the kernels still read it."""
     slots = np.arange(TOKENS)[:, None] + np.arange(-3, 4)
     attend = na1d(mask=(slots != 45)[None, :, None], implementation="fused")
@@ -123,6 +139,7 @@ def test_a_retry_adds_to_the_rpb_gradient_once():
     np.testing.assert_array_equal(gradient(rpb, query, spoiled, value), expected)
 
 
+@pytest.mark.cpu
 def test_finer_queries_that_fill_part_of_a_key():
     """Keys 44 and 45 each get one of their two queries, whose bias hides all later keys."""
     query, key, value = draw(3, "float32")

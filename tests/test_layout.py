@@ -20,6 +20,7 @@ ENGINE = [
     "softmax",
     "float16",
     "dropout",
+    "score",
     "scale",
     "results",
     "parts",
@@ -28,7 +29,6 @@ ENGINE = [
     "patterns",
     "placed",
     "ring",
-    "score",
     "machine",
     "backend",
 ]

@@ -77,8 +77,8 @@ def neighborhood(route, kernel="patch", size=7):
     return attend, [(TOKENS, True), (TOKENS, USED), (TOKENS, USED), *shared]
 
 
-def box(route):
-    return neighborhood(route, "box", 41)
+def flash(route):
+    return neighborhood(route, "flash", 41)
 
 
 def additional(route, kernel="patch"):
@@ -90,8 +90,8 @@ def additional(route, kernel="patch"):
     return attend, [(TOKENS, True)] * 3 + [(TOKENS, USED)] * 2
 
 
-def box_additional(route):
-    return additional(route, "box")
+def flash_additional(route):
+    return additional(route, "flash")
 
 
 def slot_mask(route):
@@ -212,8 +212,10 @@ LAYERS = {
     ),
 }
 FUNCTIONS = {f.__name__: f for f in (dense_lengths, dense_key_lengths, dense_mask, dense_local)}
-FUNCTIONS |= {f.__name__: f for f in (neighborhood, box, slot_mask, triangle, rule, rule_in_order)}
-FUNCTIONS |= {f.__name__: f for f in (additional, box_additional, dense_key_mask)}
+FUNCTIONS |= {
+    f.__name__: f for f in (neighborhood, flash, slot_mask, triangle, rule, rule_in_order)
+}
+FUNCTIONS |= {f.__name__: f for f in (additional, flash_additional, dense_key_mask)}
 FUNCTIONS |= {f.__name__: f for f in (rule_step, convolution, convolution_step)} | LAYERS
 
 ON_CUDNN = ["dense_lengths", "dense_key_lengths", "dense_mask", "dense_local", "triangle"]
@@ -224,7 +226,7 @@ ON_SM80 = ["dense_lengths", "dense_mask", "dense_local", "dense_key_mask", "tria
 @pytest.mark.parametrize(
     ("name", "route", "dtype"),
     [
-        *((name, "xla", "float32") for name in FUNCTIONS if "box" not in name),
+        *((name, "xla", "float32") for name in FUNCTIONS if "flash" not in name),
         *(pytest.param(name, "fused", "float32", marks=pytest.mark.cpu) for name in ON_THE_CPU),
         *(
             pytest.param(name, route, dtype, marks=pytest.mark.gpu)

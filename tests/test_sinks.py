@@ -28,7 +28,7 @@ on_every_kernel = pytest.mark.parametrize(
         ("xla", "float32", None),
         pytest.param("fused", "float32", None, marks=pytest.mark.cpu),
         pytest.param("fused", "bfloat16", "patch", marks=pytest.mark.gpu),
-        pytest.param("fused", "bfloat16", "box", marks=pytest.mark.gpu),
+        pytest.param("fused", "bfloat16", "flash", marks=pytest.mark.gpu),
         pytest.param("cudnn", "bfloat16", None, marks=pytest.mark.gpu),
     ],
 )

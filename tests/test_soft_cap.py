@@ -13,7 +13,7 @@ import jax_na.linen
 import jax_na.nnx
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
-from jax_na._runtime.cards import H100
+from jax_na._runtime.cards import A100, H100
 from tests.closeness import check
 from tests.dense.cases import Case as Dense
 from tests.neighborhood.cases import ROUTES
@@ -66,26 +66,26 @@ def families(case, dtype):
 @pytest.mark.parametrize("table", [False, True])
 @pytest.mark.parametrize("dim", [32, 64, 128])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_box_kernels(dtype, dim, table, hopper):
+def test_flash_kernels(dtype, dim, table, hopper):
     case = Neighborhood((20, 24), (13, 17), dim=dim, table=table, key_mask="random", cap=1.5)
-    with force_kernel("box"):
-        assert families(case, dtype) == ["box"] * 3
+    with force_kernel("flash"):
+        assert families(case, dtype) == ["flash"] * 3
         check(case, "fused", dtype)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_large_window_goes_to_the_box_kernels(dtype):
+def test_a_large_window_goes_to_the_flash_kernels(dtype):
     case = Neighborhood((96, 96), 49, dim=128, cap=1.5)
     with device.assume_card(H100):
-        assert families(case, dtype) == ["box"] * 3
+        assert families(case, dtype) == ["flash"] * 3
 
 
 def test_cudnn_says_why_not_and_the_kernels_take_the_call():
     x = jax.ShapeDtypeStruct((1, 1024, 8, 128), "bfloat16")
     attend = functools.partial(jax_na.dot_product_attention, is_causal=True, logits_soft_cap=50)
-    with device.assume_card(H100):
+    with device.assume_card(A100):
         (call,) = jax_na.explain(attend, x, x, x)
-        assert custom_calls(attend, x, x, x) == ["jax_na_box_forward"]
+        assert custom_calls(attend, x, x, x) == ["jax_na_flash_forward"]
     assert call.refusals == {"cudnn": "cuDNN takes no logits_soft_cap"}
 
 

@@ -15,7 +15,7 @@ from jax_na._runtime.cards import H100
 from tests.closeness import assert_close, poison_free_memory
 from tests.dense import cases as dense
 from tests.neighborhood.cases import CASES, Case
-from tests.neighborhood.test_box import MANY_TILES, for_box
+from tests.neighborhood.test_flash import MANY_TILES, for_flash
 from tests.neighborhood.tilings import SUIT_TENSOR_COPIES, random_tiling, staged_tiling
 from tests.programs import custom_calls, lowered_text
 
@@ -90,8 +90,8 @@ def test_any_tiling(name, seed, monkeypatch):
         ("2d_wide_value", "bfloat16"),
     ],
 )
-def test_box_kernels(name, dtype):
-    check(for_box(CASES[name]), "fused", dtype, "box")
+def test_flash_kernels(name, dtype):
+    check(for_flash(CASES[name]), "fused", dtype, "flash")
 
 
 @pytest.mark.gpu
@@ -107,20 +107,20 @@ def test_slabs_from_tensor_copies(case, monkeypatch):
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("case", MANY_TILES, ids=lambda case: f"{case.grid}")
 def test_blocks_that_take_many_tiles(case):
-    check(case, "fused", "bfloat16", "box")
+    check(case, "fused", "bfloat16", "flash")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["patch", "box"])
+@pytest.mark.parametrize("kernel", ["patch", "flash"])
 @pytest.mark.parametrize("varied", ["query", "value", "rpb", "additional_keys", "sinks"])
 def test_one_tangent_alone(varied, kernel, request):
-    if kernel == "box":
+    if kernel == "flash":
         request.getfixturevalue("hopper")
     check(Case((9, 11), 5, additional=3, sinks=True), "fused", "bfloat16", kernel, [varied])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["patch", "box"])
+@pytest.mark.parametrize("kernel", ["patch", "flash"])
 @pytest.mark.parametrize(
     "case",
     [
@@ -131,7 +131,7 @@ def test_one_tangent_alone(varied, kernel, request):
     ids=["causal", "cross", "sinks"],
 )
 def test_after_a_forward_on_cudnn(case, kernel, request):
-    if kernel == "box":
+    if kernel == "flash":
         request.getfixturevalue("hopper")
     check(case, "cudnn", "bfloat16", kernel)
 
@@ -145,9 +145,9 @@ def test_tf32():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["patch", "box"])
+@pytest.mark.parametrize("kernel", ["patch", "flash"])
 def test_hidden_keys_may_have_any_tangent(kernel, request):
-    if kernel == "box":
+    if kernel == "flash":
         request.getfixturevalue("hopper")
     case = Case((20, 24), 7, batch=2, key_mask="padding", additional=9, additional_mask=True)
     clean, dirty = arguments(case, "bfloat16"), arguments(case, "bfloat16")

@@ -12,11 +12,11 @@ from jax.sharding import PartitionSpec as P
 import jax_na
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
-from jax_na._runtime.cards import H100
+from jax_na._runtime.cards import A100
 from tests import test_tangents, trained
 from tests.dense import cases as dense
 from tests.neighborhood import cases as neighborhood
-from tests.neighborhood.test_box import for_box
+from tests.neighborhood.test_flash import for_flash
 from tests.neighborhood.test_sharding import mesh_for
 from tests.programs import custom_calls
 from tests.triangle import cases as triangle
@@ -30,7 +30,7 @@ ON_A_GPU = [
     for route, dtype, kernel, marks in [
         (None, "bfloat16", None, pytest.mark.gpu),
         ("fused", "bfloat16", "patch", [pytest.mark.gpu, pytest.mark.sm80]),
-        ("fused", "bfloat16", "box", [pytest.mark.gpu, pytest.mark.sm90]),
+        ("fused", "bfloat16", "flash", [pytest.mark.gpu, pytest.mark.sm90]),
         (None, "float16", None, pytest.mark.gpu),
     ]
 ]
@@ -70,7 +70,7 @@ def check(case, route, dtype, kernel):
 @pytest.mark.parametrize("name", WINDOWS + on_gpu_only(MORE_WINDOWS))
 def test_neighborhood(name, route, dtype, kernel):
     case = neighborhood.CASES[name]
-    check(for_box(case) if kernel == "box" else case, route, dtype, kernel)
+    check(for_flash(case) if kernel == "flash" else case, route, dtype, kernel)
 
 
 @every_way
@@ -89,7 +89,7 @@ def test_triangle(name, route, dtype, kernel):
 @pytest.mark.parametrize("name", ["2d_dim_64", *on_gpu_only(["1d_large_causal", "2d_sinks"])])
 def test_forward_mode(name, route, dtype, kernel):
     case = dataclasses.replace(neighborhood.CASES[name], trained=True)
-    case = for_box(case) if kernel == "box" else case
+    case = for_flash(case) if kernel == "flash" else case
     given = test_tangents.arguments(case, dtype)
     with force_kernel(kernel):
         found = jax.jit(test_tangents.pushed(case, route))(*given)
@@ -143,7 +143,7 @@ def test_only_a_forward_pass_goes_to_cudnn_unasked():
         return jax_na.dot_product_attention(x, x, x).astype("float32").sum()
 
     x = jax.ShapeDtypeStruct((4, 512, 4, 64), "bfloat16")
-    with device.assume_card(H100):
+    with device.assume_card(A100):
         assert all("cudnn" in name for name in custom_calls(attend, x))
         assert all(name.startswith("jax_na") for name in custom_calls(jax.grad(attend), x))
 

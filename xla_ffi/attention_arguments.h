@@ -55,8 +55,8 @@ inline Array buffer_for_d_value(Checks& checks, const Layout& layout, Array d_qu
   return layout.is_packed() ? d_key : d_value;
 }
 
-inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t queries, int heads,
-                              int64_t key_tokens) {
+inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t copies,
+                              int64_t queries, int heads, int64_t key_tokens) {
   const int64_t query_rows = queries * heads;
   ScoreConstants constants;
   checks.record(given.constants, constants);
@@ -67,12 +67,13 @@ inline ScoreInputs read_score(Checks& checks, const Arguments& given, int64_t qu
   const int64_t slots = given.slots.element_count();
   checks.require(type == ffi::PRED || type == ffi::F32, "the slots are not bool or float32");
   checks.require(slots < std::numeric_limits<uint32_t>::max(), "there are 2^32 slots");
+  const int scales = given.scale.element_count() == size_t(copies) ? 1 : heads;
   if (!checks.ok()) return {};
   const ScoreInputs score = {
       constants,
-      checks.array<float>("scale", given.scale, ffi::F32, given.scale.element_count()),
-      checks.optional_array<float>("sinks", given.sinks, ffi::F32,
-                                   given.scale.element_count() * heads),
+      scales,
+      checks.array<float>("scale", given.scale, ffi::F32, copies * scales),
+      checks.optional_array<float>("sinks", given.sinks, ffi::F32, copies * heads),
       words("the key codes", given.key_codes, key_tokens),
       words("the query seeds", given.query_seeds, query_rows),
       words("the slot origins", given.slot_origins, slots ? query_rows : 0),

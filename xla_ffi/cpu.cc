@@ -19,9 +19,9 @@ class CpuCall : public Call {
   CpuCall(Pass which, const Arguments& given) : Call{}, type_(given.query.element_type()) {
     pass = which;
     is_bfloat16 = type_ == ffi::BF16;
-    copies = static_cast<int>(given.scale.element_count());
+    copies = given.scale.dimensions().size() == 2 ? given.scale.dimensions()[0] : 0;
     checks.require(is_bfloat16 || type_ == ffi::F32, "query is not float32 or bfloat16");
-    checks.require(copies >= 1, "scale is empty");
+    checks.require(copies >= 1, "scale is empty, or is not [copies, scales]");
     checks.require(!given.additional_key.element_count(),
                    "the CPU kernels take no additional keys");
     layout = read_layout(checks, given);
@@ -31,7 +31,7 @@ class CpuCall : public Call {
     value = vectors("value", given.value, keys_, layout.value);
     checks.require(plan.heads >= 1 && row_heads() % plan.heads == 0, "the plan's heads do not fit");
     rpb = checks.optional_array<float>("rpb", given.rpb, ffi::F32, rpb_entries());
-    score = read_score(checks, given, queries_, query.heads, keys_);
+    score = read_score(checks, given, copies, queries_, query.heads, keys_);
     const AxisPlan& last = plan.axis[kAxes - 1];
     const int64_t batch = int64_t{copies} * plan.batch;
     const bool is_a_line = queries_ + keys_ == batch * (int64_t{last.rows} + last.columns) &&
@@ -56,13 +56,18 @@ class CpuCall : public Call {
     return vectors(name, array, keys_, heads);
   }
 
+  // An array [tokens, heads], or null if it is empty.
+  float* of_queries(const char* name, Array array) {
+    return checks.optional_array<float>(name, array, ffi::F32, query_rows());
+  }
+
   void read_output(Array rounded, Array rest) {
     out = per_query("out", rounded, layout.out());
     if (rest.element_count()) remainder = per_query("the remainder", rest, layout.out());
   }
 
   void read_statistics(Array array) {
-    statistics = checks.array<QueryStatistics>("statistics", array, ffi::F32, 2 * query_rows());
+    statistics = checks.array<QueryStatistics>("statistics", array, ffi::F32, 3 * query_rows());
   }
 
   Checks checks;
@@ -179,17 +184,19 @@ ffi::Future run(const CpuCall& call, ffi::ThreadPool& pool) {
 }
 
 ffi::Future forward(ffi::ThreadPool pool, const Arguments& given, Result out, Result lse,
-                    Result remainder) {
+                    Result lse_remainder, Result remainder) {
   CpuCall call(Pass::kForward, given);
   ask_for_huge_pages(*out);
   call.read_output(*out, *remainder);
-  call.lse = call.checks.optional_array<float>("lse", *lse, ffi::F32, call.query_rows());
+  call.lse = call.of_queries("lse", *lse);
+  call.lse_remainder = call.of_queries("the lse's remainder", *lse_remainder);
   return run(call, pool);
 }
 
-ffi::Future query_gradient(ffi::ThreadPool pool, const Arguments& given, Array out, Array remainder,
-                           Array lse, Array d_out, Array d_lse, Result d_query, Result statistics,
-                           Result summaries, Result d_slots, Result d_rpb, Result partial_d_rpb) {
+ffi::Future query_gradient(ffi::ThreadPool pool, const Arguments& given, Array out, Array lse,
+                           Array lse_remainder, Array remainder, Array d_out, Array d_lse,
+                           Result d_query, Result statistics, Result summaries, Result d_slots,
+                           Result d_rpb, Result partial_d_rpb) {
   CpuCall call(Pass::kQueryGradient, given);
   Checks& checks = call.checks;
   call.read_output(out, remainder);
@@ -197,7 +204,8 @@ ffi::Future query_gradient(ffi::ThreadPool pool, const Arguments& given, Array o
   ask_for_huge_pages(*d_query);
   call.d_query = call.per_query("d_query", *d_query, call.layout.query);
   call.lse = checks.array<float>("lse", lse, ffi::F32, call.query_rows());
-  call.d_lse = checks.optional_array<float>("d_lse", d_lse, ffi::F32, call.query_rows());
+  call.lse_remainder = call.of_queries("the lse's remainder", lse_remainder);
+  call.d_lse = call.of_queries("d_lse", d_lse);
   call.read_statistics(*statistics);
   call.summaries = checks.optional_array<RowSummary>("the summaries", *summaries, ffi::S32,
                                                      4 * call.query_rows());

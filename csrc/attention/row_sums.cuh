@@ -7,6 +7,7 @@
 #pragma once
 
 #include "attention/row_summary.h"
+#include "attention/score.cuh"
 #include "common/rows.cuh"
 
 namespace jax_na::attention {
@@ -49,8 +50,9 @@ class RowSums {
   }
 
   // The same at a third of the cost, but the key may have as little as 1/16 of the largest weight.
-  template <int kColumns>
-  __device__ __forceinline__ void find_heavy(const Accumulator<kColumns>& weights, uint32_t first) {
+  // name(column) gives the number for one of these columns.
+  template <int kColumns, typename Name>
+  __device__ __forceinline__ void find_heavy(const Accumulator<kColumns>& weights, Name name) {
     constexpr uint32_t kTimes16 = 4 << 23;  // added to a float's bits
     uint32_t most[2] = {};
 #pragma unroll
@@ -60,8 +62,9 @@ class RowSums {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (__builtin_expect(most[half] > heaviest_[half] + kTimes16, false))
-        search(weights, first, half);
+      if (__builtin_expect(most[half] <= heaviest_[half] + kTimes16, true)) continue;
+      search(weights, 0, half);
+      first_[half] = name(own_column(half)) - own_column(half);
     }
   }
 
@@ -71,10 +74,17 @@ class RowSums {
     sums_.template add<kOnTensorCores>(of_products);
   }
 
-  // Takes a pair's weight and its logit's gradient, each times 1 less the soft cap's slope.
-  __device__ __forceinline__ void add_saturated(int half, float weight, float gradient) {
-    sums_.at[2 * half] += gradient;
-    saturation_[half] += weight;
+  // Takes the share of the weights and of the logits' gradients that a soft cap's slope leaves out.
+  template <int kColumns>
+  __device__ __forceinline__ void add_saturated(const Accumulator<kColumns>& weights,
+                                                Accumulator<kColumns>& gradient,
+                                                const Derivative<T, kColumns>& derivative) {
+    if (!derivative.is_capped) return;
+    gradient.for_each([&](float x, int n, int i) {
+      const float share = 1 - derivative.slope(n, i);
+      sums_.at[i / 2 * 2] += share * x;
+      saturation_[i / 2] += share * weights.at[n][i];
+    });
   }
 
   // All lanes must call.
@@ -85,13 +95,18 @@ class RowSums {
     uint32_t ranked = heaviest_[half] & ~kPlaceBits | lane_index();
     ranked = max(ranked, __shfl_xor_sync(kAllLanes, ranked, 1));
     ranked = max(ranked, __shfl_xor_sync(kAllLanes, ranked, 2));
-    const uint32_t place = heaviest_[half] & kPlaceBits;
-    const uint32_t own = first_[half] + place / 2 * 8 + lane_index() % 4 * 2 + place % 2;
+    const uint32_t own = first_[half] + own_column(half);
     return {total(half), is_capped ? sum_of_quad(saturation_[half]) : 0,
             __uint_as_float(ranked & ~kPlaceBits), __shfl_sync(kAllLanes, own, ranked % 32)};
   }
 
  private:
+  // Of the heaviest key that this lane has found, in its fragment.
+  __device__ __forceinline__ uint32_t own_column(int half) const {
+    const uint32_t place = heaviest_[half] & kPlaceBits;
+    return place / 2 * 8 + lane_index() % 4 * 2 + place % 2;
+  }
+
   template <int kColumns>
   __device__ __forceinline__ void search(const Accumulator<kColumns>& weights, uint32_t first,
                                          int half) {

@@ -1,7 +1,9 @@
-// What the patch and box kernels both work out about their rows.
+// What the patch and flash kernels both work out about their rows.
 #pragma once
 
+#include "attention/retry.cuh"
 #include "attention/row_sums.cuh"
+#include "common/backward.cuh"
 
 namespace jax_na::attention {
 
@@ -10,20 +12,26 @@ __device__ __forceinline__ bool is_hidden(const ScoreInputs& in, const RowTokens
   return in.key_codes && rows.inside[half] && __ldg(in.key_codes + rows.token[half]) == 0;
 }
 
-// What to subtract from a query's logits to get its weights.
-__device__ __forceinline__ float shift_in_base_2(float lse) {
-  return lse < kLowestLiveLse ? kLseOfTheDead : lse * kLog2E;
+// Reads a query's entry of an array [tokens, heads], which may be null.
+__device__ __forceinline__ float read_for(const Inputs& inputs, const float* array, int head,
+                                          const RowTokens& rows, int half, float absent = 0) {
+  if (!array || !rows.inside[half]) return absent;
+  return __ldg(array + (rows.token[half] * inputs.heads + head));
 }
 
-// The weight of a query's sink, given that shift. The head is counted over the copies too.
-__device__ __forceinline__ float sink_weight(const ScoreInputs& in, int head, float shift) {
-  return in.sinks ? fast_exp2(add_in_base_2(-shift, __ldg(in.sinks + head))) : 0;
+__device__ __forceinline__ ExactLse exact_lse(const Inputs& inputs, int head, const RowTokens& rows,
+                                              int half) {
+  return {read_for(inputs, inputs.lse, head, rows, half),
+          read_for(inputs, inputs.lse_remainder, head, rows, half)};
 }
 
-__device__ __forceinline__ float d_lse_of(const Inputs& inputs, const QueryGradientArrays& arrays,
-                                          int head, const RowTokens& rows, int half) {
-  if (!arrays.d_lse || !rows.inside[half]) return 0;
-  return __ldg(arrays.d_lse + (rows.token[half] * inputs.heads + head));
+// The weight of a query's sink, given its shift_in_base_2().
+__device__ __forceinline__ float sink_weight(const Inputs& inputs, int copy, int head,
+                                             const RowTokens& rows, int half, float shift) {
+  if (!inputs.score.sinks) return 0;
+  const float sink = read_sink(inputs, copy, head);
+  if (isnan(shift)) return exact_lse(inputs, head, rows, half).weight(sink);
+  return fast_exp2(add_in_base_2(-shift, sink));
 }
 
 // Corrects this lane's rows of dQ, and their deltas. `locate` is as in balance_row().
@@ -36,18 +44,23 @@ __device__ __forceinline__ void balance_rows(Accumulator<kDim>& d_query, float (
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     RowSummary row = sums.summary(half, is_capped);
-    const float of_sink = sink_weight(inputs.score, copy * inputs.heads + head, shift[half]);
-    if (!rows.inside[half] || of_sink > kHeavySink) row.weight = 0;
+    const float of_sink = sink_weight(inputs, copy, head, rows, half, shift[half]);
+    // In exact float32, the target's own rounding outweighs the excess beside a lighter sink.
+    const float heavy = std::is_same_v<T, Float32> ? 0.75f : kHeavySink;
+    if (!rows.inside[half] || of_sink > heavy) row.weight = 0;
     const uint32_t index = rows.token[half] * inputs.heads + head;
-    const float target = delta[half] * of_sink + d_lse_of(inputs, arrays, head, rows, half);
+    const float target = delta[half] * of_sink + read_for(inputs, arrays.d_lse, head, rows, half);
     RowSummary* report = arrays.summaries && rows.inside[half] ? arrays.summaries + index : nullptr;
     delta[half] +=
         balance_row<T>(d_query, half, row, target, report, inputs.key.head_units, locate);
   }
 }
 
-__device__ __forceinline__ QueryStatistics split_statistics(float lse, float delta) {
-  return {{to_tf32(lse), lse - to_tf32(lse)}, {to_tf32(delta), delta - to_tf32(delta)}};
+__device__ __forceinline__ QueryStatistics to_statistics(float shift, float delta) {
+  const auto rest = [](float x) {
+    return to_tf32(__uint_as_float(remainder_of(__float_as_uint(x))));
+  };
+  return {shift, rest(shift), delta, rest(delta)};
 }
 
 }  // namespace jax_na::attention

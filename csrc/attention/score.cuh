@@ -1,8 +1,8 @@
 // The score on a GPU: how the product of a query and a key becomes a logit, and the derivative of
-// that step. Every CUDA kernel takes both from here. Logits are in base 2.
+// that step. Every CUDA kernel takes both from here.
 #pragma once
 
-#include "common/online_softmax.cuh"
+#include "common/fragments.cuh"
 
 namespace jax_na::attention {
 
@@ -43,18 +43,18 @@ struct NoBias {
   __device__ __forceinline__ float operator()(int, int) const { return -0.f; }
 };
 
+// Returns a head's sink, or -inf if there is none.
+__device__ __forceinline__ float read_sink(const Inputs& inputs, int copy, int head) {
+  return inputs.score.sinks ? __ldg(inputs.score.sinks + copy * inputs.heads + head) : -INFINITY;
+}
+
 // T is the type of the vectors.
-template <typename T, bool kCapped = false>
+template <typename T, bool kCapped>
 class Score {
  public:
-  using Element = T;
-  static constexpr bool kIsCapped = kCapped;
-
-  __device__ __forceinline__ explicit Score(float scale) : factor_(scale * kLog2E) {}
-
-  template <typename Inputs>
-  __device__ __forceinline__ Score(const Inputs& inputs, int copy)
-      : Score(__ldg(inputs.scale + copy)) {
+  __device__ __forceinline__ Score(const ScoreInputs& inputs, int copy, int head)
+      : factor_(kLog2E *
+                __ldg(inputs.scale + copy * inputs.scales + min(head, inputs.scales - 1))) {
     if (!kCapped) return;
     cap_ = inputs.soft_cap * kLog2E;
     into_tanh_ = factor_ / cap_;
@@ -62,33 +62,18 @@ class Score {
 
   __device__ __forceinline__ float scale() const { return factor_ * kLn2; }
 
-  // A logit without a bias is this times what bound() leaves of the product.
+  // The multiplier after the optional tanh: the cap, or else the scale.
+  __device__ __forceinline__ float unit() const { return factor() * kLn2; }
+
+  // The same for logits in base 2.
   __device__ __forceinline__ float factor() const { return kCapped ? cap_ : factor_; }
 
   // Whether a kernel may find a row's maximum before it multiplies by that.
-  __device__ __forceinline__ bool has_usual_factor() const {
+  __device__ __forceinline__ bool has_usual_unit() const {
     return factor() > 1e-20f && factor() < 1e6f;
   }
 
-  // The state of a softmax before the first key. Its head is counted over the copies too.
-  template <typename Inputs>
-  __device__ __forceinline__ static OnlineSoftmax start_softmax(const Inputs& inputs, int head) {
-    if (!inputs.sinks) return {};
-    const float sink = add_in_base_2(0, __ldg(inputs.sinks + head));
-    if (sink == -INFINITY) return {};
-    return {{sink, sink}, {0.25f, 0.25f}};  // a row's four lanes add up their sums
-  }
-
-  // Turns products into logits. bias(n, i) is in base 2, and belongs to entry [n][i].
-  template <int kColumns, typename Bias>
-  __device__ __forceinline__ Derivative<T, kColumns> to_logits(Accumulator<kColumns>& x,
-                                                               Bias bias) const {
-    const Derivative<T, kColumns> derivative = bound(x);
-    scale_and_add(x, bias);
-    return derivative;
-  }
-
-  // The two halves of that.
+  // Applies the soft cap's tanh to products.
   template <int kColumns>
   __device__ __forceinline__ Derivative<T, kColumns> bound(Accumulator<kColumns>& x) const {
     Derivative<T, kColumns> derivative;
@@ -105,18 +90,19 @@ class Score {
     return derivative;
   }
 
+  // Turns what bound() leaves into logits. bias(n, i) belongs to entry [n][i]. Every pass rounds a
+  // huge logit in this way, so that they all agree on its weight.
   template <int kColumns, typename Bias>
-  __device__ __forceinline__ void scale_and_add(Accumulator<kColumns>& x, Bias bias) const {
-    const float times = factor();
-    x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, times, bias(n, i)); });
+  __device__ __forceinline__ void to_natural_logits(Accumulator<kColumns>& x, Bias bias) const {
+    x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, unit(), bias(n, i)); });
   }
 
-  __device__ __forceinline__ Derivative<T, 16> to_logits(Scores& x, const Scores& bias) const {
-    return to_logits(x, [&](int n, int i) { return bias.at[n][i]; });
+  // The same for logits and a bias in base 2.
+  __device__ __forceinline__ void to_logits_in_base_2(Scores& x, const Scores& bias) const {
+    x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, factor(), bias.at[n][i]); });
   }
 
-  // Turns the tangents of products into those of their logits. These are not in base 2, and neither
-  // is bias(n, i), the tangent of the bias.
+  // Turns the tangents of products into those of their logits. bias(n, i) is the bias's tangent.
   template <int kColumns, typename Bias>
   __device__ __forceinline__ void to_tangents(Accumulator<kColumns>& x,
                                               const Derivative<T, kColumns>& derivative,

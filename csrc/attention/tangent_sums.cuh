@@ -29,22 +29,19 @@ class TangentSums {
     rounded_.template add<kOnTensorCores>(changes);
   }
 
-  __device__ __forceinline__ void clear(int half) {
-    center_[half] = mean_[half] = rounded_.at[2 * half] = 0;
-  }
-
-  // `sum` is that of p ((s' - center) v + v'), and `of_sink` the weight of each row's sink.
+  // `sum` is that of p ((s' - center) v + v'), and `shift` each row's shift_in_base_2().
   template <int kDim>
-  __device__ __forceinline__ void store(Accumulator<kDim>& sum, const float (&of_sink)[2],
-                                        const TangentArrays& arrays, int heads, int head,
-                                        const RowTokens& rows) const {
+  __device__ __forceinline__ void store(Accumulator<kDim>& sum, const float (&shift)[2],
+                                        const Inputs& inputs, const TangentArrays& arrays, int copy,
+                                        int head, const RowTokens& rows) const {
     float factor[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float t_lse = sum_of_quad(mean_[half]) + center_[half] * (1 - of_sink[half]);
+      const float of_sink = sink_weight(inputs, copy, head, rows, half, shift[half]);
+      const float t_lse = sum_of_quad(mean_[half]) + center_[half] * (1 - of_sink);
       if (rows.inside[half] && lane_index() % 4 == 0)
-        arrays.t_lse[rows.token[half] * heads + head] = t_lse;
-      factor[half] = center_[half] * of_sink[half] - rounded_.total(half);
+        arrays.t_lse[rows.token[half] * inputs.heads + head] = t_lse;
+      factor[half] = center_[half] * of_sink - rounded_.total(half);
     }
     add_rows<T>(sum, factor, arrays.out, head, rows);
     if (arrays.remainder.data) add_rows<T>(sum, factor, arrays.remainder, head, rows);

@@ -52,6 +52,27 @@ struct Operand {
 
 using Scores = Accumulator<16>;
 
+// Keeps the compiler from moving uses of a fragment across this point, such as a wait.
+template <int kColumns>
+__device__ __forceinline__ void pin(Accumulator<kColumns>& fragment) {
+#pragma unroll
+  for (int n = 0; n < kColumns / 8; ++n) {
+    float (&four)[4] = fragment.at[n];
+    asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])::"memory");
+  }
+}
+
+// The kPart columns of a fragment from `first` on.
+template <int kPart, int kColumns>
+__device__ __forceinline__ auto& part_of(Accumulator<kColumns>& whole, int first) {
+  return reinterpret_cast<Accumulator<kPart>&>(whole.at[first / 8]);
+}
+
+template <int kPart, typename T, int kColumns>
+__device__ __forceinline__ auto& part_of(const Operand<T, kColumns>& whole, int first) {
+  return reinterpret_cast<const Operand<T, kPart>&>(whole.at[first * sizeof(T) / 32]);
+}
+
 template <typename T, int kColumns>
 __device__ __forceinline__ Operand<T, kColumns> round_to(const Accumulator<kColumns>& fragment) {
   Operand<T, kColumns> rounded;
@@ -120,39 +141,41 @@ __device__ __forceinline__ void add_dot_products(Scores& scores, const SharedOpe
     add_dot_products(scores, rows.piece(n), vectors + 128 * n);
 }
 
-// sum += each row's weighted sum of 16 vectors in shared memory, addressed as in Operand::load.
-template <typename T, int kDim>
-__device__ __forceinline__ void add_weighted(Accumulator<kDim>& sum, const Operand<T, 16>& weights,
-                                             uint32_t vectors) {
+// Calls act(depth, n, b0, b1) with the right factors for the weighted sums of 16 vectors in shared
+// memory, which are addressed as in Operand::load.
+template <typename T, int kDim, typename Action>
+__device__ __forceinline__ void for_each_factor(uint32_t vectors, Action act) {
   if constexpr (sizeof(T) == 4) {
-    add_weighted_floats<T>(sum.at, weights.at, vectors);
+    for_each_float_factor<kDim / 8>(vectors, act);
   } else {
 #pragma unroll
     for (int k = 0; k < kDim / 16; ++k) {
       uint32_t b[4];
       load_matrices_transposed(b, vectors + 32 * k);
-      mma<T>(sum.at[2 * k], weights.at[0], b[0], b[1]);
-      mma<T>(sum.at[2 * k + 1], weights.at[0], b[2], b[3]);
+      act(0, 2 * k, b[0], b[1]), act(0, 2 * k + 1, b[2], b[3]);
     }
   }
 }
 
-// Two such sums of 16-bit vectors, which read them once.
+// sum += each row's weighted sum of those vectors.
+template <typename T, int kDim>
+__device__ __forceinline__ void add_weighted(Accumulator<kDim>& sum, const Operand<T, 16>& weights,
+                                             uint32_t vectors) {
+  for_each_factor<T, kDim>(vectors, [&](int depth, int n, uint32_t b0, uint32_t b1) {
+    multiply<T>(sum.at[n], weights.at[depth], b0, b1);
+  });
+}
+
+// Two such sums, which read the vectors once.
 template <typename T, int kDim>
 __device__ __forceinline__ void add_weighted(Accumulator<kDim>& first,
                                              const Operand<T, 16>& of_first,
                                              Accumulator<kDim>& second,
                                              const Operand<T, 16>& of_second, uint32_t vectors) {
-#pragma unroll
-  for (int k = 0; k < kDim / 16; ++k) {
-    uint32_t b[4];
-    load_matrices_transposed(b, vectors + 32 * k);
-#pragma unroll
-    for (int n = 0; n < 2; ++n) {
-      mma<T>(first.at[2 * k + n], of_first.at[0], b[2 * n], b[2 * n + 1]);
-      mma<T>(second.at[2 * k + n], of_second.at[0], b[2 * n], b[2 * n + 1]);
-    }
-  }
+  for_each_factor<T, kDim>(vectors, [&](int depth, int n, uint32_t b0, uint32_t b1) {
+    multiply<T>(first.at[n], of_first.at[depth], b0, b1);
+    multiply<T>(second.at[n], of_second.at[depth], b0, b1);
+  });
 }
 
 // The dot product of each row of a with the same row of b, as the diagonal of a matrix product.

@@ -31,6 +31,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // Keeps the phase open until TMA has brought so many more bytes.
+  __device__ __forceinline__ void expect(int bytes) const {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
+  }
+
   // Keeps the phase open until this thread's cp.async copies have landed.
   __device__ __forceinline__ void expect_copies() const {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(at) : "memory");
@@ -45,15 +50,12 @@ struct Barrier {
   }
 };
 
-template <typename Record>
-__device__ __forceinline__ Record& in_shared(uint32_t at) {
-  return *static_cast<Record*>(__cvta_shared_to_generic(at));
-}
-
 // Where a warp is in a ring. Every warp that uses the ring goes through all its slots.
 class Cursor {
  public:
-  __device__ __forceinline__ explicit Cursor(uint32_t barriers) : barriers_(barriers) {}
+  __device__ __forceinline__ explicit Cursor(uint32_t barriers, uint32_t slot = 0,
+                                             uint32_t parity = 0)
+      : barriers_(barriers), slot_(slot), parity_(parity) {}
 
   // A slot's two barriers, for one producer and so many warps of consumers.
   __device__ __forceinline__ static void initialize(uint64_t (&two)[2], int warps) {
@@ -76,10 +78,10 @@ class Cursor {
   }
 
  private:
-  uint32_t barriers_, slot_ = 0, parity_ = 0;
+  uint32_t barriers_, slot_, parity_;
 };
 
-// Shows this thread's stores in shared memory to the copy engine and the warpgroup products.
+// Shows this thread's stores in shared memory to TMA and the warpgroup products.
 __device__ __forceinline__ void publish_stores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -100,12 +102,6 @@ __device__ __forceinline__ void shrink_registers() {
 template <int kRegisters>
 __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-
-__device__ __forceinline__ void store_matrices(uint32_t at, const uint32_t (&r)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(at), "r"(r[0]),
-               "r"(r[1]), "r"(r[2]), "r"(r[3])
-               : "memory");
 }
 
 // Copies the map's box at a coordinate, innermost axis first. Outside the array it gives zeros.
@@ -140,16 +136,6 @@ __device__ __forceinline__ uint64_t describe_panels(uint32_t at) {
   constexpr uint64_t kPanel = kTokens * kPitch >> 4, kEightTokens = 8 * kPitch >> 4;
   constexpr uint64_t kSwizzle = kPitch == kPanelPitch ? 1 : 2;
   return at >> 4 | kPanel << 16 | kEightTokens << 32 | kSwizzle << 62;
-}
-
-// Keeps the compiler from moving uses of a fragment across the waits for its products.
-template <int kColumns>
-__device__ __forceinline__ void pin(Accumulator<kColumns>& fragment) {
-#pragma unroll
-  for (int n = 0; n < kColumns / 8; ++n) {
-    float (&four)[4] = fragment.at[n];
-    asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])::"memory");
-  }
 }
 
 // Until at most `kPending` of the most recent groups of products are unfinished.
@@ -194,6 +180,8 @@ __device__ __forceinline__ void close_products() {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(int{kByRows}));      \
   }
 #define JAX_NA_PRODUCTS(T, type)                                                                 \
+  JAX_NA_FROM_SHARED(T, type, 32, JAX_NA_FIRST_16, "%16, %17", "%18",                            \
+                     JAX_NA_8(c, 0), JAX_NA_8(c, 2))                                             \
   JAX_NA_FROM_SHARED(T, type, 64, JAX_NA_FIRST_32, "%32, %33", "%34", JAX_NA_32(c, 0))           \
   JAX_NA_FROM_SHARED(T, type, 128, JAX_NA_FIRST_64, "%64, %65", "%66",                           \
                      JAX_NA_32(c, 0), JAX_NA_32(c, 8))                                           \
@@ -238,15 +226,17 @@ __device__ __forceinline__ void load_panels(Operand<T, kDim>& to, uint32_t rows)
 }
 
 // The same products for rows in registers, which spares shared memory a third of its reads.
-template <typename T, int kDim, int kColumns>
+template <int kPitch = kPanelPitch, typename T, int kDim, int kColumns>
 __device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores,
-                                                   const Operand<T, kDim>& rows, uint32_t columns) {
-  const uint64_t b = describe_panels<kColumns>(columns);
+                                                   const Operand<T, kDim>& rows, uint32_t columns,
+                                                   bool add = false) {
+  const uint64_t b = describe_panels<kColumns, kPitch>(columns);
   pin(scores);
   open_products();
 #pragma unroll
   for (int k = 0; k < kDim / 16; ++k)
-    wgmma<false>(T{}, scores, rows.at[k], b + k / 4 * kPanelPitch / 16 * kColumns + k % 4 * 2, k);
+    wgmma<false>(T{}, scores, rows.at[k], b + k / 4 * kPanelPitch / 16 * kColumns + k % 4 * 2,
+                 add || k);
   close_products();
 }
 

@@ -14,8 +14,9 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-__device__ __forceinline__ const uint4* unit_in_shared(uint32_t at) {
-  return static_cast<const uint4*>(__cvta_shared_to_generic(at));
+template <typename Record>
+__device__ __forceinline__ Record& in_shared(uint32_t at) {
+  return *static_cast<Record*>(__cvta_shared_to_generic(at));
 }
 
 // The same value, marked as equal in all lanes so that branches on it need no reconvergence.
@@ -123,6 +124,19 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t (&r)[4], uint3
                : "r"(at));
 }
 
+__device__ __forceinline__ void store_matrices(uint32_t at, const uint32_t (&r)[4]) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(at), "r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    (&in_shared<uint32_t>(__shfl_sync(kAllLanes, at, 8 * i + lane_index() / 4)))[lane_index() % 4] =
+        r[i];
+#endif
+}
+
 // Of 8 x 8 entries of 16 bits.
 __device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
@@ -193,16 +207,22 @@ __device__ __forceinline__ float2 widen_pair(uint32_t pair) {
   }
 }
 
-// Needs sm90 for bfloat16.
 template <typename T>
 __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   uint32_t sum;
   if constexpr (std::is_same_v<T, Float16>) {
     asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
   } else {
-    asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3f803f80), "r"(b));
   }
   return sum;
+}
+
+// Fills the low 16 bits with the sign of one byte of `low`, and the high ones likewise.
+__device__ __forceinline__ uint32_t spread_signs(uint32_t low, uint32_t high, int byte) {
+  uint32_t signs;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(signs) : "r"(low), "r"(high), "r"(0xcc88 + 0x1111 * byte));
+  return signs;
 }
 
 // sum + term * log2(e). Rounding towards zero keeps the lowest finite term from becoming -inf.

@@ -1,8 +1,7 @@
 // How a warp's 16 rows of results reach the caller's arrays, and come back from them.
 #pragma once
 
-#include "common/live_rows.h"
-#include "common/online_softmax.cuh"
+#include "common/softmax.cuh"
 
 namespace jax_na {
 
@@ -131,23 +130,30 @@ __device__ __forceinline__ void add_dots(float (&by_half)[2], const SharedOperan
     add_dots(by_half, own.piece(n), array, head, rows, 8 * n);
 }
 
-// Writes the normalized output, and its remainder and the log-sum-exp if they are wanted.
-template <typename T, int kDim, typename Softmax>
+// Writes `kept` times the output over each row's total, and whatever else is wanted. A logit is
+// `unit` times a score of the softmax.
+template <typename T, int kDim>
 __device__ __forceinline__ void store_attention(const Accumulator<kDim>& out,
-                                                const Softmax& softmax, const ForwardArrays& to,
-                                                int heads, int head, const RowTokens& rows) {
-  const float total[2] = {softmax.total(0), softmax.total(1)};
-  const float factor[2] = {inverse_or_zero(total[0]), inverse_or_zero(total[1])};
+                                                const float (&total)[2], float kept,
+                                                const Softmax& softmax, float unit,
+                                                const ForwardArrays& to, int heads, int head,
+                                                const RowTokens& rows) {
+  const auto over = [=](float x) { return x == 0 ? 0 : kept * fast_inverse(x); };
+  const float factor[2] = {over(total[0]), over(total[1])};
   store_rows<T>(out, factor, to.out, head, rows);
   if constexpr (sizeof(T) == 2) {
     if (to.remainder.data) store_remainders<T>(out, factor, to.remainder, head, rows);
   }
   if (!to.lse) return;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float lse = softmax.log_sum_exp(half, total[half]);
-    if (rows.inside[half] && lane_index() % 4 == 0) to.lse[rows.token[half] * heads + head] = lse;
-  }
+  // A quad's four lanes split up its two rows, and the LSE and the remainder of each.
+  const int half = lane_index() % 2;
+  const float totals[2] = {softmax.total(0), softmax.total(1)};
+  const float top = __fmul_rn(half ? softmax.top[1] : softmax.top[0], unit);
+  const float rest = __fmul_rn(fast_log2(half ? totals[1] : totals[0]), kLn2), lse = top + rest;
+  float* array = lane_index() & 2 ? to.lse_remainder : to.lse;
+  if (!array || !(half ? rows.inside[1] : rows.inside[0])) return;
+  const float remainder = lse == -INFINITY ? 0 : top - lse + rest;
+  array[(half ? rows.token[1] : rows.token[0]) * heads + head] = lane_index() & 2 ? remainder : lse;
 }
 
 }  // namespace jax_na

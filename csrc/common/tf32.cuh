@@ -20,6 +20,11 @@ __device__ __forceinline__ uint32_t remainder_of(uint32_t bits) {
   return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xffffe000u));
 }
 
+// The value that a TF32 product takes for a left factor.
+__device__ __forceinline__ float as_factor(float x) {
+  return __uint_as_float(nudge(__float_as_uint(x)) & 0xffffe000u);
+}
+
 // Of a left factor, once for all its products.
 template <typename T>
 __device__ __forceinline__ uint32_t prepare_factor(uint32_t bits) {
@@ -49,11 +54,10 @@ __device__ __forceinline__ uint32_t of_own_column(uint32_t by_lane, int n, int i
   return __shfl_sync(kAllLanes, by_lane, 8 * n + lane_index() % 4 * 2 + i);
 }
 
-// The products take a lane's two columns of weights as depths t and t + 4.
-template <typename T, int kFragments>
-__device__ __forceinline__ void add_weighted_floats(float (&sum)[kFragments][4],
-                                                    const uint32_t (&weights)[2][4],
-                                                    uint32_t vectors) {
+// Calls act(n, fragment, b0, b1) with the right factors of a weighted sum of 16 vectors. The
+// products take a lane's two columns of weights as depths t and t + 4.
+template <int kFragments, typename Action>
+__device__ __forceinline__ void for_each_float_factor(uint32_t vectors, Action act) {
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
     const uint32_t own = lane_index() / 4 * 16;
@@ -65,7 +69,7 @@ __device__ __forceinline__ void add_weighted_floats(float (&sum)[kFragments][4],
       load_shared(b1, odd + own + 32 * fragment);
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        mma_float<T>(sum[fragment + j], weights[n], __float_as_uint(b0[j]), __float_as_uint(b1[j]));
+        act(n, fragment + j, __float_as_uint(b0[j]), __float_as_uint(b1[j]));
     }
   }
 }

@@ -11,17 +11,25 @@ import jax.numpy as jnp
 from jax_na._arrays.symbolic import with_known_batch
 from jax_na._attention import parts, ring, routing
 from jax_na._attention.backend import Backend
+from jax_na._attention.backends.decomposed.isolation import with_nan_where_spoiled
 from jax_na._attention.machine import Machine, present_machine
+from jax_na._attention.native.scattered import with_sorted_segments
+from jax_na._attention.patterns.band import Band
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.sequence import KEYS, QUERIES
 from jax_na._attention.row_sums import with_corrected_query
-from jax_na._attention.scale import with_positive_scale, with_scale_gradient
+from jax_na._attention.scale import (
+    with_a_key_head_for_each_scale,
+    with_positive_scale,
+    with_scale_gradient,
+)
 from jax_na._attention.score import PARAMETERS, VECTORS, Score, labels
 from jax_na._attention.sinks import with_sinks, with_sinks_tangent
 from jax_na._runtime import device, router
 from jax_na._runtime.router import Implementation
 from jax_na._transform.execution import execute
 from jax_na._transform.operation import (
+    RESULTS,
     KernelPair,
     Labels,
     Operands,
@@ -55,10 +63,8 @@ def attend(
     def with_batch(operands: Operands) -> tuple[Array, Array | None]:
         machine = present_machine(score.precision)
         call = Attention("xla", False, pattern, score, machine, may_mix=not router.is_trial())
-        routes = {
-            route: functools.partial(call.why_not, route, operands)
-            for route in routing.fastest_first(pattern, operands, machine)
-        }
+        ranked = routing.ranked("forward", pattern, operands, machine).values()
+        routes: Any = {x: functools.partial(call.why_not, x, operands) for x in (*ranked, "xla")}
         details = ", ".join(pattern.describe(operands))
         decision = router.choose_route(name, operands["query"], details, routes, implementation)
         if any(operands[name].size == 0 for name in VECTORS):
@@ -111,6 +117,8 @@ class Attention(Operation):
     packs: ClassVar[tuple[str, ...]] = VECTORS
 
     def labels(self, name: str) -> Labels:
+        if name == "scale" and self.score.scales_heads:
+            return ("heads",)
         return labels(name, self.pattern.token_labels, self.pattern.key_labels)
 
     def can_share(self, name: str) -> bool:
@@ -141,7 +149,8 @@ class Attention(Operation):
             return routing.DECOMPOSED[type(self.pattern)](operands, self.pattern, self.score)
 
         axes = self.pattern.ring
-        return ring.reference_round(axes, attend, operands) if axes else attend(operands)
+        found = ring.reference_round(axes, attend, operands) if axes else attend(operands)
+        return with_nan_where_spoiled(operands["query"], *found)
 
     def why_not(self, route: str, operands: Operands) -> str | None:
         """Why the route cannot take the call, on the platform that tracing expects.
@@ -150,7 +159,7 @@ class Attention(Operation):
         """
         if route == "xla":
             return None
-        kinds = routing.backends(self.pattern, route, operands)
+        kinds = self.backends("forward", operands, [route])
         on_cpu = device.expects_cpu(*operands.values()) and any(k.platform == "cpu" for k in kinds)
         shapes: Any = {
             name: jax.ShapeDtypeStruct((1,) * (name in PARAMETERS) + x.shape, x.dtype)
@@ -169,23 +178,28 @@ class Attention(Operation):
         return dataclasses.replace(self, route="fused") if leaves_cudnn else self
 
     @property
-    def keeps_remainder(self) -> bool:
-        return self.route == "fused" and self.needs_remainder
+    def saved(self) -> tuple[str, ...]:
+        return RESULTS[: 3 + self.needs_remainder if self.route == "fused" else 2]
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
-        kinds = routing.backends(self.pattern, self.route, operands)
-        if not self.named:
-            kinds += routing.stand_ins(self.pattern, self.route)
-            if self.may_mix:
-                kinds[:0] = routing.quicker_on_a_shard(self.pattern, operands, self.machine)
+        # Only now are the platform and the shards known, so cuDNN may yet give way.
+        routes = [self.route, *["fused"] * (not self.named)]
+        kinds = self.backends("backward" if wanted else "forward", operands, routes)
+        if not self.may_mix:
+            kinds = self.backends("forward", operands, [self.route]) + kinds
         backend = self.first_to_accept(kinds, platform, operands, wanted)
         if isinstance(backend, str):
             return backend
         if backend.takes_any_scale:
-            return with_scale_gradient(self._over_all_keys(backend, operands))
+            kernels = self._over_all_keys(backend, operands)
+            if self.score.scales_heads:
+                kernels = with_a_key_head_for_each_scale(kernels)
+            return with_scale_gradient(kernels)
 
         def with_scale(scale: float) -> KernelPair:
-            own = dataclasses.replace(backend, score=dataclasses.replace(self.score, scale=scale))
+            own = dataclasses.replace(
+                backend, score=dataclasses.replace(self.score, scale=scale, scales_heads=False)
+            )
             return self._over_all_keys(own, operands)
 
         return with_positive_scale(with_scale, self.score.scale, operands["query"].shape[-1])
@@ -194,6 +208,8 @@ class Attention(Operation):
         """Adds the other shards' keys and the sinks to a backend's kernels."""
         kernels, axes = KernelPair(backend.forward, backend.backward), self.pattern.ring
         takes_sinks = "sinks" in backend.terms and not axes
+        if isinstance(self.pattern, Band) and self.route == "fused":
+            kernels = with_sorted_segments(kernels, self.pattern, operands)
         if axes:
             kernels = ring.kernels_round(axes, kernels)
         if "sinks" in operands:
@@ -206,8 +222,7 @@ class Attention(Operation):
     def tangent_kernel(
         self, platform: str, operands: Operands, varied: Sequence[str]
     ) -> Tangent | str:
-        if not (kinds := routing.TANGENTS.get(type(self.pattern))):
-            return super().tangent_kernel(platform, operands, varied)
+        kinds = self.backends("tangent", operands, ["fused"])
         backend = self.first_to_accept(kinds, platform, operands, varied, for_tangent=True)
         if isinstance(backend, str):
             return backend
@@ -215,6 +230,12 @@ class Attention(Operation):
         if axes := self.pattern.ring:
             kernel = ring.tangent_round(axes, backend.forward, kernel)
         return with_sinks_tangent(kernel)
+
+    def backends(
+        self, direction: routing.Direction, operands: Operands, routes: Sequence[str]
+    ) -> list[type[Backend]]:
+        ranked = routing.ranked(direction, self.pattern, operands, self.machine)
+        return [kind for kind, route in ranked.items() if route in routes]
 
     def first_to_accept(
         self,

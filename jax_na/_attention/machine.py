@@ -22,7 +22,7 @@ class Machine:
 
 
 @contextlib.contextmanager
-def force_kernel(name: Literal["patch", "box", "portable", "avx2"]) -> Iterator[None]:
+def force_kernel(name: Literal["patch", "flash", "portable", "avx2"]) -> Iterator[None]:
     """For tests and benchmarks: every pass that these kernels can take goes to them."""
     with _forced(name):
         yield

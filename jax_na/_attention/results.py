@@ -14,31 +14,40 @@ Array = jax.Array
 class Results(NamedTuple):
     """In the order of `RESULTS`. One that was not asked for may be None or empty.
 
-    The backward starts from `out . d_out`. Values with a common part make that product far larger
-    than the gradients, so it also takes the remainder: what rounding to 16 bits took from `out`.
+    Each remainder is what rounding took from a result. The backward starts from `out . d_out`, and
+    values with a common part make that product far larger than the gradients. And beside a huge
+    logit, the log-sum-exp in float32 has no digits left for the sum of the weights.
     """
 
     out: Array
     lse: Any = None
+    lse_remainder: Any = None
     remainder: Any = None
 
-    @classmethod
-    def rounded(cls, out: Array, lse: Array, dtype: Any) -> Self:
+    def rounded(self, dtype: Any) -> Self:
         """Rounds a wide output to `dtype`, and keeps the remainder."""
+        out = self.out
         # XLA may drop a cast to 16 bits and back, but it keeps this.
         kept = jax.lax.reduce_precision(out, jnp.finfo(out.dtype).nexp, jnp.finfo(dtype).nmant)
-        return cls(out.astype(dtype), lse, (out - kept).astype(dtype))
+        return self._replace(out=out.astype(dtype), remainder=(out - kept).astype(dtype))
 
-    def unrounded(self) -> tuple[Array, Array]:
-        """Returns the output in float32 or wider, and the log-sum-exp."""
+    def widened(self) -> "Results":
+        """Returns the output in float32 or wider, the log-sum-exp, and the latter's remainder."""
         out = self.out.astype(compute_dtype(self.out))
-        return out + self.remainder.astype(out.dtype) if self._has_remainder else out, self.lse
+        out += self.remainder.astype(out.dtype) if _is_given(self.remainder) else 0
+        rest = self.lse_remainder if _is_given(self.lse_remainder) else jnp.zeros_like(self.lse)
+        return Results(out, self.lse, rest)
 
     def with_vectors(self, change: Callable[[Array], Array]) -> Self:
-        """Applies `change` to the output, and to the remainder if there is one."""
-        remainder = change(self.remainder) if self._has_remainder else None
+        """Applies `change` to the output, and to its remainder if there is one."""
+        remainder = change(self.remainder) if _is_given(self.remainder) else None
         return self._replace(out=change(self.out), remainder=remainder)
 
-    @property
-    def _has_remainder(self) -> bool:
-        return self.remainder is not None and bool(self.remainder.size)
+    def with_scalars(self, change: Callable[[Array], Array]) -> Self:
+        """The same for the log-sum-exp."""
+        lse, rest = (change(x) if _is_given(x) else None for x in self[1:3])
+        return self._replace(lse=lse, lse_remainder=rest)
+
+
+def _is_given(x: Array | None) -> bool:
+    return x is not None and bool(x.size)

@@ -12,9 +12,16 @@ from jax_na._attention.patterns.sequence import OF_KEYS, moved
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._attention.sinks import sink_weights, without_sinks
-from jax_na._attention.softmax import LOWEST_LIVE_LSE
 from jax_na._runtime.custom_call import varying_like
-from jax_na._transform.operation import REMAINDER, RESULTS, KernelPair, Operands, Tangent, among
+from jax_na._transform.operation import (
+    AUX_REMAINDER,
+    REMAINDER,
+    RESULTS,
+    KernelPair,
+    Operands,
+    Tangent,
+    among,
+)
 
 Array = jax.Array
 MeshAxes = tuple[Any, ...]
@@ -31,10 +38,10 @@ def kernels_round(mesh_axes: MeshAxes, kernels: KernelPair) -> KernelPair:
 
     def forward(operands: Operands, results: Collection[str]) -> Results:
         def visit(whole: Any, own: Operands) -> Any:
-            return parts.with_part(whole, kernels.forward(own, {*results, "aux"}).unrounded())
+            return parts.with_part(whole, kernels.forward(own, {*results, *RESULTS[:3]}).widened())
 
-        out, lse = _go_round(mesh_axes, operands, visit, _no_keys(operands))
-        return Results.rounded(out, lse, operands["query"].dtype)
+        whole: Results = _go_round(mesh_axes, operands, visit, _no_keys(operands))
+        return whole.rounded(operands["query"].dtype)
 
     def backward(operands: Operands, *given: Any) -> Operands:
         wanted: Sequence[str] = given[-1]
@@ -65,15 +72,17 @@ def tangent_round(mesh_axes: MeshAxes, forward: Callable[..., Results], kernel: 
     def tangent(
         operands: Operands, out: Array, lse: Array, tangents: Operands
     ) -> tuple[Array, Array]:
-        results = RESULTS[: 2 + (REMAINDER in operands)]
+        results = RESULTS[: 3 + (REMAINDER in operands)]
 
         def visit(sums: Any, own: Operands) -> Any:
-            present = without_sinks({name: own[name] for name in operands if name != REMAINDER})
+            present = without_sinks({name: own[name] for name in operands if name not in RESULTS})
             part = forward(present, results)
-            present |= {REMAINDER: part.remainder} if REMAINDER in results else {}
+            present |= dict(zip(results[2:], part[2:], strict=False))
             changes = {name: own[f"t_{name}"] for name in tangents}
             t_out, t_lse = kernel(present, part.out, part.lse, changes)
-            weight = jnp.where(lse < LOWEST_LIVE_LSE, 0, parts.weight_of(part.lse, lse))
+            weight = parts.weight_of(
+                part.lse, lse, part.lse_remainder - operands.get(AUX_REMAINDER, 0)
+            )
             moved = parts.weighted(t_out, weight) + parts.weighted(part.out, weight * t_lse)
             terms = moved, weight * t_lse, parts.weighted(part.out, weight), weight
             return jax.tree.map(jnp.add, sums, terms)
@@ -113,9 +122,9 @@ def reference_round(
         shrink = parts.weight_of(sums[2], top)
         return (parts.weighted(sums[0], shrink) + out, sums[1] * shrink + weight, top), None
 
-    out, top = _no_keys(operands)
+    out, top, *_ = _no_keys(operands)
     start = varying_like(operands, (out, jnp.zeros_like(top), top))
-    out, lse = parts.normalized(*jax.lax.scan(step, start, jnp.arange(count))[0])
+    out, lse, *_ = parts.normalized(*jax.lax.scan(step, start, jnp.arange(count))[0])
     return out.astype(operands["query"].dtype), lse
 
 
@@ -148,8 +157,8 @@ def _pass_on(mesh_axes: MeshAxes, arrays: Operands, hops: int = 1) -> Operands:
     return dict(jax.lax.ppermute(arrays, mesh_axes, pairs)) if hops else arrays
 
 
-def _no_keys(operands: Operands) -> tuple[Array, Array]:
+def _no_keys(operands: Operands) -> Results:
     query = operands["query"]
     rows, dtype = query.shape[:-1], compute_dtype(query)
     out = jnp.zeros((*rows, operands["value"].shape[-1]), dtype)
-    return out, jnp.full(rows, -jnp.inf, jnp.float32)
+    return Results(out, jnp.full(rows, -jnp.inf, jnp.float32)).widened()

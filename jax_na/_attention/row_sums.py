@@ -65,8 +65,10 @@ class RowSums(NamedTuple):
         return _finite(total)
 
     def corrected(self, d_query: Array, excess: Array, scale: Array) -> Array:
-        """Returns the query's gradient in float32. `scale` has an entry for each copy."""
-        factor = for_each_query(scale[:, None], excess) * excess * (1 - self.saturation)
+        """Returns the query's gradient in float32. `scale` has a row for each copy."""
+        factor = (
+            for_each_query(scale.reshape(len(scale), -1), excess) * excess * (1 - self.saturation)
+        )
         factor /= jnp.where(self.weight > 0, self.weight, 1)
         return d_query.astype(jnp.float32) - _finite(factor[..., None] * self.key)
 

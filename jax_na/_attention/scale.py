@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.float16 import with_amplified_cotangents
-from jax_na._transform.operation import KernelPair, Operands
+from jax_na._transform.operation import KernelPair, Operands, among
 from jax_na._transform.packing import without_packed
 
 Array = jax.Array
@@ -63,10 +63,31 @@ def with_scale_gradient(kernels: KernelPair) -> KernelPair:
     return KernelPair(kernels.forward, backward)
 
 
+def with_a_key_head_for_each_scale(kernels: KernelPair) -> KernelPair:
+    """A key pass applies one scale to a key's whole gradient, so this repeats shared key heads."""
+
+    def backward(operands: Operands, *given: Any) -> Operands:
+        members = operands["query"].shape[-2] // operands["key"].shape[-2]
+        if members == 1:
+            return kernels.backward(operands, *given)
+        shared = among(operands, ("key", "value", "additional_keys", "additional_values"))
+        repeated = {name: jnp.repeat(x, members, -2) for name, x in shared.items()}
+        found = kernels.backward(without_packed(operands) | repeated, *given)
+        return found | {
+            name: x.reshape(*shared[name].shape[:-1], members, -1)
+            .sum(-2, jnp.float32)
+            .astype(x.dtype)
+            for name, x in among(found, shared).items()
+        }
+
+    return KernelPair(kernels.forward, backward)
+
+
 def _with_query_times(operands: Operands, factors: Array) -> Operands:
-    """There is a factor for each equal part of the batch."""
+    """There is a factor for each equal part of the batch, and perhaps for each head."""
     query = operands["query"]
-    parts = query.astype(jnp.float32).reshape(factors.shape[0], -1) * factors[:, None]
+    parts = query.astype(jnp.float32).reshape(len(factors), -1, *query.shape[-2:])
+    parts *= factors.reshape(len(factors), 1, -1, 1)
     others = without_packed(operands)  # the packed array has the old query
     return others | {"query": parts.reshape(query.shape).astype(query.dtype)}
 

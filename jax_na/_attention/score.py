@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._attention import dropout
-from jax_na._attention.softmax import freeze_dead_rows, softmax_parts
+from jax_na._attention.softmax import softmax_parts
 from jax_na._transform.operation import Labels, Operands
 from jax_na._transform.packing import PACKED
 
@@ -21,7 +21,8 @@ Array = jax.Array
 VECTORS = ("query", "key", "value")
 # The operands that have no batch axis. Kernels take them in float32.
 PARAMETERS = ("scale", "rpb", "sinks")
-# The terms that the patch, box and CPU kernels compute.
+SPOILED = float(np.finfo(np.float32).max)
+# The terms that the patch, flash and CPU kernels compute.
 KERNEL_TERMS = frozenset({*PARAMETERS, "key_mask", "slot_mask", "slot_bias", "logits_soft_cap"})
 KERNEL_TERMS |= {
     "additional_keys",
@@ -31,8 +32,6 @@ KERNEL_TERMS |= {
     "key_seeds",
     "additional_seeds",
 }
-# The operands that can push all of a query's logits below what float32 tells apart.
-_ADDED = frozenset({"rpb", "bias", "slot_bias", "sinks"})
 
 
 def labels(name: str, tokens: Labels, keys: Labels) -> Labels:
@@ -77,6 +76,7 @@ class Pairs(NamedTuple):
     products: Array  # [..., heads, queries, keys], or with two axes for the heads
     biases: Sequence[Array] = ()
     visible: Array | None = None
+    spoiled: Array | None = None  # see decomposed/isolation.py
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +87,7 @@ class Score:
     precision: Any = None
     dropout_rate: float = 0.0
     soft_cap: float | None = None
+    scales_heads: bool = False  # the operand "scale" has an entry for each head
 
     def constants(self) -> np.ndarray:
         """The words of `struct ScoreConstants` in csrc/attention/cpu/score_inputs.h."""
@@ -101,12 +102,15 @@ class Score:
         return operands.keys() - {*VECTORS, PACKED, "scale"} | static
 
     def logits(self, operands: Operands, pairs: Pairs) -> Array:
-        dtype = pairs.products.dtype
-        logits = pairs.products * jnp.asarray(operands.get("scale", self.scale), dtype)
+        dtype, scale = pairs.products.dtype, operands.get("scale", self.scale)
+        scale = _of_heads(scale, pairs.products) if self.scales_heads else jnp.asarray(scale, dtype)
+        logits = pairs.products * scale
         if self.soft_cap:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
         for bias in pairs.biases:
             logits += bias.astype(dtype)
+        if pairs.spoiled is not None:
+            logits = jnp.where(pairs.spoiled & (logits > -jnp.inf), SPOILED, logits)
         return logits if pairs.visible is None else jnp.where(pairs.visible, logits, -jnp.inf)
 
     def softmax(self, operands: Operands, sets: Sequence[Pairs]) -> tuple[list[Array], Array]:
@@ -117,12 +121,12 @@ class Score:
         """
         logits = [self.logits(operands, pairs) for pairs in sets]
         if "sinks" in operands:
-            like = logits[0]
-            sinks = operands["sinks"].astype(like.dtype).reshape(-1, like.shape[-3], 1, 1)
-            logits.append(jnp.expand_dims(sinks, range(like.ndim - 4)))
+            logits.append(_of_heads(operands["sinks"], logits[0]))
         weights, total, lse = softmax_parts(logits)
         return [x / total for x in weights[: len(sets)]], lse
 
-    def finish(self, operands: Operands, out: Array, lse: Array) -> tuple[Array, Array]:
-        """Takes the normalized output, and the log-sum-exp with a last axis of size 1."""
-        return freeze_dead_rows(out, lse) if operands.keys() & _ADDED else (out, lse)
+
+def _of_heads(x: Any, pairs: Array) -> Array:
+    """Lays an array [heads] out beside `Pairs.products`."""
+    x = x.astype(pairs.dtype).reshape(-1, pairs.shape[-3], 1, 1)
+    return jnp.expand_dims(x, range(pairs.ndim - 4))

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 
 from jax_na._attention import parts
 from jax_na._attention.results import Results
-from jax_na._attention.softmax import LOWEST_LIVE_LSE
-from jax_na._transform.operation import KernelPair, Operands, Tangent
+from jax_na._transform.operation import RESULTS, KernelPair, Operands, Tangent
 
 Array = jax.Array
 
@@ -23,10 +22,8 @@ def with_sinks(kernels: KernelPair, takes_sinks: bool) -> KernelPair:
     def forward(operands: Operands, results: Collection[str]) -> Any:
         if takes_sinks:
             return kernels.forward(operands, results)
-        out, of_keys = kernels.forward(without_sinks(operands), {*results, "aux"}).unrounded()
-        lse = jnp.logaddexp(of_keys, for_each_query(operands["sinks"], of_keys))
-        out = parts.weighted(out, parts.weight_of(of_keys, lse))
-        return Results.rounded(out, lse, operands["query"].dtype)
+        found = kernels.forward(without_sinks(operands), {*results, *RESULTS[:3]}).widened()
+        return with_sink_part(found, operands["sinks"]).rounded(operands["query"].dtype)
 
     def backward(operands: Operands, *given: Any) -> Operands:
         *results, wanted = given
@@ -38,6 +35,12 @@ def with_sinks(kernels: KernelPair, takes_sinks: bool) -> KernelPair:
     return KernelPair(forward, backward)
 
 
+def with_sink_part(found: Results, sinks: Array) -> Results:
+    """Adds the sinks to widened results that lack them."""
+    alone = Results(jnp.zeros_like(found.out), for_each_query(sinks, found.lse))
+    return parts.with_part(found, alone.widened())
+
+
 def sink_gradients(
     sinks: Array, out: Array, lse: Array, d_out: Array, d_lse: Array | None
 ) -> Array:
@@ -46,11 +49,11 @@ def sink_gradients(
     # Fused with the sum over the queries, XLA reads both arrays six times as slowly.
     delta = jax.lax.optimization_barrier(delta)
     terms = sink_weights(sinks, lse) * (-delta if d_lse is None else d_lse - delta)
-    return jnp.where(lse < LOWEST_LIVE_LSE, 0, terms)
+    return jnp.where(lse == -jnp.inf, 0, terms)
 
 
 def sink_weights(sinks: Array, lse: Array) -> Array:
-    return jnp.where(lse < LOWEST_LIVE_LSE, 0, jnp.exp(for_each_query(sinks, lse) - lse))
+    return parts.weight_of(for_each_query(sinks, lse), lse)
 
 
 def with_sinks_tangent(kernel: Tangent) -> Tangent:

@@ -50,7 +50,7 @@ def dot_product_attention(
       value: `[batch, keys, kv_heads, value_dim]`.
       bias: Added to the logits. Broadcasts to `[batch, heads, queries, keys]`.
       mask: True where a key is visible. Broadcasts likewise.
-      scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced.
+      scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced, or `[heads]`.
       is_causal: Query `i` sees keys up to `i`, also when the lengths differ.
       key_mask: bool `[batch, keys]`. False hides a key, which may then hold anything.
       query_seq_lengths: `[batch]`. Later queries see no key.

@@ -65,7 +65,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
           stride: So many consecutive queries share a window. At most `kernel_size`.
           dilation: The distance between a window's keys.
           is_causal: The window ends at the query.
-          scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced.
+          scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced, or `[heads]`.
           additional_keys: `[batch, n, kv_heads, dim]`, seen by every query, with no bias.
           additional_values: `[batch, n, kv_heads, value_dim]`.
           rpb: Relative position bias `[heads, *(2 * kernel_size - 1)]`, indexed along each axis by

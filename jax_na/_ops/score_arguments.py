@@ -23,14 +23,22 @@ def checked_score(
     sinks: Any = None,
 ) -> tuple[Score, Operands]:
     """The score's static terms, and the operands with its arrays added."""
-    factor = scale_or_default(scale, operands["query"].shape[-1])
+    *_, heads, dim = operands["query"].shape
+    scales_heads = np.ndim(scale) > 0
+    if scales_heads:
+        factor: Any = broadcast_checked(
+            "scale", float_array("scale", scale), "a scalar or [heads]", (heads,)
+        )
+    else:
+        factor = scale_or_default(scale, dim)
     constant = factor if isinstance(factor, float) else None
     arrays = {} if isinstance(factor, float) else {"scale": factor}
     if sinks is not None:
-        heads = operands["query"].shape[-2:-1]
-        arrays["sinks"] = broadcast_checked("sinks", float_array("sinks", sinks), "[heads]", heads)
-    score = Score(constant, checked_precision(precision), dropout_rate, checked_soft_cap(soft_cap))
-    return score, operands | arrays
+        arrays["sinks"] = broadcast_checked(
+            "sinks", float_array("sinks", sinks), "[heads]", (heads,)
+        )
+    settings = checked_precision(precision), dropout_rate, checked_soft_cap(soft_cap)
+    return Score(constant, *settings, scales_heads), operands | arrays
 
 
 def checked_soft_cap(cap: Any) -> float | None:

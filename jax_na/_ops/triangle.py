@@ -39,7 +39,7 @@ def triangle_attention(
       value: `[batch, rows, tokens, heads, value_dim]`.
       bias: `[batch, 1, heads, tokens, tokens]`, by query and then by key. It is not scaled.
       mask: bool `[batch, rows, tokens]`. True keeps a key.
-      scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced.
+      scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced, or `[heads]`.
       precision: As in `jnp.dot`.
       implementation: "fused", "cudnn", "xla", or None for the fastest that accepts the call.
 

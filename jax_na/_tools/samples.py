@@ -75,11 +75,10 @@ def _dense(vectors: Shape, has_bias: bool = False, **options: Any) -> Sample:
     return Sample(call, vectors, (bias,) * has_bias, is_trained="logits_soft_cap" not in options)
 
 
-def _triangle(vectors: Shape) -> Sample:
+def _triangle(vectors: Shape, mask: Any = None) -> Sample:
     batch, _, tokens, heads, _ = vectors
-    return Sample(
-        triangle_attention, vectors, ((batch, 1, heads, tokens, tokens),), is_trained=True
-    )
+    call = functools.partial(triangle_attention, mask=mask)
+    return Sample(call, vectors, ((batch, 1, heads, tokens, tokens),), is_trained=True)
 
 
 def _gates(g: Array, beta: Array) -> tuple[Array, Array]:
@@ -137,6 +136,15 @@ def _dropout(query: Array, key: Array, value: Array, bias: Array, hidden: Array)
     )
 
 
+def _combined(query: Array, key: Array, value: Array, hidden: Array) -> Any:
+    ids = jnp.indices(query.shape[:2])[1] // 90
+    call = functools.partial(
+        dot_product_attention, mask=hidden < 1, segment_ids=ids, logits_soft_cap=5.0
+    )
+    out, tangent = jax.jvp(call, (query, key, value), (value, query, key))
+    return out, jax.lax.stop_gradient(tangent)
+
+
 def _delta_step(query: Array, key: Array, value: Array, g: Array, beta: Array, pool: Array) -> Any:
     slots = jnp.array([2, -1, 0])
     return gated_delta_rule_step(query, key, value, *_gates(g, beta), pool, slots, qk_l2norm=True)
@@ -151,7 +159,7 @@ QUICK = {
     "neighborhood, with an rpb": _neighborhood((2, 13, 18, 2, 32), (5, 5)),
     "dense, causal with a bias": _dense((2, 75, 2, 32), True, is_causal=True),
     "dense, local window": _dense((2, 75, 2, 32), local_window_size=(9, 0)),
-    "triangle": _triangle((2, 3, 37, 2, 32)),
+    "triangle": _triangle((2, 3, 37, 2, 32), np.arange(37) < np.reshape([37, 30, 0], (1, 3, 1))),
     "gated delta rule": _delta((2, 75, 2, 32)),
 }
 
@@ -185,6 +193,7 @@ THOROUGH = {
     "dense, bias, mask and dropout": Sample(
         _dropout, (3, 130, 2, 64), ((1, 2, 130, 130), (3, 1, 1, 130))
     ),
+    "dense, mask, cap and tangent": Sample(_combined, (2, 200, 2, 64), ((2, 1, 200, 200),)),
     "delta rule, a gate for each channel": _delta((2, 150, 2, 64), True),
     "delta rule, long with one head": _delta((1, 5200, 1, 128)),
     "delta rule, packed and batch invariant": _delta(

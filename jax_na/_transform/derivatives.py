@@ -15,7 +15,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from jax_na._transform import folding, lowering
-from jax_na._transform.operation import REMAINDER, RESULTS, TANGENT_RESULTS, Direction, Operands
+from jax_na._transform.operation import RESULTS, TANGENT_RESULTS, Direction, Operands
 
 Array = jax.Array
 
@@ -44,7 +44,8 @@ def _kernels_jvp(
         found = checkpoint_name(lowering.run(own.saving(), arrays), RESIDUAL_NAME)
         backward = dataclasses.replace(own, results=tuple(f"d_{name}" for name in varied))
         d_out, d_aux = _bind_tangent(backward, arrays | found, list(varied.values()))
-        changes = {"out": d_out, "aux": d_aux, REMAINDER: ad.Zero(jax.typeof(d_out))}
+        zeros = (ad.Zero(jax.typeof(x)) for x in (d_aux, d_out))
+        changes = dict(zip(RESULTS, (d_out, d_aux, *zeros), strict=True))
     return [found[n] for n in direction.results], [changes[n] for n in direction.results]
 
 

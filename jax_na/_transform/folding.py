@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jax_na._transform.operation import REMAINDER, Direction, KernelPair, Operands, Tangent
+from jax_na._transform.operation import RESULTS, Direction, KernelPair, Operands, Tangent, among
 
 Array = jax.Array
 Shape = tuple[int, ...]
@@ -63,12 +63,12 @@ def _shapes(direction: Direction, arrays: Mapping) -> dict[str, tuple[Shape, Sha
     differ = any(math.prod(arrays[name].shape[:depth]) != 1 for name in unbatched)
     shapes = {}
     for name, x in arrays.items():
-        count = depth + (name not in unbatched)
+        count, own = depth + (name not in unbatched), name.removeprefix("t_")
         if name in unbatched:
             leading = mapped if differ else x.shape[:count]
-        elif direction.operation.can_share(name) and math.prod(x.shape[:count]) == 1:
+        elif direction.operation.can_share(own) and math.prod(x.shape[:count]) == 1:
             leading = x.shape[:count]
-        elif direction.operation.can_share_in_runs(name):
+        elif direction.operation.can_share_in_runs(own):
             leading = (*mapped, x.shape[depth])
         else:
             leading = (*mapped, batch)
@@ -93,8 +93,7 @@ def _run_folded(kernels: KernelPair | Tangent, direction: Direction, arrays: Ope
     shapes, types = _shapes(direction, arrays), direction.result_types(arrays)
     folded = {n: jnp.broadcast_to(x, shapes[n][0]).reshape(shapes[n][1]) for n, x in arrays.items()}
     operands = direction.operands(folded)
-    if REMAINDER in folded:
-        operands[REMAINDER] = folded[REMAINDER]
+    operands |= among(folded, RESULTS[2:])
     if not isinstance(kernels, KernelPair):
         found: Any = kernels(operands, folded["out"], folded["aux"], direction.tangents(folded))
         return {name: x.reshape(types[name].shape) for name, x in zip(types, found, strict=True)}

@@ -16,9 +16,9 @@ Labels = tuple[str | None, ...]
 # The mesh axes over which each label is sharded.
 Split = Mapping[str, tuple[Any, ...]]
 
-# What rounding has taken from "out". An operation may keep it for its derivatives.
-REMAINDER = "remainder_of_out"
-RESULTS = ("out", "aux", REMAINDER)
+# What rounding has taken from "aux" and from "out". An operation may keep them for its derivatives.
+AUX_REMAINDER, REMAINDER = "remainder_of_aux", "remainder_of_out"
+RESULTS = ("out", "aux", AUX_REMAINDER, REMAINDER)
 
 
 def among(operands: Operands, names: Collection[str]) -> Operands:
@@ -32,7 +32,7 @@ class KernelPair(NamedTuple):
     `forward(operands, results)` is asked for the first few of `RESULTS`, and gives at least those.
     `aux` is the second result: attention's log-sum-exp, or the final state of a recurrence.
     `backward(operands, out, aux, d_out, d_aux or None, wanted)` gives a gradient for each name in
-    `wanted`. If the forward has kept a `REMAINDER`, that is among its operands.
+    `wanted`. Any remainders that the forward has kept are among its operands.
 
     An operand that has no batch axis arrives with a leading axis of copies, because `vmap` may have
     mapped it. Each copy belongs to an equal part of the batch.
@@ -109,9 +109,9 @@ class Operation:
         return self
 
     @property
-    def keeps_remainder(self) -> bool:
-        """Whether the derivatives need the `REMAINDER` of the output."""
-        return False
+    def saved(self) -> tuple[str, ...]:
+        """The first few of `RESULTS`, which the derivatives need."""
+        return RESULTS[:2]
 
     def reference(self, operands: Operands) -> tuple[Array, Array]:
         """Computes both results in plain jnp."""
@@ -160,8 +160,8 @@ class Operation:
 
 
 def unprefixed(name: str) -> str:
-    """What a gradient, a tangent or the remainder belongs to."""
-    return "out" if name == REMAINDER else name.removeprefix("d_").removeprefix("t_")
+    """What a gradient, a tangent or a remainder belongs to."""
+    return name.removeprefix("remainder_of_").removeprefix("d_").removeprefix("t_")
 
 
 def shapes_of(operands: Mapping[str, Any]) -> dict[str, Any]:
@@ -183,7 +183,7 @@ class Direction:
     """An operation's forward, backward or tangent, as a function between named arrays.
 
     Besides the operands, the backward takes "out", "aux", "d_out" and perhaps "d_aux". The tangent
-    takes "out", "aux", and "t_" before some operands' names. Both may take the `REMAINDER`. Every
+    takes "out", "aux", and "t_" before some operands' names. Both may take remainders. Every
     array starts with `depth` axes from `vmap`, which have size 1 where it is shared.
     """
 
@@ -210,7 +210,7 @@ class Direction:
 
     def saving(self) -> "Direction":
         """The forward that gives all that a backward or a tangent takes."""
-        return dataclasses.replace(self, results=RESULTS[: 2 + self.operation.keeps_remainder])
+        return dataclasses.replace(self, results=self.operation.saved)
 
     def operands(self, arrays: Operands) -> Operands:
         return {n: x for n, x in arrays.items() if n not in _GIVEN_TO_BACKWARD and n[:2] != "t_"}
@@ -233,10 +233,10 @@ class Direction:
         out, aux = (self.operation.shape_like(name, arrays) for name in ("out", "aux"))
         types = {f"d_{name}": (arrays[name].shape, arrays[name].dtype) for name in self.wanted}
         types["out"] = (*out[:-1], self.operation.out_size(arrays)), arrays[self.lead].dtype
-        types[REMAINDER] = types["out"]
         types["aux"] = aux[: self._end_of_aux], self.operation.aux_dtype(arrays)
         return {
-            name: jax.ShapeDtypeStruct(*types[name.removeprefix("t_")]) for name in self.results
+            name: jax.ShapeDtypeStruct(*types[name if name in types else unprefixed(name)])
+            for name in self.results
         }
 
     def reference(self, arrays: Operands) -> Operands:
@@ -248,7 +248,9 @@ class Direction:
             return {name: found[unprefixed(name)] for name in self.results}
         if not self.wanted:
             out, aux = attend(operands)
-            return dict(zip(self.results, (out, aux, jnp.zeros_like(out)), strict=False))
+            return dict(
+                zip(self.results, (out, aux, *map(jnp.zeros_like, (aux, out))), strict=False)
+            )
         varied = {name: operands[name] for name in self.wanted}
         (_, aux), pull_back = jax.vjp(lambda varied: attend(operands | varied), varied)
         (gradients,) = pull_back((arrays["d_out"], arrays.get("d_aux", jnp.zeros_like(aux))))

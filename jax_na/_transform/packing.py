@@ -51,8 +51,8 @@ class Packed(Operation):
         return (*leading, self.sizes[0], last)
 
     @property
-    def keeps_remainder(self) -> bool:
-        return self.inner.keeps_remainder
+    def saved(self) -> tuple[str, ...]:
+        return self.inner.saved
 
     def reference(self, operands: Operands) -> tuple[Array, Array]:
         return self.inner.reference(self.unpack(operands))

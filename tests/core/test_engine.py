@@ -20,13 +20,22 @@ def restricted(backend, direction, used):
 
         def forward(self, *given):
             used.append((direction, "forward"))
-            return super().forward(*given)
+            found = super().forward(*given)
+            if found.lse is None or found.lse_remainder is not None:
+                return found
+            return found._replace(lse_remainder=0 * found.lse, remainder=0 * found.out)  # for cuDNN
 
         def backward(self, *given):
             used.append((direction, "backward"))
             return super().backward(*given)
 
     return Restricted
+
+
+def rank(backends, monkeypatch):
+    for direction in ("forward", "backward"):
+        ranks = [routing.Rank("fused", {Window: backend}) for backend in backends]
+        monkeypatch.setitem(routing.RANKING, direction, ranks)
 
 
 @pytest.mark.parametrize(
@@ -43,14 +52,14 @@ def test_the_backward_of_one_backend_follows_the_forward_of_another(
     """Each case has a length of its own, so that jit reuses no other's program."""
     used = []
     kinds = restricted(first, "forward", used), restricted(second, "backward", used)
-    monkeypatch.setitem(routing.BACKENDS[Window], "fused", kinds)
+    rank(kinds, monkeypatch)
     check(Case((length,), length), "fused", "bfloat16")
     assert set(used) == {("forward", "forward"), ("backward", "backward")}
 
 
 @pytest.mark.cpu
 def test_a_route_must_have_both_directions(monkeypatch):
-    monkeypatch.setitem(routing.BACKENDS[Window], "fused", [restricted(Cpu, "forward", [])])
+    rank([restricted(Cpu, "forward", [])], monkeypatch)
     case = Case((36,), 5)
     with pytest.raises(NotImplementedError, match="it has only a forward"):
         case.attend(case.inputs("float32"), "fused")

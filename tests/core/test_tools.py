@@ -27,9 +27,9 @@ def routes(*args):
 def test_use_implementation_sets_the_default_and_nests():
     with device.assume_card(H100), jax_na.use_implementation("xla"):
         assert routes(attend, X) == ["xla"]
-        assert routes(attend, X, "fused") == ["fused"]
+        assert routes(attend, X, "cudnn") == ["cudnn"]
         with jax_na.use_implementation(None):
-            assert routes(attend, X) == ["cudnn"]
+            assert routes(attend, X) == ["fused"]
         assert routes(attend, X) == ["xla"]
     with (
         pytest.raises(ValueError, match="implementation is 'fast'"),

@@ -123,9 +123,9 @@ SUBJECTS = [
     subject("unfused", "gpu", unfused, (9,), (2, 5), "fused", "float16"),
     subject("triangle", "gpu", triangle, (3, 5), (2, 1, 2, 5, 5), "fused", "float16", "patch"),
     subject("patch", "gpu", neighborhood, (4, 5), (2, 5, 5), "fused", "float16", "patch"),
-    subject("box", "gpu", neighborhood, (4, 5), (2, 5, 5), "fused", "float16", "box"),
+    subject("flash", "gpu", neighborhood, (4, 5), (2, 5, 5), "fused", "float16", "flash"),
     subject("patch-local", "gpu", local, (9,), (), "fused", "float16", "patch"),
-    subject("box-local", "gpu", local, (9,), (), "fused", "float16", "box"),
+    subject("flash-local", "gpu", local, (9,), (), "fused", "float16", "flash"),
     subject("cudnn", "gpu", dense, (9,), (1, 2, 9, 9), "cudnn", "float16"),
     subject("cudnn-whole-grid", "gpu", whole_grid, (9,), (2, 17), "cudnn", "float16"),
 ]

@@ -15,7 +15,6 @@ CUDNN = [
     pytest.param("cudnn", dtype, id=f"cudnn-{dtype}", marks=pytest.mark.gpu)
     for dtype in ("bfloat16", "float16")
 ]
-# The biased kernels, for the cases that have a bias, a mask or dropout.
 SM80 = [
     pytest.param("fused", dtype, id=f"sm80-{dtype}", marks=[pytest.mark.gpu, pytest.mark.sm80])
     for dtype in ("bfloat16", "float16", "float32")
@@ -39,7 +38,8 @@ SEGMENTS = {
     "hashes": lambda rng, n: rng.integers(-(2**31), 2**31, n + 1)[_runs(rng, n, n / 6)],
     "returning": lambda rng, n: _runs(rng, n, n / 8) % 3 - 1,
     "scattered": lambda rng, n: rng.choice([-(2**31), 0, 7, 2**31 - 1], n),
-    "colliding": lambda rng, n: _runs(rng, n, n / 5) * (4 * n + 1),  # in the kernels' hash table
+    # In both of the kernels' hash tables.
+    "colliding": lambda rng, n: _runs(rng, n, n / 5) * (2 * n + 1) * (2 * n + 2),
 }
 
 
@@ -62,7 +62,7 @@ class Case:
     window: tuple | None = None
     query_lengths: tuple | None = None
     key_lengths: tuple | None = None
-    scale: float | None = None
+    scale: float | tuple | None = None  # a tuple has one for each head
     with_lse: bool = False
     cap: float | None = None
     sinks: bool = False
@@ -130,7 +130,8 @@ class Case:
         return d_out, np.float32(rng.standard_normal(rows) * self.with_lse)
 
     def attend(self, inputs, implementation, **options):
-        options = self.masks | {"scale": self.scale, "precision": "highest"} | options
+        scale = np.float32(self.scale) if isinstance(self.scale, tuple) else self.scale
+        options = self.masks | {"scale": scale, "precision": "highest"} | options
         options = {"logits_soft_cap": self.cap} | options
         if self.dropout:
             options |= {"dropout_rate": self.dropout, "dropout_rng": jax.random.key(5)}
@@ -146,7 +147,7 @@ class Case:
         return {"out": out, "lse": lse} | {f"d_{name}": g for name, g in gradients.items()}
 
     def expected(self, inputs, cotangents, tangents=None):
-        scale = self.dim**-0.5 if self.scale is None else self.scale
+        scale = self.dim**-0.5 if self.scale is None else np.reshape(self.scale, (-1, 1, 1))
         options = self.masks | {"cap": self.cap, "tangents": tangents, "kept": self.kept()}
         return oracle.dense_attention(inputs, scale, *cotangents, **options)
 
@@ -255,5 +256,30 @@ BANDS = {
         cap=5.0,
         sinks=True,
         with_lse=True,
+    ),
+}
+
+WITH_A_BIAS = {
+    "t5": Case(3, 200, heads=2, dim=64, bias="1HTS", mask="B11S", dropout=0.1),
+    "swin": Case(21, 49, heads=3, bias="1HTS", bias_dtype="float32"),
+    "heads_of_48": Case(5, 130, heads=2, dim=48, bias="1HTS", bias_dtype="float32"),
+    "heads_of_128": Case(3, 150, 70, 2, 1, 128, bias="1HTS", bias_dtype="float32", with_lse=True),
+    "heads_of_80": Case(2, 70, 150, 2, dim=80, bias="1HTS", mask="B11S", dropout=0.2),
+    "grouped_heads": Case(3, 150, 70, 4, 2, bias="1HTS", mask="B11S"),
+    "grouped_heads_of_64": Case(3, 150, 70, 4, 1, 64, bias="11TS"),
+    "one_query_without_bounds": Case(3, 1, 300, 2, bias="1HTS"),
+    "narrow_values": Case(2, 70, 200, 2, dim=104, value_dim=24, bias="B1TS", is_causal=True),
+    "mask_of_each_head": Case(2, 90, 140, 4, 2, bias="1H1S", mask="BH1S"),
+    "shared_by_tiles": Case(2, 200, 140, 2, bias="B11S", is_causal=True, with_lse=True),
+    "shared_by_keys": Case(2, 70, 200, 2, bias="1HT1", with_lse=True, sinks=True),
+    "dropout_alone": Case(2, 130, 70, 4, 2, dropout=0.3, is_causal=True, with_lse=True),
+    "one_query": Case(3, 1, 300, 2, bias="1HTS", is_causal=True, offset=(299, 0, 130)),
+    "gemma": Case(2, 300, heads=2, kv_heads=1, dim=256, mask="B1TS", is_causal=True, cap=3.0),
+    "capped": Case(3, 200, 90, 2, dim=48, bias="B11S", key_mask="B", is_causal=True, cap=3.0),
+    "a_scale_for_each_head": Case(
+        2, 140, heads=4, kv_heads=2, bias="1HTS", scale=(0.1, -0.2, 0.3, 0)
+    ),
+    "everything": dataclasses.replace(
+        BANDS["everything"], key_mask="B", bias="1HTS", mask="B1TS", dropout=0.2
     ),
 }

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import hypothesis
-import hypothesis.strategies as st
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,14 +12,14 @@ from jax_na._attention import ring
 from jax_na._attention.backends.cpu import Cpu
 from jax_na._attention.backends.cuda.backend import Cuda
 from jax_na._attention.machine import force_kernel, present_machine
-from jax_na._attention.native import ranges
+from jax_na._attention.native import ranges, scattered
 from jax_na._attention.patterns.band import Band
 from jax_na._attention.patterns.sequence import moved
 from jax_na._attention.row_sums import with_corrected_query
 from jax_na._attention.score import Score
 from jax_na._runtime import device
 from jax_na._runtime.cards import A100, H100, RTX_4090
-from jax_na._transform.operation import KernelPair
+from jax_na._transform.operation import RESULTS, KernelPair
 from tests.closeness import assert_close, check
 from tests.dense.cases import BANDS, SEGMENTS, Case
 from tests.programs import lowered_text
@@ -29,28 +27,21 @@ from tests.programs import lowered_text
 CPU = pytest.param(("fused", "float32", None), id="cpu", marks=pytest.mark.cpu)
 XLA = pytest.param(("xla", "float32", None), id="xla")
 GPU = {
-    f"{kernel or route}-{dtype}": pytest.param(
-        (route, dtype, kernel), id=f"{kernel or route}-{dtype}", marks=pytest.mark.gpu
-    )
-    for route, dtype, kernel in [
-        ("fused", "bfloat16", "box"),
-        ("fused", "bfloat16", "patch"),
-        ("cudnn", "bfloat16", None),
-        ("fused", "float16", "box"),
-        ("fused", "float32", "patch"),
+    name: pytest.param((route, "bfloat16", kernel), id=name, marks=[pytest.mark.gpu, *marks])
+    for name, route, kernel, marks in [
+        ("sm90", "fused", "flash", [pytest.mark.sm90]),
+        ("sm80", "fused", "flash", [pytest.mark.sm80]),
+        ("cudnn", "cudnn", None, []),
     ]
 }
-BOX = GPU["box-bfloat16"]
-FAMILIES = [CPU, BOX, GPU["patch-bfloat16"]]
-ROUTES = [XLA, *FAMILIES, GPU["cudnn-bfloat16"]]
+FAMILIES = [CPU, GPU["sm90"], GPU["sm80"]]
+ROUTES = [XLA, *FAMILIES, GPU["cudnn"]]
 
 
 @pytest.fixture
 def way(request):
     """The implementation and the dtype, with the kernel forced."""
     route, dtype, kernel = request.param
-    if kernel == "box":
-        request.getfixturevalue("hopper")
     with force_kernel(kernel):
         yield route, dtype
 
@@ -63,25 +54,13 @@ def for_route(case, route):
     return dataclasses.replace(case, cap=None) if route == "cudnn" else case
 
 
-@on(*ROUTES)
-@pytest.mark.parametrize("name", BANDS)
-def test_band(name, way):
-    check(for_route(BANDS[name], way[0]), *way)
-
-
-@on(GPU["box-float16"], GPU["patch-float32"])
-@pytest.mark.parametrize("name", ["documents", "scattered_ids", "offsets", "decoding", "drafts"])
-def test_other_dtypes(name, way):
-    check(BANDS[name], *way)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_head_size_256(dtype):
     check(dataclasses.replace(BANDS["everything"], dim=256, heads=2), "fused", dtype)
 
 
-@on(XLA, GPU["cudnn-bfloat16"])
+@on(XLA, GPU["cudnn"])
 def test_beside_a_bias_and_a_mask(way):
     check(dataclasses.replace(BANDS["everything"], cap=None, bias="1HTS", mask="B11S"), *way)
 
@@ -160,7 +139,7 @@ def test_vmap_with_ids_offsets_and_a_scale_for_each(name, way):
         assert_close({k: x[n] for k, x in found.items()}, case.expected(inputs, cotangents), dtype)
 
 
-@on(XLA, GPU["box-bfloat16"], GPU["patch-bfloat16"])
+@on(XLA, GPU["sm90"], GPU["sm80"])
 @pytest.mark.parametrize("name", ["everything", "scattered_ids", "decoding"])
 def test_tangents(name, way):
     case, (route, dtype) = BANDS[name], way
@@ -200,17 +179,50 @@ def test_ranges_of_runs_are_exact_and_others_are_marked(kind):
 
 
 @on(*FAMILIES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(2, 270, heads=2, segments="scattered", is_causal=True, key_mask="1", with_lse=True),
+        Case(2, 140, 270, 2, 1, segments="returning", dropout=0.2, sinks=True, cap=3.0),
+        Case(2, 271, heads=1, segments="runs"),
+    ],
+    ids=lambda case: case.segments,
+)
+def test_scattered_segments_are_sorted(case, way, monkeypatch):
+    monkeypatch.setattr(scattered, "_LEAST_LENGTH", 100)
+    monkeypatch.setattr(scattered, "_KEYS_FOR_A_SORT", 50)
+    given = case.inputs(way[1]), case.cotangents(way[1])
+    platform = "cpu" if way[1] == "float32" else "cuda"
+    assert "stablehlo.sort" in lowered_text(
+        lambda *x: case.results(*x, "fused"), *given, platform=platform
+    )
+    check(case, *way)
+
+
+def test_only_ids_that_lie_apart_make_detours():
+    token = np.arange(2**17)
+    hashes = np.repeat(np.random.default_rng(0).choice(2**31, 2**11, replace=False), 64)
+    for ids, longest in (
+        (token // 64, 0),
+        (hashes, 0),
+        (np.where(token % 64, token // 64, -1), 2**17 - 63),
+    ):
+        assert ranges.longest_detours(*[np.int32(ids)[None]] * 2).max() == longest
+
+
+@on(*FAMILIES)
 @pytest.mark.parametrize("wanted", [["query", "key", "value"], ["key"]], ids=len)
 def test_a_ring_of_shards_on_one_device(wanted, way):
     """`vmap` stands in for four devices, whose kernels run in turn."""
     dtype, case = way[1], Case(1, 600, is_causal=True, segments="runs", heads=2, with_lse=True)
     kind = Cpu if dtype == "float32" else Cuda
     backend = kind(Band(), Score(case.dim**-0.5), present_machine())
+    results = RESULTS[: 3 if dtype == "float32" else 4]
     in_turn = jax.custom_batching.sequential_vmap
     in_a_ring = ring.kernels_round(
         ("shards",),
         KernelPair(
-            lambda own, _: in_turn(lambda x: backend.forward(x, ["aux"]))(own),
+            lambda own, _: in_turn(lambda x: backend.forward(x, results))(own),
             lambda *given: in_turn(lambda *x: backend.backward(*x, given[-1]))(*given[:-1]),
         ),
     )
@@ -219,7 +231,8 @@ def test_a_ring_of_shards_on_one_device(wanted, way):
     def on_shard(operands, cotangents):
         causal = {"window_right": jnp.zeros(1, "int32")}
         operands = moved(operands | causal, 150 * jax.lax.axis_index("shards"), 0)
-        out, lse = kernels.forward(operands, ["aux"])[:2]
+        out, lse, *remainders = kernels.forward(operands, results)
+        operands |= dict(zip(results[2:], remainders, strict=False))
         gradients = kernels.backward(operands, out, lse, *cotangents, wanted)
         return {"out": out, "lse": lse} | {f"d_{name}": x for name, x in gradients.items()}
 
@@ -232,26 +245,26 @@ def test_a_ring_of_shards_on_one_device(wanted, way):
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "dim", "family"),
+    ("card", "dtype", "dim"),
     [
-        (H100, "bfloat16", 128, "box"),
-        (H100, "float32", 128, "patch"),
-        (A100, "bfloat16", 128, "patch"),
-        (RTX_4090, "float32", 256, "patch"),
+        (H100, "bfloat16", 128),
+        (H100, "float32", 128),
+        (A100, "bfloat16", 128),
+        (RTX_4090, "float32", 128),
     ],
 )
-def test_no_array_has_an_entry_for_each_pair(card, dtype, dim, family):
+def test_no_array_has_an_entry_for_each_pair(card, dtype, dim):
     def step(x, ids, offset):
         def loss(x):
             band = {"segment_ids": ids, "query_offset": offset, "local_window_size": offset[0]}
-            return jax_na.dot_product_attention(x, x, x, **band).sum()
+            return jax_na.dot_product_attention(x, x, x, key_mask=ids > 0, **band).sum()
 
         return jax.value_and_grad(loss)(x)
 
     shapes = ((1, 5001, 2, dim), dtype), ((1, 5001), "int32"), ((1,), "int32")
     with device.assume_card(card):
         text = lowered_text(step, *(jax.ShapeDtypeStruct(*x) for x in shapes))
-    assert text.count(f'}}, name = "jax_na_{family}_') == 3
+    assert text.count('}, name = "jax_na_flash_') == 3
     assert "x5001x2x" in text
     assert "5001x5001" not in text
 
@@ -259,7 +272,12 @@ def test_no_array_has_an_entry_for_each_pair(card, dtype, dim, family):
 @pytest.mark.parametrize(
     ("way", "spoil", "message"),
     [
-        pytest.param(*BOX.values, lambda x: x[:, 1:], "got int32.* in place of", marks=BOX.marks),
+        pytest.param(
+            *GPU["sm90"].values,
+            lambda x: x[:, 1:],
+            "got int32.* in place of",
+            marks=GPU["sm90"].marks,
+        ),
         pytest.param(*CPU.values, lambda x: x[:, 1:], "ranges has .* elements", marks=CPU.marks),
         pytest.param(*CPU.values, lambda x: x + 1, "leaves the columns", marks=CPU.marks),
     ],
@@ -271,38 +289,3 @@ def test_handlers_refuse_wrong_ranges(way, spoil, message, monkeypatch):
     case = Case(queries=23 + len(message), is_causal=True, offset=(0, 1))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jax_na.*{message}"):
         jax.block_until_ready(case.attend(case.inputs(way[1]), "fused"))
-
-
-@st.composite
-def random_bands(draw):
-    queries, keys = draw(st.sampled_from([1, 3, 17, 130, 260])), draw(st.integers(1, 600))
-
-    def perhaps(values):
-        return draw(st.none() | values)
-
-    def pair(least, most):
-        return st.tuples(*[st.integers(least, most)] * 2)
-
-    window = perhaps(pair(-20, 300))
-    return Case(
-        queries=queries,
-        keys=keys,
-        kv_heads=draw(st.sampled_from([1, 4])),
-        dim=draw(st.sampled_from([32, 64])),
-        is_causal=draw(st.booleans()),
-        window=window,
-        traces_window=bool(window) and (draw(st.booleans()) or -1 in window),
-        query_lengths=perhaps(pair(0, queries)),
-        key_lengths=perhaps(pair(0, keys)),
-        offset=perhaps(st.integers(-9, keys) | pair(-9, keys)),
-        segments=perhaps(st.sampled_from(list(SEGMENTS))),
-        sinks=draw(st.booleans()),
-        with_lse=True,
-    )
-
-
-@on(*FAMILIES)
-@hypothesis.settings(max_examples=12)
-@hypothesis.given(random_bands())
-def test_random_combinations(way, case):
-    check(case, *way)

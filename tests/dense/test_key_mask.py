@@ -24,8 +24,7 @@ NAMES = ["documents", "traced_window", "lengths", "cross", "decoding", "drafts",
 @pytest.mark.parametrize("name", NAMES)
 def test_beside_a_band(name, route, dtype):
     case = dataclasses.replace(BANDS[name], key_mask="1" if name == "cross" else "B")
-    # On a GPU, no kernel takes both a key mask and a cap.
-    check(case if dtype == "float32" else dataclasses.replace(case, cap=None), route, dtype)
+    check(dataclasses.replace(case, cap=None) if route == "cudnn" else case, route, dtype)
 
 
 @pytest.mark.cpu

@@ -194,7 +194,7 @@ def test_memory_does_not_grow_with_the_number_of_shards(route, axis_type):
 
 @pytest.mark.parametrize(
     ("card", "key_mask", "family"),
-    [(H100, None, "box"), (A100, None, "patch"), (H100, "1", "biased_sm90")],
+    [(H100, None, "flash"), (A100, None, "flash"), (H100, "1", "flash")],
 )
 def test_shards_on_a_gpu_take_the_fused_kernels(card, key_mask, family):
     case = Case(queries=8192, heads=2, dim=64, is_causal=True, key_mask=key_mask, with_lse=True)

@@ -12,7 +12,7 @@ from tests.programs import custom_calls
 
 
 @pytest.mark.parametrize(
-    ("kernel", "count", "key_passes"), [("patch", 4, 1), ("patch", 77, 2), ("box", 512, 2)]
+    ("kernel", "count", "key_passes"), [("patch", 4, 1), ("patch", 77, 2), ("flash", 512, 2)]
 )
 def test_the_queries_have_one_pass_in_each_direction(kernel, count, key_passes):
     case = Case((32, 32), 7, additional=count)
@@ -27,7 +27,7 @@ def test_the_queries_have_one_pass_in_each_direction(kernel, count, key_passes):
 MANY_HEADS = Case((6, 7), 3, heads=128, kv_heads=1, additional=3, additional_mask=True)
 
 
-@pytest.mark.parametrize("kernel", ["patch", "box"])
+@pytest.mark.parametrize("kernel", ["patch", "flash"])
 def test_a_key_pass_that_repeats_its_keys_lowers(kernel):
     given = MANY_HEADS.inputs("bfloat16"), MANY_HEADS.cotangents("bfloat16")
     with device.assume_card(H100), force_kernel(kernel):
@@ -41,13 +41,13 @@ def test_beside_a_key_pass_that_repeats_its_keys():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["patch", "box"])
+@pytest.mark.parametrize("kernel", ["patch", "flash"])
 @pytest.mark.parametrize(
     ("count", "dim"),
     [(1, 32), (8, 64), (8, 128), (9, 32), (64, 32), (128, 64), (129, 128), (300, 32)],
 )
 def test_counts_around_the_size_of_a_step_a_chunk_and_a_box(count, dim, kernel, request):
-    if kernel == "box":
+    if kernel == "flash":
         request.getfixturevalue("hopper")
     case = Case((23, 26), 5, batch=2, dim=dim, additional=count, additional_mask=count % 2 == 0)
     with force_kernel(kernel):

@@ -5,7 +5,7 @@ import pytest
 
 import jax_na
 from jax_na._runtime import device, router
-from jax_na._runtime.cards import H100
+from jax_na._runtime.cards import A100, H100
 from tests.closeness import check
 from tests.neighborhood.cases import Case
 
@@ -47,7 +47,7 @@ def test_dense_form_means_the_same(name):
     ],
 )
 def test_routing(case, route):
-    with device.assume_card(H100):
+    with device.assume_card(A100):
         (call,) = jax_na.explain(case.attend, case.inputs("bfloat16"), None)
     assert call.route == route
 

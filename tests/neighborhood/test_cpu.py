@@ -88,12 +88,13 @@ def test_bfloat16_keeps_nan_in_its_own_batch_item():
         ({"key": np.ones((40, 3, 4), "float32")}, "key heads do not divide"),
         ({"value": np.ones((40, 1, 4), "float32")}, "heads lie outside their array"),
         ({"query": np.ones((40, 2, 4), "int32")}, "not float32 or bfloat16"),
+        ({"scale": np.ones((1, 3), "float32")}, "scale"),
         ({"axes": (Axis(), Axis(), Axis(40, 90)), "rpb": None}, "outside the grid"),
     ],
 )
 def test_handler_checks_its_buffers(change, message):
     x, axes = jnp.ones((40, 2, 4)), (Axis(), Axis(), Axis(40, 3))
-    inputs = Inputs(x, x, x, jnp.ones(1), jnp.ones((1, 2, 5)))
+    inputs = Inputs(x, x, x, jnp.ones((1, 1)), jnp.ones((1, 2, 5)))
     good = cpu.CpuLauncher(axes, Score(None), present_machine(), inputs)
     arrays = {name: x for name, x in change.items() if name != "axes"}
     bad = dataclasses.replace(good, axes=change.get("axes", axes), inputs=inputs._replace(**arrays))

@@ -10,7 +10,7 @@ from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
 from jax_na._runtime.cards import H100
 from tests.neighborhood.cases import Case
-from tests.neighborhood.test_box import check_on_box
+from tests.neighborhood.test_flash import check_on_flash
 from tests.neighborhood.test_kernels import check_tiled
 from tests.neighborhood.tilings import random_tiling, staged_tiling
 from tests.programs import launches, lowered_text
@@ -26,7 +26,7 @@ def with_additional_keys(dim):
 @pytest.mark.parametrize(
     ("kernel", "dtype", "dim", "kernel_dim"),
     [
-        *((kernel, "bfloat16", dim, dim) for kernel in ("patch", "box") for dim in (16, 48, 96)),
+        *((kernel, "bfloat16", dim, dim) for kernel in ("patch", "flash") for dim in (16, 48, 96)),
         ("patch", "float16", 72, 80),
         ("patch", "float16", 136, 192),
         ("patch", "float32", 16, 32),
@@ -72,13 +72,13 @@ def test_slabs_from_tensor_copies(dim, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", DIMS)
-def test_box_kernels(dim, hopper):
+def test_flash_kernels(dim, hopper):
     case = dataclasses.replace(with_additional_keys(dim), key_mask="random", packed=True)
-    check_on_box(case, "bfloat16", hopper)
+    check_on_flash(case, "bfloat16", hopper)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["patch", pytest.param("box", marks=pytest.mark.sm90)])
+@pytest.mark.parametrize("kernel", ["patch", pytest.param("flash", marks=pytest.mark.sm90)])
 @pytest.mark.parametrize("dim", [48, 80])
 def test_tangents(dim, kernel):
     check_tangents(with_additional_keys(dim), "fused", "float16", kernel)

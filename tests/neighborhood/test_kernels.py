@@ -9,8 +9,8 @@ import pytest
 
 from bench import workloads
 from jax_na._attention.backends.cuda import launcher
-from jax_na._attention.backends.cuda.patch.problem import Pass
 from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
+from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.machine import force_kernel, present_machine
 from jax_na._attention.native.launcher import Inputs
 from jax_na._attention.patterns.axes import Axis
@@ -196,7 +196,7 @@ def test_runs_inside_a_cuda_graph(tmp_path):
 def test_arrays_are_checked_against_the_plan(change, message):
     x = jnp.ones((40, 2, 32), "bfloat16")
     axes = Axis(), Axis(), Axis(40, 3)
-    inputs = Inputs(x, x, x, jnp.ones(1), jnp.ones((1, 2, 5)))
+    inputs = Inputs(x, x, x, jnp.ones((1, 1)), jnp.ones((1, 2, 5)))
     good = launcher.CudaLauncher(axes, Score(None), present_machine(), inputs)
     bad = dataclasses.replace(good, inputs=inputs._replace(**change))
     with pytest.raises(ValueError, match=message):

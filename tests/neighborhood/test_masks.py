@@ -19,7 +19,7 @@ every_route = pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
     ("implementation", "dtype", "kernel"),
     [
         *(pytest.param(*route.values, None, id=route.id, marks=route.marks) for route in ROUTES),
-        pytest.param("fused", "bfloat16", "box", id="box", marks=pytest.mark.gpu),
+        pytest.param("fused", "bfloat16", "flash", id="flash", marks=pytest.mark.gpu),
     ],
 )
 @pytest.mark.parametrize("key_mask", ["random", "padding"])

@@ -205,7 +205,7 @@ def test_an_eager_loop_over_offsets_compiles_once(attend, caplog):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*CASES, *LONG_WINDOWS])
-def test_on_the_box_kernels(name, hopper):
+def test_on_the_flash_kernels(name, hopper):
     case = (CASES | LONG_WINDOWS)[name]
     plain = {"mask": None, "bias": None, "dropout": 0.0}  # which only the patch kernels take
     if isinstance(case, Placed):
@@ -213,8 +213,8 @@ def test_on_the_box_kernels(name, hopper):
     else:
         case = dataclasses.replace(case, **plain)
     given = case.inputs("bfloat16"), case.cotangents("bfloat16")
-    with force_kernel("box"):
-        assert "jax_na_box_forward" in custom_calls(lambda *x: case.results(*x, "fused"), *given)
+    with force_kernel("flash"):
+        assert "jax_na_flash_forward" in custom_calls(lambda *x: case.results(*x, "fused"), *given)
         check(case, "fused", "bfloat16")
 
 

@@ -23,7 +23,7 @@ from tests.programs import collectives
 KERNELS = [
     pytest.param(None, "float32", id="cpu", marks=pytest.mark.cpu),
     pytest.param("patch", "bfloat16", marks=pytest.mark.gpu),
-    pytest.param("box", "bfloat16", marks=pytest.mark.gpu),
+    pytest.param("flash", "bfloat16", marks=pytest.mark.gpu),
 ]
 CASE = Case((8, 12), 5, batch=4, heads=4, kv_heads=2, packed=True)
 
@@ -65,7 +65,7 @@ def sliced(qkv, rpb):
     "transform", [lambda f: f, jax.checkpoint, jax.vmap], ids=["jit", "checkpoint", "vmap"]
 )
 def test_nothing_is_sliced_copied_or_joined(transform, kernel, dtype, request):
-    if kernel == "box":
+    if kernel == "flash":
         request.getfixturevalue("hopper")
     given = packed_inputs(dtype), CASE.cotangents(dtype)[0]
     if transform is jax.vmap:

@@ -1,6 +1,7 @@
 """Kernels that accept a call can run every pass of it, on any card. This needs no GPU."""
 
 import dataclasses
+import itertools
 import math
 
 import hypothesis
@@ -8,13 +9,14 @@ import jax
 import pytest
 from hypothesis import strategies as st
 
-from jax_na._attention.backends.cuda.box import plan as box
+from jax_na._attention.backends.cuda import launcher
+from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
 from jax_na._runtime.cards import A100, B200, H100, RTX_4090
 from tests.closeness import check
 from tests.neighborhood.cases import Case, axes
-from tests.programs import lowered_text
+from tests.programs import custom_calls, lowered_text
 
 NEARLY_WHOLE_CIRCLE = Case((250,), 246, dim=128, boundary="circular")
 
@@ -39,11 +41,10 @@ def cases(draw):
 @hypothesis.settings(max_examples=60)
 @hypothesis.example(NEARLY_WHOLE_CIRCLE, H100, None)
 @hypothesis.given(
-    cases(), st.sampled_from([H100, H100, A100, B200, RTX_4090]), st.sampled_from([None, "box"])
+    cases(), st.sampled_from([H100, H100, A100, B200, RTX_4090]), st.sampled_from([None, "flash"])
 )
 def test_an_accepted_call_has_a_plan_for_every_pass(case, card, forced):
     inputs = {name: jax.ShapeDtypeStruct(shape, "float16") for name, shape in case.shapes.items()}
-    make_plan = box.make_plan
 
     def loss(x):
         return case.attend(x, "fused").astype("float32").sum()
@@ -51,19 +52,10 @@ def test_an_accepted_call_has_a_plan_for_every_pass(case, card, forced):
     def step(x):
         return jax.value_and_grad(loss)(x), jax.jvp(loss, (x,), (x,))
 
-    def checked(window, rows_are_keys, has_rpb, *sizes):
-        assert box.choose_shapes(window, rows_are_keys, has_rpb).pairs < math.inf
-        return make_plan(window, rows_are_keys, has_rpb, *sizes)
-
-    with (
-        device.assume_card(card),
-        force_kernel(forced),
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        patch.setattr(box, "make_plan", checked)
+    with device.assume_card(card), force_kernel(forced):
         text = lowered_text(step, inputs)
     for name in ("forward", "query_gradient", "key_gradient", "tangent"):
-        assert f"jax_na_patch_{name}" in text or f"jax_na_box_{name}" in text
+        assert f"jax_na_patch_{name}" in text or f"jax_na_flash_{name}" in text
 
 
 @pytest.mark.gpu
@@ -72,3 +64,22 @@ def test_an_accepted_call_has_a_plan_for_every_pass(case, card, forced):
 def test_nearly_whole_circles_are_right(kernel_size, table):
     case = dataclasses.replace(NEARLY_WHOLE_CIRCLE, kernel_size=kernel_size, table=table)
     check(case, "fused", "float16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "families", [*itertools.product(["patch", "flash"], repeat=3)], ids="-".join
+)
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_each_pass_may_come_from_either_family(dropout, families, monkeypatch):
+    terms = {"key_mask": "random", "cap": 2.0, "sinks": True, "additional": 20, "table": False}
+    case = Case((9, 14), (5, 7), heads=4, kv_heads=2, dropout=dropout, **terms)
+    passes = Pass.FORWARD, Pass.QUERY_GRADIENT, Pass.KEY_GRADIENT
+    choose, chosen = launcher.flash_plan, dict(zip(passes, families, strict=True))
+    monkeypatch.setattr(launcher, "flash_plan", lambda x, *_: choose(x, chosen[x.kind]))
+    given = case.inputs("bfloat16"), case.cotangents("bfloat16")
+    # A card of its own, so that jit cannot reuse a trace with other families.
+    with device.assume_card(dataclasses.replace(device.kernel_card(), name=str(families))):
+        calls = custom_calls(lambda *x: case.results(*x, "fused"), *given)
+        assert [name.split("_")[2] for name in calls] == [*families, families[-1]]
+        check(case, "fused", "bfloat16")

@@ -14,15 +14,10 @@ from jax_na._attention.backends.cuda.patch.columns import (
     footprint_columns,
 )
 from jax_na._attention.backends.cuda.patch.plan import make_plan
-from jax_na._attention.backends.cuda.patch.problem import (
-    JOB_STATE_BYTES,
-    MAX_JOB_LENGTH,
-    Element,
-    Pass,
-    Problem,
-)
+from jax_na._attention.backends.cuda.patch.problem import JOB_STATE_BYTES, MAX_JOB_LENGTH, Problem
 from jax_na._attention.backends.cuda.patch.records import TileClass
 from jax_na._attention.backends.cuda.patch.tiling import candidates, choose_tiling
+from jax_na._attention.backends.cuda.problem import Element, Pass
 from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, three_axes
 from jax_na._runtime.cards import A100, H100, RTX_4090
 from jax_na._runtime.cuda.records import size_of

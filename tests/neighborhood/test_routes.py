@@ -1,4 +1,4 @@
-"""One suite of cases, on every route, against the float64 oracle."""
+"""Random and unusual neighborhood calls, on every route, against the float64 oracle."""
 
 import hypothesis
 import jax
@@ -8,12 +8,6 @@ import pytest
 from jax_na._attention.backends.decomposed import window as decomposed_window
 from tests.closeness import assert_close, check
 from tests.neighborhood.cases import CASES, ROUTES, Case, cases
-
-
-@pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
-@pytest.mark.parametrize("name", CASES)
-def test_case(name, implementation, dtype):
-    check(CASES[name], implementation, dtype)
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), ROUTES)

@@ -266,7 +266,7 @@ def test_shards_have_the_windows_of_the_whole_axis(axis, count):
     [
         pytest.param("portable", marks=pytest.mark.cpu),
         pytest.param("patch", marks=pytest.mark.gpu),
-        pytest.param("box", marks=pytest.mark.gpu),
+        pytest.param("flash", marks=pytest.mark.gpu),
     ],
 )
 @pytest.mark.parametrize(

@@ -36,9 +36,9 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["patch", "box"])
+@pytest.fixture(params=["patch", "flash"])
 def kernel(request):
-    if request.param == "box":
+    if request.param == "flash":
         request.getfixturevalue("hopper")
     with force_kernel(request.param):
         yield request.param

@@ -68,8 +68,9 @@ def test_empty_arrays_and_a_single_token(case):
         (A100, 64, "float32", "fused"),
         (H100, 96, "float32", "fused"),
         (H100, 96, "float16", "fused"),
-        (A100, 96, "float16", "cudnn"),
-        (H100, 136, "float32", "xla"),
+        (A100, 96, "float16", "fused"),
+        (H100, 136, "float32", "fused"),
+        (H100, 264, "float32", "xla"),
         (T4, 32, "float16", "xla"),
     ],
 )
@@ -93,7 +94,7 @@ def test_a_learned_scale_trains_on_the_kernels(card):
 
     with device.assume_card(card):
         kernels = custom_calls(jax.grad(loss), jnp.float32(0.2), inputs)
-    assert [name.split("_", 4)[-1] for name in kernels] == ["forward", "query_gradient"]
+    assert [name.split("_", 3)[-1] for name in kernels] == ["forward", "query_gradient"]
 
 
 def test_mapped_templates_are_one_call_and_a_fixed_bias_spares_a_pass():
@@ -107,8 +108,8 @@ def test_mapped_templates_are_one_call_and_a_fixed_bias_spares_a_pass():
 
     with device.assume_card(H100):
         assert custom_calls(step, inputs) == [
-            "jax_na_biased_sm90_forward",
-            "jax_na_biased_sm90_query_gradient",
+            "jax_na_flash_forward",
+            "jax_na_flash_query_gradient",
         ]
 
 
@@ -143,7 +144,11 @@ def test_split_rows_and_batch_gather_nothing(mode, route, monkeypatch):
             varied = {name: operands[name] for name in wanted}
             return jax.vjp(lambda x: operation.reference(operands | x)[0], varied)[1](d_out)[0]
 
-        return KernelPair(lambda operands, _: operation.reference(operands), backward)
+        def forward(operands, _):
+            out, lse = operation.reference(operands)
+            return out, lse, 0 * lse, 0 * out
+
+        return KernelPair(forward, backward)
 
     monkeypatch.setattr(Attention, "kernels", stand_in)
     monkeypatch.setattr(device, "why_not_on_gpu", lambda *_: None)

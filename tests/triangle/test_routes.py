@@ -1,4 +1,4 @@
-"""One suite of triangle cases, on every route, against the float64 oracle."""
+"""Random and unusual triangle calls, on every route, against the float64 oracle."""
 
 import dataclasses
 
@@ -18,12 +18,6 @@ from tests.dense.cases import SM80, SM90
 from tests.triangle.cases import CASES, ROUTES, Case, check
 
 every_route = pytest.mark.parametrize(("implementation", "dtype"), ROUTES)
-
-
-@every_route
-@pytest.mark.parametrize("name", CASES)
-def test_case(name, implementation, dtype):
-    check(CASES[name], implementation, dtype)
 
 
 @every_route

@@ -39,7 +39,6 @@ class Passes {
     const int first_head = first % call_.row_heads();
     const int64_t first_rpb = first * (call_.query.heads / call_.row_heads());
     copy_ = copy;
-    score_ = Score(call_.score, copy);
     for (size_t i = 0; i < rpbs_.size(); ++i) rpbs_[i].spread(first_rpb + i);
     for (SpreadRpb& sums : rpb_sums_) sums.clear();
 
@@ -70,8 +69,14 @@ class Passes {
   }
 
  private:
+  // The QueryStatistics of a patch's rows.
+  struct RowStatistics {
+    Lanes lse, lse_remainder, delta;
+  };
+
   // `index` counts the heads of the job.
   void run_pass(int head, int index) {
+    score_.open(call_.score, copy_, call_.pass == Pass::kKeyGradient ? head * members_ : head);
     if (call_.unfused == Unfused::kProducts) return products(head);
     if (call_.unfused) return weighted_sum(head);
     if (call_.pass == Pass::kForward) return forward(head, index);
@@ -130,8 +135,12 @@ class Passes {
     });
     for (int lane = 0; lane < kLanes; ++lane) {
       factor.at[lane] = total.at[lane] == 0 ? 0 : 1 / total.at[lane];
-      if (call_.lse && patch_->has_row(lane))
-        call_.lse[row_index(lane, head)] = top.at[lane] + std::log(total.at[lane]);
+      if (!call_.lse || !patch_->has_row(lane)) continue;
+      const float rest = std::log(total.at[lane]), lse = top.at[lane] + rest;
+      call_.lse[row_index(lane, head)] = lse;
+      if (call_.lse_remainder)
+        call_.lse_remainder[row_index(lane, head)] =
+            lse == -INFINITY ? 0 : top.at[lane] - lse + rest;
     }
     value_sums_.scale(factor);
     value_sums_.put(call_.out, head, *patch_);
@@ -145,8 +154,7 @@ class Passes {
   void query_gradient(int head, int rpb) {
     rows_.fetch(call_.query, head, *patch_);
     row_values_.fetch(call_.d_out, head, *patch_);
-    Lanes lse = {}, delta = {};
-    find_statistics(head, lse, delta);
+    const RowStatistics own = find_statistics(head);
     RowSums row_sums;
     sums_.clear();
     patch_->for_each_chunk([&](const Chunk& chunk) {
@@ -157,7 +165,8 @@ class Passes {
       pairs_.apply_dropout(chunk, gradient_);
       for (int n = 0; n < chunk.count; ++n) {
         for (int part = 0; part < kParts; ++part)
-          backpropagate(n, part, load(lse, part), load(delta, part));
+          backpropagate(n, part, load(own.lse, part), load(own.lse_remainder, part),
+                        load(own.delta, part));
       }
       row_sums.add(chunk, weights_, gradient_, score_);
       if (call_.d_slots) pairs_.store_slots(*patch_, chunk, head, gradient_);
@@ -169,27 +178,29 @@ class Passes {
       score_.apply_derivative(gradient_, chunk.count);
       add_weighted(sums_, columns_, gradient_, visible_);
     });
-    balance(head, row_sums, lse, delta);
+    balance(head, row_sums, own);
     sums_.put(call_.d_query, head, *patch_, score_.scale());
   }
 
   // Corrects dQ and delta, or reports the sums, and stores the statistics for the key pass.
-  void balance(int head, const RowSums& row_sums, const Lanes& lse, const Lanes& delta) {
+  void balance(int head, const RowSums& row_sums, const RowStatistics& own) {
     Lanes factor = {};
     for (int lane = 0; lane < kLanes; ++lane) {
       if (!patch_->has_row(lane)) continue;
       const int64_t row = row_index(lane, head);
       const RowSummary summary = row_sums.summary(lane);
+      QueryStatistics& query = call_.statistics[row];
+      query = {own.lse.at[lane], own.lse_remainder.at[lane], own.delta.at[lane]};
       const float of_sink =
-          Score::sink_weight(call_.score, copy_ * call_.query.heads + head, lse.at[lane]);
+          Score::sink_weight(call_.score, copy_ * call_.query.heads + head, query);
       float excess = 0;
       if (call_.summaries) {
         call_.summaries[row] = summary;
       } else if (row_sums.has_row(lane) && of_sink <= kHeavySink) {
-        excess = summary.sum - of_sink * delta.at[lane] - (call_.d_lse ? call_.d_lse[row] : 0);
+        excess = summary.sum - of_sink * query.delta - (call_.d_lse ? call_.d_lse[row] : 0);
       }
       factor.at[lane] = excess * (summary.saturation - 1);
-      call_.statistics[row] = {lse.at[lane], delta.at[lane] + excess};
+      query.delta += excess;
     }
     rows_.fetch(call_.key, head / members_, row_sums);
     sums_.add(rows_, factor);
@@ -213,7 +224,8 @@ class Passes {
         pairs_.apply_dropout(chunk, gradient_);
         for (int n = 0; n < chunk.count; ++n) {
           for (int part = 0; part < kParts; ++part)
-            backpropagate(n, part, all(terms[n].lse), all(terms[n].delta));
+            backpropagate(n, part, all(terms[n].lse), all(terms[n].lse_remainder),
+                          all(terms[n].delta));
         }
         pairs_.apply_dropout(chunk, weights_);
         add_weighted(value_sums_, column_values_, weights_, visible_);
@@ -278,25 +290,29 @@ class Passes {
   }
 
   // Turns logits into weights, and the weights' gradients into the logits'.
-  void backpropagate(int n, int part, Floats lse, Floats delta) {
-    const Floats logit = load(weights_[n], part), weight = exponential(logit - lse);
+  void backpropagate(int n, int part, Floats lse, Floats lse_remainder, Floats delta) {
+    const Floats logit = load(weights_[n], part), weight = exponential(logit - lse - lse_remainder);
     store(weights_[n], part, unless_hidden(logit, weight, 0));
     store(gradient_[n], part, unless_hidden(logit, weight * (load(gradient_[n], part) - delta), 0));
   }
 
-  void find_statistics(int head, Lanes& lse, Lanes& delta) {
+  RowStatistics find_statistics(int head) {
+    RowStatistics found = {};
     for (const Vectors* array : {&call_.remainder, &call_.out}) {
       if (!array->data) continue;
       value_sums_.fetch(*array, head, *patch_);
-      value_sums_.add_dots(delta, row_values_);
+      value_sums_.add_dots(found.delta, row_values_);
     }
     for (int lane = 0; lane < kLanes; ++lane) {
       if (!patch_->has_row(lane)) continue;
       const int64_t row = row_index(lane, head);
-      const bool dead = call_.lse[row] < kLowestLiveLse;
-      lse.at[lane] = dead ? kLseOfTheDead : call_.lse[row];
-      delta.at[lane] = dead ? 0 : delta.at[lane] - (call_.d_lse ? call_.d_lse[row] : 0);
+      const bool sees = call_.lse[row] != -INFINITY;
+      found.lse.at[lane] = sees ? call_.lse[row] : 0;
+      found.lse_remainder.at[lane] = call_.lse_remainder ? call_.lse_remainder[row] : 0;
+      float& delta = found.delta.at[lane];
+      delta = sees ? delta - (call_.d_lse ? call_.d_lse[row] : 0) : 0;
     }
+    return found;
   }
 
   const Call& call_;

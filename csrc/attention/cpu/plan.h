@@ -11,7 +11,6 @@
 #include "attention/cpu/unfused.h"
 #include "attention/ranges.h"
 #include "attention/row_summary.h"
-#include "common/live_rows.h"
 
 namespace jax_na::attention::cpu {
 
@@ -54,7 +53,7 @@ enum class Pass { kForward, kQueryGradient, kKeyGradient };
 
 // What the key pass needs of each query. delta = out . d_out - d_lse.
 struct QueryStatistics {
-  float lse, delta;
+  float lse, lse_remainder, delta;
 };
 
 // The batch consists of `copies` equal parts, each with an rpb and a scale of its own.
@@ -72,6 +71,7 @@ struct Call {
   ScoreInputs score;            // whose slots are bool or float32
   float* d_slots;               // or null
   float* lse;                   // [tokens, heads]; may be null in the forward pass
+  float* lse_remainder;         // what rounding takes from it, or null
   const float* d_lse;           // or null for zeros
   QueryStatistics* statistics;  // [tokens, heads]
   RowSummary* summaries;        // [tokens, heads] if the call has a part of the keys, or else null

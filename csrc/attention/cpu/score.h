@@ -20,9 +20,9 @@ inline Floats hyperbolic_tangent(Floats x) {
 
 class Score {
  public:
-  Score() = default;
-  Score(const ScoreInputs& inputs, int64_t copy)
-      : scale_(inputs.scale[copy]), cap_(inputs.soft_cap) {}
+  void open(const ScoreInputs& inputs, int64_t copy, int head) {
+    scale_ = inputs.scale[copy * inputs.scales + head % inputs.scales], cap_ = inputs.soft_cap;
+  }
 
   float scale() const { return scale_; }
 
@@ -73,8 +73,8 @@ class Score {
   }
 
   // The weight of a query's sink. The head is counted over the copies too.
-  static float sink_weight(const ScoreInputs& inputs, int64_t head, float lse) {
-    return inputs.sinks ? std::exp(inputs.sinks[head] - lse) : 0;
+  static float sink_weight(const ScoreInputs& inputs, int64_t head, const QueryStatistics& query) {
+    return inputs.sinks ? std::exp(inputs.sinks[head] - query.lse - query.lse_remainder) : 0;
   }
 
  private:

@@ -19,7 +19,8 @@ struct ScoreConstants {
 
 // Each array but `scale` may be null.
 struct ScoreInputs : ScoreConstants {
-  const float* scale;           // [copies]
+  int scales;                   // for each copy: one, or one for each head
+  const float* scale;           // [copies, scales]
   const float* sinks;           // [copies, heads]: one more logit for each query, with no value
   const uint32_t* key_codes;    // [key tokens]: zero hides the key, and other values seed dropout
   const uint32_t* query_seeds;  // [query tokens, heads], with dropout

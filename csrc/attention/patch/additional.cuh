@@ -53,7 +53,7 @@ class AdditionalSteps {
   // Until an item with one slab is finished, keys that take one chunk stay in shared memory.
   __device__ __forceinline__ const uint4* key(int item, uint32_t number) const {
     if (chunks() == 1 && w_.job.slabs == 1)
-      return unit_in_shared(buffer(item, 0) + number * kColumnPitch);
+      return &in_shared<uint4>(buffer(item, 0) + number * kColumnPitch);
     const uint32_t token = w_.job.place(item).batch * keys_.count + number;
     return place_in(keys_.key, token, kv_head_).vector;
   }

@@ -50,22 +50,11 @@ class LookedUpBias {
         if (visible && rpb) {
           term = __ldg(rpb + (entry_[i / 2] + (i % 2 ? entries.y : entries.x)));
         }
-        bias.at[n][i] = add_in_base_2(0, term);
+        // The flash kernels get an rpb that is rounded alike. The lowest finite entry stays finite.
+        bias.at[n][i] = __fmul_rz(term * (kLog2E / 2), 2);
       }
     }
     return bias;
-  }
-
-  // On one axis. `of_columns` starts at the footprint's first column.
-  __device__ __forceinline__ void hide_other_segments(const Schedule& schedule, int step,
-                                                      const int (&of_rows)[2],
-                                                      const int32_t* of_columns,
-                                                      Scores& bias) const {
-    bias.for_each([&](float& term, int n, int i) {
-      const int at = schedule.plan.coordinates_at + column_ + 16 * step + 8 * n + i % 2;
-      if (term != -INFINITY && __ldg(of_columns + read_word(schedule, at)) != of_rows[i / 2])
-        term = -INFINITY;
-    });
   }
 
  private:

@@ -1,53 +1,36 @@
 // The forward pass: each warp attends from a patch of 16 queries to the keys of its footprint.
 #include "attention/patch/additional.cuh"
-#include "common/fixed_shift.cuh"
 
 namespace jax_na::attention::patch {
 
-// Which softmax a pass has. The second try is an exact one that stores only what has failed.
-enum class Try { kExact, kUnshifted, kSecond };
+// In bfloat16 the softmax subtracts nothing. But masks leave many rows without a key, and a sum of
+// zero would send each of those round again.
+constexpr bool kUnshifted = std::is_same_v<Element, Bfloat16> && !(kHidesKeys || kHasSlots);
 
-// The items of a job in which this warp's patch has left the range of the unshifted softmax.
-class Failures {
-  static_assert(kMaxJobLength <= 32 * 32);
-
- public:
-  __device__ __forceinline__ void add(int item) {
-    if (lane_index() == item % 32) bits_ |= 1 << item / 32;
-  }
-
-  __device__ __forceinline__ bool has(int item) const {
-    return __shfl_sync(kAllLanes, bits_, item % 32) >> item / 32 & 1;
-  }
-
-  // These two ask the whole block.
-  __device__ __forceinline__ bool any() const { return __syncthreads_or(bits_); }
-  __device__ __forceinline__ bool any_in(int item) const { return __syncthreads_or(has(item)); }
-
- private:
-  uint32_t bits_ = 0;
-};
-
-template <typename V, Try kTry>
+template <bool kCareful>
 class ForwardPass {
-  using T = typename V::Element;
-  // Steps that share one rescaling of the output: as many as the registers hold.
-  static constexpr int kChunk = !kTuned || kTry == Try::kSecond          ? 1
-                                : kHasSlots                              ? 2
-                                : kHasKeyCodes || kAdditional || kCapped ? 3
-                                                                         : 4;
+  using T = Element;
+  // Steps that share one rescaling of the output: as many as the registers hold. A spill is read
+  // back behind the next slab's copies, and costs far more than a step less.
+  static constexpr int kMostSteps =
+      4 - (kHasKeyCodes || kAdditional || kCapped) - (!kUnshifted && sizeof(T) == 2);
+  static constexpr int kChunk = !kTuned || (kCareful && kUnshifted) ? 1
+                                : kHasSlots                         ? 2
+                                                                    : kMostSteps;
 
  public:
-  using W = Warp<V, 1>;
+  using W = Warp<1>;
 
-  __device__ __forceinline__ ForwardPass(W& warp, const ForwardArrays& arrays, Failures& failures)
+  __device__ __forceinline__ ForwardPass(W& warp, Attempt attempt, const ForwardArrays& arrays)
       : w_(warp),
         arrays_(arrays),
-        failures_(failures),
+        attempt_(attempt),
         kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)),
         additional_(warp, kv_head_) {
     w_.go_to(0, w_.head);
   }
+
+  __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }
 
   __device__ __forceinline__ Stage next(const Stage& stage) const { return w_.job.next(stage); }
 
@@ -69,44 +52,63 @@ class ForwardPass {
     if (!stage.opens_item()) return;
     w_.open_queries(stage.item);
     w_.rows.load(0, queries_);
-    const OnlineSoftmax start =
-        w_.score.start_softmax(w_.inputs.score, blockIdx.y * w_.inputs.heads + w_.head);
-    if constexpr (kTry == Try::kUnshifted) {
-      softmax_ = UnshiftedSoftmax::from(start);
-    } else {
-      softmax_ = start;
+    const float sink = read_sink(w_.inputs, blockIdx.y, w_.head);
+    softmax_ = {};
+    softmax_.start_with(is_exact() ? sink : add_in_base_2(0, sink));
+    if (!has_shift()) {
+      const float share = softmax_.sum[0] * fast_exp2(softmax_.top[0]);
+      softmax_ = {{0, 0}, {share, share}};
+      rounded_sum_[0] = rounded_sum_[2] = 4 * share, rounded_sum_[1] = rounded_sum_[3] = 0;
     }
     out_ = {};
     additional_.for_each(stage.item,
                          [this](int, const StepColumns& columns, const StepTerms& terms) {
-                           Scores scores[1] = {};
-                           add_dot_products(scores[0], queries_, columns.for_products);
-                           w_.score.to_logits(scores[0], terms.bias);
+                           Scores scores = {};
+                           add_dot_products(scores, queries_, columns.for_products);
+                           to_logits(scores, terms);
                            add_values(scores, &columns, &terms);
                          });
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    if (kCareful) quarantine_slab(w_.schedule.plan, buffer, 1);
     if (kHidesKeys && !kPairs && hidden_ == Hidden::kSome) {
       attend_to_slab<true>(buffer);
     } else if (hidden_ != Hidden::kAll) {
       attend_to_slab<false>(buffer);
     }
     if (!next(stage).opens_item()) return;
-    const RowTokens rows = w_.job.rows(stage.item);
-    const float kept = w_.inputs.score.dropout.kept_factor;
-    if (kDrops) out_.scale({kept, kept});
-    if constexpr (kTry == Try::kUnshifted) {
-      const auto fails = [&](int half) {
-        return rows.inside[half] && !is_in_range<kDim>(softmax_.total(half), out_, half);
-      };
-      if (__any_sync(kAllLanes, fails(0) | fails(1))) failures_.add(stage.item);
-    }
-    if (kTry == Try::kSecond && !failures_.has(stage.item)) return;
-    store_attention<T>(out_, softmax_, arrays_, w_.inputs.heads, w_.head, rows);
+    RowTokens rows = w_.job.rows(stage.item);
+    const float total[2] = {has_shift() ? softmax_.total(0) : rounded_sum_[0],
+                            has_shift() ? softmax_.total(1) : rounded_sum_[2]};
+    const float unit = is_exact() ? 1 : kLn2;
+    w_.job.note(stage.item, screen(rows, attempt_, [&](int half) {
+                  // Below this range, too many weights would have been flushed to zero.
+                  if (!has_shift())
+                    return is_finite<kDim>(out_, half) & total[half] > 0x1p-60f &
+                           total[half] < 0x1p120f;
+                  return looks_finite<kCareful>(out_, half) &
+                         (is_exact() | total[half] == 0 | !is_huge<T>(softmax_.top[half] * unit));
+                }));
+    store_attention<T>(out_, total, kDrops ? w_.inputs.score.dropout.kept_factor : 1, softmax_,
+                       unit, arrays_, w_.inputs.heads, w_.head, rows);
   }
 
  private:
+  // The exact attempt has natural logits, and the others have theirs in base 2.
+  __device__ __forceinline__ bool is_exact() const {
+    return kCareful && attempt_ == Attempt::kExact;
+  }
+
+  __device__ __forceinline__ bool has_shift() const { return !kUnshifted || is_exact(); }
+
+  __device__ __forceinline__ void to_logits(Scores& x, const StepTerms& terms) const {
+    clear_hidden<kCareful>(x, terms.bias);
+    w_.score.bound(x);
+    if (is_exact()) return to_natural_logits(w_.score, x, terms.bias);
+    w_.score.to_logits_in_base_2(x, terms.bias);
+  }
+
   template <bool kMasks>
   __device__ __forceinline__ void attend_to_slab(uint32_t buffer) {
     typename W::Cursor cursor(w_.schedule.plan, w_.visit, buffer);
@@ -118,70 +120,71 @@ class ForwardPass {
   template <int kSteps, bool kMasks>
   __device__ __forceinline__ void attend(typename W::Cursor& cursor, int first_step) {
     StepColumns columns[kSteps];
-    Scores scores[kSteps] = {};
+    Accumulator<16 * kSteps> scores = {};
     StepTerms terms[kSteps];
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) columns[j] = cursor.next();
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
       terms[j] = w_.template terms<kMasks>(first_step + j, columns[j], w_.bias(first_step + j));
-      add_dot_products(scores[j], queries_, columns[j].for_products);
+      add_dot_products(part_of<16>(scores, 16 * j), queries_, columns[j].for_products);
     }
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
       add_slots(terms[j]);
-      w_.score.to_logits(scores[j], terms[j].bias);
+      to_logits(part_of<16>(scores, 16 * j), terms[j]);
     }
     add_values(scores, columns, terms);
   }
 
-  template <int kSteps>
-  __device__ __forceinline__ void add_values(Scores (&scores)[kSteps], const StepColumns* columns,
-                                             const StepTerms* terms) {
-    softmax_.weigh(scores, out_);
+  template <int kColumns>
+  __device__ __forceinline__ void add_values(Accumulator<kColumns>& scores,
+                                             const StepColumns* columns, const StepTerms* terms) {
+    constexpr uint32_t kOnes = 0x3f803f80;
+    const float factor = is_exact() ? kLog2E : 1;
+    if (has_shift()) {
+      float shrink[2];
+      softmax_.update_maximum(scores, factor, shrink, [](int) { return true; });
+      out_.scale(shrink);
+      subtract(scores, softmax_.top);
+    }
+    is_exact() ? softmax_.weigh(scores, factor, {0, 0}) : softmax_.weigh(scores);
 #pragma unroll
-    for (int j = 0; j < kSteps; ++j) {
-      zero_dropped(terms[j], scores[j]);
-      add_weighted(out_, round_to<T>(scores[j]), columns[j].for_sums + columns[j].to_second);
+    for (int j = 0; j < kColumns / 16; ++j) {
+      Scores& weights = part_of<16>(scores, 16 * j);
+      if (kUnshifted) mma<Bfloat16>(rounded_sum_, round_to<Bfloat16>(weights).at[0], kOnes, kOnes);
+      zero_dropped(terms[j], weights);
+      add_weighted(out_, round_to<T>(weights), columns[j].for_sums + columns[j].to_second);
     }
   }
 
-  template <int kMostSteps, bool kMasks>
+  template <int kSteps, bool kMasks>
   __device__ __forceinline__ void attend_to_rest(typename W::Cursor& cursor, int first_step) {
-    if (w_.visit.steps - first_step == kMostSteps) {
-      attend<kMostSteps, kMasks>(cursor, first_step);
-    } else if constexpr (kMostSteps > 1) {
-      attend_to_rest<kMostSteps - 1, kMasks>(cursor, first_step);
+    if (w_.visit.steps - first_step == kSteps) {
+      attend<kSteps, kMasks>(cursor, first_step);
+    } else if constexpr (kSteps > 1) {
+      attend_to_rest<kSteps - 1, kMasks>(cursor, first_step);
     }
   }
 
   W& w_;
   Hidden hidden_;
   const ForwardArrays& arrays_;
-  Failures& failures_;
+  const Attempt attempt_;
   const int kv_head_;
   const AdditionalSteps<W> additional_;
   RowOperand<T, kDim> queries_;
-  std::conditional_t<kTry == Try::kUnshifted, UnshiftedSoftmax, OnlineSoftmax> softmax_;
+  Softmax softmax_;
+  // Without a shift, the output is divided by the sum of the rounded weights. Their errors then
+  // cancel where one key has all the weight, as they do beside a shift that makes its weight 1.
+  float rounded_sum_[4];
   Accumulator<kDim> out_;
 };
 
 extern "C" __global__ __launch_bounds__(32 * kResidentWarps, 1) void jax_na_patch_forward(
     const __grid_constant__ Variant::Schedule schedule, const __grid_constant__ Inputs inputs,
     const __grid_constant__ ForwardArrays arrays) {
-  __shared__ JobState state;
-  // Masks leave many rows without a key, and a sum of zero would send each of those round again.
-  constexpr bool kUnshifted = kCanFixShift<Element> && !(kHidesKeys || kHasSlots || kSegments);
-  Warp<Variant, 1> warp(schedule, inputs, state, memory, inputs.heads);
-  Failures failures;
-  ForwardPass<Variant, kUnshifted ? Try::kUnshifted : Try::kExact> pass(warp, arrays, failures);
-  run_stages(warp, warp.job.length, memory, Stage{}, pass);
-  if (!kUnshifted || !failures.any()) return;
-  ForwardPass<Variant, Try::kSecond> again(warp, arrays, failures);
-  for (int first = 0, end = 0; first < warp.job.length; first = ++end) {
-    while (end < warp.job.length && failures.any_in(end)) ++end;
-    run_stages(warp, end, memory, Stage{first}, again);
-  }
+  run_attempts<ForwardPass, true>(schedule, inputs, arrays);
 }
 
 }  // namespace jax_na::attention::patch

@@ -23,6 +23,7 @@ struct JobState {
   Patch patches[kMaxWarps];
   TileClass tile[kAxes];
   int first, stride, first_tile;  // of the Job
+  uint32_t failed;                // a bit for each item, modulo 32
   SlabExtent listed_slabs[kMaxListedSlabs];
   ListedVisit listed_visits[kMaxListedVisits];  // [warp][slab]
   StencilCache cache;
@@ -67,14 +68,14 @@ class BlockJob {
     Patch patch;
 #pragma unroll
     for (int a = kAxes - 1, rest = warp_index(); a >= 0; rest /= plan.axis[a].patches, --a) {
-      const int earlier = a == kAxes - 1 ? blockIdx.y * plan.classes_of_copy : 0;
-      tile[a] = read_class(schedule, a, earlier + job.tile_class[a]);
+      tile[a] = read_class(schedule, a, job.tile_class[a]);
       patch.axis[a] = read_patch(schedule, a, tile[a], rest % plan.axis[a].patches);
       if (threadIdx.x == 0) state.tile[a] = tile[a];
     }
     if (lane_index() == 0) state.patches[warp_index()] = patch;
     if (threadIdx.x == 0)
-      state.first = job.first, state.stride = job.stride, state.first_tile = job.first_tile;
+      state.first = job.first, state.stride = job.stride, state.first_tile = job.first_tile,
+      state.failed = 0;
     length = uniform(job.length);
     slabs = uniform(tile[0].slabs * tile[1].slabs * tile[2].slabs);
     list_origins(job, tile);
@@ -85,6 +86,10 @@ class BlockJob {
   }
 
   int length, slabs;
+
+  __device__ __forceinline__ void note(int item, bool fails) const {
+    if (__builtin_expect(fails, false)) atomicOr(&state_.failed, 1u << item % 32);
+  }
 
   // The stage after this one when each item is finished before the next begins.
   __device__ __forceinline__ Stage next(const Stage& stage, int members = 1) const {

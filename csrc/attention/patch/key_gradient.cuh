@@ -4,18 +4,20 @@
 
 namespace jax_na::attention::patch {
 
-template <typename V>
+template <bool kCareful>
 class KeyPass {
-  using T = typename V::Element;
+  using T = Element;
   enum Vector { kKey, kValue, kVectors };
 
  public:
-  using W = Warp<V, kVectors>;
+  using W = Warp<kVectors>;
 
-  __device__ __forceinline__ KeyPass(W& warp, const KeyGradientArrays& arrays)
+  __device__ __forceinline__ KeyPass(W& warp, Attempt, const KeyGradientArrays& arrays)
       : w_(warp), arrays_(arrays), members_(warp.inputs.heads / warp.inputs.kv_heads) {
     w_.go_to(0, query_head(Stage{}));
   }
+
+  __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }
 
   __device__ __forceinline__ Stage next(const Stage& stage) const {
     return w_.job.next(stage, members_);
@@ -51,17 +53,17 @@ class KeyPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    w_.template for_each_step<kVector <= 64 && !kHasSlots ? 2 : 1>(
-        buffer, [this](int step, const StepColumns& columns, const Scores& bias) {
-          if constexpr (kPairs) {
-            backpropagate_with_extras(step, columns, bias);
-          } else {
-            backpropagate(columns, bias);
-          }
+    if (kCareful) quarantine_slab(w_.schedule.plan, buffer, 0);
+    w_.template for_each_step<kVector <= 64 && !kHasSlots && !kCareful ? 2 : 1>(
+        buffer, [&](int step, const StepColumns& columns, const Scores& bias) {
+          backpropagate(stage, step, columns, bias);
         });
     if (!next(stage).opens_item()) return;
-    const RowTokens rows = w_.job.rows(stage.item);
+    RowTokens rows = w_.job.rows(stage.item);
     if (w_.inputs.score.key_codes) erase_hidden(rows);
+    // A query whose logits are huge has made dK NaN too.
+    w_.job.note(stage.item, screen(rows, kCareful ? Attempt::kCareful : Attempt::kFirst,
+                                   [&](int half) { return looks_finite<kCareful>(d_key_, half); }));
     const float scale = w_.score.scale();
     store_rows<T>(d_key_, {scale, scale}, arrays_.d_key, w_.head, rows);
     const float kept = kDrops ? w_.inputs.score.dropout.kept_factor : 1;
@@ -73,69 +75,66 @@ class KeyPass {
     return w_.head * members_ + stage.member;
   }
 
-  __device__ __forceinline__ void backpropagate(const StepColumns& columns, Scores shift) {
-    Scores weights = {}, gradient = {};
-    // Statistics belong to columns here. A product with a row of -1 and 0 spreads them down the
-    // fragment for one load, where reading them lane by lane would take four.
-    uint32_t statistics[2];
-    load_matrices(statistics, columns.tails);
-    const float take_lse = lane_index() % 4 < 2 ? -1.f : 0.f, take_delta = -1.f - take_lse;
-#pragma unroll
-    for (int n = 0; n < 2; ++n) {
-      mma_tf32(shift.at[n], take_lse, statistics[n]);
-      mma_tf32(gradient.at[n], take_delta, statistics[n]);
+  __device__ __forceinline__ void backpropagate(const Stage& stage, int step,
+                                                const StepColumns& columns, const Scores& bias) {
+    const ScoreInputs& in = w_.inputs.score;
+    StepTerms terms = {bias};
+    Scores shifted = bias, weights = {}, gradient = {};
+    QueryStatistics of_column[2][2] = {};
+    if constexpr (kPairs) {
+      read_statistics(of_column, step, columns, terms);
+    } else {
+      subtract_statistics(shifted, gradient, columns);
     }
     add_dot_products(weights, keys_, columns.for_products);
     add_dot_products(gradient, values_, columns.for_products + columns.to_second);
-    const auto derivative = w_.score.to_logits(weights, shift);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      float& weight = weights.at[i / 4][i % 4];
-      weight = fast_exp2(weight);
-      gradient.at[i / 4][i % 4] *= weight;
-    }
+    apply_dropout(in, terms, gradient);
+    add_slots(terms);
+    const auto derivative = to_weights<kCareful>(
+        w_.score, weights, terms.bias, kPairs ? terms.bias : shifted,
+        [&](int n, int i) { return of_column[n][i % 2].shift; },
+        [&](int n, int i) {
+          if (!terms.is_visible(4 * n + i)) return ExactLse{};
+          const int column = 16 * step + 8 * n + lane_index() % 4 * 2 + i % 2;
+          const RowTokens query = {{w_.job.column_token(stage.item, stage.slab, column)}, {true}};
+          return exact_lse(w_.inputs, query_head(stage), query, 0);
+        });
+    to_logit_gradients(gradient, weights, [&](int n, int i) { return -of_column[n][i % 2].delta; });
     derivative.apply(gradient);
-    accumulate(columns, weights, gradient);
+    clear_hidden<kCareful>(gradient, terms.bias);
+    zero_dropped(terms, weights);
+    add_weighted(d_value_, round_to<T>(weights), columns.for_sums + columns.to_second);
+    add_weighted(d_key_, round_to<T>(gradient), columns.for_sums);
   }
 
-  __device__ __forceinline__ void backpropagate_with_extras(int step, const StepColumns& columns,
-                                                            const Scores& bias) {
-    const ScoreInputs& in = w_.inputs.score;
-    float lse[2][2], delta[2][2];
+  // Statistics belong to columns here. A product with a row of -1 and 0 spreads them down the
+  // fragment for one load, where reading them lane by lane would take four.
+  __device__ __forceinline__ static void subtract_statistics(Scores& bias, Scores& gradient,
+                                                             const StepColumns& columns) {
+    uint32_t statistics[2];
+    load_matrices(statistics, columns.tails);
+    const bool has_shift = lane_index() % 4 < 2;
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      // Times zero, a NaN in one half would reach the other's product.
+      mma_tf32(bias.at[n], has_shift ? -1.f : 0.f, kCareful && !has_shift ? 0 : statistics[n]);
+      mma_tf32(gradient.at[n], has_shift ? 0.f : -1.f, kCareful && has_shift ? 0 : statistics[n]);
+    }
+  }
+
+  __device__ __forceinline__ void read_statistics(QueryStatistics (&of_column)[2][2], int step,
+                                                  const StepColumns& columns,
+                                                  StepTerms& terms) const {
     uint32_t origins[2][2], seeds[2][2];
 #pragma unroll
     for (int column = 0; column < 4; ++column) {
       const int n = column / 2, i = column % 2;
       float words[4];
       load_shared(words, of_own_column(columns.tails, n, i));
-      lse[n][i] = words[0];
-      delta[n][i] = words[2];
-      origins[n][i] = __float_as_uint(words[1]);
-      seeds[n][i] = __float_as_uint(words[3]);
+      of_column[n][i] = {words[0], 0, words[2], 0};
+      origins[n][i] = __float_as_uint(words[1]), seeds[n][i] = __float_as_uint(words[3]);
     }
-    StepTerms terms = {bias};
-    w_.pairs.add_for_keys(w_.schedule, in, step, origins, seeds, terms);
-    Scores weights = {}, gradient = {};
-    add_dot_products(weights, keys_, columns.for_products);
-    add_dot_products(gradient, values_, columns.for_products + columns.to_second);
-    apply_dropout(in, terms, gradient);
-    add_slots(terms);
-    const auto derivative = w_.score.to_logits(weights, terms.bias);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      float &weight = weights.at[i / 4][i % 4], &change = gradient.at[i / 4][i % 4];
-      weight = fast_exp2(weight - lse[i / 4][i % 2]);
-      change = weight * (change - delta[i / 4][i % 2]);
-    }
-    derivative.apply(gradient);
-    zero_dropped(terms, weights);
-    accumulate(columns, weights, gradient);
-  }
-
-  __device__ __forceinline__ void accumulate(const StepColumns& columns, const Scores& weights,
-                                             const Scores& gradient) {
-    add_weighted(d_value_, round_to<T>(weights), columns.for_sums + columns.to_second);
-    add_weighted(d_key_, round_to<T>(gradient), columns.for_sums);
+    w_.pairs.add_for_keys(w_.schedule, w_.inputs.score, step, origins, seeds, terms);
   }
 
   // No row affects another, so hidden keys go through the steps like any other.
@@ -158,10 +157,7 @@ class KeyPass {
 extern "C" __global__ __launch_bounds__(32 * kResidentWarps, 1) void jax_na_patch_key_gradient(
     const __grid_constant__ Variant::Schedule schedule, const __grid_constant__ Inputs inputs,
     const __grid_constant__ KeyGradientArrays arrays) {
-  __shared__ JobState state;
-  KeyPass<Variant>::W warp(schedule, inputs, state, memory, inputs.kv_heads);
-  KeyPass<Variant> pass(warp, arrays);
-  run_stages(warp, warp.job.length, memory, Stage{}, pass);
+  run_attempts<KeyPass>(schedule, inputs, arrays);
 }
 
 }  // namespace jax_na::attention::patch

@@ -35,9 +35,9 @@ __device__ __forceinline__ void balance_rows(Accumulator<kDim>& d_query, float (
   float excess[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float of_sink = sink_weight(inputs.score, copy * inputs.heads + head, shift[half]);
+    const float of_sink = sink_weight(inputs, copy, head, rows, half, shift[half]);
     excess[half] =
-        sums.total(half) - delta[half] * of_sink - d_lse_of(inputs, arrays, head, rows, half);
+        sums.total(half) - delta[half] * of_sink - read_for(inputs, arrays.d_lse, head, rows, half);
     if (!(fabsf(excess[half]) < INFINITY)) excess[half] = 0;
     delta[half] += excess[half];
   }

@@ -3,15 +3,17 @@
 
 namespace jax_na::attention::patch {
 
-template <typename V>
+template <bool kCareful>
 class QueryPass {
  public:
-  using W = typename QueryPatch<V>::W;
+  using W = typename QueryPatch<kCareful>::W;
 
-  __device__ __forceinline__ QueryPass(W& warp, const QueryGradientArrays& arrays)
+  __device__ __forceinline__ QueryPass(W& warp, Attempt, const QueryGradientArrays& arrays)
       : w_(warp), patch_(warp, arrays) {
     w_.go_to(0, w_.head);
   }
+
+  __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }
 
   __device__ __forceinline__ Stage next(const Stage& stage) const { return w_.job.next(stage); }
 
@@ -34,8 +36,9 @@ class QueryPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    if (kCareful) quarantine_slab(w_.schedule.plan, buffer, 0);
     if (hidden_ != Hidden::kAll) {
-      w_.template for_each_step<kTuned && !kHasSlots ? 2 : 1>(
+      w_.template for_each_step<kTuned && !kHasSlots && !kCareful ? 2 : 1>(
           buffer, [&](int step, const StepColumns& columns, const Scores& bias) {
             patch_.backpropagate(stage.slab, step, columns, bias);
           });
@@ -46,16 +49,13 @@ class QueryPass {
  private:
   W& w_;
   Hidden hidden_;
-  QueryPatch<V> patch_;
+  QueryPatch<kCareful> patch_;
 };
 
 extern "C" __global__ __launch_bounds__(32 * kResidentWarps, 1) void jax_na_patch_query_gradient(
     const __grid_constant__ Variant::Schedule schedule, const __grid_constant__ Inputs inputs,
     const __grid_constant__ QueryGradientArrays arrays) {
-  __shared__ JobState state;
-  QueryPass<Variant>::W warp(schedule, inputs, state, memory, inputs.heads);
-  QueryPass<Variant> pass(warp, arrays);
-  run_stages(warp, warp.job.length, memory, Stage{}, pass);
+  run_attempts<QueryPass>(schedule, inputs, arrays);
 }
 
 }  // namespace jax_na::attention::patch

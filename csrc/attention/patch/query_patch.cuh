@@ -6,13 +6,13 @@
 
 namespace jax_na::attention::patch {
 
-template <typename V>
+template <bool kCareful>
 class QueryPatch {
-  using T = typename V::Element;
+  using T = Element;
   enum Vector { kQuery, kDOut, kOut, kVectors };
 
  public:
-  using W = Warp<V, kVectors>;
+  using W = Warp<kVectors>;
 
   __device__ __forceinline__ QueryPatch(W& warp, const QueryGradientArrays& arrays)
       : w_(warp),
@@ -48,13 +48,13 @@ class QueryPatch {
       touch(remainder.data +
             unit_index(remainder, own.token, w_.head, own.word * (remainder.head_units - 1)));
     }
-    const float* array = own.word ? arrays_.d_lse : arrays_.lse;
+    const float* array = own.word ? arrays_.d_lse : w_.inputs.lse;
     copy_async(w_.rows.statistics(own.half) + 4 * own.word,
                array + (own.token * w_.inputs.heads + w_.head), own.inside && array);
   }
 
   __device__ __forceinline__ void load_rows(int item, bool again = false) {
-    w_.open_queries(item);
+    w_.open_queries(item_ = item);
     w_.rows.load(kQuery, queries_);
     w_.rows.load(kDOut, d_out_);
     if (again) {
@@ -62,8 +62,7 @@ class QueryPatch {
       for (int half = 0; half < 2; ++half) {
         float terms[4];
         load_shared(terms, w_.rows.statistics(half));
-        lse_[half] = terms[0] + (kPairs ? 0 : terms[1]);
-        delta_[half] = terms[2] + (kPairs ? 0 : terms[3]);
+        shifts_.of[half] = terms[0], delta_[half] = terms[2];
       }
       return;
     }
@@ -75,8 +74,8 @@ class QueryPatch {
     for (int half = 0; half < 2; ++half) {
       const uint2 given = load_shared_pair(w_.rows.statistics(half));
       const float lse = __uint_as_float(given.x), d_lse = __uint_as_float(given.y);
-      lse_[half] = shift_in_base_2(lse);
-      delta_[half] = lse < kLowestLiveLse ? 0 : delta_[half] - d_lse;
+      w_.job.note(item, shifts_.set(half, lse));
+      delta_[half] = lse == -INFINITY ? 0 : delta_[half] - d_lse;
     }
   }
 
@@ -92,42 +91,49 @@ class QueryPatch {
     });
   }
 
-  // Adds one step's share to dQ and returns the gradient of its logits.
+  // Adds one step's share to dQ. Returns the gradient of its logits, except in the rows for which
+  // an earlier attempt has returned it.
   __device__ __forceinline__ Scores backpropagate(int slab, int step, const StepColumns& columns,
                                                   const Scores& bias) {
     StepTerms terms = w_.terms(step, columns, bias);
-    const Scores gradient =
+    Scores gradient =
         add_to_d_query<true>((slab << column_bits()) + 16 * step, columns, terms).of_logits;
     if constexpr (kHasSlots && !std::is_same_v<Slot, bool>) {
       using Stored = std::conditional_t<std::is_same_v<Slot, float>, float, T>;
       if (arrays_.d_slots) write_slots<Stored>(arrays_.d_slots, terms, gradient);
     }
+    clear_hidden<kHasSlots>(gradient, terms.bias);  // a mask may hide a NaN from every query
+    if (kCareful)
+      gradient.for_each([&](float& x, int, int i) { x = isnan(shifts_.of[i / 2]) ? x : 0; });
     return gradient;
   }
 
   // After the item's last slab, which is still in `buffer`. Stores dQ and the statistics.
   __device__ __forceinline__ void finish(const Stage& stage, uint32_t buffer) {
-    const RowTokens rows = w_.job.rows(stage.item);
+    RowTokens rows = w_.job.rows(stage.item);
+    w_.job.note(stage.item,
+                screen(rows, kCareful ? Attempt::kCareful : Attempt::kFirst,
+                       [&](int half) { return looks_finite<kCareful>(d_query, half); }));
     if constexpr (kMeanKeys) {
-      balance_rows(d_query, delta_, lse_, sums, mean_key, w_.inputs, arrays_, blockIdx.y, w_.head,
-                   rows);
+      balance_rows(d_query, delta_, shifts_.of, sums, mean_key, w_.inputs, arrays_, blockIdx.y,
+                   w_.head, rows);
     } else {
-      balance_rows(d_query, delta_, lse_, sums, kCapped, w_.inputs, arrays_, blockIdx.y, w_.head,
-                   rows, [&](uint32_t column) { return locate(stage, buffer, column); });
+      balance_rows(d_query, delta_, shifts_.of, sums, kCapped, w_.inputs, arrays_, blockIdx.y,
+                   w_.head, rows, [&](uint32_t column) { return locate(stage, buffer, column); });
     }
     const float scale = w_.score.scale();
     store_rows<T>(d_query, {scale, scale}, arrays_.d_query, w_.head, rows);
-    store_statistics(stage.item);
+    store_statistics(rows);
   }
 
-  __device__ __forceinline__ void store_statistics(int item) const {
-    const OwnRow own(w_.job.rows(item));
-    const float lse = own.half ? lse_[1] : lse_[0], delta = own.half ? delta_[1] : delta_[0];
-    QueryStatistics found = split_statistics(lse, delta);
+  __device__ __forceinline__ void store_statistics(const RowTokens& rows) const {
+    const OwnRow own(rows);
+    QueryStatistics found =
+        to_statistics(own.half ? shifts_.of[1] : shifts_.of[0], own.half ? delta_[1] : delta_[0]);
     if (kPairs) {
       const auto& pairs = w_.pairs;
-      found = {{lse, __uint_as_float(own.half ? pairs.origin[1] : pairs.origin[0])},
-               {delta, __uint_as_float(own.half ? pairs.seed[1] : pairs.seed[0])}};
+      found.rest_of_shift = __uint_as_float(own.half ? pairs.origin[1] : pairs.origin[0]);
+      found.rest_of_delta = __uint_as_float(own.half ? pairs.seed[1] : pairs.seed[0]);
     }
     if (own.inside && own.word == 0) *statistics(own) = found;
   }
@@ -153,7 +159,7 @@ class QueryPatch {
     if (slab != stage.slab || arrays_.summaries)
       return place_in(w_.inputs.key, w_.job.column_token(stage.item, slab, in_slab), kv_head_);
     const typename W::Cursor cursor(w_.schedule.plan, w_.visit, buffer);
-    return {unit_in_shared(cursor.address_of(in_slab))};
+    return {&in_shared<uint4>(cursor.address_of(in_slab))};
   }
 
   // The additional keys' gradients are made before delta is corrected.
@@ -180,21 +186,12 @@ class QueryPatch {
       apply_dropout(w_.inputs.score, terms, gradient);
       if constexpr (kInWindow) add_slots(terms);
     }
-    const auto derivative = w_.score.to_logits(scores, terms.bias);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if constexpr (kPairs) gradient.at[i / 4][i % 4] -= delta_[i % 4 / 2];
-      float& weight = scores.at[i / 4][i % 4];
-      weight = fast_exp2(weight - lse_[i % 4 / 2]);
-      gradient.at[i / 4][i % 4] *= weight;
-    }
+    const auto derivative = shifts_.to_weights(w_, item_, scores, terms.bias);
+    clear_hidden<kCareful>(gradient, terms.bias);
+    to_logit_gradients(gradient, scores,
+                       [&](int, int i) { return kPairs ? -delta_[i / 2] : -0.f; });
     if constexpr (!kMeanKeys) sums.find_heaviest(scores, first_column);
-    if (derivative.is_capped) {
-      gradient.for_each([&](float x, int n, int i) {
-        const float share = 1 - derivative.slope(n, i);
-        sums.add_saturated(i / 2, share * scores.at[n][i], share * x);
-      });
-    }
+    sums.add_saturated(scores, gradient, derivative);
     Scores of_products = gradient;
     derivative.apply(of_products);
     const Operand<T, 16> rounded = round_to<T>(of_products);
@@ -261,7 +258,9 @@ class QueryPatch {
   const int kv_head_;
   const AdditionalSteps<W> additional_;
   RowOperand<T, kDim> queries_, d_out_;
-  float lse_[2], delta_[2];
+  QueryShifts<kCareful> shifts_;
+  float delta_[2];
+  int item_;
 };
 
 }  // namespace jax_na::attention::patch

@@ -9,22 +9,32 @@
 
 namespace jax_na::attention::patch {
 
-template <typename V>
+template <bool kCareful>
 class RpbPass {
-  using T = typename V::Element;
+  using T = Element;
+  static constexpr bool kLoops = kHasSlots || kCareful;  // a step's code is too long to repeat
   // What a lane parks for each row, in units of 16 bytes: dQ, and then the mean key in T.
   static constexpr int kOfGradient = kDim / 16, kUnits = kParkedWords / 16;
 
  public:
-  using W = typename QueryPatch<V>::W;
+  using W = typename QueryPatch<kCareful>::W;
 
-  __device__ __forceinline__ RpbPass(W& warp, const QueryGradientArrays& arrays,
-                                     const RpbGradientArrays& rpb, const void* memory)
+  __device__ __forceinline__ RpbPass(W& warp, Attempt, const QueryGradientArrays& arrays,
+                                     const RpbGradientArrays& rpb)
       : w_(warp),
         patch_(warp, arrays),
         rpb_(rpb),
         unparked_(shared_address(memory) + warp.schedule.plan.parked_at +
                   warp_index() * kParkedBytes + lane_index() * 16) {}
+
+  __device__ __forceinline__ void run(uint32_t) {
+    for (int slab = 0; slab < w_.job.slabs; ++slab) {
+      begin_slab(slab);
+      run_stages(w_, w_.job.length, Stage{0, 0, slab}, *this);
+      __syncthreads();
+      end_slab(slab, reinterpret_cast<float*>(memory));
+    }
+  }
 
   __device__ __forceinline__ void begin_slab(int slab) {
     if (slab > 0) {
@@ -54,7 +64,7 @@ class RpbPass {
         copy_async(unparked_summary(half), reinterpret_cast<const uint4*>(parked), inside);
       });
     }
-    const bool ahead = !kHasSlots && stage.item > 0 && w_.schedule.plan.buffers == 2;
+    const bool ahead = !kLoops && stage.item > 0 && w_.schedule.plan.buffers == 2;
     const int gaps = ahead ? max(w_.visit.steps / 2 - 1, 0) : 0;
     fetched_runs_ = max(w_.runs() - gaps, min(w_.runs(), 1));
     fetched_buffer_ = buffer;
@@ -96,13 +106,14 @@ class RpbPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    if constexpr (kHasSlots) {
+    if (kCareful) quarantine_slab(w_.schedule.plan, buffer, 0);
+    if constexpr (kLoops) {
       add_steps_in_a_loop(stage, buffer);
     } else {
       add_steps_in_pairs(stage, buffer);
     }
     if (stage.slab + 1 == w_.job.slabs) return patch_.finish(stage, buffer);
-    if (stage.slab == 0) patch_.store_statistics(stage.item);
+    if (stage.slab == 0) patch_.store_statistics(w_.job.rows(stage.item));
     park(stage.item);
   }
 
@@ -207,8 +218,7 @@ class RpbPass {
     if (w_.visit.steps & 1) add_step(kSummedSteps - 1, w_.visit.steps - 1);
   }
 
-  // For steps whose code is too long to repeat. Registers cannot be indexed, so each step looks for
-  // its sum.
+  // Registers cannot be indexed, so each step looks for its sum.
   __device__ __forceinline__ void add_steps_in_a_loop(const Stage& stage, uint32_t buffer) {
     w_.template for_each_step<1>(buffer, [&](int step, const StepColumns& at, const Scores& bias) {
       const Scores gradient = patch_.backpropagate(stage.slab, step, at, bias);
@@ -246,7 +256,7 @@ class RpbPass {
 #pragma unroll
       for (int n = 0; n < 2; ++n)
         ahead[n] = read_pair(w_.schedule, first + 16 * min(step + 1, last) + 8 * n);
-      const bool is_left_over = !kHasSlots && step == last && step % 2 == 0;
+      const bool is_left_over = !kLoops && step == last && step % 2 == 0;
       const Scores sum = read_sum(is_left_over ? kSummedSteps - 1 : step);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -320,7 +330,7 @@ class RpbPass {
   }
 
   W& w_;
-  QueryPatch<V> patch_;
+  QueryPatch<kCareful> patch_;
   const RpbGradientArrays& rpb_;
   const uint32_t unparked_;
   int fetched_runs_;
@@ -332,15 +342,7 @@ extern "C" __global__ __launch_bounds__(32 * kResidentWarps, 1) void jax_na_patc
     const __grid_constant__ Variant::Schedule schedule, const __grid_constant__ Inputs inputs,
     const __grid_constant__ QueryGradientArrays arrays,
     const __grid_constant__ RpbGradientArrays rpb) {
-  __shared__ JobState state;
-  RpbPass<Variant>::W warp(schedule, inputs, state, memory, inputs.heads);
-  RpbPass<Variant> pass(warp, arrays, rpb, memory);
-  for (int slab = 0; slab < warp.job.slabs; ++slab) {
-    pass.begin_slab(slab);
-    run_stages(warp, warp.job.length, memory, Stage{0, 0, slab}, pass);
-    __syncthreads();
-    pass.end_slab(slab, reinterpret_cast<float*>(memory));
-  }
+  run_attempts<RpbPass>(schedule, inputs, arrays, rpb);
 }
 
 }  // namespace jax_na::attention::patch

@@ -4,21 +4,23 @@
 
 namespace jax_na::attention::patch {
 
-template <typename V>
+template <bool kCareful>
 class TangentPass {
-  using T = typename V::Element;
+  using T = Element;
   enum Vector { kQuery, kTangent, kVectors };
 
  public:
-  using W = Warp<V, kVectors>;
+  using W = Warp<kVectors>;
 
-  __device__ __forceinline__ TangentPass(W& warp, const TangentArrays& arrays)
+  __device__ __forceinline__ TangentPass(W& warp, Attempt, const TangentArrays& arrays)
       : w_(warp),
         arrays_(arrays),
         kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)),
         additional_(warp, kv_head_, &arrays.given.additional) {
     go_to(0);
   }
+
+  __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }
 
   __device__ __forceinline__ Stage next(const Stage& stage) const { return w_.job.next(stage); }
 
@@ -40,21 +42,23 @@ class TangentPass {
   __device__ __forceinline__ void open(const Stage& stage) {
     if (w_.job.slabs > 1) go_to(stage.slab);
     if (!stage.opens_item()) return;
-    w_.open_queries(stage.item);
+    w_.open_queries(item_ = stage.item);
     w_.rows.load(kQuery, queries_);
     w_.rows.load(kTangent, t_queries_);
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      lse_[half] = shift_in_base_2(__uint_as_float(load_shared_word(w_.rows.statistics(half))));
+      w_.job.note(item_,
+                  shifts_.set(half, __uint_as_float(load_shared_word(w_.rows.statistics(half)))));
     sum_ = {};
     sums_ = {};
     if (!additional_keys_wait()) add_additional(stage.item);
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
+    if (kCareful) quarantine_slab(w_.schedule.plan, buffer, 1);
     if (hidden_ != Hidden::kAll) {
       Scores ahead = t_bias(0);
-      w_.template for_each_step<kTuned && !kPairs ? 2 : 1>(
+      w_.template for_each_step<kTuned && !kPairs && !kCareful ? 2 : 1>(
           buffer, [&](int step, const StepColumns& columns, const Scores& bias) {
             const Scores now = ahead;
             ahead = t_bias(min(step + 1, w_.visit.steps - 1));
@@ -64,11 +68,10 @@ class TangentPass {
     }
     if (!next(stage).opens_item()) return;
     if (additional_keys_wait()) add_additional(stage.item);
-    const auto of_sink = [&](int half) {
-      return sink_weight(w_.inputs.score, blockIdx.y * w_.inputs.heads + w_.head, lse_[half]);
-    };
-    sums_.store(sum_, {of_sink(0), of_sink(1)}, arrays_, w_.inputs.heads, w_.head,
-                w_.job.rows(stage.item));
+    RowTokens rows = w_.job.rows(stage.item);
+    w_.job.note(stage.item, screen(rows, kCareful ? Attempt::kCareful : Attempt::kFirst,
+                                   [&](int half) { return looks_finite<kCareful>(sum_, half); }));
+    sums_.store(sum_, shifts_.of, w_.inputs, arrays_, blockIdx.y, w_.head, rows);
   }
 
  private:
@@ -87,13 +90,14 @@ class TangentPass {
   // Bytes from a key of a slab to its tangent.
   __device__ __forceinline__ uint32_t tangents_at() const { return w_.schedule.plan.slab_bytes; }
 
+  template <typename Bias = Variant::Bias>
   __device__ __forceinline__ void go_to(int slab) {
     w_.go_to(slab, w_.head);
-    if constexpr (std::is_same_v<typename V::Bias, StencilBias>) {
+    if constexpr (kStencils) {
       const int head = gridDim.y * w_.inputs.heads + w_.head;  // after all of the rpb's own
-      t_bias_ = StencilBias(stencil_terms(w_.schedule, head, w_.job.stencil(slab)));
+      t_bias_ = Bias(stencil_terms(w_.schedule, head, w_.job.stencil(slab)));
     } else {
-      t_bias_ = w_.visit.bias;
+      t_bias_ = Bias(w_.visit.bias);
     }
   }
 
@@ -110,7 +114,7 @@ class TangentPass {
     const uint32_t token = half ? rows.token[1] : rows.token[0];
     const bool inside = half ? rows.inside[1] : rows.inside[0];
     if (lane_index() % 4 < 2) {
-      copy_async(w_.rows.statistics(half), arrays_.lse + (token * w_.inputs.heads + w_.head),
+      copy_async(w_.rows.statistics(half), w_.inputs.lse + (token * w_.inputs.heads + w_.head),
                  inside);
     } else if (inside) {
       const uint32_t unit = unit_index(arrays_.out, token, w_.head, 0);
@@ -127,9 +131,8 @@ class TangentPass {
     add_dot_products(changes, t_queries_, columns.for_products);
     add_dot_products(changes, queries_, columns.for_products + tangents_at);
     if constexpr (kInWindow) add_slots(terms);
-    const auto derivative = w_.score.to_logits(weights, terms.bias);
+    const auto derivative = shifts_.to_weights(w_, item_, weights, terms.bias);
     w_.score.to_tangents(changes, derivative, [&](int n, int i) { return kLn2 * t_bias.at[n][i]; });
-    weights.for_each([&](float& weight, int, int i) { weight = fast_exp2(weight - lse_[i / 2]); });
     sums_.weigh(changes, weights);
     sums_.add(round_to<T>(changes));
     if constexpr (kPairs) {
@@ -146,9 +149,10 @@ class TangentPass {
   const TangentArrays& arrays_;
   const int kv_head_;
   const AdditionalSteps<W> additional_;
-  typename V::Bias t_bias_;
+  Variant::Bias t_bias_;
   RowOperand<T, kDim> queries_, t_queries_;
-  float lse_[2];
+  QueryShifts<kCareful> shifts_;
+  int item_;
   TangentSums<T> sums_;
   Accumulator<kDim> sum_;
 };
@@ -156,10 +160,7 @@ class TangentPass {
 extern "C" __global__ __launch_bounds__(32 * kResidentWarps, 1) void jax_na_patch_tangent(
     const __grid_constant__ Variant::Schedule schedule, const __grid_constant__ Inputs inputs,
     const __grid_constant__ TangentArrays arrays) {
-  __shared__ JobState state;
-  TangentPass<Variant>::W warp(schedule, inputs, state, memory, inputs.heads);
-  TangentPass<Variant> pass(warp, arrays);
-  run_stages(warp, warp.job.length, memory, Stage{}, pass);
+  run_attempts<TangentPass>(schedule, inputs, arrays);
 }
 
 }  // namespace jax_na::attention::patch

@@ -5,12 +5,10 @@ namespace jax_na::attention::patch {
 
 // Unless it kWritesSlots, it writes its rows' vectors. Of a slab's two vectors, only the first is
 // in use.
-template <typename V>
+template <typename T>
 class UnfusedPass {
-  using T = typename V::Element;
-
  public:
-  using W = Warp<V, 1>;
+  using W = Warp<1>;
 
   __device__ __forceinline__ explicit UnfusedPass(W& warp)
       : w_(warp), members_(warp.inputs.heads / warp.inputs.kv_heads) {
@@ -99,10 +97,9 @@ class UnfusedPass {
 extern "C" __global__ __launch_bounds__(32 * kResidentWarps, 1) void jax_na_patch_unfused(
     const __grid_constant__ Variant::Schedule schedule, const __grid_constant__ Inputs inputs) {
   __shared__ JobState state;
-  UnfusedPass<Variant>::W warp(schedule, inputs, state, memory,
-                               kRowsAreKeys ? inputs.kv_heads : inputs.heads);
-  UnfusedPass<Variant> pass(warp);
-  run_stages(warp, warp.job.length, memory, Stage{}, pass);
+  Warp<1> warp(schedule, inputs, state);
+  UnfusedPass<Element> pass(warp);
+  run_stages(warp, warp.job.length, Stage{}, pass);
 }
 
 }  // namespace jax_na::attention::patch

@@ -6,7 +6,6 @@
 namespace jax_na::attention::patch {
 
 struct Variant {
-  using Element = jax_na::Element;
   using Bias = std::conditional_t<kStencils, StencilBias, LookedUpBias>;
   using Schedule = std::conditional_t<kTensorCopies, RingSchedule, patch::Schedule>;
 };

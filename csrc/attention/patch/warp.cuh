@@ -1,27 +1,29 @@
 // What a warp keeps in every pass: its job, its rows' buffer and its visit to the current slab.
 #pragma once
 
-#include "attention/patch/pairs.cuh"
 #include "attention/patch/stages.cuh"
-#include "attention/score.cuh"
+#include "attention/patch/weights.cuh"
 
 namespace jax_na::attention::patch {
 
-template <typename V, int kRowVectors>
+template <int kRowVectors>
 struct Warp {
-  using Cursor = ColumnCursor<typename V::Bias>;
+  using Cursor = ColumnCursor<Variant::Bias>;
 
-  // Block `blockIdx.x` takes one job for one of `heads` heads of rows.
-  __device__ __forceinline__ Warp(const typename V::Schedule& schedule, const Inputs& inputs,
-                                  JobState& state, const void* memory, int heads)
+  // Block `blockIdx.x` takes one job for one head of rows.
+  __device__ __forceinline__ Warp(const Variant::Schedule& schedule, const Inputs& inputs,
+                                  JobState& state)
+      : Warp(schedule, inputs, state, kRowsAreKeys ? inputs.kv_heads : inputs.heads) {}
+
+  __device__ __forceinline__ Warp(const Variant::Schedule& schedule, const Inputs& inputs,
+                                  JobState& state, int heads)
       : schedule(schedule),
         inputs(inputs),
         head(blockIdx.x % heads),
-        score(inputs.score, blockIdx.y),
+        score(inputs.score, blockIdx.y, head * (inputs.heads / heads)),
         job(schedule, state, blockIdx.x / heads, head * (inputs.heads / heads)),
         rows(shared_address(memory) + schedule.plan.rows_at),
         slabs(schedule.plan, shared_address(memory) + schedule.plan.list_at) {
-    if constexpr (kTensorCopies) ring.prepare();
     list_tokens(0);
   }
 
@@ -51,21 +53,11 @@ struct Warp {
 
   __device__ __forceinline__ void go_to(int slab, int query_head) {
     visit = job.visit(slab, query_head);
-    if (kSegments) first_column = job.first_column(0) + job.footprint(slab).begin[kAxes - 1];
     if (kHasSlots) pairs.slots.visit(schedule.plan, job.patch(), job.footprint(slab));
   }
 
   __device__ __forceinline__ Scores bias(int step) const {
-    Scores terms = visit.bias.read(schedule, inputs.rpb, step);
-    if constexpr (kSegments) {  // each job then has one item
-      const RowTokens own = job.rows(0);
-      const auto segment = [&](int half) {
-        return own.inside[half] ? __ldg(&inputs.ranges.of_rows[own.token[half]].segment) : 0;
-      };
-      visit.bias.hide_other_segments(schedule, step, {segment(0), segment(1)},
-                                     inputs.ranges.column_segments + first_column, terms);
-    }
-    return terms;
+    return visit.bias.read(schedule, inputs.rpb, step);
   }
 
   // Calls act(step, columns, bias) for each step of the visit, with the next step's bias on its
@@ -121,17 +113,16 @@ struct Warp {
     return found;
   }
 
-  const typename V::Schedule& schedule;
+  const Variant::Schedule& schedule;
   const Inputs& inputs;
   const int head;
-  const Score<typename V::Element, kCapped> score;
-  const BlockJob<typename V::Bias> job;
-  const RowBuffer<typename V::Element, kDim, kRowVectors> rows;
+  const PatchScore score;
+  const BlockJob<Variant::Bias> job;
+  const RowBuffer<Element, kDim, kRowVectors> rows;
   const SlabLoader slabs;
   SlabRing ring;  // takes its place if kTensorCopies
-  Visit<typename V::Bias> visit;
-  int first_column;  // the visit's, as a token, if there are segments
-  PairTerms pairs;   // used only if kPairs
+  Visit<Variant::Bias> visit;
+  PairTerms pairs;  // used only if kPairs
 };
 
 }  // namespace jax_na::attention::patch

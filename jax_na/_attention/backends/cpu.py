@@ -19,7 +19,7 @@ from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._attention.score import VECTORS
 from jax_na._runtime import extension
 from jax_na._runtime.custom_call import call_kernel, or_empty
-from jax_na._transform.operation import REMAINDER, Operands
+from jax_na._transform.operation import REMAINDER, RESULTS, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -51,12 +51,12 @@ class CpuLauncher(Launcher):
         dtype = self.inputs.query.dtype
         if self.additional_keys:
             halves = self.of_windows(), self.of_additional_keys()
-            near, far = (x.forward({*results, "aux"}).unrounded() for x in halves)
-            return Results.rounded(*parts.with_part(near, far), dtype)
+            near, far = (x.forward({*results, *RESULTS[:3]}).widened() for x in halves)
+            return parts.with_part(near, far).rounded(dtype)
         if _held_as(dtype) == dtype:
             return Results(*self._call("forward", self.forward_results(results)))
         wide = dataclasses.replace(self, inputs=self._held_inputs())
-        return Results.rounded(*wide.forward(set(results) - {REMAINDER}).unrounded(), dtype)
+        return wide.forward(set(results) - {REMAINDER}).rounded(dtype)
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
         given = self.with_remainder(given)
@@ -65,7 +65,7 @@ class CpuLauncher(Launcher):
         query, d_rpb = self.inputs.query, self.flat_gradient("rpb", wanted)
         results = [
             Shape(query.shape, query.dtype),
-            Shape((len(query), self.heads.heads, 2), jnp.float32),
+            Shape((len(query), self.heads.heads, 3), jnp.float32),
             self.summaries(wanted),
             self.flat_gradient("slots", wanted),
             d_rpb,
@@ -77,10 +77,10 @@ class CpuLauncher(Launcher):
         return found | {"query": d_query}, statistics
 
     def key_pass(
-        self, d_out: Array, statistics: Array, wanted: Collection[str], d_query: Array | None = None
+        self, given: Given, statistics: Array, wanted: Collection[str], d_query: Array | None = None
     ) -> Operands:
-        given, reuse = (d_out, statistics, d_query), -1 if self.is_packed else None
-        d_key, d_value = self._call("key_gradient", self.key_pass_results(), *given, reuse=reuse)
+        more, reuse = (given.d_out, statistics, d_query), -1 if self.is_packed else None
+        d_key, d_value = self._call("key_gradient", self.key_pass_results(), *more, reuse=reuse)
         return {"key": d_key, "value": d_value}
 
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
@@ -102,8 +102,8 @@ class CpuLauncher(Launcher):
         if given.remainder is not None:
             vectors = (*VECTORS, *ADDITIONAL)
             wide: Any = {name: getattr(inputs, name).astype(jnp.float32) for name in vectors}
-            out, lse = Results(given.out, given.lse, given.remainder).unrounded()
-            given = Given(out, None, lse, given.d_out.astype(jnp.float32), given.d_lse)
+            widened = Results(*given[:4]).widened()
+            given = Given(*widened, given.d_out.astype(jnp.float32), given.d_lse)
             own = dataclasses.replace(self, inputs=inputs._replace(**wide))
             found, statistics = own.query_pass(given, wanted)
             return found | {"query": found["query"].astype(inputs.query.dtype)}, statistics
@@ -120,7 +120,7 @@ class CpuLauncher(Launcher):
         both: Any = sum(x["query"][:, :heads] for x in (near, far))
         d_query = sums.corrected(both, excess, inputs.scale)
         near["query"] = near["query"].at[:, :heads].set(d_query)
-        return near, statistics.at[..., 1].add(excess)
+        return near, statistics.at[..., 2].add(excess)
 
     def _shapes(self, rows_are_keys: bool) -> tuple[tuple[int, ...], int, int]:
         """The patch, the heads of a job, and the jobs for each copy and each such set of heads."""

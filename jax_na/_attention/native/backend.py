@@ -13,15 +13,14 @@ from jax_na._attention.native import few_queries, ranges
 from jax_na._attention.native.launcher import Given, Heads, Inputs, Launcher
 from jax_na._attention.patterns import slots
 from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, RangeAxis
-from jax_na._attention.patterns.band import BAND_TERMS, Band, unless_padding
+from jax_na._attention.patterns.band import BAND_TERMS, PER_PAIR, Band
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._attention.score import KERNEL_TERMS, PARAMETERS, VECTORS
-from jax_na._attention.sinks import for_each_query
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._transform.folding import sum_to
-from jax_na._transform.operation import REMAINDER, Operands
+from jax_na._transform.operation import AUX_REMAINDER, REMAINDER, Operands, among
 from jax_na._transform.packing import PACKED
 
 Array = jax.Array
@@ -48,17 +47,13 @@ class NativeBackend(Backend[Window | Band]):
         launcher = self.launcher(operands, with_ranges=bool(fold))
         found = few_queries.forward(launcher, fold, results) if fold else launcher.forward(results)
         rows = operands["query"].shape[:-1]
-        shape = *rows, operands["value"].shape[-1]
-        found = found.with_vectors(
-            lambda x: self.cleared(launcher, operands, "query", restore(x, shape))
-        )
-        if "aux" not in results:
-            return found
-        lse = found.lse.reshape(rows)
-        alone: Any = -jnp.inf
-        if "sinks" in operands and is_band:
-            alone = for_each_query(operands["sinks"], lse)
-        return found._replace(lse=self.cleared(launcher, operands, "query", lse, alone))
+        found = found.with_vectors(lambda x: restore(x, (*rows, operands["value"].shape[-1])))
+        return found.with_scalars(lambda x: x.reshape(rows))
+
+    def flat_results(self, operands: Operands, out: Array, lse: Array) -> Results:
+        """Returns what the forward pass has given, as a `Launcher` takes it."""
+        found = Results(out, lse, operands.get(AUX_REMAINDER), operands.get(REMAINDER))
+        return found.with_vectors(self.flatten).with_scalars(lambda x: jax.lax.collapse(x, 0, -1))
 
     def backward(
         self,
@@ -74,14 +69,12 @@ class NativeBackend(Backend[Window | Band]):
             sizes = operands["slot_bias"].shape[lse.ndim :]
             own["slot_bias"] = jnp.broadcast_to(operands["slot_bias"], (*lse.shape, *sizes))
         window = self.launcher(own)
-        rows = len(window.inputs.query), window.heads.heads
-        d_lse = None if d_lse is None else d_lse.reshape(rows)
-        out, remainder, d_out = jax.tree.map(self.flatten, (out, operands.get(REMAINDER), d_out))
-        given = Given(out, remainder, lse.reshape(rows), d_out, d_lse)
+        d_lse = None if d_lse is None else jax.lax.collapse(d_lse, 0, -1)
+        given = Given(*self.flat_results(operands, out, lse), self.flatten(d_out), d_lse)
 
         names = [({"slot_bias": "slots"} | _ADDITIONAL).get(name, name) for name in wanted]
         flat = window.backward(
-            given, [name for name in names if name in (*Inputs._fields, ROW_SUMS)]
+            given, [name for name in names if name in (*Inputs._fields, "bias", ROW_SUMS)]
         )
         flat |= {full: flat.pop(name) for full, name in _ADDITIONAL.items() if name in flat}
         if window.is_packed:
@@ -93,19 +86,7 @@ class NativeBackend(Backend[Window | Band]):
         if "slot_bias" in wanted:
             each = flat.pop("slots").reshape(own["slot_bias"].shape)
             found["slot_bias"] = sum_to(operands["slot_bias"].shape, each)
-        if "rpb" in wanted:
-            found["rpb"] = flat.pop("rpb").reshape(operands["rpb"].shape)
-        for name, x in flat.items():
-            found[name] = self.cleared(window, operands, name, restore(x, operands[name].shape))
-        return found
-
-    def cleared(
-        self, launcher: Launcher, operands: Operands, name: str, x: Array, fill: Any = 0
-    ) -> Array:
-        """A band's padding is never a column, but what it holds may reach its own row."""
-        if not isinstance(self.pattern, Band) or launcher.clears_padding:
-            return x
-        return unless_padding(operands, self.pattern, name, x, fill)
+        return found | {name: restore(x, operands[name].shape) for name, x in flat.items()}
 
     @property
     def tiles_at_once(self) -> int:
@@ -123,6 +104,7 @@ class NativeBackend(Backend[Window | Band]):
         if self.score.scale is not None:
             copies = max(map(len, parameters.values()), default=1)
             parameters["scale"] = jnp.full(copies, self.score.scale, jnp.float32)
+        parameters["scale"] = parameters["scale"].reshape(len(parameters["scale"]), -1)
         codes = _key_codes(operands.get("key_seeds"), operands.get("key_mask"))
         codes = None if codes is None else jnp.broadcast_to(codes, operands["key"].shape[:-2])
         inputs = Inputs(
@@ -137,7 +119,9 @@ class NativeBackend(Backend[Window | Band]):
             of_keys = ranges.of_rows(operands, self.pattern, True)
         settings = axes, self.score, self.machine
         options: Any = {"some_heads": packed, "hides_keys": "key_mask" in operands}
-        return self.launcher_type(*settings, inputs, **options, of_keys=of_keys)
+        return self.launcher_type(
+            *settings, inputs, **options, of_keys=of_keys, pairs=among(operands, PER_PAIR)
+        )
 
     def flat_vectors(self, arrays: Operands, additional_key_mask: Array | None) -> Operands:
         """The vectors among the operands or their tangents, by the names of `Inputs`."""
@@ -160,7 +144,7 @@ class NativeBackend(Backend[Window | Band]):
         length, keys = operands["query"].shape[1], operands["key"].shape[1]
         if with_ranges or ranges.needs_ranges(operands, self.pattern):
             return Axis(), Axis(), RangeAxis(length, keys)
-        if keys != length:
+        if self.pattern.is_full:
             return Axis(), Axis(), DenseAxis(length, keys)
         left, right = (length if n is None else n for n in (self.pattern.left, self.pattern.right))
         return Axis(), Axis(), BandAxis(length, left, right)
@@ -174,7 +158,7 @@ def _key_codes(seeds: Array | None, visible: Array | None) -> Array | None:
 
 def restore(x: Array, shape: Sequence[int]) -> Array:
     """Undoes `NativeBackend.flatten`."""
-    return x[..., : shape[-1]].reshape(shape)
+    return (x[..., : shape[-1]] if x.ndim > 1 else x).reshape(shape)
 
 
 def _why_too_many_slots(operands: Operands) -> str | None:

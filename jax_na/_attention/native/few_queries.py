@@ -15,10 +15,11 @@ from jax_na._attention import parts
 from jax_na._attention.native.launcher import Launcher
 from jax_na._attention.native.ranges import tidied
 from jax_na._attention.patterns.axes import LONGEST_RUN, Axis, RangeAxis
+from jax_na._attention.patterns.band import PER_PAIR
 from jax_na._attention.results import Results
-from jax_na._attention.sinks import for_each_query
+from jax_na._attention.sinks import with_sink_part
 from jax_na._runtime.custom_call import next_power_of_two, round_up
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import AUX_REMAINDER, Operands
 
 Array = jax.Array
 
@@ -36,7 +37,10 @@ def choose_fold(operands: Operands, tiles_at_once: int) -> Fold | None:
     """None if the call is better left as it is."""
     batch, queries, heads, _ = operands["query"].shape
     _, keys, kv_heads, _ = operands["key"].shape
-    if keys < max(4 * queries, _FEWEST_KEYS) or "query_seeds" in operands:
+    differs_by_head = heads > kv_heads and "scale" in operands and operands["scale"].size > 1
+    if keys < max(4 * queries, _FEWEST_KEYS) or differs_by_head:
+        return None
+    if operands.keys() & {"query_seeds", *PER_PAIR}:
         return None
     rows = queries * heads // kv_heads
     run = min(max(next_power_of_two(rows), 16), LONGEST_RUN)
@@ -68,23 +72,35 @@ def forward(launcher: Launcher, fold: Fold, results: Collection[str]) -> Results
 
     query = inputs.query.reshape(batch, queries, kv_heads, members, -1).swapaxes(2, 3)
     query = for_each_share(query.reshape(batch, queries * members, kv_heads, -1))
-    ranges = _in_shares(for_each_share(jnp.repeat(inputs.ranges, members, 1)), inputs.ranges, keys)
+    ranges = _within_key_mask(inputs.ranges, inputs.key_codes, keys)
+    ranges = _in_shares(for_each_share(jnp.repeat(ranges, members, 1)), ranges, keys)
     folded = dataclasses.replace(
         launcher,
         axes=(Axis(), Axis(), RangeAxis(fold.shares * fold.rows, keys, run=fold.run)),
         inputs=inputs._replace(query=jax.lax.collapse(query, 0, 3), ranges=ranges, sinks=None),
     )
-    out, lse = map(of_each_head, folded.forward({*results, "aux"}).unrounded())
-    if fold.shares == 1:
-        out, lse = out[:, 0], lse[:, 0]
-    else:
-        top = lse.max(1)
-        weights = parts.weight_of(lse, top[:, None])
-        out, lse = parts.normalized(parts.weighted(out, weights).sum(1), weights.sum(1), top)
+    shares = jax.tree.map(of_each_head, folded.forward({*results, "aux", AUX_REMAINDER}).widened())
+    top = shares.lse.max(1)
+    out, total = (x.sum(1) for x in parts.beside(shares, top[:, None]))
+    found = (
+        parts.normalized(out, total, top)
+        if fold.shares > 1
+        else jax.tree.map(lambda x: x[:, 0], shares)
+    )
     if inputs.sinks is not None:
-        sinks = jnp.zeros_like(out), for_each_query(inputs.sinks, lse)
-        out, lse = parts.with_part((out, lse), sinks)
-    return Results.rounded(jax.lax.collapse(out, 0, 2), jax.lax.collapse(lse, 0, 2), query.dtype)
+        found = with_sink_part(found, inputs.sinks)
+    return Results(*jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), found)).rounded(query.dtype)
+
+
+def _within_key_mask(ranges: Array, codes: Array | None, keys: int) -> Array:
+    """Narrows the ranges to the hull of the visible keys, so that the shares divide those."""
+    if codes is None:
+        return ranges
+    visible, index = codes.reshape(-1, 1, keys) != 0, jnp.arange(keys, dtype=jnp.int32)[None, None]
+    start, end, *rest = jnp.unstack(ranges, axis=-1)
+    start = jnp.maximum(start, jnp.where(visible, index, keys).min(2))
+    end = jnp.minimum(end, jnp.where(visible, index + 1, 0).max(2))
+    return jnp.stack([*tidied(start, end, keys), *rest], -1)
 
 
 def _in_shares(repeated: Array, ranges: Array, keys: int) -> Array:

@@ -1,4 +1,4 @@
-"""The passes of the patch, box and CPU kernels, and their order."""
+"""The passes of the patch, flash and CPU kernels, and their order."""
 
 import abc
 import dataclasses
@@ -17,7 +17,7 @@ from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, SUMMARY_WORDS
 from jax_na._attention.score import Score
 from jax_na._runtime.custom_call import or_empty
-from jax_na._transform.operation import REMAINDER, RESULTS, Operands
+from jax_na._transform.operation import AUX_REMAINDER, REMAINDER, RESULTS, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
     query: Array  # [tokens, heads, dim], like the key and the value
     key: Array
     value: Array
-    scale: Array  # float32 [copies]
+    scale: Array  # float32 [copies, 1 or heads]
     rpb: Array | None = None  # float32 [copies, heads, ...]
     sinks: Array | None = None  # float32 [copies, heads]
     key_codes: Array | None = None  # these four are described by `ScoreInputs`
@@ -66,8 +66,9 @@ class Given(NamedTuple):
     """What a backward takes besides the inputs, with one axis of tokens."""
 
     out: Array
-    remainder: Array | None
     lse: Array
+    lse_remainder: Array | None
+    remainder: Array | None
     d_out: Array
     d_lse: Array | None
 
@@ -100,6 +101,9 @@ class Launcher(abc.ABC):
     hides_keys: bool = dataclasses.field(default=False, kw_only=True)  # some key codes may be 0
     # The fields of the inputs that differ where rows are keys.
     of_keys: Operands = dataclasses.field(default_factory=dict, kw_only=True)
+    # A band's `PER_PAIR` arrays. Each entry of a bias's first axis serves a run of the batch.
+    pairs: Operands = dataclasses.field(default_factory=dict, kw_only=True)
+    averages_empty_rows: bool = dataclasses.field(default=False, kw_only=True)  # as `Rows` do
 
     @property
     def heads(self) -> Heads:
@@ -122,15 +126,15 @@ class Launcher(abc.ABC):
         found, statistics = self.query_pass(given, wanted)
         rest = set(wanted) - found.keys()
         if rest & set(ADDITIONAL):
-            found |= self._additional_gradients(given.d_out, statistics)
+            found |= self._additional_gradients(given, statistics)
         if not (rest := rest - found.keys()):
             return found
         by_keys = dataclasses.replace(
             self, inputs=self.inputs._replace(**self.of_keys)
         ).of_windows()
         if not self.is_packed:
-            return found | by_keys._key_pass_in_shares(given.d_out, statistics, rest)
-        found |= by_keys.key_pass(given.d_out, statistics, rest, found["query"])
+            return found | by_keys._key_pass_in_shares(given, statistics, rest)
+        found |= by_keys.key_pass(given, statistics, rest, found["query"])
         found["query"] = found.pop("key")
         del found["value"]
         return found
@@ -145,7 +149,7 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def key_pass(
-        self, d_out: Array, statistics: Array, wanted: Collection[str], d_query: Array | None = None
+        self, given: Given, statistics: Array, wanted: Collection[str], d_query: Array | None = None
     ) -> Operands:
         """The gradients that the query pass has left. A packed `d_query` is completed as "key"."""
 
@@ -153,11 +157,6 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def patches_at_once(self) -> int:
         """About how many patches of 16 rows it takes to keep the machine busy."""
-
-    @property
-    def clears_padding(self) -> bool:
-        """Whether a row with an empty range gets its documented results even if it holds NaN."""
-        return True
 
     @property
     def queries(self) -> int:
@@ -196,9 +195,10 @@ class Launcher(abc.ABC):
             axes=(Axis(), Axis(), DenseAxis(self.queries, self.additional_keys, shares)),
             inputs=inputs._replace(key_codes=codes, query_seeds=own.query_seeds),
             some_heads=Heads(*self.heads[:2]),
+            hides_keys=codes is not None,
         )
 
-    def _additional_gradients(self, d_out: Array, statistics: Array) -> Operands:
+    def _additional_gradients(self, given: Given, statistics: Array) -> Operands:
         """Keys that every query sees would leave most of the machine idle, unless it is shared out.
 
         Shares of one size are quicker.
@@ -206,20 +206,20 @@ class Launcher(abc.ABC):
         patches = self.batch * self.heads.kv_heads * -(-self.additional_keys // 16)
         most = max(min(self.patches_at_once // patches, self.queries // 256), 1)
         shares = max(range(most // 2 + 1, most + 1), key=lambda n: (self.queries % n == 0, n))
-        found = self.of_additional_keys(shares).key_pass(d_out, statistics, ("key", "value"))
+        found = self.of_additional_keys(shares).key_pass(given, statistics, ("key", "value"))
         return {
             f"additional_{name}": sum_over(1, x.reshape(-1, shares, *x.shape[1:]))
             for name, x in found.items()
         }
 
     def _key_pass_in_shares(
-        self, d_out: Array, statistics: Array, wanted: Collection[str]
+        self, given: Given, statistics: Array, wanted: Collection[str]
     ) -> Operands:
         """Few keys with many queries each would leave the machine idle, so they are repeated."""
         inputs, grid = self.inputs, [x.key_length for x in self.axes]
         shares = self._shares()
         if max(shares) == 1:
-            return self.key_pass(d_out, statistics, wanted)
+            return self.key_pass(given, statistics, wanted)
         sizes = [*zip([*grid, self.heads.kv_heads], shares, strict=True)]
 
         def repeated(x: Array, axes: int) -> Array:
@@ -240,7 +240,7 @@ class Launcher(abc.ABC):
         )
         inputs = inputs._replace(key=key, value=value, key_codes=codes)
         shared = dataclasses.replace(self, axes=tuple(axes), inputs=inputs)
-        found = shared.key_pass(d_out, statistics, wanted)
+        found = shared.key_pass(given, statistics, wanted)
         return found | {n: summed(found[n], getattr(self.inputs, n)) for n in ("key", "value")}
 
     def _shares(self) -> tuple[int, ...]:
@@ -265,6 +265,7 @@ class Launcher(abc.ABC):
         return [
             Shape((tokens, heads, dim), query.dtype),
             Shape((tokens * ("aux" in results), heads), "float32"),
+            Shape((tokens * (AUX_REMAINDER in results), heads), "float32"),
             Shape((tokens * (REMAINDER in results), heads, dim), query.dtype),
         ]
 
@@ -272,8 +273,7 @@ class Launcher(abc.ABC):
         """Repeats the forward pass if tracing expected other kernels, which need no remainder."""
         if given.remainder is not None or given.out.dtype.itemsize != 2:
             return given
-        out, _, remainder = self.forward(RESULTS)
-        return given._replace(out=out, remainder=remainder)
+        return Given(*self.forward(RESULTS), given.d_out, given.d_lse)
 
     def summaries(self, wanted: Collection[str], mean_channels: int = 0) -> Shape:
         """The query pass's result for `ROW_SUMS`, which is empty unless they are wanted."""

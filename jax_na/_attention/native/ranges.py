@@ -5,12 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_na._attention.patterns.axes import LONGEST_RUN
 from jax_na._attention.patterns.band import BAND_TERMS, FAR, SEGMENTS, Band
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
 
-_SLOTS_FOR_A_COLUMN = 4
+_SLOTS_FOR_A_COLUMN = 2
 
 
 def needs_ranges(operands: Operands, band: Band) -> bool:
@@ -50,28 +51,40 @@ def tidied(start: Array, end: Array, columns: int) -> tuple[Array, Array]:
     return jnp.where(start < end, start, columns), jnp.where(start < end, end, 0)
 
 
+def longest_detours(of_queries: Array, of_keys: Array) -> Array:
+    """Returns for each tile of queries its widest range that holds other segments' keys too."""
+    first, last, is_mixed = jax.vmap(_hulls)(*_in_32_bits(of_queries, of_keys))
+    widths = jnp.where(is_mixed, last - first, 0)
+    tile = 1, LONGEST_RUN
+    return jnp.asarray(jax.lax.reduce_window(widths, 0, jax.lax.max, tile, tile, "SAME"))
+
+
 def _hulls(of_rows: Array, of_columns: Array) -> tuple[Array, Array, Array]:
     """For each row: a range with all the columns of its segment, and whether it may hold others.
 
-    Each run of columns enters a hash table under its id, which is far cheaper than sorting. A slot
-    with one run is exact. Several runs, of one id or of ids that collide, share their hull.
+    Each run of columns enters two hash tables under its id, which is far cheaper than sorting. A
+    slot with one run is exact. Several runs, of one id or of ids that collide, share their hull.
     """
     size = _SLOTS_FOR_A_COLUMN * len(of_columns) + 1
     index = jnp.arange(len(of_columns), dtype=jnp.int32)
     changes = of_columns[1:] != of_columns[:-1]
     opens, closes = (jnp.pad(changes, ends, constant_values=True) for ends in ((1, 0), (0, 1)))
 
-    def slot(ids: Array) -> Array:
-        return (ids.astype(jnp.uint32) % size).astype(jnp.int32)
+    def slots(ids: Array) -> Array:
+        ids = ids.astype(jnp.uint32)
+        return jnp.stack([ids % size, ids % (size + 1) + size]).astype(jnp.int32)
 
     # Each slot keeps the least of each of these.
     empty = jnp.iinfo(jnp.int32).max
     entries = jnp.stack([index, jnp.where(opens, -index, empty), -index - 1, of_columns], -1)
-    table = jnp.full((size, 4), empty, jnp.int32)
-    table = table.at[jnp.where(opens | closes, slot(of_columns), size)].min(entries, mode="drop")
-    first, last_opening, end, least_id = table.at[slot(of_rows)].get(mode="promise_in_bounds").T
+    table = jnp.full((2 * size + 1, 4), empty, jnp.int32)
+    places = jnp.where((opens | closes)[None], slots(of_columns), len(table))
+    table = table.at[places].min(entries[None], mode="drop")
+    found = table.at[slots(of_rows)].get(mode="promise_in_bounds")
+    first, last_opening, end, least_id = jnp.unstack(found, axis=-1)
     is_mixed = first < -last_opening
-    return first, jnp.where(is_mixed | (least_id == of_rows), -end, 0), is_mixed
+    end = jnp.where(is_mixed | (least_id == of_rows[None]), -end, 0)
+    return first.max(0), end.min(0), is_mixed.all(0)
 
 
 def _in_32_bits(of_queries: Array, of_keys: Array) -> Any:

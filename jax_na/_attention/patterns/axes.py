@@ -199,10 +199,10 @@ class DenseAxis:
 class RangeAxis(DenseAxis):
     """Each row sees a range of those columns, which is known only at run time.
 
-    No tile may mix rows of different runs of `run` rows, a power of two from 16 on.
+    If there is a `run`, a power of two from 16 on, no tile may mix rows of different runs.
     """
 
-    run: int = LONGEST_RUN
+    run: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,7 +24,7 @@ BAND_TERMS = frozenset({*SIDES, *LENGTHS, *SEGMENTS})
 # Arrays that broadcast to [batch, heads, queries, keys].
 PER_PAIR = frozenset({"bias", "mask", "keep"})
 MASKS = ("mask", "key_mask")  # the second is [batch or 1, keys]
-# A batch may share each of these. Of our GPU kernels, only the biased ones take them.
+# A batch may share each of these.
 PAIR_TERMS = PER_PAIR | {"key_mask"}
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jax_na._arrays.dtypes import broadcast
 from jax_na._attention.patterns.window import OF_EACH_QUERY
+from jax_na._attention.score import PARAMETERS
 from jax_na._transform.operation import Operands, among
 
 Array = jax.Array
@@ -20,7 +21,9 @@ Array = jax.Array
 def folded(operands: Operands, ratios: Sequence[int]) -> Operands:
     rows, count = operands["query"].shape[:-1], math.prod(ratios)
     found = {name: _fold(x, rows, ratios) for name, x in among(operands, OF_EACH_QUERY).items()}
-    for name, x in among(operands, ("rpb", "sinks")).items():
+    for name, x in among(operands, PARAMETERS).items():
+        if not x.ndim:
+            continue
         heads, *rest = x.shape
         found[name] = broadcast(x[:, None], (heads, count, *rest)).reshape(-1, *rest)
     return operands | found

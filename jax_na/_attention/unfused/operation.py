@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.symbolic import with_known_batch
-from jax_na._attention import routing
+from jax_na._attention.backends.cpu import Cpu
+from jax_na._attention.backends.cuda.backend import Cuda
 from jax_na._attention.engine import Attention
 from jax_na._attention.machine import present_machine
 from jax_na._attention.native.backend import NativeBackend, restore
@@ -26,7 +27,7 @@ from jax_na._attention.unfused import decomposed
 from jax_na._runtime import device, router
 from jax_na._runtime.router import Implementation
 from jax_na._transform.execution import execute
-from jax_na._transform.operation import KernelPair, Operands, no_aux
+from jax_na._transform.operation import RESULTS, KernelPair, Operands, no_aux
 
 Array = jax.Array
 # run(which, query, key, slots): the one that `which` writes gives its shape, or its empty slots.
@@ -98,6 +99,10 @@ class UnfusedOperation(Attention):
 
         return KernelPair(forward, backward)
 
+    @property
+    def saved(self) -> tuple[str, ...]:
+        return RESULTS[:2]
+
     def tangent_kernel(self, platform: str, operands: Operands, varied: Sequence[str]) -> str:
         return "the unfused operations have no tangent kernel"
 
@@ -112,7 +117,7 @@ class UnfusedOperation(Attention):
         shapes: dict = {
             name: jax.ShapeDtypeStruct((*rows, n), key.dtype) for name, n in sizes.items()
         }
-        kinds = routing.BACKENDS[Window]["fused"]
+        kinds = [Cuda, Cpu]
         return self.first_to_accept(kinds, platform, shapes | {"key": key, "value": key}, ())
 
     def _run(

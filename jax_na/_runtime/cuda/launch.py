@@ -1,7 +1,9 @@
 """Describes a custom call as a list of launches. xla_ffi/launcher.cc carries it out."""
 
+import contextlib
 import dataclasses
 import hashlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +28,15 @@ Shape = jax.ShapeDtypeStruct
 VERSION = 1
 _MOST_BLOCKS = (2**31 - 1, 65535)
 
+_only_traces = jax.make_user_context(default_value=False)
+
+
+@contextlib.contextmanager
+def without_compiling() -> Iterator[None]:
+    """For calls that are traced and never lowered, so that no kernel starts to compile."""
+    with _only_traces(True):
+        yield
+
 
 class Launch(NamedTuple):
     kernel: Kernel
@@ -47,6 +58,7 @@ class Program:
     cleared: list[int] = dataclasses.field(default_factory=list)
     reused: dict[int, int] = dataclasses.field(default_factory=dict)  # a result's operand
     launches: list[Launch] = dataclasses.field(default_factory=list)
+    visible_share: float | None = None  # of the pairs that it computes; `explain` reports it
 
     def add(self, like: Any, to: list[int]) -> int:
         to.append(len(self.buffers))
@@ -109,9 +121,9 @@ class Call:
     Buffers are numbered as they come. An empty or absent array has no address, and gives null.
     """
 
-    def __init__(self, name: str, card: Card) -> None:
+    def __init__(self, name: str, card: Card, visible_share: float | None = None) -> None:
         self.name, self.card = name, card
-        self._program = Program(name, card)
+        self._program = Program(name, card, visible_share=visible_share)
         self._hidden: set[int] = set()
         self._arrays: dict[int, Any] = {}
 
@@ -169,7 +181,7 @@ class Call:
         self._program.launches.append(
             Launch(kernel, grid, threads, shared_bytes, Packed(arguments))
         )
-        for capability in self.card.targets:
+        for capability in () if _only_traces.value else self.card.targets:
             compiler.start(kernel, capability)
 
     def run(self) -> list[Array]:

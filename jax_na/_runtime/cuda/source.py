@@ -30,17 +30,17 @@ class Prelude:
     def plus(self, *records: type[Record], **constants: int | str) -> "Prelude":
         return Prelude((*self.records, *records), {**self.constants, **constants}, self.headers)
 
-    def kernel(self, header: str) -> Kernel:
-        """The header csrc/attention/box/forward.cuh is "attention/box/forward".
+    def kernel(self, header: str, preamble: str = "") -> Kernel:
+        """The header csrc/attention/flash/forward.cuh is "attention/flash/forward".
 
-        It defines jax_na_box_forward.
+        It defines jax_na_flash_forward. `preamble` stands between the constants and that header.
         """
         constants = "".join(_constant(*item) for item in self.constants.items())
         includes = "".join(f'#include "{name}"\n' for name in self.headers)
         return Kernel(
             "jax_na_" + header.removeprefix("attention/").replace("/", "_"),
             f"{includes}{declarations(self.records)}"
-            f'namespace jax_na {{\n{constants}}}\n#include "{header}.cuh"\n',
+            f'namespace jax_na {{\n{constants}}}\n{preamble}#include "{header}.cuh"\n',
         )
 
 

@@ -49,8 +49,9 @@ class ForwardArrays(Record):
     """The results of attention's forward pass."""
 
     out: Vectors
-    lse: Floats = None  # [tokens, heads], or null
-    remainder: Vectors | None = None  # what rounding to 16 bits takes from `out`; may be null
+    lse: Floats  # [tokens, heads]; like the rest, it may be null
+    lse_remainder: Floats  # what rounding takes from each of the two
+    remainder: Vectors
 
 
 class Divisor(Record):

@@ -1,4 +1,4 @@
-"""Puts the arrays of a pass into the records of the patch and box kernels."""
+"""Puts the arrays of a pass into the records of the patch and flash kernels."""
 
 import abc
 import contextlib
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda import records
-from jax_na._attention.backends.cuda.patch.problem import Problem
+from jax_na._attention.backends.cuda.problem import Problem
 from jax_na._attention.dropout import Dropout
 from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher
 from jax_na._attention.results import Results
@@ -35,9 +35,10 @@ class PassCall(abc.ABC):
 
     family: ClassVar[str]
 
-    def __init__(self, name: str, launcher: Launcher, problem: Problem) -> None:
+    def __init__(self, name: str, launcher: Launcher, problem: Problem, pairs: float) -> None:
+        """`pairs` is how many the kernels compute for one head of one batch item."""
         self.launcher, self.problem, self.given = launcher, problem, launcher.inputs
-        self.call = Call(f"jax_na_{self.family}_{name}", problem.card)
+        self.call = Call(f"jax_na_{self.family}_{name}", problem.card, problem.visible_share(pairs))
         self.heads, self.dtype = launcher.heads, self.given.query.dtype
         self.queries = launcher.batch * launcher.queries
         self.keys = launcher.batch * math.prod(axis.key_length for axis in launcher.axes)
@@ -49,17 +50,14 @@ class PassCall(abc.ABC):
         """Adds the launches of this call's pass."""
 
     def forward(self, results: Collection[str]) -> Results:
-        out, lse, remainder = self.launcher.forward_results(results)
-        call = self.call
-        arrays = ForwardArrays(
-            call.write_vectors(out), call.write(lse), call.write_vectors(remainder)
-        )
-        self.launch(self.inputs(), arrays)
+        call, (out, *lse, remainder) = self.call, self.launcher.forward_results(results)
+        written: Any = call.write_vectors(out), *map(call.write, lse), call.write_vectors(remainder)
+        self.launch(self.inputs(None), ForwardArrays(*written))
         return Results(*call.run())
 
     def tangent(self, found: Results, tangents: Operands) -> list[Array]:
         """Returns the tangents of the output and the log-sum-exp."""
-        call, (out, lse, _) = self.call, self.launcher.forward_results(["aux"])
+        call, (out, lse, *_) = self.call, self.launcher.forward_results(["aux"])
         given = records.Tangents(
             *self._vectors(tangents),
             call.read(tangents.get("rpb"), jnp.float32, self.rpb_entries),
@@ -69,11 +67,10 @@ class PassCall(abc.ABC):
             given,
             call.read_vectors(found.out, out),
             call.read_vectors(found.remainder, out),
-            call.read(found.lse, jnp.float32, self.query_rows),
             call.write_vectors(out),
             call.write(lse),
         )
-        self.launch(self.inputs(), arrays)
+        self.launch(self.inputs(found), arrays)
         return call.run()
 
     def query_gradient_arrays(
@@ -85,7 +82,6 @@ class PassCall(abc.ABC):
         return records.QueryGradientArrays(
             call.read_vectors(given.out, out),
             call.read_vectors(given.remainder, out),
-            call.read(given.lse, jnp.float32, self.query_rows),
             call.read_vectors(given.d_out, out),
             call.read(given.d_lse, jnp.float32, self.query_rows),
             call.write_vectors(self.given.query),
@@ -104,10 +100,15 @@ class PassCall(abc.ABC):
         d_key, d_value = self.launcher.key_pass_results()
         first, second = call.write(d_key, start=d_query), call.write(d_value)
         return records.KeyGradientArrays(
-            call.read_vectors(d_out, self.launcher.forward_results(())[0]),
-            call.read(statistics, jnp.float32, self._statistics.size),
+            *self.backward_sources(d_out, statistics),
             Vectors.of(first, given.key, heads.first_key),
             Vectors.of(second or first, given.value, heads.first_value),
+        )
+
+    def backward_sources(self, d_out: Array, statistics: Array) -> tuple[Vectors, Address | None]:
+        return (
+            self.call.read_vectors(d_out, self.launcher.forward_results(())[0]),
+            self.call.read(statistics, jnp.float32, self._statistics.size),
         )
 
     @contextlib.contextmanager
@@ -121,15 +122,16 @@ class PassCall(abc.ABC):
         kernel = records.ATTENTION.kernel("attention/round_sums")
         call.launch(kernel, -(-count // _ROUNDING_THREADS), sums, d_rpb, threads=_ROUNDING_THREADS)
 
-    def inputs(self, **written: Address | None) -> records.Inputs:
-        """`written` has addresses that take the places of "query", "key" or "slots"."""
+    def inputs(self, found: Given | Results | None, **written: Address | None) -> records.Inputs:
+        """`found` is from the forward pass. `written` replaces "query", "key" or "slots"."""
         call, given, problem, score = self.call, self.given, self.problem, self.launcher.score
         slots, additional = or_empty(given.slots), self.launcher.additional_keys
         rows, columns = (self.queries, self.keys)[:: -1 if problem.rows_are_keys else 1]
         terms = records.ScoreInputs(
             Dropout.at(score.dropout_rate),
             score.soft_cap or 0,
-            call.read(given.scale, jnp.float32, problem.copies),
+            given.scale.shape[1],
+            call.read(given.scale, jnp.float32, problem.copies * given.scale.shape[1]),
             call.read(given.sinks, jnp.float32, problem.copies * problem.heads),
             call.read(given.key_codes, jnp.uint32, self.keys),
             call.read(given.query_seeds, jnp.uint32, self.query_rows),
@@ -150,6 +152,8 @@ class PassCall(abc.ABC):
                 call.read(given.ranges, jnp.int32, 4 * rows),
                 call.read(given.column_segments, jnp.int32, columns),
             ),
+            call.read(found and found.lse, jnp.float32, self.query_rows),
+            call.read(found and found.lse_remainder, jnp.float32, self.query_rows),
         )
 
     @property

@@ -1,4 +1,4 @@
-"""The limits of the patch and box kernels, and what brings a call within them."""
+"""The limits of the patch and flash kernels, and what brings a call within them."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -6,17 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_na._attention.backends.cuda.flash.plan import choose_plan
 from jax_na._attention.backends.cuda.launcher import CudaLauncher
 from jax_na._attention.backends.cuda.patch.problem import WIDEST_HEAD
-from jax_na._attention.backends.cuda.wide_values import in_slices, tangent_in_slices
+from jax_na._attention.backends.cuda.problem import Pass, Problem
+from jax_na._attention.backends.cuda.wide_values import first_slice, in_slices, tangent_in_slices
 from jax_na._attention.float16 import with_amplified_cotangents
 from jax_na._attention.native.backend import NativeBackend, restore
-from jax_na._attention.patterns.band import Band
+from jax_na._attention.patterns.band import PER_PAIR
+from jax_na._attention.patterns.window import Window
 from jax_na._attention.results import Results
 from jax_na._attention.score import PARAMETERS, VECTORS
 from jax_na._runtime.device import Card
 from jax_na._runtime.limits import why_not_dtype, why_too_large
-from jax_na._transform.operation import REMAINDER, KernelPair, Operands, among
+from jax_na._transform.operation import KernelPair, Operands, among, shapes_of
 from jax_na._transform.packing import PACKED
 
 Array = jax.Array
@@ -29,6 +32,7 @@ _WIDEST_VALUE = 1024  # each slice of it is a launch
 class Cuda(NativeBackend):
     launcher_type = CudaLauncher
     pads_heads = True
+    terms = NativeBackend.terms | PER_PAIR
 
     @property
     def tiles_at_once(self) -> int:
@@ -36,17 +40,35 @@ class Cuda(NativeBackend):
         return self.machine.card.processors
 
     def why_no_tangent(self, operands: Operands, varied: Sequence[str]) -> str | None:
-        if others := set(varied) - {*_VECTORS, "rpb", "sinks"}:
+        if others := set(varied) - {*_VECTORS, "rpb", "bias", "sinks"}:
             return f"the kernels take no tangent of the {min(others).removeprefix('slot_')}"
-        return self.why_not(operands, varied)
+        return self._why_not(operands) or self._why_no_room(operands, [Pass.TANGENT])
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
+        passes = [Pass.QUERY_GRADIENT, Pass.KEY_GRADIENT] if wanted else [Pass.FORWARD]
+        passes += [Pass.BIAS_GRADIENT] * ("bias" in wanted)
+        return self._why_not(operands) or self._why_no_room(operands, passes)
+
+    def _why_no_room(self, operands: Operands, passes: Sequence[Pass]) -> str | None:
+        """Every card has the shared memory for a window, and for vectors of 256 bytes."""
+        query, value = operands["query"], operands["value"]
+        is_narrow = max(query.shape[-1], value.shape[-1]) * query.dtype.itemsize <= 256
+        if is_narrow or isinstance(self.pattern, Window) or 0 in (query.size, value.size):
+            return None
+        problems: list[Problem] = []
+        jax.eval_shape(
+            lambda x: problems.extend(map(self.launcher(first_slice(x)).problem, passes)),
+            shapes_of(operands),
+        )
+        if all(not problem.needs_flash or choose_plan(problem) for problem in problems):
+            return None
+        return f"this card lacks the shared memory for such a call on {query.dtype} heads this wide"
+
+    def _why_not(self, operands: Operands) -> str | None:
         if isinstance(self.machine.card, str):
             return self.machine.card
-        if isinstance(self.pattern, Band) and "key_mask" in operands:
-            return self.refusal.format("mask")
         query, value = operands["query"], operands["value"]
-        if reason := super().why_not(operands, wanted) or why_not_dtype(query):
+        if reason := super().why_not(operands, ()) or why_not_dtype(query):
             return reason
         for name, x, most in (("query", query, WIDEST_HEAD), ("value", value, _WIDEST_VALUE)):
             if not 1 <= x.shape[-1] <= most:
@@ -76,25 +98,23 @@ class Cuda(NativeBackend):
         tangents = tangents | {name: jnp.zeros_like(operands[name]) for name in missing}
         return tangent_in_slices(self._tangent_of_slice, operands, out, lse, tangents)
 
+    def launcher(self, operands: Operands, with_ranges: bool = False) -> CudaLauncher:
+        launcher = super().launcher(operands, with_ranges)
+        assert isinstance(launcher, CudaLauncher)
+        return launcher
+
     def _in_slices(self, operands: Operands) -> KernelPair:
         return in_slices(KernelPair(super().forward, self._backward_of_slice), operands)
 
     def _tangent_of_slice(
         self, operands: Operands, out: Array, lse: Array, tangents: Operands
     ) -> tuple[Array, Array]:
-        launcher = self.launcher(operands)
-        assert isinstance(launcher, CudaLauncher)
         flat = self.flat_vectors(tangents, operands.get("additional_key_mask"))
-        flat |= {"rpb": tangents["rpb"]} if "rpb" in tangents else {}
-        given = Results(out, lse.reshape(-1, lse.shape[-1]), operands.get(REMAINDER))
-        t_out, t_lse = launcher.tangent(given.with_vectors(self.flatten), flat)
-        found = restore(t_out, out.shape), t_lse.reshape(lse.shape)
-        t_out, t_lse = (self.cleared(launcher, operands, "query", x) for x in found)
-        return t_out, t_lse
+        flat |= among(tangents, ("rpb", "bias"))
+        t_out, t_lse = self.launcher(operands).tangent(self.flat_results(operands, out, lse), flat)
+        return restore(t_out, out.shape), t_lse.reshape(lse.shape)
 
     def _backward_of_slice(self, operands: Operands, *given: Any) -> Operands:
-        # The box kernels round the logits' gradients before they sum them into the rpb's.
-        launcher = self.launcher(operands)
-        assert isinstance(launcher, CudaLauncher)
-        narrowed = ["rpb"] if "rpb" in operands and launcher.box_sums_rpb else []
+        # The flash kernels round the logits' gradients before they sum them into the rpb's.
+        narrowed = ["rpb"] if "rpb" in operands and self.launcher(operands).flash_sums_rpb else []
         return with_amplified_cotangents(super().backward, narrowed)(operands, *given)

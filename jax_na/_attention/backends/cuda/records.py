@@ -1,6 +1,5 @@
-"""The arrays of one attention call, as the patch and box kernels receive them."""
+"""The arrays of one attention call, as the patch and flash kernels receive them."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 from jax_na._attention.dropout import Dropout
@@ -10,7 +9,6 @@ from jax_na._runtime.cuda.records import (
     ConstInts,
     ConstWords,
     Floats,
-    Length,
     Record,
     Uint32,
     pointer,
@@ -27,7 +25,8 @@ class ScoreInputs(Record, namespace=_NAMESPACE):
 
     dropout: Dropout
     soft_cap: float
-    scale: ConstFloats  # [copies]
+    scales: int  # for each copy: one, or one for each head
+    scale: ConstFloats  # [copies, scales]
     sinks: ConstFloats  # [copies, heads]: one more logit for each query, with no value
     key_codes: ConstWords  # [key tokens]: zero hides the key, and other values seed dropout
     query_seeds: ConstWords  # [query tokens, heads], with dropout
@@ -69,17 +68,21 @@ class Inputs(Record, namespace=_NAMESPACE):
     score: ScoreInputs
     additional: AdditionalKeys
     ranges: Ranges
+    lse: ConstFloats  # [query tokens, heads], after the forward pass
+    lse_remainder: ConstFloats  # may be null
 
 
 class QueryStatistics(Record, namespace=_NAMESPACE, alignment=16):
-    """A query's log-sum-exp in base 2, and its delta = out . d_out - d_lse, for the key pass.
+    """A query's shift, as in csrc/common/backward.cuh, and its delta = out . d_out - d_lse.
 
-    Each is split into two TF32 terms, so that tensor cores can subtract it. With slots or dropout,
-    the second words hold the slot origin and the seed instead.
+    The rest of each is what TF32 cuts off, so that tensor cores can subtract it. With slots or
+    dropout, the patch kernels keep the slot origin and the seed there instead.
     """
 
-    lse: Annotated[Sequence[float], Length(2)]
-    delta: Annotated[Sequence[float], Length(2)]
+    shift: float
+    rest_of_shift: float
+    delta: float
+    rest_of_delta: float
 
 
 Statistics = Annotated[Address | None, pointer_to(QueryStatistics)]  # [heads, tokens]
@@ -88,7 +91,6 @@ Statistics = Annotated[Address | None, pointer_to(QueryStatistics)]  # [heads, t
 class QueryGradientArrays(Record, namespace=_NAMESPACE):
     out: Vectors
     remainder: Vectors
-    lse: ConstFloats
     d_out: Vectors
     d_lse: ConstFloats  # or null for zeros
     d_query: Vectors
@@ -130,7 +132,6 @@ class TangentArrays(Record, namespace=_NAMESPACE):
     given: Tangents
     out: Vectors
     remainder: Vectors
-    lse: ConstFloats
     t_out: Vectors
     t_lse: Floats
 

@@ -28,6 +28,10 @@ def _sliced(operands: Operands, cut: slice) -> Operands:
     return {name: x[..., cut] if name in _SLICED else x for name, x in operands.items()}
 
 
+def first_slice(operands: Operands) -> Operands:
+    return _sliced(operands, _cuts(operands)[0])
+
+
 def tangent_in_slices(
     kernel: Tangent, operands: Operands, out: Array, lse: Array, tangents: Operands
 ) -> tuple[Array, Array]:
@@ -44,9 +48,9 @@ def in_slices(kernels: KernelPair, operands: Operands) -> KernelPair:
 
     def forward(operands: Operands, results: Collection[str]) -> Results:
         parts = (kernels.forward(_sliced(operands, cut), results) for cut in cuts)
-        outs, lses, remainders = zip(*parts, strict=True)
+        outs, lses, of_lses, remainders = zip(*parts, strict=True)
         remainder = jnp.concatenate(remainders, -1) if REMAINDER in results else None
-        return Results(jnp.concatenate(outs, -1), lses[0], remainder)
+        return Results(jnp.concatenate(outs, -1), lses[0], of_lses[0], remainder)
 
     def backward(
         operands: Operands,

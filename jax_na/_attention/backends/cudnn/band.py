@@ -30,7 +30,7 @@ from jax_na._attention.patterns.band import (
     without_padding,
 )
 from jax_na._attention.results import Results
-from jax_na._attention.softmax import LOWEST_BIAS, LOWEST_LIVE_LSE, at_least
+from jax_na._attention.softmax import LOWEST_BIAS, at_least
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._runtime.device import Capability
 from jax_na._transform.operation import KernelPair, Operands, among
@@ -40,6 +40,8 @@ Array = jax.Array
 REFUSAL = "cuDNN takes no {}"
 
 _ONLY_IN_A_BIAS = BAND_TERMS - set(LENGTHS)
+# cuDNN's backward cannot recover the weights of a query below this, so that gets no gradient.
+_LOWEST_LSE = -(2.0**24)
 _MOST_BLOCKS = 65535  # cuDNN gives batch and heads an axis of its launch grid each
 
 
@@ -200,7 +202,7 @@ def _backward(
     out, d_out = (pad_head_size(x, problem.value.shape[3]) for x in (out, d_out))
     lse = unless_padding(operands, band, "query", lse, -jnp.inf).swapaxes(1, 2)  # or else the sink
     if has_bias or has_lengths(operands):
-        lse = jnp.where(lse < LOWEST_LIVE_LSE, -LOWEST_LIVE_LSE, lse)  # which zeroes the weights
+        lse = jnp.where(lse < _LOWEST_LSE, -_LOWEST_LSE, lse)  # which zeroes the weights
     names = ["query", "key", "value"] + ["bias"] * ("bias" in wanted)
     run = Fmha.backward_on_even_lengths if pads else Fmha.backward
     gradients = dict(zip(names, run(problem, out, lse, d_out, "bias" in wanted), strict=True))

@@ -39,7 +39,7 @@ def elements_of_a_head(operands: Operands, with_pairs: bool) -> int:
 def in_pieces(kernels: KernelPair) -> KernelPair:
     def forward(operands: Operands, results: Collection[str]) -> Results:
         def run(own: Operands) -> Operands:
-            out, lse, _ = kernels.forward(own, results)
+            out, lse, *_ = kernels.forward(own, results)
             return {"out": out} | ({} if lse is None else {"lse": lse})
 
         def elements(own: Operands) -> int:

@@ -95,7 +95,7 @@ def _forward(
         )
         return jax.tree.map(lambda x: rows.from_chunks(x, len(own["query"])), found)
 
-    out, lse, _ = jax.lax.map(of_item, _with_plain_bias(operands))
+    out, lse, *_ = jax.lax.map(of_item, _with_plain_bias(operands))
     return Results(rows.mean_in_empty_rows(operands.get("key_mask"), operands["value"], out), lse)
 
 

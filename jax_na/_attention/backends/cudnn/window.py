@@ -79,7 +79,7 @@ class Cudnn(Backend[Window]):
         )
 
     def forward(self, operands: Operands, results: Collection[str]) -> Results:
-        out, lse, _ = self._dense(operands).forward(self._to_dense(operands), results)
+        out, lse, *_ = self._dense(operands).forward(self._to_dense(operands), results)
         rows = operands["query"].shape[:-1]
         return Results(out.reshape(*rows, -1), None if lse is None else lse.reshape(rows))
 

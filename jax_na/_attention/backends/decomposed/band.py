@@ -12,7 +12,15 @@ import jax.numpy as jnp
 from jax_na._arrays.dtypes import compute_dtype
 from jax_na._arrays.symbolic import is_symbolic
 from jax_na._attention import dropout
-from jax_na._attention.patterns.band import PER_PAIR, Band, visible, without_padding
+from jax_na._attention.backends.decomposed.isolation import quarantined
+from jax_na._attention.patterns.band import (
+    BAND_TERMS,
+    PAIR_TERMS,
+    PER_PAIR,
+    Band,
+    visible,
+    without_padding,
+)
 from jax_na._attention.score import Pairs, Score
 from jax_na._transform.operation import Operands
 
@@ -32,9 +40,12 @@ def _softmax(operands: Operands, positions: Array, band: Band, score: Score) -> 
         "bqhgd,bkhd->bhgqk", grouped, key.astype(dtype), precision=score.precision
     )
     biases = [operands["bias"]] if "bias" in operands else []
-    pairs = Pairs(
-        products.reshape(batch, heads, queries, -1), biases, visible(operands, band, positions)
-    )
+    spoiled = None
+    if "spoiled_keys" in operands:
+        of_keys = operands["spoiled_keys"].repeat(heads // key.shape[2], 2).swapaxes(1, 2)
+        spoiled = operands["spoiled_queries"].swapaxes(1, 2)[..., None] | of_keys[:, :, None]
+    products = products.reshape(batch, heads, queries, -1)
+    pairs = Pairs(products, biases, visible(operands, band, positions), spoiled)
     (weights,), lse = score.softmax(operands, [pairs])
     return weights, lse
 
@@ -54,7 +65,6 @@ def _attend_to_rows(
     grouped = weights.reshape(batch, value.shape[2], -1, queries, keys)
     out = jnp.einsum("bhgqk,bkhd->bhgqd", grouped, value, precision=score.precision)
     out = out.reshape(batch, heads, queries, value.shape[3])
-    out, lse = score.finish(operands, out, lse)
     out = out.swapaxes(1, 2).astype(operands["query"].dtype)
     return out, lse[..., 0].swapaxes(1, 2).astype(jnp.float32)
 
@@ -62,7 +72,8 @@ def _attend_to_rows(
 @functools.partial(jax.jit, static_argnames=("band", "score"))
 def attend(operands: Operands, band: Band, score: Score) -> tuple[Array, Array]:
     """The output and the log-sum-exp. Dropout follows `keep`, or else the seeds."""
-    operands = without_padding(operands, band)
+    if not band.is_full or operands.keys() & (BAND_TERMS | PAIR_TERMS):
+        operands = quarantined(without_padding(operands, band))
     query = operands["query"]
     batch, queries, heads, _ = query.shape
     dtype = compute_dtype(query)
@@ -78,7 +89,11 @@ def attend(operands: Operands, band: Band, score: Score) -> tuple[Array, Array]:
         return jnp.moveaxis(x.reshape(*x.shape[:axis], chunks, rows, *x.shape[axis + 1 :]), axis, 0)
 
     split = {n: in_chunks(x, 2) for n, x in operands.items() if n in PER_PAIR and x.shape[2] > 1}
-    split |= {n: in_chunks(operands[n], 1) for n in ("query", "query_seeds") if n in operands}
+    split |= {
+        n: in_chunks(operands[n], 1)
+        for n in ("query", "query_seeds", "spoiled_queries")
+        if n in operands
+    }
     # Widened here rather than in the loop, so that their gradients add up in full precision.
     shared = {
         name: x.astype(dtype) if name in ("key", "value", "bias") else x

@@ -25,6 +25,7 @@ from jax_na._attention.backends.decomposed.blocks import (
     take,
     to_blocks,
 )
+from jax_na._attention.backends.decomposed.isolation import quarantined
 from jax_na._attention.patterns import slots
 from jax_na._attention.patterns.axes import FineAxis, WindowAxis
 from jax_na._attention.patterns.window import Window
@@ -85,7 +86,7 @@ def _plan(
 def _per_query(operands: Operands, axes: Sequence[WindowAxis]) -> Operands:
     """What the chunks take a share of, each [batch, *grid, heads, n]."""
     query = operands["query"]
-    found = {"query": query}
+    found = {"query": query, "spoiled": operands["spoiled_queries"][..., None]}
     if "query_seeds" in operands:
         found["seeds"] = operands["query_seeds"][..., None]
     if (terms := slots.terms_of(operands)) is not None:
@@ -106,7 +107,11 @@ def _per_key(operands: Operands, dtype: jnp.dtype) -> Operands:
         found = {
             n: jnp.where(operands["key_mask"][..., None, None], x, 0) for n, x in found.items()
         }
-    found |= {name: operands[name] for name in ("key_mask", "key_seeds") if name in operands}
+    found |= {
+        name: operands[name]
+        for name in ("key_mask", "key_seeds", "spoiled_keys")
+        if name in operands
+    }
     end = operands["key"].ndim - 2
     return {name: jax.lax.collapse(x, 1, end).swapaxes(0, 1) for name, x in found.items()}
 
@@ -114,6 +119,7 @@ def _per_key(operands: Operands, dtype: jnp.dtype) -> Operands:
 @functools.partial(jax.jit, static_argnames=("window", "score"))
 def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Array]:
     """The output and the log-sum-exp."""
+    operands = quarantined(operands)
     query, axes = operands["query"], window.axes
     batch, *_, heads, _ = query.shape
     *_, kv_heads, value_dim = operands["value"].shape
@@ -145,7 +151,9 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
                 biases.append(terms)
             else:
                 visible &= terms
-        return Pairs(products, biases, visible)
+        return Pairs(
+            products, biases, visible, own["spoiled"] | _of_key_heads(near["spoiled_keys"])
+        )
 
     @functools.partial(jax.checkpoint, prevent_cse=chunks == 1)
     def attend_to_chunk(chunk: tuple[Operands, Array]) -> tuple[Array, Array]:
@@ -163,7 +171,8 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
         values = [("cbhgqk,ckbhd->cbhgqd", near["value"])]
         if "additional_keys" in wide:
             products = einsum("cbhgqd,bkhd->cbhgqk", queries, wide["additional_keys"])
-            sets.append(Pairs(products, visible=shown))
+            spoiled = _of_key_heads(wide["spoiled_additional"].swapaxes(0, 1)[None])
+            sets.append(Pairs(products, (), shown, own["spoiled"] | spoiled))
             values.append(("cbhgqk,bkhd->cbhgqd", wide["additional_values"]))
 
         weights, lse = score.softmax(wide, sets)
@@ -177,7 +186,6 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
         out: Any = sum(
             einsum(product, w, v) for w, (product, v) in zip(weights, values, strict=True)
         )
-        out, lse = score.finish(operands, out, lse)
         out, lse = out.astype(query.dtype), lse.astype(jnp.float32)
         return out.reshape(*shape, value_dim), lse.reshape(*shape, 1)
 
@@ -194,6 +202,11 @@ def _in_slots(terms: Array, row: Array, slot: Array) -> Array:
 def _as_columns(x: Array) -> Array:
     """[blocks, keys, batch] to the axes of the logits."""
     return jnp.expand_dims(x.swapaxes(1, 2), (2, 3, 4))
+
+
+def _of_key_heads(x: Array) -> Array:
+    """The same for [blocks, keys, batch, key heads]."""
+    return jnp.expand_dims(jnp.moveaxis(x, 1, -1), (3, 4))
 
 
 def _in_chunks(function: Callable[..., Any], blocked: Operands, chunks: int) -> list[Array]:

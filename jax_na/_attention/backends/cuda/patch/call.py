@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.arguments import PassCall
-from jax_na._attention.backends.cuda.patch import kernels, records
+from jax_na._attention.backends.cuda.patch import counts, kernels, records
 from jax_na._attention.backends.cuda.patch.plan import Plan
-from jax_na._attention.backends.cuda.patch.problem import FEW_ADDITIONAL_KEYS, Pass, Problem
+from jax_na._attention.backends.cuda.patch.problem import FEW_ADDITIONAL_KEYS, Problem
+from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.backends.cuda.records import Inputs, KeyGradientArrays, TangentArrays
 from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher, Unfused, sum_over
 from jax_na._attention.row_sums import ROW_SUMS
@@ -26,9 +27,13 @@ Shape = jax.ShapeDtypeStruct
 
 class PatchCall(PassCall):
     family = "patch"
+    problem: Problem
 
     def __init__(self, name: str, launcher: Launcher, problem: Problem, plan: Plan) -> None:
-        super().__init__(name, launcher, problem)
+        work = counts.count(problem, plan.tiling)
+        super().__init__(
+            name, launcher, problem, 16 * 16 * work.steps / work.tokens * launcher.queries
+        )
         self.plan = plan
         slots = self.given.slots
         slot = "void" if slots is None else element_type(slots.dtype)
@@ -41,16 +46,16 @@ class PatchCall(PassCall):
             rows = self.query_rows * (self.plan.record.most_slabs > 1)
             parked = self.call.workspace(Shape((rows, problem.parked_words), jnp.float32))
             with self.summing_rpb() as sums:
-                self.launch(self.inputs(), arrays, records.RpbGradientArrays(sums, parked))
+                self.launch(self.inputs(given), arrays, records.RpbGradientArrays(sums, parked))
         else:
-            self.launch(self.inputs(), arrays)
+            self.launch(self.inputs(given), arrays)
         d_query, statistics, summaries, d_slots, terms, *d_rpb = self.call.run()
         named = zip((ROW_SUMS, "slots", "rpb"), (summaries, d_slots, *d_rpb), strict=False)
         found = {name: x for name, x in named if name in wanted} | {"query": d_query}
         return found | (self._sum_additional(terms) if additional else {}), statistics
 
-    def key_pass(self, d_out: Array, statistics: Array, d_query: Array | None) -> Operands:
-        self.launch(self.inputs(), self.key_gradient_arrays(d_out, statistics, d_query))
+    def key_pass(self, given: Given, statistics: Array, d_query: Array | None) -> Operands:
+        self.launch(self.inputs(given), self.key_gradient_arrays(given.d_out, statistics, d_query))
         return dict(zip(("key", "value"), self.call.run(), strict=True))
 
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
@@ -58,7 +63,7 @@ class PatchCall(PassCall):
         like = getattr(self.given, which.value)
         result = self.call.write(like, start=like if keep_empty_slots else None)
         written = {"value": result} if which is Unfused.SUM_FOR_KEYS else {}
-        inputs = self.inputs(**written, **{which.value: result})
+        inputs = self.inputs(None, **written, **{which.value: result})
         prelude = self.prelude.plus(kWritesSlots=which is Unfused.PRODUCTS)
         self._launch_jobs(prelude.kernel("attention/patch/unfused"), self._schedule(inputs), inputs)
         return self.call.run()[0]

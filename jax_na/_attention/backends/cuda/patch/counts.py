@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_na._attention.backends.cuda.patch.columns import Extents, count_steps
-from jax_na._attention.backends.cuda.patch.problem import CACHED_STEP_BYTES, Pass, Problem, Tiling
+from jax_na._attention.backends.cuda.patch.problem import CACHED_STEP_BYTES, Problem, Tiling
+from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.patterns.axes import AnyAxis, row_windows, spans
 
 _SAMPLED_TILES = 24
@@ -156,9 +157,7 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         rounds=1 + classes * problem.row_heads / (busy * blocks),
         unfilled=math.ceil(items / blocks) * blocks / items - 1,
         uncached=max(1 - room / cached_bytes, 0),
-        looks_up=slabs > tiling.most_listed_slabs
-        or problem.has_segments
-        or tiling.stencils is False,
+        looks_up=slabs > tiling.most_listed_slabs or tiling.stencils is False,
         tensor_copies=tiling.tensor_copies,
         uneven=_unevenness(tuple(loads)),
         idle=tiling.warps * stages / max(footprints, 1) - 1,

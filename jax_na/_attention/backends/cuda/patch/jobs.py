@@ -5,8 +5,9 @@ import math
 
 import numpy as np
 
-from jax_na._attention.backends.cuda.patch.problem import MAX_JOB_LENGTH, Pass, Problem, Tiling
+from jax_na._attention.backends.cuda.patch.problem import MAX_JOB_LENGTH, Problem, Tiling
 from jax_na._attention.backends.cuda.patch.tiles import TileClass
+from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.patterns.axes import Indices
 
 _SHARE_OF_STEPS = 0.7  # in an average item's time; the rest is the same for every class

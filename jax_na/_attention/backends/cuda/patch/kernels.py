@@ -41,7 +41,6 @@ def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
         kHidesKeys=problem.hides_columns,
         kDrops=problem.has_dropout,
         kCapped=problem.is_capped,
-        kSegments=problem.has_segments,
         kAdditional=problem.additional_keys > 0,
         # How the data moves.
         kStencils=plan.record.stencils > 0,

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -26,7 +25,7 @@ from jax_na._attention.backends.cuda.patch.problem import (
     Problem,
     Tiling,
 )
-from jax_na._attention.patterns.axes import RangeAxis, wraps
+from jax_na._attention.patterns.axes import wraps
 from jax_na._attention.patterns.slots import slot_steps
 from jax_na._runtime.cuda.records import as_words
 from jax_na._runtime.custom_call import round_up
@@ -40,7 +39,7 @@ _LEAST_USES_OF_A_STENCIL = 4
 class Plan:
     tiling: Tiling
     record: records.Plan
-    words: Any  # int32: a NumPy array, or a JAX array if there are ranges
+    words: npt.NDArray[np.int32]
     stencil_floats: int
     shared_bytes: int  # dynamic ones
 
@@ -83,8 +82,6 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         for x, patch, patches in zip(axes, tiling.patch, tiling.patches, strict=True)
     ]
     extents = [tiles.footprint_extents(*pair) for pair in zip(classes, slab, strict=True)]
-    if isinstance(axes[2], RangeAxis):
-        extents[2] = np.arange(slab[2] + 1)
     widest = [int(extent[-1]) for extent in extents]
     most_steps = -(-math.prod(widest) // 16)
     rpb_heads = problem.sources * problem.copies * problem.heads
@@ -178,7 +175,6 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         tiles=int(tile_counts.sum()),
         jobs=len(jobs),
         jobs_at=words.add(np.column_stack([jobs, first_tiles[tuple(jobs[:, :3].T)]])),
-        classes_of_copy=0,
         array_bytes=memory.array,
         slab_bytes=memory.slab,
         chunk_bytes=problem.chunk_bytes,
@@ -212,7 +208,7 @@ def _stencil_kinds(
     stencil_bytes: int,
 ) -> list[tiles.FootprintKinds] | None:
     """Each axis's kinds of footprint, or None if the kernel should look its biases up instead."""
-    if tiling.stencils is False or problem.has_segments:
+    if tiling.stencils is False:
         return None
     visits = problem.batch * tiling.warps * (1 if problem.has_rpb else problem.heads)
     kinds = []

@@ -1,17 +1,17 @@
-"""What one launch of a patch kernel has to do, and the resources that its code needs."""
+"""The limits of the patch kernels, and the resources that a launch of one needs."""
 
 import dataclasses
-import enum
 import functools
 import math
 import operator
 from typing import NamedTuple
 
-from jax_na._attention.patterns.axes import AnyAxis, spans, wraps
+from jax_na._attention.backends.cuda import problem as general
+from jax_na._attention.backends.cuda.problem import Pass
+from jax_na._attention.patterns.axes import spans, wraps
 from jax_na._attention.row_sums import SUMMARY_WORDS
 from jax_na._runtime.cuda.vectors import WIDEST_VECTOR_IN_REGISTERS
 from jax_na._runtime.custom_call import next_power_of_two, round_up
-from jax_na._runtime.device import Card
 
 WIDEST_HEAD = 256
 MAX_WARPS = 16
@@ -21,7 +21,7 @@ MAX_SLAB_EXTENT = 511
 MAX_COPIED_EXTENT = 256  # with TMA
 RING_STATE_BYTES = 128
 # With stencils, a block lists its slabs and its warps' visits to them in shared memory.
-MAX_LISTED_SLABS = 30
+MAX_LISTED_SLABS = 29
 MAX_LISTED_VISITS = 128
 JOB_STATE_BYTES = 3840
 SLAB_TOKENS_PER_WARP = 16  # that it copies at a time
@@ -36,27 +36,6 @@ WIDEST_MEAN_KEY = 64
 Triple = tuple[int, ...]
 
 
-class Pass(enum.Enum):
-    FORWARD = "forward"
-    QUERY_GRADIENT = "query"
-    RPB_GRADIENT = "rpb"  # computes the query's gradient too
-    KEY_GRADIENT = "key"
-    TANGENT = "tangent"
-
-
-class Element(enum.Enum):
-    """The values are the types of csrc/common/types.cuh."""
-
-    BFLOAT16 = "Bfloat16"
-    FLOAT16 = "Float16"
-    TF32 = "Tf32"  # float32, rounded in products
-    FLOAT32 = "Float32"
-
-    @property
-    def bytes(self) -> int:
-        return 2 if self in (Element.BFLOAT16, Element.FLOAT16) else 4
-
-
 class SlabMemory(NamedTuple):
     """Bytes of shared memory for slabs."""
 
@@ -67,38 +46,13 @@ class SlabMemory(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
-    kind: Pass
-    axes: tuple[AnyAxis, ...]  # three
-    batch: int  # of each copy
-    heads: int
-    kv_heads: int
-    kernel_dim: int
-    has_rpb: bool
-    card: Card
-    copies: int = 1  # parts of the batch, each with an rpb of its own
-    element: Element = Element.BFLOAT16
-    hides_keys: bool = False
-    has_slots: bool = False
-    has_dropout: bool = False
-    has_segments: bool = False
-    is_capped: bool = False
-    other_heads: int = 0  # that a packed array has beside the query's
-    additional_keys: int = 0  # that each row sees besides its window
-
-    @property
-    def vector_bytes(self) -> int:
-        return self.kernel_dim * self.element.bytes
+class Problem(general.Problem):
+    """Adds what the patch kernels need for it."""
 
     @property
     def rows_stay_in_shared_memory(self) -> bool:
         """They are too wide for the registers, so no second buffer may bring the next rows."""
         return self.vector_bytes > WIDEST_VECTOR_IN_REGISTERS
-
-    @property
-    def rpb_size(self) -> int:
-        """For each head."""
-        return math.prod(axis.rpb_size for axis in self.axes) * self.has_rpb
 
     @property
     def hides_columns(self) -> bool:
@@ -150,15 +104,6 @@ class Problem:
         return max(plain.buffers + plain.token_list, ring)
 
     @property
-    def rows_are_keys(self) -> bool:
-        return self.kind is Pass.KEY_GRADIENT
-
-    @property
-    def row_heads(self) -> int:
-        """Over all copies."""
-        return self.copies * (self.kv_heads if self.rows_are_keys else self.heads)
-
-    @property
     def column_pitch(self) -> int:
         """Bytes of shared memory for one token of a slab: two vectors, and its statistics or code.
 
@@ -166,11 +111,6 @@ class Problem:
         a bank conflict.
         """
         return 2 * self.vector_bytes + 16
-
-    @property
-    def sources(self) -> int:
-        """In the tangent pass, each column comes a second time as its tangent."""
-        return 2 if self.kind is Pass.TANGENT else 1
 
     @property
     def additional_chunk(self) -> int:

@@ -54,7 +54,6 @@ class Plan(Record, namespace=_NAMESPACE):
     tiles: int  # in one batch item
     jobs: int
     jobs_at: int  # Job[jobs]
-    classes_of_copy: int  # along the last axis, if each copy has its own; else 0
     # The rest counts bytes of shared memory, which starts with the buffers for slabs. Tangents
     # follow their slab or chunk in the same buffer.
     array_bytes: int  # with TMA, of one of a slab's arrays

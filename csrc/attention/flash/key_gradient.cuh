@@ -1,0 +1,100 @@
+// The second backward pass: a tile of keys goes through the queries that see it, so dK and dV need
+// no atomics. The registers hold only one of them for a wide head, which then takes two launches.
+#include "attention/flash/pairs.cuh"
+
+namespace jax_na::attention::flash {
+
+__device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile, Attempt attempt,
+                                              Pipeline& pipeline) {
+  Pairs pairs(call, tile, attempt, pipeline.warp);
+  const int item = pairs.strip(0).item();
+  Strips<Scores> weights, gradient;
+  Strips<Sums> d_key = {}, d_value = {};
+  const uint32_t rows = pipeline.wait_for_rows();
+  const Rows keys(rows, kKey, pipeline.warp), values(rows, kValue, pipeline.warp);
+  const auto start = [&](const Stage& stage) {
+    keys.start_dots(weights, pairs.columns(stage, kQuery), stage.first);
+    if (kGivesKeys) values.start_dots(gradient, pairs.columns(stage, kDOut), stage.first);
+  };
+  for_each_part(pipeline, pairs, start, [&](const Stage& stage) {
+    const Extras& extras = stage.extras();
+    const int first = item * kColumns + stage.first;
+    const auto delta = of_entries(extras.delta + first);
+    const auto normalizer = [&](int n, int i) {
+      return Normalizer{of_entries(extras.shift + first)(n, i),
+                        of_entries(extras.huge + first)(n, i)};
+    };
+    Strips<Derivative<Element, kWidth>> derivative;
+    pipeline.wait<kGivesKeys>();
+    pin(weights);
+    if (kCapped && pairs.is_careful) pairs.hide(weights, stage, 0);
+    for_each_strip([&](int s) {
+      derivative[s] =
+          pairs.to_weights(weights[s], pairs.bias(s, stage), normalizer, stage.has_huge());
+    });
+    // A quarantined query's NaN is in its delta.
+    if (!kGivesKeys && pairs.is_careful) {
+      for (Scores& own : weights)
+        own.for_each([&](float& x, int n, int i) { x += 0 * delta(n, i); });
+    }
+    pairs.hide(weights, stage, 0);
+    Strips<Weights> kept, of_logits, of_products;
+    for_each_strip([&](int s) { kept[s] = pairs.round_and_drop(s, weights[s], stage); });
+    if (kGivesKeys) {
+      pipeline.wait<0>();
+      pin(gradient);
+      for_each_strip([&](int s) {
+        pairs.drop(s, gradient[s], stage);
+        to_logit_gradients(
+            gradient[s], weights[s], [&](int n, int i) { return -delta(n, i); },
+            pairs.kept_factor());
+      });
+      if (pairs.is_careful || Terms::kCollects) pairs.hide(gradient, stage, 0);
+      for_each_strip([&](int s) {
+        of_logits[s] = round_to<Element>(gradient[s]);
+        derivative[s].apply(gradient[s]);
+        of_products[s] = round_to<Element>(gradient[s]);
+      });
+    }
+    if (kGivesValues) start_sums(d_value, kept, pairs.columns(stage, kDOut), stage.first);
+    if (kGivesKeys) start_sums(d_key, of_products, pairs.columns(stage, kQuery), stage.first);
+    if (!Terms::kCollects || pairs.is_careful) return;
+    pipeline.wait_until_collected(stage);
+    for_each_strip([&](int s) {
+      pairs.for_each_term(s, stage, [&](auto& term, auto& staged, const Block& block) {
+        term.deposit(staged, block, stage.first, of_logits[s]);
+      });
+    });
+  });
+  if (kGivesKeys) pin(d_key);
+  if (kGivesValues) pin(d_value);
+  pipeline.release_rows();
+
+  bool fails = false;
+  for_each_strip([&](int s) {
+    // No key affects another, so hidden ones have gone through the stages like any other.
+    RowTokens own = pairs.strip(s).tokens();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (is_hidden(call.inputs.score, own, half)) d_key[s].clear(half), d_value[s].clear(half);
+    }
+    fails |= screen(own, attempt, [&](int half) {
+      return is_finite<kDim>(kGivesKeys ? d_key[s] : d_value[s], half);
+    });
+    const float scale = pairs.score.scale(), kept = pairs.kept_factor();
+    if (kGivesKeys)
+      store_rows<Element>(d_key[s], {scale, scale}, call.arrays.d_key, tile.head, own);
+    if (kGivesValues)
+      store_rows<Element>(d_value[s], {kept, kept}, call.arrays.d_value, tile.head, own);
+  });
+  return fails;
+}
+
+extern "C" __global__ __launch_bounds__(kThreads, kResident) void jax_na_flash_key_gradient(
+    const __grid_constant__ Call call) {
+  run_pass(call, [&](const Tile& tile, Attempt attempt, Pipeline& pipeline) {
+    return backpropagate(call, tile, attempt, pipeline);
+  });
+}
+
+}  // namespace jax_na::attention::flash

@@ -1,0 +1,134 @@
+// The first backward pass: dQ, and the statistics of each query.
+#include "attention/flash/pairs.cuh"
+#include "common/runs.cuh"
+
+namespace jax_na::attention::flash {
+
+constexpr uint32_t kAdditionalKey = 1u << 31;  // marks a token in RowSums
+
+// Returns out . d_out - d_lse. In TF32, it rounds d_out as the products with the values do.
+__device__ __forceinline__ float find_delta(const Call& call, int head, const RowTokens& rows,
+                                            int half) {
+  using Unit = Run<Element, 16 / sizeof(Element)>;
+  const QueryGradientArrays& arrays = call.arrays;
+  constexpr bool kRounds = std::is_same_v<Element, Tf32>;
+  float sum = 0;
+#pragma unroll
+  for (int first = 0; first < kDim * sizeof(Element) / 16; first += 4) {
+    const auto read = [&, unit = first + lane_index() % 4](const Vectors& array) {
+      uint4 x = {};
+      if (rows.inside[half] && unit < array.head_units)
+        x = __ldg(array.data + unit_index(array, rows.token[half], head, unit));
+      return Unit{{x.x, x.y, x.z, x.w}};
+    };
+    const Unit out = read(arrays.out), d_out = read(arrays.d_out);
+    const Unit remainder = sizeof(Element) == 2 ? read(arrays.remainder) : Unit{};
+#pragma unroll
+    for (int i = 0; i < 16 / sizeof(Element); ++i)
+      sum = fmaf(out[i] + remainder[i], kRounds ? as_factor(d_out[i]) : d_out[i], sum);
+  }
+  return sum_of_quad(sum) - read_for(call.inputs, arrays.d_lse, head, rows, half);
+}
+
+__device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile, Attempt attempt,
+                                              Pipeline& pipeline) {
+  const Inputs& inputs = call.inputs;
+  Pairs pairs(call, tile, attempt, pipeline.warp);
+  Strips<float[2]> delta;
+  Strips<Normalizer[2]> normalizer;
+#pragma unroll
+  for (int i = 0; i < 2 * kStrips; ++i)
+    delta[i / 2][i % 2] = find_delta(call, tile.head, pairs.strip(i / 2).tokens(), i % 2);
+  const bool has_huge = pairs.read_normalizers(normalizer);
+#pragma unroll
+  for (int i = 0; i < 2 * kStrips; ++i) {
+    if (normalizer[i / 2][i % 2].sees_nothing()) delta[i / 2][i % 2] = 0;
+  }
+
+  Strips<Scores> weights, gradient;
+  Strips<Sums> d_query = {};
+  Strips<RowSums<Element>> sums;
+  const uint32_t rows = pipeline.wait_for_rows();
+  const Rows queries(rows, kQuery, pipeline.warp), d_out(rows, kDOut, pipeline.warp);
+  const auto start = [&](const Stage& stage) {
+    queries.start_dots(weights, pairs.columns(stage, kKey), stage.first);
+    pipeline.wait_for_values(stage);
+    d_out.start_dots(gradient, pairs.columns(stage, kValue), stage.first);
+  };
+  for_each_part(pipeline, pairs, start, [&](const Stage& stage) {
+    Strips<Derivative<Element, kWidth>> derivative;
+    pipeline.wait<1>();
+    pin(weights);
+    if (kCapped && pairs.is_careful) pairs.hide(weights, stage, 0);
+    for_each_strip([&](int s) {
+      derivative[s] = pairs.to_weights(
+          weights[s], pairs.bias(s, stage), [&](int, int i) { return normalizer[s][i / 2]; },
+          has_huge);
+    });
+    pairs.hide(weights, stage, 0);
+    for_each_strip([&](int s) {
+      sums[s].find_heavy(weights[s], [&](int column) {
+        const Box& box = stage.extras().box;
+        const uint32_t token = box.token(call, tile, pairs.strip(s).item(), stage.first + column);
+        return token | box.is_additional() * kAdditionalKey;
+      });
+    });
+    pipeline.wait<0>();
+    pin(gradient);
+    pipeline.release_early(stage);
+    if (pairs.is_careful) pairs.hide(gradient, stage, 0);
+    Strips<Weights> of_products;
+    for_each_strip([&](int s) {
+      pairs.drop(s, gradient[s], stage);
+      to_logit_gradients(
+          gradient[s], weights[s], [&](int, int i) { return -delta[s][i / 2]; },
+          pairs.kept_factor());
+      sums[s].add_saturated(weights[s], gradient[s], derivative[s]);
+      derivative[s].apply(gradient[s]);
+      of_products[s] = round_to<Element>(gradient[s]);
+    });
+    start_sums(d_query, of_products, pairs.columns(stage, kKey), stage.first);
+    for_each_strip([&](int s) { sums[s].add<!kHopper>(of_products[s]); });
+  });
+  pin(d_query);
+  pipeline.release_rows();
+
+  bool fails = false;
+  for_each_strip([&](int s) {
+    // A query that sees no key may hold anything.
+    if (normalizer[s][0].sees_nothing()) d_query[s].clear(0);
+    if (normalizer[s][1].sees_nothing()) d_query[s].clear(1);
+    const float shift[2] = {normalizer[s][0].shift_in_base_2(), normalizer[s][1].shift_in_base_2()};
+    RowTokens own = pairs.strip(s).tokens();
+    fails |= screen(own, attempt, [&](int half) { return is_finite<kDim>(d_query[s], half); });
+    const auto locate = [&](uint32_t token) {
+      const Vectors& keys =
+          kAdditional && token >= kAdditionalKey ? inputs.additional.key : inputs.key;
+      return place_in(keys, token & ~kAdditionalKey, quotient(tile.head, call.schedule.members));
+    };
+    balance_rows(d_query[s], delta[s], shift, sums[s], kCapped, inputs, call.arrays,
+                 pairs.strip(s).copy(), tile.head, own, locate);
+    const float scale = pairs.score.scale();
+    store_rows<Element>(d_query[s], {scale, scale}, call.arrays.d_query, tile.head, own);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!own.inside[half] || lane_index() % 4) continue;
+      QueryStatistics found = to_statistics(shift[half], delta[s][half]);
+      if (Terms::kDrops && inputs.score.query_seeds) {  // for a key pass of the patch kernels
+        const uint32_t index = own.token[half] * inputs.heads + tile.head;
+        found.rest_of_delta = __uint_as_float(__ldg(inputs.score.query_seeds + index));
+      }
+      call.arrays.statistics[uint32_t(tile.head) * inputs.query_tokens + own.token[half]] = found;
+    }
+  });
+  return fails;
+}
+
+extern "C" __global__ __launch_bounds__(kThreads, kResident) void jax_na_flash_query_gradient(
+    const __grid_constant__ Call call) {
+  run_pass(call, [&](const Tile& tile, Attempt attempt, Pipeline& pipeline) {
+    return backpropagate(call, tile, attempt, pipeline);
+  });
+}
+
+}  // namespace jax_na::attention::flash

@@ -1,0 +1,337 @@
+// On Hopper, a warpgroup of producers keeps the ring full with TMA, and the consumers only compute.
+// The producers' first warps fill stages in turn, and their last warp loads each tile's rows.
+#pragma once
+
+#include "attention/flash/sm90/products.cuh"
+// The layout above decides the sizes in this one.
+#include "attention/flash/stage.cuh"
+
+namespace jax_na::attention::flash {
+
+constexpr int kThreads = 128 + 32 * kWarps;
+// With more fillers than stages, one could run two rounds ahead and misread a barrier's parity.
+constexpr int kMostFillers = Terms::kCollects || kSumsBias ? 4 : 3;
+constexpr int kFillers = kStages < kMostFillers ? kStages : kMostFillers;
+
+enum NamedBarrier { kPingPong = 1, kAmongConsumers = kPingPong + kGroups, kAmongAll };
+
+struct Barriers {
+  uint64_t rows[2][2], stages[1 + kSplits][kStages][2];  // full and vacant
+  uint64_t landed[kFillers];    // for a stage that its filler must still quarantine
+  uint64_t collected[kStages];  // what the consumers have deposited there
+  uint32_t failed_turns;
+};
+
+static_assert(sizeof(Barriers) <= kBarrierBytes);
+
+__device__ __forceinline__ Barriers& barriers() {
+  return *shared_at<Barriers, kLayout.barriers_at()>();
+}
+
+// A stage's barriers for this array of columns.
+__device__ __forceinline__ Cursor cursor_of(const Stage& stage, int array) {
+  return Cursor(shared_address(barriers().stages[kSplits ? array % 2 : 0]), stage.slot,
+                stage.parity);
+}
+
+__device__ __forceinline__ void advance(Stage& stage) {
+  if (++stage.slot == kStages) stage.slot = 0, stage.parity ^= 1;
+}
+
+// One warp that fills a stage. Its copies count towards one barrier.
+struct Filler {
+  static constexpr int kThreads = 32;
+
+  Barrier arrived;
+
+  __device__ __forceinline__ int thread() const { return lane_index(); }
+
+  // Starts the copy of 64 keys of a PairBias. Its maps count units of 16 bits.
+  template <typename Entry, int kQueries, int kLinePitch, typename Bias>
+  __device__ __forceinline__ void copy_panel(uint32_t to, const Bias& bias, int source, int item,
+                                             int head, int query, int key) const {
+    if (lane_index() > 0) return;
+    arrived.expect(kQueries * kLinePitch);
+    copy_box(to, bias.maps[source], arrived, key * sizeof(Entry) / 2, query, head, item, 0);
+  }
+
+  // For one lane. Starts the copy of `tokens` tokens of one head into a tile of kTokens. `token` is
+  // that of the dilation group's first member.
+  template <int kTokens>
+  __device__ __forceinline__ void copy_tokens(uint32_t to, const Sources& sources, int array,
+                                              int tokens, int token, int head,
+                                              const int (&corner)[kAxes], int batch) const {
+    arrived.expect(kTileBytes<1> * tokens);
+    const int vector = token * sources.vectors_of_token[array] + head;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const uint32_t own = to + panel * kTokens * kPitch, channel = panel * kPanelWidth;
+      if (kFirstAxis == 0) {
+        copy_box(own, sources.maps[array], arrived, vector * kDim + channel, corner[2], corner[1],
+                 corner[0], batch);
+      } else {
+        copy_box(own, sources.maps[array], arrived, channel, vector, corner[2], corner[1], batch);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void copy_rows(uint32_t to, const Call& call, const Tile& tile) const {
+    if (lane_index() >= kRowArrays * kItems) return;
+    copy_tokens<kTileRows>(to + lane_index() * kRowBytes, call.sources,
+                           kOfRows + lane_index() / kItems, call.schedule.tile_rows,
+                           group_token(call, tile, &AxisPlan::rows), tile.head, tile.first,
+                           tile.batch + lane_index() % kItems);
+  }
+
+  // Copies every `step`-th array from `first` on. A lane takes one piece of one item of one array.
+  __device__ __forceinline__ void copy_columns(const Stage& stage, const Call& call,
+                                               const Tile& tile, const Box& box, int first,
+                                               int step) const {
+    const Schedule& schedule = call.schedule;
+    const int pieces = kWraps && !box.is_additional() ? schedule.pieces : 1;
+    const uint32_t piece = lane_index() & pieces - 1, rest = lane_index() >> pieces - 1;
+    const int item = rest % kItems, array = first + rest / kItems * step;
+    if (array >= kColumnArrays) return;
+    const uint32_t to = stage.columns(array, item) + piece * kColumns / 2 * kPitch;
+    if (box.is_additional()) {
+      return copy_tokens<kColumns>(to, call.sources, kOfAdditional + array, kColumns, 0, box.head,
+                                   box.corner, tile.batch + item);
+    }
+    int corner[kAxes] = {};
+#pragma unroll
+    for (int a = kFirstAxis; a < kAxes; ++a) {
+      const AxisPlan& axis = schedule.axis[a];
+      corner[a] = Box::wrapped(axis, box.corner[a] + piece * (axis.box.by - axis.piece));
+    }
+    copy_tokens<kColumns>(to, call.sources, kOfColumns + array, schedule.box_columns >> pieces - 1,
+                          group_token(call, tile, &AxisPlan::columns), box.head, corner,
+                          tile.batch + item);
+  }
+
+  __device__ __forceinline__ static int group_token(const Call& call, const Tile& tile,
+                                                    int32_t AxisPlan::* length) {
+    const AxisPlan* axis = call.schedule.axis;
+    return (tile.group[0] * axis[1].*length + tile.group[1]) * axis[2].*length + tile.group[2];
+  }
+};
+
+class Producer {
+ public:
+  __device__ __forceinline__ explicit Producer(const Call& call) : call_(call) {}
+
+  __device__ __forceinline__ void produce(const Tile& tile, Attempt attempt) {
+    if (kRowSlots > 0 && warp_ == 3) {
+      rows_.wait_for_room();
+      Filler{rows_.full()}.copy_rows(rows_in(rows_.slot()), call_, tile);
+      rows_.full().arrive_for_warp();
+      rows_.advance(kRowSlots);
+    }
+    if (warp_ >= kFillers) return;
+#pragma unroll 1
+    for (Walk walk(call_, tile);; walk.advance()) {
+      if (turn_ == warp_)
+        walk.visit([&](const Tile& rows, const Box& box) { fill(rows, box, attempt); });
+      if (++turn_ == kFillers) turn_ = 0;
+      advance(stage_);
+      used_slots_ = max(used_slots_, stage_.parity ? kStages : stage_.slot);
+      if (walk.is_last()) return;
+    }
+  }
+
+  // Once the consumers have finished their first attempts.
+  __device__ __forceinline__ void collect_the_rest() const {
+    for (uint32_t slot = warp_; Terms::kCollects && slot < used_slots_; slot += 4)
+      collect(call_, {slot}, 0, 1);
+  }
+
+ private:
+  __device__ __forceinline__ void fill(const Tile& tile, const Box& box, Attempt attempt) {
+    const bool is_first = attempt == Attempt::kFirst;
+    const Barrier landed = {shared_address(barriers().landed + warp_)};
+    if (kSplits) stage_extras(stage_.extras(), call_, tile, box, Filler{});
+#pragma unroll
+    for (int part = 0; part <= kSplits; ++part) {
+      const Cursor cursor = cursor_of(stage_, part);
+      const Filler filler = {is_first ? cursor.full() : landed};
+      cursor.wait_for_room();
+      if (is_needed(box)) filler.copy_columns(stage_, call_, tile, box, part, 1 + kSplits);
+      __syncwarp();
+      if (is_needed(box) && kSumsBias) filler.copy_rows(stage_.rows(), call_, tile);
+      __syncwarp();
+      if (!kSplits) stage_extras(stage_.extras(), call_, tile, box, filler);
+      if (kRowsAreKeys) {
+        wait_for_copies();
+        const bool has_huge = is_needed(box) && complete_extras(stage_.extras(), call_, filler);
+        if (__any_sync(kAllLanes, has_huge) && lane_index() == 0)
+          stage_.extras().box.flags |= Box::kHasHuge;
+      } else if (part == 0 && sizeof(Extras) > 64) {
+        filler.arrived.expect_copies();
+      }
+      if (is_first || part == kSplits) filler.arrived.arrive_for_warp();
+    }
+    if (!is_first) {
+      landed.wait(landings_++ % 2);
+      if (is_needed(box)) quarantine_columns(stage_, stage_.extras(), Filler{});
+      publish_stores();
+#pragma unroll
+      for (int part = 0; part <= kSplits; ++part) cursor_of(stage_, part).full().arrive_for_warp();
+    } else if (Terms::kCollects) {
+      if (stage_.slot < used_slots_) collect(call_, stage_, 0, 1);
+      Barrier{shared_address(barriers().collected + stage_.slot)}.arrive_for_warp();
+    }
+  }
+
+  const Call& call_;
+  const int warp_ = uniform(warp_index());
+  Cursor rows_ = Cursor(shared_address(barriers().rows));
+  Stage stage_ = {};
+  int turn_ = 0;
+  uint32_t landings_ = 0, used_slots_ = 0;
+};
+
+// A consumer warp's view of the rings.
+class Pipeline {
+ public:
+  const int warp = uniform(warp_index()) - 4;
+
+  // Returns the address of the tile's rows.
+  __device__ __forceinline__ uint32_t wait_for_rows() const {
+    rows_.wait_until_full();
+    return rows_in(kRowSlots > 1 ? rows_.slot() : 0);
+  }
+
+  // Once this warp's loads and products that read them have finished.
+  __device__ __forceinline__ void release_rows() {
+    rows_.release();
+    rows_.advance(kRowSlots);
+  }
+
+  // Returns the next stage, which may not have arrived.
+  __device__ __forceinline__ Stage take() {
+    const Stage stage = next_;
+    advance(next_);
+    return stage;
+  }
+
+  // Returns the next stage once its first array and its extras have arrived.
+  __device__ __forceinline__ Stage wait_for_stage() {
+    Stage stage = take();
+    cursor_of(stage, 0).wait_until_full();
+    stage.read_note(warp / 4);
+    return stage;
+  }
+
+  __device__ __forceinline__ const Stage& next() const { return next_; }
+
+  __device__ __forceinline__ void wait_for_values(const Stage& stage) const {
+    if (kSplits) cursor_of(stage, kValue).wait_until_full();
+  }
+
+  // The array that is not summed with weights may go before the rest of its stage.
+  __device__ __forceinline__ void release_early(const Stage& stage) const {
+    if (kSplits) cursor_of(stage, kSummedArray ^ 1).release();
+  }
+
+  // Waits until at most kPending groups of products are unfinished. With kRunsOn, the last products
+  // of a stage run on into the next one, whose first wait releases it.
+  template <int kPending>
+  __device__ __forceinline__ void wait() {
+    wait_for_products<kPending>();
+    if (kRunsOn && earlier_.at) earlier_.arrive_for_warp();
+    earlier_ = {};
+  }
+
+  __device__ __forceinline__ void finish(const Stage& stage) {
+    if (!stage.has_work()) wait_for_values(stage), release_early(stage);
+    if (kRunsOn && !stage.has_work()) wait<0>();
+    if (kRunsOn) earlier_ = cursor_of(stage, kSummedArray).vacant();
+    if (!kRunsOn || stage.is_last()) wait<0>();
+    if (!kRunsOn) cursor_of(stage, kSummedArray).release();
+  }
+
+  __device__ __forceinline__ void wait_until_collected(const Stage& stage) const {
+    Barrier{shared_address(barriers().collected + stage.slot)}.wait(stage.parity);
+  }
+
+  // In the overlapped forward, the warpgroups take turns on the tensor cores.
+  __device__ __forceinline__ void wait_for_turn() const {
+    if (kGroups > 1) sync_named(kPingPong + warp / 4, 256);
+  }
+
+  __device__ __forceinline__ void pass_turn() const {
+    if (kGroups > 1) arrive_named(kPingPong + (warp / 4 + 1) % kGroups, 256);
+  }
+
+ private:
+  Cursor rows_ = Cursor(shared_address(barriers().rows));
+  Stage next_ = {};
+  Barrier earlier_ = {};
+};
+
+// No copy writes the tokens from `used` on, and the products multiply them by weights of zero.
+template <int kTokens>
+__device__ __forceinline__ void erase_spare(uint32_t first, int tiles, int used) {
+#pragma unroll 1
+  for (int at = used * kPitch + 16 * threadIdx.x; at < kTokens * kPitch; at += 16 * kThreads) {
+#pragma unroll 1
+    for (int panel = 0; panel < tiles * kPanels; ++panel)
+      store_shared_unit(first + panel * kTokens * kPitch + at, 0);
+  }
+}
+
+// Runs a kernel. consume(tile, attempt, pipeline) tells whether this thread has seen the tile fail.
+template <bool kHasExactAttempt = false, typename Consume>
+__device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
+  const Schedule& schedule = call.schedule;
+  Barriers& all = barriers();
+  if (threadIdx.x == 0) {
+    for (auto& two : all.rows) Cursor::initialize(two, kWarps);
+    for (auto& part : all.stages) {
+      for (auto& two : part) Cursor::initialize(two, kWarps);
+    }
+    for (uint64_t& one : all.landed) Barrier{shared_address(&one)}.initialize(1);
+    for (uint64_t& one : all.collected) Barrier{shared_address(&one)}.initialize(1);
+    all.failed_turns = 0;
+  }
+  if (kSpares) {
+    erase_spare<kTileRows>(rows_in(0), kRowSlots * kRowArrays * kItems, schedule.tile_rows);
+    erase_spare<kColumns>(Stage{}.vectors(), kStages * kColumnArrays * kItems,
+                          schedule.box_columns);
+  }
+  publish_stores();
+  __syncthreads();
+  const auto failed_turns = [&](uint32_t own) {
+    if (own) atomicOr(&all.failed_turns, own);
+    __syncwarp();
+    sync_named(kAmongAll, kThreads);
+    return uniform(all.failed_turns);
+  };
+
+  // The registers that the producers give up go to the consumers' accumulators.
+  constexpr int kOfProducers = kGroups > 2 ? 32 : Terms::kCollects ? 56 : 40;
+  constexpr int kOfAll = 65536 / kThreads / 8 * 8 * (1 + kGroups);
+  if (uniform(threadIdx.x / 128) == 0) {
+    if constexpr (kGroups > 1) shrink_registers<kOfProducers>();
+    Producer producer(call);
+    for_each_tile<kHasExactAttempt>(
+        schedule,
+        [&](const Tile& tile, Attempt attempt) { return producer.produce(tile, attempt), false; },
+        [&](uint32_t) {
+          const uint32_t failed = failed_turns(0);
+          producer.collect_the_rest();
+          return failed;
+        });
+  } else {
+    if constexpr (kGroups > 1) grow_registers<(kOfAll - kOfProducers) / kGroups / 8 * 8>();
+    Pipeline pipeline;
+    write_mask_table(schedule, pipeline.warp);
+    sync_named(kAmongConsumers, 32 * kWarps);
+    if (kOverlaps && pipeline.warp / 4 == kGroups - 1) pipeline.pass_turn();
+    for_each_tile<kHasExactAttempt>(
+        schedule,
+        [&](const Tile& tile, Attempt attempt) { return consume(tile, attempt, pipeline); },
+        failed_turns);
+  }
+}
+
+}  // namespace jax_na::attention::flash

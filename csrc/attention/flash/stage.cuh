@@ -1,0 +1,175 @@
+// A block's shared memory: its tile's rows, and a ring of stages that each hold one box.
+//
+// The products' header must come first, since it says how vectors are laid out.
+#pragma once
+
+#include "attention/flash/statistics.cuh"
+
+namespace jax_na::attention::flash {
+
+// The arrays of `Sources`. The tangent pass has its tangents after the keys and the values.
+enum { kQuery = 0, kDOut = 1, kKey = 0, kValue = 1, kTangent = 2 };
+enum { kOfRows = 0, kOfColumns = 2, kOfAdditional = 6 };
+
+constexpr int kRowBytes = kTileBytes<kTileRows>, kBoxBytes = kTileBytes<kColumns>;
+constexpr int kAllRowBytes = kRowArrays * kItems * kRowBytes;
+constexpr int kAllBoxBytes = kColumnArrays * kItems * kBoxBytes;
+// In the bias pass, every stage brings rows of its own.
+constexpr int kStageBytes = kAllBoxBytes + kSumsBias * kAllRowBytes;
+
+// What a stage holds besides its vectors.
+struct Extras : std::conditional_t<kRowsAreKeys, StagedColumns,
+                                   std::conditional_t<kSumsBias, StagedRows, Term>> {
+  Box box;
+  Terms::Staged terms;
+};
+
+// [axis][c][lane % 4]: the PairSet bits of a lane's columns that lie before coordinate c of a box.
+using MaskTable = uint32_t[kAxes - kFirstAxis][kColumns + 1][4];
+
+struct Layout {
+  int row_slots, stages;
+
+  // A ring of only two stages releases and refills their keys and values apart. The extras then
+  // outlive the keys, so their ring is twice as long.
+  constexpr bool splits() const {
+    return kHopper && stages == 2 && !(Terms::kHasTiles || kRowsAreKeys || kSumsBias);
+  }
+  constexpr int stages_at() const { return row_slots * kAllRowBytes; }
+  constexpr int extras_at() const { return (stages_at() + stages * kStageBytes + 127) & -128; }
+  constexpr int table_at() const { return extras_at() + (stages << splits()) * sizeof(Extras); }
+  constexpr int barriers_at() const { return table_at() + sizeof(MaskTable); }
+  constexpr int bytes() const { return barriers_at() + kBarrierBytes; }
+
+  // As many stages as fit. A third stage comes before a second slot for rows.
+  static constexpr Layout largest() {
+    Layout layout = {kSumsBias ? 0 : 1 + kTakesTurns, kMostStages};
+    while (layout.bytes() > kSharedBudget && layout.stages > 1) {
+      const bool drops_rows = layout.row_slots == 2 && layout.stages <= 3;
+      layout = drops_rows ? Layout{1, kMostStages} : Layout{layout.row_slots, layout.stages - 1};
+    }
+    return layout;
+  }
+};
+
+constexpr Layout kLayout = Layout::largest();
+constexpr int kStages = kLayout.stages, kRowSlots = kLayout.row_slots;
+constexpr bool kSplits = kLayout.splits();
+static_assert(kLayout.bytes() <= kSharedBudget && kStages >= 1 + kHopper);
+
+extern "C" __device__ const int jax_na_shared_bytes = kLayout.bytes();
+
+template <typename Record, int kAt>
+__device__ __forceinline__ Record* shared_at() {
+  extern __shared__ __align__(1024) char memory[];
+  return reinterpret_cast<Record*>(memory + kAt);
+}
+
+__device__ __forceinline__ uint32_t rows_in(int slot) {
+  return shared_address(shared_at<char, 0>()) + slot * kAllRowBytes;
+}
+
+__device__ __forceinline__ MaskTable& mask_table() {
+  return *shared_at<MaskTable, kLayout.table_at()>();
+}
+
+// A place in the ring, and what a consumer has read there.
+struct Stage {
+  uint32_t slot, parity;
+  uint32_t note;  // its group's bits of the box's coverage, moved to the first group's, and flags
+  int first = 0;  // of the kWidth columns that it works on
+
+  __device__ __forceinline__ Extras& extras() const {
+    return shared_at<Extras, kLayout.extras_at()>()[slot + kSplits * kStages * parity];
+  }
+
+  __device__ __forceinline__ uint32_t vectors() const {
+    return shared_address(shared_at<char, kLayout.stages_at()>()) + slot * kStageBytes;
+  }
+
+  __device__ __forceinline__ uint32_t columns(int array, int item) const {
+    return vectors() + (array * kItems + item) * kBoxBytes;
+  }
+
+  __device__ __forceinline__ uint32_t rows() const { return vectors() + kAllBoxBytes; }
+
+  __device__ __forceinline__ void read_note(int group, uint32_t flags = 0) {
+    const uint2 words = reinterpret_cast<const uint2&>(extras().box);
+    note = uniform(words.x >> 4 * group & (Box::kCuts | Box::kMisses) | words.y | flags);
+  }
+
+  __device__ __forceinline__ bool has_huge() const { return note & Box::kHasHuge; }
+  __device__ __forceinline__ bool is_last() const { return note & Box::kIsLast; }
+
+  // A term that collects must hear from every group.
+  __device__ __forceinline__ bool has_work() const {
+    return Terms::kCollects || !(note & Box::kMisses);
+  }
+};
+
+// Whether a box's vectors and terms are copied. The overlapped forward never skips a stage.
+__device__ __forceinline__ bool is_needed(const Box& box) {
+  return kOverlaps || Terms::kCollects || box.has_work();
+}
+
+template <typename Own, typename Filler>
+__device__ __forceinline__ void stage_extras(Own& extras, const Call& call, const Tile& tile,
+                                             const Box& box, const Filler& filler) {
+  if (filler.thread() == 0) extras.box = box;
+  if (!is_needed(box)) return;
+  Terms().for_each(extras.terms,
+                   [&](auto term, auto& own) { term.stage(own, call, tile, box, filler); });
+  if constexpr (kRowsAreKeys || kSumsBias) extras.start_copies(call, tile, box, filler);
+}
+
+// Once this thread's copies of a needed stage have arrived. Tells whether it has seen a huge LSE.
+template <typename Own, typename Filler>
+__device__ __forceinline__ bool complete_extras(Own& extras, const Call& call,
+                                                const Filler& filler) {
+  if constexpr (kRowsAreKeys) return extras.complete(call, filler);
+  return false;
+}
+
+// Once a stage has arrived, in an attempt after the first. attention/retry.cuh explains it.
+template <typename Own, typename Filler>
+__device__ __forceinline__ void quarantine_columns(const Stage& stage, Own& extras,
+                                                   const Filler& filler) {
+  for_each_own<kItems * kColumns>(filler, [&](int i) {
+    const int item = item_of<kColumns>(i), column = within_item<kColumns>(i);
+#pragma unroll 1
+    for (int array = 0; array < kColumnArrays; ++array) {
+      const auto unit = [&](int of, int n) {
+        return unit_address<kColumns>(stage.columns(of, item), column, n);
+      };
+      uint32_t marker = unit(array ^ 1, 0);
+      if constexpr (kRowsAreKeys) marker = shared_address(extras.delta + i);
+      if (kRowsAreKeys || array % 2 == kSummedArray)
+        quarantine<Element, kDim>([&](int n) { return unit(array, n); }, marker);
+    }
+  });
+  __syncwarp();
+}
+
+__device__ __forceinline__ void collect(const Call& call, const Stage& stage, int warp, int warps) {
+  Terms().for_each(stage.extras().terms,
+                   [&](auto term, auto& own) { term.collect(own, call, warp, warps); });
+}
+
+// For every consumer warp. Spare columns lie before no coordinate of the outermost axis.
+__device__ __forceinline__ void write_mask_table(const Schedule& schedule, int warp) {
+#pragma unroll
+  for (int a = kFirstAxis; a < kAxes; ++a) {
+    int at[kColumns / 32];
+#pragma unroll
+    for (int w = 0; w < kColumns / 32; ++w)
+      at[w] = coordinate(schedule, &AxisPlan::box, 32 * w + lane_index(), a);
+#pragma unroll 1
+    for (int c = warp; c <= schedule.axis[a].box.by; c += kWarps) {
+      const uint32_t own =
+          PairSet::own_bits([&](int w) { return __ballot_sync(kAllLanes, at[w] < c); });
+      if (lane_index() < 4) mask_table()[a - kFirstAxis][c][lane_index()] = own;
+    }
+  }
+}
+
+}  // namespace jax_na::attention::flash

@@ -1,0 +1,61 @@
+// What a pass does when a row's result comes out wrong. The first attempt only looks for that.
+//
+// A hidden pair has weight zero, but zero times NaN is NaN. So later attempts quarantine each
+// column that is not finite: the vector that is summed with weights becomes zero, and a NaN goes
+// where only the rows that see the column take it in. Those rows keep their first result, and the
+// others get the bits that they would get without the NaN.
+#pragma once
+
+#include "common/rows.cuh"
+
+namespace jax_na::attention {
+
+// Only the forward pass has the exact attempt, whose softmax takes logits of any size. The careful
+// one follows it with the arithmetic of the first, and overwrites each row that this gets right.
+enum class Attempt { kFirst, kExact, kCareful };
+
+// Whether this lane's part of a row is finite in the first kDim columns.
+template <int kDim, int kColumns>
+__device__ __forceinline__ bool is_finite(const Accumulator<kColumns>& x, int half) {
+  float zeros[2] = {0, 0};
+#pragma unroll
+  for (int i = 0; i < kDim / 4; ++i)
+    zeros[i % 2] = fmaf(x.at[i / 2][2 * half + i % 2], 0, zeros[i % 2]);
+  return zeros[0] == zeros[1];
+}
+
+// Returns whether this lane finds a wrong row. A later attempt must not store those, so it loses
+// them from `rows`. All lanes must call.
+template <typename IsRight>
+__device__ __forceinline__ bool screen(RowTokens& rows, Attempt attempt, IsRight is_right) {
+  bool fails = false;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const bool is_wrong = !is_right(half) & rows.inside[half];
+    fails |= is_wrong;
+    if (attempt == Attempt::kFirst) continue;
+    if (__ballot_sync(kAllLanes, is_wrong) >> (lane_index() & ~3) & 15) rows.inside[half] = false;
+  }
+  return fails;
+}
+
+// Zeroes a vector in shared memory if it is not finite, and then writes a NaN to `marker`.
+// unit(n) is the address of its n-th 16 bytes.
+template <typename T, int kDim, typename Unit>
+__device__ __forceinline__ void quarantine(Unit unit, uint32_t marker) {
+  constexpr int kUnits = kDim * sizeof(T) / 16;
+  constexpr uint32_t kExponents = sizeof(T) == 4               ? 0x7f800000
+                                  : std::is_same_v<T, Float16> ? 0x7c007c00
+                                                               : 0x7f807f80;
+  constexpr uint32_t kLowestBits = kExponents & ~(kExponents << 1);
+  uint32_t carries = 0;  // out of an exponent that is all ones
+#pragma unroll 1
+  for (int word = 0; word < 4 * kUnits; ++word)
+    carries |= (load_shared_word(unit(word / 4) + word % 4 * 4) & kExponents) + kLowestBits;
+  if (!(carries & kExponents + kLowestBits)) return;
+#pragma unroll 1
+  for (int n = 0; n < kUnits; ++n) store_shared_unit(unit(n), 0);
+  in_shared<uint32_t>(marker) = 0x7fff7fff;  // NaN in every type
+}
+
+}  // namespace jax_na::attention

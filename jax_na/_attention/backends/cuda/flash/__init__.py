@@ -1,0 +1,1 @@
+"""Plans and launches the flash kernels in csrc/attention/flash."""

@@ -1,0 +1,188 @@
+"""The shapes of thread block that suit a pass, and the resources that they need."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax_na._attention.backends.cuda.flash.records import BARRIER_BYTES, GROUP_ROWS
+from jax_na._attention.backends.cuda.problem import Pass, Problem
+from jax_na._attention.patterns.axes import BandAxis, DenseAxis
+from jax_na._runtime.cuda.vectors import PANEL_CHANNELS
+from jax_na._runtime.custom_call import next_power_of_two, round_up
+
+# On Hopper, by head size: the most warpgroups whose registers hold boxes of 64 columns.
+_MOST_GROUPS = {
+    Pass.FORWARD: {32: 4, 64: 4, 128: 3},
+    Pass.QUERY_GRADIENT: {32: 4, 64: 3, 128: 2},
+    Pass.KEY_GRADIENT: {32: 3, 64: 3, 128: 2},
+    Pass.BIAS_GRADIENT: {32: 3, 64: 3, 128: 3},
+}
+_SHORT = 1024  # rows, up to which the way that tiles divide them matters most
+_ROWS_TO_FILL = 768  # for each multiprocessor
+_RPB_BYTES, _RPB_GRADIENT_BYTES = 4224, 16640  # of a stage
+
+
+class Block(NamedTuple):
+    rows: int = 128  # of a tile, for each of its batch items
+    columns: int = 64  # of a box
+    items: int = 1
+    width: int = 0  # the columns that a warp takes at a time, if not all
+    strips: int = 1  # of 16 rows, for each warp
+    rows_in_registers: bool = False
+    overlaps: bool = False  # the forward's softmax runs beside its products
+    runs_on: bool = False  # a stage's last products run on into the next stage
+    resident: int = 1  # blocks on a multiprocessor
+
+    @property
+    def groups(self) -> int:
+        return -(-self.rows // GROUP_ROWS) * self.items
+
+
+def uses_wgmma(problem: Problem) -> bool:
+    return problem.card.is_hopper and problem.element.bytes == 2
+
+
+def is_line(problem: Problem) -> bool:
+    """Whether the pass is one of dense attention, whose tiles are runs of tokens."""
+    return isinstance(axis := problem.axes[2], BandAxis | DenseAxis) and axis.dilation == 1
+
+
+def dim_class(problem: Problem) -> int:
+    return max(next_power_of_two(problem.kernel_dim), 32)
+
+
+def row_arrays(problem: Problem) -> int:
+    return 1 if problem.kind is Pass.FORWARD else 2
+
+
+def token_bytes(problem: Problem) -> int:
+    """The shared memory for one vector."""
+    if not uses_wgmma(problem):
+        return problem.vector_bytes + 16
+    return 2 * round_up(problem.kernel_dim, min(dim_class(problem), PANEL_CHANNELS))
+
+
+def bias_pitch(problem: Problem) -> int:
+    """The shared memory for one query's 64 entries of a pair bias. It avoids bank conflicts."""
+    return 128 if problem.bias_bytes == 2 else 4 * (68 if problem.rows_are_keys else 72)
+
+
+def row_bytes(problem: Problem, block: Block) -> int:
+    return row_arrays(problem) * block.items * block.rows * token_bytes(problem)
+
+
+def stage_bytes(problem: Problem, block: Block) -> int:
+    """Returns the vectors and the pair bias that each stage brings."""
+    columns = 2 * problem.sources * block.items * block.columns * token_bytes(problem)
+    if problem.kind is Pass.BIAS_GRADIENT:
+        return columns + row_bytes(problem, block)
+    queries, keys = (block.rows, block.columns)[:: -1 if problem.rows_are_keys else 1]
+    bias = problem.sources * queries * -(-keys // 64) * bias_pitch(problem)
+    return columns + bias * bool(problem.bias)
+
+
+def stages_that_fit(problem: Problem, block: Block, sums_rpb: bool = False) -> int:
+    """A lower bound. `Layout` in csrc/attention/flash/stage.cuh works out the exact number."""
+    words = (
+        problem.hides_keys + problem.has_dropout + problem.has_ranges + 3 * problem.rows_are_keys
+    )
+    words = (words + bool(problem.additional_keys)) * block.columns
+    words += 4 * block.rows * (problem.kind is Pass.BIAS_GRADIENT)
+    extras = 4 * block.items * words + 1024 * bool(problem.bias) + 96
+    extras += problem.has_rpb * problem.sources * _RPB_BYTES + sums_rpb * _RPB_GRADIENT_BYTES
+    fixed = 48 * (block.columns + 1) // (3 if is_line(problem) else 1) + BARRIER_BYTES + 128
+    if problem.kind is not Pass.BIAS_GRADIENT:
+        fixed += row_bytes(problem, block)
+    if uses_wgmma(problem) and not (problem.bias or problem.rows_are_keys):
+        fixed += 2 * extras  # a ring of two has twice as many
+    room = problem.card.shared_bytes_for(block.resident) - fixed
+    return room // (stage_bytes(problem, block) + extras)
+
+
+def candidates(problem: Problem, sums_rpb: bool = False) -> list[Block]:
+    """Returns the shapes that fit the card. An rpb's sums take tiles of 128 and boxes of 64."""
+
+    def fitting(blocks: Iterator[Block], stages: int) -> list[Block]:
+        return [
+            block
+            for block in blocks
+            if stages_that_fit(problem, block, sums_rpb) >= stages
+            and (not sums_rpb or (block[:2] == (128, 64) and problem.element.bytes == 2))
+        ]
+
+    if uses_wgmma(problem):
+        return fitting(_for_wgmma(problem), 2) or fitting(iter([Block(64, 32)]), 2)
+    return (fitting(_for_mma(problem, sums_rpb), 2) or fitting(_for_mma(problem, sums_rpb), 1))[:1]
+
+
+def _for_wgmma(problem: Problem) -> Iterator[Block]:
+    kind, dim = problem.kind, dim_class(problem)
+    if dim > 128:
+        is_forward = kind is Pass.FORWARD
+        yield Block(128, 64 if is_forward else 32, overlaps=is_forward and not problem.bias)
+        return
+    if kind is Pass.TANGENT:
+        yield from (Block(128, 128),) * (dim < 128 and not problem.bias) or (Block(), Block(64))
+        return
+    rows = problem.lengths()[0]
+    needs_more = problem.is_capped or (problem.has_dropout and problem.rows_are_keys)
+    most = max(_MOST_GROUPS[kind][dim] - (needs_more and kind is not Pass.FORWARD), 2)
+    all_rows = problem.batch * problem.row_heads * rows
+    fills_card = rows > _SHORT and all_rows >= _ROWS_TO_FILL * problem.card.processors
+    if is_line(problem) and not problem.bias and dim <= 64 and fills_card:
+        yield _with_boxes_of_64(problem, most, 1)  # at any length, so that none compiles anew
+        return
+    if not problem.bias:
+        if kind is Pass.FORWARD:
+            yield Block(128, 128, rows_in_registers=True, overlaps=True)
+        elif kind is Pass.QUERY_GRADIENT:  # the slopes of a soft cap take half of the registers
+            yield Block() if problem.is_capped else Block(128, 128)
+        else:
+            yield Block()
+    is_short = rows <= (GROUP_ROWS if kind is Pass.FORWARD else _SHORT)
+    if is_line(problem) and (problem.bias or dim <= 64 or is_short):
+        for across, items in itertools.product(range(1, most + 1), repeat=2):
+            if across * items <= most:
+                yield _with_boxes_of_64(problem, across, items)
+
+
+def _with_boxes_of_64(problem: Problem, across: int, items: int) -> Block:
+    is_forward, dim = problem.kind is Pass.FORWARD, dim_class(problem)
+    if is_forward and not problem.bias and dim * across * items <= 192:
+        return Block(GROUP_ROWS * across, 64, items, rows_in_registers=True, overlaps=True)
+    return Block(GROUP_ROWS * across, 64, items, runs_on=is_forward and dim == 32)
+
+
+def _for_mma(problem: Problem, sums_rpb: bool) -> Iterator[Block]:
+    """The best shape comes first, and then those that need less shared memory."""
+    best = _best_for_mma(problem)
+    most_rows = max(next_power_of_two(problem.lengths()[0]), 64) if is_line(problem) else 256
+    most_rows = 128 if sums_rpb else min(most_rows, best.rows, 128 if problem.has_rpb else 256)
+    for rows, resident, columns in itertools.product(
+        (256, 128, 64, 32), range(best.resident, 0, -1), (64, 32)
+    ):
+        if 32 * best.strips <= rows <= most_rows:
+            strips = 1 if problem.element.bytes == 4 and rows < 256 else best.strips
+            yield best._replace(rows=rows, resident=resident, columns=columns, strips=strips)
+
+
+def _best_for_mma(problem: Problem) -> Block:
+    """Two strips halve the reads of shared memory, wherever the registers hold their sums."""
+    kind, vector = problem.kind, problem.vector_bytes
+    if kind is Pass.BIAS_GRADIENT:
+        return Block(64, resident=3) if vector <= 128 else Block()
+    if kind is Pass.TANGENT or problem.kernel_dim > 128:
+        width = (
+            32 if problem.kernel_dim <= 64 or kind in (Pass.FORWARD, Pass.QUERY_GRADIENT) else 16
+        )
+        return Block(width=width, rows_in_registers=vector <= 256)
+    if problem.element.bytes == 4:
+        if kind is Pass.FORWARD and vector > 256:
+            return Block(256, strips=2)
+        return Block(width=64 if kind is Pass.FORWARD else 32, rows_in_registers=vector <= 256)
+    if kind is Pass.FORWARD:
+        return Block(strips=2, rows_in_registers=vector <= 128, resident=2 + (vector <= 64))
+    if vector <= 128:
+        keeps_rows = vector <= 64 or kind is Pass.QUERY_GRADIENT
+        return Block(width=32, strips=2, rows_in_registers=keeps_rows, resident=2)
+    return Block(64, resident=2)

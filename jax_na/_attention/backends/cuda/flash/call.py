@@ -1,0 +1,180 @@
+"""Launches the flash kernels."""
+
+import contextlib
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._attention.backends.cuda.arguments import PassCall
+from jax_na._attention.backends.cuda.flash import blocks, records, rpb, schedule, sources
+from jax_na._attention.backends.cuda.flash.plan import Plan
+from jax_na._attention.backends.cuda.flash.terms import Term, Terms
+from jax_na._attention.backends.cuda.problem import Pass, Problem
+from jax_na._attention.backends.cuda.records import (
+    ATTENTION,
+    ExactSums,
+    Inputs,
+    KeyGradientArrays,
+    TangentArrays,
+)
+from jax_na._attention.native.launcher import Given, Launcher
+from jax_na._attention.patterns.axes import wraps
+from jax_na._attention.results import Results
+from jax_na._attention.row_sums import ROW_SUMS
+from jax_na._runtime.cuda.records import Record
+from jax_na._runtime.cuda.source import Kernel, element_type
+from jax_na._runtime.cuda.vectors import COMMON, ForwardArrays
+from jax_na._transform.folding import sum_to
+from jax_na._transform.operation import Operands
+
+Array = jax.Array
+Shape = jax.ShapeDtypeStruct
+
+_WIDEST_WITH_BOTH_GRADIENTS = 128
+_FLASH = ATTENTION.plus(
+    records.BiasMatrix,
+    rpb.RpbPlan,
+    kMaxShifts=rpb.MOST_SHIFTS,
+    kNoSquare=rpb.NO_SQUARE,
+    kEmptyBlock=records.EMPTY_BLOCK,
+    kFullBlock=records.FULL_BLOCK,
+    kBarrierBytes=records.BARRIER_BYTES,
+)
+
+
+class FlashCall(PassCall):
+    family = "flash"
+
+    def __init__(self, launcher: Launcher, problem: Problem, plan: Plan) -> None:
+        pairs = plan.extents.visits * plan.block.rows * plan.block.columns
+        super().__init__(problem.kind.name.lower(), launcher, problem, pairs)
+        self.plan = plan
+        self.tangents: Operands = {}
+        self.rpb_sums: ExactSums | None = None
+
+    def tangent(self, found: Results, tangents: Operands) -> list[Array]:
+        self.tangents = tangents
+        return super().tangent(found, tangents)
+
+    def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
+        self.launch(self.inputs(given), self.query_gradient_arrays(given, wanted))
+        d_query, statistics, summaries, *_ = self.call.run()
+        reported = {ROW_SUMS: summaries} if ROW_SUMS in wanted else {}
+        return {"query": d_query} | reported, statistics
+
+    def key_pass(
+        self, given: Given, statistics: Array, d_query: Array | None, sums_rpb: bool
+    ) -> Operands:
+        inputs = self.inputs(given)
+        arrays = self.key_gradient_arrays(given.d_out, statistics, d_query)
+        is_wide = self.problem.kernel_dim > _WIDEST_WITH_BOTH_GRADIENTS
+        with self.summing_rpb() if sums_rpb else contextlib.nullcontext() as self.rpb_sums:
+            self.launch(inputs, arrays, kGivesKeys=True, kGivesValues=not is_wide)
+        if is_wide:
+            self.rpb_sums = None
+            self.launch(inputs, arrays, kGivesKeys=False, kGivesValues=True)
+        return dict(zip(("key", "value", "rpb"), self.call.run(), strict=False))
+
+    def bias_pass(self, given: Given, statistics: Array) -> Array:
+        """XLA adds up the parts, and the block of a token axis that shares the bias."""
+        bias, call = self.launcher.pairs["bias"], self.call
+        matrix, parts = self._terms().bias_matrix([bias]), self.plan.parts * self.plan.block.items
+        is_final = parts == 1 and 1 not in bias.shape[2:]
+        shape = parts, *bias.shape[:2], matrix.queries, matrix.keys
+        sums = Shape(shape, bias.dtype if is_final else jnp.float32)
+        arrays = records.BiasGradientArrays(
+            matrix, *self.backward_sources(given.d_out, statistics), call.write(sums), len(bias)
+        )
+        types = {"BiasEntry": element_type(bias.dtype), "BiasSum": element_type(sums.dtype)}
+        self.launch(self.inputs(given), arrays, **types)
+        (found,) = call.run()
+        found = found if matrix.shares_keys else found[..., : bias.shape[3]]
+        return sum_to((1, *bias.shape), found)[0].astype(bias.dtype)
+
+    def launch(self, inputs: Inputs, arrays: Record, **constants: Any) -> None:
+        problem, terms = self.problem, self._terms()
+        listed, occupancy = [*terms], terms.occupancy()
+        fields = {name: x for term in listed for name, x in (term.arguments or {}).items()}
+        of_terms = records.record_of("TermArguments", count=len(listed), **fields)
+        table = self.call.read(schedule.windows(problem), jnp.int32)
+        constants |= {"kMasks": terms.masks_pairs, "kHasOccupancy": occupancy is not None}
+        constants["kAlignsBoxes"] = problem.has_pair_arrays or occupancy is not None
+        for own, count in schedule.schedules(problem, self.plan, table, occupancy):
+            whole = records.record_of(
+                "Call",
+                sources=sources.describe(problem, own, inputs, arrays, self.plan.block.columns),
+                terms=of_terms,
+                arrays=arrays,
+                schedule=own,
+                inputs=inputs,
+            )
+            self.call.launch(self._kernel(type(whole), listed, constants), count, whole)
+        if self.launcher.averages_empty_rows and problem.hides_keys:
+            self._average_empty_rows(inputs, arrays)
+
+    def _terms(self) -> Terms:
+        return Terms(
+            self.call, self.launcher, self.problem, self.plan, self.tangents, self.rpb_sums
+        )
+
+    def _kernel(self, call: type[Record], terms: Sequence[Term], constants: Any) -> Kernel:
+        problem, block, is_hopper = self.problem, self.plan.block, blocks.uses_wgmma(self.problem)
+        prelude = _FLASH.plus(
+            call,
+            Element=problem.element.value,
+            kDim=problem.kernel_dim,
+            kCapped=problem.is_capped,
+            kBiasPitch=blocks.bias_pitch(problem),
+            # The pass.
+            kRowsAreKeys=problem.rows_are_keys,
+            kSumsBias=problem.kind is Pass.BIAS_GRADIENT,
+            kRowArrays=blocks.row_arrays(problem),
+            kColumnArrays=2 * problem.sources,
+            kSummedArray=int(problem.kind is not Pass.QUERY_GRADIENT),  # with weights
+            # The schedule.
+            kFirstAxis=sources.first_axis(problem),
+            kWindows=schedule.has_windows(problem),
+            kRanges=problem.has_ranges,
+            kDilated=any(axis.dilation > 1 for axis in problem.axes),
+            kWraps=any(map(wraps, problem.axes)),
+            kSpares=[*map(math.prod, self.plan.extents[:2])] != [block.rows, block.columns],
+            kAdditional=problem.additional_keys > 0,
+            kTakesTurns=schedule.takes_turns(problem, self.plan),
+            # The block.
+            kHopper=is_hopper,
+            kTileRows=block.rows,
+            kColumns=block.columns,
+            kItems=block.items,
+            kWidth=min(block.width or block.columns, block.columns),
+            kStrips=block.strips,
+            kRowsInRegisters=block.rows_in_registers,
+            kOverlaps=block.overlaps,
+            kRunsOn=block.runs_on,
+            kResident=block.resident,
+            kSharedBudget=problem.card.shared_bytes_for(block.resident),
+            kMostStages=(6 if block.groups > 2 else 4) if is_hopper else 3,
+            **constants,
+        )
+        headers = dict.fromkeys(("term", *(term.header for term in terms)))
+        text = "".join(f'#include "attention/terms/{name}.cuh"\n' for name in headers)
+        types = ", ".join(term.type for term in terms)
+        text += f"namespace {records.NAMESPACE} {{\nusing Terms = TermList<{types}>;\n}}\n"
+        text += f'#include "attention/flash/{"sm90" if is_hopper else "sm80"}/pipeline.cuh"\n'
+        return prelude.kernel(f"attention/flash/{problem.kind.name.lower()}", text)
+
+    def _average_empty_rows(self, inputs: Inputs, arrays: Record) -> None:
+        if isinstance(arrays, ForwardArrays):
+            ends = inputs.value, arrays.out
+        elif isinstance(arrays, TangentArrays):
+            ends = arrays.given.value, arrays.t_out
+        elif isinstance(arrays, KeyGradientArrays):
+            ends = arrays.d_out, arrays.d_value
+        else:
+            return
+        kernel = COMMON.plus(Element=element_type(self.dtype)).kernel("attention/flash/empty_rows")
+        sizes = self.launcher.queries, inputs.heads
+        count = self.launcher.batch * inputs.heads
+        self.call.launch(kernel, count, inputs.score.key_codes, *sizes, *ends)

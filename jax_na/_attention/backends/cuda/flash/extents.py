@@ -1,0 +1,115 @@
+"""Chooses the extents of tiles and boxes that visit the fewest pairs."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from jax_na._attention.backends.cuda.flash import rpb
+from jax_na._attention.patterns.axes import AnyAxis, Groups, Indices, RangeAxis, row_windows, wraps
+
+_START_OF_A_TILE = 2.6  # in boxes: filling the pipeline and writing the results
+_WITH_SPARE_TOKENS = 1.03  # a factor on the cost: a box with spare columns never skips its mask
+
+
+class Extents(NamedTuple):
+    tile: tuple[int, ...]
+    box: tuple[int, ...]
+    tiles: int  # in one batch item
+    visits: float  # of those tiles to boxes; infinite if some box would have to straddle a seam
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_extents(
+    axes: tuple[AnyAxis, ...],
+    rows_are_keys: bool,
+    has_rpb: bool,
+    rows: int,
+    columns: int,
+    may_spare: bool,
+) -> Extents:
+    """A tile has up to `rows` tokens and a box up to `columns`, or exactly so many."""
+    if isinstance(line := axes[2], RangeAxis):
+        own, others = (line.length, line.keys)[:: -1 if rows_are_keys else 1]
+        rows = min(rows, line.run or rows)
+        count = -(-own // rows)
+        return Extents((1, 1, rows), (1, 1, columns), count, count * -(-others // columns))
+    may_spare = may_spare and not has_rpb and not any(map(wraps, axes))
+    tiles, boxes = (_extents(axes, tokens, may_spare) for tokens in (rows, columns))
+    starts, visits = _count(axes, rows_are_keys, tiles, boxes)
+    if rows_are_keys and not has_rpb and rows == 128:
+        visits = _without_unneeded(axes, tiles, boxes, visits)
+    cost = visits + _START_OF_A_TILE * starts[:, None]
+    cost[(tiles.prod(1) < rows)[:, None] | (boxes.prod(1) < columns)] *= _WITH_SPARE_TOKENS
+
+    shifts = np.ones_like(cost)
+    if has_rpb:
+        shifts = np.array(
+            [[rpb.count_shifts(t, b) or 0 for b in boxes.tolist()] for t in tiles.tolist()]
+        )
+        cost[shifts == 0] = visits[shifts == 0] = math.inf
+    # Ties go to the fewest rpb entries, then to the longest lines of memory.
+    tied = np.argwhere(cost == cost.min())
+    t, b = min(tied.tolist(), key=lambda at: (shifts[at[0], at[1]], at[1], at[0]))
+    tile, box = tuple(tiles[t].tolist()), tuple(boxes[b].tolist())
+    return Extents(tile, box, int(starts[t]), float(visits[t, b]))
+
+
+def pieces(axes: tuple[AnyAxis, ...], boxes: npt.ArrayLike) -> Indices:
+    """No copy may straddle a seam, so a box comes in halves if its outermost axis has one."""
+    extents = np.asarray(boxes)
+    is_outermost = (extents > 1) & (np.cumprod(extents, -1) == extents)
+    return np.asarray(extents >> (is_outermost & [wraps(axis) for axis in axes]))
+
+
+def _extents(axes: tuple[AnyAxis, ...], tokens: int, may_spare: bool) -> Indices:
+    """[shape, axis]: those that fill all the tokens, or with `may_spare` three quarters."""
+    least = tokens * 3 // 4 if may_spare else tokens
+    planes, lines = (1 if max(x.length, x.key_length) == 1 else tokens for x in axes[:2])
+    return np.array(
+        [
+            (a, b, c)
+            for a in range(1, planes + 1)
+            for b in range(1, min(lines, tokens // a) + 1)
+            for c in range(-(-least // (a * b)), tokens // (a * b) + 1)
+        ]
+    )
+
+
+def _count(
+    axes: tuple[AnyAxis, ...], rows_are_keys: bool, tiles: Indices, boxes: Indices
+) -> tuple[Any, Any]:
+    """For each tile shape the number of tiles, and for each box shape too that of their boxes."""
+    starts, visits = np.ones(len(tiles)), np.ones((len(tiles), len(boxes)))
+    for axis, tile, box, piece in zip(axes, tiles.T, boxes.T, pieces(axes, boxes).T, strict=True):
+        groups = row_windows(axis, rows_are_keys)[0]  # the longest, which the others follow
+        extents, of_tile = np.unique(tile, return_inverse=True)
+        along = [_boxes_along(groups, extent, box, piece) for extent in extents]
+        starts *= axis.dilation * -(-len(groups.start) // tile)
+        visits *= axis.dilation * np.array(along)[of_tile]
+    return starts, visits
+
+
+def _boxes_along(groups: Groups, tile: int, box: Indices, piece: Indices) -> Any:
+    """Over all tiles, as `WindowWalk` in walk.cuh places them."""
+    (start, end), keys = groups.of_runs(tile), groups.keys
+    at_seam = (start < 0) | (end > keys)
+    widths, counts = np.unique((end - start)[~at_seam], return_counts=True)
+    start, end = start[at_seam, None], end[at_seam, None]
+    origin = np.where(start < 0, start & -piece, keys + (start - keys & -piece))
+    boxes = counts @ -(-widths[:, None] // box) - ((origin - end) // box).sum(0)
+    return np.where((keys % piece > 0) & ((start < 0) & (end > keys)).any(), math.inf, boxes)
+
+
+def _without_unneeded(
+    axes: tuple[AnyAxis, ...], tiles: Indices, boxes: Indices, visits: Any
+) -> Any:
+    """A box that only one warpgroup needs costs about three quarters."""
+    split = next((a for a, axis in enumerate(axes) if axis.length > 1), 2)
+    halves = tiles.copy()
+    halves[:, split] = -(-tiles[:, split] // 2)
+    divides = (tiles.prod(1) == 128)[:, None] & (boxes[:, split] < tiles[:, split, None])
+    needed = np.minimum(_count(axes, True, halves, boxes)[1] / 2, visits)
+    return np.where(divides, (visits + needed) / 2, visits)

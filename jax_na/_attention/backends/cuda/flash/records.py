@@ -1,0 +1,127 @@
+"""The arguments of the flash kernels. docs/kernels.md defines the terms."""
+
+import functools
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+import jax
+import numpy as np
+
+from jax_na._attention.backends.cuda.records import Statistics
+from jax_na._runtime.cuda.launch import Call
+from jax_na._runtime.cuda.records import Address, Length, Record, TensorMap, Uint32, pointer
+from jax_na._runtime.cuda.vectors import Divisor, Vectors
+
+NAMESPACE = "jax_na::attention::flash"
+
+GROUP_ROWS = 64
+EMPTY_BLOCK, PARTIAL_BLOCK, FULL_BLOCK = range(3)
+BARRIER_BYTES = 384
+
+
+class Planes(Record, namespace=NAMESPACE):
+    """An array [batch, heads, rows, columns]. An axis that is shared has a step of zero."""
+
+    data: Annotated[Address | None, pointer("const void")]
+    step: Annotated[Sequence[Uint32], Length(4)]
+
+    @classmethod
+    def of(cls, call: Call, x: jax.Array) -> Self:
+        """Any further axes of `x` are those of one entry."""
+        sizes = np.array(x.shape[:4])
+        return cls(call.read(x, x.dtype), sizes.prod() // sizes.cumprod() * (sizes > 1))
+
+
+class AxisPlan(Record, namespace=NAMESPACE):
+    """One launch covers dilation groups of one size, because TMA must know where they end."""
+
+    rows: int  # lengths
+    columns: int
+    dilation: int
+    period: int  # columns of a dilation group on a circular axis; else more than there are
+    piece: int  # of a box; only its outermost axis may be halved
+    first_window: int  # of this axis, in Schedule.windows
+    first_group: int
+    group_rows: int
+    tile: Divisor  # extents
+    box: Divisor
+    groups: Divisor
+    tiles: Divisor  # of each group
+
+
+class Summands(Record, namespace=NAMESPACE):
+    """In the bias pass, a tile stands for a block of the bias, and these add up to its gradient."""
+
+    boxes: Divisor  # that the bias has along its keys
+    sharing_boxes: Divisor  # that have the same block, like the next two
+    sharing_tiles: Divisor
+    sharing_heads: Divisor
+    count: Uint32
+    of_part: Uint32
+
+
+class Schedule(Record, namespace=NAMESPACE):
+    axis: Annotated[Sequence[AxisPlan], Length(3)]
+    # Each row's first column and end in its dilation group, axis after axis.
+    windows: Annotated[Address | None, pointer("const int2")]
+    occupancy: Planes | None  # for each group of rows and each box, how many pairs the masks leave
+    summands: Summands | None
+    tile_rows: int  # any further ones are spare
+    box_columns: int
+    pieces: int  # of a box: 1 or 2
+    members: Divisor  # the query heads of a key head
+    batch_of_copy: Divisor
+    run: Divisor  # of the batch items that share a bias
+    # The digits of a tile's number, fastest first, are these heads, the tiles, the dilation groups,
+    # the parts of a run, the sets of heads, and the runs.
+    heads_together: Divisor
+    parts_of_run: Divisor
+    sets_of_heads: Divisor
+    is_reversed: int  # the last axis's tiles go from its end
+    tiles: Uint32
+    processors: Divisor  # that many blocks take neighbouring tiles
+    long_blocks: Uint32  # the first so many blocks take `turns` tiles each, and the others one
+    turns: Uint32
+
+
+class Sources(Record, namespace=NAMESPACE):
+    """The arrays of vectors: two of rows, four of columns, and four of additional columns."""
+
+    maps: Annotated[Sequence[TensorMap | None], Length(10)]  # on Hopper
+    vectors: Annotated[Sequence[Vectors | None], Length(10)]
+    vectors_of_token: Annotated[Sequence[int], Length(10)]
+    statistics: Statistics
+
+
+class BiasMatrix(Record, namespace=NAMESPACE):
+    """A pair bias [runs, heads, queries, keys], and perhaps its tangent.
+
+    The keys are padded to a multiple of 8. A token axis that shares the bias has one block's size.
+    """
+
+    maps: Annotated[Sequence[TensorMap], Length(2)]
+    arrays: Annotated[Sequence[Annotated[Address | None, pointer("const void")]], Length(2)]
+    heads: int
+    queries: int
+    keys: int
+    shares_queries: bool
+    shares_keys: bool
+
+
+class BiasGradientArrays(Record, namespace=NAMESPACE):
+    bias: BiasMatrix
+    d_out: Vectors
+    statistics: Statistics
+    sums: Annotated[Address | None, pointer("void")]  # like the bias, for each part and each item
+    items: int  # the runs
+
+
+def record_of(name: str, **fields: Any) -> Record:
+    """Returns a record with these fields, which are records or integers."""
+    types: Any = tuple((field, type(x)) for field, x in fields.items())
+    return _record_type(name, types)(**fields)
+
+
+@functools.cache
+def _record_type(name: str, fields: tuple[tuple[str, type], ...]) -> type[Record]:
+    return type(name, (Record,), {"__annotations__": dict(fields)}, namespace=NAMESPACE)

@@ -1,0 +1,142 @@
+"""Numbers a pass's tiles, and deals them out to thread blocks."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from jax_na._attention.backends.cuda.flash import blocks, records
+from jax_na._attention.backends.cuda.flash.extents import pieces
+from jax_na._attention.backends.cuda.flash.plan import Plan, batch_run, bias_blocks, count_summands
+from jax_na._attention.backends.cuda.problem import Pass, Problem
+from jax_na._attention.patterns.axes import BandAxis, DenseAxis, window_table, wraps
+from jax_na._runtime.cuda.records import Address
+from jax_na._runtime.cuda.vectors import Divisor
+
+_NO_PERIOD = 2**30
+_MOST_TURNS = 8  # for a block, unless its tiles are short or all alike; more would gain little
+_ROUNDS = 4  # of tiles in a set of heads: enough for the short ones to even out the long ones
+_CACHED_COLUMNS, _CACHED_BIAS = 32 << 20, 12 << 20  # bytes that a set of heads may bring to L2
+
+
+def has_windows(problem: Problem) -> bool:
+    """Whether a table gives the rows' windows. Otherwise they have ranges, or see every column."""
+    return not (isinstance(problem.axes[2], DenseAxis) and blocks.is_line(problem))
+
+
+def windows(problem: Problem) -> npt.NDArray[np.int32] | None:
+    if not has_windows(problem):
+        return None
+    return np.concatenate([window_table(axis, problem.rows_are_keys) for axis in problem.axes])
+
+
+def takes_turns(problem: Problem, plan: Plan) -> bool:
+    """Keys near a grid's border are seen by more or fewer queries, so shares of them are uneven."""
+    is_uneven = problem.rows_are_keys and not blocks.is_line(problem)
+    return blocks.uses_wgmma(problem) and not is_uneven
+
+
+def schedules(
+    problem: Problem, plan: Plan, table: Address | None, occupancy: records.Planes | None
+) -> Iterator[tuple[records.Schedule, int]]:
+    """Yields a schedule and its number of blocks for each launch."""
+    block, extents, processors = plan.block, plan.extents, problem.card.processors
+    batch, heads = problem.batch * problem.copies, problem.row_heads // problem.copies
+    run = batch_run(problem) if problem.bias or block.items > 1 else 1
+    parts, boxes, summands, sizes = -(-run // block.items), 1, None, None
+    if problem.kind is Pass.BIAS_GRADIENT:
+        (heads, sizes, boxes), sharing = bias_blocks(problem, block)
+        count, parts = count_summands(problem, block), plan.parts
+        fields: Any = *map(Divisor.of, (boxes, *sharing[::-1])), count, -(-count // parts)
+        summands = records.Summands(*fields)
+    for axes in itertools.product(*(_axis_plans(problem, plan, a, sizes) for a in range(3))):
+        of_head = boxes * math.prod(x.groups.by * x.tiles.by for x in axes)
+        tiles, together = batch // run * parts * heads * of_head, _together(problem, heads, of_head)
+        turns, long_blocks = _turns(problem, plan, tiles)
+        schedule = records.Schedule(
+            axes,
+            table,
+            occupancy,
+            summands,
+            tile_rows=math.prod(extents.tile),
+            box_columns=math.prod(extents.box),
+            pieces=math.prod(x.box.by // x.piece for x in axes),
+            members=Divisor.of(problem.heads // problem.kv_heads),
+            batch_of_copy=Divisor.of(problem.batch),
+            run=Divisor.of(run),
+            heads_together=Divisor.of(together),
+            parts_of_run=Divisor.of(parts),
+            sets_of_heads=Divisor.of(heads // together),
+            is_reversed=_is_causal(problem) and not problem.rows_are_keys,
+            tiles=tiles,
+            processors=Divisor.of(processors),
+            long_blocks=long_blocks,
+            turns=turns,
+        )
+        yield schedule, max(tiles - long_blocks * (turns - 1), long_blocks)
+
+
+def _axis_plans(
+    problem: Problem, plan: Plan, a: int, tiles: int | None
+) -> Sequence[records.AxisPlan]:
+    """For the longer dilation groups, and then for the shorter ones if there are any."""
+    axis, (rows, columns), (tile, box) = problem.axes[a], problem.lengths(a), plan.extents[:2]
+    longer = max(rows % axis.dilation, columns % axis.dilation)
+
+    def of_groups(groups: range) -> records.AxisPlan:
+        own = len(range(groups.start, rows, axis.dilation))
+        counts = tile[a], box[a], len(groups), tiles if tiles and a == 2 else -(-own // tile[a])
+        return records.AxisPlan(
+            rows,
+            columns,
+            axis.dilation,
+            columns // axis.dilation if wraps(axis) else _NO_PERIOD,
+            pieces(problem.axes, box)[a],
+            sum(problem.lengths(earlier)[0] for earlier in range(a)),
+            groups.start,
+            own,
+            *map(Divisor.of, counts),
+        )
+
+    return [of_groups(x) for x in (range(longer), range(longer, axis.dilation)) if x]
+
+
+def _is_causal(problem: Problem) -> bool:
+    """Whether the tiles' work may grow along the line. They then go from long to short."""
+    axis = problem.axes[2]
+    is_causal = isinstance(axis, BandAxis) and axis.right < axis.length <= 2 * axis.left
+    return is_causal or problem.has_ranges or problem.has_pair_masks
+
+
+def _together(problem: Problem, heads: int, tiles_of_head: int) -> int:
+    """Neighbouring heads share cache lines, but each brings its own columns and bias to L2."""
+    most = problem.card.processors / tiles_of_head
+    if _is_causal(problem):
+        columns = 2 * problem.vector_bytes * problem.lengths()[1]
+        columns *= problem.heads if problem.rows_are_keys else problem.kv_heads
+        most = min(_ROUNDS * most, _CACHED_COLUMNS * heads / columns)
+    elif not blocks.is_line(problem):
+        return 1
+    if problem.bias:
+        most = min(most, _CACHED_BIAS / (math.prod(problem.bias[2:]) * problem.bias_bytes))
+    return max(n for n in range(1, max(min(int(most), heads), 1) + 1) if heads % n == 0)
+
+
+def _turns(problem: Problem, plan: Plan, tiles: int) -> tuple[int, int]:
+    """Returns how many tiles a long block takes, and the number of such blocks.
+
+    Where tiles differ in their boxes, no block takes more than a quarter of a multiprocessor's
+    share, and the last blocks take one tile each.
+    """
+    processors, boxes = problem.card.processors, plan.extents.visits / plan.extents.tiles
+    if not takes_turns(problem, plan) or tiles <= processors:
+        return 1, 0
+    if not (has_windows(problem) or _is_causal(problem)) or boxes <= 2:
+        return -(-tiles // processors), processors
+    rounds = tiles // processors
+    turns = min(max(rounds // 4, 1), _MOST_TURNS)
+    single = max(turns // 2, _ROUNDS * _is_causal(problem))
+    return turns, max(rounds - single, 0) // turns * processors

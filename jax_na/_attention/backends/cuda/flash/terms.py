@@ -1,0 +1,142 @@
+"""Lists a pass's terms. Each is a type in csrc/attention/terms, and perhaps a record for it."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._attention.backends.cuda.flash import blocks, masks, records, rpb
+from jax_na._attention.backends.cuda.flash.plan import Plan, skips_masked_boxes
+from jax_na._attention.backends.cuda.problem import Pass, Problem
+from jax_na._attention.backends.cuda.records import ExactSums
+from jax_na._attention.native.launcher import Launcher
+from jax_na._runtime.cuda.launch import Call
+from jax_na._runtime.cuda.records import Record, TensorMap
+from jax_na._runtime.cuda.source import element_type
+from jax_na._runtime.custom_call import round_up
+from jax_na._transform.operation import Operands, among
+
+Array = jax.Array
+
+
+class Term(NamedTuple):
+    header: str
+    type: str
+    arguments: dict[str, Record] | None = None  # its fields of `TermArguments`
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    call: Call
+    launcher: Launcher
+    problem: Problem
+    plan: Plan
+    tangents: Operands
+    rpb_sums: ExactSums | None = None
+
+    def __iter__(self) -> Iterator[Term]:
+        problem, inputs = self.problem, self.launcher.inputs
+        if problem.has_rpb:
+            yield self._rpb()
+        if self._stages_bias:
+            given = self._with_tangent("bias", self.launcher.pairs["bias"])
+            name = f"PairBias<{element_type(given[0].dtype)}, {len(given)}>"
+            yield Term("pair_bias", name, {"bias": self.bias_matrix(given)})
+            if problem.hides_keys and not problem.rows_are_keys:
+                of_keys = jnp.where(self._visible_keys, jnp.float32(0), -jnp.inf)
+                planes = records.Planes.of(self.call, of_keys)
+                yield Term("key_bias", "KeyBias", {"key_bias": planes})
+        if self._hides_columns or problem.additional_keys:
+            yield Term("key_mask", "KeyMask")
+        if inputs.column_segments is not None:
+            yield Term("segments", "Segments")
+        if problem.has_dropout:
+            yield Term("dropout", "HashedDropout")
+        for name, bits in self._bits.items():
+            kind = "PairMask" if name == "mask" else "DropoutMask"
+            planes = records.Planes.of(self.call, bits)
+            yield Term("pair_mask", f"{kind}<&TermArguments::{name}>", {name: planes})
+
+    @property
+    def masks_pairs(self) -> bool:
+        """Whether a term may hide pairs inside the windows."""
+        return self._hides_columns or "mask" in self.launcher.pairs
+
+    def occupancy(self) -> records.Planes | None:
+        found = [*among(self._bits, ["mask"]).values()]
+        if self.problem.hides_keys and skips_masked_boxes(self.problem):
+            found.append(self._by_rows(self._visible_keys))
+        if not found:
+            return None
+        return records.Planes.of(self.call, masks.occupancy(found, self.plan.block.columns))
+
+    def bias_matrix(self, given: Sequence[Array]) -> records.BiasMatrix:
+        problem, block = self.problem, self.plan.block
+        items, heads, *tokens = problem.bias
+        of_block = block[:2][:: -1 if problem.rows_are_keys else 1]
+        queries, keys = (own if n == 1 else n for n, own in zip(tokens, of_block, strict=True))
+        spread = (jnp.broadcast_to(x, (items, heads, queries, keys)) for x in given)
+        padded = (jnp.pad(x, [(0, 0)] * 3 + [(0, -keys % 8)]) for x in spread)
+        arrays = [self.call.read(x, given[0].dtype) for x in padded]
+        line = round_up(keys, 8) * problem.bias_bytes
+        maps = [
+            TensorMap(
+                address,
+                (line // 2, queries, heads, items, 1),
+                [*itertools.accumulate((line, queries, heads, items), operator.mul)],
+                (blocks.bias_pitch(problem) // 2, of_block[0], 1, 1, 1),
+                128 if problem.bias_bytes == 2 else 0,
+            )
+            for address in arrays
+            if address and blocks.uses_wgmma(problem)
+        ]
+        shared = tokens[0] == 1, tokens[1] == 1
+        return records.BiasMatrix(maps, arrays, heads, queries, round_up(keys, 8), *shared)
+
+    @property
+    def _hides_columns(self) -> bool:
+        return self.problem.hides_keys and not (self.problem.rows_are_keys or self._stages_bias)
+
+    @property
+    def _stages_bias(self) -> bool:
+        return bool(self.problem.bias) and self.problem.kind is not Pass.BIAS_GRADIENT
+
+    @property
+    def _visible_keys(self) -> Array:
+        codes = self.launcher.inputs.key_codes
+        assert codes is not None
+        return codes.reshape(self.launcher.batch, 1, 1, -1) != 0
+
+    @functools.cached_property
+    def _bits(self) -> Operands:
+        given = among(self.launcher.pairs, ("mask", "keep"))
+        return {
+            n: masks.as_bits(self._by_rows(x), self.plan.block.columns) for n, x in given.items()
+        }
+
+    def _by_rows(self, pairs: Array) -> Array:
+        return pairs.swapaxes(2, 3) if self.problem.rows_are_keys else pairs
+
+    def _with_tangent(self, name: str, x: Array) -> list[Array]:
+        return [x, *among(self.tangents, [name]).values()]
+
+    def _rpb(self) -> Term:
+        problem, given = self.problem, self.launcher.inputs.rpb
+        assert given is not None
+        # The patch kernels keep it in base 2, and a huge logit must round alike in both.
+        most = jnp.finfo(jnp.float32).max
+        in_base_2 = jnp.where(
+            jnp.isinf(given), given, (given * math.log2(math.e)).clip(-most, most)
+        )
+        arrays = self._with_tangent("rpb", in_base_2 * math.log(2))
+        entries = problem.copies * problem.heads * problem.rpb_size
+        addresses = [self.call.read(x, jnp.float32, entries) for x in arrays]
+        settings = *self.plan.extents[:2], problem.rows_are_keys, addresses, self.rpb_sums
+        name = "DifferentiatedRpb" if self.rpb_sums else f"Rpb<{len(arrays)}>"
+        return Term("rpb", name, {"rpb": rpb.record(problem.axes, *settings)})

@@ -1,0 +1,102 @@
+"""What one launch of an attention kernel has to do."""
+
+import dataclasses
+import enum
+import math
+
+from jax_na._attention.patterns.axes import AnyAxis, RangeAxis, spans
+from jax_na._runtime.device import Card
+
+
+class Pass(enum.Enum):
+    FORWARD = "forward"
+    QUERY_GRADIENT = "query"
+    RPB_GRADIENT = "rpb"  # of the patch kernels; it computes the query's gradient too
+    KEY_GRADIENT = "key"
+    BIAS_GRADIENT = "bias"  # of the flash kernels
+    TANGENT = "tangent"
+
+
+class Element(enum.Enum):
+    """The values are the types of csrc/common/types.cuh."""
+
+    BFLOAT16 = "Bfloat16"
+    FLOAT16 = "Float16"
+    TF32 = "Tf32"  # float32, rounded in products
+    FLOAT32 = "Float32"
+
+    @property
+    def bytes(self) -> int:
+        return 2 if self in (Element.BFLOAT16, Element.FLOAT16) else 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A pass's rows are its queries, and its columns their keys. In the key pass they swap."""
+
+    kind: Pass
+    axes: tuple[AnyAxis, ...]  # three
+    batch: int  # of each copy
+    heads: int
+    kv_heads: int
+    kernel_dim: int
+    has_rpb: bool
+    card: Card
+    copies: int = 1  # parts of the batch, each with an rpb of its own
+    element: Element = Element.BFLOAT16
+    hides_keys: bool = False
+    has_slots: bool = False
+    has_dropout: bool = False
+    is_capped: bool = False
+    other_heads: int = 0  # that a packed array has beside the query's
+    additional_keys: int = 0  # that each row sees besides its window
+    bias: tuple[int, ...] = ()  # the shape of a pair bias, [items, heads, queries, keys]
+    bias_bytes: int = 0  # of an entry
+    has_pair_masks: bool = False
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.kernel_dim * self.element.bytes
+
+    @property
+    def rpb_size(self) -> int:
+        """For each head."""
+        return math.prod(axis.rpb_size for axis in self.axes) * self.has_rpb
+
+    @property
+    def rows_are_keys(self) -> bool:
+        return self.kind is Pass.KEY_GRADIENT
+
+    @property
+    def row_heads(self) -> int:
+        """Over all copies."""
+        return self.copies * (self.kv_heads if self.rows_are_keys else self.heads)
+
+    @property
+    def sources(self) -> int:
+        """In the tangent pass, each column comes a second time as its tangent."""
+        return 2 if self.kind is Pass.TANGENT else 1
+
+    @property
+    def has_ranges(self) -> bool:
+        return isinstance(self.axes[2], RangeAxis)
+
+    @property
+    def has_pair_arrays(self) -> bool:
+        return bool(self.bias) or self.has_pair_masks
+
+    @property
+    def needs_flash(self) -> bool:
+        """Whether it has something that the patch kernels do not take."""
+        return self.has_ranges or self.has_pair_arrays
+
+    def visible_share(self, pairs: float) -> float | None:
+        """Returns how much of so many pairs the windows fill, unless arrays hide some too."""
+        if self.has_ranges or self.hides_keys or self.has_pair_masks or not pairs:
+            return None
+        return math.prod(spans(axis, self.rows_are_keys, 1).total for axis in self.axes) / pairs
+
+    def lengths(self, axis: int = 2) -> tuple[int, int]:
+        """Returns the rows and the columns along an axis."""
+        own = self.axes[axis]
+        return (own.key_length, own.length) if self.rows_are_keys else (own.length, own.key_length)
