@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from jax_na._runtime import cards, device
+from jax_na._runtime.cuda.launch import without_compiling
 from jax_na._runtime.router import Decision, Implementation, describe_arguments, record_decisions
+from jax_na._tools.passes import Pass, passes_in
 from jax_na._transform.derivatives import tangents_in
 from jax_na._transform.folding import find_kernels
 from jax_na._transform.operation import Direction
@@ -22,6 +24,7 @@ class Explanation:
     helpers: tuple[Decision, ...] = ()  # convolutions and norms, which the table lists last
     # The forward-mode tangents of calls on a kernel route. They have routes of their own.
     tangents: tuple[Decision, ...] = ()
+    passes: tuple[Pass, ...] = ()  # of the calls that are not on "xla"
 
     def __iter__(self) -> Iterator[Decision]:
         return iter(self.calls)
@@ -39,7 +42,12 @@ class Explanation:
                 refusals = "; ".join(filter(None, [refusals, "under grad or jvp it leaves cudnn"]))
             note = "this one was named" if call.named else refusals
             rows.append((str(number), call.operation, call.arguments, call.route, note))
-        return format_table(rows)
+        passes = [("arguments", "direction", "kernels", "copies", "visible")]
+        for each in self.passes:
+            share = "" if each.visible_share is None else f"{each.visible_share:.0%}"
+            kernels = ", ".join(each.kernels) or "xla"
+            passes.append((each.arguments, each.direction, kernels, ", ".join(each.copies), share))
+        return "\n\n".join(format_table(table) for table in (rows, passes) if len(table) > 1)
 
 
 def _by_reason(refusals: Mapping[Implementation, str]) -> str:
@@ -61,7 +69,8 @@ def explain(
 
     Each call shows its route and why each faster route refused it. A call inside a loop body, or
     inside a jitted function that is called again with the same shapes, is listed once.
-    The tangents that `jax.jvp` takes of them follow, as `tangents`.
+    The tangents that `jax.jvp` takes of them follow, as `tangents`. Then `passes` gives the kernels
+    of each direction, the arrays that they need copied, and the visible share of their pairs.
     `jax.ShapeDtypeStruct` can stand in for an array; arguments that are not arrays stay as given.
     `card` asks about a GPU that need not be present, such as "A100" or "H100".
     """
@@ -73,14 +82,15 @@ def explain(
     def trace(arrays: dict[str, Any]) -> None:
         call(arrays)  # whose result need not be made of arrays
 
-    with record_decisions() as decisions:
+    with record_decisions() as decisions, without_compiling():
         program = jax.make_jaxpr(trace)(arrays)
     calls = tuple(decision for decision in decisions if not decision.is_helper)
     helpers = tuple(decision for decision in decisions if decision.is_helper)
     tangents = dict.fromkeys(
         (direction, tuple(types.items())) for direction, types in tangents_in(program.jaxpr)
     )
-    return Explanation(calls, helpers, tuple(_route_of_tangent(d, dict(x)) for d, x in tangents))
+    routes = tuple(_route_of_tangent(direction, dict(types)) for direction, types in tangents)
+    return Explanation(calls, helpers, routes, passes_in(program.jaxpr))
 
 
 def _route_of_tangent(direction: Direction, types: Mapping[str, Any]) -> Decision:

@@ -1,8 +1,11 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jax_na
+from jax_na._runtime.cuda import compiler
 
 
 @pytest.mark.cpu
@@ -41,3 +44,45 @@ def test_asks_about_a_card_that_is_not_present():
 
 def test_says_when_there_is_no_call():
     assert str(jax_na.explain(jnp.sin, jnp.ones(3))) == "No jax_na attention calls."
+
+
+def passes(function, *shapes, card="H100"):
+    arrays = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    return jax_na.explain(function, *arrays, card=card).passes
+
+
+def test_lists_the_kernels_of_each_direction():
+    def attend(x, bias):
+        return jax_na.dot_product_attention(x, x, x, bias)
+
+    shapes = (2, 512, 4, 64), (1, 4, 512, 512)
+    backward = "flash_query_gradient", "flash_bias_gradient", "flash_key_gradient"
+    for card, forward in (("H100", "flash_forward"), ("A100", "cudnn$fmhaScaleBiasSoftmax")):
+        found = [(x.direction, x.kernels) for x in passes(attend, *shapes, card=card)]
+        assert found == [("forward", (forward,)), ("backward", backward)]
+    _, only_the_bias = passes(jax.grad(lambda *x: attend(*x).sum(), 1), *shapes)
+    assert only_the_bias.kernels == backward[:2]
+
+
+def test_names_the_arrays_that_are_copied():
+    for dim, copies in ((16, ()), (12, ("query", "key", "value"))):
+        forward, _ = passes(lambda x: jax_na.na2d(x, x, x, 7), (8, 56, 56, 2, dim))
+        assert (forward.kernels, forward.copies) == (("patch_forward",), copies)
+
+
+def test_gives_the_visible_share_of_the_computed_pairs():
+    def share(length, **options):
+        attend = functools.partial(jax_na.dot_product_attention, **options)
+        return passes(attend, *[(8, length, 8, 128)] * 3)[0].visible_share
+
+    assert share(4096) == 1
+    assert share(4096, is_causal=True) == pytest.approx(4097 / (4096 + 128))
+    assert share(4096, key_mask=jnp.ones((8, 4096), bool)) is None
+    # 16 queries share 22 keys, which take two steps of 16.
+    forward, _ = passes(lambda x: jax_na.na1d(x, x, x, 7), (8, 4096, 2, 32))
+    assert forward.visible_share == pytest.approx(7 / 32, rel=0.02)
+
+
+def test_compiles_nothing(monkeypatch):
+    monkeypatch.setattr(compiler, "start", lambda *_: pytest.fail("a kernel started to compile"))
+    assert passes(lambda x: jax_na.na1d(x, x, x, 5), (3, 70, 2, 32))
