@@ -45,11 +45,12 @@ def with_sorted_segments(kernels: KernelPair, band: Band, operands: Operands) ->
 
     def forward(operands: Operands, results: Collection[str]) -> Results:
         def as_given(operands: Operands) -> Results:
-            return Results(*Results(*kernels.forward(operands, results))[: len(results)])
+            return Results(*kernels.forward(operands, results)[: len(results)])
 
         def in_order(operands: Operands) -> Results:
             own, of_queries, _ = _sorted(operands)
-            return jax.tree.map(lambda x: _take(x, _inverse(of_queries)), as_given(own))
+            back = _inverse(of_queries)
+            return jax.tree.map(lambda x: _take(x, back), as_given(own))
 
         found: Results = jax.lax.cond(pays(operands), in_order, as_given, operands)
         return found

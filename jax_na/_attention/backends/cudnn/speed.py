@@ -23,8 +23,9 @@ def is_faster_and_right(pattern: Pattern, operands: Operands, machine: Machine) 
 
     It gets no masks, lengths or caches, for which it needs a merged bias or a cleared copy.
     """
-    is_window = isinstance(pattern, Window) and pattern.is_whole
-    band = as_band(operands, pattern.axes) if isinstance(pattern, Window) and is_window else pattern
+    band: Pattern | None = pattern
+    if isinstance(pattern, Window) and pattern.is_whole:
+        band = as_band(operands, pattern.axes)
     terms = operands.keys() - {*VECTORS, PACKED, "scale", "sinks"}
     if not isinstance(band, Band) or terms - {"bias"}:
         return False
