@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_na._attention.backends.cuda.flash.records import BARRIER_BYTES, GROUP_ROWS
-from jax_na._attention.backends.cuda.problem import Pass, Problem
+from jax_na._attention.backends.cuda.problem import Element, Pass, Problem
 from jax_na._attention.patterns.axes import BandAxis, DenseAxis
 from jax_na._runtime.cuda.vectors import PANEL_CHANNELS
 from jax_na._runtime.custom_call import next_power_of_two, round_up
@@ -162,7 +162,7 @@ def _for_mma(problem: Problem, sums_rpb: bool) -> Iterator[Block]:
         (256, 128, 64, 32), range(best.resident, 0, -1), (64, 32)
     ):
         if 32 * best.strips <= rows <= most_rows:
-            strips = 1 if problem.element.bytes == 4 and rows < 256 else best.strips
+            strips = 1 if problem.element.bytes == 4 and rows < best.rows else best.strips
             yield best._replace(rows=rows, resident=resident, columns=columns, strips=strips)
 
 
@@ -176,10 +176,14 @@ def _best_for_mma(problem: Problem) -> Block:
             32 if problem.kernel_dim <= 64 or kind in (Pass.FORWARD, Pass.QUERY_GRADIENT) else 16
         )
         return Block(width=width, rows_in_registers=vector <= 256)
+    if problem.element is Element.TF32 and vector <= 128:
+        return Block(width=16 if problem.rows_are_keys else 32, strips=2, resident=2)
     if problem.element.bytes == 4:
         if kind is Pass.FORWARD and vector > 256:
             return Block(256, strips=2)
         return Block(width=64 if kind is Pass.FORWARD else 32, rows_in_registers=vector <= 256)
+    if kind is Pass.FORWARD and is_line(problem) and problem.lengths()[0] <= 64 and vector <= 64:
+        return Block(64, rows_in_registers=True, resident=4)
     if kind is Pass.FORWARD:
         return Block(strips=2, rows_in_registers=vector <= 128, resident=2 + (vector <= 64))
     if vector <= 128:
