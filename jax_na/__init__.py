@@ -5,6 +5,8 @@ from jax_na._delta.conv.api import causal_conv1d, causal_conv1d_step
 from jax_na._delta.layer import GatedDeltaCache
 from jax_na._delta.norm import l2norm
 from jax_na._layers.neighborhood_weights import resize_rpb
+from jax_na._ops.block_mask import BlockMask, create_block_mask
+from jax_na._ops.block_sparse import block_sparse_attention
 from jax_na._ops.dense import dot_product_attention
 from jax_na._ops.merge import merge_attentions
 from jax_na._ops.neighborhood import (
@@ -28,11 +30,14 @@ __version__ = "0.2.0"
 
 __all__ = [
     "RESIDUAL_NAME",
+    "BlockMask",
     "GatedDeltaCache",
     "axial_rope",
+    "block_sparse_attention",
     "causal_conv1d",
     "causal_conv1d_step",
     "compare",
+    "create_block_mask",
     "dot_product_attention",
     "explain",
     "export_checks",

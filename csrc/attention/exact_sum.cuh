@@ -8,8 +8,10 @@ namespace jax_na::attention {
 
 constexpr int kNotFiniteBin = kExactSumBins - 1;
 
-// Subnormal values count as zero.
-__device__ __forceinline__ void add_exactly(const ExactSums& sums, uint32_t index, float value) {
+// Subnormal values count as zero. Where a counter may get more values, `shrink` is a power of two
+// below 1, which rounds their lowest bits away. The sum is then that much smaller.
+__device__ __forceinline__ void add_exactly(const ExactSums& sums, uint32_t index, float value,
+                                            float shrink = 1) {
   const uint32_t bits = __float_as_uint(value);
   const bool finite = fabsf(value) < INFINITY;
   // Only the low four bits of the exponent stay, on top of 23, which makes a whole number.
@@ -17,7 +19,7 @@ __device__ __forceinline__ void add_exactly(const ExactSums& sums, uint32_t inde
   const uint32_t bin = finite ? bits >> 27 & 15 : kNotFiniteBin;
   if (fabsf(value) < FLT_MIN) return;
   atomicAdd(sums.counters + (uint64_t{bin} * sums.count + index),
-            __float2ll_rz(finite ? whole : 1));
+            __float2ll_rn(finite ? whole * shrink : 1));
 }
 
 __device__ __forceinline__ float read_sum(const ExactSums& sums, uint32_t index) {

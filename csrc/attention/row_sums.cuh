@@ -22,8 +22,9 @@ __device__ __forceinline__ KeyPlace place_in(const Vectors& keys, uint32_t token
   return {keys.data + unit_index(keys, token, head, 0), token};
 }
 
-// The sums of a lane's two rows. The caller numbers the columns.
-template <typename T>
+// The sums of a lane's two rows. The caller numbers the columns. Behind a score function a slope
+// may have any size, so the error of rounding is then kept apart from that of delta.
+template <typename T, bool kModifies = false>
 class RowSums {
   static constexpr uint32_t kPlaceBits = 31;  // of a weight, which give way to its place
 
@@ -87,8 +88,29 @@ class RowSums {
     });
   }
 
-  // All lanes must call.
-  __device__ __forceinline__ float total(int half) const { return sums_.total(half); }
+  // The same with the slopes of a score function, which count if there is one.
+  template <int kColumns>
+  __device__ __forceinline__ void add_saturated(const Accumulator<kColumns>& weights,
+                                                Accumulator<kColumns>& gradient,
+                                                const Derivative<T, kColumns>& cap,
+                                                const Accumulator<kColumns>& slopes) {
+    if (!kModifies) return add_saturated(weights, gradient, cap);
+    gradient.for_each([&](float x, int n, int i) {
+      const float slope = slopes.at[n][i] * (cap.is_capped ? cap.slope(n, i) : 1);
+      of_logits_[i / 2] += x;
+      sums_.at[i / 2 * 2] -= slope * x;
+      saturation_[i / 2] += (1 - slope) * weights.at[n][i];
+    });
+  }
+
+  // All lanes must call these two. The second is what rounding has added, if that is kept apart.
+  __device__ __forceinline__ float total(int half) const {
+    return kModifies ? sum_of_quad(of_logits_[half]) : sums_.total(half);
+  }
+
+  __device__ __forceinline__ float rounding(int half) const {
+    return kModifies ? sums_.total(half) : 0;
+  }
 
   // Its `key` is a column. All lanes must call.
   __device__ __forceinline__ RowSummary summary(int half, bool is_capped) const {
@@ -124,7 +146,7 @@ class RowSums {
   }
 
   RoundedSums<T> sums_;
-  float saturation_[2] = {};
+  float saturation_[2] = {}, of_logits_[2] = {};
   uint32_t heaviest_[2] = {}, first_[2] = {};
   // An instruction takes one constant, and many places would each need a move.
   uint32_t weight_bits_ = ~kPlaceBits | blockIdx.z;
@@ -132,11 +154,11 @@ class RowSums {
 
 // Corrects one row of dQ, which still lacks the scale, and returns the error of the row's delta.
 // If `report` is not null, the call has only a part of the keys: the summary then goes there, and
-// nothing is corrected. locate(column) gives a KeyPlace, and a key has `units` of 16 bytes.
+// only `rounding` is corrected. locate(column) gives a KeyPlace, and a key has `units` of 16 bytes.
 template <typename T, int kDim, typename Locate>
 __device__ __forceinline__ float balance_row(Accumulator<kDim>& d_query, int half, RowSummary row,
                                              float target, RowSummary* report, int units,
-                                             Locate locate) {
+                                             Locate locate, float rounding = 0) {
   // A query that is padding may have weights of NaN.
   const bool sees = row.weight > 0 && row.weight < INFINITY;
   KeyPlace key = {};
@@ -147,7 +169,9 @@ __device__ __forceinline__ float balance_row(Accumulator<kDim>& d_query, int hal
   }
   const bool corrects = sees && !report && fabsf(row.sum) < INFINITY;
   const float excess = corrects ? row.sum - target : 0;
-  add_vector<T>(d_query, half, excess * (row.saturation - 1), key.vector, corrects ? units : 0);
+  const bool rounds = sees && rounding != 0 && fabsf(rounding) < INFINITY;
+  add_vector<T>(d_query, half, excess * (row.saturation - 1) - (rounds ? rounding : 0), key.vector,
+                corrects || rounds ? units : 0);
   return excess;
 }
 

@@ -35,10 +35,11 @@ __device__ __forceinline__ float sink_weight(const Inputs& inputs, int copy, int
 }
 
 // Corrects this lane's rows of dQ, and their deltas. `locate` is as in balance_row().
-template <typename T, int kDim, typename Locate>
+template <typename T, bool kModifies, int kDim, typename Locate>
 __device__ __forceinline__ void balance_rows(Accumulator<kDim>& d_query, float (&delta)[2],
-                                             const float (&shift)[2], const RowSums<T>& sums,
-                                             bool is_capped, const Inputs& inputs,
+                                             const float (&shift)[2],
+                                             const RowSums<T, kModifies>& sums, bool is_capped,
+                                             const Inputs& inputs,
                                              const QueryGradientArrays& arrays, int copy, int head,
                                              const RowTokens& rows, Locate locate) {
 #pragma unroll
@@ -51,8 +52,8 @@ __device__ __forceinline__ void balance_rows(Accumulator<kDim>& d_query, float (
     const uint32_t index = rows.token[half] * inputs.heads + head;
     const float target = delta[half] * of_sink + read_for(inputs, arrays.d_lse, head, rows, half);
     RowSummary* report = arrays.summaries && rows.inside[half] ? arrays.summaries + index : nullptr;
-    delta[half] +=
-        balance_row<T>(d_query, half, row, target, report, inputs.key.head_units, locate);
+    delta[half] += balance_row<T>(d_query, half, row, target, report, inputs.key.head_units, locate,
+                                  sums.rounding(half));
   }
 }
 

@@ -113,9 +113,7 @@ class Score {
 
  private:
   __device__ __forceinline__ static float tanh(float x) {
-    if constexpr (sizeof(T) == 4) return tanhf(x);
-    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-    return x;
+    return sizeof(T) == 4 ? tanhf(x) : fast_tanh(x);
   }
 
   float factor_, cap_ = 0, into_tanh_ = 0;

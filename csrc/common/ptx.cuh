@@ -218,6 +218,13 @@ __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   return sum;
 }
 
+// Compares two pairs of float16, and gives that type's one or zero for each.
+__device__ __forceinline__ uint32_t ones_where_equal(uint32_t a, uint32_t b) {
+  uint32_t ones;
+  asm("set.eq.f16x2.f16x2 %0, %1, %2;" : "=r"(ones) : "r"(a), "r"(b));
+  return ones;
+}
+
 // Fills the low 16 bits with the sign of one byte of `low`, and the high ones likewise.
 __device__ __forceinline__ uint32_t spread_signs(uint32_t low, uint32_t high, int byte) {
   uint32_t signs;
@@ -240,6 +247,11 @@ __device__ __forceinline__ float fast_log2(float x) {
   float y;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+__device__ __forceinline__ float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 __device__ __forceinline__ float fast_inverse(float x) {

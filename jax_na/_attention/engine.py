@@ -12,6 +12,7 @@ from jax_na._arrays.symbolic import with_known_batch
 from jax_na._attention import parts, ring, routing
 from jax_na._attention.backend import Backend
 from jax_na._attention.backends.decomposed.isolation import with_nan_where_spoiled
+from jax_na._attention.functions.names import KEY_VALUES, OWNERS
 from jax_na._attention.machine import Machine, present_machine
 from jax_na._attention.native.scattered import with_sorted_segments
 from jax_na._attention.patterns.band import Band
@@ -19,7 +20,7 @@ from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.sequence import KEYS, QUERIES
 from jax_na._attention.row_sums import with_corrected_query
 from jax_na._attention.scale import (
-    with_a_key_head_for_each_scale,
+    with_a_key_head_for_each_head,
     with_positive_scale,
     with_scale_gradient,
 )
@@ -37,6 +38,7 @@ from jax_na._transform.operation import (
     Parts,
     Split,
     Tangent,
+    among,
 )
 from jax_na._transform.packing import without_packed
 
@@ -65,7 +67,7 @@ def attend(
         call = Attention("xla", False, pattern, score, machine, may_mix=not router.is_trial())
         ranked = routing.ranked("forward", pattern, operands, machine).values()
         routes: Any = {x: functools.partial(call.why_not, x, operands) for x in (*ranked, "xla")}
-        details = ", ".join(pattern.describe(operands))
+        details = ", ".join([*pattern.describe(operands), *score.functions.arguments])
         decision = router.choose_route(name, operands["query"], details, routes, implementation)
         if any(operands[name].size == 0 for name in VECTORS):
             return _without_keys(operands)
@@ -165,7 +167,9 @@ class Attention(Operation):
             name: jax.ShapeDtypeStruct((1,) * (name in PARAMETERS) + x.shape, x.dtype)
             for name, x in operands.items()
         }
-        floats = [name for name, x in operands.items() if jnp.issubdtype(x.dtype, jnp.floating)]
+        # A function's table may be too large for its gradient, which few calls need.
+        floats = [n for n, x in operands.items() if jnp.issubdtype(x.dtype, jnp.floating)]
+        floats = [name for name in floats if name not in OWNERS]
         for wanted in ([], floats) if route == "fused" else ([],):
             found = self.first_to_accept(kinds, "cpu" if on_cpu else "cuda", shapes, wanted)
             if isinstance(found, str):
@@ -192,8 +196,9 @@ class Attention(Operation):
             return backend
         if backend.takes_any_scale:
             kernels = self._over_all_keys(backend, operands)
-            if self.score.scales_heads:
-                kernels = with_a_key_head_for_each_scale(kernels)
+            of_keys = among(operands, KEY_VALUES).values()
+            if self.score.scales_heads or any(x.shape[-2] > 1 for x in of_keys):
+                kernels = with_a_key_head_for_each_head(kernels)
             return with_scale_gradient(kernels)
 
         def with_scale(scale: float) -> KernelPair:

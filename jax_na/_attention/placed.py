@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._attention.dropout import Block
+from jax_na._attention.functions.names import HEAD_VALUES, OWNERS
 from jax_na._attention.patterns import crops, folds, long_windows
 from jax_na._attention.patterns.axes import Axis, FineAxis, wraps
 from jax_na._attention.patterns.window import OF_EACH_QUERY, ON_THE_KEYS_GRID, PER_SLOT, Window
@@ -125,7 +126,7 @@ def _with_short_windows(
 def _with_an_rpb_for_each_item(
     attend: Callable[[Window, Operands], Results], rpbs: Array, window: Window, operands: Operands
 ) -> Results:
-    on_grids = {*ON_THE_KEYS_GRID, *OF_EACH_QUERY}
+    on_grids = {*ON_THE_KEYS_GRID, *OF_EACH_QUERY, *HEAD_VALUES}
     items = {
         name: x[:, None]
         for name, x in operands.items()
@@ -171,7 +172,8 @@ def _block(operands: Operands, a: int, axis: Axis, place: Place, run: _Run) -> O
             ends = run.before, widened - run.before - queries
             widths = [ends if n == 1 + a else (0, 0) for n in range(x.ndim)]
             # An added query must not see a key that its neighbours' bias hides.
-            found[name] = jnp.pad(x, widths, constant_values=-jnp.inf if name == "slot_bias" else 0)
+            fill: Any = {"constant_values": -jnp.inf if name == "slot_bias" else 0}
+            found[name] = jnp.pad(x, widths, **({"mode": "edge"} if name in OWNERS else fill))
     return crops.cropped(found, a, axis, place.first // place.ratio, run.keys)
 
 

@@ -63,8 +63,8 @@ def with_scale_gradient(kernels: KernelPair) -> KernelPair:
     return KernelPair(kernels.forward, backward)
 
 
-def with_a_key_head_for_each_scale(kernels: KernelPair) -> KernelPair:
-    """A key pass applies one scale to a key's whole gradient, so this repeats shared key heads."""
+def with_a_key_head_for_each_head(kernels: KernelPair) -> KernelPair:
+    """A key pass has one scale and one set of values for each key, so this repeats key heads."""
 
     def backward(operands: Operands, *given: Any) -> Operands:
         members = operands["query"].shape[-2] // operands["key"].shape[-2]

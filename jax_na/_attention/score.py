@@ -4,6 +4,7 @@ This is its one definition in jnp. csrc/attention/score.cuh and cpu/score.h have
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._attention import dropout
+from jax_na._attention.functions.evaluation import apply_to_pairs
+from jax_na._attention.functions.names import ORIGINS, OWNERS
+from jax_na._attention.functions.remains import Functions
 from jax_na._attention.softmax import softmax_parts
 from jax_na._transform.operation import Labels, Operands
 from jax_na._transform.packing import PACKED
@@ -66,7 +70,11 @@ def labels(name: str, tokens: Labels, keys: Labels) -> Labels:
         "additional_seeds": ("batch", None),
         # Dropout by a mask that Flax has drawn.
         "keep": per_pair,
+        "blocks": ("batch", "heads", None, None),
+        **dict.fromkeys(ORIGINS, ("batch",)),
     }
+    if owner := OWNERS.get(name):
+        return "batch", *{"query": tokens, "key": keys, "head": ()}[owner], "heads", None
     return by_name[name]
 
 
@@ -77,6 +85,7 @@ class Pairs(NamedTuple):
     biases: Sequence[Array] = ()
     visible: Array | None = None
     spoiled: Array | None = None  # see decomposed/isolation.py
+    values: Operands | None = None  # of the functions, with one more axis; None skips those
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +97,7 @@ class Score:
     dropout_rate: float = 0.0
     soft_cap: float | None = None
     scales_heads: bool = False  # the operand "scale" has an entry for each head
+    functions: Functions = Functions()  # noqa: RUF009
 
     def constants(self) -> np.ndarray:
         """The words of `struct ScoreConstants` in csrc/attention/cpu/score_inputs.h."""
@@ -99,7 +109,9 @@ class Score:
     def terms(self, operands: Operands) -> set[str]:
         """What a backend must know besides the vectors and a scale, if it is to take the call."""
         static = {"logits_soft_cap"} if self.soft_cap else set()
-        return operands.keys() - {*VECTORS, PACKED, "scale"} | static
+        known = {*VECTORS, PACKED, "scale", "blocks", *ORIGINS}
+        found = {name for name in operands if name not in known and name not in OWNERS}
+        return found | static | set(self.functions.arguments)
 
     def logits(self, operands: Operands, pairs: Pairs) -> Array:
         dtype, scale = pairs.products.dtype, operands.get("scale", self.scale)
@@ -109,9 +121,17 @@ class Score:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
         for bias in pairs.biases:
             logits += bias.astype(dtype)
+        visible = [] if pairs.visible is None else [pairs.visible]
+        if (values := pairs.values) is not None:
+            visible += [apply_to_pairs(x, values, logits.ndim) for x in self.functions.masks]
+            if function := self.functions.score:
+                found = apply_to_pairs(function, values, logits.ndim, logits)
+                logits = jnp.broadcast_to(found, logits.shape)
         if pairs.spoiled is not None:
             logits = jnp.where(pairs.spoiled & (logits > -jnp.inf), SPOILED, logits)
-        return logits if pairs.visible is None else jnp.where(pairs.visible, logits, -jnp.inf)
+        if not visible:
+            return logits
+        return jnp.where(functools.reduce(jnp.logical_and, visible), logits, -jnp.inf)
 
     def softmax(self, operands: Operands, sets: Sequence[Pairs]) -> tuple[list[Array], Array]:
         """Returns each set's weights, and each query's log-sum-exp.

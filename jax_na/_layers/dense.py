@@ -14,6 +14,8 @@ from jax_na._arrays.dtypes import broadcast
 from jax_na._attention import dropout, engine
 from jax_na._attention.backends.decomposed.band import attention_weights
 from jax_na._ops import dense_arguments as arguments
+from jax_na._ops.block_mask import BlockMask
+from jax_na._ops.function_arguments import MaskMod, ScoreMod
 from jax_na._ops.score_arguments import checked_rate, checked_score
 from jax_na._runtime.router import Implementation
 
@@ -45,6 +47,9 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         query_offset: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         key_segment_ids: ArrayLike | None = None,
+        mask_mod: MaskMod | None = None,
+        score_mod: ScoreMod | None = None,
+        block_mask: BlockMask | None = None,
         logits_soft_cap: float | None = None,
         sinks: Array | None = None,
         fast_dropout: bool = False,
@@ -94,18 +99,28 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         is_decoding = operands["query"].shape[1] == 1 != pairs[-1] and query_offset is None
         if is_decoding and mask is not None:
             is_causal = False  # Flax's mask ends at the token that is being decoded
-        if is_decoding and (is_causal or local_window_size is not None):
+        placed = local_window_size, mask_mod, score_mod, block_mask
+        if is_decoding and (is_causal or any(x is not None for x in placed)):
             raise ValueError(
-                "is_causal and local_window_size count positions from the first key, which is "
-                "wrong for one query against a cache; when decoding, pass query_offset, or "
-                "express them in the mask."
+                "is_causal, local_window_size and the functions count positions from the first "
+                "key, which is wrong for one query against a cache; when decoding, pass "
+                "query_offset, or express them in the mask."
             )
         batch = pairs[:-3]
         operands = arguments.with_key_mask(operands, key_mask, batch)
         band, sides = arguments.band(operands, local_window_size, is_causal, query_offset, batch)
         operands |= sides | arguments.segments(operands, segment_ids, key_segment_ids, batch)
+        functions, operands = arguments.functions(
+            operands, band, query_offset, batch, mask_mod, score_mod, block_mask
+        )
         score, operands = checked_score(
-            operands, scale, precision, rate, soft_cap=logits_soft_cap, sinks=sinks
+            operands,
+            scale,
+            precision,
+            rate,
+            soft_cap=logits_soft_cap,
+            sinks=sinks,
+            functions=functions,
         )
         out, _ = engine.attend(
             "dot_product_attention", band, score, operands, False, implementation

@@ -101,6 +101,8 @@ class Masks(NamedTuple):
     key_mask: Any
     mask: Any
     bias: Any
+    mask_mod: Any
+    score_mod: Any
 
 
 def _pad_grid(
@@ -206,10 +208,10 @@ def attend(
     if layer.pad_input:
         amounts = _padding(layer, grid, cache is not None)
         x = _pad_grid(x, amounts, -rank - 1, grid, 0)
-        masks = Masks(
-            _pad_grid(masks.key_mask, amounts, -rank, grid, True),
-            _pad_grid(masks.mask, amounts, -2 * rank - 1, grid, True),
-            _pad_grid(masks.bias, amounts, -2 * rank - 1, grid, 0),
+        masks = masks._replace(
+            key_mask=_pad_grid(masks.key_mask, amounts, -rank, grid, True),
+            mask=_pad_grid(masks.mask, amounts, -2 * rank - 1, grid, True),
+            bias=_pad_grid(masks.bias, amounts, -2 * rank - 1, grid, 0),
         )
     qkv = learned.qkv(x).reshape(*x.shape[:-1], heads + 2 * kv_heads, dim)
     attention = functools.partial(packed_neighborhood_attention, qkv, num_kv_heads=kv_heads)

@@ -10,6 +10,8 @@ from jax.typing import ArrayLike
 
 from jax_na._attention import dropout, engine
 from jax_na._ops import dense_arguments as arguments
+from jax_na._ops.block_mask import BlockMask
+from jax_na._ops.function_arguments import MaskMod, ScoreMod
 from jax_na._ops.score_arguments import checked_rate, checked_score
 from jax_na._runtime.router import Implementation
 
@@ -30,6 +32,9 @@ def dot_product_attention(
     query_offset: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     key_segment_ids: ArrayLike | None = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
+    block_mask: BlockMask | None = None,
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
@@ -63,6 +68,11 @@ def dot_product_attention(
       segment_ids: Integers `[batch, queries]`. A query sees only the keys with its own id. No id is
         special, and ids that come in runs are fastest.
       key_segment_ids: `[batch, keys]`; `segment_ids` by default.
+      mask_mod: `mask_mod(b, h, q, k)` is True where query `q` of batch item `b` and head `h` may
+        see key `k`. It takes int32 scalars, and `q` includes `query_offset`.
+      score_mod: `score_mod(s, b, h, q, k)` replaces the float32 logit `s`, after the cap and the
+        bias. The float arrays that it closes over get gradients.
+      block_mask: The result of `create_block_mask`, in place of `mask_mod`.
       logits_soft_cap: Bounds each scaled product `s` as `cap * tanh(s / cap)`, before any bias.
       sinks: `[heads]`. One more logit in each softmax, with no value. It is the log-sum-exp of
         a query with no visible key.
@@ -93,11 +103,14 @@ def dot_product_attention(
     operands = arguments.with_key_mask(operands, key_mask, leading)
     band, sides = arguments.band(operands, local_window_size, is_causal, query_offset, leading)
     operands |= sides | arguments.segments(operands, segment_ids, key_segment_ids, leading)
+    functions, operands = arguments.functions(
+        operands, band, query_offset, leading, mask_mod, score_mod, block_mask
+    )
     with_lse = bool(return_lse or return_residual)
     if rate := checked_rate("dropout_rate", dropout_rate):
         operands |= dropout.draw_seeds(dropout_rng, operands)
     score, operands = checked_score(
-        operands, scale, precision, rate, soft_cap=logits_soft_cap, sinks=sinks
+        operands, scale, precision, rate, soft_cap=logits_soft_cap, sinks=sinks, functions=functions
     )
     results = engine.attend(
         "dot_product_attention", band, score, operands, with_lse, implementation

@@ -20,10 +20,15 @@ from jax_na._arrays.checks import (
     integer_array,
     is_traced,
 )
-from jax_na._arrays.dtypes import promoted_dtype
+from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._arrays.symbolic import is_symbolic
+from jax_na._attention.functions import attach
+from jax_na._attention.functions.blocks import Blocks
+from jax_na._attention.functions.remains import Functions
 from jax_na._attention.patterns.band import FAR, SEGMENTS, Band
 from jax_na._attention.patterns.sequence import SIDES
+from jax_na._ops.block_mask import checked_block_mask
+from jax_na._ops.function_arguments import checked_mask, checked_score_function
 from jax_na._transform.operation import Operands
 
 _MOST = 2**31 - 1
@@ -164,6 +169,42 @@ def band(
             traced[name], side = jnp.broadcast_to(moved.ravel(), items), None
         static.append(None if side is None else side + sign * offset)
     return Band.of(static[0], static[1], queries, operands["key"].shape[1]), traced
+
+
+def functions(
+    operands: Operands,
+    band: Band,
+    offset: Any,
+    batch: tuple[int, ...],
+    mask_mod: Any,
+    score_mod: Any,
+    block_mask: Any,
+) -> tuple[Functions, Operands]:
+    """Returns what the functions leave for each pair, and the operands with their values added."""
+    query, keys = operands["query"], operands["key"].shape[1]
+    items, queries, heads, _ = query.shape
+    offset = _offset(offset, batch)
+    has_offset = not isinstance(offset, int) or offset != 0
+    mask, score = checked_mask(mask_mod), checked_score_function(score_mod, compute_dtype(query))
+    if block_mask is not None:
+        if mask:
+            raise ValueError("mask_mod and block_mask are both given; join them in one function.")
+        mask = checked_block_mask(block_mask, (items, heads, queries, keys), has_offset)
+    if not (mask or score) or 0 in (query.size, keys):
+        return Functions(), operands
+    # Or an eager loop would compile at every position.
+    is_static = (
+        isinstance(offset, int) and abs(offset) < FAR and (is_traced(operands) or not offset)
+    )
+    domain = attach.domain_of(items, heads, [(queries,), (keys,)])
+    offsets = [offset if is_static else _in_int32(offset)]
+    mask, score = (x and attach.placed(x, domain, offsets) for x in (mask, score))
+    found, values = attach.for_band(operands, domain, mask, score, "bias" not in operands)
+    if block_mask is not None and not has_offset:
+        values["blocks"] = block_mask.blocks.astype(jnp.uint8)
+    elif found.mask and not is_symbolic(items, queries, keys) and not band.is_narrow(keys):
+        values |= attach.classified(found.mask, values, domain)
+    return found._replace(blocks=Blocks() if "blocks" in values else None), operands | values
 
 
 def _window(window: Any) -> tuple[Any, Any]:

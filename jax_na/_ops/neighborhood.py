@@ -11,7 +11,9 @@ from jax_na._attention import dropout, engine
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.placed import attend_placed
 from jax_na._ops import neighborhood_arguments as arguments
+from jax_na._ops.function_arguments import MaskMod, ScoreMod
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
+from jax_na._ops.neighborhood_functions import with_functions
 from jax_na._ops.neighborhood_places import checked_places
 from jax_na._ops.score_arguments import checked_rate, checked_score
 from jax_na._runtime.router import Implementation
@@ -42,6 +44,8 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         additional_key_mask: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
+        mask_mod: MaskMod | None = None,
+        score_mod: ScoreMod | None = None,
         logits_soft_cap: float | None = None,
         sinks: ArrayLike | None = None,
         dropout_rate: float = 0.0,
@@ -85,6 +89,11 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
           mask: bool, broadcastable to `[batch, *grid, heads, *kernel_size]`. False hides one slot
             of one query's window.
           bias: Added to the logits, and shaped like `mask`.
+          mask_mod: `mask_mod(b, h, q, k)` is False for the keys of its window that query `q` of
+            batch item `b` and head `h` may not see. `q` and `k` are tuples with an int32 coordinate
+            for each axis, and `q` includes `query_offset`.
+          score_mod: `score_mod(s, b, h, q, k)` replaces the float32 logit `s`, after the cap and
+            the biases. The float arrays that it closes over get gradients.
           logits_soft_cap: Bounds each scaled product `s` as `cap * tanh(s / cap)`, before any bias.
           sinks: `[heads]`. One more logit in each softmax, with no value. It is the log-sum-exp of
             a query with no visible key.
@@ -114,10 +123,17 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         operands |= arguments.masks_and_bias(operands, axes, key_mask, mask, bias)
         if rpb is not None:
             operands["rpb"] = arguments.checked_rpb(rpb, heads, axes)
+        functions, operands = with_functions(operands, axes, mesh_axes, places, mask_mod, score_mod)
         rate = checked_rate("dropout_rate", dropout_rate)
         draw_seeds = functools.partial(dropout.draw_seeds, dropout_rng) if rate else None
         score, operands = checked_score(
-            operands, scale, precision, rate, soft_cap=logits_soft_cap, sinks=sinks
+            operands,
+            scale,
+            precision,
+            rate,
+            soft_cap=logits_soft_cap,
+            sinks=sinks,
+            functions=functions,
         )
 
         def in_window(window: Window, operands: Operands) -> Any:

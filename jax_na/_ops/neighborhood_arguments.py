@@ -244,10 +244,14 @@ def masks_and_bias(
     operands: Operands, axes: Sequence[Axis], key_mask: Any, mask: Any, bias: Any
 ) -> Operands:
     """The key mask, and a mask or a bias for the slots, with all its axes and every slot."""
-    query, found = operands["query"], {}
+    found = {}
     if key_mask is not None:
         found["key_mask"] = checked_key_mask(key_mask, operands["key"].shape[:-2])
-    window = tuple(x.kernel_size for x in axes)
+    return found | slot_terms(operands["query"], axes, mask, bias)
+
+
+def slot_terms(query: jax.Array, axes: Sequence[Axis], mask: Any, bias: Any) -> Operands:
+    found, window = {}, tuple(x.kernel_size for x in axes)
     if mask is not None:
         found["slot_mask"] = _per_slot("mask", bool_array("mask", mask), query, window)
     if bias is not None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_na._arrays.broadcasting import broadcast_checked
 from jax_na._arrays.checks import checked_precision, float_array, scale_or_default
+from jax_na._attention.functions.remains import Functions
 from jax_na._attention.score import Score
 from jax_na._transform.operation import Operands
 
@@ -21,6 +22,7 @@ def checked_score(
     *,
     soft_cap: Any = None,
     sinks: Any = None,
+    functions: Functions = Functions(),  # noqa: B008
 ) -> tuple[Score, Operands]:
     """The score's static terms, and the operands with its arrays added."""
     *_, heads, dim = operands["query"].shape
@@ -38,7 +40,7 @@ def checked_score(
             "sinks", float_array("sinks", sinks), "[heads]", (heads,)
         )
     settings = checked_precision(precision), dropout_rate, checked_soft_cap(soft_cap)
-    return Score(constant, *settings, scales_heads), operands | arrays
+    return Score(constant, *settings, scales_heads, functions), operands | arrays
 
 
 def checked_soft_cap(cap: Any) -> float | None:

@@ -11,6 +11,7 @@ import numpy as np
 from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
 from jax_na._delta.conv.api import causal_conv1d
 from jax_na._delta.norm import l2norm
+from jax_na._ops.block_sparse import block_sparse_attention
 from jax_na._ops.dense import dot_product_attention
 from jax_na._ops.neighborhood import neighborhood_attention, packed_neighborhood_attention
 from jax_na._ops.triangle import triangle_attention
@@ -136,6 +137,26 @@ def _dropout(query: Array, key: Array, value: Array, bias: Array, hidden: Array)
     )
 
 
+def _functions(query: Array, key: Array, value: Array, table: Array, gates: Array) -> Any:
+    def score_mod(s: Array, b: Array, h: Array, q: Array, k: Array) -> Array:
+        return s * jax.nn.sigmoid(gates[b, k]) + table[h, q % 8, k % 16]
+
+    return dot_product_attention(
+        query, key, value, mask_mod=lambda b, h, q, k: (k <= q) | (k < 70), score_mod=score_mod
+    )
+
+
+def _buckets(query: Array, key: Array, value: Array, table: Array) -> Any:
+    return dot_product_attention(
+        query, key, value, score_mod=lambda s, b, h, q, k: s + table[h, jnp.clip(k - q + 8, 0, 15)]
+    )
+
+
+def _cubes(query: Array, key: Array, value: Array) -> Any:
+    lists = np.random.default_rng(0).integers(0, 12, (1, 2, 12, 3))
+    return block_sparse_attention(query, key, value, lists, 4)
+
+
 def _combined(query: Array, key: Array, value: Array, hidden: Array) -> Any:
     ids = jnp.indices(query.shape[:2])[1] // 90
     call = functools.partial(
@@ -194,6 +215,11 @@ THOROUGH = {
         _dropout, (3, 130, 2, 64), ((1, 2, 130, 130), (3, 1, 1, 130))
     ),
     "dense, mask, cap and tangent": Sample(_combined, (2, 200, 2, 64), ((2, 1, 200, 200),)),
+    "dense, mask and score functions": Sample(_functions, (2, 200, 2, 64), ((2, 8, 16), (2, 200))),
+    "dense, a learned bias by distance": Sample(
+        _buckets, (2, 200, 2, 64), ((2, 16),), is_trained=True
+    ),
+    "block-sparse, cubes": Sample(_cubes, (1, 5, 8, 11, 2, 64), is_trained=True),
     "delta rule, a gate for each channel": _delta((2, 150, 2, 64), True),
     "delta rule, long with one head": _delta((1, 5200, 1, 128)),
     "delta rule, packed and batch invariant": _delta(

@@ -15,6 +15,7 @@ from jax_na._layers import neighborhood as layer
 from jax_na._layers import neighborhood_weights as weights
 from jax_na._layers.neighborhood_cache import Cache
 from jax_na._layers.projection import product_for
+from jax_na._ops.function_arguments import MaskMod, ScoreMod
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._runtime.router import Implementation
 
@@ -70,6 +71,8 @@ class NeighborhoodAttention(linen.Module):
         key_mask: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
+        mask_mod: MaskMod | None = None,
+        score_mod: ScoreMod | None = None,
         context: ArrayLike | None = None,
         context_mask: ArrayLike | None = None,
         deterministic: bool | None = None,
@@ -110,7 +113,7 @@ class NeighborhoodAttention(linen.Module):
         rng = self.make_rng("dropout") if drops else None
         learned = layer.Learned(sizes, qkv, context_kv, *self._norms(), rpb, sinks)
         additional = layer.context_arguments(self, learned, x, context, context_mask)
-        masks, cache = layer.Masks(key_mask, mask, bias), self._cache()
+        masks, cache = layer.Masks(key_mask, mask, bias, mask_mod, score_mod), self._cache()
         y, cache = layer.attend(self, learned, x, masks, additional, rng, cache)
         if self.decode:
             cache = cache or layer.empty_cache(self, sizes, x.shape, y.dtype)

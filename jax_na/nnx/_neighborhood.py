@@ -14,6 +14,7 @@ from jax_na._layers import neighborhood as layer
 from jax_na._layers import neighborhood_weights as weights
 from jax_na._layers.neighborhood_cache import Cache
 from jax_na._layers.projection import product_for
+from jax_na._ops.function_arguments import MaskMod, ScoreMod
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis, per_axis
 from jax_na._ops.score_arguments import checked_soft_cap
 from jax_na._runtime.router import Implementation, check_implementation
@@ -170,13 +171,15 @@ class NeighborhoodAttention(nnx.Module):
         key_mask: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
+        mask_mod: MaskMod | None = None,
+        score_mod: ScoreMod | None = None,
         context: ArrayLike | None = None,
         context_mask: ArrayLike | None = None,
         decode: bool | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> jax.Array:
-        """The masks and the bias are those of `jax_na.neighborhood_attention`.
+        """The masks, the bias and the functions are those of `jax_na.neighborhood_attention`.
 
         Every query also sees the tokens of `context`, which is `[batch, n, features]`, unless
         `context_mask`, bool `[batch, n]`, hides them. All hidden tokens are read as zeros.
@@ -188,7 +191,10 @@ class NeighborhoodAttention(nnx.Module):
         self._check_input(x)
         cache = self._cache() if (self.decode if decode is None else decode) else None
         rpb, sinks = (None if p is None else p[...] for p in (self.rpb, self.sinks))
-        masks, rng = layer.Masks(key_mask, mask, bias), self._dropout_rng(deterministic, rngs)
+        masks, rng = (
+            layer.Masks(key_mask, mask, bias, mask_mod, score_mod),
+            self._dropout_rng(deterministic, rngs),
+        )
         functions = self.qkv, self.context_kv, self.query_ln, self.key_ln
         learned = layer.Learned(self.sizes, *functions, rpb, sinks)
         additional = layer.context_arguments(self, learned, x, context, context_mask)

@@ -234,12 +234,14 @@ def test_plan_lists_every_window(case, rows_are_keys):
 @pytest.mark.parametrize("rows_are_keys", [False, True])
 def test_shifts_give_each_pair_its_table_entry(rows_are_keys):
     axes = Axis(200, 130), Axis(200, 140), Axis(200, 150)
+    kind = Pass.KEY_GRADIENT if rows_are_keys else Pass.FORWARD
+    problem = Problem(kind, axes, 1, 1, 1, 32, True, H100)
     extents = list(itertools.product([2**n for n in range(8)], repeat=3))
     tiles, boxes = ([x for x in extents if np.prod(x) == n] for n in (128, 128 >> rows_are_keys))
     shapes = [pair for pair in itertools.product(tiles, boxes) if rpb.count_shifts(*pair)]
     assert len(shapes) > 20
     for pair in shapes:
-        record = rpb.record(axes, *pair, rows_are_keys)
+        record = rpb.record(problem, *pair, rows_are_keys)
         entry, warps, runs = map(np.array, (record.entry, record.strip_shift, record.run_shift))
         rows, columns = (np.indices(x).reshape(3, -1) for x in pair)
         offset = (columns[:, None] - rows[..., None]) * (-1 if rows_are_keys else 1)

@@ -72,9 +72,12 @@ __device__ __forceinline__ void sum_gradients(const Call& call, const Tile& firs
       }
       pipeline.wait<1>();
       pin(weights);
-      pairs.to_weights<true>(
-          weights[0], [&](int n, int i) { return bias.at[stage.first / 8 + n][i]; },
+      const auto others = pairs.bias(0, stage);
+      const Chain chain = pairs.to_weights<true>(
+          0, stage, weights[0],
+          [&](int n, int i) { return others(n, i) + bias.at[stage.first / 8 + n][i]; },
           [&](int, int i) { return normalizer[i / 2]; }, has_huge);
+      chain.through_function(weights[0]);
       pin(weights);
       pipeline.wait<0>();
       pin(gradient);

@@ -94,9 +94,10 @@ class Forward {
       pipeline.wait_for_turn();
       start_scores(stage);
       stage.read_note(pipeline.warp / 4);
-      pairs_.find_visible(stage), note_mask();
+      if (!Terms::kIsSlowToHide) pairs_.find_visible(stage), note_mask();
       start_values(earlier);
       pipeline.pass_turn();
+      if (Terms::kIsSlowToHide) pairs_.find_visible(stage), note_mask();
       pairs_.find_kept(stage);
       pipeline.template wait<kGroupsOfSums>();
       weigh(stage);
@@ -132,6 +133,8 @@ class Forward {
       for_each_strip([&](int s) {
         pairs_.score.bound(scores_[s]);
         if (kBiased) pairs_.score.to_natural_logits(scores_[s], pairs_.bias(s, stage));
+        Modified unused;
+        pairs_.modify(s, stage, scores_[s], unused);
         shift[s][0] = -softmax_[s].top[0] * factor, shift[s][1] = -softmax_[s].top[1] * factor;
       });
     };

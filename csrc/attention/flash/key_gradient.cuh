@@ -24,13 +24,13 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
       return Normalizer{of_entries(extras.shift + first)(n, i),
                         of_entries(extras.huge + first)(n, i)};
     };
-    Strips<Derivative<Element, kWidth>> derivative;
+    Strips<Chain> chain;
     pipeline.wait<kGivesKeys>();
     pin(weights);
     if (kCapped && pairs.is_careful) pairs.hide(weights, stage, 0);
     for_each_strip([&](int s) {
-      derivative[s] =
-          pairs.to_weights(weights[s], pairs.bias(s, stage), normalizer, stage.has_huge());
+      chain[s] = pairs.to_weights(s, stage, weights[s], pairs.bias(s, stage), normalizer,
+                                  stage.has_huge());
     });
     // A quarantined query's NaN is in its delta.
     if (!kGivesKeys && pairs.is_careful) {
@@ -41,6 +41,8 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
     Strips<Weights> kept, of_logits, of_products;
     for_each_strip([&](int s) { kept[s] = pairs.round_and_drop(s, weights[s], stage); });
     if (kGivesKeys) {
+      // This frees the slopes' registers, unless a term needs the gradients without them.
+      if (!Terms::kSums) for_each_strip([&](int s) { chain[s].through_function(weights[s]); });
       pipeline.wait<0>();
       pin(gradient);
       for_each_strip([&](int s) {
@@ -50,9 +52,11 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
             pairs.kept_factor());
       });
       if (pairs.is_careful || Terms::kCollects) pairs.hide(gradient, stage, 0);
+      pairs.accumulate(stage, chain, gradient);
       for_each_strip([&](int s) {
+        if (Terms::kSums) chain[s].through_function(gradient[s]);
         of_logits[s] = round_to<Element>(gradient[s]);
-        derivative[s].apply(gradient[s]);
+        chain[s].cap.apply(gradient[s]);
         of_products[s] = round_to<Element>(gradient[s]);
       });
     }
@@ -69,6 +73,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
   if (kGivesKeys) pin(d_key);
   if (kGivesValues) pin(d_value);
   pipeline.release_rows();
+  pairs.close();
 
   bool fails = false;
   for_each_strip([&](int s) {

@@ -7,7 +7,19 @@ namespace jax_na::attention::flash {
 
 using Scores = Accumulator<kWidth>;
 using Weights = Operand<Element, kWidth>;
-constexpr bool kBiased = Terms::kAddsBias;
+constexpr bool kModifies = Terms::kModifies, kBiased = Terms::kAddsBias || kModifies;
+
+// The derivative of the step from products to logits: the soft cap, and then a score function.
+struct Chain {
+  Derivative<Element, kWidth> cap;
+  Modified function;
+
+  // Takes gradients back to the logits that the biases were added to.
+  __device__ __forceinline__ void through_function(Scores& x) const {
+    if (kModifies)
+      x.for_each([&](float& entry, int n, int i) { entry *= function.slopes.at[n][i]; });
+  }
+};
 
 class Pairs {
  public:
@@ -43,18 +55,21 @@ class Pairs {
   __device__ __forceinline__ void find_visible(const Stage& stage) {
     hides_ = false;
     for_each_strip([&](int s) { visible_[s] = {}; });
-    if (stage.note & Box::kCuts) {
+    // Some passes go through a box even if the masks leave this group nothing of it.
+    constexpr uint32_t kEmpty = kHasOccupancy && (kOverlaps || Terms::kCollects) ? Box::kMisses : 0;
+    if (stage.note & (Box::kCuts | kEmpty)) {
       uint32_t all = PairSet::kAll;
       for_each_strip([&](int s) {
         keep_to_windows(s, stage);
         for_each_term(s, stage, [&](auto& term, auto& staged, const Block& block) {
           term.hide(staged, block, visible_[s]);
         });
+        if (stage.note & kEmpty) visible_[s] = {{0, 0}};
         all &= visible_[s].bits[0] & visible_[s].bits[1];
       });
       hides_ = __any_sync(kAllLanes, all != PairSet::kAll);
     }
-    if (kBiased && __builtin_expect(is_careful, false)) hide_infinite_bias(stage);
+    if (kBiased && !kModifies && __builtin_expect(is_careful, false)) hide_infinite_bias(stage);
   }
 
   // And which of them dropout keeps.
@@ -114,13 +129,40 @@ class Pairs {
                        [&](auto& term, auto& staged) { act(term, staged, block(s, stage)); });
   }
 
+  __device__ __forceinline__ void modify(int s, const Stage& stage, Scores& logits,
+                                         Modified& modified) {
+    for_each_term(s, stage, [&](auto& term, auto& staged, const Block& block) {
+      term.modify(staged, block, stage.first, logits, modified);
+    });
+  }
+
+  // Gives the terms the gradients of the final logits. A hidden NaN cannot reach their sums, so
+  // later attempts leave those alone.
+  __device__ __forceinline__ void accumulate(const Stage& stage, const Strips<Chain>& chain,
+                                             Strips<Scores>& gradient) {
+    if (!Terms::kSums || is_careful) return;
+    hide(gradient, stage, 0);
+    for_each_strip([&](int s) {
+      for_each_term(s, stage, [&](auto& term, auto& staged, const Block& block) {
+        term.accumulate(staged, block, stage.first, chain[s].function, gradient[s]);
+      });
+    });
+  }
+
+  __device__ __forceinline__ void close() {
+    if (Terms::kSums && !is_careful) for_each_strip([&](int s) { terms_[s].close(strip(s)); });
+  }
+
   // Turns products into the weights of the forward pass, hidden ones included. normalizer(n, i) is
   // that of the entry's query, and `has_huge` says whether any of the warp's has a huge part.
   template <bool kAdds = kBiased, typename Bias, typename OfEntry>
-  __device__ __forceinline__ auto to_weights(Scores& x, Bias bias, OfEntry normalizer,
-                                             bool has_huge) const {
-    const auto derivative = score.bound(x);
+  __device__ __forceinline__ Chain to_weights(int s, const Stage& stage, Scores& x, Bias bias,
+                                              OfEntry normalizer, bool has_huge) {
+    Chain chain;
+    chain.cap = score.bound(x);
     if (kAdds) score.to_natural_logits(x, bias);
+    modify(s, stage, x, chain.function);
+    if (kModifies && hides_) visible(s, stage).fill_others(chain.function.slopes, 0);
     float factor = kAdds ? kLog2E : score.factor();
     if (__builtin_expect(has_huge, false)) {
       if (!kAdds) score.to_natural_logits(x, NoBias{});
@@ -130,7 +172,7 @@ class Pairs {
     }
     x.for_each(
         [&](float& y, int n, int i) { y = fast_exp2(fmaf(y, factor, -normalizer(n, i).shift)); });
-    return derivative;
+    return chain;
   }
 
   // Reads the normalizers of rows that are queries, and tells whether one has a huge part.

@@ -47,7 +47,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
 
   Strips<Scores> weights, gradient;
   Strips<Sums> d_query = {};
-  Strips<RowSums<Element>> sums;
+  Strips<RowSums<Element, kModifies>> sums;
   const uint32_t rows = pipeline.wait_for_rows();
   const Rows queries(rows, kQuery, pipeline.warp), d_out(rows, kDOut, pipeline.warp);
   const auto start = [&](const Stage& stage) {
@@ -56,14 +56,14 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
     d_out.start_dots(gradient, pairs.columns(stage, kValue), stage.first);
   };
   for_each_part(pipeline, pairs, start, [&](const Stage& stage) {
-    Strips<Derivative<Element, kWidth>> derivative;
+    Strips<Chain> chain;
     pipeline.wait<1>();
     pin(weights);
     if (kCapped && pairs.is_careful) pairs.hide(weights, stage, 0);
     for_each_strip([&](int s) {
-      derivative[s] = pairs.to_weights(
-          weights[s], pairs.bias(s, stage), [&](int, int i) { return normalizer[s][i / 2]; },
-          has_huge);
+      chain[s] = pairs.to_weights(
+          s, stage, weights[s], pairs.bias(s, stage),
+          [&](int, int i) { return normalizer[s][i / 2]; }, has_huge);
     });
     pairs.hide(weights, stage, 0);
     for_each_strip([&](int s) {
@@ -83,8 +83,12 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
       to_logit_gradients(
           gradient[s], weights[s], [&](int, int i) { return -delta[s][i / 2]; },
           pairs.kept_factor());
-      sums[s].add_saturated(weights[s], gradient[s], derivative[s]);
-      derivative[s].apply(gradient[s]);
+    });
+    pairs.accumulate(stage, chain, gradient);
+    for_each_strip([&](int s) {
+      sums[s].add_saturated(weights[s], gradient[s], chain[s].cap, chain[s].function.slopes);
+      chain[s].through_function(gradient[s]);
+      chain[s].cap.apply(gradient[s]);
       of_products[s] = round_to<Element>(gradient[s]);
     });
     start_sums(d_query, of_products, pairs.columns(stage, kKey), stage.first);
@@ -92,6 +96,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
   });
   pin(d_query);
   pipeline.release_rows();
+  pairs.close();
 
   bool fails = false;
   for_each_strip([&](int s) {
@@ -106,7 +111,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
           kAdditional && token >= kAdditionalKey ? inputs.additional.key : inputs.key;
       return place_in(keys, token & ~kAdditionalKey, quotient(tile.head, call.schedule.members));
     };
-    balance_rows(d_query[s], delta[s], shift, sums[s], kCapped, inputs, call.arrays,
+    balance_rows(d_query[s], delta[s], shift, sums[s], kCapped || kModifies, inputs, call.arrays,
                  pairs.strip(s).copy(), tile.head, own, locate);
     const float scale = pairs.score.scale();
     store_rows<Element>(d_query[s], {scale, scale}, call.arrays.d_query, tile.head, own);

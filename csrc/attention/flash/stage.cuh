@@ -37,7 +37,10 @@ struct Layout {
   }
   constexpr int stages_at() const { return row_slots * kAllRowBytes; }
   constexpr int extras_at() const { return (stages_at() + stages * kStageBytes + 127) & -128; }
-  constexpr int table_at() const { return extras_at() + (stages << splits()) * sizeof(Extras); }
+  constexpr int kept_at() const {
+    return (extras_at() + (stages << splits()) * sizeof(Extras) + 15) / 16 * 16;
+  }
+  constexpr int table_at() const { return (kept_at() + sizeof(Terms::Kept) + 15) / 16 * 16; }
   constexpr int barriers_at() const { return table_at() + sizeof(MaskTable); }
   constexpr int bytes() const { return barriers_at() + kBarrierBytes; }
 
@@ -67,6 +70,11 @@ __device__ __forceinline__ Record* shared_at() {
 
 __device__ __forceinline__ uint32_t rows_in(int slot) {
   return shared_address(shared_at<char, 0>()) + slot * kAllRowBytes;
+}
+
+template <typename Each>
+__device__ __forceinline__ typename Each::Kept& kept() {
+  return static_cast<KeptBy<Each>&>(*shared_at<Terms::Kept, kLayout.kept_at()>()).kept;
 }
 
 __device__ __forceinline__ MaskTable& mask_table() {

@@ -24,14 +24,17 @@ __device__ __forceinline__ bool push_forward(const Call& call, const Tile& tile,
   for_each_part(pipeline, pairs, start, [&](const Stage& stage) {
     pipeline.wait<2>();
     pin(weights);
-    const auto derivative = pairs.to_weights(
-        weights[0], pairs.bias(0, stage), [&](int, int i) { return normalizer[0][i / 2]; },
-        has_huge);
+    const Chain chain = pairs.to_weights(
+        0, stage, weights[0], pairs.bias(0, stage),
+        [&](int, int i) { return normalizer[0][i / 2]; }, has_huge);
     pairs.hide(weights, stage, 0);
     pipeline.wait<0>();
     pin(changes);
     pipeline.release_early(stage);
-    pairs.score.to_tangents(changes[0], derivative, pairs.bias(0, stage, 1));
+    pairs.score.to_tangents(changes[0], chain.cap, pairs.bias(0, stage, 1));
+    chain.through_function(changes[0]);
+    if (kModifies)
+      changes[0].for_each([&](float& x, int n, int i) { x += chain.function.changes.at[n][i]; });
     sums.weigh(changes[0], weights[0]);
     const Strips<Weights> of_values = {pairs.round_and_drop(0, changes[0], stage)};
     const Strips<Weights> of_tangents = {pairs.round_and_drop(0, weights[0], stage)};

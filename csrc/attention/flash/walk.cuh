@@ -5,6 +5,9 @@
 
 namespace jax_na::attention::flash {
 
+// On a line, the occupancy knows each half of a wide box.
+constexpr int kHalves = kFirstAxis == kAxes - 1 && kColumns == 128 ? 2 : 1;
+
 // What the producer tells the consumers about a stage.
 struct alignas(8) Box {
   // Group g has four bits from 4 g on. Bit 2 - a says that some of its windows end inside the box
@@ -16,6 +19,9 @@ struct alignas(8) Box {
   uint32_t coverage, flags;
   int corner[kAxes];
   int head;  // of the columns
+  // With an occupancy: bit 4 g + h says that group g sees some of half h, and 4 g + 2 + h that it
+  // must apply the masks there.
+  uint32_t halves;
 
   __device__ __forceinline__ bool is_additional() const {
     return kAdditional && flags & kIsAdditional;
@@ -91,10 +97,14 @@ class Hulls {
     exists_ = tile.has(item) && first_row < schedule.tile_rows &&
               along(tile.first, axis()) + low < schedule.axis[axis()].group_rows;
     if (kHasOccupancy) {
-      const uint32_t* step = schedule.occupancy.step;
-      const bool has_rows = tile.has(item) && tile.first[2] + first_row < schedule.axis[2].rows;
-      of_rows_ =
-          has_rows ? (tile.batch + item) * step[0] + (tile.first[2] + first_row) / 64 * step[2] : 0;
+      const uint32_t* step = schedule.occupancy.words.step;
+      uint32_t number = 0;
+#pragma unroll
+      for (int a = kFirstAxis; a < kAxes; ++a)
+        number =
+            number * schedule.axis[a].tiles.by + quotient(tile.first[a], schedule.axis[a].tile);
+      number = min(number * kAcross + group() % kAcross, schedule.occupancy.groups - 1);
+      of_rows_ = tile.batch_of(item) * step[0] + number * step[2];
     }
     if (kRanges) {
       cover_ranges(call, tile);
@@ -102,29 +112,55 @@ class Hulls {
     }
     const int2 first = tile.window(call, axis(), item, low);
     const int2 last = tile.window(call, axis(), item, high);
-    outer = {first.x, last.y}, inner_ = {last.x, first.y};
+    outer_ = {first.x, last.y}, inner_ = {last.x, first.y};
   }
 
-  // `at` is the box's first column along this lane's axis.
-  __device__ __forceinline__ uint32_t cover(const Call& call, const Tile& tile, int at, int head,
-                                            bool is_additional = false) const {
+  // The columns that some row of the tile sees, along this lane's axis.
+  __device__ __forceinline__ int2 of_tile() const {
+    int2 hull = outer_;
+#pragma unroll
+    for (int lanes = 4; lanes < 4 * kGroups; lanes *= 2) {
+      hull.x = min(hull.x, __shfl_xor_sync(kAllLanes, hull.x, lanes));
+      hull.y = max(hull.y, __shfl_xor_sync(kAllLanes, hull.y, lanes));
+    }
+    if (kGroups > 2) return hull;
+    return {__shfl_sync(kAllLanes, hull.x, place()), __shfl_sync(kAllLanes, hull.y, place())};
+  }
+
+  // Returns a bit for each of 32 boxes or halves in which the masks leave some group a pair.
+  __device__ __forceinline__ uint32_t boxes_of_tile(const Call& call, int head, int word) const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g)
+      bits |= __ldg(words(call, head, word) + __shfl_sync(kAllLanes, of_rows_, 4 * g)).x;
+    return bits;
+  }
+
+  // Sets a box's coverage. `at` is its first column along this lane's axis, and `number` its place
+  // in the occupancy.
+  __device__ __forceinline__ void cover(Box& box, const Call& call, int at, int head = 0,
+                                        uint32_t number = 0) const {
     const int end = at + call.schedule.axis[axis()].box.by;
     const bool has_spare = kSpares && axis() == kFirstAxis && call.schedule.box_columns < kColumns;
-    bool misses = has_axis() & (end <= outer.x | at >= outer.y);
+    bool misses = has_axis() & (end <= outer_.x | at >= outer_.y);
     bool cuts = has_axis() & (at<inner_.x | end> inner_.y | has_spare) | place() == 3 & kMasks;
     if constexpr (kHasOccupancy) {
-      const uint32_t box = __shfl_sync(kAllLanes, at, 0) / kColumns;
-      const int kind =
-          __ldg(entry_of<uint8_t>(call.schedule.occupancy, 0, head, 0, box) + of_rows_);
-      if (place() == 3) misses = kind == kEmptyBlock, cuts = kMasks && kind != kFullBlock;
+      constexpr uint32_t kBoth = (1 << kHalves) - 1;
+      const uint2 bits = __ldg(words(call, head, number * kHalves / 32) + of_rows_);
+      const uint32_t some = bits.x >> number * kHalves % 32 & kBoth;
+      const uint32_t masked = bits.y >> number * kHalves % 32 & kBoth;
+      if (place() == 3) misses = !some, cuts = kMasks && some && (masked || some != kBoth);
+      if (kHalves > 1) box.halves = __ballot_sync(kAllLanes, (some | masked << 2) >> place() & 1);
     }
-    if (is_additional) misses = false, cuts = place() == 3;
-    return __ballot_sync(kAllLanes, lane_index() < 16 ? cuts : misses | !exists_);
+    if (box.is_additional()) misses = false, cuts = place() == 3;
+    box.coverage = __ballot_sync(kAllLanes, lane_index() < 16 ? cuts : misses | !exists_);
   }
 
-  int2 outer;  // the columns that some row sees
-
  private:
+  __device__ __forceinline__ static const uint2* words(const Call& call, int head, int word) {
+    return entry_of<uint2>(call.schedule.occupancy.words, 0, head, 0, word);
+  }
+
   __device__ __forceinline__ static int group() { return min(lane_index() / 4 % 4, kGroups - 1); }
 
   __device__ __forceinline__ void cover_ranges(const Call& call, const Tile& tile) {
@@ -137,37 +173,31 @@ class Hulls {
       const int2 all = {
           __reduce_max_sync(kAllLanes, max(a.start, b.start)),
           __reduce_min_sync(kAllLanes, a.is_mixed || b.is_mixed ? 0 : min(a.end, b.end))};
-      if (g == 0 || g == group()) outer = some, inner_ = all;
+      if (g == 0 || g == group()) outer_ = some, inner_ = all;
     }
   }
 
-  int2 inner_;  // those that every row sees
+  int2 outer_, inner_;  // the columns that some row sees, and those that every row sees
   bool exists_;
   uint32_t of_rows_;  // their offset in the occupancy
 };
 
 // Covers a tile's windows with boxes, and then the additional keys. In the key pass, it does so for
 // each query head of the tile's head. Every fourth lane counts those, and the others an axis each.
+//
+// With kBackwards, both walks go along a line from its end. A bias that falls with the distance
+// then shows a causal row its largest logits first, so the row's shift settles at once.
 class WindowWalk {
  public:
   __device__ __forceinline__ WindowWalk(const Call& call, const Tile& tile)
       : call_(call), tile_(tile), hulls_(call, tile) {
     const AxisPlan& axis = call.schedule.axis[Hulls::axis()];
-    origin_ = hulls_.outer.x, end_ = hulls_.outer.y;
-#pragma unroll
-    for (int lanes = 4; lanes < 4 * kGroups; lanes *= 2) {
-      origin_ = min(origin_, __shfl_xor_sync(kAllLanes, origin_, lanes));
-      end_ = max(end_, __shfl_xor_sync(kAllLanes, end_, lanes));
-    }
-    if (kGroups <= 2) {
-      origin_ = __shfl_sync(kAllLanes, origin_, Hulls::place());
-      end_ = __shfl_sync(kAllLanes, end_, Hulls::place());
-    }
+    const int2 hull = hulls_.of_tile();
+    origin_ = hull.x, end_ = hull.y;
     place_first_box(axis);
     if (!Hulls::has_axis())
       origin_ = 0, end_ = kRowsAreKeys && Hulls::place() == 3 ? call.schedule.members.by : 1;
     at_ = origin_;
-    skip_empty_boxes();
   }
 
   __device__ __forceinline__ bool is_last() const {
@@ -177,18 +207,24 @@ class WindowWalk {
   }
 
   __device__ __forceinline__ void advance() {
-    step();
-    skip_empty_boxes();
+    const uint32_t ends = at_their_ends(), inner = (1 << Hulls::place()) - 1;
+    if (kAdditional && ends == 15) {
+      additional_ = additional_ < 0 ? 0 : additional_ + kColumns;
+    } else {
+      const int next = ends >> Hulls::place() & 1 ? origin_ : at_ + stride();
+      at_ = (ends & inner) == inner ? next : at_;
+    }
   }
 
   // Calls act(tile, box).
   template <typename Action>
   __device__ __forceinline__ void visit(Action act) const {
     const bool is_additional = kAdditional && additional_ >= 0;
-    Box box = {kHasOccupancy ? coverage_ : coverage(),
-               is_last() * Box::kIsLast | is_additional * Box::kIsAdditional};
+    const int at = kBackwards ? origin_ + (max(end_ - 1 - at_, 0) & -kColumns) : at_;
+    Box box = {0, is_last() * Box::kIsLast | is_additional * Box::kIsAdditional};
+    hulls_.cover(box, call_, at);
 #pragma unroll
-    for (int a = kFirstAxis; a < kAxes; ++a) box.corner[a] = __shfl_sync(kAllLanes, at_, 2 - a);
+    for (int a = kFirstAxis; a < kAxes; ++a) box.corner[a] = __shfl_sync(kAllLanes, at, 2 - a);
     if (is_additional) box.corner[0] = box.corner[1] = 0, box.corner[2] = additional_;
     box.head = kRowsAreKeys ? query_head() : quotient(tile_.head, call_.schedule.members);
     act(tile_, box);
@@ -218,36 +254,112 @@ class WindowWalk {
     return __ballot_sync(kAllLanes, at_ + stride() >= end_) & 15;
   }
 
-  __device__ __forceinline__ void step() {
-    const uint32_t ends = at_their_ends(), inner = (1 << Hulls::place()) - 1;
-    if (kAdditional && ends == 15) {
-      additional_ = additional_ < 0 ? 0 : additional_ + kColumns;
-    } else {
-      const int next = ends >> Hulls::place() & 1 ? origin_ : at_ + stride();
-      at_ = (ends & inner) == inner ? next : at_;
-    }
-  }
-
-  // The last box comes even if it is empty, because it ends the tile.
-  __device__ __forceinline__ void skip_empty_boxes() {
-    while (kHasOccupancy && !Box{coverage_ = coverage()}.has_work() && !is_last()) step();
-  }
-
   __device__ __forceinline__ int query_head() const {
     if (!kRowsAreKeys) return tile_.head;
     return tile_.head * call_.schedule.members.by + __shfl_sync(kAllLanes, at_, 3);
-  }
-
-  __device__ __forceinline__ uint32_t coverage() const {
-    return hulls_.cover(call_, tile_, at_, query_head(), kAdditional && additional_ >= 0);
   }
 
   const Call& call_;
   const Tile& tile_;
   const Hulls hulls_;
   int origin_, end_, at_;
-  uint32_t coverage_;    // of the present box, if empty ones are skipped
   int additional_ = -1;  // the first key of the box, once the windows are covered
+};
+
+// Visits only the boxes that the masks leave some group of a tile, and then the additional keys. In
+// the key pass, it does so for each query head. Each lane holds one word of the bits at a time.
+class OccupancyWalk {
+ public:
+  __device__ __forceinline__ OccupancyWalk(const Call& call, const Tile& tile)
+      : call_(call), tile_(tile), hulls_(call, tile) {
+    const Occupancy& occupancy = call.schedule.occupancy;
+    int2 boxes = {0, occupancy.count};
+    if (kFirstAxis == kAxes - 1) {
+      const int2 hull = hulls_.of_tile();
+      boxes = {__shfl_sync(kAllLanes, hull.x, 0) / kColumns,
+               (__shfl_sync(kAllLanes, hull.y, 0) + kColumns - 1) / kColumns};
+    }
+    first_ = boxes.x * kHalves, end_ = boxes.y * kHalves, head_ = next_head_ = 0;
+    load(), refill();
+    if (has_more()) advance();  // or else the empty box 0 comes, because a box must end the tile
+  }
+
+  __device__ __forceinline__ bool is_last() const {
+    if (kAdditional)
+      return additional_ + kColumns >= call_.inputs.additional.count && additional_ >= 0;
+    return !has_more();
+  }
+
+  __device__ __forceinline__ void advance() {
+    const uint32_t lanes = __ballot_sync(kAllLanes, bits_ != 0);
+    if (kAdditional && !lanes) {
+      additional_ = additional_ < 0 ? 0 : additional_ + kColumns;
+      return;
+    }
+    const int lane = __ffs(lanes) - 1, bit = __ffs(__shfl_sync(kAllLanes, bits_, lane)) - 1;
+    box_ = uint32_t(32 * word_of(lane) + (kBackwards ? 31 - bit : bit)) / kHalves,
+    head_ = next_head_;
+    if (lane_index() == lane) bits_ &= bits_ - 1;
+    refill();
+  }
+
+  template <typename Action>
+  __device__ __forceinline__ void visit(Action act) const {
+    const bool is_additional = kAdditional && additional_ >= 0;
+    Box box = {0, is_last() * Box::kIsLast | is_additional * Box::kIsAdditional};
+    uint32_t rest = box_;
+#pragma unroll
+    for (int a = kAxes - 1; a >= kFirstAxis; --a) {
+      const uint32_t own = a == kFirstAxis ? rest : divide(rest, call_.schedule.occupancy.boxes[a]);
+      box.corner[a] = own * call_.schedule.axis[a].box.by;
+    }
+    hulls_.cover(box, call_, along(box.corner, Hulls::axis()), query_head(head_), box_);
+    if (is_additional) box.corner[0] = box.corner[1] = 0, box.corner[2] = additional_;
+    box.head = kRowsAreKeys ? query_head(head_) : quotient(tile_.head, call_.schedule.members);
+    act(tile_, box);
+  }
+
+ private:
+  __device__ __forceinline__ bool has_more() const { return __any_sync(kAllLanes, bits_ != 0); }
+
+  __device__ __forceinline__ int query_head(int member) const {
+    return kRowsAreKeys ? tile_.head * call_.schedule.members.by + member : tile_.head;
+  }
+
+  __device__ __forceinline__ int word_of(int lane) const {
+    return kBackwards ? (end_ - 1 >> 5) - words_ - lane : first_ / 32 + words_ + lane;
+  }
+
+  __device__ __forceinline__ void load() {
+    const int word = word_of(lane_index());
+    const auto from = [&](int box) {
+      return __funnelshift_lc(0, ~0u, __vimin_s32_relu(box - 32 * word, 32));
+    };
+    const uint32_t wanted = from(first_) & ~from(end_);
+    bits_ = hulls_.boxes_of_tile(call_, query_head(next_head_), wanted ? word : 0) & wanted;
+    if (kHalves > 1) bits_ = (bits_ | bits_ >> 1) & 0x55555555;
+    if (kBackwards) bits_ = __brev(bits_);
+  }
+
+  // Goes on to the next words that have a bit, if these have none left.
+  __device__ __forceinline__ void refill() {
+    while (!has_more()) {
+      if (first_ / 32 + (words_ += 32) > end_ - 1 >> 5) {
+        if (!kRowsAreKeys || ++next_head_ >= call_.schedule.members.by) return;
+        words_ = 0;
+      }
+      load();
+    }
+  }
+
+  const Call& call_;
+  const Tile& tile_;
+  const Hulls hulls_;
+  int first_, end_;  // of the bits that the windows reach
+  int box_ = 0, head_;
+  int words_ = 0, next_head_;  // those that come before `bits_`, and whose they are
+  uint32_t bits_;
+  int additional_ = -1;  // the first key of the box, once the others are done
 };
 
 // In the bias pass, goes through the pairs of a tile and a box that share one block of the bias.
@@ -272,10 +384,10 @@ class SummandWalk {
     tile.first[2] += divide(rest, summands.sharing_tiles) * kTileRows;
     tile.head += divide(rest, summands.sharing_heads);
     tile.batch += rest * kItems, tile.items -= rest * kItems;
-    act(tile, Box{Hulls(call_, tile).cover(call_, tile, tile.column, tile.head),
-                  is_last() * Box::kIsLast,
-                  {0, 0, tile.column},
-                  int(quotient(tile.head, call_.schedule.members))});
+    Box box = {0, is_last() * Box::kIsLast, {0, 0, tile.column}};
+    box.head = quotient(tile.head, call_.schedule.members);
+    Hulls(call_, tile).cover(box, call_, tile.column, tile.head, tile.column / kColumns);
+    act(tile, box);
   }
 
  private:
@@ -284,6 +396,7 @@ class SummandWalk {
   uint32_t number_;
 };
 
-using Walk = std::conditional_t<kSumsBias, SummandWalk, WindowWalk>;
+using Walk = std::conditional_t<kSumsBias, SummandWalk,
+                                std::conditional_t<kHasOccupancy, OccupancyWalk, WindowWalk>>;
 
 }  // namespace jax_na::attention::flash

@@ -11,6 +11,10 @@
 namespace jax_na::attention::flash {
 
 constexpr int kMainDiagonal = 7;
+// On a grid of one axis, each shift shares its last seven entries with the next.
+constexpr bool kIsLine = kFirstAxis == kAxes - 1;
+constexpr int kShiftPitch = kIsLine ? 8 : 16;
+constexpr int kStagedEntries = kIsLine ? kTileRows + kColumns : 16 * kMaxShifts;
 
 // Where a box's entries lie in the rpb.
 struct RpbCorner {
@@ -22,6 +26,11 @@ struct RpbCorner {
     const int own = in_head + plan.entry[shift] + (diagonal - kMainDiagonal) * plan.step[2];
     return of_head + __vimin_s32_relu(own, plan.size - 1);
   }
+
+  // The same for a place among the staged entries.
+  __device__ __forceinline__ int entry(const RpbPlan& plan, uint32_t place) const {
+    return kIsLine ? entry(plan, 0, place) : entry(plan, place / 16, place % 16);
+  }
 };
 
 // With two kSources, the rpb's tangent comes too.
@@ -31,7 +40,7 @@ class Rpb : public Term {
   static constexpr bool kAddsBias = true;
 
   struct Staged {
-    float entries[kSources][kMaxShifts][16];
+    float entries[kSources][kStagedEntries];
     RpbCorner corner;
   };
 
@@ -44,21 +53,22 @@ class Rpb : public Term {
 #pragma unroll
     for (int a = kFirstAxis; a < kAxes; ++a)
       corner.in_head += (box.corner[a] - tile.first[a]) * plan.step[a];
+    if (kIsLine && plan.lead) corner.in_head += __ldg(plan.lead);
     if (filler.thread() == 0) staged.corner = corner;
-    const int diagonal = filler.thread() % 16;
+    const int count = kIsLine ? kStagedEntries : 16 * plan.shifts;
 #pragma unroll 4
-    for (int shift = filler.thread() / 16; shift < plan.shifts; shift += Filler::kThreads / 16) {
+    for (int place = filler.thread(); place < count; place += Filler::kThreads) {
 #pragma unroll
       for (int source = 0; source < kSources; ++source) {
-        copy_async(shared_address(&staged.entries[source][shift][diagonal]),
-                   plan.arrays[source] + corner.entry(plan, shift, diagonal), !box.is_additional());
+        copy_async(shared_address(&staged.entries[source][place]),
+                   plan.arrays[source] + corner.entry(plan, place), !box.is_additional());
       }
     }
   }
 
   __device__ __forceinline__ void open(const Strip& strip) {
     const int diagonal = lane_index() % 4 * 2 - lane_index() / 4 + kMainDiagonal;
-    own_ = 16 * strip.call.terms.rpb.strip_shift[strip.index] + diagonal;
+    own_ = kShiftPitch * strip.call.terms.rpb.strip_shift[strip.index] + diagonal;
   }
 
   // A strip's two lines against a run of four lines have five shifts.
@@ -67,29 +77,28 @@ class Rpb : public Term {
     const float* runs[(kWidth + 31) / 32];
 #pragma unroll
     for (int run = 0; 32 * run < kWidth; ++run) {
-      const int shift = block.call.terms.rpb.run_shift[first / 32 + run] + first % 32 / 8;
-      runs[run] = staged.entries[source % kSources][shift] + own_;
+      runs[run] = staged.entries[source % kSources] + start_of_run(block, first + 32 * run);
     }
-    return [=](int n, int i) {
-      return source < kSources ? runs[n / 4][16 * (n % 4 + 1 - i / 2) + i % 2] : -0.f;
-    };
+    return [=](int n, int i) { return source < kSources ? runs[n / 4][place_in_run(n, i)] : -0.f; };
+  }
+
+ protected:
+  __device__ __forceinline__ int start_of_run(const Block& block, int column) const {
+    if (kIsLine) return column + own_;
+    return 16 * (block.call.terms.rpb.run_shift[column / 32] + column % 32 / 8) + own_;
+  }
+
+  __device__ __forceinline__ static int place_in_run(int n, int i) {
+    return kShiftPitch * (n % 4 + 1 - i / 2) + i % 2;
   }
 
  private:
   int own_;  // this lane's place among the entries, for its upper line and the first of the box
 };
 
-// In the key pass, this one also sums the logits' gradients along their diagonals.
-class DifferentiatedRpb : public Rpb<1> {
+// The rpb of a key pass that gives its gradient.
+class RpbOfKeys : public Rpb<1> {
  public:
-  static constexpr bool kCollects = true;
-
-  // Row g of a square lies at g ^ shift, so that neither side has a bank conflict.
-  struct Staged : Rpb<1>::Staged {
-    RpbCorner deposited;
-    alignas(128) uint4 squares[kNoSquare + 1][8];
-  };
-
   __device__ __forceinline__ void open(const Strip& strip) {
     Rpb<1>::open(strip);
     const RowTokens rows = strip.tokens();
@@ -98,6 +107,47 @@ class DifferentiatedRpb : public Rpb<1> {
       counts_[half] = rows.inside[half] && !is_hidden(strip.call.inputs.score, rows, half);
     all_count_ = __all_sync(kAllLanes, counts_[0] && counts_[1]);
   }
+
+ protected:
+  bool counts_[2], all_count_;  // keys outside the grid or under the mask add nothing
+};
+
+// This one suits any block and any type, but needs an atomic for every two pairs. kHasSlopes says
+// that a function modifies the logits.
+template <bool kHasSlopes>
+class AtomicRpb : public RpbOfKeys {
+ public:
+  static constexpr bool kSums = true;
+
+  __device__ __forceinline__ void accumulate(const Staged& staged, const Block& block, int first,
+                                             const Modified& modified,
+                                             Accumulator<kWidth>& gradient) {
+    const RpbPlan& plan = block.call.terms.rpb;
+    const auto own = [&](int n, int i) {
+      const float slope = kHasSlopes ? modified.slopes.at[n][i] : 1;
+      return counts_[i / 2] ? slope * gradient.at[n][i] : 0;
+    };
+    gradient.for_each([&](float, int n, int i) {
+      if (i >= 2 && n % 4 > 0) return;
+      // The lower line meets the next line of a run at the same shift.
+      const bool has_twin = i < 2 && n % 4 < 3 && n + 1 < kWidth / 8;
+      const int place = start_of_run(block, first + n / 4 * 32) + place_in_run(n, i);
+      add_exactly(plan.sums, staged.corner.entry(plan, place),
+                  own(n, i) + (has_twin ? own(n + 1, i + 2) : 0));
+    });
+  }
+};
+
+// This one sums the logits' gradients along their diagonals first.
+class DifferentiatedRpb : public RpbOfKeys {
+ public:
+  static constexpr bool kCollects = true;
+
+  // Row g of a square lies at g ^ shift, so that neither side has a bank conflict.
+  struct Staged : Rpb<1>::Staged {
+    RpbCorner deposited;
+    alignas(128) uint4 squares[kNoSquare + 1][8];
+  };
 
   template <typename T>
   __device__ __forceinline__ void deposit(Staged& staged, const Block& block, int first,
@@ -162,9 +212,6 @@ class DifferentiatedRpb : public Rpb<1> {
       }
     }
   }
-
- private:
-  bool counts_[2], all_count_;  // keys outside the grid or under the mask add nothing
 };
 
 }  // namespace jax_na::attention::flash

@@ -69,14 +69,28 @@ struct Block : Strip {
   uint32_t cuts;  // its group's four bits of Box::coverage
 };
 
+// What a function has made of a fragment of logits. A pass drops the parts that it does not use.
+struct Modified {
+  Accumulator<kWidth> before, slopes;
+  Accumulator<kWidth> changes;  // the tangent that comes from the function's arrays
+};
+
+template <int kValue>
+struct Count {};
+
 // A term overrides the members that it needs. Each strip has an object of its own.
 struct Term {
   static constexpr bool kAddsBias = false, kDrops = false;
   static constexpr bool kHasTiles = false;  // its Staged is large, and arrives like the vectors
   static constexpr bool kCollects = false;  // it takes the logits' gradients in the key pass
 
-  // What it keeps in shared memory for each stage.
+  static constexpr bool kModifies = false;      // it replaces the logits, after all biases
+  static constexpr bool kIsSlowToHide = false;  // too slow to come between two products
+  static constexpr bool kSums = false;          // its consumers take the logits' gradients
+
+  // What it keeps in shared memory for each stage, and for a whole tile.
   struct Staged {};
+  struct Kept {};
 
   // For a producer: starts to fill a stage. A Filler is as in the pipelines.
   template <typename Own, typename Filler>
@@ -101,6 +115,18 @@ struct Term {
     return {};
   }
 
+  // Replaces those logits.
+  template <typename Own>
+  __device__ __forceinline__ void modify(const Own&, const Block&, int first, Accumulator<kWidth>&,
+                                         Modified&) const {}
+
+  // Takes the gradients of the final logits, in the first attempt, and ends that with close().
+  template <typename Own>
+  __device__ __forceinline__ void accumulate(const Own&, const Block&, int first, const Modified&,
+                                             Accumulator<kWidth>&) {}
+
+  __device__ __forceinline__ void close(const Strip&) {}
+
   // A consumer leaves the gradients of those logits, and once the stage is over, warp `warp` of
   // `warps` sums its share of them.
   template <typename Own, typename Gradient>
@@ -120,12 +146,25 @@ struct StagedBy {
   typename Each::Staged staged;
 };
 
+template <typename Each>
+struct KeptBy {
+  typename Each::Kept kept;
+};
+
+// Returns a term's `Kept`. flash/stage.cuh finds room for it.
+template <typename Each>
+__device__ __forceinline__ typename Each::Kept& kept();
+
 template <typename... Each>
 struct TermList : Held<Each>... {
   static constexpr bool kAddsBias = (Each::kAddsBias || ...), kDrops = (Each::kDrops || ...);
   static constexpr bool kHasTiles = (Each::kHasTiles || ...), kCollects = (Each::kCollects || ...);
 
+  static constexpr bool kModifies = (Each::kModifies || ...), kSums = (Each::kSums || ...);
+  static constexpr bool kIsSlowToHide = (Each::kIsSlowToHide || ...);
+
   struct Staged : StagedBy<Each>... {};
+  struct Kept : KeptBy<Each>... {};
 
   // Calls act(term, its part of `staged`) for each term.
   template <typename Action>
@@ -134,6 +173,9 @@ struct TermList : Held<Each>... {
   }
 
   __device__ __forceinline__ void open(const Strip& strip) { (Held<Each>::term.open(strip), ...); }
+  __device__ __forceinline__ void close(const Strip& strip) {
+    (Held<Each>::term.close(strip), ...);
+  }
 
   // The sum of the terms' biases.
   __device__ __forceinline__ auto bias(Staged& staged, const Block& block, int first,

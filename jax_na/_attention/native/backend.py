@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jax_na._arrays.symbolic import why_symbolic
 from jax_na._attention.backend import Backend
+from jax_na._attention.functions.names import ORIGINS, OWNERS
 from jax_na._attention.native import few_queries, ranges
 from jax_na._attention.native.launcher import Given, Heads, Inputs, Launcher
 from jax_na._attention.patterns import slots
@@ -42,8 +43,8 @@ class NativeBackend(Backend[Window | Band]):
         return why_symbolic(operands) or _why_too_many_slots(operands)
 
     def forward(self, operands: Operands, results: Collection[str]) -> Results:
-        is_band = isinstance(self.pattern, Band)
-        fold = few_queries.choose_fold(operands, self.tiles_at_once) if is_band else None
+        may_fold = isinstance(self.pattern, Band) and not self.score.functions.arguments
+        fold = few_queries.choose_fold(operands, self.tiles_at_once) if may_fold else None
         launcher = self.launcher(operands, with_ranges=bool(fold))
         found = few_queries.forward(launcher, fold, results) if fold else launcher.forward(results)
         rows = operands["query"].shape[:-1]
@@ -68,14 +69,13 @@ class NativeBackend(Backend[Window | Band]):
         if "slot_bias" in wanted:  # whose gradient the kernels write for each query
             sizes = operands["slot_bias"].shape[lse.ndim :]
             own["slot_bias"] = jnp.broadcast_to(operands["slot_bias"], (*lse.shape, *sizes))
-        window = self.launcher(own)
+        window = self.launcher(own).varying(wanted)
         d_lse = None if d_lse is None else jax.lax.collapse(d_lse, 0, -1)
         given = Given(*self.flat_results(operands, out, lse), self.flatten(d_out), d_lse)
 
         names = [({"slot_bias": "slots"} | _ADDITIONAL).get(name, name) for name in wanted]
-        flat = window.backward(
-            given, [name for name in names if name in (*Inputs._fields, "bias", ROW_SUMS)]
-        )
+        known = *Inputs._fields, "bias", ROW_SUMS, *window.varied
+        flat = window.backward(given, [name for name in names if name in known])
         flat |= {full: flat.pop(name) for full, name in _ADDITIONAL.items() if name in flat}
         if window.is_packed:
             flat[PACKED] = flat.pop("query")
@@ -119,6 +119,7 @@ class NativeBackend(Backend[Window | Band]):
             of_keys = ranges.of_rows(operands, self.pattern, True)
         settings = axes, self.score, self.machine
         options: Any = {"some_heads": packed, "hides_keys": "key_mask" in operands}
+        options["values"] = among(operands, OWNERS) | among(operands, ("blocks", *ORIGINS))
         return self.launcher_type(
             *settings, inputs, **options, of_keys=of_keys, pairs=among(operands, PER_PAIR)
         )
@@ -142,6 +143,8 @@ class NativeBackend(Backend[Window | Band]):
         if isinstance(self.pattern, Window):
             return self.pattern.axes
         length, keys = operands["query"].shape[1], operands["key"].shape[1]
+        if (blocks := self.score.functions.blocks) and len(blocks.size) > 1:
+            return (Axis(), *map(DenseAxis, *blocks.grids(operands)))[-3:]
         if with_ranges or ranges.needs_ranges(operands, self.pattern):
             return Axis(), Axis(), RangeAxis(length, keys)
         if self.pattern.is_full:

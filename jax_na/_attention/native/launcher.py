@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from jax_na._attention.functions.remains import Functions
 from jax_na._attention.machine import Machine
 from jax_na._attention.patterns.axes import AnyAxis, Axis, DenseAxis, FineAxis
 from jax_na._attention.results import Results
@@ -103,6 +104,9 @@ class Launcher(abc.ABC):
     of_keys: Operands = dataclasses.field(default_factory=dict, kw_only=True)
     # A band's `PER_PAIR` arrays. Each entry of a bias's first axis serves a run of the batch.
     pairs: Operands = dataclasses.field(default_factory=dict, kw_only=True)
+    # The functions' values, their "blocks" and their `ORIGINS`; and the values that are varied.
+    values: Operands = dataclasses.field(default_factory=dict, kw_only=True)
+    varied: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True)
     averages_empty_rows: bool = dataclasses.field(default=False, kw_only=True)  # as `Rows` do
 
     @property
@@ -177,6 +181,10 @@ class Launcher(abc.ABC):
         """How many each batch item has."""
         return len(or_empty(self.inputs.additional_key)) // self.batch
 
+    def varying(self, names: Collection[str]) -> Self:
+        """The same call, for the gradients or the tangents of these operands."""
+        return dataclasses.replace(self, varied=frozenset(self.values.keys() & set(names)))
+
     def of_windows(self) -> Self:
         """The same call without its additional keys."""
         none: Any = dict.fromkeys((*ADDITIONAL, "additional_codes"))
@@ -193,6 +201,7 @@ class Launcher(abc.ABC):
         return dataclasses.replace(
             self,
             axes=(Axis(), Axis(), DenseAxis(self.queries, self.additional_keys, shares)),
+            score=dataclasses.replace(self.score, functions=Functions()),
             inputs=inputs._replace(key_codes=codes, query_seeds=own.query_seeds),
             some_heads=Heads(*self.heads[:2]),
             hides_keys=codes is not None,
@@ -218,7 +227,7 @@ class Launcher(abc.ABC):
         """Few keys with many queries each would leave the machine idle, so they are repeated."""
         inputs, grid = self.inputs, [x.key_length for x in self.axes]
         shares = self._shares()
-        if max(shares) == 1:
+        if max(shares) == 1 or self.score.functions.arguments:
             return self.key_pass(given, statistics, wanted)
         sizes = [*zip([*grid, self.heads.kv_heads], shares, strict=True)]
 

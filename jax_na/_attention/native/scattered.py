@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax_na._attention.native.ranges import longest_detours
 from jax_na._attention.patterns.band import SEGMENTS, Band
 from jax_na._attention.results import Results
-from jax_na._attention.score import PARAMETERS
 from jax_na._transform.operation import RESULTS, KernelPair, Operands, among
 
 Array = jax.Array
@@ -29,7 +28,7 @@ def with_sorted_segments(kernels: KernelPair, band: Band, operands: Operands) ->
     """Leaves the kernels as they are for a call in which distances or positions matter."""
     queries, keys = operands["query"].shape[1], operands["key"].shape[1]
     keeps_band = band.is_full or (band.left, band.right, queries) == (None, 0, keys)
-    others = operands.keys() - {*_OF_QUERIES, *_OF_KEYS, *PARAMETERS}
+    others = operands.keys() - {*_OF_QUERIES, *_OF_KEYS, "scale", "sinks"}
     if (
         SEGMENTS[0] not in operands
         or others

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.symbolic import is_symbolic
+from jax_na._attention.functions.names import OWNERS
 from jax_na._attention.patterns import sequence
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.sequence import SIDES, Sharing
@@ -60,6 +61,12 @@ class Band(Pattern):
         """A negative side leaves out the query's own position."""
         return min(self.left or 0, self.right or 0) < 0
 
+    def is_narrow(self, keys: int) -> bool:
+        """Whether looking at every pair would cost more than the band's own."""
+        if self.left is None or self.right is None:
+            return False
+        return 16 * (self.left + self.right) < keys
+
     def sides(self, operands: Operands) -> tuple[Any, Any]:
         """Left and right: each is None, an integer, or an array `[batch, 1]`."""
         left, right = (
@@ -82,7 +89,7 @@ class Band(Pattern):
         return found
 
     def can_share(self, name: str) -> bool:
-        return name in PAIR_TERMS
+        return name in PAIR_TERMS or name in OWNERS or name == "blocks"
 
     def to_be_split(self, operands: Operands) -> Self:
         """The same band, for a call whose sequence may stay sharded."""
@@ -91,7 +98,8 @@ class Band(Pattern):
         if self.left is not None and self.right is not None and queries == keys:
             reach = sequence.Reach(keys, max(self.left, 0), max(self.right, 0))
         # Beside an array with an entry for each pair, whole keys are small.
-        sharing = Sharing(queries=True, keys=not operands.keys() & PER_PAIR, reach=reach)
+        has_whole_keys = operands.keys() & {*PER_PAIR, "additional_keys"}
+        sharing = Sharing(queries=True, keys=not has_whole_keys, reach=reach)
         return dataclasses.replace(self, sharing=sharing)
 
     @property
@@ -127,15 +135,42 @@ def _masks_of_pairs(operands: Operands) -> list[Array]:
     return [x if x.ndim == 4 else x[:, None, None] for x in among(operands, MASKS).values()]
 
 
-def visible(operands: Operands, band: Band, positions: Array) -> Array | None:
+class Keys(NamedTuple):
+    """The keys that some queries meet: all in their order, or those that have been chosen."""
+
+    positions: Array  # [batch or 1, heads or 1, 1, n]
+    length: int | None = None  # if they are chosen; positions from here on hold no key
+
+    @classmethod
+    def all(cls, length: int) -> Self:
+        return cls(jnp.arange(length, dtype=jnp.int32).reshape(1, 1, 1, -1))
+
+    def of_pairs(self, x: Array) -> Array:
+        """Picks their entries from an array that broadcasts to [batch, heads, queries, keys]."""
+        if self.length is None or x.shape[3] == 1:
+            return x
+        return jnp.take_along_axis(x, self.positions, 3, mode="fill", fill_value=0)
+
+    def of_tokens(self, x: Array) -> Array:
+        """The same for an array [batch, keys, heads, ...]."""
+        if self.length is None:
+            return x
+        index = jnp.expand_dims(self.positions[:, :, 0].swapaxes(1, 2), range(3, x.ndim))
+        return jnp.take_along_axis(x, index, 1, mode="fill", fill_value=0)
+
+
+def visible(
+    operands: Operands, band: Band, positions: Array, keys: Keys | None = None
+) -> Array | None:
     """Broadcastable to [batch, heads, queries at `positions`, keys]; None if all are visible."""
-    query = positions.reshape(1, 1, -1, 1)
-    key = jnp.arange(operands["key"].shape[1], dtype=positions.dtype).reshape(1, 1, 1, -1)
+    keys = keys or Keys.all(operands["key"].shape[1])
+    query, key = positions.reshape(1, 1, -1, 1), keys.positions.astype(positions.dtype)
 
     def of_each_item(x: Any) -> Array:
         return jnp.asarray(x, positions.dtype).reshape(-1, 1, 1, 1)
 
-    conditions = _masks_of_pairs(operands)
+    conditions = [*map(keys.of_pairs, _masks_of_pairs(operands))]
+    conditions += [] if keys.length is None else [key < keys.length]
     left, right = band.sides(operands)
     if left is not None:
         conditions.append(key >= query - of_each_item(left))
@@ -147,7 +182,7 @@ def visible(operands: Operands, band: Band, positions: Array) -> Array | None:
     if SEGMENTS[0] in operands:
         of_queries, of_keys = (operands[name] for name in SEGMENTS)
         of_queries = of_queries.take(positions, axis=1, mode="clip")
-        conditions.append(of_queries[:, None, :, None] == of_keys[:, None, None, :])
+        conditions.append(of_queries[:, None, :, None] == keys.of_pairs(of_keys[:, None, None]))
     return functools.reduce(jnp.logical_and, conditions) if conditions else None
 
 
@@ -180,6 +215,8 @@ def in_use(operands: Operands, band: Band) -> dict[str, Array]:
         end = queries + right
         if not isinstance(end, int) or is_symbolic(keys := operands["key"].shape[1]) or end < keys:
             found["key"].append(before("key", end))
+    if "additional_keys" in operands:
+        found["query"] = []
     used_by = {name: functools.reduce(jnp.logical_and, x) for name, x in found.items() if x}
     return used_by | ({"value": used_by["key"]} if "key" in used_by else {})
 

@@ -68,6 +68,7 @@ def _take(x: Array, axis: int, positions: Any) -> Array:
 
     if is_static or positions.shape[0] == 1:
         return gather(x, positions.reshape(-1), axis)
+    x = broadcast(x, (positions.shape[0], *x.shape[1:]))
     return jax.vmap(lambda x, own: gather(x, own, axis - 1))(x, positions)
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.dtypes import broadcast
+from jax_na._attention.functions.names import HEAD_VALUES, KEY_VALUES
 from jax_na._attention.patterns.window import OF_EACH_QUERY
 from jax_na._attention.score import PARAMETERS
 from jax_na._transform.operation import Operands, among
@@ -26,6 +27,8 @@ def folded(operands: Operands, ratios: Sequence[int]) -> Operands:
             continue
         heads, *rest = x.shape
         found[name] = broadcast(x[:, None], (heads, count, *rest)).reshape(-1, *rest)
+    for name, x in among(operands, (*KEY_VALUES, *HEAD_VALUES)).items():
+        found[name] = x if x.shape[-2] == 1 else x.repeat(count, -2)
     return operands | found
 
 

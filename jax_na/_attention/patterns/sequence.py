@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_na._attention.functions.names import KEY_VALUES, ORIGINS
 from jax_na._transform.operation import Operands, Split
 from jax_na._transform.shards import borrow
 
@@ -25,6 +26,7 @@ QUERIES, KEYS = "queries", "keys"  # the labels
 SIDES = ("window_left", "window_right")
 # The operands that have an entry for each key, and the axis of those.
 OF_KEYS = {"key": -3, "value": -3, "key_mask": -1, "key_segments": -1, "key_seeds": -1}
+OF_KEYS |= dict.fromkeys(KEY_VALUES, -3)
 
 
 class Reach(NamedTuple):
@@ -54,6 +56,8 @@ class Sharing:
             return operands
         query, keys = operands["query"], operands["key"].shape[-3]
         static = {name: x for name, x in zip(SIDES, sides, strict=True) if x is not None}
+        if operands.keys() & {"rpb", "blocks"}:  # which every shard has whole
+            static |= dict.fromkeys(ORIGINS, 0)
         operands = operands | {name: _for_each_item(query, x) for name, x in static.items()}
         if QUERIES in split:
             operands = moved(operands, jax.lax.axis_index(split[QUERIES]) * query.shape[-3], 0)
@@ -88,6 +92,7 @@ def moved(operands: Operands, first_query: Any, first_key: Any) -> Operands:
     lead = first_query - first_key
     changes = {SIDES[0]: -lead, SIDES[1]: lead}
     changes |= {"query_lengths": -first_query, "key_lengths": -first_key}
+    changes |= {ORIGINS[0]: first_query, ORIGINS[1]: first_key}
     return operands | {name: operands[name] + x for name, x in changes.items() if name in operands}
 
 

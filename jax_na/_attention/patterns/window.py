@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._attention.functions.names import KEY_VALUES, OWNERS, QUERY_VALUES
 from jax_na._attention.patterns import halo
 from jax_na._attention.patterns.axes import Axis, three_axes, wraps
 from jax_na._attention.patterns.pattern import Pattern
@@ -16,9 +17,9 @@ from jax_na._transform.operation import Labels, Operands, Split
 from jax_na._transform.packing import PACKED
 
 _GRID_LABELS = ("grid0", "grid1", "grid2")
-ON_THE_KEYS_GRID = ("key", "value", "key_mask", "key_seeds")
+ON_THE_KEYS_GRID = ("key", "value", "key_mask", "key_seeds", *KEY_VALUES)
 PER_SLOT = ("slot_bias", "slot_mask")
-OF_EACH_QUERY = ("query", "query_seeds", *PER_SLOT)
+OF_EACH_QUERY = ("query", "query_seeds", *PER_SLOT, *QUERY_VALUES)
 _ARGUMENTS = {
     PACKED: "packed",
     "key_mask": "key_mask",
@@ -67,7 +68,7 @@ class Window(Pattern):
         return {label: names for label, names in both if names}
 
     def can_share(self, name: str) -> bool:
-        return name in PER_SLOT
+        return name in PER_SLOT or name in OWNERS
 
     def exchange(self, operands: Operands, split: Split) -> Operands:
         # One axis after another, which also brings the corners.
@@ -75,7 +76,7 @@ class Window(Pattern):
         for a, name in itertools.product(range(3), ON_THE_KEYS_GRID):
             if name in operands and (mesh_axes := split.get(_GRID_LABELS[a])):
                 x = operands[name]
-                axis = x.ndim - 3 + a - 2 * (name in ("key", "value"))
+                axis = x.ndim - 3 + a - 2 * (name not in ("key_mask", "key_seeds"))
                 operands[name] = halo.with_halo(x, axis, self.axes[a], mesh_axes)
         return operands
 

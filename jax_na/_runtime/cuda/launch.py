@@ -126,6 +126,7 @@ class Call:
         self._program = Program(name, card, visible_share=visible_share)
         self._hidden: set[int] = set()
         self._arrays: dict[int, Any] = {}
+        self.results: dict[int, Array] = {}  # by their buffers, once it has run
 
     def read(self, x: Any, dtype: Any, size: int | None = None) -> Address | None:
         """Adds an operand, which must have this dtype and, unless it is None, this size."""
@@ -191,9 +192,8 @@ class Call:
         """
         operands = [*map(jnp.asarray, self._arrays.values())]
         found = _launch.bind(*varying_like(operands, operands), program=self._program)
-        return [
-            x for n, x in zip(self._program.results, found, strict=True) if n not in self._hidden
-        ]
+        self.results = dict(zip(self._program.results, found, strict=True))
+        return [x for n, x in self.results.items() if n not in self._hidden]
 
 
 def _table(rows: Any) -> np.ndarray:

@@ -309,9 +309,9 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
 
   // The registers that the producers give up go to the consumers' accumulators.
   constexpr int kOfProducers = kGroups > 2 ? 32 : Terms::kCollects ? 56 : 40;
-  constexpr int kOfAll = 65536 / kThreads / 8 * 8 * (1 + kGroups);
+  constexpr int kOfAll = 65536 / kResident / kThreads / 8 * 8 * (1 + kGroups);
   if (uniform(threadIdx.x / 128) == 0) {
-    if constexpr (kGroups > 1) shrink_registers<kOfProducers>();
+    if constexpr (kGroups * kResident > 1) shrink_registers<kOfProducers>();
     Producer producer(call);
     for_each_tile<kHasExactAttempt>(
         schedule,
@@ -322,7 +322,8 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
           return failed;
         });
   } else {
-    if constexpr (kGroups > 1) grow_registers<(kOfAll - kOfProducers) / kGroups / 8 * 8>();
+    if constexpr (kGroups * kResident > 1)
+      grow_registers<(kOfAll - kOfProducers) / kGroups / 8 * 8>();
     Pipeline pipeline;
     write_mask_table(schedule, pipeline.warp);
     sync_named(kAmongConsumers, 32 * kWarps);

@@ -1,9 +1,8 @@
 """Puts the arrays of a pass into the records of the patch and flash kernels."""
 
 import abc
-import contextlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import jax
@@ -44,6 +43,7 @@ class PassCall(abc.ABC):
         self.keys = launcher.batch * math.prod(axis.key_length for axis in launcher.axes)
         self.query_rows = self.queries * self.heads.heads
         self.rpb_entries = problem.copies * problem.heads * problem.rpb_size
+        self._rounded: dict[records.ExactSums, Address | None] = {}
 
     @abc.abstractmethod
     def launch(self, inputs: records.Inputs, arrays: Record) -> None:
@@ -111,16 +111,26 @@ class PassCall(abc.ABC):
             self.call.read(statistics, jnp.float32, self._statistics.size),
         )
 
-    @contextlib.contextmanager
-    def summing_rpb(self) -> Iterator[records.ExactSums]:
-        """Rounds what the launches inside have added up, and makes that the next result."""
-        call, count = self.call, self.rpb_entries
+    def exact_sums(self, count: int) -> records.ExactSums:
+        """Makes room for sums that the launches add to, and that `run` rounds."""
         counters = Shape((records.EXACT_SUM_BINS * count, 2), jnp.uint32)
-        sums = records.ExactSums(call.workspace(counters, zeroed=True), count)
-        yield sums
-        d_rpb = call.write(Shape((count,), jnp.float32))
-        kernel = records.ATTENTION.kernel("attention/round_sums")
-        call.launch(kernel, -(-count // _ROUNDING_THREADS), sums, d_rpb, threads=_ROUNDING_THREADS)
+        sums = records.ExactSums(self.call.workspace(counters, zeroed=True), count)
+        self._rounded[sums] = self.call.write(Shape((count,), jnp.float32))
+        return sums
+
+    def run(self) -> list[Array]:
+        """Returns the results in the order in which they were added."""
+        for sums, to in self._rounded.items():
+            kernel = records.ATTENTION.kernel("attention/round_sums")
+            blocks = -(-sums.count // _ROUNDING_THREADS)
+            self.call.launch(kernel, blocks, sums, to, threads=_ROUNDING_THREADS)
+        return self.call.run()
+
+    def result(self, place: Address | records.ExactSums) -> Array:
+        """Returns one of those."""
+        address = self._rounded[place] if isinstance(place, records.ExactSums) else place
+        assert address
+        return self.call.results[address.buffer]
 
     def inputs(self, found: Given | Results | None, **written: Address | None) -> records.Inputs:
         """`found` is from the forward pass. `written` replaces "query", "key" or "slots"."""

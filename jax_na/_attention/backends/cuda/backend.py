@@ -6,15 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_na._attention.backends.cuda.flash import functions
 from jax_na._attention.backends.cuda.flash.plan import choose_plan
+from jax_na._attention.backends.cuda.flash.sources import can_reach_groups
 from jax_na._attention.backends.cuda.launcher import CudaLauncher
 from jax_na._attention.backends.cuda.patch.problem import WIDEST_HEAD
 from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.backends.cuda.wide_values import first_slice, in_slices, tangent_in_slices
 from jax_na._attention.float16 import with_amplified_cotangents
+from jax_na._attention.functions.names import OWNERS
+from jax_na._attention.functions.remains import ARGUMENTS
 from jax_na._attention.native.backend import NativeBackend, restore
 from jax_na._attention.patterns.band import PER_PAIR
-from jax_na._attention.patterns.window import Window
+from jax_na._attention.patterns.window import PER_SLOT, Window
 from jax_na._attention.results import Results
 from jax_na._attention.score import PARAMETERS, VECTORS
 from jax_na._runtime.device import Card
@@ -32,7 +36,7 @@ _WIDEST_VALUE = 1024  # each slice of it is a launch
 class Cuda(NativeBackend):
     launcher_type = CudaLauncher
     pads_heads = True
-    terms = NativeBackend.terms | PER_PAIR
+    terms = NativeBackend.terms | PER_PAIR | set(ARGUMENTS.values())
 
     @property
     def tiles_at_once(self) -> int:
@@ -40,26 +44,42 @@ class Cuda(NativeBackend):
         return self.machine.card.processors
 
     def why_no_tangent(self, operands: Operands, varied: Sequence[str]) -> str | None:
-        if others := set(varied) - {*_VECTORS, "rpb", "bias", "sinks"}:
+        if others := set(varied) - {*_VECTORS, "rpb", "bias", "sinks", *OWNERS}:
             return f"the kernels take no tangent of the {min(others).removeprefix('slot_')}"
-        return self._why_not(operands) or self._why_no_room(operands, [Pass.TANGENT])
+        return self._why_not(operands) or self._why_no_plan(operands, [Pass.TANGENT], varied)
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
         passes = [Pass.QUERY_GRADIENT, Pass.KEY_GRADIENT] if wanted else [Pass.FORWARD]
         passes += [Pass.BIAS_GRADIENT] * ("bias" in wanted)
-        return self._why_not(operands) or self._why_no_room(operands, passes)
+        return self._why_not(operands) or self._why_no_plan(operands, passes, wanted)
 
-    def _why_no_room(self, operands: Operands, passes: Sequence[Pass]) -> str | None:
+    def _why_no_plan(
+        self, operands: Operands, passes: Sequence[Pass], varied: Sequence[str]
+    ) -> str | None:
         """Every card has the shared memory for a window, and for vectors of 256 bytes."""
         query, value = operands["query"], operands["value"]
         is_narrow = max(query.shape[-1], value.shape[-1]) * query.dtype.itemsize <= 256
-        if is_narrow or isinstance(self.pattern, Window) or 0 in (query.size, value.size):
+        blocks, arguments = self.score.functions.blocks, self.score.functions.arguments
+        always_fits = (is_narrow or isinstance(self.pattern, Window)) and not arguments
+        if always_fits or 0 in (query.size, value.size):
             return None
+        if arguments and operands.keys() & PER_SLOT:
+            return f"the kernels take no mask or bias for each slot beside this {arguments[0]}"
+        if blocks and not blocks.has_whole_planes(operands):
+            return "the mesh does not divide the grid's first axis"
         problems: list[Problem] = []
-        jax.eval_shape(
-            lambda x: problems.extend(map(self.launcher(first_slice(x)).problem, passes)),
-            shapes_of(operands),
-        )
+
+        def describe(operands: Operands) -> None:
+            problems.extend(
+                map(self.launcher(first_slice(operands)).varying(varied).problem, passes)
+            )
+
+        jax.eval_shape(describe, shapes_of(operands))
+        for problem in problems if arguments else ():
+            if reason := functions.why_not(problem, operands):
+                return reason
+            if not (can_reach_groups(problem) and choose_plan(problem)):
+                return f"no tile of the flash kernels suits this call with its {arguments[0]}"
         if all(not problem.needs_flash or choose_plan(problem) for problem in problems):
             return None
         return f"this card lacks the shared memory for such a call on {query.dtype} heads this wide"
@@ -110,8 +130,9 @@ class Cuda(NativeBackend):
         self, operands: Operands, out: Array, lse: Array, tangents: Operands
     ) -> tuple[Array, Array]:
         flat = self.flat_vectors(tangents, operands.get("additional_key_mask"))
-        flat |= among(tangents, ("rpb", "bias"))
-        t_out, t_lse = self.launcher(operands).tangent(self.flat_results(operands, out, lse), flat)
+        flat |= among(tangents, ("rpb", "bias")) | among(tangents, OWNERS)
+        launcher = self.launcher(operands).varying(tangents)
+        t_out, t_lse = launcher.tangent(self.flat_results(operands, out, lse), flat)
         return restore(t_out, out.shape), t_lse.reshape(lse.shape)
 
     def _backward_of_slice(self, operands: Operands, *given: Any) -> Operands:

@@ -19,7 +19,7 @@ _LEAST_RATIO = {32: (1.1, 0.9), 64: (1.6, 1.1), 128: (2.2, 1.3), 256: (2.2, 1.3)
 def flash_plan(problem: Problem, forced: str | None, sums_rpb: bool = False) -> Plan | None:
     """Returns the plan of a pass if the flash kernels should take it."""
     if problem.needs_flash:
-        return choose_plan(problem)
+        return choose_plan(problem, sums_rpb) or choose_plan(problem)
     if forced == "patch" or problem.has_slots or not can_reach_groups(problem):
         return None
     plan = choose_plan(problem, sums_rpb)
@@ -30,6 +30,8 @@ def flash_plan(problem: Problem, forced: str | None, sums_rpb: bool = False) -> 
 
 def flash_sums_rpb(of_queries: Problem, of_keys: Problem, forced: str | None) -> bool:
     """Whether the rpb's gradient should come from a flash key pass, not from a patch query pass."""
+    if of_queries.needs_flash:
+        return True
     query, key = (
         flash_plan(of_queries, forced or "flash"),
         flash_plan(of_keys, forced or "flash", True),

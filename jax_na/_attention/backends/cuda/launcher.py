@@ -20,13 +20,14 @@ from jax_na._attention.backends.cuda.patch.plan import make_plan
 from jax_na._attention.backends.cuda.patch.problem import Problem
 from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
 from jax_na._attention.backends.cuda.problem import Element, Pass
-from jax_na._attention.native.launcher import Given, Launcher, Unfused
+from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher, Unfused
 from jax_na._attention.results import Results
+from jax_na._attention.score import VECTORS
 from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.cuda.vectors import kernel_dim
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._runtime.device import Card
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import Operands, among
 
 Array = jax.Array
 
@@ -57,7 +58,9 @@ class CudaLauncher(Launcher):
         """`tangents` has those of all vectors, by the names of `Inputs`, and any of the biases."""
         if plan := self._flash_plan(Pass.TANGENT):
             call = self._on_flash(Pass.TANGENT, plan)
-            t_out, t_lse = call.tangent(*self._widened((found, tangents)))
+            vectors = among(tangents, (*VECTORS, *ADDITIONAL))
+            found, vectors = self._widened((found, vectors))
+            t_out, t_lse = call.tangent(found, tangents | vectors)
         else:
             t_out, t_lse = self._on_patches(Pass.TANGENT).tangent(found, tangents)
         return self._narrowing("value")(t_out), t_lse
@@ -110,7 +113,7 @@ class CudaLauncher(Launcher):
         )
 
     def problem(self, kind: Pass) -> Problem:
-        inputs, bias = self.inputs, self.pairs.get("bias")
+        inputs, bias, functions = self.inputs, self.pairs.get("bias"), self.score.functions
         dim, dtype = max(inputs.query.shape[2], inputs.value.shape[2]), inputs.query.dtype
         return Problem(
             kind=kind,
@@ -132,6 +135,11 @@ class CudaLauncher(Launcher):
             bias=() if bias is None else bias.shape,
             bias_bytes=0 if bias is None else bias.dtype.itemsize,
             has_pair_masks=bool(self.pairs.keys() - {"bias"}),
+            functions=functions,
+            varied=self.varied,
+            diagonals=inputs.rpb.shape[-1]
+            if inputs.rpb is not None and functions.has_diagonals
+            else 0,
         )
 
     def _flash_plan(self, kind: Pass) -> Plan | None:

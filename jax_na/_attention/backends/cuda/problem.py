@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import math
 
+from jax_na._attention.functions.remains import Functions
 from jax_na._attention.patterns.axes import AnyAxis, RangeAxis, spans
 from jax_na._runtime.device import Card
 
@@ -53,15 +54,26 @@ class Problem:
     bias: tuple[int, ...] = ()  # the shape of a pair bias, [items, heads, queries, keys]
     bias_bytes: int = 0  # of an entry
     has_pair_masks: bool = False
+    functions: Functions = Functions()  # noqa: RUF009
+    varied: frozenset[str] = frozenset()  # their values that have a gradient or a tangent
+    diagonals: int = 0  # the entries of a band's rpb
 
     @property
     def vector_bytes(self) -> int:
         return self.kernel_dim * self.element.bytes
 
     @property
+    def rpb_sizes(self) -> list[int]:
+        return [1, 1, self.diagonals] if self.diagonals else [x.rpb_size for x in self.axes]
+
+    @property
+    def rpb_origins(self) -> list[int]:
+        return [0, 0, self.diagonals // 2] if self.diagonals else [x.rpb_origin for x in self.axes]
+
+    @property
     def rpb_size(self) -> int:
         """For each head."""
-        return math.prod(axis.rpb_size for axis in self.axes) * self.has_rpb
+        return math.prod(self.rpb_sizes) * self.has_rpb
 
     @property
     def rows_are_keys(self) -> bool:
@@ -88,11 +100,17 @@ class Problem:
     @property
     def needs_flash(self) -> bool:
         """Whether it has something that the patch kernels do not take."""
-        return self.has_ranges or self.has_pair_arrays
+        return self.has_ranges or self.has_pair_arrays or bool(self.functions.arguments)
 
     def visible_share(self, pairs: float) -> float | None:
         """Returns how much of so many pairs the windows fill, unless arrays hide some too."""
-        if self.has_ranges or self.hides_keys or self.has_pair_masks or not pairs:
+        if (
+            self.has_ranges
+            or self.hides_keys
+            or self.has_pair_masks
+            or self.functions.masks
+            or not pairs
+        ):
             return None
         return math.prod(spans(axis, self.rows_are_keys, 1).total for axis in self.axes) / pairs
 

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_na._arrays.dtypes import compute_dtype
+from jax_na._arrays.dtypes import broadcast, compute_dtype
 from jax_na._attention import dropout
 from jax_na._attention.backends.decomposed.blocks import (
     Blocks,
@@ -26,11 +26,12 @@ from jax_na._attention.backends.decomposed.blocks import (
     to_blocks,
 )
 from jax_na._attention.backends.decomposed.isolation import quarantined
+from jax_na._attention.functions.names import HEAD_VALUES, KEY_VALUES, OWNERS, QUERY_VALUES
 from jax_na._attention.patterns import slots
 from jax_na._attention.patterns.axes import FineAxis, WindowAxis
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.score import Pairs, Score
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import Operands, among
 
 Array = jax.Array
 
@@ -89,6 +90,8 @@ def _per_query(operands: Operands, axes: Sequence[WindowAxis]) -> Operands:
     found = {"query": query, "spoiled": operands["spoiled_queries"][..., None]}
     if "query_seeds" in operands:
         found["seeds"] = operands["query_seeds"][..., None]
+    for name, x in among(operands, QUERY_VALUES).items():
+        found[name] = broadcast(x, (*query.shape[:-1], x.shape[-1]))
     if (terms := slots.terms_of(operands)) is not None:
         rank = query.ndim - 3
         rows = slots.row_numbers(terms, rank), slots.own_slots(axes[-rank:])[None, ..., None]
@@ -107,11 +110,7 @@ def _per_key(operands: Operands, dtype: jnp.dtype) -> Operands:
         found = {
             n: jnp.where(operands["key_mask"][..., None, None], x, 0) for n, x in found.items()
         }
-    found |= {
-        name: operands[name]
-        for name in ("key_mask", "key_seeds", "spoiled_keys")
-        if name in operands
-    }
+    found |= among(operands, ("key_mask", "key_seeds", "spoiled_keys", *KEY_VALUES))
     end = operands["key"].ndim - 2
     return {name: jax.lax.collapse(x, 1, end).swapaxes(0, 1) for name, x in found.items()}
 
@@ -151,9 +150,9 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
                 biases.append(terms)
             else:
                 visible &= terms
-        return Pairs(
-            products, biases, visible, own["spoiled"] | _of_key_heads(near["spoiled_keys"])
-        )
+        spoiled = own["spoiled"] | _of_key_heads(near["spoiled_keys"])
+        values = _of_pairs(among(operands, HEAD_VALUES) | own | near, kv_heads)
+        return Pairs(products, biases, visible, spoiled, values)
 
     @functools.partial(jax.checkpoint, prevent_cse=chunks == 1)
     def attend_to_chunk(chunk: tuple[Operands, Array]) -> tuple[Array, Array]:
@@ -197,6 +196,23 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
 @jax.jit  # checkify fails on an indexing that lies directly in a checkpoint
 def _in_slots(terms: Array, row: Array, slot: Array) -> Array:
     return terms[row, jnp.clip(slot, 0, terms.shape[1] - 1)]
+
+
+def _of_pairs(arrays: Operands, kv_heads: int) -> Operands:
+    """Gives a chunk's values of the functions the axes of the logits, before their own."""
+
+    def in_groups(x: Array, axis: int) -> Array:
+        return x.reshape(*x.shape[:axis], min(kv_heads, x.shape[axis]), -1, *x.shape[axis + 1 :])
+
+    found = {}
+    for name, x in among(arrays, OWNERS).items():
+        if OWNERS[name] == "query":
+            found[name] = x[..., None, :]
+        elif OWNERS[name] == "key":
+            found[name] = jnp.expand_dims(jnp.moveaxis(in_groups(x, 3), 1, 4), 4)
+        else:
+            found[name] = jnp.expand_dims(in_groups(x, 1), (0, 4, 5))
+    return found
 
 
 def _as_columns(x: Array) -> Array:

@@ -1,9 +1,11 @@
 """The shapes of thread block that suit a pass, and the resources that they need."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jax_na._attention.backends.cuda.flash import values
 from jax_na._attention.backends.cuda.flash.records import BARRIER_BYTES, GROUP_ROWS
 from jax_na._attention.backends.cuda.problem import Element, Pass, Problem
 from jax_na._attention.patterns.axes import BandAxis, DenseAxis
@@ -44,7 +46,9 @@ def uses_wgmma(problem: Problem) -> bool:
 
 def is_line(problem: Problem) -> bool:
     """Whether the pass is one of dense attention, whose tiles are runs of tokens."""
-    return isinstance(axis := problem.axes[2], BandAxis | DenseAxis) and axis.dilation == 1
+    before, axis = problem.axes[1:]
+    is_dense = isinstance(axis, BandAxis | DenseAxis) and axis.dilation == 1
+    return is_dense and not isinstance(before, DenseAxis)
 
 
 def dim_class(problem: Problem) -> int:
@@ -88,9 +92,13 @@ def stages_that_fit(problem: Problem, block: Block, sums_rpb: bool = False) -> i
     )
     words = (words + bool(problem.additional_keys)) * block.columns
     words += 4 * block.rows * (problem.kind is Pass.BIAS_GRADIENT)
-    extras = 4 * block.items * words + 1024 * bool(problem.bias) + 96
+    extras = 4 * block.items * words + 1024 * bool(problem.bias) + 104
     extras += problem.has_rpb * problem.sources * _RPB_BYTES + sums_rpb * _RPB_GRADIENT_BYTES
+    extras += block.columns * values.bytes_of_a_token(problem, "columns")
     fixed = 48 * (block.columns + 1) // (3 if is_line(problem) else 1) + BARRIER_BYTES + 128
+    fixed += block.rows * values.bytes_of_a_token(problem, "rows") + 64 * bool(
+        problem.functions.arguments
+    )
     if problem.kind is not Pass.BIAS_GRADIENT:
         fixed += row_bytes(problem, block)
     if uses_wgmma(problem) and not (problem.bias or problem.rows_are_keys):
@@ -107,15 +115,20 @@ def candidates(problem: Problem, sums_rpb: bool = False) -> list[Block]:
             block
             for block in blocks
             if stages_that_fit(problem, block, sums_rpb) >= stages
+            and (block.items == 1 or not problem.functions.arguments)
             and (not sums_rpb or (block[:2] == (128, 64) and problem.element.bytes == 2))
         ]
 
     if uses_wgmma(problem):
-        return fitting(_for_wgmma(problem), 2) or fitting(iter([Block(64, 32)]), 2)
-    return (fitting(_for_mma(problem, sums_rpb), 2) or fitting(_for_mma(problem, sums_rpb), 1))[:1]
+        return fitting(_for_wgmma(problem, sums_rpb), 2) or fitting(iter([Block(64, 32)]), 2)
+    # Narrow float32 heads gain more from wide boxes than from a second stage.
+    stages = 1 if problem.element is Element.TF32 and problem.vector_bytes <= 128 else 2
+    return (
+        fitting(_for_mma(problem, sums_rpb), stages) or fitting(_for_mma(problem, sums_rpb), 1)
+    )[:1]
 
 
-def _for_wgmma(problem: Problem) -> Iterator[Block]:
+def _for_wgmma(problem: Problem, sums_rpb: bool) -> Iterator[Block]:
     kind, dim = problem.kind, dim_class(problem)
     if dim > 128:
         is_forward = kind is Pass.FORWARD
@@ -129,6 +142,28 @@ def _for_wgmma(problem: Problem) -> Iterator[Block]:
     most = max(_MOST_GROUPS[kind][dim] - (needs_more and kind is not Pass.FORWARD), 2)
     all_rows = problem.batch * problem.row_heads * rows
     fills_card = rows > _SHORT and all_rows >= _ROWS_TO_FILL * problem.card.processors
+    lists = problem.functions.blocks
+    if sums_rpb:
+        yield Block()
+        return
+    if lists and lists.listed and math.prod(lists.size) % 128:
+        yield from _for_small_blocks(problem)
+        return
+    if problem.functions.score:
+        yield from _for_a_score_function(problem)
+        return
+    if (
+        problem.functions.has_diagonals
+        and dim <= 64
+        and kind is not Pass.BIAS_GRADIENT
+        and not problem.bias
+    ):
+        yield from {
+            Pass.FORWARD: [_with_boxes_of_64(problem, 3, 1)],
+            Pass.QUERY_GRADIENT: [Block(128, 128 >> problem.is_capped)],
+        }.get(kind, [Block()])
+        yield Block(64)
+        return
     if is_line(problem) and not problem.bias and dim <= 64 and fills_card:
         yield _with_boxes_of_64(problem, most, 1)  # at any length, so that none compiles anew
         return
@@ -146,6 +181,27 @@ def _for_wgmma(problem: Problem) -> Iterator[Block]:
                 yield _with_boxes_of_64(problem, across, items)
 
 
+def _for_a_score_function(problem: Problem) -> Iterator[Block]:
+    """Its reads of shared memory wait least beside many warps, or else beside a wide product."""
+    kind, functions, dim = problem.kind, problem.functions, dim_class(problem)
+    is_light = functions.only_adds and not (problem.is_capped or problem.has_dropout)
+    is_light &= values.entries(problem, values.Summing.BY_PRODUCTS) <= 32
+    if is_line(problem) and dim <= 64 and (is_light or kind is Pass.FORWARD):
+        yield Block(GROUP_ROWS * _MOST_GROUPS[kind][64])
+    elif kind is Pass.FORWARD and not problem.bias:
+        yield Block(128, 128, overlaps=True)
+    elif kind is Pass.QUERY_GRADIENT and is_light and not problem.bias:
+        yield Block(128, 128)
+    yield from (Block(), Block(64))[: 1 + is_line(problem)]
+
+
+def _for_small_blocks(problem: Problem) -> Iterator[Block]:
+    """Each group of rows has a list of its own, so none may wait for another's products."""
+    is_forward = problem.kind is Pass.FORWARD
+    yield Block(GROUP_ROWS * (4 if is_forward and dim_class(problem) <= 64 else 2))
+    yield Block()
+
+
 def _with_boxes_of_64(problem: Problem, across: int, items: int) -> Block:
     is_forward, dim = problem.kind is Pass.FORWARD, dim_class(problem)
     if is_forward and not problem.bias and dim * across * items <= 192:
@@ -156,6 +212,8 @@ def _with_boxes_of_64(problem: Problem, across: int, items: int) -> Block:
 def _for_mma(problem: Problem, sums_rpb: bool) -> Iterator[Block]:
     """The best shape comes first, and then those that need less shared memory."""
     best = _best_for_mma(problem)
+    if problem.functions.score and problem.kind is not Pass.FORWARD:
+        best = Block(width=32, rows_in_registers=problem.vector_bytes <= 128)
     most_rows = max(next_power_of_two(problem.lengths()[0]), 64) if is_line(problem) else 256
     most_rows = 128 if sums_rpb else min(most_rows, best.rows, 128 if problem.has_rpb else 256)
     for rows, resident, columns in itertools.product(

@@ -1,6 +1,5 @@
 """Launches the flash kernels."""
 
-import contextlib
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,8 +9,10 @@ import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.arguments import PassCall
 from jax_na._attention.backends.cuda.flash import blocks, records, rpb, schedule, sources
+from jax_na._attention.backends.cuda.flash.functions import FunctionTerms
 from jax_na._attention.backends.cuda.flash.plan import Plan
-from jax_na._attention.backends.cuda.flash.terms import Term, Terms
+from jax_na._attention.backends.cuda.flash.records import Term
+from jax_na._attention.backends.cuda.flash.terms import Terms
 from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.backends.cuda.records import (
     ATTENTION,
@@ -36,11 +37,10 @@ Shape = jax.ShapeDtypeStruct
 _WIDEST_WITH_BOTH_GRADIENTS = 128
 _FLASH = ATTENTION.plus(
     records.BiasMatrix,
+    records.ValueArray,
     rpb.RpbPlan,
     kMaxShifts=rpb.MOST_SHIFTS,
     kNoSquare=rpb.NO_SQUARE,
-    kEmptyBlock=records.EMPTY_BLOCK,
-    kFullBlock=records.FULL_BLOCK,
     kBarrierBytes=records.BARRIER_BYTES,
 )
 
@@ -54,16 +54,19 @@ class FlashCall(PassCall):
         self.plan = plan
         self.tangents: Operands = {}
         self.rpb_sums: ExactSums | None = None
+        self.functions = FunctionTerms(self.call, problem, launcher.values, self.tangents)
 
     def tangent(self, found: Results, tangents: Operands) -> list[Array]:
-        self.tangents = tangents
+        self.tangents |= tangents
         return super().tangent(found, tangents)
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
-        self.launch(self.inputs(given), self.query_gradient_arrays(given, wanted))
-        d_query, statistics, summaries, *_ = self.call.run()
+        inputs, arrays = self.inputs(given), self.query_gradient_arrays(given, wanted)
+        self.functions.start_sums(self.exact_sums)
+        self.launch(inputs, arrays)
+        d_query, statistics, summaries, *_ = self.run()
         reported = {ROW_SUMS: summaries} if ROW_SUMS in wanted else {}
-        return {"query": d_query} | reported, statistics
+        return {"query": d_query} | reported | self.functions.gradients(self.result), statistics
 
     def key_pass(
         self, given: Given, statistics: Array, d_query: Array | None, sums_rpb: bool
@@ -71,12 +74,14 @@ class FlashCall(PassCall):
         inputs = self.inputs(given)
         arrays = self.key_gradient_arrays(given.d_out, statistics, d_query)
         is_wide = self.problem.kernel_dim > _WIDEST_WITH_BOTH_GRADIENTS
-        with self.summing_rpb() if sums_rpb else contextlib.nullcontext() as self.rpb_sums:
-            self.launch(inputs, arrays, kGivesKeys=True, kGivesValues=not is_wide)
         if is_wide:
-            self.rpb_sums = None
             self.launch(inputs, arrays, kGivesKeys=False, kGivesValues=True)
-        return dict(zip(("key", "value", "rpb"), self.call.run(), strict=False))
+        self.rpb_sums = self.exact_sums(self.rpb_entries) if sums_rpb else None
+        self.functions.start_sums(self.exact_sums)
+        self.launch(inputs, arrays, kGivesKeys=True, kGivesValues=not is_wide)
+        found = dict(zip(("key", "value"), self.run(), strict=False))
+        found |= {"rpb": self.result(self.rpb_sums)} if self.rpb_sums else {}
+        return found | self.functions.gradients(self.result)
 
     def bias_pass(self, given: Given, statistics: Array) -> Array:
         """XLA adds up the parts, and the block of a token axis that shares the bias."""
@@ -96,8 +101,8 @@ class FlashCall(PassCall):
 
     def launch(self, inputs: Inputs, arrays: Record, **constants: Any) -> None:
         problem, terms = self.problem, self._terms()
-        listed, occupancy = [*terms], terms.occupancy()
-        fields = {name: x for term in listed for name, x in (term.arguments or {}).items()}
+        listed, occupancy = [*terms, *self.functions], terms.occupancy()
+        fields = {name: x for term in listed for name, x in term.arguments.items()}
         of_terms = records.record_of("TermArguments", count=len(listed), **fields)
         table = self.call.read(schedule.windows(problem), jnp.int32)
         constants |= {"kMasks": terms.masks_pairs, "kHasOccupancy": occupancy is not None}
@@ -142,6 +147,7 @@ class FlashCall(PassCall):
             kWraps=any(map(wraps, problem.axes)),
             kSpares=[*map(math.prod, self.plan.extents[:2])] != [block.rows, block.columns],
             kAdditional=problem.additional_keys > 0,
+            kBackwards=problem.kind is Pass.FORWARD and schedule.goes_backwards(problem),
             kTakesTurns=schedule.takes_turns(problem, self.plan),
             # The block.
             kHopper=is_hopper,
@@ -155,13 +161,18 @@ class FlashCall(PassCall):
             kRunsOn=block.runs_on,
             kResident=block.resident,
             kSharedBudget=problem.card.shared_bytes_for(block.resident),
-            kMostStages=(6 if block.groups > 2 else 4) if is_hopper else 3,
+            kMostStages=(6 if block.groups > 2 or problem.functions.list else 4)
+            if is_hopper
+            else 3,
             **constants,
         )
         headers = dict.fromkeys(("term", *(term.header for term in terms)))
         text = "".join(f'#include "attention/terms/{name}.cuh"\n' for name in headers)
         types = ", ".join(term.type for term in terms)
-        text += f"namespace {records.NAMESPACE} {{\nusing Terms = TermList<{types}>;\n}}\n"
+        functions = "".join(term.text for term in terms)
+        text += (
+            f"namespace {records.NAMESPACE} {{\n{functions}using Terms = TermList<{types}>;\n}}\n"
+        )
         text += f'#include "attention/flash/{"sm90" if is_hopper else "sm80"}/pipeline.cuh"\n'
         return prelude.kernel(f"attention/flash/{problem.kind.name.lower()}", text)
 

@@ -2,12 +2,16 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from jax_na._attention.backends.cuda.flash import rpb
+from jax_na._attention.backends.cuda.flash.records import GROUP_ROWS
+from jax_na._attention.backends.cuda.problem import Problem
+from jax_na._attention.functions.blocks import Blocks
 from jax_na._attention.patterns.axes import AnyAxis, Groups, Indices, RangeAxis, row_windows, wraps
 
 _START_OF_A_TILE = 2.6  # in boxes: filling the pipeline and writing the results
@@ -55,6 +59,39 @@ def choose_extents(
     t, b = min(tied.tolist(), key=lambda at: (shifts[at[0], at[1]], at[1], at[0]))
     tile, box = tuple(tiles[t].tolist()), tuple(boxes[b].tolist())
     return Extents(tile, box, int(starts[t]), float(visits[t, b]))
+
+
+def group_extents(tile: Sequence[int]) -> list[int]:
+    """A tile's groups of rows follow each other along its outermost axis."""
+    a = next((a for a, extent in enumerate(tile) if extent > 1), 2)
+    return [*tile[:a], min(tile[a], GROUP_ROWS // math.prod(tile[a + 1 :])), *tile[a + 1 :]]
+
+
+def extents_for_lists(problem: Problem, lists: Blocks, rows: int, columns: int) -> Extents:
+    """Chooses the groups and boxes that meet the fewest blocks of block-sparse attention.
+
+    Its visits are those of a whole tile, if a group can skip the boxes that only others need.
+    """
+    size = np.array([1, 1, *lists.size][-3:])
+    lengths = np.array([*map(problem.lengths, range(3))]).T
+    density = min(lists.listed / (-(-lengths[int(not problem.rows_are_keys)] // size)).prod(), 1)
+
+    def met(extents: Indices, grid: Indices) -> Any:
+        """The blocks that each has a part of, on average, and how many of them cover the grid."""
+        along = np.minimum((extents + size - np.gcd(extents, size)) / size, -(-grid // size))
+        return along.prod(1), (-(-grid // extents)).prod(1)
+
+    tiles, boxes = (_extents(problem.axes, tokens, False) for tokens in (rows, columns))
+    groups = np.array([*map(group_extents, tiles.tolist())])
+    is_a_box = groups.prod(1) == min(rows, GROUP_ROWS)
+    tiles, groups = tiles[is_a_box], groups[is_a_box]
+    (of_tile, starts), (of_box, counts) = met(tiles, lengths[0]), met(boxes, lengths[1])
+    of_group = met(groups, lengths[0])[0]
+    # Ties go to the longest lines of memory.
+    t, b = np.lexsort((of_tile, of_group * starts))[0], np.argmin(of_box * counts)
+    share = 1 - (1 - density) ** (of_group[t] * of_box[b])
+    visits = starts[t] * counts[b] * share
+    return Extents(tuple(tiles[t].tolist()), tuple(boxes[b].tolist()), int(starts[t]), visits)
 
 
 def pieces(axes: tuple[AnyAxis, ...], boxes: npt.ArrayLike) -> Indices:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax_na._attention.backends.cuda.flash import blocks
 from jax_na._attention.backends.cuda.flash.blocks import Block
-from jax_na._attention.backends.cuda.flash.extents import Extents, choose_extents
+from jax_na._attention.backends.cuda.flash.extents import Extents, choose_extents, extents_for_lists
 from jax_na._attention.backends.cuda.problem import Element, Pass, Problem
 from jax_na._runtime.custom_call import round_up
 
@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     block: Block
     extents: Extents
     parts: int = 1  # into which the bias pass cuts its summands
+    sums_rpb: bool = False  # along the diagonals of its blocks
 
 
 def batch_run(problem: Problem) -> int:
@@ -44,7 +45,8 @@ def batch_run(problem: Problem) -> int:
 def skips_masked_boxes(problem: Problem) -> bool:
     """Whether XLA sorts the blocks of pairs into empty, partial and full ones first."""
     hides_some = problem.hides_keys and problem.axes[2].key_length > 128
-    return blocks.is_line(problem) and (problem.has_pair_masks or hides_some)
+    on_a_line = blocks.is_line(problem) and (problem.has_pair_masks or hides_some)
+    return on_a_line or bool(problem.functions.blocks)
 
 
 def bias_blocks(problem: Problem, block: Block) -> tuple[list[int], list[int]]:
@@ -63,7 +65,8 @@ def count_summands(problem: Problem, block: Block) -> int:
 def choose_plan(problem: Problem, sums_rpb: bool = False) -> Plan | None:
     """Returns None if no block fits the card, or no box the grid."""
     plans = (x for block in blocks.candidates(problem, sums_rpb) for x in plans_for(problem, block))
-    return min((plan for plan in plans if plan.nanoseconds < math.inf), default=None)
+    best = min((plan for plan in plans if plan.nanoseconds < math.inf), default=None)
+    return best and best._replace(sums_rpb=sums_rpb)
 
 
 def plans_for(problem: Problem, block: Block) -> Iterator[Plan]:
@@ -71,6 +74,8 @@ def plans_for(problem: Problem, block: Block) -> Iterator[Plan]:
     may_spare = is_free and not (problem.bias or skips_masked_boxes(problem))
     settings = problem.rows_are_keys, problem.has_rpb, block.rows, block.columns, may_spare
     extents, processors = choose_extents(problem.axes, *settings), problem.card.processors
+    if (lists := problem.functions.blocks) and lists.listed:
+        extents = extents_for_lists(problem, lists, block.rows, block.columns)
     stage, run = _stage_time(problem, block), batch_run(problem)
     runs = problem.batch * problem.copies // run
     if problem.kind is not Pass.BIAS_GRADIENT:

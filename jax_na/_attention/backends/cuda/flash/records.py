@@ -1,21 +1,20 @@
 """The arguments of the flash kernels. docs/kernels.md defines the terms."""
 
 import functools
-from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from jax_na._attention.backends.cuda.records import Statistics
+from jax_na._attention.backends.cuda.records import ExactSums, Statistics
 from jax_na._runtime.cuda.launch import Call
-from jax_na._runtime.cuda.records import Address, Length, Record, TensorMap, Uint32, pointer
+from jax_na._runtime.cuda.records import Address, Floats, Length, Record, TensorMap, Uint32, pointer
 from jax_na._runtime.cuda.vectors import Divisor, Vectors
 
 NAMESPACE = "jax_na::attention::flash"
 
 GROUP_ROWS = 64
-EMPTY_BLOCK, PARTIAL_BLOCK, FULL_BLOCK = range(3)
 BARRIER_BYTES = 384
 
 
@@ -60,11 +59,20 @@ class Summands(Record, namespace=NAMESPACE):
     of_part: Uint32
 
 
+class Occupancy(Record, namespace=NAMESPACE):
+    """The boxes that the masks leave each group of rows. masks.py describes the words."""
+
+    words: Planes
+    groups: Uint32
+    count: int  # of the boxes, which are numbered row by row
+    boxes: Annotated[Sequence[Divisor], Length(3)]  # along each axis
+
+
 class Schedule(Record, namespace=NAMESPACE):
     axis: Annotated[Sequence[AxisPlan], Length(3)]
     # Each row's first column and end in its dilation group, axis after axis.
     windows: Annotated[Address | None, pointer("const int2")]
-    occupancy: Planes | None  # for each group of rows and each box, how many pairs the masks leave
+    occupancy: Occupancy | None
     summands: Summands | None
     tile_rows: int  # any further ones are spare
     box_columns: int
@@ -114,6 +122,29 @@ class BiasGradientArrays(Record, namespace=NAMESPACE):
     statistics: Statistics
     sums: Annotated[Address | None, pointer("void")]  # like the bias, for each part and each item
     items: int  # the runs
+
+
+class ValueArray(Record, namespace=NAMESPACE):
+    """An array [batch, heads, tokens, length] that a function reads. Steps count its entries."""
+
+    data: Annotated[Address | None, pointer("const void")]
+    sums: Floats  # this and the last three fields are for its gradient, as in value_sums.cuh
+    batch_step: Uint32
+    head_step: Uint32
+    tokens: Uint32
+    length: int
+    summed_rows: Uint32
+    shrink: float
+    exact: ExactSums | None
+
+
+class Term(NamedTuple):
+    """A type in csrc/attention/terms."""
+
+    header: str
+    type: str
+    arguments: Mapping[str, Record] = {}  # its fields of `TermArguments`
+    text: str = ""  # the code of a user's function
 
 
 def record_of(name: str, **fields: Any) -> Record:

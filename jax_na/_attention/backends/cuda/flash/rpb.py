@@ -7,9 +7,9 @@ from typing import Annotated
 import numpy as np
 
 from jax_na._attention.backends.cuda.flash.records import NAMESPACE
+from jax_na._attention.backends.cuda.problem import Problem
 from jax_na._attention.backends.cuda.records import ExactSums
-from jax_na._attention.patterns.axes import AnyAxis
-from jax_na._runtime.cuda.records import Address, ConstFloats, Length, Record, Uint8
+from jax_na._runtime.cuda.records import ConstFloats, ConstInts, Length, Record, Uint8
 
 MOST_SHIFTS = 64
 NO_SQUARE = 128  # a tile of 128 rows and a box of 64 columns have so many
@@ -24,14 +24,17 @@ class RpbPlan(Record, namespace=NAMESPACE, alignment=8):
     # Where the gradient is summed: the squares with each shift, and then NO_SQUARE.
     squares: Annotated[Sequence[Uint8], Length(MOST_SHIFTS, 8)]
     entry: Annotated[Sequence[int], Length(MOST_SHIFTS)]  # each shift's term of the rpb index
-    strip_shift: Annotated[Sequence[int], Length(8)]
+    strip_shift: Annotated[Sequence[int], Length(16)]
     run_shift: Annotated[Sequence[int], Length(4)]
     shifts: int
     step: Annotated[Sequence[int], Length(3)]  # change of the rpb index from one column to the next
     origin: int  # rpb index of the first row and the first column
     size: int  # for each head
-    arrays: Annotated[Sequence[ConstFloats], Length(2)]  # the rpb, and perhaps its tangent
-    sums: ExactSums | None
+    arrays: Annotated[Sequence[ConstFloats], Length(2)] = ()  # the rpb, and perhaps its tangent
+    sums: ExactSums | None = None
+    lead: ConstInts = (
+        None  # on a shard of a sequence: its first key's position less its first query's
+    )
 
 
 def _in_lines(extents: Sequence[int]) -> list[int]:
@@ -52,12 +55,7 @@ def count_shifts(tile_extents: Sequence[int], box_extents: Sequence[int]) -> int
 
 
 def record(
-    axes: Sequence[AnyAxis],
-    tile_extents: Sequence[int],
-    box_extents: Sequence[int],
-    rows_are_keys: bool,
-    arrays: Sequence[Address | None] = (),
-    sums: ExactSums | None = None,
+    problem: Problem, tile_extents: Sequence[int], box_extents: Sequence[int], sums_squares: bool
 ) -> RpbPlan:
     tile, box = np.array(_in_lines(tile_extents)), np.array(_in_lines(box_extents))
     extents, reach = (tile + box - 1).tolist(), tile[:, None] - 1
@@ -66,13 +64,13 @@ def record(
     of_row, of_column = weights @ (reach - rows), weights @ columns
 
     squares = np.full((MOST_SHIFTS, 8), NO_SQUARE, np.uint8)
-    if rows_are_keys:
+    if sums_squares:
         row, column = np.indices((len(of_row), len(of_column)))
         squares[of_row[row] + of_column[column], column] = 8 * row + column
 
-    sizes = [x.rpb_size for x in axes]
+    sizes, origins = problem.rpb_sizes, problem.rpb_origins
     strides = np.array([sizes[1] * sizes[2], sizes[2], 1])
-    steps = -strides if rows_are_keys else strides
+    steps = -strides if problem.rows_are_keys else strides
     entries = (steps << [0, 0, _LOG_LINE]) @ (np.indices(extents).reshape(3, -1) - reach)
     return RpbPlan(
         squares=squares.ravel().tolist(),
@@ -81,8 +79,6 @@ def record(
         run_shift=np.resize(of_column[::4], 4).tolist(),
         shifts=len(entries),
         step=steps.tolist(),
-        origin=int(strides @ [x.rpb_origin for x in axes]),
+        origin=int(strides @ origins),
         size=math.prod(sizes),
-        arrays=arrays,
-        sums=sums,
     )

@@ -33,6 +33,12 @@ def windows(problem: Problem) -> npt.NDArray[np.int32] | None:
     return np.concatenate([window_table(axis, problem.rows_are_keys) for axis in problem.axes])
 
 
+def goes_backwards(problem: Problem) -> bool:
+    """Whether a forward takes its boxes from the line's end. walk.cuh has the reason."""
+    functions = problem.functions
+    return blocks.is_line(problem) and bool(functions.score or functions.has_diagonals)
+
+
 def takes_turns(problem: Problem, plan: Plan) -> bool:
     """Keys near a grid's border are seen by more or fewer queries, so shares of them are uneven."""
     is_uneven = problem.rows_are_keys and not blocks.is_line(problem)
@@ -40,7 +46,7 @@ def takes_turns(problem: Problem, plan: Plan) -> bool:
 
 
 def schedules(
-    problem: Problem, plan: Plan, table: Address | None, occupancy: records.Planes | None
+    problem: Problem, plan: Plan, table: Address | None, occupancy: records.Occupancy | None
 ) -> Iterator[tuple[records.Schedule, int]]:
     """Yields a schedule and its number of blocks for each launch."""
     block, extents, processors = plan.block, plan.extents, problem.card.processors
@@ -108,12 +114,16 @@ def _is_causal(problem: Problem) -> bool:
     """Whether the tiles' work may grow along the line. They then go from long to short."""
     axis = problem.axes[2]
     is_causal = isinstance(axis, BandAxis) and axis.right < axis.length <= 2 * axis.left
-    return is_causal or problem.has_ranges or problem.has_pair_masks
+    return (
+        is_causal or problem.has_ranges or problem.has_pair_masks or bool(problem.functions.blocks)
+    )
 
 
 def _together(problem: Problem, heads: int, tiles_of_head: int) -> int:
     """Neighbouring heads share cache lines, but each brings its own columns and bias to L2."""
     most = problem.card.processors / tiles_of_head
+    if problem.functions.list:  # whose tiles take any of their head's columns
+        return 1
     if _is_causal(problem):
         columns = 2 * problem.vector_bytes * problem.lengths()[1]
         columns *= problem.heads if problem.rows_are_keys else problem.kv_heads

@@ -6,29 +6,25 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.flash import blocks, masks, records, rpb
 from jax_na._attention.backends.cuda.flash.plan import Plan, skips_masked_boxes
+from jax_na._attention.backends.cuda.flash.records import Term
 from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.backends.cuda.records import ExactSums
+from jax_na._attention.functions.names import ORIGINS
 from jax_na._attention.native.launcher import Launcher
 from jax_na._runtime.cuda.launch import Call
-from jax_na._runtime.cuda.records import Record, TensorMap
+from jax_na._runtime.cuda.records import TensorMap
 from jax_na._runtime.cuda.source import element_type
+from jax_na._runtime.cuda.vectors import Divisor
 from jax_na._runtime.custom_call import round_up
 from jax_na._transform.operation import Operands, among
 
 Array = jax.Array
-
-
-class Term(NamedTuple):
-    header: str
-    type: str
-    arguments: dict[str, Record] | None = None  # its fields of `TermArguments`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +44,7 @@ class Terms:
             given = self._with_tangent("bias", self.launcher.pairs["bias"])
             name = f"PairBias<{element_type(given[0].dtype)}, {len(given)}>"
             yield Term("pair_bias", name, {"bias": self.bias_matrix(given)})
-            if problem.hides_keys and not problem.rows_are_keys:
+            if problem.hides_keys and not (problem.rows_are_keys or self._hides_columns):
                 of_keys = jnp.where(self._visible_keys, jnp.float32(0), -jnp.inf)
                 planes = records.Planes.of(self.call, of_keys)
                 yield Term("key_bias", "KeyBias", {"key_bias": planes})
@@ -66,15 +62,28 @@ class Terms:
     @property
     def masks_pairs(self) -> bool:
         """Whether a term may hide pairs inside the windows."""
-        return self._hides_columns or "mask" in self.launcher.pairs
+        has_masks = "mask" in self.launcher.pairs or bool(self.problem.functions.masks)
+        return self._hides_columns or has_masks
 
-    def occupancy(self) -> records.Planes | None:
+    def occupancy(self) -> records.Occupancy | None:
+        problem, box, functions = self.problem, self.plan.extents.box, self.problem.functions
+        extents = self.plan.extents._replace(box=masks.sorted_extents(problem, box))
         found = [*among(self._bits, ["mask"]).values()]
-        if self.problem.hides_keys and skips_masked_boxes(self.problem):
-            found.append(self._by_rows(self._visible_keys))
-        if not found:
+        sorts_keys = problem.hides_keys and blocks.is_line(problem) and skips_masked_boxes(problem)
+        found += [self._by_rows(self._visible_keys)] if sorts_keys else []
+        kinds = [masks.kinds_of_array(x, extents) for x in found]
+        if functions.blocks:
+            kinds.append(masks.kinds_of_blocks(problem, extents, self.launcher.values))
+        if not kinds:
             return None
-        return records.Planes.of(self.call, masks.occupancy(found, self.plan.block.columns))
+        is_unsorted = functions.mask and (functions.list or not functions.blocks)
+        knows_every_mask = not is_unsorted and (sorts_keys or not self._hides_columns)
+        boxes, bits = (
+            [-(-problem.lengths(a)[1] // n) for a, n in enumerate(x)] for x in (box, extents.box)
+        )
+        words = masks.occupancy(kinds, math.prod(bits), knows_every_mask)
+        sizes = words.shape[2], math.prod(boxes), [*map(Divisor.of, boxes)]
+        return records.Occupancy(records.Planes.of(self.call, words), *sizes)
 
     def bias_matrix(self, given: Sequence[Array]) -> records.BiasMatrix:
         problem, block = self.problem, self.plan.block
@@ -101,7 +110,9 @@ class Terms:
 
     @property
     def _hides_columns(self) -> bool:
-        return self.problem.hides_keys and not (self.problem.rows_are_keys or self._stages_bias)
+        """Beside a bias a key mask becomes one too, unless a score function could undo that."""
+        as_bias = self._stages_bias and not self.problem.functions.score
+        return self.problem.hides_keys and not (self.problem.rows_are_keys or as_bias)
 
     @property
     def _stages_bias(self) -> bool:
@@ -137,6 +148,12 @@ class Terms:
         arrays = self._with_tangent("rpb", in_base_2 * math.log(2))
         entries = problem.copies * problem.heads * problem.rpb_size
         addresses = [self.call.read(x, jnp.float32, entries) for x in arrays]
-        settings = *self.plan.extents[:2], problem.rows_are_keys, addresses, self.rpb_sums
-        name = "DifferentiatedRpb" if self.rpb_sums else f"Rpb<{len(arrays)}>"
-        return Term("rpb", name, {"rpb": rpb.record(problem.axes, *settings)})
+        name, lead = f"Rpb<{len(arrays)}>", None
+        if self.rpb_sums:
+            has_slopes = str(not problem.functions.only_adds).lower()
+            name = "DifferentiatedRpb" if self.plan.sums_rpb else f"AtomicRpb<{has_slopes}>"
+        if ORIGINS[0] in (values := self.launcher.values):
+            lead = self.call.read(values[ORIGINS[1]][:1] - values[ORIGINS[0]][:1], jnp.int32)
+        plan = rpb.record(problem, *self.plan.extents[:2], self.plan.sums_rpb)
+        plan = dataclasses.replace(plan, arrays=addresses, sums=self.rpb_sums, lead=lead)
+        return Term("rpb", name, {"rpb": plan})

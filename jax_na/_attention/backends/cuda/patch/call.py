@@ -45,11 +45,11 @@ class PatchCall(PassCall):
         if problem.kind is Pass.RPB_GRADIENT:
             rows = self.query_rows * (self.plan.record.most_slabs > 1)
             parked = self.call.workspace(Shape((rows, problem.parked_words), jnp.float32))
-            with self.summing_rpb() as sums:
-                self.launch(self.inputs(given), arrays, records.RpbGradientArrays(sums, parked))
+            sums = self.exact_sums(self.rpb_entries)
+            self.launch(self.inputs(given), arrays, records.RpbGradientArrays(sums, parked))
         else:
             self.launch(self.inputs(given), arrays)
-        d_query, statistics, summaries, d_slots, terms, *d_rpb = self.call.run()
+        d_query, statistics, summaries, d_slots, terms, *d_rpb = self.run()
         named = zip((ROW_SUMS, "slots", "rpb"), (summaries, d_slots, *d_rpb), strict=False)
         found = {name: x for name, x in named if name in wanted} | {"query": d_query}
         return found | (self._sum_additional(terms) if additional else {}), statistics

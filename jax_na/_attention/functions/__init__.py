@@ -1,0 +1,1 @@
+"""The mask and score functions that users write. docs/architecture.md follows one through here."""
