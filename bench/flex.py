@@ -70,7 +70,7 @@ def measure(workload: Workload) -> dict[str, float]:
         kernel_options=small if workload.block_size == (64,) else None,
     )
     varied, row = [*vectors, *learned.values()], {}
-    calls = {
+    calls: dict[str, Callable[[], Any]] = {
         "forward": forward,
         "training": lambda: torch.autograd.grad(forward(), varied, vectors[0]),
     }

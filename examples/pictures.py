@@ -1,7 +1,9 @@
-"""Draws the manual's pictures: kinds of window, other grids, and a trained denoiser's attention."""
+"""Draws the manual's pictures: windows, other grids, functions, and a trained model's attention."""
 
 import argparse
+import inspect
 import pathlib
+import re
 from typing import Any
 
 import denoise
@@ -15,6 +17,7 @@ from PIL import Image, ImageDraw
 import jax_na
 
 GRID = 12
+TOKENS = 64  # in the guide to functions
 TILE = 192  # pixels
 WINDOWS: dict[str, dict[str, Any]] = {
     "shift": {},
@@ -103,6 +106,26 @@ def attention_panels(steps: int | None) -> list[tuple[str, Any]]:
     return panels
 
 
+def function_panels(guide: pathlib.Path) -> dict[str, Any]:
+    """Runs the guide's samples, and shows each function that has a picture there."""
+    text, names = guide.read_text(), {"__name__": "sample"}
+    for sample in re.findall(r"^```python\n(.*?)^```", text, re.S | re.M):
+        exec(sample, names)
+    zeros, one_hot = np.zeros((1, TOKENS, 1, 8), "float32"), np.eye(TOKENS, dtype="float32")
+    panels = {}
+    for name in re.findall(r"pictures/functions/(\w+)\.png", text):
+        function: Any = names[name]
+        is_mask = len(inspect.signature(function).parameters) == 4
+        given: Any = {"mask_mod" if is_mask else "score_mod": function}
+        out, lse = jax_na.dot_product_attention(
+            zeros, zeros, one_hot[None, :, None], return_lse=True, **given
+        )
+        shade = np.asarray(out[0, :, 0] > 0 if is_mask else jnp.log(out[0, :, 0]) + lse[0], float)
+        shade = ((shade - shade.min()) / np.ptp(shade))[..., None]
+        panels[name] = 0.92 * (1 - shade) + shade * QUERIES[1, 10]
+    return panels
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, help="of training; as in denoise.py")
@@ -113,6 +136,11 @@ def main() -> None:
     sheet(windows, 4).save(args.output / "windows.png", optimize=True)
     queries, keys = zip(*(placed_panels(n, *place) for n, place in PLACES.items()), strict=True)
     sheet([*queries, *keys], len(PLACES)).save(args.output / "grids.png", optimize=True)
+    (args.output / "functions").mkdir(exist_ok=True)
+    guide = pathlib.Path(__file__).parents[1] / "docs" / "functions.md"
+    for name, colours in function_panels(guide).items():
+        pixels = (255 * np.kron(colours, np.ones((2, 2, 1)))).round().astype(np.uint8)
+        Image.fromarray(pixels).save(args.output / "functions" / f"{name}.png", optimize=True)
     sheet(attention_panels(args.steps), len(SPOTS)).save(
         args.output / "attention.png", optimize=True
     )

@@ -7,6 +7,7 @@ Downloads google-t5/t5-small (242 MB) from Hugging Face. Needs `pip install -e "
 import argparse
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,17 +32,18 @@ POSITION_TABLE = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.
 LEARNING_RATE = 1e-4
 
 
-def position_bias(table: Array, length: int, farthest: int) -> Array:
-    """[heads, length, length]. Near distances have a bucket each; far ones share wider buckets."""
+def with_position_bias(table: Array, farthest: int) -> Callable[..., Array]:
+    """Returns the score function. Near distances have a bucket each; far ones share wider ones."""
     each_way = len(table) // 2
     near = each_way // 2
-    offset = np.arange(length) - np.arange(length)[:, None]
-    distance = np.abs(offset)
-    octaves = np.log(np.maximum(distance, 1) / near) / math.log(farthest / near)
-    far = np.minimum(near + (octaves * (each_way - near) + 1e-9).astype(int), each_way - 1)
-    return table[np.where(distance < near, distance, far) + each_way * (offset > 0)].transpose(
-        2, 0, 1
-    )
+
+    def score_mod(s: Array, b: Array, h: Array, q: Array, k: Array) -> Array:
+        distance = jnp.abs(k - q)
+        octaves = jnp.log(jnp.maximum(distance, 1) / near) / math.log(farthest / near)
+        far = jnp.minimum(near + (octaves * (each_way - near) + 1e-5).astype(int), each_way - 1)
+        return s + table[jnp.where(distance < near, distance, far) + each_way * (k > q), h]
+
+    return score_mod
 
 
 def encode(
@@ -65,7 +67,7 @@ def encode(
         return x @ weights[f"{name}.weight"].T
 
     farthest = config.get("relative_attention_max_distance", 128)
-    bias = position_bias(weights[POSITION_TABLE], tokens.shape[1], farthest)
+    score_mod = with_position_bias(weights[POSITION_TABLE], farthest)
     x = weights["shared.weight"][tokens]
     for block in range(config["num_layers"]):
         first, second = (f"encoder.block.{block}.layer.{n}" for n in (0, 1))
@@ -80,7 +82,7 @@ def encode(
             query,
             key,
             value,
-            bias,
+            score_mod=score_mod,
             key_mask=valid,
             scale=1.0,
             dropout_rate=0.0 if rng is None else config["dropout_rate"],

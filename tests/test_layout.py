@@ -20,6 +20,7 @@ ENGINE = [
     "softmax",
     "float16",
     "dropout",
+    "functions",
     "score",
     "scale",
     "results",
@@ -27,12 +28,14 @@ ENGINE = [
     "sinks",
     "row_sums",
     "patterns",
+    "function_terms",
     "placed",
     "ring",
     "machine",
     "backend",
 ]
 ENGINE += ["native", "backends", "routing", "engine", "unfused"]
+SHARED_BY_FRONTS = {"score_arguments", "grid_arguments", "function_arguments", "block_mask"}
 
 
 def imports(module):
@@ -74,12 +77,12 @@ def test_no_backend_imports_another():
             assert parts_below("jax_na._attention.backends", imports(module)) <= own, module
 
 
-@pytest.mark.parametrize("front", ["neighborhood", "dense", "triangle"])
+@pytest.mark.parametrize("front", ["neighborhood", "dense", "triangle", "block_sparse"])
 def test_a_front_knows_no_other_front_and_no_backend(front):
     own = {name for name in MODULES if name.startswith(f"jax_na._ops.{front}")}
     for module in own:
         found = imports(module)
-        assert parts_below("jax_na._ops", found - own) <= {"score_arguments"}
+        assert parts_below("jax_na._ops", found - own) <= SHARED_BY_FRONTS
         assert not parts_below("jax_na._attention", found) & {"backends", "native", "routing"}
 
 

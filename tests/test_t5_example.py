@@ -42,4 +42,6 @@ def test_dropout_takes_only_fused_routes_on_a_gpu(example):
     given = CONFIG, "bfloat16", weights, TOKENS, TOKENS > 0, jax.random.key(0)
     with device.assume_card(H100):
         calls = jax_na.explain(t5.encode, *given)
-    assert [(x.route, x.arguments.endswith("dropout")) for x in calls] == [("fused", True)] * 2
+    assert [(x.route, x.arguments.endswith("dropout, score_mod")) for x in calls] == [
+        ("fused", True)
+    ] * 2

@@ -15,6 +15,7 @@ from jax_na._attention import dropout, engine
 from jax_na._attention.backends.decomposed.band import attention_weights
 from jax_na._ops import dense_arguments as arguments
 from jax_na._ops.block_mask import BlockMask
+from jax_na._ops.dense_functions import with_functions
 from jax_na._ops.function_arguments import MaskMod, ScoreMod
 from jax_na._ops.score_arguments import checked_rate, checked_score
 from jax_na._runtime.router import Implementation
@@ -110,7 +111,7 @@ def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., A
         operands = arguments.with_key_mask(operands, key_mask, batch)
         band, sides = arguments.band(operands, local_window_size, is_causal, query_offset, batch)
         operands |= sides | arguments.segments(operands, segment_ids, key_segment_ids, batch)
-        functions, operands = arguments.functions(
+        functions, operands = with_functions(
             operands, band, query_offset, batch, mask_mod, score_mod, block_mask
         )
         score, operands = checked_score(

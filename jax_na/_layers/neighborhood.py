@@ -14,13 +14,13 @@ from jax_na._arrays.checks import float_array
 from jax_na._arrays.dtypes import apply_norm
 from jax_na._arrays.symbolic import check_known
 from jax_na._layers.neighborhood_cache import Cache, check_can_decode
-from jax_na._ops.neighborhood import neighborhood_attention, packed_neighborhood_attention
-from jax_na._ops.neighborhood_arguments import (
+from jax_na._ops.grid_arguments import (
     checked_key_mask,
     checked_token_mask,
     positive_integers,
-    unpack,
 )
+from jax_na._ops.neighborhood import neighborhood_attention, packed_neighborhood_attention
+from jax_na._ops.neighborhood_arguments import unpack
 from jax_na._ops.score_arguments import checked_rate
 
 Array = jax.Array

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_na._ops.neighborhood_arguments import per_axis
+from jax_na._ops.grid_arguments import per_axis
 from jax_na._transform.automatic import axes_of, call_partitioned
 
 Array = jax.Array

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from jax_na._arrays.checks import float_array
 from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._layers.pytorch import StateReader, in_place_of
-from jax_na._ops.neighborhood_arguments import IntPerAxis, positive_integers
+from jax_na._ops.grid_arguments import positive_integers
+from jax_na._ops.neighborhood_arguments import IntPerAxis
 
 Path = tuple[str, ...]
 

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from jax_na._arrays.checks import is_traced
-from jax_na._attention.functions import attach, nodes
-from jax_na._attention.functions.attach import Traced
+from jax_na._attention import function_terms
+from jax_na._attention.function_terms import Traced
+from jax_na._attention.functions import nodes
 from jax_na._attention.functions.blocks import EMPTY, FULL, MASK_BLOCK
 from jax_na._attention.functions.nodes import BATCH, HEAD, Node
 from jax_na._ops.function_arguments import MaskMod, checked_mask
@@ -90,10 +91,12 @@ def create_block_mask(
     shared = (index for index, size in zip((BATCH, HEAD), shape, strict=False) if size == 1)
     zeros = {nodes.index(name): nodes.literal(0, "int32") for name in shared}
     traced = Traced(nodes.replaced(traced.result, zeros), traced.arrays)
-    domain = attach.domain_of(*shape[:2], [shape[2:3], shape[3:]])
-    function, values = attach.values_of(attach.placed(traced, domain), "mask", domain, {})
+    domain = function_terms.domain_of(shape[0], shape[1], [shape[2:3], shape[3:]])
+    function, values = function_terms.values_of(
+        function_terms.placed(traced, domain), "mask", domain, {}
+    )
     assert function
-    kinds = attach.classified(function, values, domain)["blocks"]
+    kinds = function_terms.classified(function, values, domain)["blocks"]
     return BlockMask(kinds, traced.arrays, traced.result, shape)
 
 

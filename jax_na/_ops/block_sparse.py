@@ -11,13 +11,12 @@ from jax.typing import ArrayLike
 
 from jax_na._arrays.checks import clipped_to_int32, integer_array
 from jax_na._arrays.dtypes import compute_dtype
-from jax_na._attention import dropout, engine
-from jax_na._attention.functions import attach
+from jax_na._attention import dropout, engine, function_terms
 from jax_na._attention.functions.blocks import EMPTY, FULL, Blocks
 from jax_na._attention.functions.names import KEY_VALUES, QUERY_VALUES
 from jax_na._attention.functions.remains import Functions
-from jax_na._ops import dense_arguments
-from jax_na._ops import neighborhood_arguments as arguments
+from jax_na._attention.patterns.band import Band
+from jax_na._ops import grid_arguments as arguments
 from jax_na._ops.function_arguments import MaskMod, ScoreMod, checked_mask, checked_score_function
 from jax_na._ops.score_arguments import checked_rate, checked_score
 from jax_na._runtime.router import Implementation
@@ -102,7 +101,7 @@ def block_sparse_attention(
     operands = {
         name: _in_a_line(x, len(size)) if name in _ON_A_GRID else x for name, x in operands.items()
     }
-    band = dense_arguments.band(operands, None, is_causal, None, ())[0]
+    band = Band.of(None, 0 if is_causal else None, *map(math.prod, grids))
     if is_causal and len(size) > 1:
         raise ValueError(
             f"is_causal needs a grid of one axis, and query has {len(size)}; for a causal axis of "
@@ -164,13 +163,13 @@ def _with_functions(
             kinds[b if kinds.shape[0] > 1 else 0, h if kinds.shape[1] > 1 else 0, *numbers] == FULL
         )
 
-    domain = attach.domain_of(query.shape[0], heads, grids)
+    domain = function_terms.domain_of(query.shape[0], heads, grids)
     mask, score, listed = (
-        x and attach.placed(x, domain) for x in (*given, checked_mask(is_listed, rank))
+        x and function_terms.placed(x, domain) for x in (*given, checked_mask(is_listed, rank))
     )
-    with_values = attach.for_pairs if rank > 1 else attach.for_band
+    with_values = function_terms.for_pairs if rank > 1 else function_terms.for_band
     functions, values = with_values(operands, domain, mask, score)
-    function, of_lists = attach.values_of(listed, "list", domain, operands)
+    function, of_lists = function_terms.values_of(listed, "list", domain, operands)
     blocks = Blocks(size, (grids[0][1:], grids[1][1:]), max(lists.shape[3], 1))
     found = operands | values | of_lists | {"blocks": kinds}
     return functions._replace(list=function, blocks=blocks), found

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_na._attention import dropout, engine
 from jax_na._ops import dense_arguments as arguments
 from jax_na._ops.block_mask import BlockMask
+from jax_na._ops.dense_functions import with_functions
 from jax_na._ops.function_arguments import MaskMod, ScoreMod
 from jax_na._ops.score_arguments import checked_rate, checked_score
 from jax_na._runtime.router import Implementation
@@ -103,7 +104,7 @@ def dot_product_attention(
     operands = arguments.with_key_mask(operands, key_mask, leading)
     band, sides = arguments.band(operands, local_window_size, is_causal, query_offset, leading)
     operands |= sides | arguments.segments(operands, segment_ids, key_segment_ids, leading)
-    functions, operands = arguments.functions(
+    functions, operands = with_functions(
         operands, band, query_offset, leading, mask_mod, score_mod, block_mask
     )
     with_lse = bool(return_lse or return_residual)

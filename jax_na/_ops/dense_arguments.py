@@ -20,15 +20,10 @@ from jax_na._arrays.checks import (
     integer_array,
     is_traced,
 )
-from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
+from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._arrays.symbolic import is_symbolic
-from jax_na._attention.functions import attach
-from jax_na._attention.functions.blocks import Blocks
-from jax_na._attention.functions.remains import Functions
 from jax_na._attention.patterns.band import FAR, SEGMENTS, Band
 from jax_na._attention.patterns.sequence import SIDES
-from jax_na._ops.block_mask import checked_block_mask
-from jax_na._ops.function_arguments import checked_mask, checked_score_function
 from jax_na._transform.operation import Operands
 
 _MOST = 2**31 - 1
@@ -110,7 +105,7 @@ def _of_each_item(
 
 def lengths(name: str, value: Any, batch: int) -> jax.Array:
     array = broadcast_checked(name, integer_array(name, value), "[batch]", (batch,))
-    return jnp.clip(_in_int32(array), 0, FAR)
+    return jnp.clip(in_int32(array), 0, FAR)
 
 
 def segments(
@@ -158,53 +153,17 @@ def band(
             f"local_window_size is {window!r}, which holds no key here: query i sees keys "
             "i - left to i + right. For a side with no bound, pass None."
         )
-    offset = _offset(query_offset, batch)
+    offset = checked_offset(query_offset, batch)
     if isinstance(offset, int) and offset and not is_traced(operands):
-        offset = _in_int32(offset)  # or an eager loop would compile at every position
+        offset = in_int32(offset)  # or an eager loop would compile at every position
     static: list[int | None] = []
     traced, (items, queries) = {}, operands["query"].shape[:2]
     for name, side, sign in zip(SIDES, (left, right), (-1, 1), strict=True):
         if side is not None and (isinstance(side, jax.Array) or isinstance(offset, jax.Array)):
-            moved = _saturated_sum(_in_int32(side), sign * _in_int32(offset))
+            moved = _saturated_sum(in_int32(side), sign * in_int32(offset))
             traced[name], side = jnp.broadcast_to(moved.ravel(), items), None
         static.append(None if side is None else side + sign * offset)
     return Band.of(static[0], static[1], queries, operands["key"].shape[1]), traced
-
-
-def functions(
-    operands: Operands,
-    band: Band,
-    offset: Any,
-    batch: tuple[int, ...],
-    mask_mod: Any,
-    score_mod: Any,
-    block_mask: Any,
-) -> tuple[Functions, Operands]:
-    """Returns what the functions leave for each pair, and the operands with their values added."""
-    query, keys = operands["query"], operands["key"].shape[1]
-    items, queries, heads, _ = query.shape
-    offset = _offset(offset, batch)
-    has_offset = not isinstance(offset, int) or offset != 0
-    mask, score = checked_mask(mask_mod), checked_score_function(score_mod, compute_dtype(query))
-    if block_mask is not None:
-        if mask:
-            raise ValueError("mask_mod and block_mask are both given; join them in one function.")
-        mask = checked_block_mask(block_mask, (items, heads, queries, keys), has_offset)
-    if not (mask or score) or 0 in (query.size, keys):
-        return Functions(), operands
-    # Or an eager loop would compile at every position.
-    is_static = (
-        isinstance(offset, int) and abs(offset) < FAR and (is_traced(operands) or not offset)
-    )
-    domain = attach.domain_of(items, heads, [(queries,), (keys,)])
-    offsets = [offset if is_static else _in_int32(offset)]
-    mask, score = (x and attach.placed(x, domain, offsets) for x in (mask, score))
-    found, values = attach.for_band(operands, domain, mask, score, "bias" not in operands)
-    if block_mask is not None and not has_offset:
-        values["blocks"] = block_mask.blocks.astype(jnp.uint8)
-    elif found.mask and not is_symbolic(items, queries, keys) and not band.is_narrow(keys):
-        values |= attach.classified(found.mask, values, domain)
-    return found._replace(blocks=Blocks() if "blocks" in values else None), operands | values
 
 
 def _window(window: Any) -> tuple[Any, Any]:
@@ -216,12 +175,12 @@ def _window(window: Any) -> tuple[Any, Any]:
             "traced scalars, or None for no bound."
         )
     left, right = (
-        x if x is None else _in_int32(x) if isinstance(x, jax.Array) else int(x) for x in sides
+        x if x is None else in_int32(x) if isinstance(x, jax.Array) else int(x) for x in sides
     )
     return left, right
 
 
-def _offset(offset: Any, batch: tuple[int, ...]) -> Any:
+def checked_offset(offset: Any, batch: tuple[int, ...]) -> Any:
     """An integer, or an array."""
     if offset is None:
         return 0
@@ -231,14 +190,14 @@ def _offset(offset: Any, batch: tuple[int, ...]) -> Any:
         raise TypeError(f"query_offset is {offset!r}; pass an integer, or integers [batch].")
     if np.ndim(offset) == 0:
         return offset if isinstance(offset, jax.Array) else int(offset)
-    return _of_each_item("query_offset", _in_int32(offset), "a scalar or [batch]", batch)
+    return _of_each_item("query_offset", in_int32(offset), "a scalar or [batch]", batch)
 
 
 def _is_integer(x: Any) -> bool:
     return type(x) is int or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.integer))
 
 
-def _in_int32(x: Any) -> jax.Array:
+def in_int32(x: Any) -> jax.Array:
     """Clips, so that the result can be negated too."""
     if isinstance(x, int):
         return jnp.int32(min(max(x, -_MOST), _MOST))

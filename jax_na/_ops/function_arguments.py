@@ -6,8 +6,8 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from jax_na._attention.function_terms import Traced
 from jax_na._attention.functions import nodes
-from jax_na._attention.functions.attach import Traced
 from jax_na._attention.functions.nodes import BATCH, HEAD, SCORE
 from jax_na._attention.functions.tracing import trace
 

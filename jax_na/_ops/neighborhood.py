@@ -12,6 +12,7 @@ from jax_na._attention.patterns.window import Window
 from jax_na._attention.placed import attend_placed
 from jax_na._ops import neighborhood_arguments as arguments
 from jax_na._ops.function_arguments import MaskMod, ScoreMod
+from jax_na._ops.grid_arguments import attention_operands
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._ops.neighborhood_functions import with_functions
 from jax_na._ops.neighborhood_places import checked_places
@@ -114,7 +115,7 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         """
         additional = additional_keys, additional_values, additional_key_mask
         is_placed = query_offset is not None or queries_per_key is not None
-        operands = arguments.attention_operands(query, key, value, *additional, rank, is_placed)
+        operands = attention_operands(query, key, value, *additional, rank, is_placed)
         keys, heads = operands["key"].shape[1:-2], operands["query"].shape[-2]
         mesh_axes = arguments.mesh_axes(grid_axis_names, len(keys))
         grid = [n * jax.lax.axis_size(names) for n, names in zip(keys, mesh_axes, strict=True)]

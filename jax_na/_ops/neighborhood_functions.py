@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jax_na._arrays.dtypes import compute_dtype
-from jax_na._attention.functions import attach
+from jax_na._attention import function_terms
 from jax_na._attention.functions.remains import Functions
 from jax_na._attention.patterns.axes import Axis
 from jax_na._attention.placed import Place
@@ -30,13 +30,13 @@ def with_functions(
     score = checked_score_function(score_mod, compute_dtype(query), rank)
     if not (mask or score) or query.size == 0:
         return Functions(), operands
-    domain = attach.domain_of(query.shape[0], query.shape[-2], grids, mesh_axes)
+    domain = function_terms.domain_of(query.shape[0], query.shape[-2], grids, mesh_axes)
     offsets = [place.first for place in places]
-    mask, score = (x and attach.placed(x, domain, offsets) for x in (mask, score))
+    mask, score = (x and function_terms.placed(x, domain, offsets) for x in (mask, score))
     if grids[0] == grids[1] and all(isinstance(x, int) for x in offsets):
-        terms, mask, score = attach.as_window_terms(operands, domain, axes, mask, score)
+        terms, mask, score = function_terms.as_window_terms(operands, domain, axes, mask, score)
         operands = _with_terms(operands, axes, terms)
-    functions, values = attach.for_pairs(operands, domain, mask, score)
+    functions, values = function_terms.for_pairs(operands, domain, mask, score)
     return functions, operands | values
 
 
@@ -50,9 +50,9 @@ def _with_terms(operands: Operands, axes: Sequence[Axis], terms: Operands) -> Op
         operands["rpb"] = jnp.where(terms["rpb"] == -jnp.inf, -jnp.inf, whole)
     if not terms.keys() & {"mask", "bias"}:
         return operands
-    mask, bias = (operands.pop(f"slot_{name}", terms.get(name)) for name in ("mask", "bias"))
-    if "mask" in terms:
-        mask &= terms["mask"]
-    if "bias" in terms and bias is not terms["bias"]:
-        bias = bias.astype(terms["bias"].dtype) + terms["bias"]
+    mask, bias = (operands.pop(f"slot_{name}", None) for name in ("mask", "bias"))
+    if (own := terms.get("mask")) is not None:
+        mask = own if mask is None else mask & own
+    if (own := terms.get("bias")) is not None:
+        bias = own if bias is None else bias.astype(own.dtype) + own
     return operands | slot_terms(operands["query"], axes, mask, bias)

@@ -11,7 +11,8 @@ from jax_na._arrays.broadcasting import broadcast_checked
 from jax_na._arrays.checks import clipped_to_int32, integer_array, is_traced
 from jax_na._attention.patterns.axes import Axis
 from jax_na._attention.placed import Place
-from jax_na._ops.neighborhood_arguments import LONGEST_AXIS, positive_integers
+from jax_na._ops.grid_arguments import positive_integers
+from jax_na._ops.neighborhood_arguments import LONGEST_AXIS
 from jax_na._transform.operation import Operands
 
 _FURTHEST = 2**29  # of a traced offset, so that positions fit int32

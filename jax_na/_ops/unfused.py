@@ -17,6 +17,7 @@ from jax_na._attention.patterns.axes import Axis
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.unfused.operation import Apply, Logits
 from jax_na._ops import neighborhood_arguments as arguments
+from jax_na._ops.grid_arguments import attention_operands, positive_integers
 from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._runtime.router import Implementation
 
@@ -40,7 +41,7 @@ def neighborhood_logits(
 
     The arguments are those of `neighborhood_attention`. The result has the inputs' dtype.
     """
-    operands = arguments.attention_operands(query, key, key, None, None, None, None)
+    operands = attention_operands(query, key, key, None, None, None, None)
     query, key = operands["query"], operands["key"]
     *rows, dim = query.shape
     axes = arguments.window_axes(rows[1:-1], kernel_size, stride, dilation, is_causal, boundary)
@@ -107,7 +108,7 @@ def neighbor_indices(
     rank = len(lengths) if jnp.shape(jnp.asarray(lengths)) else 1
     if not 1 <= rank <= 3:
         raise ValueError(f"grid is {grid!r}; pass the lengths of 1 to 3 axes.")
-    lengths = arguments.positive_integers("grid", grid, rank)
+    lengths = positive_integers("grid", grid, rank)
     if math.prod(lengths) >= 2**31:
         raise ValueError(f"grid is {grid!r}; int32 indices reach fewer than 2^31 tokens.")
     axes = arguments.window_axes(lengths, kernel_size, stride, dilation, is_causal, boundary)

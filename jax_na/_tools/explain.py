@@ -45,7 +45,7 @@ class Explanation:
         passes = [("arguments", "direction", "kernels", "copies", "visible")]
         for each in self.passes:
             share = "" if each.visible_share is None else f"{each.visible_share:.0%}"
-            kernels = ", ".join(each.kernels) or "xla"
+            kernels = ", ".join(each.kernels) or ": ".join(filter(None, ["xla", each.refusal]))
             passes.append((each.arguments, each.direction, kernels, ", ".join(each.copies), share))
         return "\n\n".join(format_table(table) for table in (rows, passes) if len(table) > 1)
 

@@ -30,6 +30,7 @@ class Pass:
     copies: tuple[str, ...]  # the arrays that are copied on their way to the kernels
     # Of the pairs that the first kernel computes. None if masks decide it, or it is unknown.
     visible_share: float | None
+    refusal: str | None = None  # why it runs in jnp
 
 
 def passes_in(jaxpr: Any) -> tuple[Pass, ...]:
@@ -65,7 +66,8 @@ def _describe(direction: Direction, types: Mapping[str, Any]) -> Pass:
     platform = "cpu" if device.expects_cpu() else "cuda"
     automatic = dataclasses.replace(direction.operation, named=False)
     run = functools.partial(folding.run_on, platform)
-    if isinstance(folding.find_kernels(platform, direction, types), str):
+    kernels = folding.find_kernels(platform, direction, types)
+    if refusal := kernels if isinstance(kernels, str) else None:
         direction = dataclasses.replace(direction, operation=automatic)  # or it would raise
     with launch.without_compiling():
         program = jax.make_jaxpr(functools.partial(run, direction))(dict(types)).jaxpr
@@ -80,6 +82,7 @@ def _describe(direction: Direction, types: Mapping[str, Any]) -> Pass:
         tuple(dict.fromkeys(kernel for kernel, _, _ in calls)),
         tuple(dict.fromkeys(array for _, copies, _ in calls for array in copies)),
         next((share for _, _, share in calls), None),
+        refusal,
     )
 
 

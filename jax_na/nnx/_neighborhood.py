@@ -15,7 +15,8 @@ from jax_na._layers import neighborhood_weights as weights
 from jax_na._layers.neighborhood_cache import Cache
 from jax_na._layers.projection import product_for
 from jax_na._ops.function_arguments import MaskMod, ScoreMod
-from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis, per_axis
+from jax_na._ops.grid_arguments import per_axis
+from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
 from jax_na._ops.score_arguments import checked_soft_cap
 from jax_na._runtime.router import Implementation, check_implementation
 

@@ -1,4 +1,4 @@
-"""A call with functions, and the same attention from `jax.vmap` of those functions over all pairs."""
+"""A call with functions, and the same attention from `jax.vmap` of them over all pairs."""
 
 import dataclasses
 import functools

@@ -130,6 +130,7 @@ def test_the_lists_above_have_every_operation():
         "one_minus_square",
         "fma",
         "fmuladd",
+        "polynomial",
     }  # which older JAX lacks
 
 

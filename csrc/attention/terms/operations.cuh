@@ -167,10 +167,18 @@ __device__ __forceinline__ T integer_pow(T x) {
   }
 }
 
-// A score function's product and sum, which are rounded once.
 template <typename T>
 __device__ __forceinline__ T fma(T x, T y, T z) {
   return ::fma(x, y, z);
+}
+
+template <typename T, typename... Higher>
+__device__ __forceinline__ T polynomial(T x, T lowest, Higher... higher) {
+  if constexpr (sizeof...(Higher) == 0) {
+    return lowest;
+  } else {
+    return fma(polynomial(x, higher...), x, lowest);
+  }
 }
 
 // The hardware's approximations, for what depends on a score from vectors of 16 bits.

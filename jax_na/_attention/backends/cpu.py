@@ -190,6 +190,7 @@ class CpuLauncher(Launcher):
 class Cpu(NativeBackend):
     platform = "cpu"
     launcher_type = CpuLauncher
+    refusal = "the CPU kernels take no {}"
     pads_heads = False
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:

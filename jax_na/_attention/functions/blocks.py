@@ -99,7 +99,7 @@ def classify(mask: Node, values: Operands, queries: int, keys: int) -> Array:
             visible = apply_to_pairs(mask, shared | own, 5)
             # One bit for a visible pair and one for a hidden pair, so one reduction finds both.
             flags = jnp.where(visible, jnp.int32(1), jnp.int32(2))
-            seen = jnp.bitwise_or.reduce(jax.lax.collapse(flags, 3), 3)
+            seen = jnp.bitwise_or.reduce(jax.lax.collapse(flags, 3), axis=3)
             return jnp.broadcast_to(kind_of(seen != 2, seen == 1), (batch, heads, columns))
 
         own = {name: x for name, x in blocked.items() if OWNERS[name] == "query"}

@@ -39,7 +39,8 @@ def evaluate(
             found[node] = inputs[0][(..., *node.params["at"])]
         elif node.op == nodes.TAKE:
             position, start = plain_position(node.inputs[1]) or (None, 0)
-            found[node] = _take(inputs[0], inputs[1], depth, (counting or {}).get(position), start)
+            along = counting.get(position) if counting and position else None
+            found[node] = _take(inputs[0], inputs[1], depth, along, start)
         elif node.name in ELEMENTWISE and not node.shape:
             found[node] = _operation(node, depth)(*jnp.broadcast_arrays(*inputs))
         else:

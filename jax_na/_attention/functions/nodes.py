@@ -26,7 +26,7 @@ ELEMENTWISE = COMPARISONS | {
     *("floor", "ceil", "round", "is_finite", "square", "integer_pow", "pow", "sqrt", "rsqrt"),
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "tanh", "erf", "erfc", "cbrt"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh"),
-    *("atanh", "one_minus_square", "fma", "fmuladd", "bitcast_convert_type"),
+    *("atanh", "one_minus_square", "fma", "fmuladd", "polynomial", "bitcast_convert_type"),
 }
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
@@ -175,7 +175,7 @@ def literal(value: Any, dtype: Any) -> Node:
 
 
 def index(name: str, size: int | None = None) -> Node:
-    """The batch item, the head or a coordinate. It lies from 0 to below `size`, if that is known."""
+    """Returns the batch item, the head or a coordinate. A known `size` bounds it."""
     return make(INPUT, (), (), np.dtype("int32"), {"name": name, "needs": (name,), "size": size})
 
 

@@ -1,4 +1,4 @@
-"""Splits a function into the values that XLA computes beforehand, and what is left for each pair."""
+"""Splits a function into the values that XLA computes, and what is left for each pair."""
 
 import collections
 import functools

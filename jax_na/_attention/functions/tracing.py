@@ -55,9 +55,9 @@ def inline(program: Any, inputs: Sequence[Node], name_array: Callable[[Any], Nod
             own = inline(equation.params[_CALLS[primitive.name]], own, name_array)
         elif primitive.name not in _PLACEMENTS:
             params = equation.params | {n: None for n in _SHARDINGS if n in equation.params}
+            types: list[Any] = [x.aval for x in equation.outvars]
             own = [
-                nodes.make(primitive, own, x.aval.shape, x.aval.dtype, params, n)
-                for n, x in enumerate(equation.outvars)
+                nodes.make(primitive, own, x.shape, x.dtype, params, n) for n, x in enumerate(types)
             ]
         known |= dict(zip(equation.outvars, own, strict=True))
     return [*map(read, jaxpr.outvars)]

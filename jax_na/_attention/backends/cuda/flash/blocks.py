@@ -93,12 +93,12 @@ def stages_that_fit(problem: Problem, block: Block, sums_rpb: bool = False) -> i
     words = (words + bool(problem.additional_keys)) * block.columns
     words += 4 * block.rows * (problem.kind is Pass.BIAS_GRADIENT)
     extras = 4 * block.items * words + 1024 * bool(problem.bias) + 104
-    extras += problem.has_rpb * problem.sources * _RPB_BYTES + sums_rpb * _RPB_GRADIENT_BYTES
+    of_rpb = 4 * (block.rows + block.columns) + 128 if is_line(problem) else _RPB_BYTES
+    extras += problem.has_rpb * problem.sources * of_rpb + sums_rpb * _RPB_GRADIENT_BYTES
     extras += block.columns * values.bytes_of_a_token(problem, "columns")
     fixed = 48 * (block.columns + 1) // (3 if is_line(problem) else 1) + BARRIER_BYTES + 128
-    fixed += block.rows * values.bytes_of_a_token(problem, "rows") + 64 * bool(
-        problem.functions.arguments
-    )
+    if problem.functions.arguments:
+        fixed += block.rows * values.bytes_of_a_token(problem, "rows") + 64
     if problem.kind is not Pass.BIAS_GRADIENT:
         fixed += row_bytes(problem, block)
     if uses_wgmma(problem) and not (problem.bias or problem.rows_are_keys):
@@ -142,27 +142,11 @@ def _for_wgmma(problem: Problem, sums_rpb: bool) -> Iterator[Block]:
     most = max(_MOST_GROUPS[kind][dim] - (needs_more and kind is not Pass.FORWARD), 2)
     all_rows = problem.batch * problem.row_heads * rows
     fills_card = rows > _SHORT and all_rows >= _ROWS_TO_FILL * problem.card.processors
-    lists = problem.functions.blocks
     if sums_rpb:
         yield Block()
         return
-    if lists and lists.listed and math.prod(lists.size) % 128:
-        yield from _for_small_blocks(problem)
-        return
-    if problem.functions.score:
-        yield from _for_a_score_function(problem)
-        return
-    if (
-        problem.functions.has_diagonals
-        and dim <= 64
-        and kind is not Pass.BIAS_GRADIENT
-        and not problem.bias
-    ):
-        yield from {
-            Pass.FORWARD: [_with_boxes_of_64(problem, 3, 1)],
-            Pass.QUERY_GRADIENT: [Block(128, 128 >> problem.is_capped)],
-        }.get(kind, [Block()])
-        yield Block(64)
+    if own := _for_functions(problem):
+        yield from (own, Block(), Block(64))[: 2 + is_line(problem)]
         return
     if is_line(problem) and not problem.bias and dim <= 64 and fills_card:
         yield _with_boxes_of_64(problem, most, 1)  # at any length, so that none compiles anew
@@ -181,25 +165,32 @@ def _for_wgmma(problem: Problem, sums_rpb: bool) -> Iterator[Block]:
                 yield _with_boxes_of_64(problem, across, items)
 
 
-def _for_a_score_function(problem: Problem) -> Iterator[Block]:
-    """Its reads of shared memory wait least beside many warps, or else beside a wide product."""
-    kind, functions, dim = problem.kind, problem.functions, dim_class(problem)
+def has_small_blocks(problem: Problem) -> bool:
+    """Whether each group of rows has a list of its own."""
+    blocks = problem.functions.blocks
+    return bool(blocks and blocks.listed and math.prod(blocks.size) % (2 * GROUP_ROWS))
+
+
+def _for_functions(problem: Problem) -> Block | None:
+    """Returns None if the shapes of a plain call suit."""
+    kind, functions, is_narrow = problem.kind, problem.functions, dim_class(problem) <= 64
+    is_forward = kind is Pass.FORWARD
+    if has_small_blocks(problem):  # so no group may wait for another's products
+        return Block(GROUP_ROWS * (4 if is_forward and is_narrow else 2))
+    if not (functions.score or (functions.has_diagonals and is_narrow)):
+        return None
     is_light = functions.only_adds and not (problem.is_capped or problem.has_dropout)
     is_light &= values.entries(problem, values.Summing.BY_PRODUCTS) <= 32
-    if is_line(problem) and dim <= 64 and (is_light or kind is Pass.FORWARD):
-        yield Block(GROUP_ROWS * _MOST_GROUPS[kind][64])
-    elif kind is Pass.FORWARD and not problem.bias:
-        yield Block(128, 128, overlaps=True)
-    elif kind is Pass.QUERY_GRADIENT and is_light and not problem.bias:
-        yield Block(128, 128)
-    yield from (Block(), Block(64))[: 1 + is_line(problem)]
-
-
-def _for_small_blocks(problem: Problem) -> Iterator[Block]:
-    """Each group of rows has a list of its own, so none may wait for another's products."""
-    is_forward = problem.kind is Pass.FORWARD
-    yield Block(GROUP_ROWS * (4 if is_forward and dim_class(problem) <= 64 else 2))
-    yield Block()
+    # Reads of shared memory wait least beside many warps, or else beside a wide product.
+    if functions.score and is_narrow and is_line(problem) and (is_light or is_forward):
+        return Block(GROUP_ROWS * _MOST_GROUPS[kind][64], runs_on=is_forward)
+    if problem.bias:
+        return Block()
+    if is_forward:
+        return (
+            Block(128, 128, overlaps=True) if functions.score else _with_boxes_of_64(problem, 3, 1)
+        )
+    return Block(128, 128) if kind is Pass.QUERY_GRADIENT and is_light else Block()
 
 
 def _with_boxes_of_64(problem: Problem, across: int, items: int) -> Block:
@@ -214,6 +205,8 @@ def _for_mma(problem: Problem, sums_rpb: bool) -> Iterator[Block]:
     best = _best_for_mma(problem)
     if problem.functions.score and problem.kind is not Pass.FORWARD:
         best = Block(width=32, rows_in_registers=problem.vector_bytes <= 128)
+    if has_small_blocks(problem) and best.rows > GROUP_ROWS:  # warps go from box to box together
+        best = best._replace(rows=GROUP_ROWS, strips=1, resident=2)
     most_rows = max(next_power_of_two(problem.lengths()[0]), 64) if is_line(problem) else 256
     most_rows = 128 if sums_rpb else min(most_rows, best.rows, 128 if problem.has_rpb else 256)
     for rows, resident, columns in itertools.product(

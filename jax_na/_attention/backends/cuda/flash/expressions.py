@@ -172,7 +172,8 @@ class _Text:
         if node.name == "add":
             for product, other in zip(node.inputs, own[::-1], strict=True):
                 if product.name == "mul" and all(x.dtype == node.dtype for x in product.inputs):
-                    return f"op::fma({', '.join(map(self.names.__getitem__, product.inputs))}, {other})"
+                    left, right = (self.names[x] for x in product.inputs)
+                    return f"op::fma({left}, {right}, {other})"
         if not self.approximates or node.name not in _APPROXIMATED:
             return None
         if node.name == "div" and (divisor := node.inputs[1].value) and 1e-30 < abs(divisor) < 1e30:

@@ -1,4 +1,4 @@
-"""Decides where a pass keeps the arrays that the functions read, and how it sums their gradients."""
+"""Decides where a pass keeps the functions' values, and how it sums their gradients."""
 
 import enum
 import functools

@@ -233,7 +233,7 @@ def _in_slots(
         k: jnp.expand_dims(x.astype(jnp.int32), (0, 1 + len(axes)))
         for k, x in zip(domain.coordinates.keys, slots.spread(keys), strict=True)
     }
-    order = BATCH, *domain.coordinates.queries, HEAD, *[None] * len(axes)
+    order: Any = BATCH, *domain.coordinates.queries, HEAD, *[None] * len(axes)
     return {name: domain.on_axes(node, arrays, order, at)}
 
 
