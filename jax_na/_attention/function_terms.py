@@ -217,7 +217,7 @@ def _rpb(domain: Domain, node: Node, differences: Sequence[range], arrays: Opera
 
 def _bias(domain: Domain, node: Node, arrays: Operands) -> Operands:
     is_widened = node.name == "convert_element_type" and node.inputs[0].is_float
-    axes = BATCH, HEAD, *domain.coordinates.queries, *domain.coordinates.keys
+    axes: Any = BATCH, HEAD, *domain.coordinates.queries, *domain.coordinates.keys
     return {"bias": domain.on_axes(node.inputs[0] if is_widened else node, arrays, axes)}
 
 

@@ -47,7 +47,8 @@ def inline(program: Any, inputs: Sequence[Node], name_array: Callable[[Any], Nod
     def read(x: Any) -> Node:
         if not isinstance(x, Literal):
             return known[x]
-        return name_array(x.val) if x.aval.shape else nodes.literal(x.val, x.aval.dtype)
+        like: Any = x.aval
+        return name_array(x.val) if like.shape else nodes.literal(x.val, like.dtype)
 
     for equation in jaxpr.eqns:
         primitive, own = equation.primitive, [*map(read, equation.invars)]

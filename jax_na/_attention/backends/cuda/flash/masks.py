@@ -73,7 +73,9 @@ def occupancy(kinds: Sequence[Array], boxes: int, knows_every_mask: bool) -> Arr
     one for each in which it must apply the masks.
     """
     most = jnp.uint8(FULL if knows_every_mask else PARTIAL)
-    kind = functools.reduce(jnp.minimum, (x[..., :boxes] for x in kinds), most)
+    # An array that the columns share has one box, which may come in two halves.
+    kinds = [x[..., : boxes if x.shape[3] >= boxes else 1] for x in kinds]
+    kind = functools.reduce(jnp.minimum, kinds, most)
     kind = jnp.broadcast_to(kind, (*kind.shape[:3], boxes))
     kind = jnp.pad(kind, [(0, 0)] * 3 + [(0, -boxes % 32)]).reshape(*kind.shape[:3], -1, 32)
     flags = jnp.stack([kind != EMPTY, kind == PARTIAL], 4).astype(jnp.uint32)
