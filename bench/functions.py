@@ -9,6 +9,7 @@ bench/results/functions.json.
 import argparse
 import functools
 import importlib.util
+import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
@@ -56,16 +57,15 @@ def measure(workload: Workload) -> dict[str, dict[str, float]]:
     keys = jax.random.split(jax.random.key(0, impl="rbg"), len(types))
     inputs = [jax.random.normal(key, x.shape, x.dtype) for key, x in zip(keys, types, strict=True)]
     row = {"jax_na": timer.both_passes(attend, inputs, [fixed])}
-    with device.as_if_sm80():
+    with device.as_if_sm80(), jax_na.use_implementation("fused"):
         return row | {"sm80": timer.both_passes(attend, inputs, [fixed])}
 
 
 def measure_flex(workload: Workload) -> dict[str, Any]:
-    if not importlib.util.find_spec("torch"):
-        return {}
+    """Runs in a process of its own, because PyTorch and JAX cannot share the profiler."""
     from bench import flex
 
-    return {"flex": flex.measure(workload), "torch": flex.VERSION}
+    return {"flex": flex.measure(workload), "torch": str(flex.VERSION)}
 
 
 def tables(rows: Rows) -> str:
@@ -80,7 +80,8 @@ def tables(rows: Rows) -> str:
     return "\n\n".join(
         [
             "Each cell is forward / training, and bench/function_workloads.py has the functions. "
-            "Block masks are made beforehand unless a row says otherwise, and lists are traced. "
+            "Block masks are made beforehand unless a row says otherwise. Our time includes "
+            "turning lists into one, which FlexAttention's does not. "
             "The sm80 kernels are those that cards other than Hopper run."
             + f" FlexAttention is the Triton backend of PyTorch {version}, in the same run. A "
             "pass that it cannot take is left out." * bool(version),
@@ -98,7 +99,11 @@ def main() -> None:
     parser.add_argument("names", nargs="*")
     starts = tuple(parser.parse_args().names)
     chosen = {name: x for name, x in WORKLOADS.items() if name.startswith(starts or "")}
-    rows = {name: measure(x) | measure_flex(x) for name, x in chosen.items()}
+    theirs: list[Any] = [{}] * len(chosen)
+    if importlib.util.find_spec("torch"):  # before JAX takes the card's memory
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            theirs = pool.map(measure_flex, chosen.values())
+    rows = {name: measure(x) | own for (name, x), own in zip(chosen.items(), theirs, strict=True)}
     report.publish("functions", rows, tables, save=not starts)
 
 

@@ -20,7 +20,7 @@ from jax_na._attention.functions.names import OWNERS, Role
 from jax_na._attention.functions.nodes import BATCH, HEAD, SCORE, TAKE, Node
 from jax_na._attention.functions.remains import Functions
 from jax_na._attention.functions.simplify import call, simplified, total
-from jax_na._attention.functions.split import Coordinates, addends, split
+from jax_na._attention.functions.split import Coordinates, Split, addends, is_cheap, split
 from jax_na._attention.functions.tracing import array_input
 from jax_na._attention.functions.values import Domain
 from jax_na._attention.patterns import slots
@@ -102,19 +102,19 @@ def for_band(
     may_add_bias: bool = False,
 ) -> tuple[Functions, Operands]:
     """Takes functions that are `placed` on a sequence."""
-    found: Operands = {}
-    if score and not is_symbolic(*domain.queries, *domain.keys):
-        relative, score = _peeled(score, lambda x: _is_rpb(x) and x.is_pairwise)
-        if relative:
-            most = max(*domain.queries, *domain.keys)
-            settings = domain, relative.result, (range(1 - most, most),)
-            found |= _run(_rpb, {}, relative.arrays, *settings)
-    if score and may_add_bias and not is_symbolic(*operands["query"].shape, *domain.keys):
-        room = 2 * operands["query"].nbytes
-        small, score = _peeled(score, lambda x: _suits_a_bias(x, domain, room))
-        found |= _run(_bias, {}, small.arrays, domain, small.result) if small else {}
-    functions, values = for_pairs(operands, domain, mask, score)
-    return functions._replace(has_diagonals="rpb" in found), found | values
+    if is_symbolic(*operands["query"].shape, *domain.keys):
+        return for_pairs(operands, domain, mask, score)
+    most = max(*domain.queries, *domain.keys)
+    relative, score = _peeled(score, lambda x: _is_rpb(x) and x.is_pairwise)
+    # A table of the distances would cost the mask more for each pair than an rpb does.
+    hides = mask and not score and _is_rpb(mask.result) and not is_cheap(mask.result)
+    found = _as_rpb(domain, (range(1 - most, most),), mask if hides else None, relative)
+    room = 2 * operands["query"].nbytes
+    small, score = _peeled(score, lambda x: may_add_bias and _suits_a_bias(x, domain, room))
+    found |= _run(_bias, {}, small.arrays, domain, small.result) if small else {}
+    functions, values = for_pairs(operands, domain, None if hides else mask, score)
+    roles: dict[Role, Any] = {"mask": hides, "score": relative}
+    return functions._replace(in_rpb=tuple(filter(roles.get, roles))), found | values
 
 
 def for_pairs(
@@ -126,10 +126,9 @@ def for_pairs(
     return Functions(of_mask, of_score), for_mask | for_score
 
 
-def classified(mask: Node, values: Operands, domain: Domain) -> Operands:
-    """Returns the operand "blocks" of a mask function on a sequence."""
-    own = {name: values[name] for name in nodes.inputs_of(mask)}
-    return _run(_blocks, {}, own, domain, mask)
+def classified(mask: Traced, domain: Domain) -> Operands:
+    """Returns the operand "blocks" of a mask function that is `placed` on a sequence."""
+    return _run(_blocks, {}, mask.arrays, domain, split(mask.result, "mask", domain.coordinates))
 
 
 def as_window_terms(
@@ -153,23 +152,20 @@ def as_window_terms(
         is_short = all(x.kernel_size <= 2 * x.length for x in axes)
         return _is_rpb(node) and is_short and not any(map(wraps, along))
 
-    found: Operands = {}
     steps = tuple(
         range(x.dilation * (1 - x.kernel_size), x.dilation * x.kernel_size, x.dilation)
         for x in axes
     )
-    relative, score = _peeled(score, suits_rpb) if score else (None, None)
-    if relative:
-        found |= _run(_rpb, {}, relative.arrays, domain, relative.result, steps)
+    relative, score = _peeled(score, suits_rpb)
     if mask and not score and suits_rpb(mask.result):
-        visible = _run(_rpb, {}, mask.arrays, domain, mask.result, steps)["rpb"] > 0
-        return {"rpb": jnp.where(visible, found.get("rpb", jnp.float32(0)), -jnp.inf)}, None, None
+        return _as_rpb(domain, steps, mask, relative), None, None
+    found = _as_rpb(domain, steps, None, relative)
     has_slots = operands.keys() & {"slot_mask", "slot_bias"}
     if any(domain.mesh_axes) or not (
         has_slots or math.prod(x.kernel_size for x in axes) <= _MOST_SLOTS
     ):
         return found, mask, score
-    added = _peeled(score, lambda _: True)[0] if score else None
+    added = _peeled(score, lambda _: True)[0]
     for name, own in {"mask": mask, "bias": added}.items():
         found |= (
             _run(_in_slots, operands, own.arrays, domain, own.result, tuple(axes), name)
@@ -179,9 +175,22 @@ def as_window_terms(
     return found, None, None
 
 
-def _peeled(score: Traced, picks: Callable[[Node], bool]) -> tuple[Traced | None, Traced | None]:
+def _as_rpb(
+    domain: Domain, steps: Sequence[range], mask: Traced | None, added: Traced | None
+) -> Operands:
+    """Takes functions of the distance. The rpb is `-inf` where the mask hides a pair."""
+    found = _run(_rpb, {}, added.arrays, domain, added.result, steps) if added else {}
+    if not mask:
+        return found
+    visible = _run(_rpb, {}, mask.arrays, domain, mask.result, steps)["rpb"] > 0
+    return {"rpb": jnp.where(visible, found.get("rpb", jnp.float32(0)), -jnp.inf)}
+
+
+def _peeled(
+    score: Traced | None, picks: Callable[[Node], bool]
+) -> tuple[Traced | None, Traced | None]:
     """Returns the sum of the picked addends, and the function without them."""
-    if (terms := addends(score.result)) is None:
+    if not score or (terms := addends(score.result)) is None:
         return None, score
     picked = tuple(x for x in terms if picks(x))
     others = tuple(x for x in terms if x not in picked)
@@ -221,8 +230,9 @@ def _bias(domain: Domain, node: Node, arrays: Operands) -> Operands:
     return {"bias": domain.on_axes(node.inputs[0] if is_widened else node, arrays, axes)}
 
 
-def _blocks(domain: Domain, mask: Node, values: Operands) -> Operands:
-    return {"blocks": blocks.classify(mask, values, *domain.queries, *domain.keys)}
+def _blocks(domain: Domain, mask: Split, arrays: Operands) -> Operands:
+    values = domain.values(mask, arrays)
+    return {"blocks": blocks.classify(mask.function, values, *domain.queries, *domain.keys)}
 
 
 def _in_slots(

@@ -92,11 +92,7 @@ def create_block_mask(
     zeros = {nodes.index(name): nodes.literal(0, "int32") for name in shared}
     traced = Traced(nodes.replaced(traced.result, zeros), traced.arrays)
     domain = function_terms.domain_of(shape[0], shape[1], [shape[2:3], shape[3:]])
-    function, values = function_terms.values_of(
-        function_terms.placed(traced, domain), "mask", domain, {}
-    )
-    assert function
-    kinds = function_terms.classified(function, values, domain)["blocks"]
+    kinds = function_terms.classified(function_terms.placed(traced, domain), domain)["blocks"]
     return BlockMask(kinds, traced.arrays, traced.result, shape)
 
 

@@ -50,6 +50,6 @@ def with_functions(
     found, values = function_terms.for_band(operands, domain, mask, score, "bias" not in operands)
     if block_mask is not None and not has_offset:
         values["blocks"] = block_mask.blocks.astype(jnp.uint8)
-    elif found.mask and not is_symbolic(items, queries, keys) and not band.is_narrow(keys):
-        values |= function_terms.classified(found.mask, values, domain)
+    elif mask and not is_symbolic(items, queries, keys) and not band.is_narrow(keys):
+        values |= function_terms.classified(mask, domain)
     return found._replace(blocks=Blocks() if "blocks" in values else None), operands | values

@@ -75,6 +75,9 @@ DENSE = {
         heads=4,
         kv_heads=2,
     ),
+    "strided": Case(
+        lambda x, b, h, q, k: (k <= q - 5) & ((q - k) % (3 + h) == 0), t5, {"table": (2, 32)}
+    ),
     "narrow_band": Case(
         lambda x, b, h, q, k: (q + k) % 3 > 0, options={"local_window_size": (9, 4)}
     ),

@@ -107,28 +107,19 @@ struct ValueSums<V, Summing::kByProducts> : NoSums<V> {
   __device__ __forceinline__ void add(const Block&, Kept&, int n, int i, int index,
                                       float gradient) {
     gradients.at[n][i] = gradient;
-    if (i < 2) indices[n] = i == 0 ? index : indices[n] + (index << 16);
+    if (i == 0) indices[n] = index + (kTwo + 7 - lane_index() / 4) * kBoth;
+    if (i == 1) indices[n] += index << 16;
   }
 
   __device__ __forceinline__ void finish() {
-    // No index has a bit that `some` lacks, or lacks one that `every` has.
-    uint32_t some = 0, every = ~0u;
-#pragma unroll
-    for (uint32_t& two : indices) {
-      some |= two, every &= two;
-      two += (kTwo + 7 - lane_index() / 4) * kBoth;
-    }
-    some = __reduce_or_sync(kAllLanes, some | some >> 16);
-    every = __reduce_and_sync(kAllLanes, every & every >> 16 & ~7u);
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       const auto rounded = round_to<Bfloat16>(gradients);
 #pragma unroll
-      for (int n = 0; n < V::kLength / 8; ++n) {
-        if (8 * n & ~some || every & ~(8 * n)) continue;
-        const uint32_t own = (kTwo + 7 + 8 * n) * kBoth;
+      for (int k = 0; k < kWidth / 16; ++k) {
 #pragma unroll
-        for (int k = 0; k < kWidth / 16; ++k) {
+        for (int n = 0; n < V::kLength / 8; ++n) {
+          const uint32_t own = (kTwo + 7 + 8 * n) * kBoth;
           mma<Bfloat16>(sums.at[n], rounded.at[k], ones_where_equal(indices[2 * k], own),
                         ones_where_equal(indices[2 * k + 1], own));
         }

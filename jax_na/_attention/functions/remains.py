@@ -18,9 +18,9 @@ class Functions(NamedTuple):
     score: Node | None = None
     list: Node | None = None
     blocks: Blocks | None = None
-    # A band's score function has left the operand "rpb", [heads, 2 n - 1], whose middle entry is
+    # The functions that have left a band the operand "rpb", [heads, 2 n - 1]. Its middle entry is
     # that of a key at its query's position.
-    has_diagonals: bool = False
+    in_rpb: tuple[Role, ...] = ()
 
     @property
     def by_role(self) -> dict[Role, Node]:
@@ -33,7 +33,7 @@ class Functions(NamedTuple):
     @property
     def arguments(self) -> tuple[str, ...]:
         """The names under which the caller has passed them."""
-        roles = {*self.by_role, *["score"] * self.has_diagonals}
+        roles = {*self.by_role, *self.in_rpb}
         return tuple(name for role, name in ARGUMENTS.items() if role in roles)
 
     @property

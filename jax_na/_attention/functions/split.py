@@ -72,7 +72,7 @@ def split(result: Node, role: Role, coordinates: Coordinates) -> Split:
         if not node.is_pairwise:
             owner: Owner = "query" if "q" in node.sides else "key" if node.sides else "head"
             return value(node, node.shape, owner)
-        if has_sizes and node.is_relative and not node.shape and not _is_cheap(node):
+        if has_sizes and node.is_relative and not node.shape and not is_cheap(node):
             sizes = [*map(len, coordinates.differences(node))]
             table = value(node, (math.prod(sizes),), "head")
             return take(table, rest(_place_in_table(coordinates, sizes)))
@@ -89,7 +89,8 @@ def _is_constant(node: Node) -> bool:
     )
 
 
-def _is_cheap(node: Node) -> bool:
+def is_cheap(node: Node) -> bool:
+    """Whether a node that `is_relative` is computed for each pair, and gets no table."""
     return all(x.name in _CHEAP for x in nodes.in_order([node]) if x.is_pairwise)
 
 

@@ -137,9 +137,7 @@ class CudaLauncher(Launcher):
             has_pair_masks=bool(self.pairs.keys() - {"bias"}),
             functions=functions,
             varied=self.varied,
-            diagonals=inputs.rpb.shape[-1]
-            if inputs.rpb is not None and functions.has_diagonals
-            else 0,
+            diagonals=inputs.rpb.shape[-1] if inputs.rpb is not None and functions.in_rpb else 0,
         )
 
     def _flash_plan(self, kind: Pass) -> Plan | None:

@@ -177,7 +177,7 @@ def _for_functions(problem: Problem) -> Block | None:
     is_forward = kind is Pass.FORWARD
     if has_small_blocks(problem):  # so no group may wait for another's products
         return Block(GROUP_ROWS * (4 if is_forward and is_narrow else 2))
-    if not (functions.score or (functions.has_diagonals and is_narrow)):
+    if not (functions.score or (functions.in_rpb and is_narrow)):
         return None
     is_light = functions.only_adds and not (problem.is_capped or problem.has_dropout)
     is_light &= values.entries(problem, values.Summing.BY_PRODUCTS) <= 32

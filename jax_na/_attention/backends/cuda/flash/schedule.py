@@ -36,7 +36,7 @@ def windows(problem: Problem) -> npt.NDArray[np.int32] | None:
 def goes_backwards(problem: Problem) -> bool:
     """Whether a forward takes its boxes from the line's end. walk.cuh has the reason."""
     functions = problem.functions
-    return blocks.is_line(problem) and bool(functions.score or functions.has_diagonals)
+    return blocks.is_line(problem) and bool(functions.score or functions.in_rpb)
 
 
 def takes_turns(problem: Problem, plan: Plan) -> bool:
