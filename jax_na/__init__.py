@@ -16,6 +16,7 @@ from jax_na._ops.neighborhood import (
     neighborhood_attention,
     packed_neighborhood_attention,
 )
+from jax_na._ops.paged import paged_attention, write_pages
 from jax_na._ops.rope import axial_rope
 from jax_na._ops.triangle import triangle_attention
 from jax_na._ops.unfused import neighbor_indices, neighborhood_apply, neighborhood_logits
@@ -53,9 +54,11 @@ __all__ = [
     "neighborhood_attention",
     "neighborhood_logits",
     "packed_neighborhood_attention",
+    "paged_attention",
     "resize_rpb",
     "triangle_attention",
     "use_implementation",
+    "write_pages",
 ]
 
 _extension.register_handlers()

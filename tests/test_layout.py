@@ -30,11 +30,12 @@ ENGINE = [
     "patterns",
     "function_terms",
     "placed",
+    "zigzag",
     "ring",
     "machine",
     "backend",
 ]
-ENGINE += ["native", "backends", "routing", "engine", "unfused"]
+ENGINE += ["native", "backends", "routing", "engine", "unfused", "paged"]
 SHARED_BY_FRONTS = {"score_arguments", "grid_arguments", "function_arguments", "block_mask"}
 
 

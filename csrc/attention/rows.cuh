@@ -34,14 +34,20 @@ __device__ __forceinline__ float sink_weight(const Inputs& inputs, int copy, int
   return fast_exp2(add_in_base_2(-shift, sink));
 }
 
-// Corrects this lane's rows of dQ, and their deltas. `locate` is as in balance_row().
+// Corrects this lane's rows of dQ, which start at `first_unit`, and their deltas. `locate` is as in
+// balance_row().
 template <typename T, bool kModifies, int kDim, typename Locate>
 __device__ __forceinline__ void balance_rows(Accumulator<kDim>& d_query, float (&delta)[2],
                                              const float (&shift)[2],
                                              const RowSums<T, kModifies>& sums, bool is_capped,
                                              const Inputs& inputs,
                                              const QueryGradientArrays& arrays, int copy, int head,
-                                             const RowTokens& rows, Locate locate) {
+                                             const RowTokens& rows, Locate locate,
+                                             int first_unit = 0) {
+  const auto from_first = [&](uint32_t column) {
+    const KeyPlace whole = locate(column);
+    return KeyPlace{whole.vector + first_unit, whole.token};
+  };
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     RowSummary row = sums.summary(half, is_capped);
@@ -52,8 +58,9 @@ __device__ __forceinline__ void balance_rows(Accumulator<kDim>& d_query, float (
     const uint32_t index = rows.token[half] * inputs.heads + head;
     const float target = delta[half] * of_sink + read_for(inputs, arrays.d_lse, head, rows, half);
     RowSummary* report = arrays.summaries && rows.inside[half] ? arrays.summaries + index : nullptr;
-    delta[half] += balance_row<T>(d_query, half, row, target, report, inputs.key.head_units, locate,
-                                  sums.rounding(half));
+    delta[half] +=
+        balance_row<T>(d_query, half, row, target, report, inputs.key.head_units - first_unit,
+                       from_first, sums.rounding(half));
   }
 }
 

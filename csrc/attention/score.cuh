@@ -52,8 +52,8 @@ __device__ __forceinline__ float read_sink(const Inputs& inputs, int copy, int h
 template <typename T, bool kCapped>
 class Score {
  public:
-  __device__ __forceinline__ Score(const ScoreInputs& inputs, int copy, int head)
-      : factor_(kLog2E *
+  __device__ __forceinline__ Score(const ScoreInputs& inputs, int copy, int head, float times = 1)
+      : factor_(kLog2E * times *
                 __ldg(inputs.scale + copy * inputs.scales + min(head, inputs.scales - 1))) {
     if (!kCapped) return;
     cap_ = inputs.soft_cap * kLog2E;

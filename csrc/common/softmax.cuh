@@ -17,8 +17,12 @@ struct Softmax {
   float sum[2] = {0, 0};
 
   // Adds a first score that has no value. A row's four lanes each hold a share of its sum.
+  __device__ __forceinline__ void start_with(float sink, int half) {
+    if (sink != -INFINITY) top[half] = sink, sum[half] = 0.25f;
+  }
+
   __device__ __forceinline__ void start_with(float sink) {
-    if (sink != -INFINITY) *this = {{sink, sink}, {0.25f, 0.25f}};
+    start_with(sink, 0), start_with(sink, 1);
   }
 
   // Moves `top` to the running maximum in the rows where moves(half). The caller multiplies what it

@@ -11,6 +11,10 @@
 
 namespace jax_na {
 
+struct Float8 {  // e4m3fn, which is only stored
+  uint8_t bits;
+};
+
 struct Float16 {
   uint16_t bits;
 

@@ -150,8 +150,8 @@ class Attention(Operation):
         def attend(operands: Operands) -> tuple[Array, Array]:
             return routing.DECOMPOSED[type(self.pattern)](operands, self.pattern, self.score)
 
-        axes = self.pattern.ring
-        found = ring.reference_round(axes, attend, operands) if axes else attend(operands)
+        own = self.pattern.ring
+        found = ring.reference_round(own.mesh_axes, attend, operands) if own else attend(operands)
         return with_nan_where_spoiled(operands["query"], *found)
 
     def why_not(self, route: str, operands: Operands) -> str | None:
@@ -211,15 +211,15 @@ class Attention(Operation):
 
     def _over_all_keys(self, backend: Backend, operands: Operands) -> KernelPair:
         """Adds the other shards' keys and the sinks to a backend's kernels."""
-        kernels, axes = KernelPair(backend.forward, backend.backward), self.pattern.ring
-        takes_sinks = "sinks" in backend.terms and not axes
+        kernels, own_ring = KernelPair(backend.forward, backend.backward), self.pattern.ring
+        takes_sinks = "sinks" in backend.terms and not own_ring
         if isinstance(self.pattern, Band) and self.route == "fused":
             kernels = with_sorted_segments(kernels, self.pattern, operands)
-        if axes:
-            kernels = ring.kernels_round(axes, kernels)
+        if own_ring:
+            kernels = ring.kernels_round(own_ring, kernels)
         if "sinks" in operands:
             kernels = with_sinks(kernels, takes_sinks)
-        sees_a_part = axes or ("sinks" in operands and not takes_sinks)
+        sees_a_part = own_ring or ("sinks" in operands and not takes_sinks)
         if sees_a_part and backend.has_row_sums:
             kernels = with_corrected_query(kernels, backend.score.scale)
         return kernels
@@ -232,8 +232,8 @@ class Attention(Operation):
         if isinstance(backend, str):
             return backend
         kernel: Tangent = backend.tangent
-        if axes := self.pattern.ring:
-            kernel = ring.tangent_round(axes, backend.forward, kernel)
+        if own_ring := self.pattern.ring:
+            kernel = ring.tangent_round(own_ring, backend.forward, kernel)
         return with_sinks_tangent(kernel)
 
     def backends(

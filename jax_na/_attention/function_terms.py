@@ -60,21 +60,31 @@ def _index(name: str, size: int) -> Node:
     return nodes.index(name, None if is_symbolic(size) else size)
 
 
-def placed(traced: Traced, domain: Domain, offsets: Sequence[int | Array] = ()) -> Traced:
-    """Returns the same function of the domain's indices. Its queries start at these offsets."""
-    arrays, moves = dict(traced.arrays), []
+def placed(
+    traced: Traced, domain: Domain, offsets: Sequence[int | Array] = (), items: Array | None = None
+) -> Traced:
+    """Returns the same function of the domain's indices. Its queries start at these offsets.
+
+    In a packed row, `items` has the batch item that the function is told for each query.
+    """
+    arrays, moves = traced.arrays | ({} if items is None else {"items": items}), []
     for a, offset in enumerate(offsets):
         if not isinstance(offset, int):
             arrays[f"offset{a}"] = offset
         moves.append(offset if isinstance(offset, int) else array_input(f"offset{a}", offset))
-    return Traced(_placed(traced.result, domain, tuple(moves)), arrays)
+    of_queries = None if items is None else array_input("items", items)
+    return Traced(_placed(traced.result, domain, tuple(moves), of_queries), arrays)
 
 
 @functools.lru_cache(maxsize=256)
-def _placed(result: Node, domain: Domain, offsets: tuple[int | Node, ...]) -> Node:
+def _placed(
+    result: Node, domain: Domain, offsets: tuple[int | Node, ...], items: Node | None
+) -> Node:
     item, (queries, keys) = _index(BATCH, domain.batch), domain.coordinates
     own = (item, _index(HEAD, domain.heads), *queries, *keys)
     new = {nodes.index(x.params["name"]): x for x in own}
+    if items:
+        item = new[nodes.index(BATCH)] = call(operator.getitem, items, queries[0])
     for a, offset in enumerate(offsets):
         if isinstance(offset, int):
             offset = nodes.literal(offset, "int32")

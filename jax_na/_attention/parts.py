@@ -36,6 +36,10 @@ def normalized(out: Array, total: Array, top: Array) -> Results:
     return Results(weighted(out, 1 / total), lse, jnp.where(is_empty, 0, top - lse + rest))
 
 
+def of_no_keys(rows: tuple[int, ...], dim: int, dtype: Any) -> Results:
+    return Results(jnp.zeros((*rows, dim), dtype), jnp.full(rows, -jnp.inf, jnp.float32)).widened()
+
+
 def with_part(whole: Results, part: Results) -> Results:
     """Both are widened."""
     top = jnp.maximum(whole.lse, part.lse)

@@ -1,5 +1,6 @@
 """Passes a band's keys round the devices that share its sequence, one shard's keys at a time."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.dtypes import compute_dtype
-from jax_na._attention import parts
-from jax_na._attention.patterns.sequence import OF_KEYS, moved
+from jax_na._attention import parts, zigzag
+from jax_na._attention.functions.names import QUERY_VALUES
+from jax_na._attention.patterns.sequence import OF_KEYS, Ring, moved
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._attention.sinks import sink_weights, without_sinks
@@ -22,47 +24,53 @@ from jax_na._transform.operation import (
     Tangent,
     among,
 )
+from jax_na._transform.shards import permuted
 
 Array = jax.Array
 MeshAxes = tuple[Any, ...]
+Sums = dict[str, Any]  # trees of arrays, by the names below or those of parameters
 
 _FIRST = "first_key"  # the position of the keys that a device holds, which travels with them
 _TRAVELLING = {*OF_KEYS, *(f"t_{name}" for name in OF_KEYS)}
+_GIVEN = ("out", "aux", "d_out", "d_aux")
+_OF_QUERIES = {"query", "query_segments", "query_seeds", *QUERY_VALUES}
+_OF_QUERIES |= {*(f"t_{name}" for name in _OF_QUERIES), *_GIVEN, *RESULTS, ROW_SUMS}
 
 
-def kernels_round(mesh_axes: MeshAxes, kernels: KernelPair) -> KernelPair:
+def kernels_round(ring: Ring, kernels: KernelPair) -> KernelPair:
     """Wraps kernels in ring attention.
 
     Each step's backward uses the global output and LSE. The caller adds the sinks.
     """
 
     def forward(operands: Operands, results: Collection[str]) -> Results:
-        def visit(whole: Any, own: Operands) -> Any:
-            return parts.with_part(whole, kernels.forward(own, {*results, *RESULTS[:3]}).widened())
+        def visit(sums: Sums, own: Operands) -> Sums:
+            part = kernels.forward(own, {*results, *RESULTS[:3]}).widened()
+            return {"out": parts.with_part(sums["out"], part)}
 
-        whole: Results = _go_round(mesh_axes, operands, visit, _no_keys(operands))
+        whole: Results = _go_round(ring, operands, visit, {"out": _no_keys(operands)})["out"]
         return whole.rounded(operands["query"].dtype)
 
     def backward(operands: Operands, *given: Any) -> Operands:
         wanted: Sequence[str] = given[-1]
 
-        def visit(sums: dict[str, Any], own: Operands) -> Operands:
-            found = kernels.backward(own, *given)
-            sums = jax.tree.map(lambda x, y: x + y.astype(x.dtype), sums, among(found, sums))
-            # The keys' gradients follow them, and are home after a whole round.
-            return sums | _pass_on(mesh_axes, {n: x for n, x in sums.items() if n in OF_KEYS})
+        def visit(sums: Sums, own: Operands) -> Sums:
+            results: Any = *map(own.get, _GIVEN), wanted
+            found = kernels.backward(among(own, operands), *results)
+            return dict(jax.tree.map(lambda x, y: x + y.astype(x.dtype), sums, among(found, sums)))
 
         names = [name for name in wanted if name != ROW_SUMS]
         start: dict[str, Any] = {n: jnp.zeros(operands[n].shape, jnp.float32) for n in names}
         if ROW_SUMS in wanted:
             start[ROW_SUMS] = RowSums.of_no_keys(operands["query"])
-        sums = _go_round(mesh_axes, operands, visit, start)
+        present = {name: x for name, x in zip(_GIVEN, given, strict=False) if x is not None}
+        sums = _go_round(ring, operands | present, visit, start)
         return dict(sums | {name: sums[name].astype(operands[name].dtype) for name in names})
 
     return KernelPair(forward, backward)
 
 
-def tangent_round(mesh_axes: MeshAxes, forward: Callable[..., Results], kernel: Tangent) -> Tangent:
+def tangent_round(ring: Ring, forward: Callable[..., Results], kernel: Tangent) -> Tangent:
     """Wraps a tangent kernel in ring attention.
 
     Each step starts from its own forward. With the global output, what the keys have in common
@@ -74,22 +82,22 @@ def tangent_round(mesh_axes: MeshAxes, forward: Callable[..., Results], kernel: 
     ) -> tuple[Array, Array]:
         results = RESULTS[: 3 + (REMAINDER in operands)]
 
-        def visit(sums: Any, own: Operands) -> Any:
+        def visit(sums: Sums, own: Operands) -> Sums:
             present = without_sinks({name: own[name] for name in operands if name not in RESULTS})
             part = forward(present, results)
             present |= dict(zip(results[2:], part[2:], strict=False))
             changes = {name: own[f"t_{name}"] for name in tangents}
             t_out, t_lse = kernel(present, part.out, part.lse, changes)
             weight = parts.weight_of(
-                part.lse, lse, part.lse_remainder - operands.get(AUX_REMAINDER, 0)
+                part.lse, own["aux"], part.lse_remainder - own.get(AUX_REMAINDER, 0)
             )
             moved = parts.weighted(t_out, weight) + parts.weighted(part.out, weight * t_lse)
             terms = moved, weight * t_lse, parts.weighted(part.out, weight), weight
-            return jax.tree.map(jnp.add, sums, terms)
+            return {"out": jax.tree.map(jnp.add, sums["out"], terms)}
 
-        both = operands | {f"t_{name}": x for name, x in tangents.items()}
+        both = operands | {"aux": lse} | {f"t_{name}": x for name, x in tangents.items()}
         zeros = (jnp.zeros(out.shape, jnp.float32), jnp.zeros(lse.shape, jnp.float32)) * 2
-        moved, t_lse, mean, total = _go_round(mesh_axes, both, visit, zeros)
+        moved, t_lse, mean, total = _go_round(ring, both, visit, {"out": zeros})["out"]
         total += sink_weights(operands["sinks"], lse) if "sinks" in operands else 0
         t_lse /= jnp.where(total == 0, 1, total)
         return (moved - parts.weighted(mean, t_lse)).astype(out.dtype), t_lse
@@ -129,17 +137,57 @@ def reference_round(
 
 
 def _go_round(
-    mesh_axes: MeshAxes, operands: Operands, visit: Callable[[Any, Operands], Any], sums: Any
-) -> Any:
-    """The next keys are on their way during each visit."""
+    ring: Ring, operands: Operands, visit: Callable[[Sums, Operands], Sums], sums: Sums
+) -> Sums:
+    """The next keys are on their way during each visit. `sums` start alike for all tokens."""
+    mesh_axes, share = ring.mesh_axes, operands["key"].shape[1]
+    count, device = jax.lax.axis_size(mesh_axes), jax.lax.axis_index(mesh_axes)
+    in_pieces = ring.is_causal and share % 2 == 0 and count > 1
+    operands, sums = varying_like(operands, (operands, sums))
+    if in_pieces:
+        operands |= zigzag.traded(among(operands, _OF_QUERIES | _TRAVELLING), mesh_axes)
+        meet = jax.jit(functools.partial(_visit_pieces, visit))
+        sums = meet(sums, operands, device, *zigzag.at_home(count, device))
 
-    def step(_: Array, state: tuple[Any, Operands]) -> tuple[Any, Operands]:
-        sums, held = state
-        return visit(sums, _beside(operands, held)), _pass_on(mesh_axes, held)
+    def with_keys(sums: Sums, held: Operands) -> Sums:
+        if in_pieces:
+            own = {name: held.get(name, x) for name, x in operands.items()}
+            for pieces in zigzag.meetings(count, device, held[_FIRST] // share):
+                sums = meet(sums, own, device, *pieces)
+        else:
+            sums = visit(sums, _beside(operands, held))
+        # The keys' gradients follow them, and are home after a whole round.
+        return sums | _pass_on(mesh_axes, among(sums, _TRAVELLING))
+
+    def step(_: Array, state: tuple[Sums, Operands]) -> tuple[Sums, Operands]:
+        return with_keys(*state), _pass_on(mesh_axes, state[1])
 
     start = varying_like(operands, (sums, _held(mesh_axes, operands)))
-    sums, held = jax.lax.fori_loop(1, jax.lax.axis_size(mesh_axes), step, start)
-    return visit(sums, _beside(operands, held))
+    sums = with_keys(*jax.lax.fori_loop(1, count, step, start))
+    of_tokens = among(sums, _OF_QUERIES | _TRAVELLING)
+    return sums | zigzag.traded(of_tokens, mesh_axes, back=True) if in_pieces else sums
+
+
+def _visit_pieces(
+    visit: Callable[[Sums, Operands], Sums],
+    sums: Sums,
+    operands: Operands,
+    device: Array,
+    queries: Array,
+    keys: Array,
+) -> Sums:
+    """Takes the numbers of two pieces. The operands count from the device's own first query."""
+    half = operands["key"].shape[1] // 2
+
+    def changed(change: Callable[..., Array], *arrays: Sums) -> Sums:
+        found = dict(arrays[-1])
+        for name in among(found, _OF_QUERIES | _TRAVELLING):
+            own = functools.partial(change, piece=keys if name in _TRAVELLING else queries)
+            found[name] = jax.tree.map(own, *(x[name] for x in arrays))
+        return found
+
+    own = moved(changed(zigzag.piece_of, operands), (queries - 2 * device) * half, keys * half)
+    return changed(zigzag.with_piece, sums, visit(changed(zigzag.piece_of, sums), own))
 
 
 def _held(mesh_axes: MeshAxes, operands: Operands) -> Operands:
@@ -154,11 +202,9 @@ def _beside(operands: Operands, held: Operands) -> Operands:
 def _pass_on(mesh_axes: MeshAxes, arrays: Operands, hops: int = 1) -> Operands:
     count = jax.lax.axis_size(mesh_axes)
     pairs = [(device, (device + hops) % count) for device in range(count)]
-    return dict(jax.lax.ppermute(arrays, mesh_axes, pairs)) if hops else arrays
+    return {name: permuted(x, pairs, mesh_axes) if hops else x for name, x in arrays.items()}
 
 
 def _no_keys(operands: Operands) -> Results:
     query = operands["query"]
-    rows, dtype = query.shape[:-1], compute_dtype(query)
-    out = jnp.zeros((*rows, operands["value"].shape[-1]), dtype)
-    return Results(out, jnp.full(rows, -jnp.inf, jnp.float32)).widened()
+    return parts.of_no_keys(query.shape[:-1], operands["value"].shape[-1], compute_dtype(query))

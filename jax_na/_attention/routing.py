@@ -89,6 +89,6 @@ def for_route(
         return pattern.unwrapped(operands)
     if isinstance(pattern, Window) and route == "cudnn" and named:
         return dataclasses.replace(pattern, may_be_split=False), operands
-    if isinstance(pattern, Band) and not (route == "cudnn" and named):
+    if isinstance(pattern, Band) and (pattern.mesh_axes or not (route == "cudnn" and named)):
         return pattern.to_be_split(operands), operands
     return pattern, operands

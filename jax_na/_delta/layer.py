@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax.nn import initializers
 
 from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
+from jax_na._arrays.offsets import checked_offsets
 from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
 from jax_na._delta.conv.api import causal_conv1d, causal_conv1d_step
 from jax_na._delta.packing import (
     checked_lengths,
-    checked_offsets,
     each_to_its_length,
     owners,
     sequence_count,

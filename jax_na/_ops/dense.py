@@ -40,6 +40,7 @@ def dot_product_attention(
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
+    sequence_axis_name: Any = None,
     precision: jax.lax.PrecisionLike = None,
     return_lse: bool = False,
     return_residual: bool = False,
@@ -79,6 +80,8 @@ def dot_product_attention(
         a query with no visible key.
       dropout_rate: The share of attention weights to drop. Not traced.
       dropout_rng: A `jax.random` key. Every route drops the same weights for the same key.
+      sequence_axis_name: Only inside `shard_map`: the mesh axis or axes that split the queries and
+        the keys. Positions and lengths then count along the whole sequence.
       precision: As in `jnp.dot`.
       return_lse: Also return the float32 log-sum-exp `[batch, queries, heads]`.
       return_residual: `jax.nn`'s name for `return_lse`.
@@ -102,14 +105,17 @@ def dot_product_attention(
         )
     leading = (batch,) if np.ndim(query) == 4 or batch != 1 else ()
     operands = arguments.with_key_mask(operands, key_mask, leading)
-    band, sides = arguments.band(operands, local_window_size, is_causal, query_offset, leading)
+    split = arguments.mesh_axes(sequence_axis_name, operands)
+    band, sides = arguments.band(
+        operands, local_window_size, is_causal, query_offset, leading, split
+    )
     operands |= sides | arguments.segments(operands, segment_ids, key_segment_ids, leading)
     functions, operands = with_functions(
         operands, band, query_offset, leading, mask_mod, score_mod, block_mask
     )
     with_lse = bool(return_lse or return_residual)
     if rate := checked_rate("dropout_rate", dropout_rate):
-        operands |= dropout.draw_seeds(dropout_rng, operands)
+        operands |= dropout.draw_seeds(dropout_rng, operands, split)
     score, operands = checked_score(
         operands, scale, precision, rate, soft_cap=logits_soft_cap, sinks=sinks, functions=functions
     )

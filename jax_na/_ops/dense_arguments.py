@@ -1,5 +1,6 @@
 """Checks the arguments of dense attention, and brings them into the engine's form."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -22,7 +23,7 @@ from jax_na._arrays.checks import (
 )
 from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._arrays.symbolic import is_symbolic
-from jax_na._attention.patterns.band import FAR, SEGMENTS, Band
+from jax_na._attention.patterns.band import FAR, PER_PAIR, SEGMENTS, Band, whole_lengths
 from jax_na._attention.patterns.sequence import SIDES
 from jax_na._transform.operation import Operands
 
@@ -133,10 +134,53 @@ def segments(
     return {name: x.astype(dtype) for name, x in zip(SEGMENTS, (of_queries, of_keys), strict=True)}
 
 
+def mesh_axes(sequence_axis_name: Any, operands: Operands) -> tuple[Any, ...]:
+    """The axes of the caller's shard_map that split the sequence."""
+    given, manual = sequence_axis_name, jax.sharding.get_abstract_mesh().manual_axes
+    names = tuple(given) if isinstance(given, tuple | list) else () if given is None else (given,)
+    if len(set(names)) < len(names) or not set(names) <= set(manual):
+        raise ValueError(
+            f"sequence_axis_name is {given!r}; it takes different axes of an enclosing shard_map, "
+            f"here {manual}. Under plain jit, a sharded sequence needs no argument."
+        )
+    if names and (arrays := operands.keys() & PER_PAIR):
+        raise ValueError(
+            f"sequence_axis_name and {min(arrays)} are both given, but a shard's {min(arrays)} has "
+            "only its own keys. Write it as a mask_mod or a score_mod, or gather the keys and pass "
+            "the shard's query_offset."
+        )
+    return names
+
+
 def band(
-    operands: Operands, window: Any, is_causal: Any, query_offset: Any, batch: tuple[int, ...]
+    operands: Operands,
+    window: Any,
+    is_causal: Any,
+    query_offset: Any,
+    batch: tuple[int, ...],
+    split: tuple[Any, ...] = (),
 ) -> tuple[Band, Operands]:
-    """The band's static sides, and as operands those that are known only at run time."""
+    """The band's static sides, and as operands those that are known only at run time.
+
+    `split` is the result of `mesh_axes`.
+    """
+    left, right = window_sides(window, is_causal)
+    offset = checked_offset(query_offset, batch)
+    if isinstance(offset, int) and offset and not is_traced(operands):
+        offset = in_int32(offset)  # or an eager loop would compile at every position
+    static: list[int | None] = []
+    traced, items = {}, operands["query"].shape[0]
+    for name, side, sign in zip(SIDES, (left, right), (-1, 1), strict=True):
+        if side is not None and (isinstance(side, jax.Array) or isinstance(offset, jax.Array)):
+            moved = _saturated_sum(in_int32(side), sign * in_int32(offset))
+            traced[name], side = jnp.broadcast_to(moved.ravel(), items), None
+        static.append(None if side is None else side + sign * offset)
+    found = Band.of(static[0], static[1], *whole_lengths(operands, split))
+    return dataclasses.replace(found, mesh_axes=split), traced
+
+
+def window_sides(window: Any, is_causal: Any) -> tuple[Any, Any]:
+    """Each side is None, an integer or an int32 scalar."""
     if not isinstance(is_causal, int | np.bool_ | np.integer | None):
         raise TypeError(f"is_causal is {is_causal!r}; pass True or False, as a static value.")
     left, right = _window(window)
@@ -153,21 +197,10 @@ def band(
             f"local_window_size is {window!r}, which holds no key here: query i sees keys "
             "i - left to i + right. For a side with no bound, pass None."
         )
-    offset = checked_offset(query_offset, batch)
-    if isinstance(offset, int) and offset and not is_traced(operands):
-        offset = in_int32(offset)  # or an eager loop would compile at every position
-    static: list[int | None] = []
-    traced, (items, queries) = {}, operands["query"].shape[:2]
-    for name, side, sign in zip(SIDES, (left, right), (-1, 1), strict=True):
-        if side is not None and (isinstance(side, jax.Array) or isinstance(offset, jax.Array)):
-            moved = _saturated_sum(in_int32(side), sign * in_int32(offset))
-            traced[name], side = jnp.broadcast_to(moved.ravel(), items), None
-        static.append(None if side is None else side + sign * offset)
-    return Band.of(static[0], static[1], queries, operands["key"].shape[1]), traced
+    return left, right
 
 
 def _window(window: Any) -> tuple[Any, Any]:
-    """Each side is None, an integer or an int32 scalar."""
     sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
     if len(sides) != 2 or not all(x is None or (_is_integer(x) and np.ndim(x) == 0) for x in sides):
         raise TypeError(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.checks import (
@@ -11,12 +12,13 @@ from jax_na._arrays.dtypes import compute_dtype
 from jax_na._arrays.symbolic import is_symbolic
 from jax_na._attention import function_terms
 from jax_na._attention.functions.blocks import Blocks
+from jax_na._attention.functions.names import KEY_VALUES, QUERY_VALUES
 from jax_na._attention.functions.remains import Functions
-from jax_na._attention.patterns.band import FAR, Band
+from jax_na._attention.patterns.band import FAR, Band, whole_lengths
 from jax_na._ops.block_mask import checked_block_mask
 from jax_na._ops.dense_arguments import checked_offset, in_int32
 from jax_na._ops.function_arguments import checked_mask, checked_score_function
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import Operands, among
 
 
 def with_functions(
@@ -29,8 +31,8 @@ def with_functions(
     block_mask: Any,
 ) -> tuple[Functions, Operands]:
     """Returns what the functions leave for each pair, and the operands with their values added."""
-    query, keys = operands["query"], operands["key"].shape[1]
-    items, queries, heads, _ = query.shape
+    query, (queries, keys) = operands["query"], whole_lengths(operands, band.mesh_axes)
+    items, _, heads, _ = query.shape
     offset = checked_offset(offset, batch)
     has_offset = not isinstance(offset, int) or offset != 0
     mask, score = checked_mask(mask_mod), checked_score_function(score_mod, compute_dtype(query))
@@ -47,7 +49,12 @@ def with_functions(
     domain = function_terms.domain_of(items, heads, [(queries,), (keys,)])
     offsets = [offset if is_static else in_int32(offset)]
     mask, score = (x and function_terms.placed(x, domain, offsets) for x in (mask, score))
-    found, values = function_terms.for_band(operands, domain, mask, score, "bias" not in operands)
+    may_add_bias = "bias" not in operands and not band.mesh_axes
+    found, values = function_terms.for_band(operands, domain, mask, score, may_add_bias)
+    for name, x in among(values, {*QUERY_VALUES, *KEY_VALUES} if band.mesh_axes else ()).items():
+        share = x.shape[1] // jax.lax.axis_size(band.mesh_axes)
+        first = share * jax.lax.axis_index(band.mesh_axes)
+        values[name] = jax.lax.dynamic_slice_in_dim(x, first, share, 1)
     if block_mask is not None and not has_offset:
         values["blocks"] = block_mask.blocks.astype(jnp.uint8)
     elif mask and not is_symbolic(items, queries, keys) and not band.is_narrow(keys):

@@ -56,6 +56,8 @@ def _directions_in(jaxpr: Any) -> Iterator[tuple[Direction, dict[str, Any]]]:
 
 
 def _backward_of(forward: Direction, types: dict[str, Any]) -> Iterator[Any]:
+    if not forward.operation.has_derivatives:
+        return
     own = dataclasses.replace(forward, operation=forward.operation.for_derivatives())
     saved = own.saving().result_types(types)
     wanted = tuple(f"d_{n}" for n, x in types.items() if jnp.issubdtype(x.dtype, jnp.floating))

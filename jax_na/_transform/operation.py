@@ -74,6 +74,7 @@ class Operation:
     twins: ClassVar[Mapping[str, str]] = {}
     # The operands that a caller may hold side by side in one array, as packing.py describes.
     packs: ClassVar[tuple[str, ...]] = ()
+    has_derivatives: ClassVar[bool] = True
     # What `explain` calls the route of a `tangent_kernel`.
     tangent_route: ClassVar[str] = "fused"
 

@@ -97,22 +97,29 @@ def complete(operation: Operation, operands: Operands, split: Split) -> Operands
 
 def _places(mesh_axes: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
     """`ppermute` counts devices in the mesh's own order of axes: that, and each shard's number."""
+    if len(mesh_axes) == 1:
+        return mesh_axes, [*range(jax.lax.axis_size(mesh_axes))]
     ordered = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in mesh_axes)
     sizes = [jax.lax.axis_size(axis) for axis in ordered]
     numbers = np.arange(np.prod(sizes)).reshape(sizes)
     return ordered, numbers.transpose([ordered.index(a) for a in mesh_axes]).ravel().tolist()
 
 
+def permuted(x: Array, pairs: Iterable[tuple[int, ...]], mesh_axes: tuple[Any, ...]) -> Array:
+    """Sends `x` from the first shard of each pair to the second."""
+    in_mesh_order, place = _places(mesh_axes)
+    return jnp.asarray(jax.lax.ppermute(x, in_mesh_order, [(place[a], place[b]) for a, b in pairs]))
+
+
 def borrow(x: Array, hop: int, mesh_axes: tuple[Any, ...], goes_round: bool = False) -> Array:
     """What the shard that lies `hop` further on has as `x`. Past an end there are zeros."""
     count = jax.lax.axis_size(mesh_axes)
-    in_mesh_order, place = _places(mesh_axes)
     hop = hop % count if goes_round else hop
     senders = ((to + hop) % count if goes_round else to + hop for to in range(count))
-    pairs = [(place[by], place[to]) for to, by in enumerate(senders) if 0 <= by < count]
+    pairs = [(by, to) for to, by in enumerate(senders) if 0 <= by < count]
     if not pairs or not x.size:
         return jnp.zeros_like(x)
-    return jnp.asarray(jax.lax.ppermute(x, in_mesh_order, pairs)) if hop else x
+    return permuted(x, pairs, mesh_axes) if hop else x
 
 
 def on_own_shard(

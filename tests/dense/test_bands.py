@@ -14,7 +14,7 @@ from jax_na._attention.backends.cuda.backend import Cuda
 from jax_na._attention.machine import force_kernel, present_machine
 from jax_na._attention.native import ranges, scattered
 from jax_na._attention.patterns.band import Band
-from jax_na._attention.patterns.sequence import moved
+from jax_na._attention.patterns.sequence import Ring, moved
 from jax_na._attention.row_sums import with_corrected_query
 from jax_na._attention.score import Score
 from jax_na._runtime import device
@@ -220,7 +220,7 @@ def test_a_ring_of_shards_on_one_device(wanted, way):
     results = RESULTS[: 3 if dtype == "float32" else 4]
     in_turn = jax.custom_batching.sequential_vmap
     in_a_ring = ring.kernels_round(
-        ("shards",),
+        Ring(("shards",), is_causal=True),
         KernelPair(
             lambda own, _: in_turn(lambda x: backend.forward(x, results))(own),
             lambda *given: in_turn(lambda *x: backend.backward(*x, given[-1]))(*given[:-1]),

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_na._attention import zigzag
 from jax_na._runtime import device
 from jax_na._runtime.cards import A100, H100
 from tests.closeness import assert_close
@@ -86,6 +87,9 @@ def with_key_mask(name, **changes):
 
 LAYOUTS |= {
     "masked_ring": with_key_mask("everything", key_mask="B"),
+    "causal_ring": with_key_mask("everything", key_mask="B", offset=None, dropout=0.2),
+    "causal_on_two_axes": (Case(1, 32, is_causal=True, **SMALL), *LAYOUTS["window"][1:]),
+    "causal_odd_shards": (Case(1, 20, is_causal=True, **SMALL), *LAYOUTS["wide_window"][1:]),
     "masked_window": with_key_mask("window", key_mask="1"),
     "masked_cache": with_key_mask("cache", key_mask="B", offset=(63, 29)),
 }
@@ -115,7 +119,7 @@ def test_split_sequence(name, route, axis_type):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("name", ["everything", "cache", "masked_ring", "masked_cache"])
+@pytest.mark.parametrize("name", ["everything", "cache", "causal_ring", "masked_cache"])
 def test_tangents_under_vmap(name, axis_type):
     case, shape, *specs, _ = LAYOUTS[name]
     inputs = case.inputs("float32")
@@ -147,6 +151,68 @@ def test_ids_and_offsets_inside_shard_map(name):
     (out, lse), pull_back = jax.vjp(jax.jit(lambda x: attend(x, arrays)), inputs)
     found = {"out": out, "lse": lse} | {f"d_{n}": x for n, x in pull_back(cotangents)[0].items()}
     assert_close(found, case.expected(inputs, cotangents), "float32")
+
+
+@pytest.mark.parametrize("route", ["fused", "xla"])
+@pytest.mark.parametrize("name", ["full", "masked_ring", "window", "causal_on_two_axes"])
+def test_a_sequence_that_the_callers_shard_map_has_split(name, route):
+    case, shape, spec, *_ = LAYOUTS[name]
+    inputs, cotangents = case.inputs("float32"), case.cotangents("float32")
+    arrays = {name: x for name, x in case.masks.items() if isinstance(x, np.ndarray)}
+    specs = {
+        name: P() if name == "sinks" else P(*spec[: x.ndim])
+        for name, x in (inputs | arrays).items()
+    }
+
+    @jax.shard_map(mesh=make_mesh(shape, AxisType.Auto), in_specs=(specs,), out_specs=spec)
+    def attend(x):
+        return case.attend({}, route, return_lse=True, sequence_axis_name=spec[1], **x)
+
+    (out, lse), pull_back = jax.vjp(jax.jit(lambda x: attend(x | arrays)), inputs)
+    found = {"out": out, "lse": lse} | {f"d_{n}": x for n, x in pull_back(cotangents)[0].items()}
+    assert_close(found, case.expected(inputs, cotangents), "float32")
+
+
+def test_functions_count_along_the_whole_of_such_a_sequence():
+    case, rng = Case(1, 32, is_causal=True, heads=2, dim=8), np.random.default_rng(0)
+    tables = [np.float32(rng.standard_normal(n)) for n in (32, 63)]
+
+    def attend(tables, inputs, name=None):
+        def score(s, b, h, q, k):
+            return s + tables[0][k] * tables[0][q] + tables[1][k - q + 31]
+
+        options = {"mask_mod": lambda b, h, q, k: (q + k) % 5 < 4, "score_mod": score}
+        return case.attend(inputs, None, sequence_axis_name=name, **options)
+
+    specs = {"in_specs": (P(), SPLIT), "out_specs": SPLIT, "mesh": make_mesh((4,), AxisType.Auto)}
+    found, expected = (
+        jax.jit(jax.grad(lambda *x, f=f: jnp.sin(f(*x)).sum(), (0, 1)))(tables, case.inputs("f4"))
+        for f in (jax.shard_map(lambda *x: attend(*x, "a"), **specs), attend)
+    )
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-4), found, expected)
+
+
+def test_wrong_uses_of_sequence_axis_name():
+    case, mesh = Case(1, 8, bias="1HTS"), make_mesh((2,), AxisType.Auto)
+
+    def attend():
+        return case.attend(case.inputs("float32"), None, sequence_axis_name="a")
+
+    with pytest.raises(ValueError, match="enclosing shard_map"):
+        attend()
+    with pytest.raises(ValueError, match="only its own keys"):
+        jax.shard_map(attend, mesh=mesh, in_specs=(), out_specs=P())()
+
+
+@pytest.mark.parametrize("count", [2, 3, 8])
+def test_a_causal_ring_gives_all_devices_the_same_work_at_every_step(count):
+    met = []
+    for own in range(count):
+        steps = [np.int32(zigzag.meetings(count, own, owner)).tolist() for owner in range(count)]
+        steps[own].append(zigzag.at_home(count, own))
+        assert {sum(1 + (k < q) for q, k in step) for step in steps} == {4}  # halves of a square
+        met += [tuple(pair) for step in steps for pair in step]
+    assert sorted(met) == [(q, k) for q in range(2 * count) for k in range(q + 1)]
 
 
 def test_a_bias_is_split_with_the_queries():

@@ -5,7 +5,7 @@
 
 namespace jax_na::attention::flash {
 
-static_assert(kStrips == 1);
+static_assert(kStrips == 1 && kSlices == 1);
 
 // Calls act(n, half, index) for each two neighbouring entries that a lane has in one plane of an
 // array like the bias. `index` counts such twos.
@@ -42,15 +42,13 @@ __device__ __forceinline__ void sum_gradients(const Call& call, const Tile& firs
   for_each_stage(pipeline, [&](const Stage& whole) {
     const Extras& extras = whole.extras();
     Pairs pairs(call, extras.tile, Attempt::kFirst, pipeline.warp);
-    const Rows queries(whole.rows(), kQuery, pipeline.warp);
-    const Rows d_out(whole.rows(), kDOut, pipeline.warp);
+    const Dots<> dots(whole.rows(), pipeline.warp);
     const QueryStatistics* rows = extras.statistics + 16 * pipeline.warp + lane_index() / 4;
     const float shift[2] = {rows[0].shift, rows[8].shift},
                 delta[2] = {rows[0].delta, rows[8].delta};
     Strips<Scores> weights, gradient;
     const auto start = [&](const Stage& stage) {
-      queries.start_dots(weights, pairs.columns(stage, kKey), stage.first);
-      d_out.start_dots(gradient, pairs.columns(stage, kValue), stage.first);
+      dots.start(weights, gradient, pipeline, pairs, stage);
     };
     for_each_part(whole, pairs, start, [&](const Stage& stage) {
       PairSet counted = pairs.visible(0, stage);
@@ -70,8 +68,7 @@ __device__ __forceinline__ void sum_gradients(const Call& call, const Tile& firs
         }
         has_huge = __any_sync(kAllLanes, normalizer[0].huge != 0 || normalizer[1].huge != 0);
       }
-      pipeline.wait<1>();
-      pin(weights);
+      dots.wait_for_first(weights, gradient, pipeline);
       const auto others = pairs.bias(0, stage);
       const Chain chain = pairs.to_weights<true>(
           0, stage, weights[0],

@@ -6,6 +6,7 @@ namespace jax_na::attention::flash {
 // A row's shift follows its maximum only until it has settled near zero, which is usually in the
 // first box that the row sees. After that it moves only for weights that come out too large.
 class Forward {
+  static constexpr int kChannels = kValueDim / kSlices;
   static constexpr float kLeastSettled = -24, kMostSettled = 64;  // in base 2
   // Only a bias is likely to use up the range of the other types.
   static constexpr bool kIsHalf = std::is_same_v<Element, Float16>, kLimits = kIsHalf || kBiased;
@@ -28,16 +29,21 @@ class Forward {
     const bool scales = !kBiased && (attempt == Attempt::kExact || !pairs_.score.has_usual_unit());
     pending_ = uniform(scales * kScale | kUpdateMax);
     unit_ = kBiased || scales ? 1 : pairs_.score.unit();
-    const float sink = read_sink(call.inputs, pairs_.strip(0).copy(), tile.head);
-    for (Softmax& softmax : softmax_) {
-      if (!kBiased && !scales) softmax.top[0] = softmax.top[1] = kLowestProduct;
-      softmax.start_with(kBiased || scales ? sink
-                                           : fmaxf(__fdividef(sink, unit_), sink + kLowestProduct));
+#pragma unroll
+    for (int i = 0; i < 2 * kStrips; ++i) {
+      const int head = tile.head_of(call.schedule, pairs_.strip(i / 2).row(i % 2));
+      float sink = read_sink(call.inputs, pairs_.strip(0).copy(), head);
+      if (kIsStep && tile.step.part > 0) sink = -INFINITY;
+      if (!kBiased && !scales) {
+        softmax_[i / 2].top[i % 2] = kLowestProduct;
+        sink = fmaxf(__fdividef(sink, unit_), sink + kLowestProduct);
+      }
+      softmax_[i / 2].start_with(sink, i % 2);
     }
   }
 
   __device__ __forceinline__ void attend() {
-    const Rows queries(pipeline_.wait_for_rows(), kQuery, pipeline_.warp);
+    const Rows<kQuery> queries(pipeline_.wait_for_rows(), pipeline_.warp);
     const auto start_scores = [&](const Stage& stage) {
       queries.start_dots(scores_, pairs_.columns(stage, kKey), stage.first);
     };
@@ -58,19 +64,30 @@ class Forward {
   }
 
   // Tells whether this lane finds a wrong row.
-  __device__ __forceinline__ bool store(int head) {
+  __device__ __forceinline__ bool store(const Tile& tile) {
+    const Step& step = call_.schedule.step;
+    const bool is_part = kIsStep && tile.step.parts > 1;
+    const int head = kIsStep ? 0 : tile.head, heads = kIsStep ? 1 : call_.inputs.heads;
+    const float factor = pairs_.kept_factor() * pairs_.scale_of_cache(kValue);
+    ForwardArrays to = is_part ? step.of_parts : call_.arrays;
+    to.out = from_unit(to.out, first_unit<kChannels>(), head);
+    to.remainder = from_unit(to.remainder, first_unit<kChannels>(), head);
+    if (slice_index() > 0) to.lse = nullptr;
     bool fails = false;
     for_each_strip([&](int s) {
       const Softmax& softmax = softmax_[s];
       const float total[2] = {softmax.total(0), softmax.total(1)};
       RowTokens rows = pairs_.strip(s).tokens();
+      if (is_part) {
+        rows.token[0] = tile.step.vector_of_part(step, tile.step.part, pairs_.strip(s).row(0));
+        rows.token[1] = rows.token[0] + 8;
+      }
       fails |= screen(rows, attempt_, [&](int half) {
         const bool is_rounded = !is_exact() && softmax.top[half] != kLowestProduct &&
                                 is_huge<Element>(softmax.top[half] * unit_);
-        return is_finite<kDim>(out_[s], half) && total[half] < 0x1p120f && !is_rounded;
+        return is_finite<kChannels>(out_[s], half) && total[half] < 0x1p120f && !is_rounded;
       });
-      store_attention<Element>(out_[s], total, pairs_.kept_factor(), softmax, unit_, call_.arrays,
-                               call_.inputs.heads, head, rows);
+      store_attention<Element>(out_[s], total, factor, softmax, unit_, to, heads, head, rows);
     });
     return fails;
   }
@@ -99,7 +116,7 @@ class Forward {
       pipeline.pass_turn();
       if (Terms::kIsSlowToHide) pairs_.find_visible(stage), note_mask();
       pairs_.find_kept(stage);
-      pipeline.template wait<kGroupsOfSums>();
+      pipeline.template wait<kGroupsOfSums<kChannels>>();
       weigh(stage);
       // Without a loop between them, ptxas moves the next wait before the exponentials. A careful
       // producer needs the earlier values' room before it can finish the next keys.
@@ -219,7 +236,7 @@ class Forward {
     if (pending_ & kRescaleOutput) for_each_strip([&](int s) { out_[s].scale(shrink_[s]); });
     pending_ &= ~kRescaleOutput;
     pipeline_.wait_for_values(stage);
-    start_sums(out_, weights_, pairs_.columns(stage, kValue), stage.first);
+    start_sums(out_, weights_, pairs_.columns(stage, kValue), stage.first, first_unit<kChannels>());
   }
 
   const Call& call_;
@@ -232,7 +249,7 @@ class Forward {
   Strips<float[2]> shrink_;
   Strips<Scores> scores_;
   Strips<Weights> weights_;
-  Strips<Sums> out_ = {};
+  Strips<Sums<kChannels>> out_ = {};
 };
 
 extern "C" __global__ __launch_bounds__(kThreads, kResident) void jax_na_flash_forward(
@@ -240,7 +257,7 @@ extern "C" __global__ __launch_bounds__(kThreads, kResident) void jax_na_flash_f
   run_pass<true>(call, [&](const Tile& tile, Attempt attempt, Pipeline& pipeline) {
     Forward pass(call, tile, attempt, pipeline);
     pass.attend();
-    return pass.store(tile.head);
+    return pass.store(tile);
   });
 }
 

@@ -1,20 +1,24 @@
 // The second backward pass: a tile of keys goes through the queries that see it, so dK and dV need
-// no atomics. The registers hold only one of them for a wide head, which then takes two launches.
+// no atomics. For a wide head, a warp's registers hold only one of them, or half of one. Each then
+// takes a slice of the block or a launch.
 #include "attention/flash/pairs.cuh"
 
 namespace jax_na::attention::flash {
 
+// kParts slices divide the channels of each gradient.
+template <bool kGivesKeys, bool kGivesValues, int kParts>
 __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile, Attempt attempt,
                                               Pipeline& pipeline) {
+  constexpr int kOfKey = kDim / kParts, kOfValue = kValueDim / kParts;
+  const int unit = kParts > 1 ? first_unit<kGivesKeys ? kOfKey : kOfValue>() : 0;
   Pairs pairs(call, tile, attempt, pipeline.warp);
   const int item = pairs.strip(0).item();
   Strips<Scores> weights, gradient;
-  Strips<Sums> d_key = {}, d_value = {};
-  const uint32_t rows = pipeline.wait_for_rows();
-  const Rows keys(rows, kKey, pipeline.warp), values(rows, kValue, pipeline.warp);
+  Strips<Sums<kOfKey>> d_key = {};
+  Strips<Sums<kOfValue>> d_value = {};
+  const Dots<kGivesKeys> dots(pipeline.wait_for_rows(), pipeline.warp);
   const auto start = [&](const Stage& stage) {
-    keys.start_dots(weights, pairs.columns(stage, kQuery), stage.first);
-    if (kGivesKeys) values.start_dots(gradient, pairs.columns(stage, kDOut), stage.first);
+    dots.start(weights, gradient, pipeline, pairs, stage);
   };
   for_each_part(pipeline, pairs, start, [&](const Stage& stage) {
     const Extras& extras = stage.extras();
@@ -25,8 +29,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
                         of_entries(extras.huge + first)(n, i)};
     };
     Strips<Chain> chain;
-    pipeline.wait<kGivesKeys>();
-    pin(weights);
+    dots.wait_for_first(weights, gradient, pipeline);
     if (kCapped && pairs.is_careful) pairs.hide(weights, stage, 0);
     for_each_strip([&](int s) {
       chain[s] = pairs.to_weights(s, stage, weights[s], pairs.bias(s, stage), normalizer,
@@ -60,9 +63,9 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
         of_products[s] = round_to<Element>(gradient[s]);
       });
     }
-    if (kGivesValues) start_sums(d_value, kept, pairs.columns(stage, kDOut), stage.first);
-    if (kGivesKeys) start_sums(d_key, of_products, pairs.columns(stage, kQuery), stage.first);
-    if (!Terms::kCollects || pairs.is_careful) return;
+    if (kGivesValues) start_sums(d_value, kept, pairs.columns(stage, kDOut), stage.first, unit);
+    if (kGivesKeys) start_sums(d_key, of_products, pairs.columns(stage, kQuery), stage.first, unit);
+    if (!kGivesKeys || !Terms::kCollects || !pairs.adds_to_sums()) return;
     pipeline.wait_until_collected(stage);
     for_each_strip([&](int s) {
       pairs.for_each_term(s, stage, [&](auto& term, auto& staged, const Block& block) {
@@ -84,13 +87,14 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
       if (is_hidden(call.inputs.score, own, half)) d_key[s].clear(half), d_value[s].clear(half);
     }
     fails |= screen(own, attempt, [&](int half) {
-      return is_finite<kDim>(kGivesKeys ? d_key[s] : d_value[s], half);
+      return kGivesKeys ? is_finite<kOfKey>(d_key[s], half) : is_finite<kOfValue>(d_value[s], half);
     });
     const float scale = pairs.score.scale(), kept = pairs.kept_factor();
-    if (kGivesKeys)
-      store_rows<Element>(d_key[s], {scale, scale}, call.arrays.d_key, tile.head, own);
-    if (kGivesValues)
-      store_rows<Element>(d_value[s], {kept, kept}, call.arrays.d_value, tile.head, own);
+    const auto store = [&](const auto& sums, float factor, const Vectors& to) {
+      store_rows<Element>(sums, {factor, factor}, from_unit(to, unit, tile.head), tile.head, own);
+    };
+    if (kGivesKeys) store(d_key[s], scale, call.arrays.d_key);
+    if (kGivesValues) store(d_value[s], kept, call.arrays.d_value);
   });
   return fails;
 }
@@ -98,7 +102,12 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
 extern "C" __global__ __launch_bounds__(kThreads, kResident) void jax_na_flash_key_gradient(
     const __grid_constant__ Call call) {
   run_pass(call, [&](const Tile& tile, Attempt attempt, Pipeline& pipeline) {
-    return backpropagate(call, tile, attempt, pipeline);
+    if constexpr (kSlices > 1 && kWantsKeys && kWantsValues) {
+      return slice_index() == 0 ? backpropagate<true, false, 1>(call, tile, attempt, pipeline)
+                                : backpropagate<false, true, 1>(call, tile, attempt, pipeline);
+    } else {
+      return backpropagate<kWantsKeys, kWantsValues, kSlices>(call, tile, attempt, pipeline);
+    }
   });
 }
 

@@ -29,7 +29,8 @@ class Pairs {
         warp_(warp),
         is_careful(attempt != Attempt::kFirst),
         score(call.inputs.score, strip(0).copy(),
-              kRowsAreKeys ? tile.head * call.schedule.members.by : tile.head) {
+              kRowsAreKeys ? tile.head * call.schedule.members.by : tile.head,
+              scale_of_cache(kKey)) {
     for_each_strip([&](int s) {
       const Strip own = strip(s);
       terms_[s].open(own);
@@ -118,6 +119,13 @@ class Pairs {
     return Terms::kDrops ? call_.inputs.score.dropout.kept_factor : 1;
   }
 
+  // What the stored keys or values are to be multiplied by.
+  __device__ __forceinline__ float scale_of_cache(int array) const {
+    const Planes& scales = call_.schedule.step.scales[array];
+    if (!kIsStep || !scales.data) return 1;
+    return __ldg(entry_of<float>(scales, 0, quotient(tile_.head, call_.schedule.members), 0, 0));
+  }
+
   __device__ __forceinline__ auto bias(int s, const Stage& stage, int source = 0) const {
     return terms_[s].bias(stage.extras().terms, block(s, stage), stage.first, source);
   }
@@ -136,11 +144,13 @@ class Pairs {
     });
   }
 
-  // Gives the terms the gradients of the final logits. A hidden NaN cannot reach their sums, so
-  // later attempts leave those alone.
+  // A hidden NaN cannot reach the terms' sums, so later attempts leave those alone.
+  __device__ __forceinline__ bool adds_to_sums() const { return !is_careful && slice_index() == 0; }
+
+  // Gives the terms the gradients of the final logits.
   __device__ __forceinline__ void accumulate(const Stage& stage, const Strips<Chain>& chain,
                                              Strips<Scores>& gradient) {
-    if (!Terms::kSums || is_careful) return;
+    if (!Terms::kSums || !adds_to_sums()) return;
     hide(gradient, stage, 0);
     for_each_strip([&](int s) {
       for_each_term(s, stage, [&](auto& term, auto& staged, const Block& block) {
@@ -150,7 +160,7 @@ class Pairs {
   }
 
   __device__ __forceinline__ void close() {
-    if (Terms::kSums && !is_careful) for_each_strip([&](int s) { terms_[s].close(strip(s)); });
+    if (Terms::kSums && adds_to_sums()) for_each_strip([&](int s) { terms_[s].close(strip(s)); });
   }
 
   // Turns products into the weights of the forward pass, hidden ones included. normalizer(n, i) is
@@ -245,6 +255,44 @@ class Pairs {
  public:
   const bool is_careful;
   const Score<Element, kCapped> score;
+};
+
+// The two dot products of a backward pass. The second gives the weights' gradients, if kHasSecond.
+template <bool kHasSecond = true>
+class Dots {
+ public:
+  __device__ __forceinline__ Dots(uint32_t rows, int warp)
+      : first_(rows + tile_offset<kTileRows>(own_array()), warp), second_(rows, warp) {}
+
+  __device__ __forceinline__ void start(Strips<Scores>& products, Strips<Scores>& gradient,
+                                        const Pipeline& pipeline, const Pairs& pairs,
+                                        const Stage& stage) const {
+    if (kExchanges) pipeline.wait_for_values(stage);
+    first_.start_dots(products, pairs.columns(stage, own_array()), stage.first);
+    if (kExchanges || !kHasSecond) return;
+    pipeline.wait_for_values(stage);
+    second_.start_dots(gradient, pairs.columns(stage, 1), stage.first);
+  }
+
+  template <typename Own>
+  __device__ __forceinline__ static void wait_for_first(Strips<Scores>& products,
+                                                        Strips<Scores>& gradient, Own& pipeline) {
+    pipeline.template wait<kHasSecond && !kExchanges>();
+    pin(products);
+    if constexpr (kExchanges) {
+      const Scores own = products[0], other = pipeline.exchange(own);
+      products[0].for_each([&](float& x, int n, int i) {
+        x = own_array() ? other.at[n][i] : own.at[n][i];
+        gradient[0].at[n][i] = own_array() ? own.at[n][i] : other.at[n][i];
+      });
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static int own_array() { return kExchanges ? slice_index() : 0; }
+
+  const Rows<0> first_;
+  const Rows<1> second_;
 };
 
 // Calls start(stage), which starts the first products, and then finish(stage), for each kWidth

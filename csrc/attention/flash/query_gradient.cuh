@@ -5,6 +5,7 @@
 namespace jax_na::attention::flash {
 
 constexpr uint32_t kAdditionalKey = 1u << 31;  // marks a token in RowSums
+constexpr int kChannels = kDim / kSlices;
 
 // Returns out . d_out - d_lse. In TF32, it rounds d_out as the products with the values do.
 __device__ __forceinline__ float find_delta(const Call& call, int head, const RowTokens& rows,
@@ -14,7 +15,7 @@ __device__ __forceinline__ float find_delta(const Call& call, int head, const Ro
   constexpr bool kRounds = std::is_same_v<Element, Tf32>;
   float sum = 0;
 #pragma unroll
-  for (int first = 0; first < kDim * sizeof(Element) / 16; first += 4) {
+  for (int first = 0; first < kValueDim * sizeof(Element) / 16; first += 4) {
     const auto read = [&, unit = first + lane_index() % 4](const Vectors& array) {
       uint4 x = {};
       if (rows.inside[half] && unit < array.head_units)
@@ -46,19 +47,16 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
   }
 
   Strips<Scores> weights, gradient;
-  Strips<Sums> d_query = {};
+  Strips<Sums<kChannels>> d_query = {};
   Strips<RowSums<Element, kModifies>> sums;
-  const uint32_t rows = pipeline.wait_for_rows();
-  const Rows queries(rows, kQuery, pipeline.warp), d_out(rows, kDOut, pipeline.warp);
+  const Dots<> dots(pipeline.wait_for_rows(), pipeline.warp);
+  const int unit = first_unit<kChannels>();
   const auto start = [&](const Stage& stage) {
-    queries.start_dots(weights, pairs.columns(stage, kKey), stage.first);
-    pipeline.wait_for_values(stage);
-    d_out.start_dots(gradient, pairs.columns(stage, kValue), stage.first);
+    dots.start(weights, gradient, pipeline, pairs, stage);
   };
   for_each_part(pipeline, pairs, start, [&](const Stage& stage) {
     Strips<Chain> chain;
-    pipeline.wait<1>();
-    pin(weights);
+    dots.wait_for_first(weights, gradient, pipeline);
     if (kCapped && pairs.is_careful) pairs.hide(weights, stage, 0);
     for_each_strip([&](int s) {
       chain[s] = pairs.to_weights(
@@ -91,7 +89,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
       chain[s].cap.apply(gradient[s]);
       of_products[s] = round_to<Element>(gradient[s]);
     });
-    start_sums(d_query, of_products, pairs.columns(stage, kKey), stage.first);
+    start_sums(d_query, of_products, pairs.columns(stage, kKey), stage.first, unit);
     for_each_strip([&](int s) { sums[s].add<!kHopper>(of_products[s]); });
   });
   pin(d_query);
@@ -105,16 +103,17 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
     if (normalizer[s][1].sees_nothing()) d_query[s].clear(1);
     const float shift[2] = {normalizer[s][0].shift_in_base_2(), normalizer[s][1].shift_in_base_2()};
     RowTokens own = pairs.strip(s).tokens();
-    fails |= screen(own, attempt, [&](int half) { return is_finite<kDim>(d_query[s], half); });
+    fails |= screen(own, attempt, [&](int half) { return is_finite<kChannels>(d_query[s], half); });
     const auto locate = [&](uint32_t token) {
       const Vectors& keys =
           kAdditional && token >= kAdditionalKey ? inputs.additional.key : inputs.key;
       return place_in(keys, token & ~kAdditionalKey, quotient(tile.head, call.schedule.members));
     };
     balance_rows(d_query[s], delta[s], shift, sums[s], kCapped || kModifies, inputs, call.arrays,
-                 pairs.strip(s).copy(), tile.head, own, locate);
+                 pairs.strip(s).copy(), tile.head, own, locate, unit);
     const float scale = pairs.score.scale();
-    store_rows<Element>(d_query[s], {scale, scale}, call.arrays.d_query, tile.head, own);
+    store_rows<Element>(d_query[s], {scale, scale}, from_unit(call.arrays.d_query, unit, tile.head),
+                        tile.head, own);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (!own.inside[half] || lane_index() % 4) continue;

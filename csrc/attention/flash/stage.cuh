@@ -11,11 +11,15 @@ namespace jax_na::attention::flash {
 enum { kQuery = 0, kDOut = 1, kKey = 0, kValue = 1, kTangent = 2 };
 enum { kOfRows = 0, kOfColumns = 2, kOfAdditional = 6 };
 
-constexpr int kRowBytes = kTileBytes<kTileRows>, kBoxBytes = kTileBytes<kColumns>;
-constexpr int kAllRowBytes = kRowArrays * kItems * kRowBytes;
-constexpr int kAllBoxBytes = kColumnArrays * kItems * kBoxBytes;
+constexpr int kAllRowBytes = tile_offset<kTileRows>(kRowArrays);
+constexpr int kAllBoxBytes = tile_offset<kColumns>(kColumnArrays);
 // In the bias pass, every stage brings rows of its own.
 constexpr int kStageBytes = kAllBoxBytes + kSumsBias * kAllRowBytes;
+
+// In a backward pass on the widest heads, each slice computes one of the two dot products for both.
+constexpr bool kExchanges =
+    kHopper && kSlices > 1 && kRowArrays == 2 && kDim > 256 && kValueDim == kDim;
+using Exchange = float4[2][kWidth / 8][32 * kWarpsOfSlice];
 
 // What a stage holds besides its vectors.
 struct Extras : std::conditional_t<kRowsAreKeys, StagedColumns,
@@ -33,7 +37,7 @@ struct Layout {
   // A ring of only two stages releases and refills their keys and values apart. The extras then
   // outlive the keys, so their ring is twice as long.
   constexpr bool splits() const {
-    return kHopper && stages == 2 && !(Terms::kHasTiles || kRowsAreKeys || kSumsBias);
+    return kHopper && stages == 2 && !(Terms::kHasTiles || kRowsAreKeys || kSumsBias || kIsStep);
   }
   constexpr int stages_at() const { return row_slots * kAllRowBytes; }
   constexpr int extras_at() const { return (stages_at() + stages * kStageBytes + 127) & -128; }
@@ -41,7 +45,8 @@ struct Layout {
     return (extras_at() + (stages << splits()) * sizeof(Extras) + 15) / 16 * 16;
   }
   constexpr int table_at() const { return (kept_at() + sizeof(Terms::Kept) + 15) / 16 * 16; }
-  constexpr int barriers_at() const { return table_at() + sizeof(MaskTable); }
+  constexpr int exchange_at() const { return table_at() + sizeof(MaskTable); }
+  constexpr int barriers_at() const { return exchange_at() + kExchanges * sizeof(Exchange); }
   constexpr int bytes() const { return barriers_at() + kBarrierBytes; }
 
   // As many stages as fit. A third stage comes before a second slot for rows.
@@ -58,7 +63,9 @@ struct Layout {
 constexpr Layout kLayout = Layout::largest();
 constexpr int kStages = kLayout.stages, kRowSlots = kLayout.row_slots;
 constexpr bool kSplits = kLayout.splits();
-static_assert(kLayout.bytes() <= kSharedBudget && kStages >= 1 + kHopper);
+static_assert(kLayout.bytes() <= kSharedBudget && kStages > (kOverlaps || kRunsOn));
+// Slices share what the terms keep for a tile, and nothing holds one back for the other.
+static_assert(kSlices == 1 || !kTakesTurns);
 
 extern "C" __device__ const int jax_na_shared_bytes = kLayout.bytes();
 
@@ -95,8 +102,9 @@ struct Stage {
     return shared_address(shared_at<char, kLayout.stages_at()>()) + slot * kStageBytes;
   }
 
+  // If there is only one array, the values are the keys' first channels.
   __device__ __forceinline__ uint32_t columns(int array, int item) const {
-    return vectors() + (array * kItems + item) * kBoxBytes;
+    return vectors() + tile_offset<kColumns>(kColumnArrays > 1 ? array : 0, item);
   }
 
   __device__ __forceinline__ uint32_t rows() const { return vectors() + kAllBoxBytes; }
@@ -149,10 +157,10 @@ __device__ __forceinline__ void quarantine_columns(const Stage& stage, Own& extr
       const auto unit = [&](int of, int n) {
         return unit_address<kColumns>(stage.columns(of, item), column, n);
       };
-      uint32_t marker = unit(array ^ 1, 0);
+      uint32_t marker = unit(array ^ 1, kColumnArrays > 1 ? 0 : kValueDim * sizeof(Element) / 16);
       if constexpr (kRowsAreKeys) marker = shared_address(extras.delta + i);
-      if (kRowsAreKeys || array % 2 == kSummedArray)
-        quarantine<Element, kDim>([&](int n) { return unit(array, n); }, marker);
+      if (kRowsAreKeys || kColumnArrays == 1 || array % 2 == kSummedArray)
+        quarantine<Element>(dim_of(array), [&](int n) { return unit(array, n); }, marker);
     }
   });
   __syncwarp();
@@ -172,7 +180,7 @@ __device__ __forceinline__ void write_mask_table(const Schedule& schedule, int w
     for (int w = 0; w < kColumns / 32; ++w)
       at[w] = coordinate(schedule, &AxisPlan::box, 32 * w + lane_index(), a);
 #pragma unroll 1
-    for (int c = warp; c <= schedule.axis[a].box.by; c += kWarps) {
+    for (int c = warp; c <= schedule.axis[a].box.by; c += kWarpsOfSlice) {
       const uint32_t own =
           PairSet::own_bits([&](int w) { return __ballot_sync(kAllLanes, at[w] < c); });
       if (lane_index() < 4) mask_table()[a - kFirstAxis][c][lane_index()] = own;

@@ -4,7 +4,7 @@
 
 namespace jax_na::attention::flash {
 
-static_assert(kStrips == 1);
+static_assert(kStrips == 1 && kSlices == 1 && kValueDim == kDim);
 
 __device__ __forceinline__ bool push_forward(const Call& call, const Tile& tile, Attempt attempt,
                                              Pipeline& pipeline) {
@@ -12,10 +12,11 @@ __device__ __forceinline__ bool push_forward(const Call& call, const Tile& tile,
   Strips<Normalizer[2]> normalizer;
   const bool has_huge = pairs.read_normalizers(normalizer);
   Strips<Scores> weights, changes;
-  Strips<Sums> sum = {};
+  Strips<Sums<kDim>> sum = {};
   TangentSums<Element> sums;
   const uint32_t rows = pipeline.wait_for_rows();
-  const Rows queries(rows, kQuery, pipeline.warp), t_queries(rows, kQuery + 1, pipeline.warp);
+  const Rows<kQuery> queries(rows, pipeline.warp);
+  const Rows<kQuery + 1> t_queries(rows, pipeline.warp);
   const auto start = [&](const Stage& stage) {
     queries.start_dots(weights, pairs.columns(stage, kKey), stage.first);
     t_queries.start_dots(changes, pairs.columns(stage, kKey), stage.first);

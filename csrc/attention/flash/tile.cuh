@@ -1,15 +1,37 @@
 // The rows that a block works on, and the order in which it takes its tiles.
 #pragma once
 
+#include "attention/flash/step.cuh"
 #include "attention/rows.cuh"
-#include "common/divisor.cuh"
 
 namespace jax_na::attention::flash {
 
 // A tile has kTileRows rows of each of kItems batch items. A warp of consumers has kStrips strips
 // of 16 rows, and 64 rows form a group, which on Hopper is a warpgroup's.
 constexpr int kAcross = (kTileRows + 63) / 64, kGroups = kAcross * kItems;
-constexpr int kWarps = kItems * kTileRows / (16 * kStrips);
+constexpr int kWarpsOfSlice = kItems * kTileRows / (16 * kStrips), kWarps = kSlices * kWarpsOfSlice;
+
+// Where a row's sums outgrow the registers, kSlices warps take the same rows. Each works out their
+// weights, and keeps a slice of the sums.
+__device__ __forceinline__ int slice_index() {
+  return kSlices > 1 ? uniform((warp_index() - 4 * kHopper) / kWarpsOfSlice) : 0;
+}
+
+// The first of this slice's kChannels, in units of 16 bytes.
+template <int kChannels>
+__device__ __forceinline__ int first_unit() {
+  return slice_index() * kChannels * sizeof(Element) / 16;
+}
+
+// The same vectors without their units before `first`. It serves for that one head.
+__device__ __forceinline__ Vectors from_unit(const Vectors& array, int first, int head) {
+  if (kSlices == 1 || !array.data) return array;
+  const uint32_t skipped = min(first, array.head_units);
+  return {array.data + (head + 1) * skipped, array.token_units, array.head_units - skipped};
+}
+
+// Arrays alternate between vectors like the keys and vectors like the values.
+__device__ __forceinline__ constexpr int dim_of(int array) { return array % 2 ? kValueDim : kDim; }
 
 // For an index that counts kEach things of one item after those of another.
 template <int kEach>
@@ -55,10 +77,16 @@ struct Tile {
   int head;
   int first[kAxes], group[kAxes];
   int column, part;  // in the bias pass: the first column, and which run of summands it adds
+  StepTile step;     // which answers for the rows and the columns of a step
 
   Tile() = default;
 
   __device__ __forceinline__ Tile(const Schedule& schedule, uint32_t number) : first{}, group{} {
+    if (kIsStep) {
+      step = StepTile(schedule.step, number);
+      batch = schedule.step.first_queries ? 0 : step.sequence.number, head = step.head;
+      return;
+    }
     if (kSumsBias) column = divide(number, schedule.summands.boxes) * kColumns;
     head = divide(number, schedule.heads_together);
 #pragma unroll
@@ -81,6 +109,11 @@ struct Tile {
 
   __device__ __forceinline__ bool has(int item) const { return kItems == 1 || item < items; }
 
+  // The head of a row. Only a step has several.
+  __device__ __forceinline__ int head_of(const Schedule& schedule, int row) const {
+    return kIsStep ? head + step.member(schedule.step, row) : head;
+  }
+
   // Items past the last borrow its windows and terms.
   __device__ __forceinline__ uint32_t batch_of(int item) const {
     return has(item) ? batch + item : batch;
@@ -100,14 +133,16 @@ struct Tile {
   // The first column and the end, along axis `a`, for the rows with this coordinate.
   __device__ __forceinline__ int2 window(const Call& call, int a, int item, int coordinate) const {
     const AxisPlan& axis = call.schedule.axis[a];
+    if (kIsStep) return step.window(call.schedule.step, coordinate);
     if (kRanges) return __ldg(reinterpret_cast<const int2*>(range(call, item, coordinate)));
     if (!kWindows) return {0, axis.columns};
     const int row = min(along(first, a) + coordinate, axis.group_rows - 1);
     return __ldg(call.schedule.windows + (axis.first_window + position(axis, a, row)));
   }
 
-  // It is negative if the row is spare or outside the grid.
+  // It is negative if the row is spare or outside the grid. A step counts each head as a token.
   __device__ __forceinline__ int row_token(const Schedule& schedule, int item, int row) const {
+    if (kIsStep) return step.vector(schedule.step, row);
     uint32_t token = batch + item;
     bool inside = (!kSpares || row < schedule.tile_rows) && has(item);
 #pragma unroll
@@ -166,8 +201,11 @@ __device__ __forceinline__ void for_each_tile(const Schedule& schedule, Action a
     uint32_t failed = 0;
 #pragma unroll 1
     for (uint32_t turn = 0; turn < turns && number < schedule.tiles; ++turn) {
-      if (wanted >> turn % 32 & 1)
-        failed |= uint32_t{act(Tile(schedule, number), Attempt(attempt))} << turn % 32;
+      if (wanted >> turn % 32 & 1) {
+        const Tile tile(schedule, number);
+        if (kIsStep && !tile.step.parts) return;
+        failed |= uint32_t{act(tile, Attempt(attempt))} << turn % 32;
+      }
       number += schedule.processors.by;
     }
     if (kSumsBias) return;

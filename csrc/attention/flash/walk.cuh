@@ -46,6 +46,10 @@ struct alignas(8) Box {
   __device__ __forceinline__ int token(const Call& call, const Tile& tile, int item,
                                        int column) const {
     uint32_t token = tile.batch + item;
+    if (kIsStep) {
+      const int key = corner[kAxes - 1] + column;
+      return tile.step.has(key) ? int(token * call.schedule.step.keys + key) : -1;
+    }
     if (is_additional()) {
       const int count = call.inputs.additional.count, key = corner[kAxes - 1] + column;
       return key < count && tile.has(item) ? int(token * count + key) : -1;
@@ -396,7 +400,39 @@ class SummandWalk {
   uint32_t number_;
 };
 
-using Walk = std::conditional_t<kSumsBias, SummandWalk,
-                                std::conditional_t<kHasOccupancy, OccupancyWalk, WindowWalk>>;
+// Goes through the columns of a step's tile. Its boxes lie alike whichever rows share the tile.
+class StepWalk {
+ public:
+  __device__ __forceinline__ StepWalk(const Call& call, const Tile& tile)
+      : call_(call), tile_(tile), at_(tile.step.columns.x & -kColumns) {
+    const int first_row = lane_index() / 4 % 4 * 64;
+    const int2 first = tile.step.window(call.schedule.step, first_row);
+    const int2 last = tile.step.window(call.schedule.step, first_row + 63);
+    inner_ = {last.x, min(first.y, last.y)}, exists_ = first_row < tile.step.rows;
+  }
+
+  __device__ __forceinline__ bool is_last() const { return at_ + kColumns >= tile_.step.columns.y; }
+  __device__ __forceinline__ void advance() { at_ += kColumns; }
+
+  template <typename Action>
+  __device__ __forceinline__ void visit(Action act) const {
+    const bool cuts = Hulls::place() == 0 ? at_ < inner_.x || at_ + kColumns > inner_.y
+                                          : Hulls::place() == 3 && kMasks;
+    const uint32_t coverage = __ballot_sync(kAllLanes, lane_index() < 16 ? cuts : !exists_);
+    const int head = quotient(tile_.head, call_.schedule.members);
+    act(tile_, Box{coverage, is_last() * Box::kIsLast, {0, 0, at_}, head});
+  }
+
+ private:
+  const Call& call_;
+  const Tile& tile_;
+  int at_;
+  int2 inner_;  // the columns that every row of this lane's group sees
+  bool exists_;
+};
+
+using GridWalk = std::conditional_t<kHasOccupancy, OccupancyWalk, WindowWalk>;
+using Walk =
+    std::conditional_t<kIsStep, StepWalk, std::conditional_t<kSumsBias, SummandWalk, GridWalk>>;
 
 }  // namespace jax_na::attention::flash

@@ -19,8 +19,9 @@ __device__ __forceinline__ void quarantine_slab(const Plan& plan, uint32_t buffe
       const uint32_t tail = (kTensorCopies ? buffer + 16 * cell : first) + 2 * second_at(plan);
       const uint32_t delta = shared_address(&in_shared<QueryStatistics>(tail).delta);
       if (!kRowsAreKeys && vector % 2 != summed_vector) continue;
-      quarantine<Element, kDim>([=](int n) { return own + 16 * n; },
-                                kRowsAreKeys ? delta : first + (1 - vector % 2) * second_at(plan));
+      quarantine<Element>(
+          kDim, [=](int n) { return own + 16 * n; },
+          kRowsAreKeys ? delta : first + (1 - vector % 2) * second_at(plan));
     }
   }
   if constexpr (kTensorCopies) publish_stores();

@@ -69,6 +69,7 @@ struct ValueSums<V, Summing::kInBins> : NoSums<V> {
   };
 
   __device__ __forceinline__ void open(const Strip& strip, Kept& kept) {
+    if (slice_index() > 0) return;
 #pragma unroll 1
     for (auto& bin : kept.bins) bin[0][lane_of_tile(strip)] = bin[1][lane_of_tile(strip)] = 0;
   }

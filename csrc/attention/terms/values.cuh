@@ -149,7 +149,8 @@ class ReadsValues : public Term {
                                                 int n, int i) {
     const int row = block.row(i / 2), column = first + 8 * n + lane_index() % 4 * 2 + i % 2;
     return [=, &staged, &call = block.call, batch = block.tile.batch,
-            head = block.box.query_head(block.tile)](auto value, int index) {
+            head = kIsStep ? block.tile.head_of(block.call.schedule, row)
+                           : block.box.query_head(block.tile)](auto value, int index) {
       using Own = decltype(value);
       const auto* global = static_cast<const typename Own::Entry*>(Own::array(call).data);
       if constexpr (!Own::kOfTokens) {

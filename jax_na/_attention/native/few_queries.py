@@ -33,12 +33,16 @@ class Fold(NamedTuple):
     shares: int
 
 
+def are_few(operands: Operands) -> bool:
+    return bool(operands["key"].shape[1] >= max(4 * operands["query"].shape[1], _FEWEST_KEYS))
+
+
 def choose_fold(operands: Operands, tiles_at_once: int) -> Fold | None:
     """None if the call is better left as it is."""
     batch, queries, heads, _ = operands["query"].shape
     _, keys, kv_heads, _ = operands["key"].shape
     differs_by_head = heads > kv_heads and "scale" in operands and operands["scale"].size > 1
-    if keys < max(4 * queries, _FEWEST_KEYS) or differs_by_head:
+    if not are_few(operands) or differs_by_head:
         return None
     if operands.keys() & {"query_seeds", *PER_PAIR}:
         return None

@@ -40,6 +40,7 @@ class Band(Pattern):
     left: int | None = None
     right: int | None = None
     sharing: Sharing = Sharing()  # noqa: RUF009
+    mesh_axes: tuple[Any, ...] = ()  # that split the sequence in the caller's shard_map
 
     @staticmethod
     def of(left: int | None, right: int | None, queries: int, keys: int) -> "Band":
@@ -88,18 +89,22 @@ class Band(Pattern):
             found.append(f"window ({self.left}, {self.right})")
         return found
 
+    def out_size(self, operands: Operands) -> int:
+        return int(operands["value"].shape[-1])
+
     def can_share(self, name: str) -> bool:
         return name in PAIR_TERMS or name in OWNERS or name == "blocks"
 
     def to_be_split(self, operands: Operands) -> Self:
         """The same band, for a call whose sequence may stay sharded."""
-        queries, keys = operands["query"].shape[1], operands["key"].shape[1]
+        queries, keys = whole_lengths(operands, self.mesh_axes)
+        is_causal = self.right is not None and self.right <= 0 and queries == keys
         reach = None
         if self.left is not None and self.right is not None and queries == keys:
             reach = sequence.Reach(keys, max(self.left, 0), max(self.right, 0))
         # Beside an array with an entry for each pair, whole keys are small.
         has_whole_keys = operands.keys() & {*PER_PAIR, "additional_keys"}
-        sharing = Sharing(queries=True, keys=not has_whole_keys, reach=reach)
+        sharing = Sharing(queries=True, keys=not has_whole_keys, reach=reach, is_causal=is_causal)
         return dataclasses.replace(self, sharing=sharing)
 
     @property
@@ -111,7 +116,15 @@ class Band(Pattern):
         return (sequence.KEYS if self.sharing.keys else None,)
 
     @property
-    def ring(self) -> tuple[Any, ...]:
+    def manual_split(self) -> Split:
+        return (
+            dict.fromkeys((sequence.QUERIES, sequence.KEYS), self.mesh_axes)
+            if self.mesh_axes
+            else {}
+        )
+
+    @property
+    def ring(self) -> sequence.Ring | None:
         return self.sharing.ring
 
     def exchange(self, operands: Operands, split: Split) -> Operands:
@@ -124,6 +137,12 @@ class Band(Pattern):
 
     def partial_over(self, split: Split) -> tuple[Any, ...]:
         return sequence.of_keys_alone(split)
+
+
+def whole_lengths(operands: Operands, mesh_axes: tuple[Any, ...]) -> tuple[int, int]:
+    """The queries and the keys of all shards in the caller's shard_map."""
+    shards = jax.lax.axis_size(mesh_axes) if mesh_axes else 1
+    return operands["query"].shape[1] * shards, operands["key"].shape[1] * shards
 
 
 def has_lengths(operands: Operands) -> bool:

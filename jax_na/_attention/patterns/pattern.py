@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 
+from jax_na._attention.patterns.sequence import Ring
 from jax_na._transform.operation import Labels, Operands, Split
 
 
@@ -32,9 +33,9 @@ class Pattern(abc.ABC):
         return {}
 
     @property
-    def ring(self) -> tuple[Any, ...]:
-        """The mesh axes round which this shard must pass its keys, to see all the others'."""
-        return ()
+    def ring(self) -> Ring | None:
+        """If this shard must pass its keys round, to see all the others'."""
+        return None
 
     def can_share(self, name: str) -> bool:
         """Whether this operand may have a batch of 1 beside a larger batch."""

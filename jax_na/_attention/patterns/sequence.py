@@ -37,19 +37,24 @@ class Reach(NamedTuple):
     after: int
 
 
+class Ring(NamedTuple):
+    mesh_axes: tuple[Any, ...]  # round which a shard's keys are passed
+    is_causal: bool = False  # with as many queries as keys
+
+
 @dataclasses.dataclass(frozen=True)
 class Sharing:
     queries: bool = False  # may be split
     keys: bool = False
     reach: Reach | None = None
+    is_causal: bool = False
     is_shard: bool = False
-    ring: tuple[Any, ...] = ()  # the mesh axes round which a shard's keys are passed
+    ring: Ring | None = None
 
     def on_a_shard(self, split: Split) -> "Sharing":
         together = split.get(QUERIES) == split.get(KEYS)
-        return Sharing(
-            is_shard=True, ring=split[KEYS] if together and not self._halo(split) else ()
-        )
+        ring = Ring(split[KEYS], self.is_causal) if together and not self._halo(split) else None
+        return Sharing(is_shard=True, ring=ring)
 
     def exchange(self, operands: Operands, sides: tuple[Any, Any], split: Split) -> Operands:
         if not is_split(split):

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jax_na._arrays.broadcasting import broadcast_checked
 from jax_na._arrays.checks import check_shape, float_array
 from jax_na._arrays.dtypes import promoted_dtype
+from jax_na._arrays.offsets import checked_offsets
 from jax_na._arrays.symbolic import check_known
 from jax_na._delta import packing
 from jax_na._delta.batch_invariant import as_float32
@@ -58,7 +59,7 @@ def causal_conv1d(
     filters = _filters(channels, weight, bias, activation)
     kept = filters["weight"].shape[1] - 1
     reach = checked_reach(segment_ids, cu_seqlens, x, kept)
-    offsets = packing.checked_offsets(cu_seqlens, batch, length)
+    offsets = checked_offsets(cu_seqlens, batch, length)
     shape = packing.sequence_count(offsets, batch), kept, channels
     if initial_state is None:
         initial_state = jnp.zeros(shape, x.dtype)

@@ -9,13 +9,17 @@ from jax_na._runtime.custom_call import round_up
 UNIT = 16  # bytes
 PANEL_CHANNELS = 64  # of vectors that TMA has put into shared memory
 WIDEST_VECTOR_IN_REGISTERS = 256  # bytes
+WIDEST_SUMS = 256  # channels, that one warp's registers hold
 
 
 def kernel_dim(dim: int, itemsize: int) -> int:
     """The head size of the attention kernels that take heads of `dim`.
 
     A product takes 16 channels. Float32, and rows in shared memory, move 128 bytes at a time.
+    Wider heads than a warp can sum come in two slices of whole panels.
     """
+    if dim > WIDEST_SUMS:
+        return round_up(dim, 2 * PANEL_CHANNELS)
     is_narrow = itemsize == 2 and 2 * dim <= WIDEST_VECTOR_IN_REGISTERS
     return round_up(dim, 16 if is_narrow else 128 // itemsize)
 

@@ -4,12 +4,12 @@
 
 #include "attention/flash/sm80/products.cuh"
 // The layout above decides the sizes in this one.
-#include "attention/flash/stage.cuh"
+#include "attention/flash/gather.cuh"
 
 namespace jax_na::attention::flash {
 
 constexpr int kThreads = 32 * kWarps;
-static_assert(kItems == 1 && !kTakesTurns && !kOverlaps);
+static_assert(kItems == 1 && !kTakesTurns && !kOverlaps && (kSlices == 1 || !kRowsInRegisters));
 
 // The whole block, as it fills a stage.
 struct Filler {
@@ -34,51 +34,19 @@ struct Filler {
       copy_async(to + (own + line) * kLinePitch + 16 * place, from + line * pitch, line < lines);
     }
   }
-
-  // Starts the copies of one head of kArrays arrays into tiles of kTokens. Each warp takes a run of
-  // the tokens. token_of(index) is negative for one that becomes zeros.
-  template <int kTokens, int kArrays, typename TokenOf>
-  __device__ __forceinline__ static void copy_tokens(uint32_t to, const Vectors* arrays, int head,
-                                                     TokenOf token_of) {
-    constexpr int kRun = kTokens / kWarps, kLanes = kLanesOfVector<kVector>;
-    const int unit = lane_index() % kLanes, own = lane_index() / kLanes;
-    const int by_lane = token_of(warp_index() * kRun + lane_index() % kRun);
-    to += (warp_index() * kRun + own) * kPitch + 16 * unit;
-#pragma unroll
-    for (int i = 0; i < kRun; i += 32 / kLanes) {
-      const int token = kFirstAxis == kAxes - 1 && !kWraps
-                            ? token_of(warp_index() * kRun + i + own)
-                            : __shfl_sync(kAllLanes, by_lane, i + own);
-#pragma unroll
-      for (int array = 0; array < kArrays; ++array) {
-        const Vectors& from = arrays[array];
-        const uint4* vector = from.data + unit_index(from, token, head, unit);
-#pragma unroll
-        for (int n = 0; n < kVector / 16; n += kLanes) {
-          copy_async(to + (array * kTokens + i) * kPitch + 16 * n, vector + n,
-                     token >= 0 && unit + n < from.head_units,
-                     has_unit<kVector, kLanes>(n, unit) && (kRun >= 32 / kLanes || own < kRun));
-        }
-      }
-    }
-  }
-
-  __device__ __forceinline__ static void copy_rows(uint32_t to, const Call& call,
-                                                   const Tile& tile) {
-    copy_tokens<kTileRows, kRowArrays>(to, call.sources.vectors + kOfRows, tile.head, [&](int row) {
-      return tile.row_token(call.schedule, 0, row);
-    });
-  }
 };
 
 // Has the members of Hopper's. Products finish at once here, and a stage ends at a barrier.
 class Pipeline {
  public:
-  const int warp = uniform(warp_index());
+  const int warp = uniform(warp_index()) - slice_index() * kWarpsOfSlice;
 
   __device__ __forceinline__ Pipeline(const Call& call, const Tile& tile, Attempt attempt)
-      : call_(call), walk_(call, tile), is_first_(attempt == Attempt::kFirst) {
-    if (!kSumsBias) Filler::copy_rows(rows_in(0), call, tile);
+      : call_(call),
+        walk_(call, tile),
+        is_first_(attempt == Attempt::kFirst),
+        is_idle_(kIsStep && 16 * kStrips * warp >= tile.step.rows) {
+    if (!kSumsBias) gathers().start_rows(rows_in(0), call, tile);
     close_group_of_copies();
 #pragma unroll 1
     for (int slot = 0; slot < kStages - 1; ++slot) fill(slot);
@@ -96,10 +64,11 @@ class Pipeline {
     Stage stage = {slot_ = slot_ + 1 < kStages ? slot_ + 1 : 0};
     const auto refill = [&] {
       fill(earlier);
-      if (has_deposits_) collect(call_, {earlier}, warp, kWarps);
+      if (has_deposits_) collect(call_, {earlier}, warp_index(), kWarps);
     };
     if (kStages == 1) __syncthreads(), refill();
     wait_for_groups_of_copies<(kStages > 1 ? kStages - 2 : 0)>();
+    gathers().widen_columns(stage);
     bool has_huge = false;
     if (kRowsAreKeys) {
       has_huge = __syncthreads_or(needed_ >> slot_ & 1 &&
@@ -113,14 +82,14 @@ class Pipeline {
       quarantine_columns(stage, stage.extras(), Filler{});
       __syncthreads();
     }
-    stage.read_note(warp * kStrips / 4, has_huge * Box::kHasHuge);
+    stage.read_note(warp * kStrips / 4, has_huge * Box::kHasHuge | is_idle_ * Box::kMisses);
     return stage;
   }
 
   __device__ __forceinline__ void finish(const Stage& stage) const {
     if (!has_deposits_ || !stage.is_last()) return;
     __syncthreads();
-    collect(call_, stage, warp, kWarps);
+    collect(call_, stage, warp_index(), kWarps);
   }
 
   template <int kPending>
@@ -131,18 +100,16 @@ class Pipeline {
   __device__ __forceinline__ void release_rows() const {}
 
  private:
+  __device__ __forceinline__ static Gathers<kWarps> gathers() { return {warp_index()}; }
+
   __device__ __forceinline__ void fill(uint32_t slot) {
     if (!is_done_) {
       walk_.visit([&](const Tile& tile, const Box& box) {
         const Stage stage = {slot};
         needed_ = needed_ & ~(1 << slot) | is_needed(box) << slot;
         if (is_needed(box)) {
-          const Vectors* arrays =
-              call_.sources.vectors + (box.is_additional() ? kOfAdditional : kOfColumns);
-          Filler::copy_tokens<kColumns, kColumnArrays>(
-              stage.vectors(), arrays, box.head,
-              [&](int column) { return box.token(call_, tile, 0, column); });
-          if (kSumsBias) Filler::copy_rows(stage.rows(), call_, tile);
+          gathers().start_columns(stage, call_, tile, box);
+          if (kSumsBias) gathers().start_rows(stage.rows(), call_, tile);
         }
         stage_extras(stage.extras(), call_, tile, box, Filler{});
         is_done_ = box.flags & Box::kIsLast;
@@ -154,7 +121,7 @@ class Pipeline {
 
   const Call& call_;
   Walk walk_;
-  const bool is_first_;
+  const bool is_first_, is_idle_;
   bool is_done_ = false, has_deposits_ = false;
   uint32_t needed_ = 0;          // a bit for each slot whose box has been copied
   uint32_t slot_ = kStages - 1;  // of the last stage that was returned

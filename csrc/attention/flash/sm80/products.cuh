@@ -9,15 +9,19 @@ namespace jax_na::attention::flash {
 // The pitch is an odd number of 16-byte units, which spares ldmatrix its bank conflicts.
 constexpr int kVector = kDim * sizeof(Element), kPitch = kVector + 16;
 
+// Where the tile of an array starts, among tiles of kTokens.
 template <int kTokens>
-constexpr int kTileBytes = kTokens * kPitch;
+__device__ __forceinline__ constexpr int tile_offset(int array, int = 0) {
+  return array * kTokens * kPitch;
+}
 
 template <int kTokens>
 __device__ __forceinline__ uint32_t unit_address(uint32_t tile, int token, int unit) {
   return tile + token * kPitch + 16 * unit;
 }
 
-using Sums = Accumulator<kDim>;
+template <int kChannels>
+using Sums = Accumulator<kChannels>;
 
 // This lane's offset for Operand::load() and add_weighted().
 __device__ __forceinline__ uint32_t own_row() {
@@ -25,12 +29,13 @@ __device__ __forceinline__ uint32_t own_row() {
 }
 
 // A warp's rows of one array.
+template <int kArray>
 class Rows {
   using Depth = Operand<Element, 32 / sizeof(Element)>;
 
  public:
-  __device__ __forceinline__ Rows(uint32_t all_rows, int array, int warp)
-      : address_(all_rows + (array * kTileRows + warp * 16 * kStrips) * kPitch + own_row()) {
+  __device__ __forceinline__ Rows(uint32_t all_rows, int warp)
+      : address_(all_rows + (kArray * kTileRows + warp * 16 * kStrips) * kPitch + own_row()) {
 #pragma unroll
     for (int i = 0; kRowsInRegisters && i < kStrips * kDepths; ++i)
       depths_[i / kDepths][i % kDepths] = load(i / kDepths, i % kDepths);
@@ -59,7 +64,7 @@ class Rows {
   }
 
  private:
-  static constexpr int kDepths = kVector / 32;
+  static constexpr int kDepths = dim_of(kArray) * sizeof(Element) / 32;
 
   __device__ __forceinline__ Depth load(int strip, int k) const {
     Depth depth;
@@ -71,14 +76,14 @@ class Rows {
   Strips<Depth[kRowsInRegisters ? kDepths : 1]> depths_;
 };
 
-// Adds each row's weighted sum of the columns from `first` on.
-template <typename T>
-__device__ __forceinline__ void start_sums(Strips<Sums>& sums,
+// Adds each row's weighted sum of the columns from `first` on, and from a unit on.
+template <typename T, int kChannels>
+__device__ __forceinline__ void start_sums(Strips<Sums<kChannels>>& sums,
                                            const Strips<Operand<T, kWidth>>& weights,
-                                           uint32_t columns, int first) {
+                                           uint32_t columns, int first, int unit = 0) {
 #pragma unroll
   for (int column = 0; column < kWidth; column += 16) {
-    const uint32_t own = columns + (first + column) * kPitch + own_row();
+    const uint32_t own = columns + (first + column) * kPitch + 16 * unit + own_row();
     const auto step = [&](int s) { return part_of<16>(weights[s], column); };
     if constexpr (kStrips == 1) {
       add_weighted(sums[0], step(0), own);
@@ -88,6 +93,7 @@ __device__ __forceinline__ void start_sums(Strips<Sums>& sums,
   }
 }
 
+template <int kChannels>
 constexpr int kGroupsOfSums = 0;
 
 template <int kCount>

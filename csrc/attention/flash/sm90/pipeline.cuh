@@ -1,19 +1,25 @@
 // On Hopper, a warpgroup of producers keeps the ring full with TMA, and the consumers only compute.
-// The producers' first warps fill stages in turn, and their last warp loads each tile's rows.
+// The producers' first warps fill stages in turn, and their last warp loads each tile's rows. In a
+// step they gather the tokens instead, which leaves zeros in place of a page's unused entries.
 #pragma once
 
 #include "attention/flash/sm90/products.cuh"
 // The layout above decides the sizes in this one.
-#include "attention/flash/stage.cuh"
+#include "attention/flash/gather.cuh"
 
 namespace jax_na::attention::flash {
 
-constexpr int kThreads = 128 + 32 * kWarps;
+constexpr int kThreads = 128 + 32 * kWarps, kWarpgroups = kWarps / 4;  // of consumers
 // With more fillers than stages, one could run two rounds ahead and misread a barrier's parity.
-constexpr int kMostFillers = Terms::kCollects || kSumsBias ? 4 : 3;
+constexpr int kMostFillers = Terms::kCollects || kSumsBias || kIsStep ? 4 : 3;
 constexpr int kFillers = kStages < kMostFillers ? kStages : kMostFillers;
 
-enum NamedBarrier { kPingPong = 1, kAmongConsumers = kPingPong + kGroups, kAmongAll };
+enum NamedBarrier {
+  kPingPong = 1,
+  kAmongConsumers = kPingPong + kWarpgroups,
+  kAmongAll,
+  kExchange
+};
 
 struct Barriers {
   uint64_t rows[2][2], stages[1 + kSplits][kStages][2];  // full and vacant
@@ -61,10 +67,11 @@ struct Filler {
   __device__ __forceinline__ void copy_tokens(uint32_t to, const Sources& sources, int array,
                                               int tokens, int token, int head,
                                               const int (&corner)[kAxes], int batch) const {
-    arrived.expect(kTileBytes<1> * tokens);
+    arrived.expect(token_bytes(array) * tokens);
     const int vector = token * sources.vectors_of_token[array] + head;
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
+    for (int panel = 0; panel < panels_of(kDim); ++panel) {
+      if (panel >= panels_of(dim_of(array))) break;
       const uint32_t own = to + panel * kTokens * kPitch, channel = panel * kPanelWidth;
       if (kFirstAxis == 0) {
         copy_box(own, sources.maps[array], arrived, vector * kDim + channel, corner[2], corner[1],
@@ -77,10 +84,10 @@ struct Filler {
 
   __device__ __forceinline__ void copy_rows(uint32_t to, const Call& call, const Tile& tile) const {
     if (lane_index() >= kRowArrays * kItems) return;
-    copy_tokens<kTileRows>(to + lane_index() * kRowBytes, call.sources,
-                           kOfRows + lane_index() / kItems, call.schedule.tile_rows,
-                           group_token(call, tile, &AxisPlan::rows), tile.head, tile.first,
-                           tile.batch + lane_index() % kItems);
+    const int array = lane_index() / kItems, item = lane_index() % kItems;
+    copy_tokens<kTileRows>(to + tile_offset<kTileRows>(array, item), call.sources, kOfRows + array,
+                           call.schedule.tile_rows, group_token(call, tile, &AxisPlan::rows),
+                           tile.head, tile.first, tile.batch + item);
   }
 
   // Copies every `step`-th array from `first` on. A lane takes one piece of one item of one array.
@@ -122,7 +129,12 @@ class Producer {
   __device__ __forceinline__ void produce(const Tile& tile, Attempt attempt) {
     if (kRowSlots > 0 && warp_ == 3) {
       rows_.wait_for_room();
-      Filler{rows_.full()}.copy_rows(rows_in(rows_.slot()), call_, tile);
+      if constexpr (kIsStep) {
+        Gathers<1>{}.start_rows(rows_in(rows_.slot()), call_, tile);
+        wait_for_copies(), publish_stores();
+      } else {
+        Filler{rows_.full()}.copy_rows(rows_in(rows_.slot()), call_, tile);
+      }
       rows_.full().arrive_for_warp();
       rows_.advance(kRowSlots);
     }
@@ -154,12 +166,18 @@ class Producer {
       const Cursor cursor = cursor_of(stage_, part);
       const Filler filler = {is_first ? cursor.full() : landed};
       cursor.wait_for_room();
-      if (is_needed(box)) filler.copy_columns(stage_, call_, tile, box, part, 1 + kSplits);
+      if constexpr (kIsStep) {
+        Gathers<1>{}.start_columns(stage_, call_, tile, box);
+      } else if (is_needed(box)) {
+        filler.copy_columns(stage_, call_, tile, box, part, 1 + kSplits);
+      }
       __syncwarp();
       if (is_needed(box) && kSumsBias) filler.copy_rows(stage_.rows(), call_, tile);
       __syncwarp();
       if (!kSplits) stage_extras(stage_.extras(), call_, tile, box, filler);
-      if (kRowsAreKeys) {
+      if constexpr (kIsStep) {
+        wait_for_copies(), Gathers<1>{}.widen_columns(stage_), publish_stores();
+      } else if (kRowsAreKeys) {
         wait_for_copies();
         const bool has_huge = is_needed(box) && complete_extras(stage_.extras(), call_, filler);
         if (__any_sync(kAllLanes, has_huge) && lane_index() == 0)
@@ -192,7 +210,7 @@ class Producer {
 // A consumer warp's view of the rings.
 class Pipeline {
  public:
-  const int warp = uniform(warp_index()) - 4;
+  const int warp = uniform(warp_index()) - 4 - slice_index() * kWarpsOfSlice;
 
   // Returns the address of the tile's rows.
   __device__ __forceinline__ uint32_t wait_for_rows() const {
@@ -253,28 +271,48 @@ class Pipeline {
     Barrier{shared_address(barriers().collected + stage.slot)}.wait(stage.parity);
   }
 
+  // Gives the other slice a fragment, and returns its own. Each then writes where it has just read.
+  __device__ __forceinline__ Accumulator<kWidth> exchange(Accumulator<kWidth> x) {
+    Exchange& both = *shared_at<Exchange, kLayout.exchange_at()>();
+    const int own = 32 * warp + lane_index();
+#pragma unroll
+    for (int n = 0; n < kWidth / 8; ++n)
+      both[side_][n][own] = {x.at[n][0], x.at[n][1], x.at[n][2], x.at[n][3]};
+    sync_named(kExchange, 32 * kWarps);
+    side_ ^= 1;
+#pragma unroll
+    for (int n = 0; n < kWidth / 8; ++n) {
+      const float4 four = both[side_][n][own];
+      x.at[n][0] = four.x, x.at[n][1] = four.y, x.at[n][2] = four.z, x.at[n][3] = four.w;
+    }
+    return x;
+  }
+
   // In the overlapped forward, the warpgroups take turns on the tensor cores.
   __device__ __forceinline__ void wait_for_turn() const {
-    if (kGroups > 1) sync_named(kPingPong + warp / 4, 256);
+    if (kWarpgroups > 1) sync_named(kPingPong + warpgroup(), 256);
   }
 
   __device__ __forceinline__ void pass_turn() const {
-    if (kGroups > 1) arrive_named(kPingPong + (warp / 4 + 1) % kGroups, 256);
+    if (kWarpgroups > 1) arrive_named(kPingPong + (warpgroup() + 1) % kWarpgroups, 256);
   }
+
+  __device__ __forceinline__ int warpgroup() const { return slice_index() * kGroups + warp / 4; }
 
  private:
   Cursor rows_ = Cursor(shared_address(barriers().rows));
   Stage next_ = {};
   Barrier earlier_ = {};
+  int side_ = slice_index();  // of the exchange
 };
 
 // No copy writes the tokens from `used` on, and the products multiply them by weights of zero.
 template <int kTokens>
-__device__ __forceinline__ void erase_spare(uint32_t first, int tiles, int used) {
+__device__ __forceinline__ void erase_spare(uint32_t first, int bytes, int used) {
 #pragma unroll 1
   for (int at = used * kPitch + 16 * threadIdx.x; at < kTokens * kPitch; at += 16 * kThreads) {
 #pragma unroll 1
-    for (int panel = 0; panel < tiles * kPanels; ++panel)
+    for (int panel = 0; panel < bytes / (kTokens * kPitch); ++panel)
       store_shared_unit(first + panel * kTokens * kPitch + at, 0);
   }
 }
@@ -294,9 +332,8 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
     all.failed_turns = 0;
   }
   if (kSpares) {
-    erase_spare<kTileRows>(rows_in(0), kRowSlots * kRowArrays * kItems, schedule.tile_rows);
-    erase_spare<kColumns>(Stage{}.vectors(), kStages * kColumnArrays * kItems,
-                          schedule.box_columns);
+    erase_spare<kTileRows>(rows_in(0), kRowSlots * kAllRowBytes, schedule.tile_rows);
+    erase_spare<kColumns>(Stage{}.vectors(), kStages * kAllBoxBytes, schedule.box_columns);
   }
   publish_stores();
   __syncthreads();
@@ -308,10 +345,11 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
   };
 
   // The registers that the producers give up go to the consumers' accumulators.
-  constexpr int kOfProducers = kGroups > 2 ? 32 : Terms::kCollects ? 56 : 40;
-  constexpr int kOfAll = 65536 / kResident / kThreads / 8 * 8 * (1 + kGroups);
+  constexpr int kOfFew = Terms::kCollects || kIsStep ? 56 : kRowsAreKeys && kDim > 128 ? 24 : 40;
+  constexpr int kOfProducers = kWarpgroups > 2 ? 32 : kOfFew;
+  constexpr int kOfAll = 65536 / kResident / kThreads / 8 * 8 * (1 + kWarpgroups);
   if (uniform(threadIdx.x / 128) == 0) {
-    if constexpr (kGroups * kResident > 1) shrink_registers<kOfProducers>();
+    if constexpr (kWarpgroups * kResident > 1) shrink_registers<kOfProducers>();
     Producer producer(call);
     for_each_tile<kHasExactAttempt>(
         schedule,
@@ -322,12 +360,12 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
           return failed;
         });
   } else {
-    if constexpr (kGroups * kResident > 1)
-      grow_registers<(kOfAll - kOfProducers) / kGroups / 8 * 8>();
+    if constexpr (kWarpgroups * kResident > 1)
+      grow_registers<(kOfAll - kOfProducers) / kWarpgroups / 8 * 8>();
     Pipeline pipeline;
     write_mask_table(schedule, pipeline.warp);
     sync_named(kAmongConsumers, 32 * kWarps);
-    if (kOverlaps && pipeline.warp / 4 == kGroups - 1) pipeline.pass_turn();
+    if (kOverlaps && pipeline.warpgroup() == kWarpgroups - 1) pipeline.pass_turn();
     for_each_tile<kHasExactAttempt>(
         schedule,
         [&](const Tile& tile, Attempt attempt) { return consume(tile, attempt, pipeline); },

@@ -13,10 +13,21 @@ static_assert(!kRowsInRegisters || kOverlaps);
 
 // Vectors lie in whole panels. Dot products stop at kDim, and the sums past it are not used.
 constexpr int kPanelWidth = kDim <= 32 ? 32 : kPanelChannels, kPitch = 2 * kPanelWidth;
-constexpr int kPanels = (kDim + kPanelWidth - 1) / kPanelWidth;
 
+__device__ __forceinline__ constexpr int panels_of(int channels) {
+  return (channels + kPanelWidth - 1) / kPanelWidth;
+}
+
+__device__ __forceinline__ constexpr int token_bytes(int array) {
+  return panels_of(dim_of(array)) * kPitch;
+}
+
+// Where an item's tile of an array starts, among tiles of kTokens.
 template <int kTokens>
-constexpr int kTileBytes = kTokens * kPanels * kPitch;
+__device__ __forceinline__ constexpr int tile_offset(int array, int item = 0) {
+  const int before = (array + 1) / 2 * token_bytes(0) + array / 2 * token_bytes(1);
+  return kTokens * (kItems * before + item * token_bytes(array));
+}
 
 template <int kTokens>
 __device__ __forceinline__ uint32_t unit_address(uint32_t tile, int token, int unit) {
@@ -25,15 +36,17 @@ __device__ __forceinline__ uint32_t unit_address(uint32_t tile, int token, int u
          (unit ^ token / (8 / kUnits)) % kUnits * 16;
 }
 
-using Sums = Accumulator<kPanels * kPanelWidth>;
+template <int kChannels>
+using Sums = Accumulator<panels_of(kChannels) * kPanelWidth>;
 
 // A warpgroup's rows of one array.
+template <int kArray>
 class Rows {
  public:
-  __device__ __forceinline__ Rows(uint32_t all_rows, int array, int warp) {
+  __device__ __forceinline__ Rows(uint32_t all_rows, int warp) {
     const uint32_t group = warp / 4, item = kItems > 1 ? group / kAcross : 0;
-    address_ = all_rows + (array * kItems + item) * kTileBytes<kTileRows> +
-               (group - item * kAcross) * 64 * kPitch;
+    address_ =
+        all_rows + tile_offset<kTileRows>(kArray, item) + (group - item * kAcross) * 64 * kPitch;
     if constexpr (kRowsInRegisters) load_panels<kTileRows, kPitch>(operand_, address_);
   }
 
@@ -43,20 +56,23 @@ class Rows {
     if constexpr (kRowsInRegisters) {
       start_dot_products<kPitch>(x[0], operand_, columns, add);
     } else {
-      start_dot_products<Element, kDim, kTileRows, kPitch>(x[0], address_, columns, add);
+      start_dot_products<Element, dim_of(kArray), kTileRows, kPitch>(x[0], address_, columns, add);
     }
   }
 
  private:
   uint32_t address_;
-  Operand<Element, kDim> operand_;
+  Operand<Element, dim_of(kArray)> operand_;
 };
 
-// Starts sums += each row's weighted sum of the columns. One product takes 128 channels at most.
-__device__ __forceinline__ void start_sums(Strips<Sums>& sums,
+// Starts sums += each row's weighted sum of the columns, from a unit on. One product takes 128
+// channels at most.
+template <int kAll>
+__device__ __forceinline__ void start_sums(Strips<Accumulator<kAll>>& sums,
                                            const Strips<Operand<Element, kWidth>>& weights,
-                                           uint32_t columns, int) {
-  constexpr int kAll = kPanels * kPanelWidth, kFirst = kAll < 128 ? kAll : 128;
+                                           uint32_t columns, int, int unit = 0) {
+  constexpr int kFirst = kAll < 128 ? kAll : 128;
+  columns += 16 * unit * kColumns;
   start_weighted_sum(part_of<kFirst>(sums[0], 0), weights[0], columns);
   if constexpr (kAll > 128) {
     start_weighted_sum(part_of<kAll == 192 ? 64 : 128>(sums[0], 128), weights[0],
@@ -64,7 +80,9 @@ __device__ __forceinline__ void start_sums(Strips<Sums>& sums,
   }
 }
 
-constexpr int kGroupsOfSums = kDim > 128 ? 2 : 1;  // of products, that start_sums() starts
+// Of products, that start_sums() starts.
+template <int kChannels>
+constexpr int kGroupsOfSums = kChannels > 128 ? 2 : 1;
 
 template <int kCount>
 __device__ __forceinline__ void pin(Strips<Accumulator<kCount>>& x) {

@@ -9,18 +9,22 @@ import jax.numpy as jnp
 from jax_na._attention.backends.cuda.flash import functions
 from jax_na._attention.backends.cuda.flash.plan import choose_plan
 from jax_na._attention.backends.cuda.flash.sources import can_reach_groups
+from jax_na._attention.backends.cuda.flash.step import StepCall
 from jax_na._attention.backends.cuda.launcher import CudaLauncher
-from jax_na._attention.backends.cuda.patch.problem import WIDEST_HEAD
 from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.backends.cuda.wide_values import first_slice, in_slices, tangent_in_slices
 from jax_na._attention.float16 import with_amplified_cotangents
 from jax_na._attention.functions.names import OWNERS
 from jax_na._attention.functions.remains import ARGUMENTS
+from jax_na._attention.native import few_queries
 from jax_na._attention.native.backend import NativeBackend, restore
-from jax_na._attention.patterns.band import PER_PAIR
+from jax_na._attention.patterns.band import LENGTHS, PER_PAIR, Band
+from jax_na._attention.patterns.sequence import SIDES
 from jax_na._attention.patterns.window import PER_SLOT, Window
 from jax_na._attention.results import Results
 from jax_na._attention.score import PARAMETERS, VECTORS
+from jax_na._runtime.cuda.vectors import WIDEST_SUMS
+from jax_na._runtime.custom_call import pad_head_size
 from jax_na._runtime.device import Card
 from jax_na._runtime.limits import why_not_dtype, why_too_large
 from jax_na._transform.operation import KernelPair, Operands, among, shapes_of
@@ -29,7 +33,9 @@ from jax_na._transform.packing import PACKED
 Array = jax.Array
 
 _VECTORS = (*VECTORS, "additional_keys", "additional_values")
+_OF_A_STEP = {*VECTORS, *LENGTHS, *SIDES, "scale", "sinks"}
 _MOST_COPIES = 65535
+_WIDEST_HEAD = 2 * WIDEST_SUMS
 _WIDEST_VALUE = 1024  # each slice of it is a launch
 
 
@@ -56,15 +62,21 @@ class Cuda(NativeBackend):
     def _why_no_plan(
         self, operands: Operands, passes: Sequence[Pass], varied: Sequence[str]
     ) -> str | None:
-        """Every card has the shared memory for a window, and for vectors of 256 bytes."""
+        """Every card has the shared memory for the patch kernels, and for vectors of 256 bytes."""
         query, value = operands["query"], operands["value"]
         is_narrow = max(query.shape[-1], value.shape[-1]) * query.dtype.itemsize <= 256
         blocks, arguments = self.score.functions.blocks, self.score.functions.arguments
-        always_fits = (is_narrow or isinstance(self.pattern, Window)) and not arguments
+        is_widest = query.shape[-1] > WIDEST_SUMS
+        suits_patches = isinstance(self.pattern, Window) and not is_widest
+        always_fits = (is_narrow or suits_patches) and not arguments
         if always_fits or 0 in (query.size, value.size):
             return None
         if arguments and operands.keys() & PER_SLOT:
             return f"the kernels take no mask or bias for each slot beside this {arguments[0]}"
+        if is_widest and operands.keys() & PER_SLOT:
+            return f"the kernels take a mask or bias for each slot on heads of up to {WIDEST_SUMS}"
+        if is_widest and Pass.TANGENT in passes:
+            return f"the kernels take tangents on heads of up to {WIDEST_SUMS}"
         if blocks and not blocks.has_whole_planes(operands):
             return "the mesh does not divide the grid's first axis"
         problems: list[Problem] = []
@@ -80,6 +92,8 @@ class Cuda(NativeBackend):
                 return reason
             if not (can_reach_groups(problem) and choose_plan(problem)):
                 return f"no tile of the flash kernels suits this call with its {arguments[0]}"
+        if is_widest and not all(map(can_reach_groups, problems)):
+            return "the flash kernels cannot reach all dilation groups of a grid this large"
         if all(not problem.needs_flash or choose_plan(problem) for problem in problems):
             return None
         return f"this card lacks the shared memory for such a call on {query.dtype} heads this wide"
@@ -90,7 +104,7 @@ class Cuda(NativeBackend):
         query, value = operands["query"], operands["value"]
         if reason := super().why_not(operands, ()) or why_not_dtype(query):
             return reason
-        for name, x, most in (("query", query, WIDEST_HEAD), ("value", value, _WIDEST_VALUE)):
+        for name, x, most in (("query", query, _WIDEST_HEAD), ("value", value, _WIDEST_VALUE)):
             if not 1 <= x.shape[-1] <= most:
                 return f"{name}'s head size is {x.shape[-1]}, and the kernels take 1 to {most}"
         widest = max(query.shape[-1], value.shape[-1])
@@ -108,6 +122,19 @@ class Cuda(NativeBackend):
     def forward(self, operands: Operands, results: Collection[str]) -> Results:
         return Results(*self._in_slices(operands).forward(operands, results))
 
+    def _forward_of_slice(self, operands: Operands, results: Collection[str]) -> Results:
+        has_few_queries = isinstance(self.pattern, Band) and few_queries.are_few(operands)
+        if has_few_queries and operands.keys() <= _OF_A_STEP and not self.score.functions.arguments:
+            assert isinstance(self.pattern, Band)
+            padded = {
+                name: pad_head_size(x, x.shape[-1]) for name, x in among(operands, VECTORS).items()
+            }
+            step = StepCall(self.pattern, self.score, self.machine, operands | padded)
+            if step.is_decoding and step.plan():
+                dim = operands["value"].shape[-1]
+                return step.forward(results).with_vectors(lambda x: x[..., :dim])
+        return super().forward(operands, results)
+
     def backward(self, operands: Operands, *given: Any) -> Operands:  # type: ignore[override]
         return self._in_slices(operands).backward(operands, *given)
 
@@ -124,7 +151,7 @@ class Cuda(NativeBackend):
         return launcher
 
     def _in_slices(self, operands: Operands) -> KernelPair:
-        return in_slices(KernelPair(super().forward, self._backward_of_slice), operands)
+        return in_slices(KernelPair(self._forward_of_slice, self._backward_of_slice), operands)
 
     def _tangent_of_slice(
         self, operands: Operands, out: Array, lse: Array, tangents: Operands

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax_na._attention.backends.cuda.choice import flash_plan, flash_sums_rpb
 from jax_na._attention.backends.cuda.flash.call import FlashCall
 from jax_na._attention.backends.cuda.flash.plan import Plan
-from jax_na._attention.backends.cuda.flash.sources import needs_whole_heads
+from jax_na._attention.backends.cuda.flash.sources import narrower_value, needs_whole_heads
 from jax_na._attention.backends.cuda.patch.call import PatchCall
 from jax_na._attention.backends.cuda.patch.plan import make_plan
 from jax_na._attention.backends.cuda.patch.problem import Problem
@@ -115,7 +115,7 @@ class CudaLauncher(Launcher):
     def problem(self, kind: Pass) -> Problem:
         inputs, bias, functions = self.inputs, self.pairs.get("bias"), self.score.functions
         dim, dtype = max(inputs.query.shape[2], inputs.value.shape[2]), inputs.query.dtype
-        return Problem(
+        problem = Problem(
             kind=kind,
             axes=self.axes,
             batch=self.batch_of_copy,
@@ -139,6 +139,8 @@ class CudaLauncher(Launcher):
             varied=self.varied,
             diagonals=inputs.rpb.shape[-1] if inputs.rpb is not None and functions.in_rpb else 0,
         )
+        value_dim = narrower_value(problem, inputs.value.shape[2])
+        return dataclasses.replace(problem, narrower_value=value_dim)
 
     def _flash_plan(self, kind: Pass) -> Plan | None:
         return flash_plan(self.problem(kind), self.machine.forced)

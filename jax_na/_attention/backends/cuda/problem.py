@@ -6,6 +6,7 @@ import math
 
 from jax_na._attention.functions.remains import Functions
 from jax_na._attention.patterns.axes import AnyAxis, RangeAxis, spans
+from jax_na._runtime.cuda.vectors import WIDEST_SUMS
 from jax_na._runtime.device import Card
 
 
@@ -57,6 +58,16 @@ class Problem:
     functions: Functions = Functions()  # noqa: RUF009
     varied: frozenset[str] = frozenset()  # their values that have a gradient or a tangent
     diagonals: int = 0  # the entries of a band's rpb
+    narrower_value: int = 0  # the flash kernels' head size for the values, if that is smaller
+    values_are_in_keys: bool = False  # as their first channels
+
+    @property
+    def value_dim(self) -> int:
+        return self.narrower_value or self.kernel_dim
+
+    @property
+    def column_arrays(self) -> int:
+        return 1 if self.values_are_in_keys else 2
 
     @property
     def vector_bytes(self) -> int:
@@ -100,7 +111,8 @@ class Problem:
     @property
     def needs_flash(self) -> bool:
         """Whether it has something that the patch kernels do not take."""
-        return self.has_ranges or self.has_pair_arrays or bool(self.functions.arguments)
+        has_terms = self.has_ranges or self.has_pair_arrays or bool(self.functions.arguments)
+        return has_terms or self.kernel_dim > WIDEST_SUMS
 
     def visible_share(self, pairs: float) -> float | None:
         """Returns how much of so many pairs the windows fill, unless arrays hide some too."""

@@ -28,13 +28,13 @@ class ScoreInputs(Record, namespace=_NAMESPACE):
     scales: int  # for each copy: one, or one for each head
     scale: ConstFloats  # [copies, scales]
     sinks: ConstFloats  # [copies, heads]: one more logit for each query, with no value
-    key_codes: ConstWords  # [key tokens]: zero hides the key, and other values seed dropout
-    query_seeds: ConstWords  # [query tokens, heads], with dropout
+    key_codes: ConstWords = None  # [key tokens]: zero hides the key, and other values seed dropout
+    query_seeds: ConstWords = None  # [query tokens, heads], with dropout
     # A pair's entry of `slots` is its query's origin, plus along each axis the plan's slot_step
     # times the key's index in its dilation group minus the query's.
-    slot_origins: ConstWords  # [query tokens, heads]
-    slots: Annotated[Address | None, pointer("void")]
-    own_slot_bytes: Uint32  # the array's share for each query, to prefetch
+    slot_origins: ConstWords = None  # [query tokens, heads]
+    slots: Annotated[Address | None, pointer("void")] = None
+    own_slot_bytes: Uint32 = 0  # the array's share for each query, to prefetch
 
 
 class AdditionalKeys(Record, namespace=_NAMESPACE):
@@ -66,10 +66,10 @@ class Inputs(Record, namespace=_NAMESPACE):
     value: Vectors
     rpb: ConstFloats  # [copies, heads, rpb size], or null
     score: ScoreInputs
-    additional: AdditionalKeys
-    ranges: Ranges
-    lse: ConstFloats  # [query tokens, heads], after the forward pass
-    lse_remainder: ConstFloats  # may be null
+    additional: AdditionalKeys | None = None
+    ranges: Ranges | None = None
+    lse: ConstFloats = None  # [query tokens, heads], after the forward pass
+    lse_remainder: ConstFloats = None  # may be null
 
 
 class QueryStatistics(Record, namespace=_NAMESPACE, alignment=16):

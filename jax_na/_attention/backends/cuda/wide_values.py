@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS
+from jax_na._runtime.custom_call import next_power_of_two
 from jax_na._transform.operation import REMAINDER, KernelPair, Operands, Tangent
 
 Array = jax.Array
@@ -20,7 +21,7 @@ _SLICED = ("value", "additional_values", REMAINDER)
 
 def _cuts(operands: Operands) -> list[slice]:
     """How much of the value one launch takes depends on the query's head size."""
-    widest = 128 if operands["query"].shape[-1] <= 128 else 256
+    widest = max(next_power_of_two(operands["query"].shape[-1]), 128)
     return [slice(at, at + widest) for at in range(0, operands["value"].shape[-1], widest)]
 
 

@@ -16,6 +16,7 @@ from jax_na._arrays.symbolic import is_symbolic
 from jax_na._attention import dropout
 from jax_na._attention.backends.decomposed import sparse
 from jax_na._attention.backends.decomposed.isolation import quarantined
+from jax_na._attention.backends.decomposed.products import Products
 from jax_na._attention.functions import ordered
 from jax_na._attention.functions.names import ORIGINS, OWNERS, QUERY_VALUES
 from jax_na._attention.patterns.band import (
@@ -41,7 +42,8 @@ def _products(query: Array, key: Array, score: Score) -> Array:
     """Returns [batch, heads, queries, keys]."""
     (batch, queries, heads, dim), dtype = query.shape, compute_dtype(query)
     grouped = query.astype(dtype).reshape(batch, queries, key.shape[2], -1, dim)
-    found = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, key.astype(dtype), precision=score.precision)
+    products = Products(query.dtype, score.precision)
+    found = products.of_vectors("bqhgd,bkhd->bhgqk", grouped, key.astype(dtype))
     return found.reshape(batch, heads, queries, -1)
 
 
@@ -88,7 +90,7 @@ def _attend_to_rows(
     operands: Operands, positions: Array, keys: Keys, band: Band, score: Score
 ) -> tuple[Array, Array]:
     each, lse = _softmax(operands, positions, keys, band, score)
-    parts = []
+    parts, products = [], Products(operands["query"].dtype, score.precision)
     for weights, names in zip(
         each, [("value", "key_seeds"), ("additional_values", "additional_seeds")], strict=False
     ):
@@ -103,7 +105,7 @@ def _attend_to_rows(
         batch, heads, queries, count = weights.shape
         value = own.of_tokens(operands[names[0]]).astype(weights.dtype)
         grouped = weights.reshape(batch, value.shape[2], -1, queries, count)
-        out = jnp.einsum("bhgqk,bkhd->bhgqd", grouped, value, precision=score.precision)
+        out = products.weighted("bhgqk,bkhd->bhgqd", grouped, value)
         parts.append(out.reshape(batch, heads, queries, value.shape[3]))
     out = sum(parts[1:], parts[0]).swapaxes(1, 2).astype(operands["query"].dtype)
     return out, lse[..., 0].swapaxes(1, 2).astype(jnp.float32)

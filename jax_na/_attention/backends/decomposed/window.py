@@ -26,6 +26,7 @@ from jax_na._attention.backends.decomposed.blocks import (
     to_blocks,
 )
 from jax_na._attention.backends.decomposed.isolation import quarantined
+from jax_na._attention.backends.decomposed.products import Products
 from jax_na._attention.functions.names import HEAD_VALUES, KEY_VALUES, OWNERS, QUERY_VALUES
 from jax_na._attention.patterns import slots
 from jax_na._attention.patterns.axes import FineAxis, WindowAxis
@@ -124,7 +125,7 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
     *_, kv_heads, value_dim = operands["value"].shape
     dtype = compute_dtype(query)
     blocks, chunks = _plan(operands, axes, dtype.itemsize)
-    einsum = functools.partial(jnp.einsum, precision=score.precision)
+    multiply = Products(query.dtype, score.precision)
     per_key = _per_key(operands, dtype)
     shared = ("scale", "rpb", "slot_bias", "additional_keys", "additional_values")
     wide = operands | {name: operands[name].astype(dtype) for name in shared if name in operands}
@@ -165,11 +166,11 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
         near = {name: take(x, tokens) for name, x in per_key.items()}
         queries = own["query"].astype(dtype)
 
-        products = einsum("cbhgqd,ckbhd->cbhgqk", queries, near["key"])
+        products = multiply.of_vectors("cbhgqd,ckbhd->cbhgqk", queries, near["key"])
         sets = [in_window(products, own, near, geometry)]
         values = [("cbhgqk,ckbhd->cbhgqd", near["value"])]
         if "additional_keys" in wide:
-            products = einsum("cbhgqd,bkhd->cbhgqk", queries, wide["additional_keys"])
+            products = multiply.of_vectors("cbhgqd,bkhd->cbhgqk", queries, wide["additional_keys"])
             spoiled = _of_key_heads(wide["spoiled_additional"].swapaxes(0, 1)[None])
             sets.append(Pairs(products, (), shown, own["spoiled"] | spoiled))
             values.append(("cbhgqk,bkhd->cbhgqd", wide["additional_values"]))
@@ -183,7 +184,8 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
                 for w, of_keys in zip(weights, seeds, strict=True)
             ]
         out: Any = sum(
-            einsum(product, w, v) for w, (product, v) in zip(weights, values, strict=True)
+            multiply.weighted(product, w, v)
+            for w, (product, v) in zip(weights, values, strict=True)
         )
         out, lse = out.astype(query.dtype), lse.astype(jnp.float32)
         return out.reshape(*shape, value_dim), lse.reshape(*shape, 1)

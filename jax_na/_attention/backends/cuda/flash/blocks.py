@@ -9,7 +9,7 @@ from jax_na._attention.backends.cuda.flash import values
 from jax_na._attention.backends.cuda.flash.records import BARRIER_BYTES, GROUP_ROWS
 from jax_na._attention.backends.cuda.problem import Element, Pass, Problem
 from jax_na._attention.patterns.axes import BandAxis, DenseAxis
-from jax_na._runtime.cuda.vectors import PANEL_CHANNELS
+from jax_na._runtime.cuda.vectors import PANEL_CHANNELS, WIDEST_SUMS
 from jax_na._runtime.custom_call import next_power_of_two, round_up
 
 # On Hopper, by head size: the most warpgroups whose registers hold boxes of 64 columns.
@@ -34,6 +34,7 @@ class Block(NamedTuple):
     overlaps: bool = False  # the forward's softmax runs beside its products
     runs_on: bool = False  # a stage's last products run on into the next stage
     resident: int = 1  # blocks on a multiprocessor
+    slices: int = 1  # warps that take the same rows, and share out their sums
 
     @property
     def groups(self) -> int:
@@ -59,11 +60,20 @@ def row_arrays(problem: Problem) -> int:
     return 1 if problem.kind is Pass.FORWARD else 2
 
 
-def token_bytes(problem: Problem) -> int:
-    """The shared memory for one vector."""
+def token_bytes(problem: Problem, arrays: int) -> int:
+    """The shared memory for a token's key, and with two arrays for its value too."""
     if not uses_wgmma(problem):
-        return problem.vector_bytes + 16
-    return 2 * round_up(problem.kernel_dim, min(dim_class(problem), PANEL_CHANNELS))
+        return arrays * (problem.vector_bytes + 16)
+    panel = min(dim_class(problem), PANEL_CHANNELS)
+    return 2 * sum(round_up(x, panel) for x in (problem.kernel_dim, problem.value_dim)[:arrays])
+
+
+def gives_both_gradients(problem: Problem, block: Block) -> bool:
+    """Whether one launch of the key pass holds the sums of dK and dV."""
+    if block.slices > 1:
+        return problem.kernel_dim <= WIDEST_SUMS
+    has_room = uses_wgmma(problem) and block.columns == 32
+    return problem.kernel_dim + problem.value_dim <= WIDEST_SUMS + 64 * has_room
 
 
 def bias_pitch(problem: Problem) -> int:
@@ -72,12 +82,13 @@ def bias_pitch(problem: Problem) -> int:
 
 
 def row_bytes(problem: Problem, block: Block) -> int:
-    return row_arrays(problem) * block.items * block.rows * token_bytes(problem)
+    return block.items * block.rows * token_bytes(problem, row_arrays(problem))
 
 
 def stage_bytes(problem: Problem, block: Block) -> int:
     """Returns the vectors and the pair bias that each stage brings."""
-    columns = 2 * problem.sources * block.items * block.columns * token_bytes(problem)
+    tokens = problem.sources * block.items * block.columns
+    columns = tokens * token_bytes(problem, problem.column_arrays)
     if problem.kind is Pass.BIAS_GRADIENT:
         return columns + row_bytes(problem, block)
     queries, keys = (block.rows, block.columns)[:: -1 if problem.rows_are_keys else 1]
@@ -92,7 +103,7 @@ def stages_that_fit(problem: Problem, block: Block, sums_rpb: bool = False) -> i
     )
     words = (words + bool(problem.additional_keys)) * block.columns
     words += 4 * block.rows * (problem.kind is Pass.BIAS_GRADIENT)
-    extras = 4 * block.items * words + 1024 * bool(problem.bias) + 104
+    extras = 4 * block.items * words + 1024 * bool(problem.bias) + 168
     of_rpb = 4 * (block.rows + block.columns) + 128 if is_line(problem) else _RPB_BYTES
     extras += problem.has_rpb * problem.sources * of_rpb + sums_rpb * _RPB_GRADIENT_BYTES
     extras += block.columns * values.bytes_of_a_token(problem, "columns")
@@ -114,11 +125,15 @@ def candidates(problem: Problem, sums_rpb: bool = False) -> list[Block]:
         return [
             block
             for block in blocks
-            if stages_that_fit(problem, block, sums_rpb) >= stages
+            if stages_that_fit(problem, block, sums_rpb) >= max(stages, 1 + block.overlaps)
             and (block.items == 1 or not problem.functions.arguments)
             and (not sums_rpb or (block[:2] == (128, 64) and problem.element.bytes == 2))
         ]
 
+    if problem.kernel_dim > WIDEST_SUMS:
+        return (fitting(_for_widest(problem), 2) or fitting(_for_widest(problem), 1))[:1]
+    if uses_wgmma(problem) and problem.kernel_dim > 128:
+        return fitting(_for_wide(problem), 2)[:1]
     if uses_wgmma(problem):
         return fitting(_for_wgmma(problem, sums_rpb), 2) or fitting(iter([Block(64, 32)]), 2)
     # Narrow float32 heads gain more from wide boxes than from a second stage.
@@ -128,12 +143,58 @@ def candidates(problem: Problem, sums_rpb: bool = False) -> list[Block]:
     )[:1]
 
 
+def for_step(problem: Problem, is_decoding: bool) -> tuple[Problem, Block] | None:
+    """Returns the problem too, since few rows may do better with mma.sync on Hopper as well."""
+    slices = 1 + (problem.value_dim > WIDEST_SUMS)
+    shapes = []
+    if uses_wgmma(problem):
+        if slices == 1 and not is_decoding:
+            shapes += [(Block(128, 64, overlaps=True), 3), (Block(128, 64), 2)]
+        shapes += [(Block(64, 32, resident=2), 3)] * (slices == 1 and problem.value_dim <= 128)
+        shapes += [(Block(64, columns, slices=slices), 2) for columns in (64, 32)[slices - 1 :]]
+    else:
+        for stages, rows, resident, columns in itertools.product(
+            (2, 1), (64, 32, 16), (2, 1), (64, 32)
+        ):
+            shapes.append(
+                (Block(rows, columns, width=32, resident=resident, slices=slices), stages)
+            )
+    return next(
+        ((problem, x) for x, stages in shapes if stages_that_fit(problem, x) >= stages), None
+    )
+
+
+def _for_wide(problem: Problem) -> Iterator[Block]:
+    """On Hopper, for heads of up to 256. The best shape comes first."""
+    if problem.kind is Pass.FORWARD:
+        if problem.value_dim <= 128:
+            yield Block(128, 128, overlaps=not problem.bias)
+        yield Block(128, 64, overlaps=not problem.bias)
+    elif problem.rows_are_keys:
+        yield (
+            Block(128, 32)
+            if gives_both_gradients(problem, Block(128, 32))
+            else Block(64, 64, slices=2)
+        )
+    elif problem.kind is Pass.QUERY_GRADIENT and problem.kernel_dim <= 192:
+        yield Block(128, 64)
+    yield from (Block(128, 32), Block(64, 32))
+
+
+def _for_widest(problem: Problem) -> Iterator[Block]:
+    """On any card. The tangent pass has no slices, and the bias pass needs none."""
+    slices = 1 if problem.kind is Pass.BIAS_GRADIENT else 2
+    if problem.kind is Pass.TANGENT:
+        return
+    if uses_wgmma(problem):
+        overlaps = problem.kind is Pass.FORWARD and not problem.bias
+        yield Block(64, 32, overlaps=overlaps, slices=slices)
+    else:
+        yield from (Block(rows, 32, width=16, slices=slices) for rows in (64, 32))
+
+
 def _for_wgmma(problem: Problem, sums_rpb: bool) -> Iterator[Block]:
     kind, dim = problem.kind, dim_class(problem)
-    if dim > 128:
-        is_forward = kind is Pass.FORWARD
-        yield Block(128, 64 if is_forward else 32, overlaps=is_forward and not problem.bias)
-        return
     if kind is Pass.TANGENT:
         yield from (Block(128, 128),) * (dim < 128 and not problem.bias) or (Block(), Block(64))
         return

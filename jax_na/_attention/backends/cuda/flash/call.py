@@ -1,48 +1,35 @@
 """Launches the flash kernels."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.arguments import PassCall
-from jax_na._attention.backends.cuda.flash import blocks, records, rpb, schedule, sources
+from jax_na._attention.backends.cuda.flash import blocks, kernels, records, schedule, sources
 from jax_na._attention.backends.cuda.flash.functions import FunctionTerms
 from jax_na._attention.backends.cuda.flash.plan import Plan
-from jax_na._attention.backends.cuda.flash.records import Term
 from jax_na._attention.backends.cuda.flash.terms import Terms
 from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.backends.cuda.records import (
-    ATTENTION,
     ExactSums,
     Inputs,
     KeyGradientArrays,
     TangentArrays,
 )
 from jax_na._attention.native.launcher import Given, Launcher
-from jax_na._attention.patterns.axes import wraps
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS
 from jax_na._runtime.cuda.records import Record
-from jax_na._runtime.cuda.source import Kernel, element_type
+from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.cuda.vectors import COMMON, ForwardArrays
 from jax_na._transform.folding import sum_to
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
-
-_WIDEST_WITH_BOTH_GRADIENTS = 128
-_FLASH = ATTENTION.plus(
-    records.BiasMatrix,
-    records.ValueArray,
-    rpb.RpbPlan,
-    kMaxShifts=rpb.MOST_SHIFTS,
-    kNoSquare=rpb.NO_SQUARE,
-    kBarrierBytes=records.BARRIER_BYTES,
-)
 
 
 class FlashCall(PassCall):
@@ -73,12 +60,12 @@ class FlashCall(PassCall):
     ) -> Operands:
         inputs = self.inputs(given)
         arrays = self.key_gradient_arrays(given.d_out, statistics, d_query)
-        is_wide = self.problem.kernel_dim > _WIDEST_WITH_BOTH_GRADIENTS
-        if is_wide:
-            self.launch(inputs, arrays, kGivesKeys=False, kGivesValues=True)
+        gives_both = blocks.gives_both_gradients(self.problem, self.plan.block)
+        if not gives_both:
+            self.launch(inputs, arrays, kWantsKeys=False, kWantsValues=True, kRowArrays=1)
         self.rpb_sums = self.exact_sums(self.rpb_entries) if sums_rpb else None
         self.functions.start_sums(self.exact_sums)
-        self.launch(inputs, arrays, kGivesKeys=True, kGivesValues=not is_wide)
+        self.launch(inputs, arrays, kWantsKeys=True, kWantsValues=gives_both)
         found = dict(zip(("key", "value"), self.run(), strict=False))
         found |= {"rpb": self.result(self.rpb_sums)} if self.rpb_sums else {}
         return found | self.functions.gradients(self.result)
@@ -102,21 +89,20 @@ class FlashCall(PassCall):
     def launch(self, inputs: Inputs, arrays: Record, **constants: Any) -> None:
         problem, terms = self.problem, self._terms()
         listed, occupancy = [*terms, *self.functions], terms.occupancy()
-        fields = {name: x for term in listed for name, x in term.arguments.items()}
-        of_terms = records.record_of("TermArguments", count=len(listed), **fields)
-        table = self.call.read(schedule.windows(problem), jnp.int32)
-        constants |= {"kMasks": terms.masks_pairs, "kHasOccupancy": occupancy is not None}
-        constants["kAlignsBoxes"] = problem.has_pair_arrays or occupancy is not None
+        block, table = self.plan.block, self.call.read(schedule.windows(problem), jnp.int32)
+        constants |= {
+            "kMasks": terms.masks_pairs,
+            "kHasOccupancy": occupancy is not None,
+            "kAlignsBoxes": problem.has_pair_arrays or occupancy is not None,
+            "kSpares": [*map(math.prod, self.plan.extents[:2])] != [block.rows, block.columns],
+            "kTakesTurns": schedule.takes_turns(problem, self.plan),
+            "kBackwards": problem.kind is Pass.FORWARD and schedule.goes_backwards(problem),
+        }
         for own, count in schedule.schedules(problem, self.plan, table, occupancy):
-            whole = records.record_of(
-                "Call",
-                sources=sources.describe(problem, own, inputs, arrays, self.plan.block.columns),
-                terms=of_terms,
-                arrays=arrays,
-                schedule=own,
-                inputs=inputs,
-            )
-            self.call.launch(self._kernel(type(whole), listed, constants), count, whole)
+            read = sources.describe(problem, own, inputs, arrays, block.columns)
+            whole = kernels.call_record(read, listed, arrays, own, inputs)
+            prelude = kernels.prelude(problem, block, type(whole), constants)
+            self.call.launch(kernels.pass_kernel(problem, prelude, listed), count, whole)
         if self.launcher.averages_empty_rows and problem.hides_keys:
             self._average_empty_rows(inputs, arrays)
 
@@ -124,57 +110,6 @@ class FlashCall(PassCall):
         return Terms(
             self.call, self.launcher, self.problem, self.plan, self.tangents, self.rpb_sums
         )
-
-    def _kernel(self, call: type[Record], terms: Sequence[Term], constants: Any) -> Kernel:
-        problem, block, is_hopper = self.problem, self.plan.block, blocks.uses_wgmma(self.problem)
-        prelude = _FLASH.plus(
-            call,
-            Element=problem.element.value,
-            kDim=problem.kernel_dim,
-            kCapped=problem.is_capped,
-            kBiasPitch=blocks.bias_pitch(problem),
-            # The pass.
-            kRowsAreKeys=problem.rows_are_keys,
-            kSumsBias=problem.kind is Pass.BIAS_GRADIENT,
-            kRowArrays=blocks.row_arrays(problem),
-            kColumnArrays=2 * problem.sources,
-            kSummedArray=int(problem.kind is not Pass.QUERY_GRADIENT),  # with weights
-            # The schedule.
-            kFirstAxis=sources.first_axis(problem),
-            kWindows=schedule.has_windows(problem),
-            kRanges=problem.has_ranges,
-            kDilated=any(axis.dilation > 1 for axis in problem.axes),
-            kWraps=any(map(wraps, problem.axes)),
-            kSpares=[*map(math.prod, self.plan.extents[:2])] != [block.rows, block.columns],
-            kAdditional=problem.additional_keys > 0,
-            kBackwards=problem.kind is Pass.FORWARD and schedule.goes_backwards(problem),
-            kTakesTurns=schedule.takes_turns(problem, self.plan),
-            # The block.
-            kHopper=is_hopper,
-            kTileRows=block.rows,
-            kColumns=block.columns,
-            kItems=block.items,
-            kWidth=min(block.width or block.columns, block.columns),
-            kStrips=block.strips,
-            kRowsInRegisters=block.rows_in_registers,
-            kOverlaps=block.overlaps,
-            kRunsOn=block.runs_on,
-            kResident=block.resident,
-            kSharedBudget=problem.card.shared_bytes_for(block.resident),
-            kMostStages=(6 if block.groups > 2 or problem.functions.list else 4)
-            if is_hopper
-            else 3,
-            **constants,
-        )
-        headers = dict.fromkeys(("term", *(term.header for term in terms)))
-        text = "".join(f'#include "attention/terms/{name}.cuh"\n' for name in headers)
-        types = ", ".join(term.type for term in terms)
-        functions = "".join(term.text for term in terms)
-        text += (
-            f"namespace {records.NAMESPACE} {{\n{functions}using Terms = TermList<{types}>;\n}}\n"
-        )
-        text += f'#include "attention/flash/{"sm90" if is_hopper else "sm80"}/pipeline.cuh"\n'
-        return prelude.kernel(f"attention/flash/{problem.kind.name.lower()}", text)
 
     def _average_empty_rows(self, inputs: Inputs, arrays: Record) -> None:
         if isinstance(arrays, ForwardArrays):

@@ -13,10 +13,10 @@ from jax_na._runtime.custom_call import round_up
 
 # Nanoseconds that a multiprocessor of an H100 takes for 64 x 64 pairs with wgmma, by head size.
 _BLOCK_TIMES = {
-    Pass.FORWARD: {32: 260, 64: 310, 128: 420, 256: 850},
-    Pass.QUERY_GRADIENT: {32: 320, 64: 380, 128: 550, 256: 1500},
-    Pass.KEY_GRADIENT: {32: 480, 64: 580, 128: 860, 256: 2600},
-    Pass.BIAS_GRADIENT: {32: 320, 64: 380, 128: 600, 256: 1500},
+    Pass.FORWARD: {32: 260, 64: 310, 128: 420, 256: 850, 512: 3000},
+    Pass.QUERY_GRADIENT: {32: 320, 64: 380, 128: 550, 256: 1500, 512: 6000},
+    Pass.KEY_GRADIENT: {32: 480, 64: 580, 128: 860, 256: 2600, 512: 9000},
+    Pass.BIAS_GRADIENT: {32: 320, 64: 380, 128: 600, 256: 1500, 512: 6000},
     Pass.TANGENT: {32: 540, 64: 630, 128: 920, 256: 3000},
 }
 _WITH_RPB = {Pass.FORWARD: 1.25, Pass.KEY_GRADIENT: 1.55}  # and 1.15 in the other passes

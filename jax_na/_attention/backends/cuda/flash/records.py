@@ -9,8 +9,17 @@ import numpy as np
 
 from jax_na._attention.backends.cuda.records import ExactSums, Statistics
 from jax_na._runtime.cuda.launch import Call
-from jax_na._runtime.cuda.records import Address, Floats, Length, Record, TensorMap, Uint32, pointer
-from jax_na._runtime.cuda.vectors import Divisor, Vectors
+from jax_na._runtime.cuda.records import (
+    Address,
+    ConstInts,
+    Floats,
+    Length,
+    Record,
+    TensorMap,
+    Uint32,
+    pointer,
+)
+from jax_na._runtime.cuda.vectors import Divisor, ForwardArrays, Vectors
 
 NAMESPACE = "jax_na::attention::flash"
 
@@ -68,28 +77,56 @@ class Occupancy(Record, namespace=NAMESPACE):
     boxes: Annotated[Sequence[Divisor], Length(3)]  # along each axis
 
 
+class Step(Record, namespace=NAMESPACE):
+    """Some sequences' new queries and their cache. Each array but `of_parts` may be null."""
+
+    sequences: int
+    queries: int  # of each, or of all if they are packed
+    keys: int  # the most that one can have
+    first_queries: ConstInts  # [sequences + 1], in order
+    query_lengths: ConstInts  # [sequences], like the next three
+    key_lengths: ConstInts
+    lefts: ConstInts
+    rights: ConstInts
+    left: int  # the window's sides, where those are null
+    right: int
+    # [sequences, most pages]. With it, the queries are a sequence's last tokens.
+    table: ConstInts
+    most_pages: int
+    page_bits: int
+    pages: Uint32
+    scales: Annotated[Sequence[Planes | None], Length(2)]  # of the stored keys and values
+    members: Divisor  # the heads of a set
+    sets: Divisor
+    most_parts: int  # of the sequences that are cut, for each set
+    most_parts_of_a_key: float
+    rows_of_part: int
+    of_parts: ForwardArrays
+
+
 class Schedule(Record, namespace=NAMESPACE):
     axis: Annotated[Sequence[AxisPlan], Length(3)]
-    # Each row's first column and end in its dilation group, axis after axis.
-    windows: Annotated[Address | None, pointer("const int2")]
-    occupancy: Occupancy | None
-    summands: Summands | None
     tile_rows: int  # any further ones are spare
-    box_columns: int
-    pieces: int  # of a box: 1 or 2
     members: Divisor  # the query heads of a key head
     batch_of_copy: Divisor
-    run: Divisor  # of the batch items that share a bias
+    tiles: Uint32
+    step: Step | None = None  # which has no use for the other fields
+    # Each row's first column and end in its dilation group, axis after axis.
+    windows: Annotated[Address | None, pointer("const int2")] = None
+    occupancy: Occupancy | None = None
+    summands: Summands | None = None
+    box_columns: int = 0
+    pieces: int = 1  # of a box: 1 or 2
+    run: Divisor | None = None  # of the batch items that share a bias
     # The digits of a tile's number, fastest first, are these heads, the tiles, the dilation groups,
     # the parts of a run, the sets of heads, and the runs.
-    heads_together: Divisor
-    parts_of_run: Divisor
-    sets_of_heads: Divisor
-    is_reversed: int  # the last axis's tiles go from its end
-    tiles: Uint32
-    processors: Divisor  # that many blocks take neighbouring tiles
-    long_blocks: Uint32  # the first so many blocks take `turns` tiles each, and the others one
-    turns: Uint32
+    heads_together: Divisor | None = None
+    parts_of_run: Divisor | None = None
+    sets_of_heads: Divisor | None = None
+    is_reversed: int = 0  # the last axis's tiles go from its end
+    processors: Divisor | None = None  # that many blocks take neighbouring tiles
+    long_blocks: Uint32 = 0  # the first so many blocks take `turns` tiles each, and the others one
+    turns: Uint32 = 1
 
 
 class Sources(Record, namespace=NAMESPACE):
@@ -98,7 +135,7 @@ class Sources(Record, namespace=NAMESPACE):
     maps: Annotated[Sequence[TensorMap | None], Length(10)]  # on Hopper
     vectors: Annotated[Sequence[Vectors | None], Length(10)]
     vectors_of_token: Annotated[Sequence[int], Length(10)]
-    statistics: Statistics
+    statistics: Statistics = None
 
 
 class BiasMatrix(Record, namespace=NAMESPACE):

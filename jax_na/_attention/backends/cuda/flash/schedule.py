@@ -42,7 +42,7 @@ def goes_backwards(problem: Problem) -> bool:
 def takes_turns(problem: Problem, plan: Plan) -> bool:
     """Keys near a grid's border are seen by more or fewer queries, so shares of them are uneven."""
     is_uneven = problem.rows_are_keys and not blocks.is_line(problem)
-    return blocks.uses_wgmma(problem) and not is_uneven
+    return blocks.uses_wgmma(problem) and not is_uneven and plan.block.slices == 1
 
 
 def schedules(
@@ -64,9 +64,9 @@ def schedules(
         turns, long_blocks = _turns(problem, plan, tiles)
         schedule = records.Schedule(
             axes,
-            table,
-            occupancy,
-            summands,
+            windows=table,
+            occupancy=occupancy,
+            summands=summands,
             tile_rows=math.prod(extents.tile),
             box_columns=math.prod(extents.box),
             pieces=math.prod(x.box.by // x.piece for x in axes),

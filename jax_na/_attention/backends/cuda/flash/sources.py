@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax_na._attention.backends.cuda.flash import blocks, records
-from jax_na._attention.backends.cuda.problem import Problem
+from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.backends.cuda.records import Inputs, TangentArrays
 from jax_na._runtime.cuda.records import Record, TensorMap
-from jax_na._runtime.cuda.vectors import PANEL_CHANNELS, UNIT, Vectors
+from jax_na._runtime.cuda.vectors import PANEL_CHANNELS, UNIT, WIDEST_SUMS, Vectors
+from jax_na._runtime.custom_call import round_up
 
 
 class _Extent(NamedTuple):
@@ -29,6 +30,13 @@ def needs_whole_heads(problem: Problem) -> bool:
     return blocks.uses_wgmma(problem) and first_axis(problem) == 0
 
 
+def narrower_value(problem: Problem, dim: int) -> int:
+    """Beside a wide query, the values get a head size of their own. Otherwise it is zero."""
+    dim = round_up(dim, PANEL_CHANNELS * (1 + (problem.kernel_dim > WIDEST_SUMS)))
+    is_one_size = problem.kind is Pass.TANGENT or needs_whole_heads(problem)
+    return 0 if is_one_size or problem.kernel_dim <= max(dim, 128) else dim
+
+
 def can_reach_groups(problem: Problem) -> bool:
     """TMA selects a dilation group through a 32-bit coordinate."""
     last_group = 0
@@ -42,6 +50,7 @@ def describe(
 ) -> records.Sources:
     """`columns` is the most that a box holds."""
     of_queries, of_keys = [inputs.query], [inputs.key, inputs.value]
+    assert inputs.additional
     additional = [inputs.additional.key, inputs.additional.value] * bool(problem.additional_keys)
     if isinstance(arrays, TangentArrays):
         given = arrays.given

@@ -13,7 +13,6 @@ from jax_na._attention.row_sums import SUMMARY_WORDS
 from jax_na._runtime.cuda.vectors import WIDEST_VECTOR_IN_REGISTERS
 from jax_na._runtime.custom_call import next_power_of_two, round_up
 
-WIDEST_HEAD = 256
 MAX_WARPS = 16
 MAX_BUFFERS = 2  # a third gains nothing, even with TMA
 MAX_JOB_LENGTH = 128

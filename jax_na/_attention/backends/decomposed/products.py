@@ -1,0 +1,52 @@
+"""The two products of the decomposed route, which on a GPU take 16-bit vectors in 16 bits."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._arrays.dtypes import needs_exact_float32
+from jax_na._runtime import device
+
+Array = jax.Array
+Product = Callable[[Array, Array], Array]
+
+_PRESETS = {
+    "bfloat16": jax.lax.DotAlgorithmPreset.BF16_BF16_F32,
+    "float16": jax.lax.DotAlgorithmPreset.F16_F16_F32,
+}
+
+
+class Products(NamedTuple):
+    """Factors and results are float32 either way, so gradients add up in that."""
+
+    dtype: jnp.dtype  # that the vectors had
+    precision: Any
+
+    def of_vectors(self, subscripts: str, query: Array, key: Array) -> Array:
+        """The query's gradient stays wide, because what the keys have in common multiplies the
+        rounding of the logits' gradients.
+        """
+        return self._product(subscripts, False)(query, key)
+
+    def weighted(self, subscripts: str, weights: Array, value: Array) -> Array:
+        return self._product(subscripts, True)(weights, value)
+
+    def _product(self, subscripts: str, narrows_first_gradient: bool) -> Product:
+        wide = functools.partial(jnp.einsum, subscripts, precision=self.precision)
+        preset, cards = _PRESETS.get(self.dtype.name), device.capabilities()
+        if not preset or isinstance(cards, str) or needs_exact_float32(self.precision):
+            return wide
+
+        def narrow(x: Array, y: Array) -> Array:
+            on_gpu = functools.partial(jnp.einsum, subscripts, precision=preset)
+            return jax.lax.platform_dependent(x, y, cuda=on_gpu, default=wide)
+
+        # Small gradients would vanish in float16.
+        of_second = narrow if self.dtype == jnp.bfloat16 else wide
+        of_first = of_second if narrows_first_gradient else wide
+        product = jax.custom_jvp(narrow)
+        product.defjvps(lambda t, _, x, y: of_first(t, y), lambda t, _, x, y: of_second(x, t))
+        return product
