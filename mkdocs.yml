@@ -36,7 +36,7 @@ nav:
       - recipes/pairformer.md
       - recipes/frameworks.md
       - recipes/slow.md
-  - Operations: [neighborhood.md, grids.md, maps.md, dense.md, functions.md, sparse.md, triangle.md, delta.md]
+  - Operations: [neighborhood.md, grids.md, maps.md, dense.md, paged.md, functions.md, sparse.md, triangle.md, delta.md]
   - Using them: [routes.md, accuracy.md, transformations.md, sharding.md, natten.md, limits.md]
   - Performance:
       - performance.md
@@ -51,6 +51,7 @@ nav:
       - benchmarks/features.md
       - benchmarks/sweep.md
       - benchmarks/dense.md
+      - benchmarks/language.md
       - benchmarks/biased.md
       - benchmarks/functions.md
       - benchmarks/triangle.md

@@ -1,7 +1,8 @@
 """Trains a small language model of delta and dense layers on packed text, and then serves it.
 
 The documents are the paragraphs of this library's manual, as bytes. In training, each row holds
-several, and its length is split over a mesh. Without accelerators, four devices are simulated.
+several, and its length is split over a mesh. In serving, the dense layer has a pool of pages and
+the delta layer a pool of states. Without accelerators, four devices are simulated.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from jax_na.nnx import GatedDeltaNet
 MANUAL = pathlib.Path(__file__).parents[1] / "docs"
 FEATURES, HEADS, DIM = 64, 2, 32
 BATCH, LENGTH = 2, 512
-DRAFT = 3  # tokens of a decoding step
+DRAFT, PAGE = 3, 16  # tokens of a decoding step, and of a page
 
 Array = jax.Array
 
@@ -54,7 +55,7 @@ class Hybrid(nnx.Module):
         return self.logits(tokens, delta, dense)
 
     def resume(
-        self, tokens: Array, caches: Any, position: Array, mix: Callable[..., Any]
+        self, tokens: Array, caches: Any, table: Any, position: Array, mix: Callable[..., Any]
     ) -> tuple[Array, Any]:
         """`mix` takes the delta layer's input and cache. Each row goes on from its `position`."""
         caches = dict(caches)
@@ -64,16 +65,11 @@ class Hybrid(nnx.Module):
             return jnp.asarray(y)
 
         def dense(query: Array, *new: Array) -> Any:
-            places = (
-                jnp.arange(len(tokens))[:, None],
-                position[:, None] + jnp.arange(tokens.shape[1]),
-            )
-            caches["dense"] = [
-                x.at[places].set(y) for x, y in zip(caches["dense"], new, strict=True)
+            where = table, position + tokens.shape[1]
+            caches["dense"] = keys, values = [
+                jax_na.write_pages(x, y, *where) for x, y in zip(caches["dense"], new, strict=True)
             ]
-            return jax_na.dot_product_attention(
-                query, *caches["dense"], is_causal=True, query_offset=position
-            )
+            return jax_na.paged_attention(query, keys, values, *where)
 
         return self.logits(tokens, delta, dense), caches
 
@@ -129,19 +125,20 @@ def serve(model: Hybrid, documents: list[Any], steps: int) -> list[Any]:
     rows = np.stack([np.pad(document, (0, longest - len(document))) for document in documents])
     lengths = np.array([len(document) - steps * DRAFT for document in documents])
     slots = np.arange(count * DRAFT).reshape(count, DRAFT)  # for the state after each token
-    keys = jnp.zeros((count, longest, HEADS, DIM), model.delta.dtype)
+    table = np.arange(count * -(-longest // PAGE)).reshape(count, -1)  # of the dense layer's pages
+    keys = jnp.zeros((table.size, PAGE, HEADS, DIM), model.delta.dtype)
     caches = {"delta": model.delta.init_cache(slots.size), "dense": [keys, keys]}
 
     @jax.jit
     def prefill(model: Hybrid, caches: Any) -> Any:
         mix = functools.partial(model.delta.prefill, slots=slots[:, -1], lengths=lengths)
-        return model.resume(jnp.asarray(rows), caches, jnp.zeros(count, int), mix)
+        return model.resume(jnp.asarray(rows), caches, table, jnp.zeros(count, int), mix)
 
     @jax.jit
     def decode(model: Hybrid, caches: Any, tokens: Array, position: Array) -> Any:
         # Every draft is accepted here. After a rejection, go on from an earlier column of slots.
         mix = functools.partial(model.delta.decode, slots=slots, initial_slots=slots[:, -1])
-        return model.resume(tokens, caches, position, mix)
+        return model.resume(tokens, caches, table, position, mix)
 
     first, caches = prefill(model, caches)
     logits = np.array(first)

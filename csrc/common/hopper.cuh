@@ -198,8 +198,10 @@ JAX_NA_PRODUCTS(Bfloat16, "bf16")
 // clang-format on
 
 // Starts scores = the dot product of each of the warpgroup's 64 rows with each of kColumns
-// vectors, or with `add` scores += that. The rows lie in panels of kRows tokens.
-template <typename T, int kDim, int kRows, int kPitch = kPanelPitch, int kColumns>
+// vectors, or with `add` scores += that. The rows lie in panels of kRows tokens, and it takes
+// kTaken channels of each.
+template <typename T, int kDim, int kRows, int kPitch = kPanelPitch, int kTaken = kPanelChannels,
+          int kColumns>
 __device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores, uint32_t rows,
                                                    uint32_t columns, bool add = false) {
   const uint64_t a = describe_panels<kRows, kPitch>(rows);
@@ -209,7 +211,8 @@ __device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores
 #pragma unroll
   for (int k = 0; k < kDim / 16; ++k) {
     const int panel = k / 4 * kPanelPitch / 16, within = k % 4 * 2;
-    wgmma(T{}, scores, a + panel * kRows + within, b + panel * kColumns + within, add || k);
+    if (16 * (k % 4) < kTaken)
+      wgmma(T{}, scores, a + panel * kRows + within, b + panel * kColumns + within, add || k);
   }
   close_products();
 }

@@ -11,12 +11,11 @@ from jax_na._arrays.checks import float_array, integer_array, is_traced
 from jax_na._arrays.offsets import checked_offsets
 from jax_na._arrays.symbolic import check_known
 from jax_na._attention.patterns.band import FAR
+from jax_na._attention.patterns.pages import SMALLEST_PAGE
 from jax_na._ops.dense_arguments import in_int32
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
-
-_SMALLEST_PAGE = 16
 
 
 def checked_tokens(name: str, value: Any) -> Array:
@@ -38,10 +37,10 @@ def checked_pool(name: str, value: Any) -> Array:
             f"{name} has shape {pool.shape}; it must be [pages, page_size, kv_heads, dim], and not "
             "empty."
         )
-    if pool.shape[1] < _SMALLEST_PAGE or pool.shape[1].bit_count() > 1:
+    if pool.shape[1] < SMALLEST_PAGE or pool.shape[1].bit_count() > 1:
         raise ValueError(
             f"{name} has shape {pool.shape}, so its pages hold {pool.shape[1]} tokens; that must "
-            f"be a power of two from {_SMALLEST_PAGE} on."
+            f"be a power of two from {SMALLEST_PAGE} on."
         )
     if pool.dtype.itemsize == 1 and pool.dtype != jnp.float8_e4m3fn:
         raise TypeError(f"{name} has dtype {pool.dtype}; an 8-bit cache must be float8_e4m3fn.")

@@ -91,7 +91,7 @@ def test_which_decomposed_products_take_16_bits(dtype, precision, narrow):
 
     with device.assume_card(H100):
         text = lowered_text(jax.value_and_grad(loss), Case().inputs(dtype))
-    assert len(re.findall(r"lhs_precision_type = b?f16", text)) == narrow
+    assert len(re.findall(r"dot_general.*f16", text)) == narrow
 
 
 @pytest.mark.gpu

@@ -173,6 +173,7 @@ CASES = {
     "float8": Case((1, 1500, 0, 77), dim=128, is_float8=True),
     "float8_mixed": Case(*_MIXED, dim=48, is_float8=True, window=200),
     "latent": Case((700, 0, 33), 2, 16, 1, 576, 512, is_latent=True, page=64),
+    "wide_latent_float8": Case(*_MIXED, 2, 1, 576, 512, is_latent=True, is_float8=True, cap=1.0),
     "latent_float8": Case(*_MIXED, 2, 1, 96, 64, is_latent=True, is_float8=True),
     "latent_of_all_channels": Case((600, 9), dim=64, value_dim=56, is_latent=True),
     "tree": Case(tuple(_DRAFTED), 6, mask=tree),

@@ -44,9 +44,7 @@ class Forward {
 
   __device__ __forceinline__ void attend() {
     const Rows<kQuery> queries(pipeline_.wait_for_rows(), pipeline_.warp);
-    const auto start_scores = [&](const Stage& stage) {
-      queries.start_dots(scores_, pairs_.columns(stage, kKey), stage.first);
-    };
+    const auto start_scores = [&](const Stage& stage) { start_dots(queries, stage); };
     if constexpr (kOverlaps) {
       overlap(pipeline_, start_scores);
     } else {
@@ -54,6 +52,7 @@ class Forward {
         note_mask();
         pipeline_.wait<0>();
         pin(out_);
+        add_other_half(pipeline_);
         weigh(stage);
         round_weights(stage);
         start_values(stage);
@@ -93,10 +92,28 @@ class Forward {
   }
 
  private:
+  template <typename Queries>
+  __device__ __forceinline__ void start_dots(const Queries& queries, const Stage& stage) {
+    if constexpr (kSharesDepth) {
+      queries.start_half_dots(scores_, pairs_.columns(stage, kKey));
+    } else {
+      queries.start_dots(scores_, pairs_.columns(stage, kKey), stage.first);
+    }
+  }
+
+  template <typename Own>
+  __device__ __forceinline__ void add_other_half(Own& pipeline) {
+    if constexpr (kSharesDepth) {
+      pin(scores_);
+      const Scores other = pipeline.exchange(scores_[0]);
+      scores_[0].for_each([&](float& x, int n, int i) { x += other.at[n][i]; });
+    }
+  }
+
   // Each warpgroup works out one box's weights while the values of the box before are being summed.
   template <typename OnHopper, typename Start>
   __device__ __forceinline__ void overlap(OnHopper& pipeline, Start start_scores) {
-    static_assert(!kOverlaps || kSplits || kStages > 2);
+    static_assert(!kOverlaps || ((kSplits || kStages > 2) && !kSharesDepth));
     Stage stage = pipeline.wait_for_stage();
     start_scores(stage);
     pairs_.find_visible(stage), note_mask(), pairs_.find_kept(stage);

@@ -57,7 +57,7 @@ struct Joined {
 
 extern "C" __global__ __launch_bounds__(kThreads) void jax_na_flash_merge(
     const __grid_constant__ Step step, const __grid_constant__ ForwardArrays to) {
-  const StepTile tile(step, blockIdx.x);
+  const StepTile tile = static_cast<const StepTile*>(step.first_tiles)[blockIdx.x];
   if (tile.parts < 2) return;
   const int units = to.out.head_units, all = tile.rows * units;
   const int share = (all + tile.parts - 1) / tile.parts, end = min(all, share * (tile.part + 1));

@@ -267,9 +267,9 @@ class Dots {
   __device__ __forceinline__ void start(Strips<Scores>& products, Strips<Scores>& gradient,
                                         const Pipeline& pipeline, const Pairs& pairs,
                                         const Stage& stage) const {
-    if (kExchanges) pipeline.wait_for_values(stage);
+    if (kSharesDots) pipeline.wait_for_values(stage);
     first_.start_dots(products, pairs.columns(stage, own_array()), stage.first);
-    if (kExchanges || !kHasSecond) return;
+    if (kSharesDots || !kHasSecond) return;
     pipeline.wait_for_values(stage);
     second_.start_dots(gradient, pairs.columns(stage, 1), stage.first);
   }
@@ -277,9 +277,9 @@ class Dots {
   template <typename Own>
   __device__ __forceinline__ static void wait_for_first(Strips<Scores>& products,
                                                         Strips<Scores>& gradient, Own& pipeline) {
-    pipeline.template wait<kHasSecond && !kExchanges>();
+    pipeline.template wait<kHasSecond && !kSharesDots>();
     pin(products);
-    if constexpr (kExchanges) {
+    if constexpr (kSharesDots) {
       const Scores own = products[0], other = pipeline.exchange(own);
       products[0].for_each([&](float& x, int n, int i) {
         x = own_array() ? other.at[n][i] : own.at[n][i];
@@ -289,7 +289,7 @@ class Dots {
   }
 
  private:
-  __device__ __forceinline__ static int own_array() { return kExchanges ? slice_index() : 0; }
+  __device__ __forceinline__ static int own_array() { return kSharesDots ? slice_index() : 0; }
 
   const Rows<0> first_;
   const Rows<1> second_;

@@ -17,8 +17,10 @@ constexpr int kAllBoxBytes = tile_offset<kColumns>(kColumnArrays);
 constexpr int kStageBytes = kAllBoxBytes + kSumsBias * kAllRowBytes;
 
 // In a backward pass on the widest heads, each slice computes one of the two dot products for both.
-constexpr bool kExchanges =
+constexpr bool kSharesDots =
     kHopper && kSlices > 1 && kRowArrays == 2 && kDim > 256 && kValueDim == kDim;
+// On a latent cache, which no backward pass must agree with, each sums half of the channels.
+constexpr bool kSharesDepth = kHopper && kSlices > 1 && kColumnArrays == 1;
 using Exchange = float4[2][kWidth / 8][32 * kWarpsOfSlice];
 
 // What a stage holds besides its vectors.
@@ -46,7 +48,9 @@ struct Layout {
   }
   constexpr int table_at() const { return (kept_at() + sizeof(Terms::Kept) + 15) / 16 * 16; }
   constexpr int exchange_at() const { return table_at() + sizeof(MaskTable); }
-  constexpr int barriers_at() const { return exchange_at() + kExchanges * sizeof(Exchange); }
+  constexpr int barriers_at() const {
+    return exchange_at() + (kSharesDots || kSharesDepth) * sizeof(Exchange);
+  }
   constexpr int bytes() const { return barriers_at() + kBarrierBytes; }
 
   // As many stages as fit. A third stage comes before a second slot for rows.

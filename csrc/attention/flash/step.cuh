@@ -54,7 +54,7 @@ struct Sequence {
   }
 };
 
-class StepTile {
+class alignas(16) StepTile {
  public:
   Sequence sequence;
   int head;             // the first of its set
@@ -81,6 +81,13 @@ class StepTile {
       return origin + (boxes / parts * n + min(boxes % parts, n)) * kColumns;
     };
     columns = {max(cut(part), hull.x), min(cut(part + 1), hull.y)};
+  }
+
+  // For one thread of the block.
+  __device__ __forceinline__ void leave_for_merge(const Step& step) const {
+    static_assert(sizeof(StepTile) <= 64);
+    if (number < step.most_parts * step.sets.by)
+      static_cast<StepTile*>(step.first_tiles)[number] = *this;
   }
 
   // Rows past the last borrow its query, and likewise its head.

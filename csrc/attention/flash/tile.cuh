@@ -203,6 +203,7 @@ __device__ __forceinline__ void for_each_tile(const Schedule& schedule, Action a
     for (uint32_t turn = 0; turn < turns && number < schedule.tiles; ++turn) {
       if (wanted >> turn % 32 & 1) {
         const Tile tile(schedule, number);
+        if (kIsStep && threadIdx.x == blockDim.x - 1) tile.step.leave_for_merge(schedule.step);
         if (kIsStep && !tile.step.parts) return;
         failed |= uint32_t{act(tile, Attempt(attempt))} << turn % 32;
       }

@@ -420,6 +420,7 @@ class StepWalk {
                                           : Hulls::place() == 3 && kMasks;
     const uint32_t coverage = __ballot_sync(kAllLanes, lane_index() < 16 ? cuts : !exists_);
     const int head = quotient(tile_.head, call_.schedule.members);
+    tile_.step.look_ahead(call_.schedule.step, at_ + 4 * kColumns);
     act(tile_, Box{coverage, is_last() * Box::kIsLast, {0, 0, at_}, head});
   }
 

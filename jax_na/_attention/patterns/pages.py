@@ -22,6 +22,7 @@ from jax_na._transform.operation import Labels, Operands
 
 Array = jax.Array
 
+SMALLEST_PAGE = 16
 # For the stored keys and the stored values: a scalar, or else an array [kv heads].
 SCALES = (("key_scale", "key_scales"), ("value_scale", "value_scales"))
 LABELS: Mapping[str, Labels] = {

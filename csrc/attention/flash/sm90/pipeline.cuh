@@ -1,6 +1,8 @@
 // On Hopper, a warpgroup of producers keeps the ring full with TMA, and the consumers only compute.
-// The producers' first warps fill stages in turn, and their last warp loads each tile's rows. In a
-// step they gather the tokens instead, which leaves zeros in place of a page's unused entries.
+// The producers' first warps fill stages in turn, and their last warp loads each tile's rows.
+//
+// In a step the consumers gather their rows themselves. The producers gather a box that the
+// sequence does not fill, which leaves zeros in place of a page's unused entries.
 #pragma once
 
 #include "attention/flash/sm90/products.cuh"
@@ -63,16 +65,16 @@ struct Filler {
 
   // For one lane. Starts the copy of `tokens` tokens of one head into a tile of kTokens. `token` is
   // that of the dilation group's first member.
-  template <int kTokens>
+  template <int kTokens, int kGrowth = 1>
   __device__ __forceinline__ void copy_tokens(uint32_t to, const Sources& sources, int array,
                                               int tokens, int token, int head,
                                               const int (&corner)[kAxes], int batch) const {
-    arrived.expect(token_bytes(array) * tokens);
+    arrived.expect((panels_of(dim_of(array)) + kGrowth - 1) / kGrowth * kPitch * tokens);
     const int vector = token * sources.vectors_of_token[array] + head;
 #pragma unroll
-    for (int panel = 0; panel < panels_of(kDim); ++panel) {
+    for (int panel = 0; panel < panels_of(kDim); panel += kGrowth) {
       if (panel >= panels_of(dim_of(array))) break;
-      const uint32_t own = to + panel * kTokens * kPitch, channel = panel * kPanelWidth;
+      const uint32_t own = to + panel * kTokens * kPitch, channel = panel / kGrowth * kPanelWidth;
       if (kFirstAxis == 0) {
         copy_box(own, sources.maps[array], arrived, vector * kDim + channel, corner[2], corner[1],
                  corner[0], batch);
@@ -115,6 +117,17 @@ struct Filler {
                           tile.batch + item);
   }
 
+  // In a step, a lane takes sixteen tokens of one array. They lie in one page, and as in a Gather.
+  __device__ __forceinline__ void copy_cache(const Stage& stage, const Call& call, const Tile& tile,
+                                             const Box& box) const {
+    const int first = lane_index() % (kColumns / 16) * 16, array = lane_index() / (kColumns / 16);
+    if (array >= kColumnArrays) return;
+    const int token = tile.step.stored_token(call.schedule.step, box.corner[kAxes - 1] + first, 0);
+    copy_tokens<kColumns, kGrowthOfCache>(stage.columns(array, 0) + first * kPitch, call.sources,
+                                          kOfColumns + array, 16, 0, box.head,
+                                          {0, 0, token < 0 ? -16 : token}, 0);
+  }
+
   __device__ __forceinline__ static int group_token(const Call& call, const Tile& tile,
                                                     int32_t AxisPlan::* length) {
     const AxisPlan* axis = call.schedule.axis;
@@ -127,14 +140,9 @@ class Producer {
   __device__ __forceinline__ explicit Producer(const Call& call) : call_(call) {}
 
   __device__ __forceinline__ void produce(const Tile& tile, Attempt attempt) {
-    if (kRowSlots > 0 && warp_ == 3) {
+    if (kRowSlots > 0 && !kIsStep && warp_ == 3) {
       rows_.wait_for_room();
-      if constexpr (kIsStep) {
-        Gathers<1>{}.start_rows(rows_in(rows_.slot()), call_, tile);
-        wait_for_copies(), publish_stores();
-      } else {
-        Filler{rows_.full()}.copy_rows(rows_in(rows_.slot()), call_, tile);
-      }
+      Filler{rows_.full()}.copy_rows(rows_in(rows_.slot()), call_, tile);
       rows_.full().arrive_for_warp();
       rows_.advance(kRowSlots);
     }
@@ -158,16 +166,22 @@ class Producer {
 
  private:
   __device__ __forceinline__ void fill(const Tile& tile, const Box& box, Attempt attempt) {
-    const bool is_first = attempt == Attempt::kFirst;
+    const int corner = box.corner[kAxes - 1];
+    const bool is_whole = tile.step.has(corner) && tile.step.has(corner + kColumns - 1);
+    // Two blocks on a multiprocessor come a little nearer to the memory's speed without TMA.
+    const bool gathers = kIsStep && (!is_whole || (kResident > 1 && kGrowthOfCache == 1));
+    // Otherwise the filler waits for its copies, and hands the stage over itself.
+    const bool is_direct = attempt == Attempt::kFirst && !gathers && kGrowthOfCache == 1;
     const Barrier landed = {shared_address(barriers().landed + warp_)};
     if (kSplits) stage_extras(stage_.extras(), call_, tile, box, Filler{});
 #pragma unroll
     for (int part = 0; part <= kSplits; ++part) {
       const Cursor cursor = cursor_of(stage_, part);
-      const Filler filler = {is_first ? cursor.full() : landed};
+      const Filler filler = {is_direct ? cursor.full() : landed};
       cursor.wait_for_room();
       if constexpr (kIsStep) {
-        Gathers<1>{}.start_columns(stage_, call_, tile, box);
+        gathers ? Gathers<1>{}.start_columns(stage_, call_, tile, box)
+                : filler.copy_cache(stage_, call_, tile, box);
       } else if (is_needed(box)) {
         filler.copy_columns(stage_, call_, tile, box, part, 1 + kSplits);
       }
@@ -175,21 +189,21 @@ class Producer {
       if (is_needed(box) && kSumsBias) filler.copy_rows(stage_.rows(), call_, tile);
       __syncwarp();
       if (!kSplits) stage_extras(stage_.extras(), call_, tile, box, filler);
-      if constexpr (kIsStep) {
-        wait_for_copies(), Gathers<1>{}.widen_columns(stage_), publish_stores();
-      } else if (kRowsAreKeys) {
+      if (kRowsAreKeys) {
         wait_for_copies();
         const bool has_huge = is_needed(box) && complete_extras(stage_.extras(), call_, filler);
         if (__any_sync(kAllLanes, has_huge) && lane_index() == 0)
           stage_.extras().box.flags |= Box::kHasHuge;
-      } else if (part == 0 && sizeof(Extras) > 64) {
+      } else if (part == 0 && (sizeof(Extras) > 64 || gathers)) {
         filler.arrived.expect_copies();
       }
-      if (is_first || part == kSplits) filler.arrived.arrive_for_warp();
+      if (is_direct || part == kSplits) filler.arrived.arrive_for_warp();
     }
-    if (!is_first) {
+    if (!is_direct) {
       landed.wait(landings_++ % 2);
-      if (is_needed(box)) quarantine_columns(stage_, stage_.extras(), Filler{});
+      if constexpr (kIsStep) Gathers<1>{}.widen_columns(stage_), __syncwarp();
+      if (attempt != Attempt::kFirst && is_needed(box))
+        quarantine_columns(stage_, stage_.extras(), Filler{});
       publish_stores();
 #pragma unroll
       for (int part = 0; part <= kSplits; ++part) cursor_of(stage_, part).full().arrive_for_warp();
@@ -214,12 +228,13 @@ class Pipeline {
 
   // Returns the address of the tile's rows.
   __device__ __forceinline__ uint32_t wait_for_rows() const {
-    rows_.wait_until_full();
+    if (!kIsStep) rows_.wait_until_full();
     return rows_in(kRowSlots > 1 ? rows_.slot() : 0);
   }
 
   // Once this warp's loads and products that read them have finished.
   __device__ __forceinline__ void release_rows() {
+    if (kIsStep) return;
     rows_.release();
     rows_.advance(kRowSlots);
   }
@@ -331,6 +346,7 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
     for (uint64_t& one : all.collected) Barrier{shared_address(&one)}.initialize(1);
     all.failed_turns = 0;
   }
+  if (kIsStep) touch(call.inputs.score.scale);
   if (kSpares) {
     erase_spare<kTileRows>(rows_in(0), kRowSlots * kAllRowBytes, schedule.tile_rows);
     erase_spare<kColumns>(Stage{}.vectors(), kStages * kAllBoxBytes, schedule.box_columns);
@@ -345,7 +361,10 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
   };
 
   // The registers that the producers give up go to the consumers' accumulators.
-  constexpr int kOfFew = Terms::kCollects || kIsStep ? 56 : kRowsAreKeys && kDim > 128 ? 24 : 40;
+  constexpr int kOfFew = kIsStep && kResident > 1      ? 72
+                         : Terms::kCollects || kIsStep ? 56
+                         : kRowsAreKeys && kDim > 128  ? 24
+                                                       : 40;
   constexpr int kOfProducers = kWarpgroups > 2 ? 32 : kOfFew;
   constexpr int kOfAll = 65536 / kResident / kThreads / 8 * 8 * (1 + kWarpgroups);
   if (uniform(threadIdx.x / 128) == 0) {
@@ -368,7 +387,15 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
     if (kOverlaps && pipeline.warpgroup() == kWarpgroups - 1) pipeline.pass_turn();
     for_each_tile<kHasExactAttempt>(
         schedule,
-        [&](const Tile& tile, Attempt attempt) { return consume(tile, attempt, pipeline); },
+        [&](const Tile& tile, Attempt attempt) {
+          if constexpr (kIsStep) {
+            if (attempt == Attempt::kFirst) {
+              Gathers<kWarps>{warp_index() - 4}.start_rows(rows_in(0), call, tile);
+              wait_for_copies(), publish_stores(), sync_named(kAmongConsumers, 32 * kWarps);
+            }
+          }
+          return consume(tile, attempt, pipeline);
+        },
         failed_turns);
   }
 }

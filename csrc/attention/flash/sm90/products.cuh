@@ -60,6 +60,14 @@ class Rows {
     }
   }
 
+  // The same over this slice's half of the channels.
+  __device__ __forceinline__ void start_half_dots(Strips<Accumulator<kWidth>>& x,
+                                                  uint32_t columns) const {
+    const uint32_t skipped = slice_index() * kPitch / 2;
+    start_dot_products<Element, kDim, kTileRows, kPitch, kPanelWidth / 2>(x[0], address_ + skipped,
+                                                                          columns + skipped);
+  }
+
  private:
   uint32_t address_;
   Operand<Element, dim_of(kArray)> operand_;

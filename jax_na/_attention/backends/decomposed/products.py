@@ -13,11 +13,6 @@ from jax_na._runtime import device
 Array = jax.Array
 Product = Callable[[Array, Array], Array]
 
-_PRESETS = {
-    "bfloat16": jax.lax.DotAlgorithmPreset.BF16_BF16_F32,
-    "float16": jax.lax.DotAlgorithmPreset.F16_F16_F32,
-}
-
 
 class Products(NamedTuple):
     """Factors and results are float32 either way, so gradients add up in that."""
@@ -36,17 +31,26 @@ class Products(NamedTuple):
 
     def _product(self, subscripts: str, narrows_first_gradient: bool) -> Product:
         wide = functools.partial(jnp.einsum, subscripts, precision=self.precision)
-        preset, cards = _PRESETS.get(self.dtype.name), device.capabilities()
-        if not preset or isinstance(cards, str) or needs_exact_float32(self.precision):
+        has_no_gpu = isinstance(device.capabilities(), str)
+        if self.dtype.itemsize != 2 or has_no_gpu or needs_exact_float32(self.precision):
             return wide
 
-        def narrow(x: Array, y: Array) -> Array:
-            on_gpu = functools.partial(jnp.einsum, subscripts, precision=preset)
-            return jax.lax.platform_dependent(x, y, cuda=on_gpu, default=wide)
+        def rounded(x: Array, y: Array) -> Array:
+            factors = x.astype(self.dtype), y.astype(self.dtype)
+            return jnp.einsum(subscripts, *factors, preferred_element_type=jnp.float32)
 
+        def on_gpu(own: Product) -> Product:
+            return lambda x, y: jax.lax.platform_dependent(x, y, cuda=own, default=wide)
+
+        # Unlike a cast, a preset rounds the gradient that comes in, and not the one that goes out.
+        narrow = on_gpu(
+            functools.partial(
+                jnp.einsum, subscripts, precision=jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+            )
+        )
         # Small gradients would vanish in float16.
         of_second = narrow if self.dtype == jnp.bfloat16 else wide
         of_first = of_second if narrows_first_gradient else wide
-        product = jax.custom_jvp(narrow)
+        product = jax.custom_jvp(on_gpu(rounded))
         product.defjvps(lambda t, _, x, y: of_first(t, y), lambda t, _, x, y: of_second(x, t))
         return product

@@ -143,25 +143,26 @@ def candidates(problem: Problem, sums_rpb: bool = False) -> list[Block]:
     )[:1]
 
 
-def for_step(problem: Problem, is_decoding: bool) -> tuple[Problem, Block] | None:
-    """Returns the problem too, since few rows may do better with mma.sync on Hopper as well."""
+def for_step(problem: Problem, is_decoding: bool) -> Block | None:
+    """Returns None if no shape fits the card."""
+    shapes = _for_step(problem, is_decoding)
+    return next((x for x, stages in shapes if stages_that_fit(problem, x) >= stages), None)
+
+
+def _for_step(problem: Problem, is_decoding: bool) -> Iterator[tuple[Block, int]]:
+    """The best shape comes first. Each comes with the stages that it needs."""
     slices = 1 + (problem.value_dim > WIDEST_SUMS)
-    shapes = []
-    if uses_wgmma(problem):
-        if slices == 1 and not is_decoding:
-            shapes += [(Block(128, 64, overlaps=True), 3), (Block(128, 64), 2)]
-        shapes += [(Block(64, 32, resident=2), 3)] * (slices == 1 and problem.value_dim <= 128)
-        shapes += [(Block(64, columns, slices=slices), 2) for columns in (64, 32)[slices - 1 :]]
-    else:
+    if not uses_wgmma(problem):
         for stages, rows, resident, columns in itertools.product(
             (2, 1), (64, 32, 16), (2, 1), (64, 32)
         ):
-            shapes.append(
-                (Block(rows, columns, width=32, resident=resident, slices=slices), stages)
-            )
-    return next(
-        ((problem, x) for x, stages in shapes if stages_that_fit(problem, x) >= stages), None
-    )
+            yield Block(rows, columns, width=32, resident=resident, slices=slices), stages
+        return
+    if slices == 1 and not is_decoding:
+        yield from ((Block(128, columns, overlaps=True), 4) for columns in (64, 32))
+    if problem.value_dim <= 128:
+        yield Block(64, 32, resident=2), 3
+    yield Block(64, 32, slices=slices), 2 + problem.values_are_in_keys * (slices > 1)
 
 
 def _for_wide(problem: Problem) -> Iterator[Block]:

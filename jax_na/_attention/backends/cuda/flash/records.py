@@ -78,7 +78,7 @@ class Occupancy(Record, namespace=NAMESPACE):
 
 
 class Step(Record, namespace=NAMESPACE):
-    """Some sequences' new queries and their cache. Each array but `of_parts` may be null."""
+    """Some sequences' new queries and their cache. Each array may be null."""
 
     sequences: int
     queries: int  # of each, or of all if they are packed
@@ -102,6 +102,7 @@ class Step(Record, namespace=NAMESPACE):
     most_parts_of_a_key: float
     rows_of_part: int
     of_parts: ForwardArrays
+    first_tiles: Annotated[Address | None, pointer("void")]  # all that may be parts, for the merge
 
 
 class Schedule(Record, namespace=NAMESPACE):

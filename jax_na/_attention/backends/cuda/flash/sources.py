@@ -1,11 +1,13 @@
 """Describes the arrays of vectors that a pass reads, and on Hopper their TMA descriptors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax_na._attention.backends.cuda.flash import blocks, records
 from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.backends.cuda.records import Inputs, TangentArrays
+from jax_na._attention.patterns.pages import SMALLEST_PAGE
 from jax_na._runtime.cuda.records import Record, TensorMap
 from jax_na._runtime.cuda.vectors import PANEL_CHANNELS, UNIT, WIDEST_SUMS, Vectors
 from jax_na._runtime.custom_call import round_up
@@ -82,6 +84,21 @@ def describe(
         [x.token_units // x.head_units if x else 0 for x, *_ in listed],
         getattr(arrays, "statistics", None),
     )
+
+
+def of_step(problem: Problem, inputs: Inputs, cache: Any) -> records.Sources:
+    """TMA takes the cache as one line of tokens, of which each copy has a smallest page."""
+    tokens, panel = math.prod(cache.shape[:-2]), min(blocks.dim_class(problem), PANEL_CHANNELS)
+
+    def tensor_map(array: Vectors) -> TensorMap:
+        assert array.data
+        head, token = UNIT * array.head_units, UNIT * array.token_units
+        sizes, strides = (head // 2, inputs.kv_heads, tokens, 1, 1), (head, token, token, token)
+        return TensorMap(array.data, sizes, strides, (panel, 1, SMALLEST_PAGE, 1, 1), 2 * panel)
+
+    columns = [inputs.key, inputs.value]
+    maps = [None, None, *map(tensor_map, columns)] if blocks.uses_wgmma(problem) else []
+    return records.Sources(maps, [inputs.query, None, *columns], [])
 
 
 def _tensor_map(problem: Problem, array: Vectors, heads: int, axes: Sequence[_Extent]) -> TensorMap:

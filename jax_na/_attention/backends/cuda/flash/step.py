@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda import records as shared
-from jax_na._attention.backends.cuda.flash import blocks, kernels, records
+from jax_na._attention.backends.cuda.flash import blocks, kernels, records, sources
 from jax_na._attention.backends.cuda.flash.blocks import Block
 from jax_na._attention.backends.cuda.flash.functions import FunctionTerms
 from jax_na._attention.backends.cuda.problem import Element, Pass, Problem
@@ -36,7 +36,7 @@ Array = jax.Array
 Shape = jax.ShapeDtypeStruct
 
 _FEWEST_KEYS = 256  # of a part
-_ROUNDS = 1  # of parts, that each place on the card may take
+_TILE_BYTES = 64  # of a `StepTile`, at most
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,21 +101,19 @@ class StepCall:
             values_are_in_keys=is_latent and value_dim < dim,
         )
 
-    def plan(self) -> tuple[Problem, Block] | None:
+    def plan(self) -> Block | None:
         """Returns None if the card lacks the shared memory."""
         is_decoding = self.is_decoding and not self.is_batch_invariant
         return blocks.for_step(self.problem(), is_decoding)
 
     def forward(self, results: Collection[str]) -> Results:
-        plan, query = self.plan(), self.operands["query"]
-        assert plan
-        (problem, block), card = plan, self.problem().card
-        call, rows = Call("jax_na_flash_step", card), query.shape[:-1]
+        problem, block, query = self.problem(), self.plan(), self.operands["query"]
+        assert block
+        call, rows = Call("jax_na_flash_step", problem.card), query.shape[:-1]
         arrays = self._results(call.write, math.prod(rows), {"out", *results})
         step, tiles = self._step(call, problem, block)
         inputs = self._inputs(call)
         terms = [*FunctionTerms(call, problem, self._values(), {})]
-        vectors = [inputs.query, None, inputs.key, inputs.value]
         box = Divisor.of(block.columns)
         axis = records.AxisPlan(0, 0, 1, 0, 0, 0, 0, 0, box, box, box, box)
         schedule = records.Schedule(
@@ -127,7 +125,7 @@ class StepCall:
             step=step,
         )
         whole = kernels.call_record(
-            records.Sources([], vectors, []), terms, arrays, schedule, inputs
+            sources.of_step(problem, inputs, self.operands["key"]), terms, arrays, schedule, inputs
         )
         is_float8 = self.operands["key"].dtype != query.dtype
         constants: Any = {"kIsStep": True, "kMasks": bool(problem.functions.masks)}
@@ -160,7 +158,7 @@ class StepCall:
         tiles += sequences + 1 if "first_queries" in operands else 0
         left, right = (FAR if x is None else x for x in (self.pattern.left, self.pattern.right))
         span = min(self.keys, max(left + right + queries, 0))
-        most_parts = _ROUNDS * block.resident * problem.card.processors // sets
+        most_parts = block.resident * problem.card.processors // sets
         most_parts = min(most_parts, tiles * (span // _FEWEST_KEYS))
         if self.is_batch_invariant or min(most_parts, span // _FEWEST_KEYS) < 2:
             most_parts = 0
@@ -191,6 +189,7 @@ class StepCall:
             most_parts=most_parts,
             most_parts_of_a_key=1 / _FEWEST_KEYS,
             rows_of_part=rows_of_part,
+            first_tiles=call.workspace(Shape((most_parts * sets, _TILE_BYTES), jnp.uint8)),
             of_parts=self._results(call.workspace, most_parts * sets * rows_of_part, RESULTS),
         )
         return step, sets * (tiles + most_parts)
