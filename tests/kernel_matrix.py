@@ -40,7 +40,22 @@ def forked_step(query, key, value, g, pool):
     return jax_na.gated_delta_rule_step(query, key, value, g, g, pool, slots, initial_slots=slots)
 
 
+def paged_step(query, dtype, value_dim=None):
+    """Its factor gives the sample a gradient."""
+    pool, table = jnp.zeros((64, 16, 1, query.shape[3]), dtype), jnp.zeros((len(query), 64), int)
+    given = jax.lax.stop_gradient(query), pool, None if value_dim else pool, table, table[:, 0]
+    return jax_na.paged_attention(*given, value_dim=value_dim) * query[..., :1]
+
+
+def paged(dtype, shape, **options):
+    return samples.Sample(lambda query, *_: paged_step(query, dtype, **options), shape)
+
+
 OWN = {
+    "paged decoding": paged(jnp.float8_e4m3fn, (3, 1, 4, 128)),
+    "paged prefill": paged(jnp.bfloat16, (3, 99, 4, 256)),
+    "paged latent": paged(jnp.bfloat16, (3, 1, 16, 576), value_dim=512),
+    "dense, heads of 512": samples.Sample(jax_na.dot_product_attention, (1, 512, 2, 512)),
     "combined": samples.Sample(combined, (2, 32, 32, 2, 64), dtype=jnp.float16),
     "forked step": samples.Sample(forked_step, (3, 2, 64), ((3, 2), (3, 2, 64, 64))),
     "many images": samples.TIMED["neighborhood 7 x 7"],
@@ -48,6 +63,7 @@ OWN = {
 EVERY_SAMPLE = samples.QUICK | samples.THOROUGH | OWN
 # The other cards run the same headers, so they get a sample of each, and the widest.
 WIDEST = ["triangle, float32", "dense, heads of 256", "delta rule, long with one head"]
+WIDEST += ["paged decoding", "paged latent", "dense, heads of 512"]
 FEWER_SAMPLES = [*samples.QUICK, *WIDEST]
 CARDS = {H100: EVERY_SAMPLE, RTX_3090: EVERY_SAMPLE} | dict.fromkeys(
     (A100, B200, RTX_5090), FEWER_SAMPLES

@@ -89,7 +89,7 @@ def test_every_call_has_a_plan_that_keeps_the_card_busy(dim, bias_bytes):
         problem = Problem(
             kind, axes, batch, 6, 6, dim, False, H100, bias=bias, bias_bytes=bias_bytes
         )
-        _, block, _, parts = plan.choose_plan(problem)
+        _, block, _, parts, _ = plan.choose_plan(problem)
         if batch * tokens > 10**5 and dim < 128:
             assert block.groups >= (3 if dim == 32 else 2), problem
         if kind is Pass.BIAS_GRADIENT and (copies := parts * block.items) > 1:

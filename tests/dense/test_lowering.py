@@ -27,7 +27,7 @@ from tests.programs import lowered_text
         (H100, Case(queries=512, bias="1HTS"), "bfloat16", "fused", None),
         (H100, Case(queries=512, mask="11TS", cap=5.0, dim=256), "bfloat16", "fused", None),
         (H100, Case(bias="1HTS", dim=136), "float32", "fused", None),
-        (H100, Case(dim=264), "bfloat16", "xla", "at most 256"),
+        (H100, Case(dim=520), "bfloat16", "xla", "1 to 512"),
         (H100, Case(70_000, 1, 3, heads=1, dim=8), "bfloat16", "fused", "up to 65535"),
         (A100, Case(), "bfloat16", "fused", None),
         (A100, Case(queries=512), "bfloat16", "cudnn", None),

@@ -10,11 +10,12 @@
 
 namespace jax_na::attention::flash {
 
-// Query i of a sequence sees the keys from `start + i` until `end + i`, among its first `keys`.
+// Query i of a sequence sees the keys from `start + i` until `end + i`, of those from
+// `first_key` until `keys`.
 struct Sequence {
   int number, first_query, queries;
   int seeing;  // the queries after these see nothing
-  int start, end, keys;
+  int start, end, first_key, keys;
 
   Sequence() = default;
 
@@ -36,12 +37,14 @@ struct Sequence {
     const int length = read(step.key_lengths, is_real ? step.keys : 0);
     const int lead = step.table ? length - queries : 0;
     seeing = read(step.query_lengths, queries), keys = min(length, step.keys);
+    first_key = read(step.first_keys, 0);
     start = lead - read(step.lefts, step.left), end = lead + read(step.rights, step.right) + 1;
   }
 
   // The keys that some of these queries see.
   __device__ __forceinline__ int2 hull(int first, int last) const {
-    return {max(start + first, 0), first < seeing ? min(end + min(last, seeing - 1), keys) : 0};
+    return {max(start + first, first_key),
+            first < seeing ? min(end + min(last, seeing - 1), keys) : 0};
   }
 
   __device__ __forceinline__ int span() const {

@@ -100,11 +100,17 @@ def _within_key_mask(ranges: Array, codes: Array | None, keys: int) -> Array:
     """Narrows the ranges to the hull of the visible keys, so that the shares divide those."""
     if codes is None:
         return ranges
-    visible, index = codes.reshape(-1, 1, keys) != 0, jnp.arange(keys, dtype=jnp.int32)[None, None]
+    first, until = hull_of(codes.reshape(-1, 1, keys) != 0)
     start, end, *rest = jnp.unstack(ranges, axis=-1)
-    start = jnp.maximum(start, jnp.where(visible, index, keys).min(2))
-    end = jnp.minimum(end, jnp.where(visible, index + 1, 0).max(2))
-    return jnp.stack([*tidied(start, end, keys), *rest], -1)
+    return jnp.stack([*tidied(jnp.maximum(start, first), jnp.minimum(end, until), keys), *rest], -1)
+
+
+def hull_of(visible: Array) -> tuple[Array, Array]:
+    """Returns the first True along the last axis, and the end of the last."""
+    index = jax.lax.broadcasted_iota(jnp.int32, visible.shape, visible.ndim - 1)
+    return jnp.where(visible, index, visible.shape[-1]).min(-1), jnp.where(
+        visible, index + 1, 0
+    ).max(-1)
 
 
 def _in_shares(repeated: Array, ranges: Array, keys: int) -> Array:

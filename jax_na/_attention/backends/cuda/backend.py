@@ -33,7 +33,7 @@ from jax_na._transform.packing import PACKED
 Array = jax.Array
 
 _VECTORS = (*VECTORS, "additional_keys", "additional_values")
-_OF_A_STEP = {*VECTORS, *LENGTHS, *SIDES, "scale", "sinks"}
+_OF_A_STEP = {*VECTORS, *LENGTHS, *SIDES, "key_mask", "scale", "sinks"}
 _MOST_COPIES = 65535
 _WIDEST_HEAD = 2 * WIDEST_SUMS
 _WIDEST_VALUE = 1024  # each slice of it is a launch

@@ -84,7 +84,8 @@ class Step(Record, namespace=NAMESPACE):
     queries: int  # of each, or of all if they are packed
     keys: int  # the most that one can have
     first_queries: ConstInts  # [sequences + 1], in order
-    query_lengths: ConstInts  # [sequences], like the next three
+    query_lengths: ConstInts  # [sequences], like the next four
+    first_keys: ConstInts
     key_lengths: ConstInts
     lefts: ConstInts
     rights: ConstInts

@@ -19,6 +19,7 @@ from jax_na._attention.backends.cuda.problem import Element, Pass, Problem
 from jax_na._attention.dropout import Dropout
 from jax_na._attention.functions.names import KEY_VALUES, OWNERS
 from jax_na._attention.machine import Machine
+from jax_na._attention.native.few_queries import hull_of
 from jax_na._attention.patterns.axes import Axis, DenseAxis
 from jax_na._attention.patterns.band import FAR, LENGTHS, Band
 from jax_na._attention.patterns.pages import SCALES, Pages
@@ -95,6 +96,7 @@ class StepCall:
             has_rpb=False,
             card=card,
             element=Element(element_type(query.dtype, self.machine.exact_float32)),
+            hides_keys="key_mask" in self.operands,
             is_capped=bool(self.score.soft_cap),
             functions=self.score.functions,
             narrower_value=value_dim * (value_dim < dim),
@@ -114,6 +116,7 @@ class StepCall:
         step, tiles = self._step(call, problem, block)
         inputs = self._inputs(call)
         terms = [*FunctionTerms(call, problem, self._values(), {})]
+        terms += [records.Term("key_mask", "KeyMask")] * problem.hides_keys
         box = Divisor.of(block.columns)
         axis = records.AxisPlan(0, 0, 1, 0, 0, 0, 0, 0, box, box, box, box)
         schedule = records.Schedule(
@@ -128,7 +131,10 @@ class StepCall:
             sources.of_step(problem, inputs, self.operands["key"]), terms, arrays, schedule, inputs
         )
         is_float8 = self.operands["key"].dtype != query.dtype
-        constants: Any = {"kIsStep": True, "kMasks": bool(problem.functions.masks)}
+        constants: Any = {
+            "kIsStep": True,
+            "kMasks": problem.hides_keys or bool(problem.functions.masks),
+        }
         constants |= {"StoredElement": "Float8"} if is_float8 else {}
         prelude = kernels.prelude(problem, block, type(whole), constants)
         call.launch(kernels.pass_kernel(problem, prelude, terms), tiles, whole)
@@ -165,9 +171,8 @@ class StepCall:
         rows_of_part = min(block.rows, queries * members)
         table, page_size = operands.get("page_table"), operands["key"].shape[-3]
         scales = ([*among(operands, names).values()] for names in SCALES)
-        bounds: dict[str, Any] = {
-            field: call.read(operands.get(name), jnp.int32, sequences)
-            for field, name in zip((*LENGTHS, "lefts", "rights"), (*LENGTHS, *SIDES), strict=True)
+        bounds: Any = {
+            name: call.read(x, jnp.int32, sequences) for name, x in self._bounds().items()
         }
         step = records.Step(
             sequences,
@@ -194,17 +199,35 @@ class StepCall:
         )
         return step, sets * (tiles + most_parts)
 
+    def _bounds(self) -> dict[str, Array | None]:
+        """By the fields of `Step`. A key mask narrows the keys to the hull of the visible ones."""
+        names = zip((*LENGTHS, "lefts", "rights"), (*LENGTHS, *SIDES), strict=True)
+        found = {field: self.operands.get(name) for field, name in names}
+        if (visible := self._visible_keys()) is None:
+            return found | {"first_keys": None}
+        first, end = hull_of(visible)
+        return found | {
+            "first_keys": first,
+            "key_lengths": jnp.minimum(end, self.operands.get("key_lengths", end)),
+        }
+
+    def _visible_keys(self) -> Array | None:
+        mask = self.operands.get("key_mask")
+        return None if mask is None else jnp.broadcast_to(mask, (self.sequences, self.keys))
+
     def _inputs(self, call: Call) -> shared.Inputs:
         operands, (query, key) = self.operands, (self.operands[x] for x in ("query", "key"))
         sinks, scale = operands.get("sinks"), operands.get("scale")
         copies = max(map(len, among(operands, ("sinks", "scale")).values()), default=1)
         scale = jnp.full(copies, self.score.scale or 0, jnp.float32) if scale is None else scale
+        visible = self._visible_keys()
         terms = shared.ScoreInputs(
             Dropout.at(0),
             self.score.soft_cap or 0,
             scale.size // copies,
             call.read(scale, jnp.float32),
             call.read(sinks, jnp.float32, copies * query.shape[-2]),
+            None if visible is None else call.read(visible.astype(jnp.uint32), jnp.uint32),
         )
         value = operands.get("value", key)
         return shared.Inputs(
