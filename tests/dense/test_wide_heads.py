@@ -87,10 +87,10 @@ def test_explain_says_whether_heads_of_512_fit(card, fits):
 )
 def test_which_decomposed_products_take_16_bits(dtype, precision, narrow):
     def loss(inputs):
-        return Case().attend(inputs, "xla", precision=precision).astype("float32").sum()
+        return CASES["256"].attend(inputs, "xla", precision=precision).astype("float32").sum()
 
     with device.assume_card(H100):
-        text = lowered_text(jax.value_and_grad(loss), Case().inputs(dtype))
+        text = lowered_text(jax.value_and_grad(loss), CASES["256"].inputs(dtype))
     assert len(re.findall(r"dot_general.*f16", text)) == narrow
 
 

@@ -164,7 +164,7 @@ _MIXED = (300, 0, 900, 150), (1, 2, 70, 150)
 CASES = {
     "decoding": Case((1, 0, 517, 64, 1100), dim=128, heads=8),
     "one_long": Case((40, 9000, 3), dim=64, heads=3, kv_heads=1, sinks=True, page=128),
-    "many": Case(tuple(range(0, 700, 10)), kv_heads=4, page=32),
+    "many": Case((*range(0, 1400, 20), 2600), kv_heads=4, page=32),
     "trained": Case((2000, 90), 2, dim=64, trained=True),
     "prefill": Case((200, 30, 777), 100, heads=6, dim=80, value_dim=48, window=150),
     "mixed": Case((300, 0, 5, 900, 150), (1, 2, 0, 70, 150), dim=128, sinks=True, cap=1.0),

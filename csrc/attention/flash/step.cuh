@@ -71,8 +71,9 @@ class alignas(16) StepTile {
   __device__ __forceinline__ StepTile(const Step& step, uint32_t own) : number(own) {
     head = divide(own, step.sets) * step.members.by;
     const float parts_of_a_key = step.most_parts ? count_parts(step) : 0;
-    if (!(step.most_parts && find(step, parts_of_a_key, true, own)))
-      find(step, parts_of_a_key, false, own);
+    int rank = step.most_parts ? 0 : 1;
+#pragma unroll 1
+    while (!find(step, parts_of_a_key, rank, own) && rank < step.last_rank) ++rank;
     if (!parts) return;
     // Later rows see more keys, so they come first.
     part = own % parts, first_row = (sequence.tiles(step) - 1 - own / parts) * kTileRows;
@@ -159,14 +160,18 @@ class alignas(16) StepTile {
     return fminf(__fdividef(step.most_parts + 0.25f, work), step.most_parts_of_a_key);
   }
 
-  // Looks among the sequences that are cut, or else among the others. It takes the tiles that it
-  // has passed off `index`.
-  __device__ __forceinline__ bool find(const Step& step, float parts_of_a_key, bool is_cut,
+  // Looks among the sequences of one rank, and takes the tiles that it has passed off `index`.
+  // Those that are cut have rank 0, and the others go from long to short.
+  __device__ __forceinline__ bool find(const Step& step, float parts_of_a_key, int rank,
                                        uint32_t& index) {
     for (int first = 0; first < count(step); first += 32) {
       const Sequence own(step, first + lane_index());
-      const int own_parts = max(int(own.span() * parts_of_a_key), 1);
-      const uint32_t tiles = own_parts > 1 == is_cut ? own.tiles(step) * own_parts : 0;
+      const float shares = own.span() * parts_of_a_key;
+      const int own_parts = max(int(shares), 1);
+      const int own_rank = (own_parts == 1) + (shares < 0.8f) + (shares < 0.5f) + (shares < 0.25f);
+      const uint32_t tiles =
+          min(own_rank, step.last_rank) == rank ? own.tiles(step) * own_parts : 0;
+      if (!__any_sync(kAllLanes, tiles)) continue;
       uint32_t until = tiles;
 #pragma unroll
       for (int lanes = 1; lanes < 32; lanes *= 2) {

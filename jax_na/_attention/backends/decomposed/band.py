@@ -42,7 +42,7 @@ def _products(query: Array, key: Array, score: Score) -> Array:
     """Returns [batch, heads, queries, keys]."""
     (batch, queries, heads, dim), dtype = query.shape, compute_dtype(query)
     grouped = query.astype(dtype).reshape(batch, queries, key.shape[2], -1, dim)
-    products = Products(query.dtype, score.precision)
+    products = Products(query, score.precision)
     found = products.of_vectors("bqhgd,bkhd->bhgqk", grouped, key.astype(dtype))
     return found.reshape(batch, heads, queries, -1)
 
@@ -90,7 +90,7 @@ def _attend_to_rows(
     operands: Operands, positions: Array, keys: Keys, band: Band, score: Score
 ) -> tuple[Array, Array]:
     each, lse = _softmax(operands, positions, keys, band, score)
-    parts, products = [], Products(operands["query"].dtype, score.precision)
+    parts, products = [], Products(operands["query"], score.precision)
     for weights, names in zip(
         each, [("value", "key_seeds"), ("additional_values", "additional_seeds")], strict=False
     ):

@@ -1,4 +1,4 @@
-"""The two products of the decomposed route, which on a GPU take 16-bit vectors in 16 bits."""
+"""The two products of the decomposed route, which on a GPU take wide 16-bit heads in 16 bits."""
 
 import functools
 from collections.abc import Callable
@@ -14,10 +14,14 @@ Array = jax.Array
 Product = Callable[[Array, Array], Array]
 
 
+# Up to this head size, reading the logits takes most of the time, and a cast would add to that.
+_WIDEST_IN_FLOAT32 = 128
+
+
 class Products(NamedTuple):
     """Factors and results are float32 either way, so gradients add up in that."""
 
-    dtype: jnp.dtype  # that the vectors had
+    query: Array  # as it was given
     precision: Any
 
     def of_vectors(self, subscripts: str, query: Array, key: Array) -> Array:
@@ -31,12 +35,13 @@ class Products(NamedTuple):
 
     def _product(self, subscripts: str, narrows_first_gradient: bool) -> Product:
         wide = functools.partial(jnp.einsum, subscripts, precision=self.precision)
-        has_no_gpu = isinstance(device.capabilities(), str)
-        if self.dtype.itemsize != 2 or has_no_gpu or needs_exact_float32(self.precision):
+        dtype, has_gpu = self.query.dtype, not isinstance(device.capabilities(), str)
+        gains = has_gpu and dtype.itemsize == 2 and self.query.shape[-1] > _WIDEST_IN_FLOAT32
+        if not gains or needs_exact_float32(self.precision):
             return wide
 
         def rounded(x: Array, y: Array) -> Array:
-            factors = x.astype(self.dtype), y.astype(self.dtype)
+            factors = x.astype(dtype), y.astype(dtype)
             return jnp.einsum(subscripts, *factors, preferred_element_type=jnp.float32)
 
         def on_gpu(own: Product) -> Product:
@@ -49,7 +54,7 @@ class Products(NamedTuple):
             )
         )
         # Small gradients would vanish in float16.
-        of_second = narrow if self.dtype == jnp.bfloat16 else wide
+        of_second = narrow if dtype == jnp.bfloat16 else wide
         of_first = of_second if narrows_first_gradient else wide
         product = jax.custom_jvp(on_gpu(rounded))
         product.defjvps(lambda t, _, x, y: of_first(t, y), lambda t, _, x, y: of_second(x, t))

@@ -125,7 +125,7 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
     *_, kv_heads, value_dim = operands["value"].shape
     dtype = compute_dtype(query)
     blocks, chunks = _plan(operands, axes, dtype.itemsize)
-    multiply = Products(query.dtype, score.precision)
+    multiply = Products(query, score.precision)
     per_key = _per_key(operands, dtype)
     shared = ("scale", "rpb", "slot_bias", "additional_keys", "additional_values")
     wide = operands | {name: operands[name].astype(dtype) for name in shared if name in operands}

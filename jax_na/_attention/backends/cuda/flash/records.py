@@ -101,6 +101,7 @@ class Step(Record, namespace=NAMESPACE):
     sets: Divisor
     most_parts: int  # of the sequences that are cut, for each set
     most_parts_of_a_key: float
+    last_rank: int  # of those by which the tiles are ordered: from 1 to 4
     rows_of_part: int
     of_parts: ForwardArrays
     first_tiles: Annotated[Address | None, pointer("void")]  # all that may be parts, for the merge

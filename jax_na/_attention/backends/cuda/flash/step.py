@@ -164,8 +164,8 @@ class StepCall:
         tiles += sequences + 1 if "first_queries" in operands else 0
         left, right = (FAR if x is None else x for x in (self.pattern.left, self.pattern.right))
         span = min(self.keys, max(left + right + queries, 0))
-        most_parts = block.resident * problem.card.processors // sets
-        most_parts = min(most_parts, tiles * (span // _FEWEST_KEYS))
+        at_once = block.resident * problem.card.processors // sets
+        most_parts = min(at_once, tiles * (span // _FEWEST_KEYS))
         if self.is_batch_invariant or min(most_parts, span // _FEWEST_KEYS) < 2:
             most_parts = 0
         rows_of_part = min(block.rows, queries * members)
@@ -193,6 +193,8 @@ class StepCall:
             sets=Divisor.of(sets),
             most_parts=most_parts,
             most_parts_of_a_key=1 / _FEWEST_KEYS,
+            # The order matters if there are a few rounds of tiles.
+            last_rank=4 if most_parts and at_once < tiles < 8 * at_once else 1,
             rows_of_part=rows_of_part,
             first_tiles=call.workspace(Shape((most_parts * sets, _TILE_BYTES), jnp.uint8)),
             of_parts=self._results(call.workspace, most_parts * sets * rows_of_part, RESULTS),
