@@ -47,7 +47,8 @@ def attend(
     call = dataclasses.replace(call, route=decision.route, named=decision.named)
     run = jax.custom_jvp(lambda operands: execute(call, operands, with_lse))
     run.defjvp(_refuse_derivative)
-    out, lse = run(operands)
+    # `compare` differentiates whatever it runs.
+    out, lse = run(jax.lax.stop_gradient(operands) if router.is_trial() else operands)
     return out, lse
 
 

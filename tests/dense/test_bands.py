@@ -244,6 +244,30 @@ def test_a_ring_of_shards_on_one_device(wanted, way):
     assert_close(found, case.expected(inputs, cotangents), dtype)
 
 
+@pytest.mark.gpu
+def test_the_tangent_of_such_a_ring():
+    case, in_turn = Case(1, 600, is_causal=True, heads=2), jax.custom_batching.sequential_vmap
+    backend = Cuda(Band(), Score(case.dim**-0.5), present_machine())
+    kernel = ring.tangent_round(
+        Ring(("shards",), is_causal=True),
+        lambda own, results: in_turn(lambda x: backend.forward(x, results))(own),
+        in_turn(backend.tangent),
+    )
+
+    def on_shard(operands, out, lse, tangents):
+        causal = {"window_right": jnp.full(1, 150) * jax.lax.axis_index("shards")}
+        return kernel(operands | causal, out, lse, tangents)
+
+    inputs = case.inputs("float16")
+    tangents = {name: x[:, ::-1].copy() for name, x in inputs.items()}
+    given = inputs, *case.attend(inputs, "fused", return_lse=True), tangents
+    split = jax.tree.map(lambda x: x.reshape(4, 1, 150, *x.shape[2:]), given)
+    found = jax.jit(jax.vmap(on_shard, axis_name="shards"))(*split)
+    t_out, t_lse = (x.reshape(1, 600, *x.shape[3:]) for x in found)
+    expected = case.expected(inputs, case.cotangents("float16"), tangents)
+    assert_close({"t_out": t_out, "t_lse": t_lse}, expected, "float16")
+
+
 @pytest.mark.parametrize(
     ("card", "dtype", "dim"),
     [

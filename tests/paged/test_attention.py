@@ -25,6 +25,36 @@ def test_cases(name, route, dtype):
     CASES[name].check(route, dtype)
 
 
+@pytest.mark.parametrize(("route", "dtype"), [*SM90, *SM80])
+@pytest.mark.parametrize("seed", range(4))
+def test_random_cases(seed, route, dtype):
+    """A card with few multiprocessors makes several rounds of tiles."""
+    rng = np.random.default_rng([seed, len(dtype), ord(dtype[-1])])
+    card = dataclasses.replace(device.kernel_card(), processors=[4, 132][seed % 2])
+
+    def pick(*values):
+        return values[rng.integers(len(values))]
+
+    for _ in range(3):
+        lengths = tuple(pick(0, 9, 64, 300, 1027, 2500) for _ in range(pick(1, 4, 9)))
+        dim, is_latent = pick(16, 48, 64, 112, 128, 160, 256, 320), pick(False, False, True)
+        case = Case(
+            (*lengths, 700),
+            pick(1, 3, 50, tuple(pick(0, 1, 7, 90) for _ in range(len(lengths) + 1))),
+            *pick((1, 1), (3, 1), (4, 2), (10, 2)),
+            dim=dim,
+            value_dim=min(pick(16, 80, dim), dim) if is_latent else pick(dim, dim, 32, 192),
+            is_latent=is_latent,
+            page=pick(16, 32, 256),
+            is_float8=pick(False, True),
+            window=pick(None, None, 0, 600),
+            cap=pick(None, 1.0),
+            sinks=pick(False, True),
+        )
+        with device.assume_card(card):
+            case.check(route, dtype)
+
+
 @pytest.mark.parametrize("name", ["one_long", "float8_mixed"])
 @pytest.mark.parametrize(("route", "dtype"), [("xla", "bfloat16"), SM90[1], SM80[2]])
 def test_other_dtypes(name, route, dtype):
@@ -190,6 +220,20 @@ def test_there_is_no_gradient():
         with outcome:
             found = jax.grad(loss)(inputs["query"], stop)
             np.testing.assert_array_equal(found, case.attend(inputs, None)[0])
+
+
+def test_compare_checks_the_results():
+    case = CASES["float8"]
+    assert "xla" in str(jax_na.compare(case.attend, case.inputs("bfloat16"), None))
+
+
+@pytest.mark.cpu
+def test_float64():
+    with jax.enable_x64():
+        CASES["mixed"].check("xla", "float32")
+        pool = jax_na.write_pages(np.zeros((2, 16, 1, 8)), np.ones((1, 3, 1, 8)) / 3, [[1]], [3])
+        out = jax_na.paged_attention(np.ones((1, 1, 2, 8)), pool, pool, [[1]], [3])
+    np.testing.assert_allclose(out, 1 / 3, rtol=1e-7)
 
 
 def test_no_queries():
