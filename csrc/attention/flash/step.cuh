@@ -10,8 +10,8 @@
 
 namespace jax_na::attention::flash {
 
-// Query i of a sequence sees the keys from `start + i` until `end + i`, of those from
-// `first_key` until `keys`.
+// A sequence has the keys from `first_key` until `keys`. Of these, its query i sees those from
+// `start + i` until `end + i`.
 struct Sequence {
   int number, first_query, queries;
   int seeing;  // the queries after these see nothing

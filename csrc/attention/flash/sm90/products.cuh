@@ -88,7 +88,7 @@ __device__ __forceinline__ void start_sums(Strips<Accumulator<kAll>>& sums,
   }
 }
 
-// Of products, that start_sums() starts.
+// How many groups of products start_sums() starts.
 template <int kChannels>
 constexpr int kGroupsOfSums = kChannels > 128 ? 2 : 1;
 
