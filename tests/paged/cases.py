@@ -128,9 +128,11 @@ class Case:
         sequences, found = [*self.sequences(dtype), ((), (), ())], self.each(run(attend)(inputs))
         for number, (sequence, own) in enumerate(zip(sequences, found, strict=True)):
             if len(sequence[0]) and len(sequence[1]):
-                closeness.assert_close(
-                    own, self.expected(number, sequence, inputs.get("sinks")), dtype
-                )
+                expected = self.expected(number, sequence, inputs.get("sinks"))
+                if self.trained and dtype == "float32":  # whose logits' rounding outweighs the rest
+                    trained.assert_accurate(own, expected.values, dtype)
+                else:
+                    closeness.assert_close(own, expected, dtype)
             else:
                 np.testing.assert_array_equal(np.float32(own["out"]), 0)
                 lse = np.broadcast_to(inputs.get("sinks", -np.inf), own["lse"].shape)

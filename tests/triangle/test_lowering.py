@@ -70,7 +70,7 @@ def test_empty_arrays_and_a_single_token(case):
         (H100, 96, "float16", "fused"),
         (A100, 96, "float16", "fused"),
         (H100, 136, "float32", "fused"),
-        (H100, 264, "float32", "xla"),
+        (H100, 520, "float32", "xla"),
         (T4, 32, "float16", "xla"),
     ],
 )

@@ -72,7 +72,8 @@ def _attend_to_chunk(
     end = jnp.minimum(run.position + run.tokens + right, jnp.where(run.tokens > 0, capacity, 0))
 
     def stored(name: str, scales: tuple[str, ...], key: Array) -> Array:
-        pool = operands.get(name, operands["key"])
+        # XLA widens what it gathers from on a CPU, and would do so before the loop, for all pages.
+        pool, key = jax.lax.optimization_barrier((operands.get(name, operands["key"]), key))
         x = pool.at[places(pool, table, sequence, key)].get(mode="fill", fill_value=0)[None]
         factors = (x.astype(dtype).reshape(1, 1, -1, 1) for x in among(operands, scales).values())
         return functools.reduce(jnp.multiply, factors, x.astype(dtype))

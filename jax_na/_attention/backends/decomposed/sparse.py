@@ -77,7 +77,9 @@ class Plan:
             for count in self.counts
         ]
         needed = (seen.sum(-1).max() > jnp.array(self.counts)).sum()
-        return jax.lax.switch(needed, branches, operands, positions, seen)
+        # Without this checkpoint too, jax 0.10 keeps a copy of the keys for each chunk.
+        switch = jax.checkpoint(lambda n, *x: jax.lax.switch(n, branches, *x), prevent_cse=False)
+        return switch(needed, operands, positions, seen)
 
     def _tokens(self, side: int) -> Array:
         """[blocks, tokens of a block]. One outside the grid is past the last token."""
