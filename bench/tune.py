@@ -14,7 +14,7 @@ import pathlib
 import pickle
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +23,16 @@ from scipy import optimize
 
 from bench import timer, workloads
 from jax_na._attention.backends.cuda.launcher import CudaLauncher
-from jax_na._attention.backends.cuda.patch import cost
+from jax_na._attention.backends.cuda.patch import cost, sweeps
 from jax_na._attention.backends.cuda.patch.call import PatchCall
 from jax_na._attention.backends.cuda.patch.counts import Counts, count, stack
-from jax_na._attention.backends.cuda.patch.plan import make_plan
+from jax_na._attention.backends.cuda.patch.plan import has_stencils, make_plan
 from jax_na._attention.backends.cuda.patch.problem import Problem, Tiling
 from jax_na._attention.backends.cuda.patch.tiling import (
     as_planned,
     choose_tiling,
     counted_candidates,
+    sweep_candidates,
 )
 from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.machine import Machine
@@ -43,8 +44,17 @@ from jax_na._runtime import device
 
 Times = dict[tuple[str, Problem], dict[Tiling, float]]
 
-_TILINGS = 40  # of each problem
 _SEEDS = 500
+
+
+class _Model(NamedTuple):
+    weights: Any
+    estimate: Any
+
+
+# By whether a tiling sweeps.
+_MODELS = _Model(cost.Weights(), cost.estimate), _Model(cost.SweepWeights(), cost.estimate_sweep)
+_TILINGS = 20, 20  # of each problem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,16 +66,22 @@ class _Tiled(CudaLauncher):
         return PatchCall(name or kind.name.lower(), self, problem, make_plan(problem, self.tiling))
 
 
-def _tilings(problem: Problem) -> list[Tiling]:
-    """The model's choice, and those that it would make if its weights were more and more off."""
-    counted = counted_candidates(problem)
-    tilings, counts = list(counted), stack(counted.values())
-    rng, chosen = np.random.default_rng(0), [choose_tiling(problem)]
-    for spread in np.linspace(0.1, 1.2, min(_TILINGS, len(tilings)) - 1):
-        weights = cost.Weights(*rng.lognormal(np.log(cost.Weights()), spread))
-        ranked = np.argsort(cost.estimate(counts, weights._replace(overlap=2)))
-        chosen.append(next(tilings[n] for n in ranked if tilings[n] not in chosen))
+def _near_choices(counted: dict[Tiling, Any], model: _Model, count: int) -> list[Tiling]:
+    """Those that a model would choose if its weights were more and more off."""
+    tilings, rng, chosen = list(counted), np.random.default_rng(0), list[Tiling]()
+    for spread in np.linspace(0, 1.2, min(count, len(tilings))):
+        weights = type(model.weights)(*rng.lognormal(np.log(model.weights), spread))
+        estimates = model.estimate(stack([*counted.values()]), weights._replace(overlap=2))
+        chosen.append(next(tilings[n] for n in np.argsort(estimates) if tilings[n] not in chosen))
     return chosen
+
+
+def _tilings(problem: Problem) -> list[Tiling]:
+    """The chosen one comes first."""
+    swept = {x: sweeps.count(problem, x) for x in sweep_candidates(problem)}
+    others = _near_choices(counted_candidates(problem), _MODELS[False], _TILINGS[False])
+    others += [x for x in _near_choices(swept, _MODELS[True], _TILINGS[True]) if has_stencils(problem, x)]
+    return [*dict.fromkeys([choose_tiling(problem), *others])]
 
 
 def _label(name: str, problem: Problem) -> str:
@@ -111,7 +127,7 @@ def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dty
         launches = timer.kernel_times(function.result(), inputs, saved, repeats=3)[1]
         for name, milliseconds in launches:
             so_far += milliseconds * ("jax_na" in name)
-            if f"{kind.value}_kernel" in name:
+            if f"patch_{kind.name.lower()}" in name:
                 each.append(so_far)
                 so_far = 0.0
         del each[0]  # the warm-up

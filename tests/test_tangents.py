@@ -16,7 +16,7 @@ from tests.closeness import assert_close, poison_free_memory
 from tests.dense import cases as dense
 from tests.neighborhood.cases import CASES, Case
 from tests.neighborhood.test_flash import MANY_TILES, for_flash
-from tests.neighborhood.tilings import SUIT_TENSOR_COPIES, random_tiling, staged_tiling
+from tests.neighborhood.tilings import CAN_SWEEP, random_tiling, staged_tiling
 from tests.programs import custom_calls, lowered_text
 
 
@@ -96,8 +96,8 @@ def test_flash_kernels(name, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("case", SUIT_TENSOR_COPIES, ids=lambda case: f"{case.grid}")
-def test_slabs_from_tensor_copies(case, monkeypatch):
+@pytest.mark.parametrize("case", CAN_SWEEP, ids=lambda case: f"{case.grid}")
+def test_in_a_sweep(case, monkeypatch):
     monkeypatch.setattr(launcher, "choose_tiling", lambda problem: staged_tiling(problem, True))
     with device.assume_card(dataclasses.replace(device.kernel_card(), name="tensor copies")):
         check(case, "fused", "bfloat16", "patch")

@@ -63,7 +63,7 @@ def test_halos_in_several_slabs(dim, dtype, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("dim", DIMS)
-def test_slabs_from_tensor_copies(dim, monkeypatch):
+def test_in_a_sweep(dim, monkeypatch):
     def staged(problem):
         return staged_tiling(problem, True)
 

@@ -19,7 +19,7 @@ from jax_na._runtime import device
 from jax_na._runtime.cards import RTX_4090
 from tests.closeness import assert_close, check, worst_row
 from tests.neighborhood.cases import CASES, Case
-from tests.neighborhood.tilings import SUIT_TENSOR_COPIES, random_tiling, staged_tiling
+from tests.neighborhood.tilings import CAN_SWEEP, random_tiling, staged_tiling
 
 pytestmark = pytest.mark.gpu
 
@@ -70,16 +70,16 @@ def test_shared_cases_with_stencils(name, dtype, monkeypatch):
     check_tiled(CASES[name], dtype, with_stencils, "stencils", monkeypatch)
 
 
-@pytest.mark.parametrize("tensor_copies", [False, True], ids=["warps", "ring"])
-@pytest.mark.parametrize("case", SUIT_TENSOR_COPIES, ids=lambda case: f"{case.grid}")
-def test_each_way_to_bring_slabs(case, tensor_copies, monkeypatch, request):
-    if tensor_copies:
+@pytest.mark.parametrize(("sweeps", "seed"), [(False, 0), (True, 0), (True, 1), (True, 2)])
+@pytest.mark.parametrize("case", CAN_SWEEP, ids=lambda case: f"{case.grid}")
+def test_each_way_to_bring_columns(case, sweeps, seed, monkeypatch, request):
+    if sweeps:
         request.getfixturevalue("hopper")
 
     def staged(problem):
-        return staged_tiling(problem, tensor_copies)
+        return staged_tiling(problem, sweeps, seed)
 
-    check_tiled(case, "bfloat16", staged, f"tensor copies {tensor_copies}", monkeypatch)
+    check_tiled(case, "bfloat16", staged, f"staged {sweeps} {seed}", monkeypatch)
 
 
 @pytest.mark.parametrize(

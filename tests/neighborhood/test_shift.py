@@ -120,7 +120,7 @@ def test_a_second_try_in_any_tiling(seed, monkeypatch):
         check(case, with_offsets(case, OFFSETS["at_the_edges_of_the_range"]), "patch")
 
 
-def test_a_second_try_from_tensor_copies(hopper, monkeypatch):
+def test_a_second_try_in_a_sweep(hopper, monkeypatch):
     card = dataclasses.replace(hopper, name="tensor copies")
     monkeypatch.setattr(launcher, "choose_tiling", lambda problem: staged_tiling(problem, True))
     case = Case((LENGTH,), 45, batch=9, scale=0.125)

@@ -4,19 +4,37 @@ import dataclasses
 import random
 
 from jax_na._attention.backends.cuda.patch import tiling
-from jax_na._attention.backends.cuda.patch.plan import make_plan
+from jax_na._attention.backends.cuda.patch.courses import courses_of
+from jax_na._attention.backends.cuda.patch.plan import has_stencils
 from tests.neighborhood.cases import CASES, Case
 
-SUIT_TENSOR_COPIES = [
-    *(CASES[name] for name in ("1d", "2d_13", "2d_dim_64", "2d_large", "2d_registers", "3d")),
+CAN_SWEEP = [
+    *(CASES[name] for name in ("1d", "2d_13", "2d_dim_64", "2d_registers", "3d")),
+    Case((30, 21), (13, 9), dim=128, heads=1),
+    Case((13, 9, 11), (7, 5, 5), heads=1),
     Case((18, 24), (3, 5), dilation=(3, 2), batch=2, heads=4, kv_heads=2, dim=24, value_dim=40),
     Case((6, 10, 12), 3, stride=(1, 2, 1), dilation=(2, 1, 3), is_causal=(True, False, False)),
     Case((20, 26), 5, dilation=(1, 2), batch=2, heads=4, kv_heads=2, dropout=0.3),
 ]
 
 
+def random_sweep(problem, rng):
+    """Returns None if the problem has none. Its ring may be as short as a ring can be."""
+    options = [*tiling.sweep_candidates(problem)]
+    rng.shuffle(options)
+    for option in options:
+        least = max(course.least_buffers for course in courses_of(problem, option))
+        buffers = option.buffers if problem.additional_keys else rng.choice([least, option.buffers])
+        option = dataclasses.replace(option, buffers=buffers, job_length=rng.choice([3, 5, 128]))
+        if has_stencils(problem, option):
+            return option
+    return None
+
+
 def random_tiling(problem, seed):
     rng = random.Random(f"{seed} {problem.kind}")
+    if seed % 4 == 2 and (chosen := random_sweep(problem, rng)):
+        return chosen
     chosen = dataclasses.replace(
         rng.choice(list(tiling.candidates(problem))),
         job_length=rng.choice([1, 3, 128]),
@@ -27,18 +45,19 @@ def random_tiling(problem, seed):
     return smaller if smaller.resident_blocks(problem) else chosen
 
 
-def staged_tiling(problem, tensor_copies):
-    """One with stencils and several items for a block, whose slabs come the given way.
+def staged_tiling(problem, sweeps, seed=0):
+    """One with stencils and several items for a block, which sweeps or not.
 
-    The query passes take no tensor copies beside additional keys, nor the tangent beside dropout.
+    The query passes cannot sweep beside additional keys, nor the tangent beside dropout.
     """
+    rng = random.Random(f"{seed} {problem.kind}")
     if problem.additional_keys and problem.kind.value in ("query", "rpb"):
-        tensor_copies = False
-    if problem.has_dropout and problem.kind.value == "tangent":
-        tensor_copies = False
-    options = [t for t in tiling.candidates(problem) if t.tensor_copies == tensor_copies]
-    random.Random(problem.kind.value).shuffle(options)
+        sweeps = False
+    if sweeps and not (problem.has_dropout and problem.kind.value == "tangent"):
+        chosen = random_sweep(problem, rng)
+        assert chosen
+        return chosen
+    options = [*tiling.candidates(problem)]
+    rng.shuffle(options)
     forced = (dataclasses.replace(t, job_length=5, stencils=True) for t in options)
-    chosen = next(t for t in forced if make_plan(problem, t).record.stencils)
-    assert make_plan(problem, chosen).tensor_copies == tensor_copies
-    return chosen
+    return next(t for t in forced if has_stencils(problem, t))

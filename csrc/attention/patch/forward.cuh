@@ -27,7 +27,7 @@ class ForwardPass {
         attempt_(attempt),
         kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)),
         additional_(warp, kv_head_) {
-    w_.go_to(0, w_.head);
+    if (!kSweeps) w_.go_to({}, w_.head);
   }
 
   __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }
@@ -48,7 +48,7 @@ class ForwardPass {
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
-    if (w_.job.slabs > 1) w_.go_to(stage.slab, w_.head);
+    if (w_.moves()) w_.go_to(stage, w_.head);
     if (!stage.opens_item()) return;
     w_.open_queries(stage.item);
     w_.rows.load(0, queries_);
@@ -71,7 +71,6 @@ class ForwardPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    if (kCareful) quarantine_slab(w_.schedule.plan, buffer, 1);
     if (kHidesKeys && !kPairs && hidden_ == Hidden::kSome) {
       attend_to_slab<true>(buffer);
     } else if (hidden_ != Hidden::kAll) {
@@ -90,8 +89,9 @@ class ForwardPass {
                   return looks_finite<kCareful>(out_, half) &
                          (is_exact() | total[half] == 0 | !is_huge<T>(softmax_.top[half] * unit));
                 }));
+    // Without the LSE, the compiler drops the sums of the unrounded weights.
     store_attention<T>(out_, total, kDrops ? w_.inputs.score.dropout.kept_factor : 1, softmax_,
-                       unit, arrays_, w_.inputs.heads, w_.head, rows);
+                       unit, kGivesOnlyOutput ? ForwardArrays{arrays_.out} : arrays_, w_.inputs.heads, w_.head, rows);
   }
 
  private:

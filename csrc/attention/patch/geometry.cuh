@@ -78,6 +78,14 @@ __device__ __forceinline__ PatchAxis read_patch(const Schedule& schedule, int ax
           first_row};
 }
 
+// Reads a footprint's (class, slab, patch) along an axis.
+__device__ __forceinline__ PatchAxis read_example(const Schedule& schedule, int axis, int at,
+                                                  int& slab) {
+  slab = read_word(schedule, at + 1);
+  const TileClass tile = read_class(schedule, axis, read_word(schedule, at));
+  return read_patch(schedule, axis, tile, read_word(schedule, at + 2));
+}
+
 struct SlabIndex {
   int at[kAxes];
 };
@@ -98,7 +106,7 @@ __device__ __forceinline__ Footprint locate_footprint(const Schedule& schedule, 
 #pragma unroll
   for (int a = 0; a < kAxes; ++a) {
     const AxisPlan& axis = schedule.plan.axis[a];
-    const int origin = slab.at[a] * axis.slab;
+    const int origin = slab.at[a] * axis.slab + axis.is_swept * patch.axis[a].begin;
     footprint.begin[a] = max(patch.axis[a].begin, origin);
     footprint.extent[a] = max(min(patch.axis[a].end, origin + axis.slab) - footprint.begin[a], 0);
     footprint.cell = footprint.cell * axis.slab + footprint.begin[a] - origin;

@@ -14,7 +14,7 @@ class KeyPass {
 
   __device__ __forceinline__ KeyPass(W& warp, Attempt, const KeyGradientArrays& arrays)
       : w_(warp), arrays_(arrays), members_(warp.inputs.heads / warp.inputs.kv_heads) {
-    w_.go_to(0, query_head(Stage{}));
+    if (!kSweeps) w_.go_to({}, query_head(Stage{}));
   }
 
   __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }
@@ -33,17 +33,17 @@ class KeyPass {
       if (in.score.key_codes && (half ? rows.inside[1] : rows.inside[0]))
         touch(in.score.key_codes + (half ? rows.token[1] : rows.token[0]));
     }
-    if (kTensorCopies) return;
+    if (kSweeps) return;
     w_.follow_seams(stage.slab);
     const uint32_t head = query_head(stage);
-    w_.slabs.template fetch<3>(0, w_.runs(), w_.job.extent(stage), buffer, in.query, arrays_.d_out,
+    w_.slabs.template fetch<3>(0, w_.runs(), w_.extent(stage), buffer, in.query, arrays_.d_out,
                                head, arrays_.statistics + head * in.query_tokens);
   }
 
   __device__ __forceinline__ void settle(const Stage&, uint32_t) const { w_.share_copies(); }
 
   __device__ __forceinline__ void open(const Stage& stage) {
-    if (w_.job.slabs > 1 || members_ > 1) w_.go_to(stage.slab, query_head(stage));
+    if (w_.moves() || members_ > 1) w_.go_to(stage, query_head(stage));
     if (!stage.opens_item()) return;
     if constexpr (kPairs) w_.pairs.open_keys(w_.inputs.score, w_.job.rows(stage.item));
     w_.rows.load(kKey, keys_);
@@ -53,7 +53,6 @@ class KeyPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    if (kCareful) quarantine_slab(w_.schedule.plan, buffer, 0);
     w_.template for_each_step<kVector <= 64 && !kHasSlots && !kCareful ? 2 : 1>(
         buffer, [&](int step, const StepColumns& columns, const Scores& bias) {
           backpropagate(stage, step, columns, bias);

@@ -10,7 +10,7 @@ class QueryPass {
 
   __device__ __forceinline__ QueryPass(W& warp, Attempt, const QueryGradientArrays& arrays)
       : w_(warp), patch_(warp, arrays) {
-    w_.go_to(0, w_.head);
+    if (!kSweeps) w_.go_to({}, w_.head);
   }
 
   __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }
@@ -28,7 +28,7 @@ class QueryPass {
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
-    if (w_.job.slabs > 1) w_.go_to(stage.slab, w_.head);
+    if (w_.moves()) w_.go_to(stage, w_.head);
     if (!stage.opens_item()) return;
     patch_.load_rows(stage.item);
     patch_.clear();
@@ -36,7 +36,6 @@ class QueryPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    if (kCareful) quarantine_slab(w_.schedule.plan, buffer, 0);
     if (hidden_ != Hidden::kAll) {
       w_.template for_each_step<kTuned && !kHasSlots && !kCareful ? 2 : 1>(
           buffer, [&](int step, const StepColumns& columns, const Scores& bias) {

@@ -27,7 +27,7 @@ class QueryPatch {
 
   __device__ __forceinline__ void fetch_run(const Stage& stage, uint32_t buffer, int run) const {
     const Inputs& in = w_.inputs;
-    w_.slabs.fetch(run, run + 1, w_.job.extent(stage), buffer, in.key, in.value, kv_head_);
+    w_.slabs.fetch(run, run + 1, w_.extent(stage), buffer, in.key, in.value, kv_head_);
   }
 
   // `again`: this block has stored the rows' statistics before, so the output is not needed.

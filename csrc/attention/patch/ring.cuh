@@ -1,9 +1,9 @@
-// On Hopper, the copy engine keeps a ring of slabs full, so no warp copies a slab or waits for
-// another warp. The last one to finish a slab starts the copy that takes its place.
+// On Hopper, a block sweeps along the grid, and the copy engine brings each line into a ring of
+// buffers once. No warp copies a column or waits for another warp: the last one to leave a buffer
+// starts the copy that refills it.
 #pragma once
 
 #include "attention/patch/staging.cuh"
-#include "common/divisor.cuh"
 #include "common/hopper.cuh"
 
 namespace jax_na::attention::patch {
@@ -11,74 +11,111 @@ namespace jax_na::attention::patch {
 // A third array has each column's statistics or code.
 constexpr int kSlabArrays = kRowsAreKeys || kDrops ? 3 : 2 * kSources;
 
-class SlabRing {
+// In an attempt after the first, once so many cells from `first` on have arrived. `thread` is one
+// of `threads`. attention/retry.cuh explains it.
+__device__ __forceinline__ void quarantine_cells(const Plan& plan, uint32_t buffer, int first,
+                                                 int cells, int thread, int threads) {
+#pragma unroll 1
+  for (int cell = first + thread; cell < first + cells; cell += threads) {
+#pragma unroll 1
+    for (int vector = 0; vector < 2 * kSources; ++vector) {
+      const uint32_t pair = buffer + vector / 2 * plan.slab_bytes + cell * kSlabPitch;
+      const uint32_t own = pair + vector % 2 * second_at(plan);
+      const uint32_t tail = (kSweeps ? buffer + 16 * cell : pair) + 2 * second_at(plan);
+      const uint32_t delta = shared_address(&in_shared<QueryStatistics>(tail).delta);
+      if (!kRowsAreKeys && vector % 2 != kSummedVector) continue;
+      quarantine<Element>(
+          kDim, [=](int n) { return own + 16 * n; },
+          kRowsAreKeys ? delta : pair + (1 - vector % 2) * second_at(plan));
+    }
+  }
+}
+
+// A warp's place in the ring. It counts buffers from the kernel's start, and every warp goes
+// through them all. The barriers form a longer ring, so a warp may leave buffers that it skips
+// before they have arrived.
+class Ring {
+  static constexpr int kBarriers = 4 * kMaxBuffers;
+
  public:
   // Before a barrier for the block.
-  __device__ __forceinline__ void prepare() const {
-    if (threadIdx.x > 0) return;
-#pragma unroll
-    for (int slot = 0; slot < kMaxBuffers; ++slot) {
-      full(slot).initialize(1);
-      state().finished[slot] = 0;
-    }
+  __device__ __forceinline__ static void prepare() {
+    if (lane_index() == 0) landed().initialize(1);
+#pragma unroll 1
+    for (int n = threadIdx.x; n < kBarriers; n += blockDim.x)
+      full(n).initialize(1), kProducer ? vacant(n).initialize(consumer_warps()) : void(state().finished[n] = 0);
   }
 
-  // For one thread. Fills the buffer that is `ahead` of the present one.
-  __device__ __forceinline__ void fill(const RingSchedule& schedule, int ahead,
-                                       uint32_t first_token, int head) const {
-    const Plan& plan = schedule.plan;
-    const int slot = slot_ + ahead - (slot_ + ahead >= plan.buffers ? plan.buffers : 0);
-    uint32_t corner[kAxes], group = first_token;
-#pragma unroll
-    for (int a = 0; a < kAxes; ++a) {
-      uint32_t token = first_token;
-      corner[a] = divide(token, schedule.period[a]);
-      divide(corner[a], schedule.column_step[a]);
-      group -= corner[a] * plan.axis[a].column_step;
+  // The whole block calls this before the stages from `stage` to item `end`.
+  template <bool kCareful, typename W>
+  __device__ __forceinline__ void start(const W& warp, const Stage& stage, int end) {
+    if (kCareful || kSummedSteps) {  // which may not be the kernel's first stages
+      __syncthreads();
+      const int moved = released_ - warp.job.stop(stage.item).first_buffer;
+      __syncthreads();
+#pragma unroll 1
+      for (int item = stage.item + threadIdx.x; item < end; item += blockDim.x)
+        warp.job.stop(item).first_buffer += moved;
+      __syncthreads();
     }
-    constexpr int kBytes = 2 * kSources * kSlabPitch + kSlabArrays % 2 * 16;
-    full(slot).arrive_expecting(plan.slab_tokens * kBytes);
-#pragma unroll
-    for (int i = 0; i < kSlabArrays; ++i) {
-      const SlabSource& from = schedule.sources[i];
-      copy_box(buffer(plan, slot) + i * second_at(plan), from.map, full(slot), 0,
-               group * from.token_step + head * from.head_step, corner[2], corner[1], corner[0]);
+    if (threadIdx.x == 0) {
+      state().run = {warp.first_column_head(), warp.job.skipped(stage.slab), stage.item, end - 1,
+                     warp.job.end_buffer(end - 1)};
     }
-  }
-
-  // Gives the present buffer's address.
-  __device__ __forceinline__ uint32_t wait(const Plan& plan) const {
-    full(slot_).wait(parity_);
-    return buffer(plan, slot_);
-  }
-
-  // True in one thread of the block's last warp to call this, which may then refill the buffer.
-  // The count takes the same way into shared memory as the warp's loads, so it cannot overtake
-  // them. TMA writes through another proxy, and the fence orders those writes after all the loads.
-  __device__ __forceinline__ bool finish() const {
-    const uint32_t others = blockDim.x / 32 - 1;
-    uint32_t earlier = ~0u;
-    __syncwarp();
-    if (lane_index() == 0) {
-      asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
-                   : "=r"(earlier)
-                   : "r"(shared_address(state().finished + slot_)), "r"(others)
-                   : "memory");
-    }
-    if (earlier != others) return false;
     publish_stores();
-    return true;
+    __syncthreads();
+    if (kProducer) return;
+#pragma unroll 1
+    for (int ahead = warp_index(); ahead < warp.schedule.sweep.buffers.by; ahead += blockDim.x / 32)
+      fill<kCareful>(warp, released_ + ahead, stage.item);
   }
 
-  __device__ __forceinline__ void advance(const Plan& plan) {
-    if (++slot_ == plan.buffers) slot_ = 0, parity_ ^= 1;
+  template <bool kCareful, typename W>
+  __device__ __forceinline__ void produce(const W& warp, int item) {
+    const int buffers = warp.schedule.sweep.buffers.by;
+#pragma unroll 1
+    for (; released_ < state().run.end_buffer; ++released_) {
+      while (item < state().run.last_item && warp.job.stop(item + 1).first_buffer <= released_) ++item;
+      if (released_ >= buffers) vacant(released_ - buffers).wait(uint32_t(released_ - buffers) / kBarriers % 2);
+      fill<kCareful>(warp, released_, item);
+    }
+  }
+
+  __device__ __forceinline__ void wait_until(int buffer) {
+#pragma unroll 1
+    for (; arrived_ < buffer; ++arrived_) full(arrived_).wait(uint32_t(arrived_) / kBarriers % 2);
+  }
+
+  // Each lane leaves one buffer. The warp has come to `item`.
+  template <bool kCareful, typename W>
+  __device__ __forceinline__ void release_until(const W& warp, int buffer, int item) {
+    __syncwarp();
+    const bool leaves = released_ + lane_index() < buffer;
+    if (kProducer) {
+      if (leaves) vacant(released_ + lane_index()).arrive();
+    } else {
+      uint32_t last = __ballot_sync(kAllLanes, leaves && is_last_to_leave(released_ + lane_index()));
+#pragma unroll 1
+      for (; last; last &= last - 1) {
+        const int left = released_ + __ffs(last) - 1;
+        full(left).wait(uint32_t(left) / kBarriers % 2);  // all may have skipped it
+        fill<kCareful>(warp, left + warp.schedule.sweep.buffers.by, max(item - 1, state().run.first_item));
+      }
+    }
+    released_ = buffer;
   }
 
  private:
-  // Its size keeps the slabs aligned.
-  struct alignas(kRingStateBytes) State {
-    uint64_t full[kMaxBuffers];
-    uint32_t finished[kMaxBuffers];  // warps
+  struct Run {
+    int head, skipped, first_item, last_item, end_buffer;
+  };
+
+  // Its size keeps the buffers aligned.
+  struct alignas(128) State {
+    uint64_t full[kBarriers], vacant[kProducer ? kBarriers : 1];
+    uint64_t landed[kMaxWarps];    // for a buffer that the warp must still quarantine
+    uint32_t finished[kProducer ? 1 : kBarriers];  // warps
+    Run run;
   };
 
   __device__ __forceinline__ static State& state() {
@@ -86,15 +123,78 @@ class SlabRing {
     return shared;
   }
 
-  __device__ __forceinline__ static Barrier full(int slot) {
-    return {shared_address(state().full + slot)};
+  __device__ __forceinline__ static Barrier full(uint32_t buffer) {
+    return {shared_address(state().full + buffer % kBarriers)};
   }
 
-  __device__ __forceinline__ static uint32_t buffer(const Plan& plan, int slot) {
-    return shared_address(memory) + slot * kSources * plan.slab_bytes;
+  __device__ __forceinline__ static Barrier vacant(uint32_t buffer) {
+    return {shared_address(state().vacant + buffer % kBarriers)};
   }
 
-  int slot_ = 0, parity_ = 0;
+  __device__ __forceinline__ static Barrier landed() {
+    return {shared_address(state().landed + warp_index())};
+  }
+
+  // The count takes the same way into shared memory as the warp's loads, so it cannot overtake
+  // them.
+  __device__ __forceinline__ static bool is_last_to_leave(uint32_t buffer) {
+    const uint32_t others = blockDim.x / 32 - 1;
+    uint32_t earlier;
+    asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "r"(shared_address(state().finished + buffer % kBarriers)), "r"(others)
+                 : "memory");
+    return earlier == others;
+  }
+
+  // The buffer belongs to `item` or a later one.
+  template <bool kCareful, typename W>
+  __device__ __forceinline__ void fill(const W& warp, int buffer, int item) {
+    const Sweep& sweep = warp.schedule.sweep;
+    if (buffer >= state().run.end_buffer) return;
+    uint32_t round = buffer;
+    if (kProducer && buffer >= sweep.buffers.by) full(buffer - sweep.buffers.by).wait((buffer - sweep.buffers.by) / kBarriers % 2);
+    const int cells = sweep.line_cells << sweep.log_lines, cell = divide(round, sweep.buffers) * cells;
+    if (lane_index() == 0) start_copies(warp, buffer, item, cell, kCareful ? landed() : full(buffer));
+    __syncwarp();
+    if constexpr (kCareful) {
+      landed().wait(landings_++ % 2);
+      quarantine_cells(warp.schedule.plan, shared_address(memory), cell, cells, lane_index(), 32);
+      publish_stores();
+      full(buffer).arrive_for_warp();
+    }
+  }
+
+  template <typename W>
+  __device__ __forceinline__ static void start_copies(const W& warp, int buffer, int item, int cell,
+                                                      Barrier arrived) {
+    const Plan& plan = warp.schedule.plan;
+    const Sweep& sweep = warp.schedule.sweep;
+    const Run run = state().run;
+#pragma unroll 1
+    while (item < run.last_item && warp.job.stop(item + 1).first_buffer <= buffer) ++item;
+    const Stop stop = warp.job.stop(item);
+    uint32_t own = buffer - stop.first_buffer, member = 0;
+    if (kRowsAreKeys && sweep.member_buffers.by)
+      member = own, own = divide(member, sweep.member_buffers);
+    const int line = (own << sweep.log_lines) + run.skipped;
+    const auto corner = [&](int a) { return stop.corner[a] + line * plan.axis[a].is_swept; };
+    constexpr int kBytes = 2 * kSources * kSlabPitch + kSlabArrays % 2 * 16;
+    // TMA writes through another proxy, and the fence orders that after all the warps' loads.
+    publish_stores();
+    arrived.arrive_expecting(sweep.copied_cells * kBytes);
+#pragma unroll
+    for (int i = 0; i < kSlabArrays; ++i) {
+      const SlabSource& from = warp.schedule.sources[i];
+      const int pitch = i < 2 * kSources ? kSlabPitch : 16;
+      copy_box(shared_address(memory) + i * second_at(plan) + cell * pitch, from.map, arrived, 0,
+               stop.group * from.token_step + (run.head + member) * from.head_step, corner(2),
+               corner(1), corner(0));
+    }
+  }
+
+  int arrived_ = 0, released_ = 0;
+  uint32_t landings_ = 0;
 };
 
 }  // namespace jax_na::attention::patch

@@ -30,7 +30,7 @@ class RpbPass {
   __device__ __forceinline__ void run(uint32_t) {
     for (int slab = 0; slab < w_.job.slabs; ++slab) {
       begin_slab(slab);
-      run_stages(w_, w_.job.length, Stage{0, 0, slab}, *this);
+      run_stages<kCareful>(w_, w_.job.length, Stage{0, 0, slab}, *this);
       __syncthreads();
       end_slab(slab, reinterpret_cast<float*>(memory));
     }
@@ -42,7 +42,7 @@ class RpbPass {
       __syncthreads();
       w_.list_tokens(slab);
     }
-    w_.go_to(slab, w_.head);
+    if (!kSweeps) w_.go_to({0, 0, slab}, w_.head);
 #pragma unroll
     for (Scores& sum : sums_) sum = {};
   }
@@ -76,6 +76,7 @@ class RpbPass {
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
+    if (kSweeps) w_.go_to(stage, w_.head);
     patch_.clear();
     if (stage.slab > 0) {
       for_each_parked(stage.item, [this](int half, int k, float4*, bool) {
@@ -106,7 +107,6 @@ class RpbPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    if (kCareful) quarantine_slab(w_.schedule.plan, buffer, 0);
     if constexpr (kLoops) {
       add_steps_in_a_loop(stage, buffer);
     } else {
@@ -123,7 +123,7 @@ class RpbPass {
     const Plan& plan = w_.schedule.plan;
     const Patch& patch = w_.job.patch();
     const Footprint footprint = w_.job.footprint(slab);
-    if (footprint.steps == 0) return;
+    if (footprint.steps == 0 || (kProducer && warp_index() == blockDim.x / 32 - 1)) return;
     int reach[kAxes], extent[kAxes], diagonals = 1;
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
@@ -210,7 +210,7 @@ class RpbPass {
       if (step + 1 < w_.visit.steps) {
         add_step(step, step);
         add_step(step + 1, step + 1);
-        if (!kTensorCopies && fetched_runs_ < w_.runs()) {
+        if (!kSweeps && fetched_runs_ < w_.runs()) {
           patch_.fetch_run(next(stage), fetched_buffer_, fetched_runs_++);
         }
       }

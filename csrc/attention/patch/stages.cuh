@@ -1,4 +1,4 @@
-// The loop over a job's stages, for each of the two ways in which slabs arrive.
+// The loop over a job's stages, for each of the two ways in which columns arrive.
 #pragma once
 
 #include "attention/patch/ring.cuh"
@@ -6,60 +6,38 @@
 
 namespace jax_na::attention::patch {
 
-// In an attempt after the first, once a slab has arrived. attention/retry.cuh explains it.
-__device__ __forceinline__ void quarantine_slab(const Plan& plan, uint32_t buffer,
-                                                int summed_vector) {
-  __syncthreads();
-#pragma unroll 1
-  for (int cell = threadIdx.x; cell < plan.slab_tokens; cell += blockDim.x) {
-#pragma unroll 1
-    for (int vector = 0; vector < 2 * kSources; ++vector) {
-      const uint32_t first = buffer + vector / 2 * plan.slab_bytes + cell * kSlabPitch;
-      const uint32_t own = first + vector % 2 * second_at(plan);
-      const uint32_t tail = (kTensorCopies ? buffer + 16 * cell : first) + 2 * second_at(plan);
-      const uint32_t delta = shared_address(&in_shared<QueryStatistics>(tail).delta);
-      if (!kRowsAreKeys && vector % 2 != summed_vector) continue;
-      quarantine<Element>(
-          kDim, [=](int n) { return own + 16 * n; },
-          kRowsAreKeys ? delta : first + (1 - vector % 2) * second_at(plan));
-    }
-  }
-  if constexpr (kTensorCopies) publish_stores();
-  __syncthreads();
-}
-
 // Here a pass's fetch() brings only the warp's own rows, and settle() need not wait for the block.
-template <typename W, typename Pass>
+template <bool kCareful, typename W, typename Pass>
 __device__ __forceinline__ void run_stages_from_ring(W& warp, int length, Stage stage, Pass& pass) {
-  const Plan& plan = warp.schedule.plan;
-  const auto fill = [&](int buffer, int stages_ahead) {
-    Stage coming = stage;
-#pragma unroll 1
-    for (int n = 0; n < stages_ahead; ++n) coming = pass.next(coming);
-    if (coming.item >= length) return;
-    warp.ring.fill(warp.schedule, buffer, warp.job.extent(coming).first_token,
-                   warp.column_head(coming));
-  };
-  publish_stores();
-  __syncthreads();
-  if (threadIdx.x < plan.buffers) fill(threadIdx.x, threadIdx.x);
-  if (stage.item < length) pass.fetch(stage, 0);
+  if (stage.item >= length) return;
+  auto& job = warp.job;
+  const bool produces = kProducer && warp_index() == consumer_warps();
+  if (!produces) pass.fetch(stage, 0), job.present = job.packed(stage);
+  warp.ring.template start<kCareful>(warp, stage, length);
+  if (produces) return arrive_named(1, blockDim.x), warp.ring.template produce<kCareful>(warp, stage.item);
   wait_for_copies();
-  __syncthreads();  // for the cached stencils
-  for (; stage.item < length; stage = pass.next(stage), warp.ring.advance(plan)) {
+  sync_named(1, blockDim.x);  // for the cached stencils
+  while (true) {
+    const int first = job.first_buffer(stage);
+    warp.ring.template release_until<kCareful>(warp, first + job.present.first_kept(), stage.item);
     wait_for_copies();
     pass.settle(stage, 0);
     pass.open(stage);
     __syncwarp();
-    if (const Stage ahead = pass.next(stage); ahead.item < length) pass.fetch(ahead, 0);
-    pass.compute(stage, warp.ring.wait(plan));
-    if (warp.ring.finish()) fill(0, plan.buffers);
-    __syncwarp();
+    const Stage ahead = pass.next(stage);
+    const int end = first + job.present.end_buffer();
+    if (ahead.item < length) pass.fetch(ahead, 0), job.present = job.packed(ahead);
+    warp.ring.wait_until(end);
+    pass.compute(stage, shared_address(memory));
+    if (ahead.item >= length) break;
+    stage = ahead;
   }
+  warp.ring.template release_until<kCareful>(warp, job.end_buffer(length - 1), length - 1);
+  warp.ring.wait_until(job.end_buffer(length - 1));
 }
 
 // With one buffer, only other blocks on the multiprocessor cover the wait for the copies.
-template <typename W, typename Pass>
+template <bool kCareful, typename W, typename Pass>
 __device__ __forceinline__ void run_stages_together(W& warp, int length, Stage stage, Pass& pass) {
   const Plan& plan = warp.schedule.plan;
   uint32_t buffer = uniform(shared_address(memory));
@@ -78,6 +56,11 @@ __device__ __forceinline__ void run_stages_together(W& warp, int length, Stage s
       __syncwarp();
       pass.fetch(ahead, buffer ^ swap);
     }
+    if (kCareful) {
+      __syncthreads();
+      quarantine_cells(plan, buffer, 0, plan.slab_tokens, threadIdx.x, blockDim.x);
+      __syncthreads();
+    }
     pass.compute(stage, buffer);
   }
 }
@@ -89,30 +72,30 @@ __device__ __forceinline__ void run_stages_together(W& warp, int length, Stage s
 //   open(stage)             take rows out of their buffer, which with two buffers the next fetch
 //                           may overwrite
 //   compute(stage, buffer)
-template <typename W, typename Pass>
+template <bool kCareful, typename W, typename Pass>
 __device__ __forceinline__ void run_stages(W& warp, int length, Stage stage, Pass& pass) {
-  if constexpr (kTensorCopies) {
-    run_stages_from_ring(warp, length, stage, pass);
+  if constexpr (kSweeps) {
+    run_stages_from_ring<kCareful>(warp, length, stage, pass);
   } else {
-    run_stages_together(warp, length, stage, pass);
+    run_stages_together<kCareful>(warp, length, stage, pass);
   }
 }
 
 // Runs a pass on the job, or a careful one on the items that have a bit in `wanted`, modulo 32.
 template <bool kCareful, typename W, typename Pass>
 __device__ __forceinline__ void run_items(W& warp, uint32_t wanted, Pass& pass) {
-  if constexpr (!kCareful) return run_stages(warp, warp.job.length, Stage{}, pass);
+  if constexpr (!kCareful) return run_stages<false>(warp, warp.job.length, Stage{}, pass);
   for (int first = 0, end = 0; kCareful && first < warp.job.length; first = ++end) {
     while (end < warp.job.length && wanted >> end % 32 & 1) ++end;
-    run_stages(warp, end, Stage{first}, pass);
+    run_stages<true>(warp, end, Stage{first}, pass);
   }
 }
 
 // It starts from the kernel's arguments in a function of its own, so that it takes no register from
 // the first attempt.
 template <typename Pass, typename... Arrays>
-__device__ __noinline__ void try_again(Attempt attempt, uint32_t failed, JobState& state,
-                                       SlabRing& ring, const Variant::Schedule& schedule,
+__device__ __noinline__ void try_again(Attempt attempt, uint32_t failed, Variant::Job::State& state,
+                                       Ring& ring, const Variant::Schedule& schedule,
                                        const Inputs& inputs, const Arrays&... arrays) {
   __syncthreads();
   typename Pass::W warp(schedule, inputs, state);
@@ -125,14 +108,14 @@ __device__ __noinline__ void try_again(Attempt attempt, uint32_t failed, JobStat
 template <template <bool> class Pass, bool kHasExactAttempt = false, typename... Arrays>
 __device__ __forceinline__ void run_attempts(const Variant::Schedule& schedule,
                                              const Inputs& inputs, const Arrays&... arrays) {
-  __shared__ JobState state;
+  __shared__ Variant::Job::State state;
   typename Pass<false>::W warp(schedule, inputs, state);
-  if constexpr (kTensorCopies) warp.ring.prepare();
+  if constexpr (kSweeps) Ring::prepare();
   Pass<false>(warp, Attempt::kFirst, arrays...).run(~0u);
   __syncthreads();
   const uint32_t failed = state.failed;
   if (!failed) return;
-  SlabRing ring = warp.ring;
+  Ring ring = warp.ring;
 #pragma unroll 1
   for (int attempt = kHasExactAttempt ? 1 : 2; attempt <= 2; ++attempt)
     try_again<Pass<true>>(Attempt(attempt), failed, state, ring, schedule, inputs, arrays...);

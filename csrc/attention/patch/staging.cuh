@@ -1,7 +1,6 @@
 // Moves rows and slabs from the caller's layout into shared memory, one stage ahead of their use.
 #pragma once
 
-#include "attention/patch/job.cuh"
 #include "attention/patch/variant.cuh"
 #include "common/rows.cuh"
 
@@ -12,7 +11,7 @@ __device__ __forceinline__ int spread(int index) { return index % 8 / 2 + index 
 
 // Bytes from a column's first vector to its second.
 __device__ __forceinline__ int second_at(const Plan& plan) {
-  return kTensorCopies ? plan.array_bytes : kVector;
+  return kSweeps ? plan.ring_bytes : kVector;
 }
 
 // A warp's own rows.
@@ -213,15 +212,14 @@ class ColumnCursor {
                                           uint32_t buffer)
       : buffer_(buffer),
         to_second_(second_at(plan)),
-        corner_(buffer + visit.cell * kSlabPitch),
+        back_(-plan.ring_bytes),
+        corner_((kSweeps ? 0 : buffer) + visit.cell * kSlabPitch),
         addresses_(visit.addresses),
         units_(visit.first_address) {}
 
   __device__ __forceinline__ StepColumns next() {
-    // Each dp2a picks one 16-bit half, multiplies it by 16 and adds the corner.
-    const uint32_t for_sums = __dp2a_lo(units_, 16u << 8, corner_);
-    const StepColumns columns = {__dp2a_lo(units_, 16u, corner_), for_sums, to_second_,
-                                 tails(for_sums)};
+    const uint32_t for_sums = address(units_, 1);
+    const StepColumns columns = {address(units_, 0), for_sums, to_second_, tails(for_sums)};
     addresses_ += 32;
     // Only a stencil's may lie in shared memory. Beside a plain load, the compiler branches for
     // each term that is looked up.
@@ -231,17 +229,24 @@ class ColumnCursor {
 
   // Before the first step: where the first vector of any of the visit's columns lies.
   __device__ __forceinline__ uint32_t address_of(int column) const {
-    return __dp2a_lo(addresses_[column / 16 * 32 + column % 16 - lane_index()], 16u << 8, corner_);
+    return address(addresses_[column / 16 * 32 + column % 16 - lane_index()], 1);
   }
 
  private:
+  // The dp2a picks one 16-bit half, multiplies it by 16 and adds the corner. A footprint may go
+  // around the end of the ring.
+  __device__ __forceinline__ uint32_t address(uint32_t units, int half) const {
+    const uint32_t at = __dp2a_lo(units, 16u << 8 * half, corner_);
+    return kSweeps ? buffer_ + __viaddmin_u32(at, back_, at) : at;
+  }
+
   __device__ __forceinline__ uint32_t tails(uint32_t vector) const {
     constexpr uint32_t kOverUnits = ~0u / (kSlabPitch / 16) + 1;
     const uint32_t apart = buffer_ + (__umulhi(vector - buffer_, kOverUnits) & ~15u);
-    return (kTensorCopies ? apart : vector) + 2 * to_second_;
+    return (kSweeps ? apart : vector) + 2 * to_second_;
   }
 
-  uint32_t buffer_, to_second_, corner_;
+  uint32_t buffer_, to_second_, back_, corner_;
   const uint32_t* addresses_;
   uint32_t units_;
 };

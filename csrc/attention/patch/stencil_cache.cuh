@@ -10,17 +10,19 @@ namespace jax_na::attention::patch {
 
 extern __shared__ uint4 memory[];  // laid out as the Plan says
 
+__device__ __forceinline__ int consumer_warps() { return blockDim.x / 32 - kProducer; }
+
 struct alignas(8) ListedVisit {
   uint16_t cell, steps, first_step, stencil;
 };
 
 // This lane's part of a stencil, in global memory or in the cache. Both have the same layout.
-struct Stencil {
+struct alignas(16) Stencil {
   const float4* terms;
   const uint32_t* addresses;
 };
 
-// Visits are numbered [warp][slab]. Those with one stencil share an entry, and entries are dealt
+// Visits are numbered [kind][warp], where each slab is a kind unless the block sweeps. Those with one stencil share an entry, and entries are dealt
 // out in order until there is no room.
 class StencilCache {
   static constexpr int kLine = 128;  // bytes
@@ -29,20 +31,24 @@ class StencilCache {
   static constexpr uint16_t kAbsent = 0xffff;
 
  public:
+  __device__ __forceinline__ static int number(int kind) {
+    return kind * consumer_warps() + warp_index();
+  }
+
   // The whole block calls this. The entries arrive with its first copies.
   __device__ __forceinline__ void fill(const Schedule& schedule, const ListedVisit* visits,
-                                       int slabs, int uses, int head) {
+                                       int kinds, int uses, int head) {
     const int room = uses < kLeastUses ? 0 : schedule.plan.cache_bytes / kLine;
-    const bool has_visit = lane_index() < slabs;
-    const int own = warp_index() * slabs + (has_visit ? lane_index() : 0);
+    const bool has_visit = lane_index() < kinds && warp_index() < consumer_warps();
+    const int own = has_visit ? number(lane_index()) : 0;
     const ListedVisit visit = visits[own];
     const int lines = (kLinesOfTerms + 1) * visit.steps + 1;  // the addresses have a spare step
-    int owner = 0, line = 0;
+    int owner = kSweeps && has_visit ? own - warp_index() : 0, line = 0;
     if (room) {
       while (visits[owner].stencil != visit.stencil) ++owner;
       if (has_visit) lines_[own] = owner == own && visit.steps ? lines : 0;
       __syncthreads();
-#pragma unroll 1
+#pragma unroll kSweeps ? 8 : 1
       for (int earlier = 0; earlier < owner; ++earlier) line += lines_[earlier];
       __syncthreads();
     }
@@ -50,8 +56,8 @@ class StencilCache {
     if (has_visit) lines_[own] = fits ? line : kAbsent;
     __syncwarp();
     for (uint32_t left = __ballot_sync(kAllLanes, fits && owner == own); left; left &= left - 1) {
-      const int number = warp_index() * slabs + __ffs(left) - 1;
-      copy(schedule, visits[number], head, entry(schedule.plan, number));
+      const int next = number(__ffs(left) - 1);
+      copy(schedule, visits[next], head, entry(schedule.plan, next));
     }
   }
 

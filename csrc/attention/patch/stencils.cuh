@@ -20,9 +20,7 @@ extern "C" __global__ __launch_bounds__(32 * kWarps) void jax_na_patch_stencils(
 #pragma unroll
   for (int a = kAxes - 1, rest = stencil; a >= 0; rest /= plan.axis[a].kinds, --a) {
     const int example = plan.axis[a].examples_at + 3 * (rest % plan.axis[a].kinds);
-    const TileClass tile = read_class(schedule, a, read_word(schedule, example));
-    slab.at[a] = read_word(schedule, example + 1);
-    patch.axis[a] = read_patch(schedule, a, tile, read_word(schedule, example + 2));
+    patch.axis[a] = read_example(schedule, a, example, slab.at[a]);
   }
   const Footprint footprint = locate_footprint(schedule, patch, slab);
   const LookedUpBias bias(schedule, patch, footprint, head);

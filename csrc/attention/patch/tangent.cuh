@@ -17,7 +17,7 @@ class TangentPass {
         arrays_(arrays),
         kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)),
         additional_(warp, kv_head_, &arrays.given.additional) {
-    go_to(0);
+    if (!kSweeps) go_to({});
   }
 
   __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }
@@ -40,7 +40,7 @@ class TangentPass {
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
-    if (w_.job.slabs > 1) go_to(stage.slab);
+    if (w_.moves()) go_to(stage);
     if (!stage.opens_item()) return;
     w_.open_queries(item_ = stage.item);
     w_.rows.load(kQuery, queries_);
@@ -55,7 +55,6 @@ class TangentPass {
   }
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
-    if (kCareful) quarantine_slab(w_.schedule.plan, buffer, 1);
     if (hidden_ != Hidden::kAll) {
       Scores ahead = t_bias(0);
       w_.template for_each_step<kTuned && !kPairs && !kCareful ? 2 : 1>(
@@ -91,11 +90,11 @@ class TangentPass {
   __device__ __forceinline__ uint32_t tangents_at() const { return w_.schedule.plan.slab_bytes; }
 
   template <typename Bias = Variant::Bias>
-  __device__ __forceinline__ void go_to(int slab) {
-    w_.go_to(slab, w_.head);
+  __device__ __forceinline__ void go_to(const Stage& stage) {
+    w_.go_to(stage, w_.head);
     if constexpr (kStencils) {
       const int head = gridDim.y * w_.inputs.heads + w_.head;  // after all of the rpb's own
-      t_bias_ = Bias(stencil_terms(w_.schedule, head, w_.job.stencil(slab)));
+      t_bias_ = Bias(stencil_terms(w_.schedule, head, w_.job.stencil(stage)));
     } else {
       t_bias_ = Bias(w_.visit.bias);
     }

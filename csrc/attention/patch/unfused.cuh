@@ -12,7 +12,7 @@ class UnfusedPass {
 
   __device__ __forceinline__ explicit UnfusedPass(W& warp)
       : w_(warp), members_(warp.inputs.heads / warp.inputs.kv_heads) {
-    w_.go_to(0, 0);
+    w_.go_to({}, 0);
   }
 
   __device__ __forceinline__ Stage next(const Stage& stage) const {
@@ -27,7 +27,7 @@ class UnfusedPass {
       if (!kRowsAreKeys) w_.pairs.prefetch_queries(in, rows, w_.head);
     }
     w_.follow_seams(stage.slab);
-    const SlabExtent slab = w_.job.extent(stage);
+    const SlabExtent slab = w_.extent(stage);
     const int head = kRowsAreKeys ? w_.head * members_ + stage.member : w_.head / members_;
     const Vectors& columns = kRowsAreKeys ? in.query : in.key;
     w_.slabs.template fetch<1>(0, w_.slabs.runs(), slab, buffer, columns, columns, head);
@@ -37,7 +37,7 @@ class UnfusedPass {
   __device__ __forceinline__ void settle(const Stage&, uint32_t) const { __syncthreads(); }
 
   __device__ __forceinline__ void open(const Stage& stage) {
-    if (w_.job.slabs > 1) w_.go_to(stage.slab, 0);
+    if (w_.moves()) w_.go_to(stage, 0);
     if (!stage.opens_item()) return;
     if (kWritesSlots) w_.rows.load(0, queries_);
     if (!kRowsAreKeys) w_.open_queries(stage.item);
@@ -96,10 +96,10 @@ class UnfusedPass {
 
 extern "C" __global__ __launch_bounds__(32 * kResidentWarps, 1) void jax_na_patch_unfused(
     const __grid_constant__ Variant::Schedule schedule, const __grid_constant__ Inputs inputs) {
-  __shared__ JobState state;
+  __shared__ Variant::Job::State state;
   Warp<1> warp(schedule, inputs, state);
   UnfusedPass<Element> pass(warp);
-  run_stages(warp, warp.job.length, Stage{}, pass);
+  run_stages<false>(warp, warp.job.length, Stage{}, pass);
 }
 
 }  // namespace jax_na::attention::patch

@@ -1,14 +1,18 @@
 // What follows from the constants of a patch kernel, which patch/kernels.py lists.
 #pragma once
 
-#include "attention/patch/bias.cuh"
+#include "attention/patch/slab_job.cuh"
+#include "attention/patch/sweep_job.cuh"
 
 namespace jax_na::attention::patch {
 
 struct Variant {
   using Bias = std::conditional_t<kStencils, StencilBias, LookedUpBias>;
-  using Schedule = std::conditional_t<kTensorCopies, RingSchedule, patch::Schedule>;
+  using Schedule = std::conditional_t<kSweeps, SweepSchedule, patch::Schedule>;
+  using Job = std::conditional_t<kSweeps, SweepJob, SlabJob<Bias>>;
 };
+
+static_assert(sizeof(Variant::Job::State) <= kJobStateBytes);
 
 constexpr bool kHasSlots = !std::is_same_v<Slot, void>;
 constexpr bool kPairs = kHasSlots || kDrops;  // some terms depend on both the query and the key

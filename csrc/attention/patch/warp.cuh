@@ -6,17 +6,17 @@
 
 namespace jax_na::attention::patch {
 
-template <int kRowVectors>
+template <int kRowVectors, typename OwnJob = Variant::Job>
 struct Warp {
   using Cursor = ColumnCursor<Variant::Bias>;
 
   // Block `blockIdx.x` takes one job for one head of rows.
   __device__ __forceinline__ Warp(const Variant::Schedule& schedule, const Inputs& inputs,
-                                  JobState& state)
+                                  Variant::Job::State& state)
       : Warp(schedule, inputs, state, kRowsAreKeys ? inputs.kv_heads : inputs.heads) {}
 
   __device__ __forceinline__ Warp(const Variant::Schedule& schedule, const Inputs& inputs,
-                                  JobState& state, int heads)
+                                  Variant::Job::State& state, int heads)
       : schedule(schedule),
         inputs(inputs),
         head(blockIdx.x % heads),
@@ -28,32 +28,42 @@ struct Warp {
   }
 
   __device__ __forceinline__ void list_tokens(int slab) const {
-    if constexpr (!kTensorCopies) slabs.template list_tokens<false>(schedule, job.seams(slab));
+    if constexpr (!kSweeps) slabs.template list_tokens<false>(schedule, job.seams(slab));
+  }
+
+  __device__ __forceinline__ SlabExtent extent(const Stage& stage) const {
+    if constexpr (!kSweeps) return job.extent(stage);
+    return {};
   }
 
   // Of a slab's tokens, that this warp copies.
-  __device__ __forceinline__ int runs() const { return kTensorCopies ? 0 : slabs.runs(); }
+  __device__ __forceinline__ int runs() const { return kSweeps ? 0 : slabs.runs(); }
 
-  __device__ __forceinline__ int column_head(const Stage& stage) const {
+  __device__ __forceinline__ int first_column_head() const {
     const int members = inputs.heads / inputs.kv_heads;
-    return kRowsAreKeys ? head * members + stage.member : head / members;
+    return kRowsAreKeys ? head * members : head / members;
   }
 
   // Once this warp's copies have arrived: waits for the other warps' too, if it reads any.
   __device__ __forceinline__ void share_copies() const {
-    if (kTensorCopies && !kAdditional) return __syncwarp();
+    if (kSweeps && !kAdditional) return __syncwarp();
     __syncthreads();
   }
 
   // Before a slab's copies start.
   __device__ __forceinline__ void follow_seams(int slab) const {
-    if (!kTensorCopies && schedule.plan.seams_move && job.seams_move())
+    if constexpr (!kSweeps) {
+ if (schedule.plan.seams_move && job.seams_move())
       slabs.template list_tokens<true>(schedule, job.seams(slab));
+}
   }
 
-  __device__ __forceinline__ void go_to(int slab, int query_head) {
-    visit = job.visit(slab, query_head);
-    if (kHasSlots) pairs.slots.visit(schedule.plan, job.patch(), job.footprint(slab));
+  // Whether its visit changes from one stage to the next.
+  __device__ __forceinline__ bool moves() const { return kSweeps || job.slabs > 1; }
+
+  __device__ __forceinline__ void go_to(const Stage& stage, int query_head) {
+    visit = job.visit(stage, query_head);
+    if (kHasSlots) pairs.slots.visit(schedule.plan, job.patch(), job.footprint(stage.slab));
   }
 
   __device__ __forceinline__ Scores bias(int step) const {
@@ -90,15 +100,15 @@ struct Warp {
   template <typename Source>
   __device__ __forceinline__ void fetch_keys(const Source& from, const Stage& stage,
                                              uint32_t buffer, int kv_head, int runs) const {
-    if (kTensorCopies) return;
-    const SlabExtent slab = job.extent(stage);
+    if (kSweeps) return;
+    const SlabExtent slab = extent(stage);
     slabs.fetch(0, runs, slab, buffer, from.key, from.value, kv_head);
     if (kHasKeyCodes) slabs.fetch_words(slab, buffer, inputs.score.key_codes, 1);
   }
 
   // Once this warp's copies have arrived.
   __device__ __forceinline__ Hidden settle_keys(const Stage& stage, uint32_t buffer) const {
-    if (kHidesKeys) return slabs.template erase_hidden<!kPairs>(job.extent(stage), buffer);
+    if (kHidesKeys) return slabs.template erase_hidden<!kPairs>(extent(stage), buffer);
     share_copies();
     return Hidden::kNone;
   }
@@ -117,10 +127,10 @@ struct Warp {
   const Inputs& inputs;
   const int head;
   const PatchScore score;
-  const BlockJob<Variant::Bias> job;
+  OwnJob job;
   const RowBuffer<Element, kDim, kRowVectors> rows;
   const SlabLoader slabs;
-  SlabRing ring;  // takes its place if kTensorCopies
+  Ring ring;  // takes its place if kSweeps
   Visit<Variant::Bias> visit;
   PairTerms pairs;  // used only if kPairs
 };

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.arguments import PassCall
-from jax_na._attention.backends.cuda.patch import counts, kernels, records
+from jax_na._attention.backends.cuda.patch import counts, kernels, records, sweeps
+from jax_na._attention.backends.cuda.patch.courses import courses_of
 from jax_na._attention.backends.cuda.patch.plan import Plan
 from jax_na._attention.backends.cuda.patch.problem import FEW_ADDITIONAL_KEYS, Problem
 from jax_na._attention.backends.cuda.problem import Pass
@@ -18,7 +19,7 @@ from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher, Unfus
 from jax_na._attention.row_sums import ROW_SUMS
 from jax_na._runtime.cuda.records import Record, TensorMap
 from jax_na._runtime.cuda.source import element_type
-from jax_na._runtime.cuda.vectors import UNIT, Divisor, Vectors
+from jax_na._runtime.cuda.vectors import UNIT, Divisor, ForwardArrays, Vectors
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
@@ -30,7 +31,7 @@ class PatchCall(PassCall):
     problem: Problem
 
     def __init__(self, name: str, launcher: Launcher, problem: Problem, plan: Plan) -> None:
-        work = counts.count(problem, plan.tiling)
+        work = (sweeps if plan.tiling.sweeps else counts).count(problem, plan.tiling)
         super().__init__(
             name, launcher, problem, 16 * 16 * work.steps / work.tokens * launcher.queries
         )
@@ -80,18 +81,20 @@ class PatchCall(PassCall):
                 self._write_stencils(second, dataclasses.replace(inputs, rpb=arrays.given.rpb))
         if isinstance(arrays, KeyGradientArrays):
             columns = [inputs.query, arrays.d_out, Vectors(arrays.statistics, 1, 1)]
-        elif self.plan.tensor_copies and self.problem.has_dropout:
+        elif self.plan.tiling.sweeps and self.problem.has_dropout:
             columns.append(self._codes_as_vectors())
-        if self.plan.tensor_copies:
+        if self.plan.tiling.sweeps:
             schedule = self._with_tensor_maps(schedule, columns)
-        kernel = self.prelude.kernel(f"attention/patch/{self.problem.kind.name.lower()}")
+        is_bare = isinstance(arrays, ForwardArrays) and not (arrays.lse or arrays.remainder.data)
+        prelude = self.prelude.plus(kGivesOnlyOutput=is_bare)
+        kernel = prelude.kernel(f"attention/patch/{self.problem.kind.name.lower()}")
         self._launch_jobs(kernel, schedule, inputs, arrays, *more)
 
     def _launch_jobs(self, kernel: Any, *arguments: Record) -> None:
         """One block for each job, head and copy. Heads vary fastest, as they share cache lines."""
         problem, plan = self.problem, self.plan
         blocks = plan.record.jobs * problem.row_heads // problem.copies, problem.copies
-        threads = 32 * plan.tiling.warps
+        threads = 32 * (plan.tiling.warps + plan.tiling.producer)
         self.call.launch(
             kernel, blocks, *arguments, threads=threads, shared_bytes=plan.shared_bytes
         )
@@ -118,9 +121,10 @@ class PatchCall(PassCall):
 
     def _with_tensor_maps(
         self, schedule: records.Schedule, columns: Sequence[Vectors]
-    ) -> records.RingSchedule:
+    ) -> records.SweepSchedule:
         """The gap after a vector lies past the end of the channels, so TMA fills it with zeros."""
-        axes, sources = schedule.plan.axis[::-1], []
+        problem, tiling, axes = self.problem, self.plan.tiling, schedule.plan.axis[::-1]
+        box, sources = [tiling.buffer_lines if x.is_swept else x.slab for x in axes], []
         for n, (data, token_units, head_units) in enumerate(vars(x).values() for x in columns):
             is_tails = (n, len(columns)) == (2, 3)
             pitch = UNIT if is_tails else self.problem.slab_pitch(True)
@@ -128,16 +132,24 @@ class PatchCall(PassCall):
                 data,
                 (UNIT // 2 * head_units, 2**31, *(x.period // x.column_step for x in axes)),
                 (UNIT * head_units, *(UNIT * token_units * x.column_step for x in axes)),
-                (pitch // 2, 1, *(x.slab for x in axes)),
+                (pitch // 2, 1, *box),
             )
             head_step = self.queries * self.problem.rows_are_keys if is_tails else 1
             sources.append(records.SlabSource(tensor_map, token_units // head_units, head_step))
-        return records.RingSchedule(
-            **vars(schedule),
-            sources=sources,
+        members = courses_of(problem, tiling)[0].member_buffers
+        sweep = records.Sweep(
+            log_lines=tiling.buffer_lines.bit_length() - 1,
+            line_cells=tiling.cell_steps(problem)[problem.swept_axis],
+            copied_cells=math.prod(box),
+            slab_lines=tiling.slab[problem.swept_axis],
+            buffers=Divisor.of(tiling.buffers),
+            ring_lines=Divisor.of(tiling.buffers * tiling.buffer_lines),
+            member_buffers=Divisor.of(members) if members else None,
+            listed_visits=tiling.kinds * tiling.warps,
             period=[Divisor.of(x.period) for x in schedule.plan.axis],
             column_step=[Divisor.of(x.column_step) for x in schedule.plan.axis],
         )
+        return records.SweepSchedule(**vars(schedule), sweep=sweep, sources=sources)
 
     def _terms_of_additional(self, wanted: Collection[str]) -> Shape | None:
         """The type of `QueryGradientArrays.d_additional`, or None if a key pass gives those."""

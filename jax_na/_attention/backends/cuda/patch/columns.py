@@ -27,7 +27,7 @@ def lane_addresses(cells: Indices, pitch: int) -> Indices:
 
 
 @functools.lru_cache(maxsize=1024)
-def footprint_columns(extent: Triple, slab: Triple) -> Indices:
+def footprint_columns(extent: Triple, cell_steps: Triple) -> Indices:
     """[columns, 5]: cell in the slab, packed coordinates, and the three coordinates.
 
     Whole steps of 16 are filled with masked copies of real columns. `ldmatrix` reads 8 columns at
@@ -38,7 +38,7 @@ def footprint_columns(extent: Triple, slab: Triple) -> Indices:
     count = len(coordinates)
     if count == 0:
         return np.zeros((0, 5), np.int64)
-    cells = coordinates @ np.array([slab[1] * slab[2], slab[2], 1])
+    cells = coordinates @ np.array(cell_steps)
     groups = -(-count // 16) * 2
     by_residue = np.argsort(cells % 8, kind="stable")
     residue = cells[by_residue] % 8
@@ -59,9 +59,9 @@ def footprint_columns(extent: Triple, slab: Triple) -> Indices:
     return np.column_stack([cells[order], packed, coordinates[order]])
 
 
-def count_steps(extents: tuple[Extents, ...], slab: Triple) -> tuple[float, float]:
+def count_steps(extents: tuple[Extents, ...], cell_steps: Triple) -> tuple[float, float]:
     """A footprint's mean steps, and the share of its reads that bank conflicts repeat."""
-    return _count_steps(extents, (slab[1] * slab[2] % 8, slab[2] % 8, 1))
+    return _count_steps(extents, tuple(step % 8 for step in cell_steps))
 
 
 @functools.lru_cache(maxsize=4096)

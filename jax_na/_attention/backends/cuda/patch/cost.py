@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_na._attention.backends.cuda.patch.counts import Counts
+from jax_na._attention.backends.cuda.patch.sweeps import SweepCounts
 
 MICROSECONDS = 0.00398  # in one unit of the estimate
 
@@ -21,13 +22,10 @@ class Weights(NamedTuple):
     statistics: float = 1.33
     row_issue: float = 1.39
     stage_issue: float = 1.63
-    ring_issue: float = 0.0829
     uneven_patches: float = 0.621
     evening: float = 1.98
     column_traffic: float = 0.103
-    ring_traffic: float = 0.112
     row_traffic: float = 0.082
-    ring_row_traffic: float = 0.00867
     full_memory: float = 0.818
     fullness_power: float = 10.1
     step_latency: float = 5.2
@@ -39,11 +37,9 @@ class Weights(NamedTuple):
     last_round: float = 0.56
     idle_warps: float = 0.187
     lone_block: float = 0.778
-    lone_ring: float = 0.396
     lone_buffer: float = 0.412
     forward_buffer: float = 0.589
     floor: float = 0.632
-    ring_floor: float = 0.943
     unbuffered_floor: float = 0.0557
     overlap: float = 5.31
     block_start: float = 931
@@ -57,21 +53,20 @@ def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B
 
     The counts may be arrays, as `stack` makes them. `xp` is NumPy or `jnp`.
     """
-    ring, sums_rpb = c.tensor_copies * (1 - c.looks_up) > 0, c.summed_steps > 0
+    sums_rpb = c.summed_steps > 0
     bias = xp.where(c.looks_up > 0, w.lookup, w.uncached * c.uncached)
     step = 1 + w.product * c.products * c.size * (1 + w.conflict * c.conflicts)
     step += w.rpb_sums * sums_rpb + bias
     column = c.size + w.column_at_any_size + w.statistics * (c.products == 4)
-    copied = column * xp.where(ring, c.slab_columns, c.columns)
+    copied = column * c.columns
 
     issue = c.steps * step * (1 + w.uneven_patches * c.uneven / c.blocks**w.evening)
-    issue += copied * w.ring_issue * ring
     issue += c.warps * c.row_loads * (c.row_vectors + 1) * c.size * w.row_issue
     issue += c.warps * c.stages * w.stage_issue
 
-    traffic = copied * xp.where(ring, w.ring_traffic, w.column_traffic)
+    traffic = copied * w.column_traffic
     rows = c.tokens * c.size
-    traffic += rows * (c.row_vectors + 1) * xp.where(ring, w.ring_row_traffic, w.row_traffic)
+    traffic += rows * (c.row_vectors + 1) * w.row_traffic
     traffic *= 1 + w.full_memory * c.fullness**w.fullness_power
 
     # What one block does in sequence, which only the other resident blocks can hide.
@@ -81,14 +76,55 @@ def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B
     chain /= c.blocks**w.hiding
 
     waiting = xp.where(c.products > 2, w.lone_buffer, w.forward_buffer)
-    alone = xp.where(ring, w.lone_ring, w.lone_block) + waiting * (c.buffers == 1)
+    alone = w.lone_block + waiting * (c.buffers == 1)
     losses = w.last_round * c.unfilled + w.idle_warps * c.idle + alone / c.blocks
     work = (issue + traffic + chain) * (1 + losses)
 
     # Each array passes through memory once: four of them forward, and six in the other passes.
-    floor = rows * xp.where(c.products > 2, 6, 4) * xp.where(ring, w.ring_floor, w.floor)
+    floor = rows * xp.where(c.products > 2, 6, 4) * w.floor
     floor *= 1 + w.unbuffered_floor * (c.buffers == 1)
     limit = work * (1 + (floor / work) ** w.overlap) ** (1 / w.overlap)
     each_round = w.block_start + w.rpb_flush * c.slabs * c.summed_steps
     launches = w.launch + w.stencil_launch * (1 - c.looks_up)
     return limit + c.rounds * each_round + launches
+
+
+class SweepWeights(NamedTuple):
+    """The same for blocks that sweep, in the same unit."""
+
+    step: float = 2.3
+    product: float = 0.9
+    conflict: float = 1.0
+    rpb_sums: float = 1.0
+    uncached: float = 0.5
+    visit: float = 6.0
+    row_issue: float = 3.0
+    release: float = 0.3
+    uneven: float = 0.4
+    latency: float = 12.0
+    traffic: float = 0.3
+    parked: float = 2.0
+    floor: float = 0.8
+    overlap: float = 3.0
+    waiting: float = 0.2
+    lead: float = 2.0
+    last_round: float = 0.6
+    block_start: float = 1000
+    rpb_flush: float = 130
+
+
+def estimate_sweep(c: SweepCounts, w: SweepWeights = SweepWeights(), xp: Any = np) -> Any:  # noqa: B008
+    """A smooth maximum of the instructions, one warp's latency, and the traffic."""
+    step = w.step + w.product * c.products * c.size * (1 + w.conflict * c.conflicts)
+    step += w.rpb_sums * (c.summed_steps > 0) + w.uncached * c.uncached
+    work = c.steps * step + c.visits * w.visit + c.releases * w.release
+    work += c.patches * (c.row_vectors + 1) * c.size * w.row_issue
+    issue = work * (1 + w.uneven * c.uneven / c.blocks)
+    latency = work * c.busiest * w.latency / (c.warps * c.blocks)
+    rows = c.tokens * c.size
+    traffic = rows * (xp.where(c.products > 2, 6, 4) * w.floor + w.parked * c.parked)
+    traffic += xp.maximum(c.columns * c.size - rows, 0) * w.traffic
+    limit = (issue**w.overlap + latency**w.overlap + traffic**w.overlap) ** (1 / w.overlap)
+    limit *= 1 + w.last_round * c.unfilled + w.waiting * xp.exp(-w.lead * c.lead) / c.blocks
+    each_start = w.block_start + w.rpb_flush * (1 + c.parked) * c.summed_steps
+    return limit + c.starts * each_start + Weights().launch + Weights().stencil_launch

@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ _SCHEDULERS = 4  # of a multiprocessor; a block's warps are dealt out to them in
 Loads = tuple[tuple[int, ...], ...]
 
 
-class _Stages(NamedTuple):
+class Stages(NamedTuple):
     """Sums over the slabs of all tiles along one axis."""
 
     stages: float
@@ -32,7 +32,7 @@ class _Stages(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _stages(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, slab: int) -> _Stages:
+def stages_along(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, slab: int) -> Stages:
     groups = row_windows(axis, rows_are_keys)[0]
     length, size = len(groups.start), patch * patches
     tiles = -(-length // size)
@@ -60,11 +60,11 @@ def _stages(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, slab: 
     extents = tuple(zip(sizes.tolist(), (often / often.sum()).tolist(), strict=True))
     tiles_alike = collections.Counter(map(tuple, extent.sum(-2).reshape(sampled, -1).tolist()))
     loads = tuple(tuple(n * load for load in own) for own, n in tiles_alike.items())
-    return _Stages(stages, visited, waited, kinds / sampled, extents, loads)
+    return Stages(stages, visited, waited, kinds / sampled, extents, loads)
 
 
 @functools.lru_cache(maxsize=4096)
-def _unevenness(loads: tuple[Loads, ...]) -> float:
+def unevenness(loads: tuple[Loads, ...]) -> float:
     """How much more than an even share of a tile's steps its busiest scheduler has."""
     patches = [len(along[0]) for along in loads]
     warps = np.einsum("ai,bj,ck->abcijk", *map(np.array, loads)).reshape(-1, math.prod(patches))
@@ -87,7 +87,6 @@ class Counts(NamedTuple):
     conflicts: float  # the reads of a slab that banks make them repeat, for each one
     longest_steps: float  # summed over stages, each of which waits for its slowest warp
     columns: float  # tokens copied into slabs
-    slab_columns: float  # the same for tensor copies, which fill a slab even past the halo's end
     row_loads: float  # times that a block copies its rows
     slabs: float  # of the largest halo
     blocks: float  # at once
@@ -95,16 +94,18 @@ class Counts(NamedTuple):
     unfilled: float  # what the last items leave of the resident blocks' time, for each item
     uncached: float  # the share of a tile's stencils that shared memory has no room for
     looks_up: bool  # for certain; a plan may find more reasons to have no stencils
-    tensor_copies: bool  # unless it looks its terms up
     uneven: float  # the busiest scheduler's steps beyond an even share, for a block alone
     idle: float  # warps with no footprint, for each that has one
     fullness: float  # of shared memory, whose remainder holds the copies in flight
 
 
-def stack(counts: Iterable[Counts]) -> Counts:
-    """With an array in each field."""
-    fields: Any = np.array(list(counts), float).T.copy()
-    return Counts(*fields)
+def stack(counts: Sequence[Any]) -> Any:
+    """Returns counts of the same kind, with an array in each field."""
+    return type(counts[0])(*np.array(counts, float).T.copy())
+
+
+def products_of_a_step(problem: Problem) -> int:
+    return {Pass.FORWARD: 2, Pass.KEY_GRADIENT: 4, Pass.TANGENT: 5}.get(problem.kind, 3)
 
 
 def count(problem: Problem, tiling: Tiling) -> Counts:
@@ -115,7 +116,7 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         problem.axes, tiling.patch, tiling.patches, tiling.slab, strict=True
     ):
         halos = spans(axis, problem.rows_are_keys, p * n)
-        staged = _stages(axis, problem.rows_are_keys, p, n, slab)
+        staged = stages_along(axis, problem.rows_are_keys, p, n, slab)
         items *= halos.runs
         columns *= halos.total
         slabs *= -(-halos.widest // slab)
@@ -132,14 +133,14 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
     share = problem.batch * problem.copies * problem.heads / busy
     items *= problem.batch * problem.row_heads / busy
     blocks = min(tiling.resident_blocks(problem), items)
-    steps, conflicts = count_steps(tuple(extents), tiling.slab)  # of a footprint
+    steps, conflicts = count_steps(tuple(extents), tiling.cell_steps(problem))  # of a footprint
     row_loads = stages * share if tiling.summed_steps else items
     cached_bytes = max(CACHED_STEP_BYTES * kinds * steps, 1)
     room = tiling.room_for_stencils(problem)
     used = blocks * (tiling.shared_bytes(problem) + min(room, cached_bytes))
     return Counts(
         size=problem.vector_bytes / 64,
-        products={Pass.FORWARD: 2, Pass.KEY_GRADIENT: 4, Pass.TANGENT: 5}.get(problem.kind, 3),
+        products=products_of_a_step(problem),
         row_vectors=problem.row_vectors,
         warps=tiling.warps,
         buffers=tiling.buffers,
@@ -150,7 +151,6 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         conflicts=conflicts,
         longest_steps=(longest / 16 + stages / 2) * share,
         columns=columns * share * problem.sources,
-        slab_columns=stages * math.prod(tiling.slab) * share * problem.sources,
         row_loads=row_loads,
         slabs=slabs,
         blocks=blocks,
@@ -158,8 +158,7 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         unfilled=math.ceil(items / blocks) * blocks / items - 1,
         uncached=max(1 - room / cached_bytes, 0),
         looks_up=slabs > tiling.most_listed_slabs or tiling.stencils is False,
-        tensor_copies=tiling.tensor_copies,
-        uneven=_unevenness(tuple(loads)),
+        uneven=unevenness(tuple(loads)),
         idle=tiling.warps * stages / max(footprints, 1) - 1,
         fullness=used / problem.card.shared_bytes,
     )

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from jax_na._attention.backends.cuda.patch.courses import courses_of
 from jax_na._attention.backends.cuda.patch.problem import MAX_JOB_LENGTH, Problem, Tiling
 from jax_na._attention.backends.cuda.patch.tiles import TileClass
 from jax_na._attention.backends.cuda.problem import Pass
@@ -12,20 +13,36 @@ from jax_na._attention.patterns.axes import Indices
 
 _SHARE_OF_STEPS = 0.7  # in an average item's time; the rest is the same for every class
 _MOST_ROUNDS = 32
+_EXTRA_JOBS = 1.02  # over the fewest, for which more neighbours may sweep side by side
 _MOST_SIMULATED_BLOCKS = 3000
 
 
 def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]) -> Indices:
-    """Tries a few job lengths and keeps the one whose last block should finish first."""
+    """Tries a few job lengths and keeps the one whose last block should finish first.
+
+    Returns the fields of each `Job` up to `skipped`. In a sweep, a course has the number of a class.
+    """
     slots = problem.card.processors * tiling.resident_blocks(problem)
     concurrent = slots / problem.row_heads
-    items = problem.batch * tiles_by_class(classes)
+    tiles = [[len(tile.origins) for tile in axis] for axis in classes]
+    widths = [[tile.widest_span for tile in axis] for axis in classes]
+    if tiling.sweeps:
+        a, courses = problem.swept_axis, courses_of(problem, tiling)
+        tiles[a], widths[a] = [len(course.classes) for course in courses], [1] * len(courses)
+        along = _outer([own if n == a else [1] * len(own) for n, own in enumerate(tiles)])
+    items = problem.batch * _outer(tiles)
     costs = np.ones(items.shape)
     if problem.rows_are_keys:  # those near a border have more queries than the others
-        footprints = _outer([[tile.widest_span for tile in axis] for axis in classes])
+        footprints = _outer(widths)
         costs += _SHARE_OF_STEPS * (footprints / max(np.average(footprints, weights=items), 1) - 1)
+
+    def deal(length: int) -> Indices:
+        if tiling.sweeps:
+            return deal_sweeps(items // along, along, costs, length)
+        return np.pad(deal_jobs(items, costs, length, concurrent), ((0, 0), (0, 1)))
+
     if tiling.job_length:
-        return deal_jobs(items, costs, tiling.job_length, concurrent)
+        return deal(tiling.job_length)
 
     slabs = math.prod(max(t.slabs(s) for t in c) for c, s in zip(classes, tiling.slab, strict=True))
     # In items: starting a block, or emptying the rpb gradient's registers after every slab.
@@ -39,9 +56,9 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
     lengths = {
         min(math.ceil(share * slack / rounds), MAX_JOB_LENGTH)
         for rounds in (1, 2, 3, 4, 6, 10)
-        for slack in (1.0, 1.1)
+        for slack in ((1.0, 1.03, 1.06, 1.1, 1.2) if tiling.sweeps else (1.0, 1.1))
     }
-    return min((deal_jobs(items, costs, n, concurrent) for n in sorted(lengths)), key=finish_time)
+    return min(map(deal, sorted(lengths)), key=finish_time)
 
 
 def tiles_by_class(classes: list[list[TileClass]]) -> Indices:
@@ -90,6 +107,30 @@ def deal_jobs(items: Indices, costs: "np.ndarray", length: int, concurrent: floa
     progress = (begin / items[owner])[in_round]
     time = count * costs.ravel()[owner[in_round]]
     return table[np.lexsort((-time, np.where(2 * time > time.max(), progress, 1)))]
+
+
+def deal_sweeps(courses: Indices, tiles: Indices, costs: "np.ndarray", length: int) -> Indices:
+    """The same for so many courses of so many tiles, and with the tiles that each job skips.
+
+    As many hands as keep the jobs even take neighbouring courses. Each hand's tiles are then cut
+    into equal shares.
+    """
+    found = []
+    for classes in np.ndindex(courses.shape):
+        count, each = courses[classes], tiles[classes]
+        most = min(max(round(length / costs[classes]), 1), MAX_JOB_LENGTH)
+        options = np.arange(1, min(count, -(-count * each // most) * 2) + 1)
+        shares = -(-(-(-count // options) * each) // most)
+        jobs = options * shares
+        hands = options[jobs <= jobs.min() * _EXTRA_JOBS][-1]
+        share, hand = np.indices((shares[hands - 1], hands)).reshape(2, -1)
+        whole = -(-(count - hand) // hands) * each
+        begin, end = (whole * n // shares[hands - 1] for n in (share, share + 1))
+        fields = *classes, hand + begin // each * hands, hands, end - begin, begin % each
+        found.append(np.stack(np.broadcast_arrays(*fields), 1)[end > begin])
+    table = np.concatenate(found)
+    time = table[:, 5] * costs[tuple(table[:, :3].T)]
+    return table[np.argsort(-np.minimum(time, 0.8 * time.max()), kind="stable")]
 
 
 def _repeat(counts: Indices) -> tuple[Indices, Indices]:

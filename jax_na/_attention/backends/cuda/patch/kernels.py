@@ -4,22 +4,21 @@ from jax_na._attention.backends.cuda.patch import problem as limits
 from jax_na._attention.backends.cuda.patch import records
 from jax_na._attention.backends.cuda.patch.plan import Plan
 from jax_na._attention.backends.cuda.patch.problem import Problem
+from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.backends.cuda.records import ATTENTION
 from jax_na._runtime.cuda.source import Prelude
 
 PATCH = ATTENTION.plus(
     records.TileClass,
     records.Job,
-    records.RingSchedule,
+    records.CourseTile,
+    records.SweepSchedule,
     records.RpbGradientArrays,
     kMaxWarps=limits.MAX_WARPS,
     kMaxBuffers=limits.MAX_BUFFERS,
     kMaxJobLength=limits.MAX_JOB_LENGTH,
     kMaxSlabExtent=limits.MAX_SLAB_EXTENT,
     kMaxListedSlabs=limits.MAX_LISTED_SLABS,
-    kMaxListedVisits=limits.MAX_LISTED_VISITS,
-    kJobStateBytes=limits.JOB_STATE_BYTES,
-    kRingStateBytes=limits.RING_STATE_BYTES,
     kSlabTokensPerWarp=limits.SLAB_TOKENS_PER_WARP,
     kStencilFloatsPerStep=limits.STENCIL_FLOATS_PER_STEP,
 )
@@ -27,12 +26,13 @@ PATCH = ATTENTION.plus(
 
 def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
     """`slot` is the type of the slots' entries, or "void" if there are none."""
-    summed_steps = plan.tiling.summed_steps
+    summed_steps, sweeps = plan.tiling.summed_steps, plan.tiling.sweeps
     return PATCH.plus(
         Element=problem.element.value,
         kDim=problem.kernel_dim,
         kVector=problem.vector_bytes,
         kRowsAreKeys=problem.rows_are_keys,
+        kSummedVector=int(problem.kind in (Pass.FORWARD, Pass.TANGENT)),  # with weights
         kResidentWarps=problem.resident_warps(summed_steps),
         kSummedSteps=summed_steps,
         kMeanKeys=problem.mean_channels > 0,
@@ -44,12 +44,15 @@ def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
         kAdditional=problem.additional_keys > 0,
         # How the data moves.
         kStencils=plan.record.stencils > 0,
-        kTensorCopies=plan.tensor_copies,
+        kSweeps=sweeps,
+        kProducer=plan.tiling.producer,
+        kMaxListedVisits=plan.tiling.most_listed_visits,
+        kJobStateBytes=plan.tiling.job_state_bytes,
         kSources=problem.sources,
         kRowsStayInSharedMemory=problem.rows_stay_in_shared_memory,
         kRowPitch=problem.row_pitch,
         kColumnPitch=problem.column_pitch,
-        kSlabPitch=problem.slab_pitch(plan.tensor_copies),
+        kSlabPitch=problem.slab_pitch(sweeps),
         kParkedWords=problem.parked_words,
         kParkedBytes=problem.parked_bytes,
     )

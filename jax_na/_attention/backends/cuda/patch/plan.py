@@ -15,17 +15,16 @@ from jax_na._attention.backends.cuda.patch.columns import (
     footprint_columns,
     lane_addresses,
 )
+from jax_na._attention.backends.cuda.patch.courses import Course, courses_of
 from jax_na._attention.backends.cuda.patch.jobs import choose_jobs, tiles_by_class
 from jax_na._attention.backends.cuda.patch.problem import (
     CACHED_STEP_BYTES,
-    JOB_STATE_BYTES,
-    RING_STATE_BYTES,
     SLAB_TOKENS_PER_WARP,
     STENCIL_FLOATS_PER_STEP,
     Problem,
     Tiling,
 )
-from jax_na._attention.patterns.axes import wraps
+from jax_na._attention.patterns.axes import Indices, wraps
 from jax_na._attention.patterns.slots import slot_steps
 from jax_na._runtime.cuda.records import as_words
 from jax_na._runtime.custom_call import round_up
@@ -42,10 +41,6 @@ class Plan:
     words: npt.NDArray[np.int32]
     stencil_floats: int
     shared_bytes: int  # dynamic ones
-
-    @property
-    def tensor_copies(self) -> bool:
-        return self.tiling.tensor_copies and self.record.stencils > 0
 
 
 class _Words:
@@ -75,30 +70,25 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     token_strides = np.array([_strides(row_lengths), _strides(column_lengths)]).T
     token_steps = token_strides * [[x.dilation] for x in axes]
 
-    classes = [
-        tiles.tile_classes(
-            x, problem.rows_are_keys, patch, patches, problem.has_rpb or problem.has_slots
-        )
-        for x, patch, patches in zip(axes, tiling.patch, tiling.patches, strict=True)
-    ]
+    classes, cell_steps = tile_classes(problem, tiling), tiling.cell_steps(problem)
     extents = [tiles.footprint_extents(*pair) for pair in zip(classes, slab, strict=True)]
     widest = [int(extent[-1]) for extent in extents]
     most_steps = -(-math.prod(widest) // 16)
     rpb_heads = problem.sources * problem.copies * problem.heads
     stencil_floats = STENCIL_FLOATS_PER_STEP * most_steps * (rpb_heads if problem.has_rpb else 1)
-    shapes = [footprint_columns(e, slab) for e in itertools.product(*(e.tolist() for e in extents))]
+    every_extent = itertools.product(*(e.tolist() for e in extents))
+    shapes = [footprint_columns(extent, cell_steps) for extent in every_extent]
     steps = np.array([len(shape) // 16 for shape in shapes])
     columns = np.concatenate(shapes)
     slabs = [max(tile.slabs(slab[a]) for tile in classes[a]) for a in range(3)]
     most_slabs = math.prod(slabs)
-    can_list = most_slabs <= tiling.most_listed_slabs and steps.sum() < 1 << 16
+    can_list = (tiling.sweeps or most_slabs <= tiling.most_listed_slabs) and steps.sum() < 1 << 16
     kinds = _stencil_kinds(problem, tiling, classes, 4 * stencil_floats) if can_list else None
     kind_counts = [len(k.examples) for k in kinds] if kinds else [0, 0, 0]
 
-    tensor_copies = kinds is not None and tiling.tensor_copies
-
     words, of_axes = _Words(), []
     for a in range(3):
+        is_swept = classes[a][0].is_swept
         class_records = [
             records.TileClass(
                 rows=tile.rows,
@@ -107,8 +97,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
                 lead=tile.lead,
                 before=tile.before,
                 until=tile.until,
-                tiles=len(tile.origins),
-                tiles_at=words.add(tile.origins * token_strides[a]),
+                tiles=1 if is_swept else len(tile.origins),
+                tiles_at=words.add([0, 0] if is_swept else tile.origins * token_strides[a]),
                 windows_at=words.add(tile.windows),
                 spans_at=words.add(tile.spans),
                 kinds_at=words.add(kinds[a].of_footprint[c] * _strides(kind_counts)[a])
@@ -123,6 +113,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
                 log_patch=tiling.patch[a].bit_length() - 1,
                 patches=tiling.patches[a],
                 slab=slab[a],
+                is_swept=is_swept,
                 row_step=token_steps[a, 0],
                 column_step=token_steps[a, 1],
                 rpb_step=int(rpb_steps[a]),
@@ -140,9 +131,18 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
 
     jobs, tile_counts = choose_jobs(problem, tiling, classes), tiles_by_class(classes)
     first_tiles = tile_counts.cumsum().reshape(tile_counts.shape) - tile_counts
+    of_jobs = np.zeros((len(jobs), 1 + len(dataclasses.fields(records.Course))), np.int64)
+    of_jobs[:, 0] = first_tiles[tuple(jobs[:, :3].T)]
+    if tiling.sweeps:
+        a = problem.swept_axis
+        courses = [
+            _write_course(words, problem, tiling, course, classes[a], token_strides[a])
+            for course in courses_of(problem, tiling)
+        ]
+        of_jobs[:, 1:] = np.array([*map(as_words, courses)])[jobs[:, a]]
     diagonals = math.prod(w + p - 1 for w, p in zip(widest, tiling.patch, strict=True))
     line_floats = diagonals | 1  # odd, so that the quads' lines start in different banks
-    memory = problem.slab_memory(len(slab_tokens), tiling.buffers, tensor_copies)
+    memory = tiling.slab_memory(problem)
     list_at = memory.buffers + tiling.warps * problem.patch_bytes
     parked_at = list_at + memory.token_list + problem.additional_bytes
     # The rpb pass adds up its diagonals in the memory that it has used before.
@@ -161,7 +161,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         most_slabs=most_slabs,
         shapes_at=words.add(np.stack([np.cumsum(steps) - steps, steps], 1)),
         addresses_at=words.add(
-            lane_addresses(np.pad(columns[:, 0], (0, 16)), problem.slab_pitch(tensor_copies))
+            lane_addresses(np.pad(columns[:, 0], (0, 16)), problem.slab_pitch(tiling.sweeps))
         ),
         coordinates_at=words.add(columns[:, 1]),
         entries_at=words.add(columns[:, 2:] @ rpb_steps),
@@ -174,8 +174,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         additional_chunks=-(-problem.additional_keys // max(problem.additional_chunk, 1)),
         tiles=int(tile_counts.sum()),
         jobs=len(jobs),
-        jobs_at=words.add(np.column_stack([jobs, first_tiles[tuple(jobs[:, :3].T)]])),
-        array_bytes=memory.array,
+        jobs_at=words.add(np.column_stack([jobs, of_jobs])),
+        ring_bytes=memory.ring,
         slab_bytes=memory.slab,
         chunk_bytes=problem.chunk_bytes,
         rows_at=memory.buffers,
@@ -188,6 +188,46 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     return Plan(tiling, record, np.concatenate(words.parts), *sizes)
 
 
+def has_stencils(problem: Problem, tiling: Tiling) -> bool:
+    """A tiling that sweeps is of no use without them."""
+    return make_plan(problem, tiling).record.stencils > 0
+
+
+def tile_classes(problem: Problem, tiling: Tiling) -> list[list[tiles.TileClass]]:
+    needs_lead = problem.has_rpb or problem.has_slots
+    return [
+        tiles.tile_classes(
+            x, problem.rows_are_keys, *sizes, needs_lead, tiling.sweeps and a == problem.swept_axis
+        )
+        for a, (x, *sizes) in enumerate(zip(problem.axes, tiling.patch, tiling.patches, strict=True))
+    ]
+
+
+def _write_course(
+    words: _Words,
+    problem: Problem,
+    tiling: Tiling,
+    course: Course,
+    classes: list[tiles.TileClass],
+    token_strides: Indices,
+) -> records.Course:
+    a = problem.swept_axis
+    distinct, of_tile = np.unique(course.visits, return_inverse=True, axis=0)
+    distinct = distinct.repeat(tiling.warps // tiling.patches[a], 2).astype(np.uint32)
+    visits_at = words.add(distinct.view(np.int32)) + distinct[0].size * of_tile.ravel()
+    rows = np.array([tile.rows for tile in classes])[course.classes]
+    limits = rows * token_strides[0] * problem.axes[a].dilation
+    fields = course.origins * token_strides, limits, course.first_buffers, course.tile_buffers
+    return records.Course(
+        tiles=len(course.classes),
+        tiles_at=words.add(np.column_stack([*fields, visits_at])),
+        buffers=course.buffers,
+        slabs=course.extents.shape[1],
+        kinds=len(course.examples),
+        examples_at=words.add(course.examples),
+    )
+
+
 def _strides(sizes: list[int]) -> list[int]:
     return [sizes[1] * sizes[2], sizes[2], 1]
 
@@ -196,8 +236,11 @@ def _cache_bytes(
     problem: Problem, tiling: Tiling, kinds: list[tiles.FootprintKinds], steps: int, lines: int
 ) -> int:
     """Enough for the tile with the most stencils, or whatever is left."""
-    most = math.prod(max(len(np.unique(tile)) for tile in axis.of_footprint) for axis in kinds)
-    room = tiling.room_for_stencils(problem, JOB_STATE_BYTES + RING_STATE_BYTES + lines)
+    counts = [max(len(np.unique(tile)) for tile in axis.of_footprint) for axis in kinds]
+    if tiling.sweeps:
+        counts[problem.swept_axis] = tiling.kinds
+    most = math.prod(counts)
+    room = tiling.room_for_stencils(problem, tiling.static_bytes + lines)
     return min(most * (steps * CACHED_STEP_BYTES + 128), room)
 
 
@@ -216,8 +259,10 @@ def _stencil_kinds(
         if sum(tile.slabs(slab) for tile in axis) * patches > _MOST_FOOTPRINTS_FOR_STENCILS:
             return None
         visits *= sum(tile.slabs(slab) * len(tile.origins) for tile in axis)
-        kinds.append(tiles.footprint_kinds(axis, slab, problem.has_rpb))
+        slabs = max(tile.slabs(slab) for tile in axis) * axis[0].is_swept
+        kinds.append(tiles.footprint_kinds(axis, slab, problem.has_rpb, slabs))
     stencils = math.prod(len(k.examples) for k in kinds)
     if stencils * stencil_bytes > _MOST_STENCIL_BYTES:
         return None
-    return kinds if tiling.stencils or visits >= _LEAST_USES_OF_A_STENCIL * stencils else None
+    is_forced = tiling.stencils or tiling.sweeps
+    return kinds if is_forced or visits >= _LEAST_USES_OF_A_STENCIL * stencils else None

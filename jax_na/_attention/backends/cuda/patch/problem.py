@@ -8,21 +8,23 @@ from typing import NamedTuple
 
 from jax_na._attention.backends.cuda import problem as general
 from jax_na._attention.backends.cuda.problem import Pass
-from jax_na._attention.patterns.axes import spans, wraps
+from jax_na._attention.patterns.axes import Spans, spans, wraps
 from jax_na._attention.row_sums import SUMMARY_WORDS
 from jax_na._runtime.cuda.vectors import WIDEST_VECTOR_IN_REGISTERS
 from jax_na._runtime.custom_call import next_power_of_two, round_up
 
 MAX_WARPS = 16
-MAX_BUFFERS = 2  # a third gains nothing, even with TMA
+MAX_BUFFERS = 32  # of a ring
 MAX_JOB_LENGTH = 128
 MAX_SLAB_EXTENT = 511
 MAX_COPIED_EXTENT = 256  # with TMA
-RING_STATE_BYTES = 128
+ALIGNED_CELLS = 8  # take a multiple of 128 bytes
 # With stencils, a block lists its slabs and its warps' visits to them in shared memory.
 MAX_LISTED_SLABS = 29
-MAX_LISTED_VISITS = 128
 JOB_STATE_BYTES = 3840
+_SWEEP_STATE_BYTES = 7040
+_RING_STATE_BYTES = 2304
+_LISTED_VISIT_BYTES = 24
 SLAB_TOKENS_PER_WARP = 16  # that it copies at a time
 STENCIL_FLOATS_PER_STEP = 16 * 16
 CACHED_STEP_BYTES = 4 * (STENCIL_FLOATS_PER_STEP + 32)  # with an address for each lane
@@ -38,8 +40,8 @@ Triple = tuple[int, ...]
 class SlabMemory(NamedTuple):
     """Bytes of shared memory for slabs."""
 
-    array: int  # with TMA, one array of one slab
-    slab: int
+    ring: int  # in a sweep, for one array of vectors
+    slab: int  # or the whole ring
     buffers: int  # all slabs, and their tangents
     token_list: int
 
@@ -68,8 +70,23 @@ class Problem(general.Problem):
         return self.kind is not Pass.QUERY_GRADIENT and not self.has_terms_in_slabs
 
     @functools.cached_property
-    def suits_tensor_copies(self) -> bool:
-        """Whether TMA can bring the slabs, if the plan has stencils."""
+    def swept_axis(self) -> int:
+        """The outermost one that has more than one token."""
+        return next((a for a in range(2) if max(self.lengths(a)) > 1), 2)
+
+    def spans(self, patch: Triple, patches: Triple = (1, 1, 1)) -> list[Spans]:
+        """What runs of so many patches see along each axis."""
+        sizes = zip(self.axes, patch, patches, strict=True)
+        return [spans(axis, self.rows_are_keys, p * n) for axis, p, n in sizes]
+
+    @property
+    def members(self) -> int:
+        """The query heads that each row goes through."""
+        return self.heads // self.kv_heads if self.rows_are_keys else 1
+
+    @functools.cached_property
+    def can_sweep(self) -> bool:
+        """Whether TMA can bring the columns, if the plan has stencils."""
         lengths = (x.length if self.rows_are_keys else x.key_length for x in self.axes)
         return (
             self.card.is_hopper
@@ -80,27 +97,21 @@ class Problem(general.Problem):
             and not (self.additional_keys and self.kind in (Pass.QUERY_GRADIENT, Pass.RPB_GRADIENT))
         )
 
-    def slab_pitch(self, tensor_copies: bool) -> int:
+    def slab_pitch(self, sweeps: bool) -> int:
         """Bytes from one column of a slab to the next.
 
         TMA cannot interleave arrays, so with it they lie apart, with a gap after each vector.
         """
-        return self.vector_bytes + 16 if tensor_copies else self.column_pitch
+        return self.vector_bytes + 16 if sweeps else self.column_pitch
 
-    def slab_memory(self, tokens: int, buffers: int, tensor_copies: bool) -> SlabMemory:
-        array, slab = 0, tokens * self.column_pitch
-        token_list = 8 * round_up(tokens, SLAB_TOKENS_PER_WARP)
-        if tensor_copies:
-            array, token_list = round_up(tokens * self.slab_pitch(True), 128), 0
-            has_tails = self.rows_are_keys or self.has_dropout
-            slab = 2 * array + round_up(16 * tokens, 128) * has_tails
-        return SlabMemory(array, slab, buffers * self.sources * slab, token_list)
+    def slab_memory(self, tokens: int, buffers: int) -> SlabMemory:
+        slab, token_list = tokens * self.column_pitch, 8 * round_up(tokens, SLAB_TOKENS_PER_WARP)
+        return SlabMemory(0, slab, buffers * self.sources * slab, token_list)
 
-    def slab_bytes(self, tokens: int, buffers: int, tensor_copies: bool) -> int:
-        """Shared memory for the slabs and what steers their copies. A plan may decline the ring."""
-        plain = self.slab_memory(tokens, buffers, False)
-        ring = tensor_copies and self.slab_memory(tokens, buffers, True).buffers + RING_STATE_BYTES
-        return max(plain.buffers + plain.token_list, ring)
+    def ring_memory(self, cells: int) -> SlabMemory:
+        ring = cells * self.slab_pitch(True)
+        whole = 2 * ring + 16 * cells * (self.rows_are_keys or self.has_dropout)
+        return SlabMemory(ring, whole, self.sources * whole, 0)
 
     @property
     def column_pitch(self) -> int:
@@ -182,7 +193,10 @@ class Tiling:
     slab: Triple  # columns
     buffers: int
     summed_steps: int = 0
-    tensor_copies: bool = False  # if the plan has stencils
+    buffer_lines: int = 0  # if the blocks sweep, which needs stencils; a power of two
+    kinds: int = 0  # of footprint along the swept axis, that a job may have
+    shares_lines: bool = False  # a tile takes over those of the tile before
+    producer: bool = False  # one more warp starts the ring's copies
     job_length: int | None = None  # None: chosen to fill the card
     stencils: bool | None = None  # None: used unless they are too many to pay
 
@@ -191,21 +205,63 @@ class Tiling:
         return math.prod(self.patches)
 
     @property
+    def sweeps(self) -> bool:
+        return self.buffer_lines > 0
+
+    @property
+    def most_listed_visits(self) -> int:
+        return 256 if self.sweeps else 128
+
+    @property
     def most_listed_slabs(self) -> int:
-        """With more slabs to a halo than this, a block cannot use stencils."""
-        return min(MAX_LISTED_SLABS, MAX_LISTED_VISITS // self.warps)
+        """With more slabs to a halo, or kinds of them in a sweep, a block cannot use stencils."""
+        return min(MAX_LISTED_SLABS, self.most_listed_visits // self.warps)
+
+    @property
+    def job_state_bytes(self) -> int:
+        return _SWEEP_STATE_BYTES if self.sweeps else JOB_STATE_BYTES
+
+    @property
+    def static_bytes(self) -> int:
+        return self.job_state_bytes + _RING_STATE_BYTES * self.sweeps
+
+    def cell_steps(self, problem: Problem) -> Triple:
+        """Cells from one column to the next along each axis. TMA needs aligned buffers."""
+        steps = [self.slab[1] * self.slab[2], self.slab[2], 1]
+        if self.buffer_lines == 1:
+            steps[problem.swept_axis] = round_up(steps[problem.swept_axis], ALIGNED_CELLS)
+        return tuple(steps)
+
+    def slab_memory(self, problem: Problem) -> SlabMemory:
+        if not self.sweeps:
+            return problem.slab_memory(math.prod(self.slab), self.buffers)
+        line = self.cell_steps(problem)[problem.swept_axis]
+        listed = round_up(_LISTED_VISIT_BYTES * self.kinds * self.warps, 16)
+        ring = problem.ring_memory(self.buffers * self.buffer_lines * line)
+        # The rpb pass adds up its diagonals there too, and must spare the list that follows.
+        sizes = zip(self.slab, problem.spans(self.patch), self.patch, strict=True)
+        diagonals = math.prod(min(slab, x.widest) + patch - 1 for slab, x, patch in sizes)
+        least = 32 * self.warps * (diagonals | 1) * bool(self.summed_steps)
+        return ring._replace(buffers=max(ring.buffers, least), token_list=listed)
 
     def halo(self, problem: Problem) -> Triple:
-        sizes = zip(problem.axes, self.patch, self.patches, strict=True)
-        return tuple(spans(axis, problem.rows_are_keys, p * n).widest for axis, p, n in sizes)
+        return tuple(x.widest for x in problem.spans(self.patch, self.patches))
+
+    def cut_extents(self, problem: Problem) -> Triple:
+        """What slabs cut up: the halo, or along the swept axis what one patch sees."""
+        extents, a = [*self.halo(problem)], problem.swept_axis
+        if self.sweeps:
+            extents[a] = problem.spans(self.patch)[a].widest
+        return tuple(extents)
 
     def shared_bytes(self, problem: Problem) -> int:
         """The most shared memory that one block needs, before any cache of stencils."""
         each_warp = problem.patch_bytes
-        if self.summed_steps and any(map(operator.lt, self.slab, self.halo(problem))):
+        if self.summed_steps and any(map(operator.lt, self.slab, self.cut_extents(problem))):
             each_warp += problem.parked_bytes
-        slabs = problem.slab_bytes(math.prod(self.slab), self.buffers, self.tensor_copies)
-        return JOB_STATE_BYTES + slabs + self.warps * each_warp + problem.additional_bytes
+        memory = self.slab_memory(problem)
+        slabs = memory.buffers + memory.token_list
+        return self.static_bytes + slabs + self.warps * each_warp + problem.additional_bytes
 
     def room_for_stencils(self, problem: Problem, at_least: int = 0) -> int:
         """Shared memory that is left over, if a block needs `at_least` bytes besides."""
@@ -216,4 +272,4 @@ class Tiling:
 
     def resident_blocks(self, problem: Problem) -> int:
         by_memory = problem.card.blocks_that_fit(self.shared_bytes(problem))
-        return min(by_memory, problem.resident_warps(self.summed_steps) // self.warps)
+        return min(by_memory, problem.resident_warps(self.summed_steps) // (self.warps + self.producer))

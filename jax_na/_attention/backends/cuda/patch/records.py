@@ -18,6 +18,7 @@ class AxisPlan(Record, namespace=_NAMESPACE):
     log_patch: int  # a patch has 2^log_patch rows
     patches: int  # in a tile
     slab: int  # columns
+    is_swept: int  # each patch then counts its slabs from its own first column
     row_step: int  # tokens between neighbouring rows of a dilation group
     column_step: int  # the same for columns
     rpb_step: int  # change of the rpb index from one column to the next
@@ -36,7 +37,7 @@ class Plan(Record, namespace=_NAMESPACE):
     rows: int  # tokens in one batch item
     columns: int
     seams_move: int  # a circular axis has several slabs
-    buffers: int  # slabs in shared memory at once
+    buffers: int  # slabs in shared memory at once, unless the blocks sweep
     slab_tokens: int
     slab_tokens_at: int  # packed coordinates[slab_tokens, then padding]
     most_slabs: int  # of any tile
@@ -56,11 +57,11 @@ class Plan(Record, namespace=_NAMESPACE):
     jobs_at: int  # Job[jobs]
     # The rest counts bytes of shared memory, which starts with the buffers for slabs. Tangents
     # follow their slab or chunk in the same buffer.
-    array_bytes: int  # with TMA, of one of a slab's arrays
+    ring_bytes: int  # in a sweep: of each array of vectors, and from one to the next
     slab_bytes: int
     chunk_bytes: int
     rows_at: int  # 16 rows for each warp
-    list_at: int  # a slab's tokens, without TMA
+    list_at: int  # a slab's tokens, or in a sweep the job's visits
     additional_at: int  # two buffers for chunks of additional keys
     parked_at: int  # each warp's unfinished rows, in the rpb pass
     cache_bytes: int  # at the very end, for the stencils that a job uses
@@ -82,14 +83,39 @@ class TileClass(Record, namespace=_NAMESPACE):
     kinds_at: int  # [slab][patch]: this axis's term of the stencil's index
 
 
+class CourseTile(Record, namespace=_NAMESPACE):
+    row: int  # the swept axis's term of the first row's token
+    column: int  # the same for the start of its first buffer
+    row_limit: int  # tokens from that row to the end of the grid or the tile
+    first_buffer: int  # of the course
+    buffers: int
+    visits_at: int  # PackedVisit[slab][warp]
+
+
+class Course(Record, namespace=_NAMESPACE):
+    """The tiles that a block takes along the swept axis, and the lines that they need."""
+
+    tiles: int
+    tiles_at: int  # CourseTile[]
+    buffers: int
+    slabs: int  # of each patch
+    kinds: int  # of footprint
+    examples_at: int  # (class, slab, patch)[kinds]
+
+
 class Job(Record, namespace=_NAMESPACE):
-    """One block's work for one head: items first, first + stride, ... of [batch, *tiles]."""
+    """One block's work for one head: items first, first + stride, ... of [batch, *tiles].
+
+    In a sweep, the swept axis counts as one tile, and each of those items stands for a course.
+    """
 
     tile_class: Annotated[Sequence[int], Length(3)]
     first: int
     stride: int
     length: int
+    skipped: int  # tiles of its first course
     first_tile: int  # the tiles of earlier classes, in one batch item
+    course: Course
 
 
 class Schedule(Record, namespace=_NAMESPACE):
@@ -110,10 +136,24 @@ class SlabSource(Record, namespace=_NAMESPACE):
     head_step: Uint32
 
 
-class RingSchedule(Schedule, namespace=_NAMESPACE):
-    sources: Annotated[Sequence[SlabSource], Length(4)]
+class Sweep(Record, namespace=_NAMESPACE):
+    """A line is all of a halo's columns at one place along the swept axis."""
+
+    log_lines: int  # a buffer has 2^log_lines
+    line_cells: int  # from one line to the next
+    copied_cells: int  # of a buffer
+    slab_lines: int
+    buffers: Divisor
+    ring_lines: Divisor
+    member_buffers: Divisor | None  # of a tile for each query head, if a key pass has several
+    listed_visits: int  # the most that a job has
     period: Annotated[Sequence[Divisor], Length(3)]
     column_step: Annotated[Sequence[Divisor], Length(3)]
+
+
+class SweepSchedule(Schedule, namespace=_NAMESPACE):
+    sweep: Sweep
+    sources: Annotated[Sequence[SlabSource], Length(4)]
 
 
 class RpbGradientArrays(Record, namespace=_NAMESPACE):

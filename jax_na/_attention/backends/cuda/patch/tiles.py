@@ -8,7 +8,7 @@ import numpy as np
 from jax_na._attention.patterns.axes import AnyAxis, Indices, row_windows
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class TileClass:
     """Tiles whose rows have the same windows, counted from the start of the halo."""
 
@@ -18,6 +18,7 @@ class TileClass:
     until: int  # the first that wraps around from the start, or the halo's size
     windows: Indices  # [patches, patch, 2]; empty for rows past the grid
     origins: Indices  # [tiles, 2]: the positions of the first row and the first column
+    is_swept: bool = False  # each patch then counts its slabs from its own first column
 
     @functools.cached_property
     def spans(self) -> Indices:
@@ -33,17 +34,18 @@ class TileClass:
         return int((self.spans[:, 1] - self.spans[:, 0]).max())
 
     def slabs(self, slab: int) -> int:
-        return max(-(-self.halo // slab), 1)
+        return max(-(-(self.widest_span if self.is_swept else self.halo) // slab), 1)
 
-    def footprints(self, slab: int) -> tuple[Indices, Indices]:
+    def footprints(self, slab: int, slabs: int = 0) -> tuple[Indices, Indices]:
         """Each footprint's first column and extent, both [slabs, patches]."""
-        origin = np.arange(self.slabs(slab))[:, None] * slab
+        origin = np.arange(slabs or self.slabs(slab))[:, None] * slab + self.is_swept * self.spans[:, 0]
         begin = np.maximum(self.spans[:, 0], origin)
         return begin, np.maximum(np.minimum(self.spans[:, 1], origin + slab) - begin, 0)
 
 
+@functools.lru_cache(maxsize=256)
 def tile_classes(
-    axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, needs_lead: bool
+    axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, needs_lead: bool, is_swept: bool
 ) -> list[TileClass]:
     """The classes of one axis. A lead that is not needed is left at zero."""
     size, dilation = patch * patches, axis.dilation
@@ -80,6 +82,7 @@ def tile_classes(
             int(s[3]),
             s[4:].reshape(patches, patch, 2),
             np.concatenate(members),
+            is_swept,
         )
         for s, members in found.values()
     ]
@@ -88,6 +91,8 @@ def tile_classes(
 def footprint_extents(classes: list[TileClass], slab: int) -> Indices:
     """Every extent that a footprint can have, zero included, in increasing order."""
     begin, end = np.concatenate([tile.spans for tile in classes]).T
+    if classes[0].is_swept:
+        begin, end = 0 * begin, end - begin
     first_end = np.minimum(end, (begin // slab + 1) * slab)
     whole_slabs, last = np.divmod(end - first_end, slab)
     return np.unique(np.concatenate([[0], first_end - begin, last, slab * (whole_slabs > 0)]))
@@ -101,13 +106,14 @@ class FootprintKinds:
     examples: Indices  # [kinds, 3]: class, slab, patch
 
 
-def footprint_kinds(classes: list[TileClass], slab: int, has_rpb: bool) -> FootprintKinds:
+def footprint_kinds(classes: list[TileClass], slab: int, has_rpb: bool, slabs: int = 0) -> FootprintKinds:
+    """Each class has its own number of slabs, unless `slabs` says how many."""
     kinds: dict[bytes, int] = {}
     examples: list[tuple[int, ...]] = []
     of_footprint = []
     for number, tile in enumerate(classes):
         patches, patch, _ = tile.windows.shape
-        begin, extent = tile.footprints(slab)
+        begin, extent = tile.footprints(slab, slabs)
         inside = np.clip(tile.windows - begin[..., None, None], 0, extent[..., None, None])
         lead = (tile.lead + begin - np.arange(patches) * patch) * (has_rpb & (extent > 0))
         signatures = np.concatenate([inside.reshape(*begin.shape, -1), lead[..., None]], -1)

@@ -8,20 +8,19 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from jax_na._attention.backends.cuda.patch import sweeps
 from jax_na._attention.backends.cuda.patch.columns import count_steps
-from jax_na._attention.backends.cuda.patch.cost import MICROSECONDS, estimate
+from jax_na._attention.backends.cuda.patch.cost import MICROSECONDS, estimate, estimate_sweep
 from jax_na._attention.backends.cuda.patch.counts import Counts, count, stack
-from jax_na._attention.backends.cuda.patch.plan import make_plan
+from jax_na._attention.backends.cuda.patch.plan import has_stencils
 from jax_na._attention.backends.cuda.patch.problem import (
     JOB_STATE_BYTES,
-    MAX_COPIED_EXTENT,
     MAX_SLAB_EXTENT,
-    RING_STATE_BYTES,
     Problem,
     Tiling,
     Triple,
 )
-from jax_na._attention.patterns.axes import PATCH_SHAPES, Spans, spans
+from jax_na._attention.patterns.axes import PATCH_SHAPES
 
 _PATCHES_ALONG_AN_AXIS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MOST_PLANS = 20
@@ -35,23 +34,38 @@ class _Tile(NamedTuple):
     span: Triple
 
 
-@functools.lru_cache(maxsize=256)
 def choose_tiling(problem: Problem) -> Tiling:
-    counts = counted_candidates(problem)
-    times = dict(zip(counts, estimate(stack(counts.values())), strict=True))
-    checked: dict[Tiling, float] = {}
-    for tiling in sorted(times, key=times.__getitem__)[:_MOST_PLANS]:
-        if times[tiling] >= min(checked.values(), default=math.inf):
-            break
-        checked[tiling] = estimate(as_planned(problem, tiling, counts[tiling]))
-    return min(checked, key=checked.__getitem__)
+    return _best(problem)[1]
 
 
 def estimated_time(problem: Problem) -> float:
     """Of the chosen tiling, in microseconds on an H100."""
-    tiling = choose_tiling(problem)
-    counts = as_planned(problem, tiling, count(problem, tiling))
-    return float(MICROSECONDS * estimate(counts))
+    return MICROSECONDS * _best(problem)[0]
+
+
+@functools.lru_cache(maxsize=256)
+def _best(problem: Problem) -> tuple[float, Tiling]:
+    counts = counted_candidates(problem)
+    times = dict(zip(counts, estimate(stack([*counts.values()])), strict=True))
+    if swept := {x: sweeps.count(problem, x) for x in sweep_candidates(problem)}:
+        times |= dict(zip(swept, estimate_sweep(stack([*swept.values()])), strict=True))
+    checked: dict[Tiling, float] = {}
+    for tiling in sorted(times, key=times.__getitem__):
+        best = min(checked.values(), default=math.inf)
+        if times[tiling] >= best or (len(checked) >= _MOST_PLANS and best < math.inf):
+            break
+        if tiling.sweeps:
+            checked[tiling] = times[tiling] if has_stencils(problem, tiling) else math.inf
+        else:
+            checked[tiling] = estimate(as_planned(problem, tiling, counts[tiling]))
+    tiling = min(checked, key=checked.__getitem__)
+    return float(checked[tiling]), tiling
+
+
+def sweep_candidates(problem: Problem) -> Iterator[Tiling]:
+    for summed_steps in problem.summed_step_options * problem.can_sweep:
+        for patch in _compact_patches(problem):
+            yield from sweeps.candidates(problem, patch, summed_steps)
 
 
 def counted_candidates(problem: Problem) -> dict[Tiling, Counts]:
@@ -62,7 +76,7 @@ def counted_candidates(problem: Problem) -> dict[Tiling, Counts]:
     return counts | {
         dataclasses.replace(tiling, stencils=False): counted._replace(looks_up=True)
         for tiling, counted in counts.items()
-        if not tiling.tensor_copies and not counted.looks_up
+        if not counted.looks_up
     }
 
 
@@ -70,13 +84,12 @@ def as_planned(problem: Problem, tiling: Tiling, counts: Counts) -> Counts:
     """Only the plan shows whether a halo in slabs has few enough footprints for stencils."""
     if counts.looks_up or counts.slabs == 1:
         return counts
-    return counts._replace(looks_up=not make_plan(problem, tiling).record.stencils)
+    return counts._replace(looks_up=not has_stencils(problem, tiling))
 
 
 def candidates(problem: Problem) -> Iterator[Tiling]:
-    """Tilings that fit the card and are worth comparing."""
+    """Tilings that fit the card and are worth comparing, besides those that sweep."""
     longest_sums = max(problem.summed_step_options)
-    ring_options = (False, True) if problem.suits_tensor_copies else (False,)
     for summed_steps in problem.summed_step_options:
         resident_warps = problem.resident_warps(summed_steps)
         # The longest sums leave registers for so few warps that nothing would hide a wait.
@@ -88,34 +101,33 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
                 continue  # longer sums would park dQ less often
             warps = math.prod(tile.patches)
             seen = set()
-            for blocks, buffers, ring in itertools.product(
-                range(1, resident_warps // warps + 1), buffer_options, ring_options
+            for blocks, buffers in itertools.product(
+                range(1, resident_warps // warps + 1), buffer_options
             ):
                 if buffers == 1 and 2 * warps > resident_warps and problem.vector_bytes <= 64:
                     continue  # one block with one buffer overlaps nothing, and here two fit
                 room = problem.card.shared_bytes_for(blocks) - JOB_STATE_BYTES
-                for slab in _slabs(problem, tile, room, buffers, summed_steps, ring):
-                    if (slab, buffers, ring) not in seen:
-                        seen.add((slab, buffers, ring))
-                        yield Tiling(tile.patch, tile.patches, slab, buffers, summed_steps, ring)
+                for slab in _slabs(problem, tile, room, buffers, summed_steps):
+                    if (slab, buffers) not in seen:
+                        seen.add((slab, buffers))
+                        yield Tiling(tile.patch, tile.patches, slab, buffers, summed_steps)
+
+
+def _compact_patches(problem: Problem) -> list[Triple]:
+    """Those with the fewest steps."""
+
+    def steps(patch: Triple) -> float:
+        count = math.prod(s.runs for s in problem.spans(patch))
+        return count * (math.prod(s.total for s in problem.spans(patch)) / count / 16 + 2)
+
+    shapes = sorted(PATCH_SHAPES, key=lambda patch: (steps(patch), patch))
+    return [x for x in shapes[:4] if steps(x) <= _WASTE_OF_A_PATCH * steps(shapes[0])]
 
 
 def _compact_tiles(problem: Problem, most_warps: int) -> Iterator[_Tile]:
-    """For the patches with the fewest steps, and each size of block, the smallest halos."""
-
-    def along(patch: Triple, patches: Triple) -> list[Spans]:
-        sizes = zip(problem.axes, patch, patches, strict=True)
-        return [spans(axis, problem.rows_are_keys, p * n) for axis, p, n in sizes]
-
-    def steps(patch: Triple) -> float:
-        count = math.prod(s.runs for s in along(patch, (1, 1, 1)))
-        return count * (math.prod(s.total for s in along(patch, (1, 1, 1))) / count / 16 + 2)
-
-    shapes = sorted(PATCH_SHAPES, key=lambda patch: (steps(patch), patch))
-    for patch in shapes[:4]:
-        if steps(patch) > _WASTE_OF_A_PATCH * steps(shapes[0]):
-            break
-        footprints = along(patch, (1, 1, 1))
+    """For each of those patches and each size of block, the smallest halos."""
+    for patch in _compact_patches(problem):
+        footprints = problem.spans(patch)
         options = [
             [n for n in _PATCHES_ALONG_AN_AXIS if n <= footprint.in_a_group]
             for footprint in footprints
@@ -124,7 +136,7 @@ def _compact_tiles(problem: Problem, most_warps: int) -> Iterator[_Tile]:
         for patches in itertools.product(*options):
             warps = math.prod(patches)
             if warps <= most_warps:
-                halos = along(patch, patches)
+                halos = problem.spans(patch, patches)
                 traffic = math.prod(s.total for s in halos)
                 idle = 16 * warps * math.prod(s.runs for s in halos)
                 by_warps.setdefault(warps, []).append((traffic + idle, patches))
@@ -132,33 +144,32 @@ def _compact_tiles(problem: Problem, most_warps: int) -> Iterator[_Tile]:
             if warps < min(max(by_warps), 2) and not problem.rows_stay_in_shared_memory:
                 continue
             for _, patches in sorted(ranked)[: 2 + (warps % 4 == 0)]:
-                halo = tuple(s.widest for s in along(patch, patches))
+                halo = tuple(s.widest for s in problem.spans(patch, patches))
                 yield _Tile(
                     patch, patches, halo, tuple(footprint.widest for footprint in footprints)
                 )
 
 
 def _slabs(
-    problem: Problem, tile: _Tile, room: int, buffers: int, summed_steps: int, tensor_copies: bool
+    problem: Problem, tile: _Tile, room: int, buffers: int, summed_steps: int
 ) -> Iterator[Triple]:
     """The largest slab that fits, if any, and the same with fewer bank conflicts."""
     warps = math.prod(tile.patches)
     left = room - warps * problem.patch_bytes - problem.additional_bytes
-    longest = MAX_COPIED_EXTENT if tensor_copies else MAX_SLAB_EXTENT
 
     def fits(slab: Sequence[int]) -> bool:
         parked = warps * problem.parked_bytes * any(map(operator.lt, slab, tile.halo))
-        needed = problem.slab_bytes(math.prod(slab), buffers, tensor_copies) + parked
-        if needed > left or max(slab) > longest:
+        memory = problem.slab_memory(math.prod(slab), buffers)
+        if memory.buffers + memory.token_list + parked > left or max(slab) > MAX_SLAB_EXTENT:
             return False
         if not summed_steps:
             return True
         footprint = [min(pair) for pair in zip(slab, tile.span, strict=True)]
         diagonals = math.prod(b + p - 1 for b, p in zip(footprint, tile.patch, strict=True))
-        lines = RING_STATE_BYTES + 32 * warps * (diagonals | 1)
+        lines = 32 * warps * (diagonals | 1)
         return math.prod(footprint) <= 16 * summed_steps and lines <= room
 
-    if slab := _largest_slab(tile.halo, longest, fits):
+    if slab := _largest_slab(tile.halo, fits):
         yield slab
         yield from filter(fits, _padded(slab, tile.span))
 
@@ -169,7 +180,7 @@ def _padded(slab: Triple, span: Triple) -> list[Triple]:
 
     def conflicts(slab: Triple) -> float:
         only_the_widest = tuple(((size, 1),) for size in map(min, slab, span))
-        return count_steps(only_the_widest, slab)[1]
+        return count_steps(only_the_widest, (slab[1] * slab[2], slab[2], 1))[1]
 
     if conflicts(slab) == 0:
         return []
@@ -179,7 +190,7 @@ def _padded(slab: Triple, span: Triple) -> list[Triple]:
 
 
 def _largest_slab(
-    whole: Triple, longest: int, fits: Callable[[Sequence[int]], bool]
+    whole: Triple, fits: Callable[[Sequence[int]], bool]
 ) -> Triple | None:
     """Outer axes are cut first, to keep lines whole."""
     slab = list(whole)
@@ -189,7 +200,7 @@ def _largest_slab(
         slab[axis] = 1
         if not fits(slab):
             continue
-        low, high = 1, min(halo, longest)
+        low, high = 1, min(halo, MAX_SLAB_EXTENT)
         while low < high:
             slab[axis] = (low + high + 1) // 2
             low, high = (slab[axis], high) if fits(slab) else (low, slab[axis] - 1)

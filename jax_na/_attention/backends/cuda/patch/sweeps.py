@@ -1,0 +1,253 @@
+"""Lists the tilings whose blocks sweep, and counts their work."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_na._attention.backends.cuda.patch.columns import Extents, count_steps
+from jax_na._attention.backends.cuda.patch.counts import products_of_a_step, stages_along, unevenness
+from jax_na._attention.backends.cuda.patch.courses import Course, courses_of, most_kinds
+from jax_na._attention.backends.cuda.patch.problem import (
+    ALIGNED_CELLS,
+    CACHED_STEP_BYTES,
+    MAX_BUFFERS,
+    MAX_COPIED_EXTENT,
+    Problem,
+    Tiling,
+    Triple,
+)
+
+_TILES = 3  # for each patch and each number of blocks on a multiprocessor
+_COLUMNS_OF_A_WARP = 200  # that take about as long to copy as its patch takes to compute
+_BUFFER_BYTES = 44 << 10
+_LEAST_COLUMNS = 64  # of a visit
+_MOST_SPARE_BYTES = 96 << 10  # of a multiprocessor's rings, for lines on their way
+
+
+class SweepCounts(NamedTuple):
+    """One launch's work for each multiprocessor."""
+
+    size: float  # of a vector, in units of 64 bytes
+    products: float  # in a step
+    row_vectors: float
+    summed_steps: float
+    tokens: float
+    warps: float  # of a block
+    blocks: float  # at once
+    producer: float
+    shares_lines: float
+    has_rpb: float
+    rank: float
+    patches: float
+    visits: float
+    steps: float
+    conflicts: float  # the reads of the ring that banks make them repeat, for each one
+    uncached: float  # the share of a job's stencils that shared memory has no room for
+    releases: float  # of a buffer by a warp
+    columns: float  # tokens copied into the ring
+    parked: float  # times that each row's dQ waits in global memory
+    busiest: float  # the steps of a tile's busiest warp, over the mean
+    uneven: float  # the busiest scheduler's steps beyond an even share, for a block alone
+    lead: float  # of the ring over the lines in use, in tiles; it may be negative
+    line_bytes: float  # that a tile adds to the ring
+    starts: float  # of blocks, at least
+    unfilled: float  # what the last items leave of the resident blocks' time, for each item
+
+
+def candidates(problem: Problem, patch: Triple, summed_steps: int) -> Iterator[Tiling]:
+    resident = problem.resident_warps(summed_steps)
+    # The warps meet for additional keys, and a row goes through one query head after the other.
+    producers = (False, True)[: 1 + (not problem.additional_keys)]
+    sharing = (False, True)[: 1 + (problem.members == 1)]
+    for blocks, producer, shares in itertools.product((1, 2), producers, sharing):
+        tiles = _tiles(problem, patch, resident // blocks - producer, shares)
+        bare = (Tiling(patch, x, (), 0, summed_steps, 0, 0, shares, producer) for x in tiles)
+        found = ([*_rings(problem, tiling, blocks)] for tiling in bare)
+        for tilings in itertools.islice(filter(None, found), _TILES - (blocks > 1)):
+            yield from tilings
+
+
+@functools.lru_cache(maxsize=256)
+def _tiles(problem: Problem, patch: Triple, most_warps: int, shares: bool) -> list[Triple]:
+    """Those that copy the fewest columns and leave the fewest warps idle come first."""
+    a, counts = problem.swept_axis, [x.in_a_group for x in problem.spans(patch)]
+    even = [{-(-count // -(-count // n)) for n in range(1, most_warps + 1)} for count in counts]
+    tiles = []
+    for patches in map(list, itertools.product(*even[:a], [1], *even[a + 1 :])):
+        if layers := [n for n in even[a] if n * math.prod(patches) <= most_warps]:
+            patches[a] = max(layers)
+            tiles.append(tuple(patches))
+
+    def cost(patches: Triple) -> float:
+        halos = problem.spans(patch, patches)
+        lines = problem.lengths(a)[1] if shares else halos[a].total
+        columns = lines * math.prod(x.total for x in halos[a + 1 :])
+        # In three dimensions the ring is short, so patches that lie on other planes must wait.
+        waiting = halos[a].widest / max(problem.spans(patch)[a].widest, 1) if a == 0 and not shares else 1
+        return columns + _COLUMNS_OF_A_WARP * most_warps * waiting * math.prod(x.runs for x in halos)
+
+    return sorted(tiles, key=lambda patches: (cost(patches), patches))
+
+
+def _rings(problem: Problem, bare: Tiling, blocks: int) -> Iterator[Tiling]:
+    """For a few sizes of slab and of buffer, the longest ring that fits and is of use."""
+    patch, patches, summed_steps = bare.patch, bare.patches, bare.summed_steps
+    a, span = problem.swept_axis, tuple(x.widest for x in problem.spans(patch))
+    halo = tuple(x.widest for x in problem.spans(patch, patches))
+    if max(halo[a + 1 :], default=0) > MAX_COPIED_EXTENT - ALIGNED_CELLS or 0 in halo:
+        return
+    line_bytes = problem.ring_memory(math.prod(halo[a + 1 :])).buffers
+    fit = min(max(_BUFFER_BYTES // blocks // line_bytes, 1), MAX_COPIED_EXTENT)
+    for slab in _slab_sizes(problem, span, summed_steps):
+        lines = 1 << min(fit, slab + 1 if a == 1 else halo[a] if a else slab).bit_length() - 1
+        extents = (*halo[:a], slab, *halo[a + 1 :])
+        least = _padded(problem, dataclasses.replace(bare, slab=extents, buffer_lines=lines), span)
+        lines = least.buffer_lines
+        least = dataclasses.replace(least, kinds=most_kinds(problem, least))
+        jump = max(course.longest_jump for course in courses_of(problem, least))
+        if least.kinds > least.most_listed_slabs or jump > MAX_BUFFERS or halo[a] + lines > min(1 << 11, 2 * MAX_BUFFERS * lines):
+            continue
+        each = problem.ring_memory(lines * least.cell_steps(problem)[a]).buffers
+        needed = max(course.least_buffers for course in courses_of(problem, least))
+        room = problem.card.shared_bytes_for(blocks) - least.shared_bytes(problem)
+        in_use = max(needed, -(-_lines_in_use(problem, least) // lines))
+        room += least.slab_memory(problem).buffers if room >= 0 else 0
+        most = min(in_use + -(-_MOST_SPARE_BYTES // blocks // each), MAX_BUFFERS)
+        if problem.additional_keys:  # for which the warps meet before each item
+            needed = max(needed, -(-halo[a] // lines) + 1)
+        fitting = {min((room - kept) // each, most) for kept in (0, _stencil_bytes(problem, least))}
+        yield from (dataclasses.replace(least, buffers=n) for n in sorted(fitting) if n >= needed)
+
+
+def _slab_sizes(problem: Problem, span: Triple, summed_steps: int) -> list[int]:
+    """Shorter slabs let warps release lines sooner, but each visit has a cost."""
+    lines, columns = span[problem.swept_axis], math.prod(span[problem.swept_axis + 1 :])
+    if summed_steps:
+        most = 16 * summed_steps // columns
+        is_whole = most >= lines or summed_steps == max(problem.summed_step_options)
+        return [-(-lines // -(-lines // most))] if most and is_whole else []
+    if problem.additional_keys:
+        return [lines] * (lines < 1 << 16)
+    sizes = {-(-lines // n) for n in range(1, min(lines, 16) + 1)}
+    return sorted(n for n in sizes if n == lines or n * columns >= _LEAST_COLUMNS)[:4]
+
+
+def _padded(problem: Problem, tiling: Tiling, span: Triple) -> Tiling:
+    """Lengthens the lines, so that buffers are aligned and footprints spread over the banks."""
+    a, (planes, lines, tokens) = problem.swept_axis, tiling.slab
+    if a == 2:
+        return dataclasses.replace(tiling, buffer_lines=max(tiling.buffer_lines, ALIGNED_CELLS))
+    widest = tuple(((size, 1),) for size in map(min, tiling.slab, span))
+
+    def cost(padded: Tiling) -> float:
+        steps = padded.cell_steps(problem)
+        if steps[a] * padded.buffer_lines % ALIGNED_CELLS:
+            return math.inf
+        return (1 + count_steps(widest, steps)[1]) ** 2 * steps[a]
+
+    slabs = ((planes, lines, tokens + more) for more in range(5))
+    return min((dataclasses.replace(tiling, slab=slab) for slab in slabs), key=cost)
+
+
+def _lines_in_use(problem: Problem, tiling: Tiling) -> int:
+    """By all warps together, if none waits for another."""
+    a = problem.swept_axis
+    span, halo = tiling.cut_extents(problem)[a], tiling.halo(problem)[a]
+    if tiling.summed_steps or not tiling.shares_lines:
+        return halo - span + tiling.slab[a]
+    advance = halo - span + tiling.patch[a]
+    return min(abs(span - advance) + 2 * tiling.slab[a], halo)
+
+
+def _stencil_bytes(problem: Problem, tiling: Tiling) -> int:
+    """Of the kinds that a usual job takes for most of its visits."""
+    a = problem.swept_axis
+    span = [x.widest for x in problem.spans(tiling.patch)]
+    steps = -(-math.prod(map(min, tiling.slab, span)) // 16)
+    across = math.prod(
+        stages_along(problem.axes[b], problem.rows_are_keys, *sizes).kinds
+        for b, sizes in enumerate(zip(tiling.patch, tiling.patches, tiling.slab, strict=True))
+        if b > a
+    )
+    kinds = max(_swept(course).usual_kinds for course in courses_of(problem, tiling))
+    return math.ceil(across * kinds) * (steps * CACHED_STEP_BYTES + 128)
+
+
+class _Swept(NamedTuple):
+    """Sums over a course."""
+
+    extents: np.ndarray  # how many visits have each
+    loads: np.ndarray  # the lines of each patch of a tile
+    usual_kinds: int  # that four visits in five have
+
+
+@functools.lru_cache(maxsize=1024)
+def _swept(course: Course) -> _Swept:
+    tiles = np.bincount(course.classes, minlength=len(course.extents))[:, None, None]
+    extents = course.extents
+    often = (tiles * (extents > 0)).ravel()
+    kinds = np.sort(np.bincount(course.kinds.ravel(), often))[::-1].cumsum()
+    usual = int(np.searchsorted(kinds, 0.8 * kinds[-1])) + 1
+    return _Swept(np.bincount(extents.ravel(), often), (tiles * extents).sum((0, 1)), usual)
+
+
+def count(problem: Problem, tiling: Tiling) -> SweepCounts:
+    a, courses = problem.swept_axis, courses_of(problem, tiling)
+    sizes = [*zip(problem.axes, tiling.patch, tiling.patches, tiling.slab, strict=True)]
+    across = [stages_along(x, problem.rows_are_keys, *rest) for x, *rest in sizes[a + 1 :]]
+    halos = problem.spans(tiling.patch, tiling.patches)
+    strips, swept = math.prod(x.runs for x in halos[a + 1 :]), [*map(_swept, courses)]
+    often = sum(np.pad(x.extents, (0, tiling.slab[a] + 1 - len(x.extents))) for x in swept)
+    own: Extents = tuple((n, x / max(often.sum(), 1)) for n, x in enumerate(often.tolist()) if x)
+    extents = (*[((1, 1.0),)] * a, own, *(x.extents for x in across))
+    steps, conflicts = count_steps(extents, tiling.cell_steps(problem))
+    loads = sum(x.loads for x in swept)
+    every_load = (*[((1,),)] * a, (tuple(loads.tolist()),), *(x.loads for x in across))
+
+    items = halos[a].runs * strips * problem.batch * problem.row_heads
+    busy = min(problem.card.processors, items)
+    share, items = problem.batch * problem.row_heads / busy, items / busy
+    blocks = min(tiling.resident_blocks(problem), items)
+    passes = [course.extents.shape[1] if tiling.summed_steps else 1 for course in courses]
+    lines = sum(course.buffers * tiling.buffer_lines * n for course, n in zip(courses, passes, strict=True))
+    visits = sum(len(course.classes) * course.extents.shape[1] for course in courses)
+    footprints = math.prod(x.footprints for x in across)
+    longest = math.prod(x.longest for x in across) * loads.max()
+    mean = math.prod(sum(n * p for n, p in x.extents) for x in across) * footprints * loads.sum()
+    advance = max(lines / sum(len(x.classes) * n for x, n in zip(courses, passes, strict=True)), 1)
+    lead = tiling.buffers * tiling.buffer_lines - _lines_in_use(problem, tiling)
+    line = math.prod(tiling.slab[a + 1 :])
+    columns = math.prod(x.total for x in halos[a + 1 :]) * lines * share
+    classes = len(courses) * math.prod(min(x.in_a_group, 3) for x in halos[a + 1 :])
+    return SweepCounts(
+        size=problem.vector_bytes / 64,
+        products=products_of_a_step(problem),
+        row_vectors=problem.row_vectors,
+        summed_steps=tiling.summed_steps,
+        tokens=math.prod(axis.length for axis in problem.axes) * share * problem.members,
+        warps=tiling.warps,
+        blocks=blocks,
+        producer=tiling.producer,
+        shares_lines=tiling.shares_lines,
+        has_rpb=problem.has_rpb,
+        rank=3 - a,
+        patches=items * tiling.warps * max(passes),
+        visits=visits * strips * share * tiling.warps * problem.members,
+        steps=steps * often.sum() * footprints * share * problem.members,
+        conflicts=conflicts,
+        uncached=max(1 - tiling.room_for_stencils(problem) / _stencil_bytes(problem, tiling), 0),
+        releases=lines / tiling.buffer_lines * strips * share * tiling.warps,
+        columns=(columns + blocks * halos[a].widest * line) * problem.sources,
+        parked=max(passes) - 1,
+        busiest=float(longest * tiling.warps / max(mean, 1)),
+        uneven=unevenness(every_load),
+        lead=lead / advance * problem.members,
+        line_bytes=problem.ring_memory(line).buffers * advance / problem.members,
+        starts=1 + classes * problem.row_heads / (busy * blocks),
+        unfilled=math.ceil(items / blocks) * blocks / items - 1,
+    )
