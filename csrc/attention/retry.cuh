@@ -39,20 +39,34 @@ __device__ __forceinline__ bool screen(RowTokens& rows, Attempt attempt, IsRight
   return fails;
 }
 
+// Returns a word with a bit set unless all numbers in this one are finite.
+template <typename T>
+__device__ __forceinline__ uint32_t mark_unless_finite(uint32_t word) {
+  constexpr uint32_t kExponents = sizeof(T) == 4               ? 0x7f800000
+                                  : std::is_same_v<T, Float16> ? 0x7c007c00
+                                                               : 0x7f807f80;
+  constexpr uint32_t kLowestBits = kExponents & ~(kExponents << 1);
+  return (word & kExponents) + kLowestBits & kExponents + kLowestBits;  // the carries
+}
+
+template <typename T, int kColumns>
+__device__ __forceinline__ bool is_finite(const Operand<T, kColumns>& x) {
+  uint32_t marks = 0;
+#pragma unroll
+  for (int i = 0; i < 4 * x.kDepths; ++i) marks |= mark_unless_finite<T>(x.at[i / 4][i % 4]);
+  return !marks;
+}
+
 // Zeroes a vector in shared memory if it is not finite, and then writes a NaN to `marker`.
 // unit(n) is the address of its n-th 16 bytes.
 template <typename T, typename Unit>
 __device__ __forceinline__ void quarantine(int dim, Unit unit, uint32_t marker) {
   const int units = dim * sizeof(T) / 16;
-  constexpr uint32_t kExponents = sizeof(T) == 4               ? 0x7f800000
-                                  : std::is_same_v<T, Float16> ? 0x7c007c00
-                                                               : 0x7f807f80;
-  constexpr uint32_t kLowestBits = kExponents & ~(kExponents << 1);
-  uint32_t carries = 0;  // out of an exponent that is all ones
+  uint32_t marks = 0;
 #pragma unroll 1
   for (int word = 0; word < 4 * units; ++word)
-    carries |= (load_shared_word(unit(word / 4) + word % 4 * 4) & kExponents) + kLowestBits;
-  if (!(carries & kExponents + kLowestBits)) return;
+    marks |= mark_unless_finite<T>(load_shared_word(unit(word / 4) + word % 4 * 4));
+  if (!marks) return;
 #pragma unroll 1
   for (int n = 0; n < units; ++n) store_shared_unit(unit(n), 0);
   in_shared<uint32_t>(marker) = 0x7fff7fff;  // NaN in every type

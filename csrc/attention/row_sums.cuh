@@ -6,7 +6,7 @@
 // takes the excess times the query's heaviest key out of dQ. docs/accuracy.md has the errors.
 #pragma once
 
-#include "attention/row_summary.h"
+#include "attention/heavy_keys.cuh"
 #include "attention/score.cuh"
 #include "common/rows.cuh"
 
@@ -22,12 +22,10 @@ __device__ __forceinline__ KeyPlace place_in(const Vectors& keys, uint32_t token
   return {keys.data + unit_index(keys, token, head, 0), token};
 }
 
-// The sums of a lane's two rows. The caller numbers the columns. Behind a score function a slope
+// The sums of a lane's two rows. Behind a score function a slope
 // may have any size, so the error of rounding is then kept apart from that of delta.
 template <typename T, bool kModifies = false>
 class RowSums {
-  static constexpr uint32_t kPlaceBits = 31;  // of a weight, which give way to its place
-
  public:
   RowSums() = default;
 
@@ -37,35 +35,7 @@ class RowSums {
     for (int half = 0; half < 2; ++half) {
       sums_.at[2 * half] = earlier[half].sum / 4;
       saturation_[half] = earlier[half].saturation / 4;
-      heaviest_[half] = __float_as_uint(earlier[half].weight);
-      first_[half] = earlier[half].key - lane_index() % 4 * 2;
-    }
-  }
-
-  // Takes the weights of the columns from `first` on. Hidden pairs must have weight 0.
-  template <int kColumns>
-  __device__ __forceinline__ void find_heaviest(const Accumulator<kColumns>& weights,
-                                                uint32_t first) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) search(weights, first, half);
-  }
-
-  // The same at a third of the cost, but the key may have as little as 1/16 of the largest weight.
-  // name(column) gives the number for one of these columns.
-  template <int kColumns, typename Name>
-  __device__ __forceinline__ void find_heavy(const Accumulator<kColumns>& weights, Name name) {
-    constexpr uint32_t kTimes16 = 4 << 23;  // added to a float's bits
-    uint32_t most[2] = {};
-#pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) {
-      const float* pair = &weights.at[i / 2][i % 2 * 2];
-      most[i % 2] = __vimax3_u32(most[i % 2], __float_as_uint(pair[0]), __float_as_uint(pair[1]));
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (__builtin_expect(most[half] <= heaviest_[half] + kTimes16, true)) continue;
-      search(weights, 0, half);
-      first_[half] = name(own_column(half)) - own_column(half);
+      heavy.start_with(earlier[half], half);
     }
   }
 
@@ -114,42 +84,16 @@ class RowSums {
 
   // Its `key` is a column. All lanes must call.
   __device__ __forceinline__ RowSummary summary(int half, bool is_capped) const {
-    uint32_t ranked = heaviest_[half] & ~kPlaceBits | lane_index();
-    ranked = max(ranked, __shfl_xor_sync(kAllLanes, ranked, 1));
-    ranked = max(ranked, __shfl_xor_sync(kAllLanes, ranked, 2));
-    const uint32_t own = first_[half] + own_column(half);
-    return {total(half), is_capped ? sum_of_quad(saturation_[half]) : 0,
-            __uint_as_float(ranked & ~kPlaceBits), __shfl_sync(kAllLanes, own, ranked % 32)};
+    RowSummary row = heavy.of_row(half);
+    row.sum = total(half), row.saturation = is_capped ? sum_of_quad(saturation_[half]) : 0;
+    return row;
   }
+
+  HeavyKeys heavy;
 
  private:
-  // Of the heaviest key that this lane has found, in its fragment.
-  __device__ __forceinline__ uint32_t own_column(int half) const {
-    const uint32_t place = heaviest_[half] & kPlaceBits;
-    return place / 2 * 8 + lane_index() % 4 * 2 + place % 2;
-  }
-
-  template <int kColumns>
-  __device__ __forceinline__ void search(const Accumulator<kColumns>& weights, uint32_t first,
-                                         int half) {
-    static_assert(kColumns / 4 <= kPlaceBits + 1);
-    const auto ranked = [&](int place) {
-      const float weight = weights.at[place / 2][2 * half + place % 2];
-      return __float_as_uint(weight) & (kColumns > 16 ? weight_bits_ : ~kPlaceBits) | place;
-    };
-    uint32_t best = heaviest_[half];
-#pragma unroll
-    for (int place = 0; place < kColumns / 4; place += 2)
-      best = __vimax3_u32(best, ranked(place), ranked(place + 1));
-    if (best != heaviest_[half]) first_[half] = first;
-    heaviest_[half] = best;
-  }
-
   RoundedSums<T> sums_;
   float saturation_[2] = {}, of_logits_[2] = {};
-  uint32_t heaviest_[2] = {}, first_[2] = {};
-  // An instruction takes one constant, and many places would each need a move.
-  uint32_t weight_bits_ = ~kPlaceBits | blockIdx.z;
 };
 
 // Corrects one row of dQ, which still lacks the scale, and returns the error of the row's delta.

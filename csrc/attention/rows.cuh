@@ -4,6 +4,7 @@
 #include "attention/retry.cuh"
 #include "attention/row_sums.cuh"
 #include "common/backward.cuh"
+#include "common/runs.cuh"
 
 namespace jax_na::attention {
 
@@ -17,6 +18,30 @@ __device__ __forceinline__ float read_for(const Inputs& inputs, const float* arr
                                           const RowTokens& rows, int half, float absent = 0) {
   if (!array || !rows.inside[half]) return absent;
   return __ldg(array + (rows.token[half] * inputs.heads + head));
+}
+
+// Returns out . d_out - d_lse. In TF32, it rounds d_out as the products with the values do.
+template <typename T, int kChannels>
+__device__ __forceinline__ float find_delta(const Inputs& inputs, const QueryGradientArrays& arrays, int head, const RowTokens& rows,
+                                            int half) {
+  using Unit = Run<T, 16 / sizeof(T)>;
+  constexpr bool kRounds = std::is_same_v<T, Tf32>;
+  float sum = 0;
+#pragma unroll
+  for (int first = 0; first < kChannels * sizeof(T) / 16; first += 4) {
+    const auto read = [&, unit = first + lane_index() % 4](const Vectors& array) {
+      uint4 x = {};
+      if (rows.inside[half] && unit < array.head_units)
+        x = __ldg(array.data + unit_index(array, rows.token[half], head, unit));
+      return Unit{{x.x, x.y, x.z, x.w}};
+    };
+    const Unit out = read(arrays.out), d_out = read(arrays.d_out);
+    const Unit remainder = sizeof(T) == 2 ? read(arrays.remainder) : Unit{};
+#pragma unroll
+    for (int i = 0; i < 16 / sizeof(T); ++i)
+      sum = fmaf(out[i] + remainder[i], kRounds ? as_factor(d_out[i]) : d_out[i], sum);
+  }
+  return sum_of_quad(sum) - read_for(inputs, arrays.d_lse, head, rows, half);
 }
 
 __device__ __forceinline__ ExactLse exact_lse(const Inputs& inputs, int head, const RowTokens& rows,

@@ -62,6 +62,13 @@ __device__ __forceinline__ void pin(Accumulator<kColumns>& fragment) {
   }
 }
 
+// Frees a fragment's registers until the next product overwrites them. The compiler takes each
+// warpgroup product to read its result too.
+template <int kColumns>
+__device__ __forceinline__ void forget(Accumulator<kColumns>& fragment) {
+  fragment.for_each([](float& x, int, int) { asm volatile("" : "=f"(x)); });
+}
+
 // The kPart columns of a fragment from `first` on.
 template <int kPart, int kColumns>
 __device__ __forceinline__ auto& part_of(Accumulator<kColumns>& whole, int first) {

@@ -57,9 +57,9 @@ class Cursor {
                                              uint32_t parity = 0)
       : barriers_(barriers), slot_(slot), parity_(parity) {}
 
-  // A slot's two barriers, for one producer and so many warps of consumers.
-  __device__ __forceinline__ static void initialize(uint64_t (&two)[2], int warps) {
-    Barrier{shared_address(two)}.initialize(1);
+  // A slot's two barriers, for so many warps of consumers and of producers.
+  __device__ __forceinline__ static void initialize(uint64_t (&two)[2], int warps, int producers = 1) {
+    Barrier{shared_address(two)}.initialize(producers);
     Barrier{shared_address(two + 1)}.initialize(warps);
   }
 
@@ -124,6 +124,36 @@ __device__ __forceinline__ void copy_bytes(uint32_t to, const void* from, int by
       : "memory");
 }
 
+// Starts to copy float32 from shared to global memory, or to add them there.
+__device__ __forceinline__ void start_bulk_store(void* to, uint32_t from, int bytes, bool adds) {
+  if (adds) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+                 "r"(from), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
+                 "r"(bytes)
+                 : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;");
+}
+
+__device__ __forceinline__ void wait_until_stores_are_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// These two order one block's bulk stores before those of another.
+__device__ __forceinline__ void set_flag_after_stores(uint32_t* flag, uint32_t value) {
+  asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ void wait_for_flag(const uint32_t* flag, uint32_t value) {
+  for (uint32_t seen = ~value; seen != value;)
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 // Vectors in shared memory lie in panels of 64 channels, each [tokens][128 bytes] and swizzled.
 // Those of 32 channels may lie in one panel with a pitch of 64 bytes instead.
 constexpr int kPanelPitch = 128;
@@ -152,7 +182,8 @@ __device__ __forceinline__ void close_products() {
 }
 
 // Starts c = a b, or with `add` c += a b, over a depth of 16. The numbers of one column of b lie
-// side by side in shared memory, or with kByRows those of one row.
+// side by side in shared memory, or with kByRows those of one row. With kByColumns, so do those of
+// one column of a.
 // clang-format off
 #define JAX_NA_8(c, n) "+f"(c.at[n][0]), "+f"(c.at[n][1]), "+f"(c.at[n][2]), "+f"(c.at[n][3]), \
     "+f"(c.at[n + 1][0]), "+f"(c.at[n + 1][1]), "+f"(c.at[n + 1][2]), "+f"(c.at[n + 1][3])
@@ -167,10 +198,11 @@ __device__ __forceinline__ void close_products() {
 #define JAX_NA_PRODUCT(type, n, add, sums, factors, rest) \
     "{.reg .pred add; setp.ne.b32 add, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." \
     type "." type " {" sums "}, " factors ", add, 1, 1, " rest ";}"
-#define JAX_NA_FROM_SHARED(T, type, n, sums, factors, add_at, ...)                               \
+#define JAX_NA_FROM_SHARED(T, type, n, sums, factors, add_at, orders_at, ...)                    \
+  template <bool kByColumns = false, bool kByRows = false>                                       \
   __device__ __forceinline__ void wgmma(T, Accumulator<n>& c, uint64_t a, uint64_t b, int add) { \
-    asm volatile(JAX_NA_PRODUCT(type, n, add_at, sums, factors, "0, 0")                          \
-                 : __VA_ARGS__ : "l"(a), "l"(b), "r"(add));                                      \
+    asm volatile(JAX_NA_PRODUCT(type, n, add_at, sums, factors, orders_at) : __VA_ARGS__         \
+        : "l"(a), "l"(b), "r"(add), "n"(int{kByColumns}), "n"(int{kByRows}));                    \
   }
 #define JAX_NA_FROM_REGISTERS(T, type, n, sums, factors, add_at, order_at, ...)                  \
   template <bool kByRows>                                                                        \
@@ -180,10 +212,13 @@ __device__ __forceinline__ void close_products() {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(int{kByRows}));      \
   }
 #define JAX_NA_PRODUCTS(T, type)                                                                 \
-  JAX_NA_FROM_SHARED(T, type, 32, JAX_NA_FIRST_16, "%16, %17", "%18",                            \
+  JAX_NA_FROM_SHARED(T, type, 8, "%0,%1,%2,%3", "%4, %5", "%6", "%7, %8",                        \
+                     "+f"(c.at[0][0]), "+f"(c.at[0][1]), "+f"(c.at[0][2]), "+f"(c.at[0][3]))     \
+  JAX_NA_FROM_SHARED(T, type, 32, JAX_NA_FIRST_16, "%16, %17", "%18", "%19, %20",                \
                      JAX_NA_8(c, 0), JAX_NA_8(c, 2))                                             \
-  JAX_NA_FROM_SHARED(T, type, 64, JAX_NA_FIRST_32, "%32, %33", "%34", JAX_NA_32(c, 0))           \
-  JAX_NA_FROM_SHARED(T, type, 128, JAX_NA_FIRST_64, "%64, %65", "%66",                           \
+  JAX_NA_FROM_SHARED(T, type, 64, JAX_NA_FIRST_32, "%32, %33", "%34", "%35, %36",                \
+                     JAX_NA_32(c, 0))                                                            \
+  JAX_NA_FROM_SHARED(T, type, 128, JAX_NA_FIRST_64, "%64, %65", "%66", "%67, %68",               \
                      JAX_NA_32(c, 0), JAX_NA_32(c, 8))                                           \
   JAX_NA_FROM_REGISTERS(T, type, 16, JAX_NA_FIRST_8, "{%8,%9,%10,%11}, %12", "%13", "%14",       \
                         JAX_NA_8(c, 0))                                                          \
@@ -254,6 +289,24 @@ __device__ __forceinline__ void start_weighted_sum(Accumulator<kDim>& sum,
   open_products();
 #pragma unroll
   for (int k = 0; k < kColumns / 16; ++k) wgmma<true>(T{}, sum, weights.at[k], b + k * kPitch);
+  close_products();
+}
+
+// The same from zero, for weights that lie in a panel in shared memory, as one vector for each
+// column. `totals` gets their own sums, from 1,024 bytes of `ones`.
+template <typename T, int kColumns, int kDim>
+__device__ __forceinline__ void start_transposed_sums(Accumulator<kDim>& sum, Accumulator<8>& totals,
+                                                      uint32_t weights, uint32_t columns,
+                                                      uint32_t ones) {
+  const uint64_t a = describe_panels<kColumns>(weights), b = describe_panels<kColumns>(columns);
+  forget(sum), forget(totals);
+  open_products();
+#pragma unroll
+  for (int k = 0; k < kColumns / 16; ++k)
+    wgmma<true, true>(T{}, sum, a + k * kPanelPitch, b + k * kPanelPitch, k);
+#pragma unroll
+  for (int k = 0; k < kColumns / 16; ++k)
+    wgmma<true, false>(T{}, totals, a + k * kPanelPitch, describe_panels<8>(ones), k);
   close_products();
 }
 

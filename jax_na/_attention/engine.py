@@ -77,9 +77,7 @@ def attend(
             operands = _in_kernel_dtypes(operands)
         own, operands = routing.for_route(pattern, operands, decision.route, decision.named)
         call = dataclasses.replace(call, route=decision.route, named=decision.named, pattern=own)
-        call = dataclasses.replace(
-            call, needs_remainder=routing.needs_remainder(own, operands, machine)
-        )
+        call = dataclasses.replace(call, kept=routing.kept_results(own, operands, score, machine))
         out, lse = execute(call, operands, with_lse, pattern.manual_split)
         # Moving the keys instead would excuse large errors where they have a large common part.
         return router.jittered({"out": out}, ["out"])["out"], lse
@@ -111,7 +109,7 @@ class Attention(Operation):
     machine: Machine
     # Whether an automatic route may hand the call to another route's backend.
     may_mix: bool = dataclasses.field(default=True, kw_only=True)
-    needs_remainder: bool = dataclasses.field(default=False, kw_only=True)  # on the fused route
+    kept: int = dataclasses.field(default=3, kw_only=True)  # of `RESULTS`, on the fused route
 
     like: ClassVar[Mapping[str, str]] = {"out": "query", "aux": "query"}
     serves: ClassVar[Mapping[str, str]] = {"kv_heads": "heads"}
@@ -183,7 +181,7 @@ class Attention(Operation):
 
     @property
     def saved(self) -> tuple[str, ...]:
-        return RESULTS[: 3 + self.needs_remainder if self.route == "fused" else 2]
+        return RESULTS[: self.kept if self.route == "fused" else 2]
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
         # Only now are the platform and the shards known, so cuDNN may yet give way.

@@ -19,10 +19,11 @@ class Machine:
     capabilities: tuple[device.Capability, ...] | str  # or why cuDNN's attention cannot run
     forced: str | None = None  # see `force_kernel`
     exact_float32: bool = False  # rules out TF32
+    forces_one_pass: bool = False  # on the backward of the flash kernels
 
 
 @contextlib.contextmanager
-def force_kernel(name: Literal["patch", "flash", "portable", "avx2"]) -> Iterator[None]:
+def force_kernel(name: Literal["patch", "flash", "one pass", "portable", "avx2"]) -> Iterator[None]:
     """For tests and benchmarks: every pass that these kernels can take goes to them."""
     with _forced(name):
         yield
@@ -30,4 +31,6 @@ def force_kernel(name: Literal["patch", "flash", "portable", "avx2"]) -> Iterato
 
 def present_machine(precision: Any = None) -> Machine:
     exact = needs_exact_float32(precision)
-    return Machine(device.kernel_card(), device.capabilities(), _forced.value, exact)
+    one_pass = _forced.value == "one pass"
+    forced = "flash" if one_pass else _forced.value
+    return Machine(device.kernel_card(), device.capabilities(), forced, exact, one_pass)

@@ -52,7 +52,8 @@ def joined(part: Operands, mesh_axes: tuple[Any, ...]) -> Operands:
     own = Results(part["out"], part["aux"], part.get(AUX_REMAINDER)).widened()
     top = jax.lax.pmax(jax.lax.stop_gradient(own.lse), mesh_axes)
     out, total = jax.lax.psum(beside(own, top), mesh_axes)
-    return dict(zip(RESULTS, normalized(out, total, top).rounded(part["out"].dtype), strict=True))
+    whole = normalized(out, total, top).rounded(part["out"].dtype)
+    return dict(zip(RESULTS, whole._replace(heavy_keys=jnp.zeros_like(top)), strict=True))
 
 
 def cotangents_of(part: Operands, whole: Operands, mesh_axes: tuple[Any, ...]) -> Operands:

@@ -23,6 +23,7 @@ class Results(NamedTuple):
     lse: Any = None
     lse_remainder: Any = None
     remainder: Any = None
+    heavy_keys: Any = None  # for each query, one more than the index of a key with a large weight
 
     def rounded(self, dtype: Any) -> Self:
         """Rounds a wide output to `dtype`, and keeps the remainder."""
@@ -44,9 +45,9 @@ class Results(NamedTuple):
         return self._replace(out=change(self.out), remainder=remainder)
 
     def with_scalars(self, change: Callable[[Array], Array]) -> Self:
-        """The same for the log-sum-exp."""
-        lse, rest = (change(x) if _is_given(x) else None for x in self[1:3])
-        return self._replace(lse=lse, lse_remainder=rest)
+        """The same for the results that have one number for each query."""
+        own = {name: getattr(self, name) for name in ("lse", "lse_remainder", "heavy_keys")}
+        return self._replace(**{n: change(x) if _is_given(x) else None for n, x in own.items()})
 
 
 def _is_given(x: Array | None) -> bool:

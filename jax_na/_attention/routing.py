@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
+from jax_na._arrays.symbolic import why_symbolic
 from jax_na._attention.backend import Backend
 from jax_na._attention.backends.cpu import Cpu
 from jax_na._attention.backends.cuda.backend import Cuda
@@ -22,9 +23,11 @@ from jax_na._attention.patterns.band import Band
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.rows import Rows
 from jax_na._attention.patterns.window import Window
+from jax_na._attention.score import VECTORS, Score
 from jax_na._runtime import device
 from jax_na._runtime.router import Implementation
 from jax_na._transform.operation import Operands
+from jax_na._transform.packing import PACKED
 
 Direction = Literal["forward", "backward", "tangent"]
 
@@ -53,6 +56,8 @@ DECOMPOSED: Mapping[type[Pattern], Callable[..., tuple[jax.Array, jax.Array]]] =
     Rows: rows.attend,
 }
 
+_LONG_FOR_ONE_PASS = 1024  # keys that a query sees
+_OF_ONE_PASS = {*VECTORS, PACKED, "scale", "sinks", "query_seeds", "key_seeds"}
 _LARGE_WINDOW = 2**14  # keys times channels, from which the flash kernels may win the query pass
 
 
@@ -67,7 +72,29 @@ def ranked(
     }
 
 
-def needs_remainder(pattern: Pattern, operands: Operands, machine: Machine) -> bool:
+def kept_results(pattern: Pattern, operands: Operands, score: Score, machine: Machine) -> int:
+    """Returns how many of `RESULTS` the fused backward is expected to read."""
+    if not _needs_remainder(pattern, operands, machine):
+        return 3
+    return 5 if _may_take_one_pass(pattern, operands, score, machine) else 4
+
+
+def _may_take_one_pass(pattern: Any, operands: Operands, score: Score, machine: Machine) -> bool:
+    """A rough test, which spares most other calls the search for heavy keys."""
+    query, key = operands["query"], operands["key"]
+    if not (isinstance(machine.card, device.Card) and machine.card.is_hopper) or query.ndim != 4:
+        return False
+    if score.soft_cap or operands.keys() - _OF_ONE_PASS or score.functions.arguments:
+        return False
+    if isinstance(pattern, Window):
+        keys = pattern.axes[2].whole.kernel_size
+    else:
+        keys = sum(key.shape[1] if n is None else n for n in (pattern.left, pattern.right))
+    is_long = not why_symbolic(operands) and min(keys, *key.shape[1:2], query.shape[1]) >= _LONG_FOR_ONE_PASS
+    return machine.forces_one_pass or is_long
+
+
+def _needs_remainder(pattern: Pattern, operands: Operands, machine: Machine) -> bool:
     """Whether the backward is expected on kernels that read the output's remainder."""
     query, value = operands["query"], operands["value"]
     dim = max(query.shape[-1], value.shape[-1])

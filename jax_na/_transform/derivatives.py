@@ -44,7 +44,7 @@ def _kernels_jvp(
         found = checkpoint_name(lowering.run(own.saving(), arrays), RESIDUAL_NAME)
         backward = dataclasses.replace(own, results=tuple(f"d_{name}" for name in varied))
         d_out, d_aux = _bind_tangent(backward, arrays | found, list(varied.values()))
-        zeros = (ad.Zero(jax.typeof(x)) for x in (d_aux, d_out))
+        zeros = (ad.Zero(jax.typeof(x)) for x in (d_aux, d_out, d_aux))
         changes = dict(zip(RESULTS, (d_out, d_aux, *zeros), strict=True))
     return [found[n] for n in direction.results], [changes[n] for n in direction.results]
 

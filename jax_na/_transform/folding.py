@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jax_na._transform.operation import RESULTS, Direction, KernelPair, Operands, Tangent, among
+from jax_na._transform.operation import HINT, RESULTS, Direction, KernelPair, Operands, Tangent, among
 
 Array = jax.Array
 Shape = tuple[int, ...]
@@ -98,8 +98,10 @@ def _run_folded(kernels: KernelPair | Tangent, direction: Direction, arrays: Ope
         found: Any = kernels(operands, folded["out"], folded["aux"], direction.tangents(folded))
         return {name: x.reshape(types[name].shape) for name, x in zip(types, found, strict=True)}
     if not direction.wanted:
-        found = kernels.forward(operands, direction.results)
-        return {name: x.reshape(types[name].shape) for name, x in zip(types, found, strict=False)}
+        found = dict(zip(types, kernels.forward(operands, direction.results), strict=False))
+        if HINT in types and found.get(HINT) is None:
+            found[HINT] = jnp.zeros_like(found["aux"])
+        return {name: x.reshape(types[name].shape) for name, x in found.items()}
     given = folded["out"], folded["aux"], folded["d_out"], folded.get("d_aux")
     gradients = kernels.backward(operands, *given, direction.wanted)
     return {

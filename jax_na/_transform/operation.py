@@ -18,7 +18,9 @@ Split = Mapping[str, tuple[Any, ...]]
 
 # What rounding has taken from "aux" and from "out". An operation may keep them for its derivatives.
 AUX_REMAINDER, REMAINDER = "remainder_of_aux", "remainder_of_out"
-RESULTS = ("out", "aux", AUX_REMAINDER, REMAINDER)
+# Whatever else saves the backward some work, shaped like "aux". Zeros say nothing.
+HINT = "hint_of_aux"
+RESULTS = ("out", "aux", AUX_REMAINDER, REMAINDER, HINT)
 
 
 def among(operands: Operands, names: Collection[str]) -> Operands:
@@ -30,6 +32,7 @@ class KernelPair(NamedTuple):
     """The two functions that compute an operation on one device.
 
     `forward(operands, results)` is asked for the first few of `RESULTS`, and gives at least those.
+    Only the hint may be missing.
     `aux` is the second result: attention's log-sum-exp, or the final state of a recurrence.
     `backward(operands, out, aux, d_out, d_aux or None, wanted)` gives a gradient for each name in
     `wanted`. Any remainders that the forward has kept are among its operands.
@@ -161,8 +164,8 @@ class Operation:
 
 
 def unprefixed(name: str) -> str:
-    """What a gradient, a tangent or a remainder belongs to."""
-    return name.removeprefix("remainder_of_").removeprefix("d_").removeprefix("t_")
+    """What a gradient, a tangent, a remainder or a hint belongs to."""
+    return name.rpartition("_of_")[2] if name in RESULTS else name.removeprefix("d_").removeprefix("t_")
 
 
 def shapes_of(operands: Mapping[str, Any]) -> dict[str, Any]:
@@ -250,7 +253,7 @@ class Direction:
         if not self.wanted:
             out, aux = attend(operands)
             return dict(
-                zip(self.results, (out, aux, *map(jnp.zeros_like, (aux, out))), strict=False)
+                zip(self.results, (out, aux, *map(jnp.zeros_like, (aux, out, aux))), strict=False)
             )
         varied = {name: operands[name] for name in self.wanted}
         (_, aux), pull_back = jax.vjp(lambda varied: attend(operands | varied), varied)

@@ -87,11 +87,23 @@ class Forward {
         return is_finite<kChannels>(out_[s], half) && total[half] < 0x1p120f && !is_rounded;
       });
       store_attention<Element>(out_[s], total, factor, softmax, unit_, to, heads, head, rows);
+      if (kFindsHeavyKeys) store_heavy_keys(heavy_[s], head, rows);
     });
     return fails;
   }
 
  private:
+  __device__ __forceinline__ void store_heavy_keys(const HeavyKeys& heavy, int head,
+                                                   const RowTokens& rows) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowSummary row = heavy.of_row(half);
+      if (!rows.inside[half] || lane_index() % 4) continue;
+      call_.arrays.heavy_keys[rows.token[half] * call_.inputs.heads + head] =
+          row.weight > 0 ? row.key + 1 : 0;
+    }
+  }
+
   template <typename Queries>
   __device__ __forceinline__ void start_dots(const Queries& queries, const Stage& stage) {
     if constexpr (kSharesDepth) {
@@ -176,8 +188,11 @@ class Forward {
       Strips<float[2]> added;
       for_each_strip([&](int s) {
         Softmax own = {{}, {-0.f, -0.f}};
-        (kLimits ? own : softmax_[s]).weigh(scores_[s], factor, shift[s]);
+        (kLimits || kFindsHeavyKeys ? own : softmax_[s]).weigh(scores_[s], factor, shift[s]);
         added[s][0] = own.sum[0], added[s][1] = own.sum[1];
+        if (!kFindsHeavyKeys) return;
+        heavy_[s].find(scores_[s], stage.extras().box.corner[kAxes - 1] + stage.first, added[s]);
+        if (!kLimits) softmax_[s].sum[0] += added[s][0], softmax_[s].sum[1] += added[s][1];
       });
       if (kLimits) limit_weights(factor, added);
     };
@@ -218,6 +233,7 @@ class Forward {
         shrink_[s][half] = (pending_ & kRescaleOutput ? shrink_[s][half] : 1) * shrink[half];
       }
       scores_[s].scale(shrink);
+      if (kFindsHeavyKeys) heavy_[s].scale(shrink);
     });
     pending_ |= kUpdateMax | kRescaleOutput;
   }
@@ -233,6 +249,7 @@ class Forward {
       };
       const bool moves[2] = {follows(0), follows(1)};
       softmax.update_maximum(scores_[s], factor, shrink_[s], [&](int half) { return moves[half]; });
+      if (kFindsHeavyKeys) heavy_[s].scale(shrink_[s]);
       if (is_exact())
         subtract(scores_[s], {moves[0] ? softmax.top[0] : 0, moves[1] ? softmax.top[1] : 0});
 #pragma unroll
@@ -263,6 +280,7 @@ class Forward {
   uint32_t pending_;
   float unit_;  // a logit is this times a score
   Strips<Softmax> softmax_;
+  Strips<HeavyKeys> heavy_;
   Strips<float[2]> shrink_;
   Strips<Scores> scores_;
   Strips<Weights> weights_;

@@ -1,9 +1,14 @@
 // The second backward pass: a tile of keys goes through the queries that see it, so dK and dV need
 // no atomics. For a wide head, a warp's registers hold only one of them, or half of one. Each then
-// takes a slice of the block or a launch.
+// takes a slice of the block or a launch. With kFindsQueries, it is the only backward pass.
 #include "attention/flash/pairs.cuh"
 
 namespace jax_na::attention::flash {
+
+__device__ __forceinline__ void clear_outside(Scores& x, const RowTokens& rows) {
+  if (!rows.inside[0]) x.clear(0);
+  if (!rows.inside[1]) x.clear(1);
+}
 
 // kParts slices divide the channels of each gradient.
 template <bool kGivesKeys, bool kGivesValues, int kParts>
@@ -16,11 +21,14 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
   Strips<Scores> weights, gradient;
   Strips<Sums<kOfKey>> d_key = {};
   Strips<Sums<kOfValue>> d_value = {};
-  const Dots<kGivesKeys> dots(pipeline.wait_for_rows(), pipeline.warp);
+  const uint32_t rows = pipeline.wait_for_rows();
+  QueryProducts<kFindsQueries ? kOfKey : 0> d_query(rows, pipeline.warp, !pairs.is_careful);
+  const Dots<kGivesKeys> dots(rows, pipeline.warp);
+  const bool has_outside = kFindsQueries && tile.first[2] + kTileRows > call.schedule.axis[2].rows;
   const auto start = [&](const Stage& stage) {
     dots.start(weights, gradient, pipeline, pairs, stage);
   };
-  for_each_part(pipeline, pairs, start, [&](const Stage& stage) {
+  const auto finish = [&](const Stage& stage) {
     const Extras& extras = stage.extras();
     const int first = item * kColumns + stage.first;
     const auto delta = of_entries(extras.delta + first);
@@ -54,7 +62,8 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
             gradient[s], weights[s], [&](int n, int i) { return -delta(n, i); },
             pairs.kept_factor());
       });
-      if (pairs.is_careful || Terms::kCollects) pairs.hide(gradient, stage, 0);
+      if (pairs.is_careful || Terms::kCollects || kFindsQueries) pairs.hide(gradient, stage, 0);
+      if (has_outside) clear_outside(gradient[0], pairs.strip(0).tokens());
       pairs.accumulate(stage, chain, gradient);
       for_each_strip([&](int s) {
         if (Terms::kSums) chain[s].through_function(gradient[s]);
@@ -65,6 +74,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
     }
     if (kGivesValues) start_sums(d_value, kept, pairs.columns(stage, kDOut), stage.first, unit);
     if (kGivesKeys) start_sums(d_key, of_products, pairs.columns(stage, kQuery), stage.first, unit);
+    if constexpr (kGivesKeys && kFindsQueries) d_query.deposit(of_products[0]);
     if (!kGivesKeys || !Terms::kCollects || !pairs.adds_to_sums()) return;
     pipeline.wait_until_collected(stage);
     for_each_strip([&](int s) {
@@ -72,13 +82,27 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
         term.deposit(staged, block, stage.first, of_logits[s]);
       });
     });
-  });
+  };
+  if constexpr (kGivesKeys && kFindsQueries) {
+    Stage stage;
+    do {
+      stage = pipeline.wait_for_stage();
+      for_each_part(stage, pairs, start, finish);
+      pipeline.finish(stage);
+      pin(d_key), pin(d_value);
+      d_query.finish_stage();
+      forget(weights[0]), forget(gradient[0]);
+    } while (!stage.is_last());
+    d_query.finish_tile();
+  } else {
+    for_each_part(pipeline, pairs, start, finish);
+  }
   if (kGivesKeys) pin(d_key);
   if (kGivesValues) pin(d_value);
   pipeline.release_rows();
   pairs.close();
 
-  bool fails = false;
+  bool fails = d_query.is_quarantined;
   for_each_strip([&](int s) {
     // No key affects another, so hidden ones have gone through the stages like any other.
     RowTokens own = pairs.strip(s).tokens();

@@ -1,35 +1,10 @@
 // The first backward pass: dQ, and the statistics of each query.
 #include "attention/flash/pairs.cuh"
-#include "common/runs.cuh"
 
 namespace jax_na::attention::flash {
 
 constexpr uint32_t kAdditionalKey = 1u << 31;  // marks a token in RowSums
 constexpr int kChannels = kDim / kSlices;
-
-// Returns out . d_out - d_lse. In TF32, it rounds d_out as the products with the values do.
-__device__ __forceinline__ float find_delta(const Call& call, int head, const RowTokens& rows,
-                                            int half) {
-  using Unit = Run<Element, 16 / sizeof(Element)>;
-  const QueryGradientArrays& arrays = call.arrays;
-  constexpr bool kRounds = std::is_same_v<Element, Tf32>;
-  float sum = 0;
-#pragma unroll
-  for (int first = 0; first < kValueDim * sizeof(Element) / 16; first += 4) {
-    const auto read = [&, unit = first + lane_index() % 4](const Vectors& array) {
-      uint4 x = {};
-      if (rows.inside[half] && unit < array.head_units)
-        x = __ldg(array.data + unit_index(array, rows.token[half], head, unit));
-      return Unit{{x.x, x.y, x.z, x.w}};
-    };
-    const Unit out = read(arrays.out), d_out = read(arrays.d_out);
-    const Unit remainder = sizeof(Element) == 2 ? read(arrays.remainder) : Unit{};
-#pragma unroll
-    for (int i = 0; i < 16 / sizeof(Element); ++i)
-      sum = fmaf(out[i] + remainder[i], kRounds ? as_factor(d_out[i]) : d_out[i], sum);
-  }
-  return sum_of_quad(sum) - read_for(call.inputs, arrays.d_lse, head, rows, half);
-}
 
 __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile, Attempt attempt,
                                               Pipeline& pipeline) {
@@ -39,7 +14,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
   Strips<Normalizer[2]> normalizer;
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i)
-    delta[i / 2][i % 2] = find_delta(call, tile.head, pairs.strip(i / 2).tokens(), i % 2);
+    delta[i / 2][i % 2] = find_delta<Element, kValueDim>(inputs, call.arrays, tile.head, pairs.strip(i / 2).tokens(), i % 2);
   const bool has_huge = pairs.read_normalizers(normalizer);
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i) {
@@ -65,7 +40,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
     });
     pairs.hide(weights, stage, 0);
     for_each_strip([&](int s) {
-      sums[s].find_heavy(weights[s], [&](int column) {
+      sums[s].heavy.find(weights[s], [&](int column) {
         const Box& box = stage.extras().box;
         const uint32_t token = box.token(call, tile, pairs.strip(s).item(), stage.first + column);
         return token | box.is_additional() * kAdditionalKey;

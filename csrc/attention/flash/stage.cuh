@@ -3,6 +3,7 @@
 // The products' header must come first, since it says how vectors are laid out.
 #pragma once
 
+#include "attention/flash/box_sums.cuh"
 #include "attention/flash/statistics.cuh"
 
 namespace jax_na::attention::flash {
@@ -33,6 +34,20 @@ struct Extras : std::conditional_t<kRowsAreKeys, StagedColumns,
 // [axis][c][lane % 4]: the PairSet bits of a lane's columns that lie before coordinate c of a box.
 using MaskTable = uint32_t[kAxes - kFirstAxis][kColumns + 1][4];
 
+// sm90/query_sums.cuh has the memory and the class for a key pass that forms dQ.
+constexpr int kQuerySumBytes = 6 * kTileRows * kColumns + 256 * kDim + 2048;
+
+template <int kChannels>
+class QueryProducts;
+
+template <>
+class QueryProducts<0> {
+ public:
+  __device__ __forceinline__ QueryProducts(uint32_t, int, bool) {}
+
+  static constexpr bool is_quarantined = false;
+};
+
 struct Layout {
   int row_slots, stages;
 
@@ -41,7 +56,8 @@ struct Layout {
   constexpr bool splits() const {
     return kHopper && stages == 2 && !(Terms::kHasTiles || kRowsAreKeys || kSumsBias || kIsStep);
   }
-  constexpr int stages_at() const { return row_slots * kAllRowBytes; }
+  constexpr int query_sums_at() const { return row_slots * kAllRowBytes; }
+  constexpr int stages_at() const { return query_sums_at() + kFindsQueries * kQuerySumBytes; }
   constexpr int extras_at() const { return (stages_at() + stages * kStageBytes + 127) & -128; }
   constexpr int kept_at() const {
     return (extras_at() + (stages << splits()) * sizeof(Extras) + 15) / 16 * 16;
@@ -121,9 +137,9 @@ struct Stage {
   __device__ __forceinline__ bool has_huge() const { return note & Box::kHasHuge; }
   __device__ __forceinline__ bool is_last() const { return note & Box::kIsLast; }
 
-  // A term that collects must hear from every group.
+  // Whatever collects the logits' gradients must hear from every group.
   __device__ __forceinline__ bool has_work() const {
-    return Terms::kCollects || !(note & Box::kMisses);
+    return Terms::kCollects || kFindsQueries || !(note & Box::kMisses);
   }
 };
 

@@ -187,14 +187,14 @@ struct Strip {
 // tile fail, and collect(turns) gives the OR over the block of a bit for each turn modulo 32.
 template <bool kHasExactAttempt, typename Action, typename Collect>
 __device__ __forceinline__ void for_each_tile(const Schedule& schedule, Action act,
-                                              Collect collect) {
+                                              Collect collect, uint32_t block = blockIdx.x) {
   uint32_t wanted = ~0u;
 #pragma unroll 1
   for (int attempt = 0; wanted && attempt <= 2; attempt += kHasExactAttempt ? 1 : 2) {
     // The first blocks take several tiles each, and the others one.
-    uint32_t number = blockIdx.x + schedule.long_blocks * (schedule.turns - 1), turns = 1;
-    if (kTakesTurns && blockIdx.x < schedule.long_blocks) {
-      uint32_t wave = blockIdx.x;
+    uint32_t number = block + schedule.long_blocks * (schedule.turns - 1), turns = 1;
+    if (kTakesTurns && block < schedule.long_blocks) {
+      uint32_t wave = block;
       const uint32_t place = divide(wave, schedule.processors);
       turns = schedule.turns, number = wave * turns * schedule.processors.by + place;
     }

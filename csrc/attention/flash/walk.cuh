@@ -190,7 +190,8 @@ class Hulls {
 // each query head of the tile's head. Every fourth lane counts those, and the others an axis each.
 //
 // With kBackwards, both walks go along a line from its end. A bias that falls with the distance
-// then shows a causal row its largest logits first, so the row's shift settles at once.
+// then shows a causal row its largest logits first, so the row's shift settles at once. And in the
+// key pass, all tiles of a causal band then start at the same box.
 class WindowWalk {
  public:
   __device__ __forceinline__ WindowWalk(const Call& call, const Tile& tile)
@@ -211,7 +212,10 @@ class WindowWalk {
   }
 
   __device__ __forceinline__ void advance() {
-    const uint32_t ends = at_their_ends(), inner = (1 << Hulls::place()) - 1;
+    const uint32_t ends = at_their_ends();
+    // Tiles that add to dQ in turns stay in step only if the heads change first.
+    const uint32_t inner = kFindsQueries ? 8 * (Hulls::place() < 3) | (1 << Hulls::place() % 3) - 1
+                                         : (1 << Hulls::place()) - 1;
     if (kAdditional && ends == 15) {
       additional_ = additional_ < 0 ? 0 : additional_ + kColumns;
     } else {

@@ -190,7 +190,7 @@ class QueryPatch {
     clear_hidden<kCareful>(gradient, terms.bias);
     to_logit_gradients(gradient, scores,
                        [&](int, int i) { return kPairs ? -delta_[i / 2] : -0.f; });
-    if constexpr (!kMeanKeys) sums.find_heaviest(scores, first_column);
+    if constexpr (!kMeanKeys) sums.heavy.find_heaviest(scores, first_column);
     sums.add_saturated(scores, gradient, derivative);
     Scores of_products = gradient;
     derivative.apply(of_products);

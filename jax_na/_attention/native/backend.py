@@ -1,5 +1,6 @@
 """Brings a window or a band into the form that a `Launcher` takes, and its results back."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
@@ -21,7 +22,7 @@ from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._attention.score import KERNEL_TERMS, PARAMETERS, VECTORS
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._transform.folding import sum_to
-from jax_na._transform.operation import AUX_REMAINDER, REMAINDER, Operands, among
+from jax_na._transform.operation import AUX_REMAINDER, HINT, REMAINDER, Operands, among
 from jax_na._transform.packing import PACKED
 
 Array = jax.Array
@@ -69,9 +70,9 @@ class NativeBackend(Backend[Window | Band]):
         if "slot_bias" in wanted:  # whose gradient the kernels write for each query
             sizes = operands["slot_bias"].shape[lse.ndim :]
             own["slot_bias"] = jnp.broadcast_to(operands["slot_bias"], (*lse.shape, *sizes))
-        window = self.launcher(own).varying(wanted)
+        window = dataclasses.replace(self.launcher(own).varying(wanted), heavy_keys=own.get(HINT))
         d_lse = None if d_lse is None else jax.lax.collapse(d_lse, 0, -1)
-        given = Given(*self.flat_results(operands, out, lse), self.flatten(d_out), d_lse)
+        given = Given(*self.flat_results(operands, out, lse)[:4], self.flatten(d_out), d_lse)
 
         names = [({"slot_bias": "slots"} | _ADDITIONAL).get(name, name) for name in wanted]
         known = *Inputs._fields, "bias", ROW_SUMS, *window.varied

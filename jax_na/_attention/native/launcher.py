@@ -108,6 +108,7 @@ class Launcher(abc.ABC):
     values: Operands = dataclasses.field(default_factory=dict, kw_only=True)
     varied: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True)
     averages_empty_rows: bool = dataclasses.field(default=False, kw_only=True)  # as `Rows` do
+    heavy_keys: Array | None = dataclasses.field(default=None, kw_only=True)  # as in `Results`
 
     @property
     def heads(self) -> Heads:
@@ -282,7 +283,7 @@ class Launcher(abc.ABC):
         """Repeats the forward pass if tracing expected other kernels, which need no remainder."""
         if given.remainder is not None or given.out.dtype.itemsize != 2:
             return given
-        return Given(*self.forward(RESULTS), given.d_out, given.d_lse)
+        return Given(*self.forward(RESULTS[:4])[:4], given.d_out, given.d_lse)
 
     def summaries(self, wanted: Collection[str], mean_channels: int = 0) -> Shape:
         """The query pass's result for `ROW_SUMS`, which is empty unless they are wanted."""

@@ -56,6 +56,7 @@ class ForwardArrays(Record):
     lse: Floats  # [tokens, heads]; like the rest, it may be null
     lse_remainder: Floats  # what rounding takes from each of the two
     remainder: Vectors
+    heavy_keys: Floats = None  # [tokens, heads], as in `Results`
 
 
 class Divisor(Record):

@@ -7,13 +7,13 @@
 
 #include "attention/flash/sm90/products.cuh"
 // The layout above decides the sizes in this one.
-#include "attention/flash/gather.cuh"
+#include "attention/flash/sm90/query_sums.cuh"
 
 namespace jax_na::attention::flash {
 
 constexpr int kThreads = 128 + 32 * kWarps, kWarpgroups = kWarps / 4;  // of consumers
 // With more fillers than stages, one could run two rounds ahead and misread a barrier's parity.
-constexpr int kMostFillers = Terms::kCollects || kSumsBias || kIsStep ? 4 : 3;
+constexpr int kMostFillers = kFindsQueries ? 2 : Terms::kCollects || kSumsBias || kIsStep ? 4 : 3;
 constexpr int kFillers = kStages < kMostFillers ? kStages : kMostFillers;
 
 enum NamedBarrier {
@@ -146,6 +146,8 @@ class Producer {
       rows_.full().arrive_for_warp();
       rows_.advance(kRowSlots);
     }
+    if (kFindsQueries && warp_ >= 2 && attempt == Attempt::kFirst)
+      add_query_sums(call_, tile, warp_ - 2);
     if (warp_ >= kFillers) return;
 #pragma unroll 1
     for (Walk walk(call_, tile);; walk.advance()) {
@@ -346,6 +348,7 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
     for (uint64_t& one : all.collected) Barrier{shared_address(&one)}.initialize(1);
     all.failed_turns = 0;
   }
+  if (kFindsQueries) prepare_query_sums(schedule.query_sums);
   if (kIsStep) touch(call.inputs.score.scale);
   if (kSpares) {
     erase_spare<kTileRows>(rows_in(0), kRowSlots * kAllRowBytes, schedule.tile_rows);
@@ -353,6 +356,7 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
   }
   publish_stores();
   __syncthreads();
+  const uint32_t block = kFindsQueries ? uniform(query_sums().ticket) : blockIdx.x;
   const auto failed_turns = [&](uint32_t own) {
     if (own) atomicOr(&all.failed_turns, own);
     __syncwarp();
@@ -377,7 +381,7 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
           const uint32_t failed = failed_turns(0);
           producer.collect_the_rest();
           return failed;
-        });
+        }, block);
   } else {
     if constexpr (kWarpgroups * kResident > 1)
       grow_registers<(kOfAll - kOfProducers) / kWarpgroups / 8 * 8>();
@@ -396,7 +400,7 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
           }
           return consume(tile, attempt, pipeline);
         },
-        failed_turns);
+        failed_turns, block);
   }
 }
 

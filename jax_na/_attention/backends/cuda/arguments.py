@@ -18,7 +18,7 @@ from jax_na._runtime.cuda.launch import Call
 from jax_na._runtime.cuda.records import Address, Record, size_of
 from jax_na._runtime.cuda.vectors import ForwardArrays, Vectors
 from jax_na._runtime.custom_call import or_empty
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import HINT, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -52,7 +52,8 @@ class PassCall(abc.ABC):
     def forward(self, results: Collection[str]) -> Results:
         call, (out, *lse, remainder) = self.call, self.launcher.forward_results(results)
         written: Any = call.write_vectors(out), *map(call.write, lse), call.write_vectors(remainder)
-        self.launch(self.inputs(None), ForwardArrays(*written))
+        heavy_keys = call.write(lse[0]) if HINT in results else None
+        self.launch(self.inputs(None), ForwardArrays(*written, heavy_keys))
         return Results(*call.run())
 
     def tangent(self, found: Results, tangents: Operands) -> list[Array]:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.choice import flash_plan, flash_sums_rpb
+from jax_na._attention.backends.cuda.flash import one_pass
 from jax_na._attention.backends.cuda.flash.call import FlashCall
 from jax_na._attention.backends.cuda.flash.plan import Plan
 from jax_na._attention.backends.cuda.flash.sources import narrower_value, needs_whole_heads
@@ -22,12 +23,13 @@ from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
 from jax_na._attention.backends.cuda.problem import Element, Pass
 from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher, Unfused
 from jax_na._attention.results import Results
+from jax_na._attention.row_sums import ROW_SUMS
 from jax_na._attention.score import VECTORS
 from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.cuda.vectors import kernel_dim
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._runtime.device import Card
-from jax_na._transform.operation import Operands, among
+from jax_na._transform.operation import HINT, Operands, among
 
 Array = jax.Array
 
@@ -49,7 +51,10 @@ class CudaLauncher(Launcher):
         return flash_sums_rpb(*passes, self.machine.forced)
 
     def forward(self, results: Collection[str]) -> Results:
-        if not (plan := self._flash_plan(Pass.FORWARD)):
+        plan = self._flash_plan(Pass.FORWARD)
+        if not (plan and one_pass.suits(self.problem(Pass.QUERY_GRADIENT))):
+            results = set(results) - {HINT}
+        if not plan:
             return self._on_patches(Pass.FORWARD).forward(results)
         found = self._on_flash(Pass.FORWARD, plan).forward(results)
         return found.with_vectors(self._narrowing("value"))
@@ -64,6 +69,15 @@ class CudaLauncher(Launcher):
         else:
             t_out, t_lse = self._on_patches(Pass.TANGENT).tangent(found, tangents)
         return self._narrowing("value")(t_out), t_lse
+
+    def backward(self, given: Given, wanted: Collection[str]) -> Operands:
+        is_whole = "query" in wanted and {"key", "value"} & set(wanted) and ROW_SUMS not in wanted
+        if self.heavy_keys is not None and is_whole and self._flash_plan(Pass.FORWARD):
+            problem, is_forced = self.problem(Pass.QUERY_GRADIENT), self.machine.forces_one_pass
+            if plan := one_pass.choose_one_pass(problem, is_forced):
+                call = one_pass.OnePassCall(self, self.problem(Pass.KEY_GRADIENT), plan)
+                return call.backward(given, self.heavy_keys)
+        return super().backward(given, wanted)
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
         wanted = set(wanted) - ({"rpb"} if "rpb" in wanted and self.flash_sums_rpb else set())

@@ -49,7 +49,7 @@ def in_slices(kernels: KernelPair, operands: Operands) -> KernelPair:
 
     def forward(operands: Operands, results: Collection[str]) -> Results:
         parts = (kernels.forward(_sliced(operands, cut), results) for cut in cuts)
-        outs, lses, of_lses, remainders = zip(*parts, strict=True)
+        outs, lses, of_lses, remainders, _ = zip(*parts, strict=True)
         remainder = jnp.concatenate(remainders, -1) if REMAINDER in results else None
         return Results(jnp.concatenate(outs, -1), lses[0], of_lses[0], remainder)
 

@@ -35,6 +35,7 @@ class Block(NamedTuple):
     runs_on: bool = False  # a stage's last products run on into the next stage
     resident: int = 1  # blocks on a multiprocessor
     slices: int = 1  # warps that take the same rows, and share out their sums
+    finds_queries: bool = False  # the key pass forms dQ too
 
     @property
     def groups(self) -> int:

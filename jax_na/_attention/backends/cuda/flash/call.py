@@ -1,5 +1,6 @@
 """Launches the flash kernels."""
 
+import dataclasses
 import math
 from collections.abc import Collection
 from typing import Any
@@ -41,6 +42,7 @@ class FlashCall(PassCall):
         self.plan = plan
         self.tangents: Operands = {}
         self.rpb_sums: ExactSums | None = None
+        self.query_sums: records.QuerySums | None = None
         self.functions = FunctionTerms(self.call, problem, launcher.values, self.tangents)
 
     def tangent(self, found: Results, tangents: Operands) -> list[Array]:
@@ -93,12 +95,14 @@ class FlashCall(PassCall):
         constants |= {
             "kMasks": terms.masks_pairs,
             "kHasOccupancy": occupancy is not None,
-            "kAlignsBoxes": problem.has_pair_arrays or occupancy is not None,
+            "kAlignsBoxes": problem.has_pair_arrays or occupancy is not None or block.finds_queries,
             "kSpares": [*map(math.prod, self.plan.extents[:2])] != [block.rows, block.columns],
             "kTakesTurns": schedule.takes_turns(problem, self.plan),
-            "kBackwards": problem.kind is Pass.FORWARD and schedule.goes_backwards(problem),
+            "kBackwards": block.finds_queries or (problem.kind is Pass.FORWARD and schedule.goes_backwards(problem)),
+            "kFindsHeavyKeys": bool(getattr(arrays, "heavy_keys", None)),
         }
         for own, count in schedule.schedules(problem, self.plan, table, occupancy):
+            own = dataclasses.replace(own, query_sums=self.query_sums)
             read = sources.describe(problem, own, inputs, arrays, block.columns)
             whole = kernels.call_record(read, listed, arrays, own, inputs)
             prelude = kernels.prelude(problem, block, type(whole), constants)

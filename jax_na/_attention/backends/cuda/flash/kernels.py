@@ -26,6 +26,7 @@ _FLASH = ATTENTION.plus(
     kSpares=False,
     kTakesTurns=False,
     kBackwards=False,
+    kFindsHeavyKeys=False,
 )
 
 
@@ -80,10 +81,17 @@ def prelude(
         kRowsInRegisters=block.rows_in_registers,
         kOverlaps=block.overlaps,
         kRunsOn=block.runs_on,
+        kFindsQueries=block.finds_queries,
         kResident=block.resident,
         kSharedBudget=problem.card.shared_bytes_for(block.resident),
         kMostStages=(6 if has_short_stages else 4) if is_hopper else 3,
     ).plus(**constants)
+
+
+def kernel_of_boxes(problem: Problem, name: str) -> Kernel:
+    """One of the two kernels around a key pass that forms dQ."""
+    own = ATTENTION.plus(records.QuerySums, Element=problem.element.value, kDim=problem.kernel_dim)
+    return own.kernel(f"attention/flash/{name}")
 
 
 def pass_kernel(problem: Problem, before: Prelude, terms: Sequence[Term]) -> Kernel:

@@ -11,6 +11,7 @@ from jax_na._attention.backends.cuda.records import ExactSums, Statistics
 from jax_na._runtime.cuda.launch import Call
 from jax_na._runtime.cuda.records import (
     Address,
+    ConstFloats,
     ConstInts,
     Floats,
     Length,
@@ -107,6 +108,20 @@ class Step(Record, namespace=NAMESPACE):
     first_tiles: Annotated[Address | None, pointer("void")]  # all that may be parts, for the merge
 
 
+class QuerySums(Record, namespace=NAMESPACE):
+    """For a key pass that forms dQ. The first two arrays are [batch, heads, boxes]."""
+
+    sums: Annotated[Address | None, pointer("void")]  # BoxSums
+    turns: Annotated[Address | None, pointer("uint32_t")]  # the tile that may add next
+    tickets: Annotated[Address | None, pointer("uint32_t")]  # one count of the blocks, from zero
+    heavy_keys: ConstFloats
+    windows: Annotated[Address | None, pointer("const int2")]  # of the queries, or null
+    batch: int  # of each copy
+    queries: int
+    keys: int
+    boxes: Uint32
+
+
 class Schedule(Record, namespace=NAMESPACE):
     axis: Annotated[Sequence[AxisPlan], Length(3)]
     tile_rows: int  # any further ones are spare
@@ -118,6 +133,7 @@ class Schedule(Record, namespace=NAMESPACE):
     windows: Annotated[Address | None, pointer("const int2")] = None
     occupancy: Occupancy | None = None
     summands: Summands | None = None
+    query_sums: QuerySums | None = None
     box_columns: int = 0
     pieces: int = 1  # of a box: 1 or 2
     run: Divisor | None = None  # of the batch items that share a bias

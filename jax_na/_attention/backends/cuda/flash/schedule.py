@@ -18,6 +18,7 @@ from jax_na._runtime.cuda.vectors import Divisor
 
 _NO_PERIOD = 2**30
 _MOST_TURNS = 8  # for a block, unless its tiles are short or all alike; more would gain little
+_HEADS_IN_TURNS = 4
 _ROUNDS = 4  # of tiles in a set of heads: enough for the short ones to even out the long ones
 _CACHED_COLUMNS, _CACHED_BIAS = 32 << 20, 12 << 20  # bytes that a set of heads may bring to L2
 
@@ -42,7 +43,14 @@ def goes_backwards(problem: Problem) -> bool:
 def takes_turns(problem: Problem, plan: Plan) -> bool:
     """Keys near a grid's border are seen by more or fewer queries, so shares of them are uneven."""
     is_uneven = problem.rows_are_keys and not blocks.is_line(problem)
-    return blocks.uses_wgmma(problem) and not is_uneven and plan.block.slices == 1
+    is_plain = plan.block.slices == 1 and not plan.block.finds_queries
+    return blocks.uses_wgmma(problem) and not is_uneven and is_plain
+
+
+def heads_in_turns(problem: Problem) -> int:
+    """Tiles that add to dQ start one after another, so several heads share the card."""
+    most = _HEADS_IN_TURNS * (1 + _is_causal(problem))
+    return max(n for n in range(1, most + 1) if problem.kv_heads % n == 0)
 
 
 def schedules(
@@ -61,6 +69,7 @@ def schedules(
     for axes in itertools.product(*(_axis_plans(problem, plan, a, sizes) for a in range(3))):
         of_head = boxes * math.prod(x.groups.by * x.tiles.by for x in axes)
         tiles, together = batch // run * parts * heads * of_head, _together(problem, heads, of_head)
+        together = heads_in_turns(problem) if block.finds_queries else together
         turns, long_blocks = _turns(problem, plan, tiles)
         schedule = records.Schedule(
             axes,

@@ -1,0 +1,98 @@
+"""A backward whose key pass forms dQ too. csrc/attention/flash/sm90/query_sums.cuh explains it."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_na._attention.backends.cuda.flash import blocks, kernels, records, schedule, sources
+from jax_na._attention.backends.cuda.flash.blocks import Block
+from jax_na._attention.backends.cuda.flash.call import FlashCall
+from jax_na._attention.backends.cuda.flash.plan import Plan, choose_plan, plans_for
+from jax_na._attention.backends.cuda.flash.records import GROUP_ROWS
+from jax_na._attention.backends.cuda.problem import Pass, Problem
+from jax_na._attention.backends.cuda.records import KeyGradientArrays
+from jax_na._attention.native.launcher import Given
+from jax_na._attention.patterns.axes import row_windows, wraps
+from jax_na._runtime.cuda.vectors import Vectors
+from jax_na._transform.operation import Operands
+
+Array = jax.Array
+Shape = jax.ShapeDtypeStruct
+
+_BLOCK = Block(finds_queries=True)
+_WITH_QUERIES = {64: 1.3, 128: 1.33}  # a factor on the key pass's time, by head size
+_BYTES_FROM_MEMORY = 2900  # in a nanosecond
+_LAUNCHES = 6000  # nanoseconds, for the kernels before and after
+_LAG = 1200  # nanoseconds that a tile stays behind the one before, on average over those at work
+
+
+def suits(problem: Problem) -> bool:
+    """The tiles that visit a box must follow each other, and be known while tracing.
+
+    Only a query pass sums the slopes of a soft cap or a function, which dQ's correction needs.
+    """
+    axis = problem.axes[2]
+    has_terms = problem.needs_flash or problem.hides_keys or problem.has_rpb or problem.has_slots
+    if has_terms or problem.is_capped or problem.additional_keys or axis.dilation > 1:
+        return False
+    if not blocks.uses_wgmma(problem) or blocks.dim_class(problem) not in _WITH_QUERIES:
+        return False
+    if sources.first_axis(problem) < 2 or wraps(axis):
+        return False
+    return all((x.end > x.start).all() for keys in (False, True) for x in row_windows(axis, keys))
+
+
+@functools.lru_cache(maxsize=256)
+def choose_one_pass(problem: Problem, is_forced: bool) -> Plan | None:
+    """Takes the problem of the query pass. Returns None unless one pass beats the two."""
+    if not suits(problem):
+        return None
+    of_keys = dataclasses.replace(problem, kind=Pass.KEY_GRADIENT)
+    (plan,) = plans_for(of_keys, _BLOCK)
+    queries = problem.batch * problem.copies * problem.heads * problem.lengths()[0]
+    together = schedule.heads_in_turns(of_keys)
+    time = _WITH_QUERIES[blocks.dim_class(problem)] * plan.nanoseconds + _LAUNCHES
+    time += _LAG * min(problem.card.processors / together, plan.extents.tiles)
+    time += 5 * problem.vector_bytes * queries / _BYTES_FROM_MEMORY
+    two = sum(x.nanoseconds for x in map(choose_plan, (problem, of_keys)) if x)
+    return plan._replace(nanoseconds=time) if is_forced or time < two else None
+
+
+class OnePassCall(FlashCall):
+    def backward(self, given: Given, heavy_keys: Array) -> Operands:
+        """If the inputs are packed, "query" has the gradient of the whole array."""
+        call, problem, launcher, heads = self.call, self.problem, self.launcher, self.heads
+        inputs, of_queries = self.inputs(given), self.query_gradient_arrays(given, ())
+        found = {"query": of_queries.d_query.data}
+        if not launcher.is_packed:
+            found |= {"key": call.write(self.given.key), "value": call.write(self.given.value)}
+        arrays = KeyGradientArrays(
+            of_queries.d_out,
+            of_queries.statistics,
+            Vectors.of(found.get("key", found["query"]), self.given.key, heads.first_key),
+            Vectors.of(found.get("value", found["query"]), self.given.value, heads.first_value),
+        )
+        keys, queries = problem.lengths()
+        boxes = -(-queries // GROUP_ROWS)
+        count = launcher.batch * heads.heads * boxes
+        counters = call.workspace(Shape((count + 1,), jnp.uint32), zeroed=True)
+        windows = schedule.windows(dataclasses.replace(problem, kind=Pass.QUERY_GRADIENT))
+        self.query_sums = records.QuerySums(
+            call.workspace(Shape((count, GROUP_ROWS, problem.kernel_dim + 1), jnp.float32)),
+            turns=counters and counters + 4,
+            tickets=counters,
+            heavy_keys=call.read(heavy_keys, jnp.float32, self.query_rows),
+            windows=call.read(None if windows is None else windows[-queries:], jnp.int32),
+            batch=problem.batch,
+            queries=queries,
+            keys=keys,
+            boxes=boxes,
+        )
+        arguments = count, inputs, of_queries, self.query_sums
+        call.launch(kernels.kernel_of_boxes(problem, "query_statistics"), *arguments)
+        self.launch(inputs, arrays, kWantsKeys=True, kWantsValues=True)
+        call.launch(kernels.kernel_of_boxes(problem, "query_results"), *arguments)
+        self.run()
+        return {name: self.result(address) for name, address in found.items() if address}
