@@ -22,8 +22,8 @@ __device__ __forceinline__ float read_for(const Inputs& inputs, const float* arr
 
 // Returns out . d_out - d_lse. In TF32, it rounds d_out as the products with the values do.
 template <typename T, int kChannels>
-__device__ __forceinline__ float find_delta(const Inputs& inputs, const QueryGradientArrays& arrays, int head, const RowTokens& rows,
-                                            int half) {
+__device__ __forceinline__ float find_delta(const Inputs& inputs, const QueryGradientArrays& arrays,
+                                            int head, const RowTokens& rows, int half) {
   using Unit = Run<T, 16 / sizeof(T)>;
   constexpr bool kRounds = std::is_same_v<T, Tf32>;
   float sum = 0;

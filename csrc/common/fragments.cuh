@@ -275,7 +275,23 @@ __device__ __forceinline__ void transpose_quad(uint32_t (&words)[4]) {
   }
 }
 
-// Writes one half, times `factor`, to a row of so many 16-byte units. `own` is the row's unit
+template <typename T>
+__device__ __forceinline__ Operand<T, 16> transpose(const Operand<T, 16>& tile) {
+  const auto& w = tile.at[0];
+  return {{{transpose_matrix(w[0]), transpose_matrix(w[2]), transpose_matrix(w[1]),
+            transpose_matrix(w[3])}}};
+}
+
+// Writes 16 x 16 entries of 16 bits. The first `rows` and `units` of 8 columns exist.
+template <typename T>
+__device__ __forceinline__ void store_tile(Operand<T, 16> tile, uint4* corner, uint32_t row_units,
+                                           int rows, int units) {
+  transpose_quad(tile.at[0]);
+  const int row = lane_index() / 4 + lane_index() % 2 * 8, unit = lane_index() % 4 / 2;
+  store_if(row < rows && unit < units, corner + row * row_units + unit, tile.at[0]);
+}
+
+// Writes one half, times `factor`, to a row of so many units. `own` is the row's unit
 // lane % 4. All lanes must call.
 template <typename T, int kDim>
 __device__ __forceinline__ void store_half(const Accumulator<kDim>& fragment, int half,
@@ -290,7 +306,12 @@ __device__ __forceinline__ void store_half(const Accumulator<kDim>& fragment, in
                                fragment.at[n + i][2 * half + 1] * factor);
     }
     transpose_quad(words);
-    store_if(n + lane_index() % 4 < units, own + n, words);
+    if (!kHalfUnits) store_if(n + lane_index() % 4 < units, own + n, words);
+#pragma unroll
+    for (int i = 0; i < 2 * kHalfUnits; ++i) {
+      if (2 * (n + lane_index() % 4) + i < units)
+        reinterpret_cast<uint2*>(own + n)[i] = {words[2 * i], words[2 * i + 1]};
+    }
   }
 }
 

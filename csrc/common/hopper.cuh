@@ -58,7 +58,8 @@ class Cursor {
       : barriers_(barriers), slot_(slot), parity_(parity) {}
 
   // A slot's two barriers, for so many warps of consumers and of producers.
-  __device__ __forceinline__ static void initialize(uint64_t (&two)[2], int warps, int producers = 1) {
+  __device__ __forceinline__ static void initialize(uint64_t (&two)[2], int warps,
+                                                    int producers = 1) {
     Barrier{shared_address(two)}.initialize(producers);
     Barrier{shared_address(two + 1)}.initialize(warps);
   }
@@ -127,9 +128,10 @@ __device__ __forceinline__ void copy_bytes(uint32_t to, const void* from, int by
 // Starts to copy float32 from shared to global memory, or to add them there.
 __device__ __forceinline__ void start_bulk_store(void* to, uint32_t from, int bytes, bool adds) {
   if (adds) {
-    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
-                 "r"(from), "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+        "r"(from), "r"(bytes)
+        : "memory");
   } else {
     asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
                  "r"(bytes)
@@ -295,9 +297,9 @@ __device__ __forceinline__ void start_weighted_sum(Accumulator<kDim>& sum,
 // The same from zero, for weights that lie in a panel in shared memory, as one vector for each
 // column. `totals` gets their own sums, from 1,024 bytes of `ones`.
 template <typename T, int kColumns, int kDim>
-__device__ __forceinline__ void start_transposed_sums(Accumulator<kDim>& sum, Accumulator<8>& totals,
-                                                      uint32_t weights, uint32_t columns,
-                                                      uint32_t ones) {
+__device__ __forceinline__ void start_transposed_sums(Accumulator<kDim>& sum,
+                                                      Accumulator<8>& totals, uint32_t weights,
+                                                      uint32_t columns, uint32_t ones) {
   const uint64_t a = describe_panels<kColumns>(weights), b = describe_panels<kColumns>(columns);
   forget(sum), forget(totals);
   open_products();

@@ -45,6 +45,11 @@ __device__ __forceinline__ void copy_async(uint32_t to, const uint4* from, bool 
       "l"(from), "r"(int{read}), "r"(int{write}));
 }
 
+__device__ __forceinline__ void copy_async(uint32_t to, const uint2* from, bool read) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
+               "r"(read ? 8 : 0));
+}
+
 __device__ __forceinline__ void copy_async(uint32_t to, const float* from, bool read) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
                "r"(read ? 4 : 0));

@@ -13,7 +13,23 @@ struct RowTokens {
 
 __device__ __forceinline__ uint32_t unit_index(const Vectors& array, uint32_t token, int head,
                                                int unit) {
-  return token * array.token_units + (head * array.head_units + unit);
+  return token * array.token_units + (head * array.head_units + (unit << kHalfUnits));
+}
+
+__device__ __forceinline__ uint4* unit_at(const Vectors& array, uint32_t index) {
+  if (!kHalfUnits) return array.data + index;
+  return reinterpret_cast<uint4*>(reinterpret_cast<uint2*>(array.data) + index);
+}
+
+// Starts to copy a vector's unit, which lies at `from`. Past the vector's end it writes zeros.
+__device__ __forceinline__ void copy_unit(uint32_t to, const Vectors& array, const uint4* from,
+                                          int unit, bool read, bool write) {
+  if (!kHalfUnits) return copy_async(to, from, read && unit < array.head_units, write);
+#pragma unroll
+  for (int half = 0; half < 2 && write; ++half) {
+    copy_async(to + 8 * half, reinterpret_cast<const uint2*>(from) + half,
+               read && 2 * unit + half < array.head_units);
+  }
 }
 
 // How many lanes copy a vector of so many bytes together, a unit each.
@@ -37,7 +53,7 @@ __device__ __forceinline__ void store_rows(const Accumulator<kDim>& fragment,
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int units = rows.inside[half] ? to.head_units : 0;
-    const auto unit = [&](int n) { return to.data + unit_index(to, rows.token[half], head, n); };
+    const auto unit = [&](int n) { return unit_at(to, unit_index(to, rows.token[half], head, n)); };
     if constexpr (sizeof(T) == 4) {
       store_floats(fragment.at, half, factor[half], unit(0), units);
     } else {

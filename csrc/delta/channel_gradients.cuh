@@ -23,6 +23,23 @@ struct TileSum {
   __device__ __forceinline__ void add(const Scores& tile) { sum = sum + tile; }
 };
 
+// Of two tiles that have no element in common.
+template <typename T>
+__device__ __forceinline__ Tile<T> operator|(Tile<T> a, const Tile<T>& b) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) a.at[0][i] |= b.at[0][i];
+  return a;
+}
+
+// Negates the rows whose token is the earlier one in the pairs of a level.
+template <typename T>
+__device__ __forceinline__ Tile<T> negate_earlier(Tile<T> tile, int level) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    tile.at[0][i] ^= lane_index() / 4 + i % 2 * 8 >> level & 1 ? 0 : 0x80008000;
+  return tile;
+}
+
 template <typename T, int kDim, typename Products>
 class ChannelPass : public ChunkPass<T, kDim, TileSum, Products> {
   using Base = ChunkPass<T, kDim, TileSum, Products>;
@@ -139,16 +156,20 @@ class ChannelPass : public ChunkPass<T, kDim, TileSum, Products> {
 #pragma unroll 1
     for (int level = 0; level < kLevels; ++level) {
       const Scores decay = shared_.logs.to_point_of_level(level, row_, k);
-      const Tile<T> queries = transpose(round_to<T>(decay * sums.query)),
-                    keys = transpose(round_to<T>(decay * sums.key));
-      Scores for_query = {}, for_key = {}, for_earlier = {};
+      const Tile<T> own_queries = round_to<T>(decay * sums.query),
+                    own_keys = round_to<T>(decay * sums.key), keys = transpose(own_keys);
+      // On each level a token is either the later or the earlier one, so the two share a sum.
+      Scores for_query = {}, for_key = {};
       add_product(for_query, of_level<false>(d_query_key.tile(row_, row_), level), keys);
-      add_product(for_key, of_level<false>(d_key_key.tile(row_, row_), level), keys);
-      add_product(for_earlier, of_level<true>(d_query_key.transposed_left(row_, row_), level),
-                  queries);
-      add_product(for_earlier, of_level<true>(d_key_key.transposed_left(row_, row_), level), keys);
-      sums.add_as_later(decay, for_query, for_key);
-      sums.add_as_earlier(decay, for_earlier);
+      add_product(for_key,
+                  of_level<false>(d_key_key.tile(row_, row_), level) |
+                      of_level<true>(d_key_key.transposed_left(row_, row_), level),
+                  keys);
+      add_product(for_key, of_level<true>(d_query_key.transposed_left(row_, row_), level),
+                  transpose(own_queries));
+      sums.d_query = sums.d_query + decay * for_query, sums.d_key = sums.d_key + decay * for_key;
+      sums.ending = sums.ending + widen(own_queries) * for_query +
+                    widen(negate_earlier(own_keys, level)) * for_key;
     }
   }
 

@@ -53,23 +53,23 @@ class TermsPass {
     keep(found, i, i);
   }
 
-  __device__ __forceinline__ void pairs_before(int i) const {
-    Products found[kTokenTiles - 1] = {};
+  // Of tile i with the kCount tiles from `first` on.
+  template <int kCount>
+  __device__ __forceinline__ void pairs_before(int i, int first) const {
+    Products found[kCount] = {};
 #pragma unroll 1
     for (int k = 0; k < kKeyTiles; ++k) {
       const Scores decay = logs_.from(16 * i - 1, i, k);
       const Tile<T> queries = round_to<T>(decay * queries_.tile(i, k)),
                     keys = round_to<T>(decay * keys_.tile(i, k));
 #pragma unroll
-      for (int j = 0; j < kTokenTiles - 1; ++j) {
-        if (j >= i) continue;
-        found[j].add(queries, keys, round_to<T>(logs_.until(16 * i - 1, j, k) * keys_.tile(j, k)));
+      for (int n = 0; n < kCount; ++n) {
+        const Scores earlier = logs_.until(16 * i - 1, first + n, k) * keys_.tile(first + n, k);
+        found[n].add(queries, keys, round_to<T>(earlier));
       }
     }
 #pragma unroll
-    for (int j = 0; j < kTokenTiles - 1; ++j) {
-      if (j < i) keep(found[j], i, j);
-    }
+    for (int n = 0; n < kCount; ++n) keep(found[n], i, first + n);
   }
 
   // The scans' vectors carry every decay and norm, so these factors are 1.
@@ -176,10 +176,11 @@ extern "C" __global__ __launch_bounds__(32 * kWarps, 2) void jax_na_delta_channe
   const int warp = uniform(warp_index());
   if (warp < kTokenTiles) {
     pass.pairs_within(warp);
-  } else if (warp > kTokenTiles) {
-    pass.pairs_before(warp - kTokenTiles);
+  } else if (warp < kTokenTiles + 2) {  // the other four share six tiles
+    pass.pairs_before<2>(warp - 2, 0);
   } else {
-    pass.write_factors();
+    pass.pairs_before<1>(warp % 2 ? 3 : 1, warp % 2 * 2);
+    if (warp % 2) pass.write_factors();
   }
   __syncthreads();
   // The inverse goes to another scheduler in each block.

@@ -128,9 +128,9 @@ class ChunkPass {
             by_row(shared_.along[array][0], row_) + by_row(shared_.along[array][1], row_);
         tile = tile - norm * norm * along * widen(vectors.tile(row_, channels(k)));
       }
-      store_tokens(round_to<T>(tile),
-                   to.data + unit_index(to, chunk_.first + 16 * row_, key_head, 2 * channels(k)),
-                   to.token_units, chunk_.tokens - 16 * row_, to.head_units - 2 * channels(k));
+      store_tile(round_to<T>(tile),
+                 to.data + unit_index(to, chunk_.first + 16 * row_, key_head, 2 * channels(k)),
+                 to.token_units, chunk_.tokens - 16 * row_, to.head_units - 2 * channels(k));
     }
   }
 

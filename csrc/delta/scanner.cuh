@@ -251,9 +251,9 @@ class Scanner {
                                                const Vectors& to, const Chunk& chunk) const {
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) {
-      store_tokens(transpose(round_to<T>(tiles[i])),
-                   to.data + unit_index(to, chunk.first + 16 * i, place_.head, 2 * tile_),
-                   to.token_units, chunk.tokens - 16 * i, to.head_units - 2 * tile_);
+      store_tile(transpose(round_to<T>(tiles[i])),
+                 to.data + unit_index(to, chunk.first + 16 * i, place_.head, 2 * tile_),
+                 to.token_units, chunk.tokens - 16 * i, to.head_units - 2 * tile_);
     }
   }
 

@@ -134,13 +134,6 @@ __device__ __forceinline__ Scores widen(const Tile<T>& tile) {
   });
 }
 
-template <typename T>
-__device__ __forceinline__ Tile<T> transpose(const Tile<T>& tile) {
-  const auto& w = tile.at[0];
-  return {{{transpose_matrix(w[0]), transpose_matrix(w[2]), transpose_matrix(w[1]),
-            transpose_matrix(w[3])}}};
-}
-
 // A sum, or an array of them, and the left factor of what is to be added.
 template <typename Sums, typename T>
 struct Into {
@@ -169,15 +162,6 @@ __device__ __forceinline__ Tile<T> load(const StoredTile& from) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) tile.at[0][i] = from.words[i][lane_index()];
   return tile;
-}
-
-// Writes a tile whose rows are tokens. Its first `tokens` rows and `units` of 8 columns exist.
-template <typename T>
-__device__ __forceinline__ void store_tokens(Tile<T> tile, uint4* corner, uint32_t token_units,
-                                             int tokens, int units) {
-  transpose_quad(tile.at[0]);
-  const int row = lane_index() / 4 + lane_index() % 2 * 8, unit = lane_index() % 4 / 2;
-  store_if(row < tokens && unit < units, corner + row * token_units + unit, tile.at[0]);
 }
 
 // A matrix in shared memory, read tile by tile. `Layout::offset` says where a tile lies.

@@ -47,7 +47,8 @@ class Results(NamedTuple):
     def with_scalars(self, change: Callable[[Array], Array]) -> Self:
         """The same for the results that have one number for each query."""
         own = {name: getattr(self, name) for name in ("lse", "lse_remainder", "heavy_keys")}
-        return self._replace(**{n: change(x) if _is_given(x) else None for n, x in own.items()})
+        changed: Any = {name: change(x) if _is_given(x) else None for name, x in own.items()}
+        return self._replace(**changed)
 
 
 def _is_given(x: Array | None) -> bool:

@@ -90,7 +90,10 @@ def _may_take_one_pass(pattern: Any, operands: Operands, score: Score, machine: 
         keys = pattern.axes[2].whole.kernel_size
     else:
         keys = sum(key.shape[1] if n is None else n for n in (pattern.left, pattern.right))
-    is_long = not why_symbolic(operands) and min(keys, *key.shape[1:2], query.shape[1]) >= _LONG_FOR_ONE_PASS
+    is_long = (
+        not why_symbolic(operands)
+        and min(keys, *key.shape[1:2], query.shape[1]) >= _LONG_FOR_ONE_PASS
+    )
     return machine.forces_one_pass or is_long
 
 

@@ -9,7 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jax_na._transform.operation import HINT, RESULTS, Direction, KernelPair, Operands, Tangent, among
+from jax_na._transform.operation import (
+    HINT,
+    RESULTS,
+    Direction,
+    KernelPair,
+    Operands,
+    Tangent,
+    among,
+)
 
 Array = jax.Array
 Shape = tuple[int, ...]

@@ -165,7 +165,11 @@ class Operation:
 
 def unprefixed(name: str) -> str:
     """What a gradient, a tangent, a remainder or a hint belongs to."""
-    return name.rpartition("_of_")[2] if name in RESULTS else name.removeprefix("d_").removeprefix("t_")
+    return (
+        name.rpartition("_of_")[2]
+        if name in RESULTS
+        else name.removeprefix("d_").removeprefix("t_")
+    )
 
 
 def shapes_of(operands: Mapping[str, Any]) -> dict[str, Any]:

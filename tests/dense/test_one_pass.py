@@ -98,7 +98,9 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(spoiled, forced):
     for fill in (np.nan, np.inf):
         arrays[spoiled][0, 120, 0, 3] = fill
         reached = (queries, keys, nothing if spoiled == 2 else keys) if np.isnan(fill) else None
-        for n, (found, may_reach) in enumerate(zip(run(*arrays), (queries, keys, keys), strict=True)):
+        for n, (found, may_reach) in enumerate(
+            zip(run(*arrays), (queries, keys, keys), strict=True)
+        ):
             assert_reaches(found, clean[n], reached[n] if reached else nothing, may_reach)
 
 

@@ -74,9 +74,9 @@ def check_on_flash(case, dtype, card):
 def test_tiles_and_boxes_with_spare_tokens(case, tile, keys, queries, hopper, monkeypatch):
     used, choose = set(), plan.choose_extents
 
-    def chosen(axes, rows_are_keys, has_rpb, rows, columns, may_spare):
+    def chosen(axes, rows_are_keys, has_rpb, rows, columns, *more):
         if axes[0].length == 1:  # the additional keys have a pass of their own
-            return choose(axes, rows_are_keys, has_rpb, rows, columns, may_spare)
+            return choose(axes, rows_are_keys, has_rpb, rows, columns, *more)
         used.add(rows_are_keys)
         return Extents(tile, keys if columns == 128 else queries, tiles=1, visits=1)
 

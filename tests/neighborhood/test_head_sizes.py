@@ -9,6 +9,7 @@ import pytest
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
 from jax_na._runtime.cards import H100
+from tests.closeness import check
 from tests.neighborhood.cases import Case
 from tests.neighborhood.test_flash import check_on_flash
 from tests.neighborhood.test_kernels import check_tiled
@@ -19,6 +20,23 @@ from tests.test_tangents import check as check_tangents
 DIMS = [16, 48, 80, 96, 112]
 
 
+HALF_UNITS = [
+    Case((13, 18), 5, batch=2, heads=3, dim=12),
+    Case((9, 10), 3, heads=4, kv_heads=2, dim=20, value_dim=16, key_mask="random"),
+    Case((90,), 9, heads=3, kv_heads=1, dim=4, packed=True, dropout=0.2),
+    Case((7, 8, 9), 3, heads=1, dim=60, value_dim=36, bias="S"),
+    Case((13, 18), 5, heads=3, dim=12, additional=3),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["patch", "flash"])
+@pytest.mark.parametrize("case", HALF_UNITS, ids=lambda case: f"{case.dim}")
+def test_heads_that_end_in_half_a_unit(case, kernel):
+    with force_kernel(kernel):
+        check(case, "fused", "bfloat16")
+
+
 def with_additional_keys(dim):
     return Case((13, 18), 5, batch=2, heads=4, kv_heads=2, dim=dim, additional=3)
 
@@ -27,6 +45,7 @@ def with_additional_keys(dim):
     ("kernel", "dtype", "dim", "kernel_dim"),
     [
         *((kernel, "bfloat16", dim, dim) for kernel in ("patch", "flash") for dim in (16, 48, 96)),
+        ("patch", "bfloat16", 12, 16),
         ("patch", "float16", 72, 80),
         ("patch", "float16", 136, 192),
         ("patch", "float32", 16, 32),

@@ -66,6 +66,9 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
       if (has_outside) clear_outside(gradient[0], pairs.strip(0).tokens());
       pairs.accumulate(stage, chain, gradient);
       for_each_strip([&](int s) {
+        pairs.for_each_term(s, stage, [&](auto& term, auto&, const Block& block) {
+          term.store(block, stage.first, gradient[s]);
+        });
         if (Terms::kSums) chain[s].through_function(gradient[s]);
         of_logits[s] = round_to<Element>(gradient[s]);
         chain[s].cap.apply(gradient[s]);

@@ -212,9 +212,11 @@ class Pairs {
 
   // A window is a product of ranges, so a row's bits are the AND of one word for each axis.
   __device__ __forceinline__ void keep_to_windows(int s, const Stage& stage) {
+    if (kFirstAxis == 0 && !(stage.note & Box::kCuts & ~Box::kMasked)) return;
 #pragma unroll
     for (int a = kFirstAxis; a < kAxes; ++a) {
-      if (!(stage.note >> kAxes - 1 - a & 1)) continue;
+      // Most boxes of a 3D window are cut along several axes, whose loads then overlap.
+      if (kFirstAxis > 0 && !(stage.note >> kAxes - 1 - a & 1)) continue;
       const int corner = stage.extras().box.corner[a];
       const auto before = [&](int column) {
         const int in_box = __vimin_s32_relu(column - corner, call_.schedule.axis[a].box.by);

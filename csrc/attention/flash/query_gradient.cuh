@@ -14,7 +14,8 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
   Strips<Normalizer[2]> normalizer;
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i)
-    delta[i / 2][i % 2] = find_delta<Element, kValueDim>(inputs, call.arrays, tile.head, pairs.strip(i / 2).tokens(), i % 2);
+    delta[i / 2][i % 2] = find_delta<Element, kValueDim>(inputs, call.arrays, tile.head,
+                                                         pairs.strip(i / 2).tokens(), i % 2);
   const bool has_huge = pairs.read_normalizers(normalizer);
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i) {

@@ -23,7 +23,8 @@ extern "C" __global__ __launch_bounds__(128) void jax_na_flash_query_results(
   RowSummary rows[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto known = own.rows.inside[half] ? own.statistics(inputs, arrays, half) : QueryStatistics{};
+    const auto known =
+        own.rows.inside[half] ? own.statistics(inputs, arrays, half) : QueryStatistics{};
     shift[half] = known.shift, delta[half] = known.delta;
     const uint32_t key = own.item * sums.keys + heavy_key(inputs, sums, own, half);
     rows[half] = {half ? totals.y : totals.x, 0, 1, key};

@@ -186,8 +186,8 @@ struct Strip {
 // turns, and then again for those that have failed. act() tells whether this thread has seen its
 // tile fail, and collect(turns) gives the OR over the block of a bit for each turn modulo 32.
 template <bool kHasExactAttempt, typename Action, typename Collect>
-__device__ __forceinline__ void for_each_tile(const Schedule& schedule, Action act,
-                                              Collect collect, uint32_t block = blockIdx.x) {
+__device__ __forceinline__ void for_each_tile(const Schedule& schedule, Action act, Collect collect,
+                                              uint32_t block = blockIdx.x) {
   uint32_t wanted = ~0u;
 #pragma unroll 1
   for (int attempt = 0; wanted && attempt <= 2; attempt += kHasExactAttempt ? 1 : 2) {

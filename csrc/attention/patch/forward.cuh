@@ -91,7 +91,8 @@ class ForwardPass {
                 }));
     // Without the LSE, the compiler drops the sums of the unrounded weights.
     store_attention<T>(out_, total, kDrops ? w_.inputs.score.dropout.kept_factor : 1, softmax_,
-                       unit, kGivesOnlyOutput ? ForwardArrays{arrays_.out} : arrays_, w_.inputs.heads, w_.head, rows);
+                       unit, kGivesOnlyOutput ? ForwardArrays{arrays_.out} : arrays_,
+                       w_.inputs.heads, w_.head, rows);
   }
 
  private:

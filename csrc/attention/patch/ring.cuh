@@ -43,7 +43,8 @@ class Ring {
     if (lane_index() == 0) landed().initialize(1);
 #pragma unroll 1
     for (int n = threadIdx.x; n < kBarriers; n += blockDim.x)
-      full(n).initialize(1), kProducer ? vacant(n).initialize(consumer_warps()) : void(state().finished[n] = 0);
+      full(n).initialize(1),
+          kProducer ? vacant(n).initialize(consumer_warps()) : void(state().finished[n] = 0);
   }
 
   // The whole block calls this before the stages from `stage` to item `end`.
@@ -75,8 +76,10 @@ class Ring {
     const int buffers = warp.schedule.sweep.buffers.by;
 #pragma unroll 1
     for (; released_ < state().run.end_buffer; ++released_) {
-      while (item < state().run.last_item && warp.job.stop(item + 1).first_buffer <= released_) ++item;
-      if (released_ >= buffers) vacant(released_ - buffers).wait(uint32_t(released_ - buffers) / kBarriers % 2);
+      while (item < state().run.last_item && warp.job.stop(item + 1).first_buffer <= released_)
+        ++item;
+      if (released_ >= buffers)
+        vacant(released_ - buffers).wait(uint32_t(released_ - buffers) / kBarriers % 2);
       fill<kCareful>(warp, released_, item);
     }
   }
@@ -94,12 +97,14 @@ class Ring {
     if (kProducer) {
       if (leaves) vacant(released_ + lane_index()).arrive();
     } else {
-      uint32_t last = __ballot_sync(kAllLanes, leaves && is_last_to_leave(released_ + lane_index()));
+      uint32_t last =
+          __ballot_sync(kAllLanes, leaves && is_last_to_leave(released_ + lane_index()));
 #pragma unroll 1
       for (; last; last &= last - 1) {
         const int left = released_ + __ffs(last) - 1;
         full(left).wait(uint32_t(left) / kBarriers % 2);  // all may have skipped it
-        fill<kCareful>(warp, left + warp.schedule.sweep.buffers.by, max(item - 1, state().run.first_item));
+        fill<kCareful>(warp, left + warp.schedule.sweep.buffers.by,
+                       max(item - 1, state().run.first_item));
       }
     }
     released_ = buffer;
@@ -113,7 +118,7 @@ class Ring {
   // Its size keeps the buffers aligned.
   struct alignas(128) State {
     uint64_t full[kBarriers], vacant[kProducer ? kBarriers : 1];
-    uint64_t landed[kMaxWarps];    // for a buffer that the warp must still quarantine
+    uint64_t landed[kMaxWarps];  // for a buffer that the warp must still quarantine
     uint32_t finished[kProducer ? 1 : kBarriers];  // warps
     Run run;
   };
@@ -153,9 +158,12 @@ class Ring {
     const Sweep& sweep = warp.schedule.sweep;
     if (buffer >= state().run.end_buffer) return;
     uint32_t round = buffer;
-    if (kProducer && buffer >= sweep.buffers.by) full(buffer - sweep.buffers.by).wait((buffer - sweep.buffers.by) / kBarriers % 2);
-    const int cells = sweep.line_cells << sweep.log_lines, cell = divide(round, sweep.buffers) * cells;
-    if (lane_index() == 0) start_copies(warp, buffer, item, cell, kCareful ? landed() : full(buffer));
+    if (kProducer && buffer >= sweep.buffers.by)
+      full(buffer - sweep.buffers.by).wait((buffer - sweep.buffers.by) / kBarriers % 2);
+    const int cells = sweep.line_cells << sweep.log_lines,
+              cell = divide(round, sweep.buffers) * cells;
+    if (lane_index() == 0)
+      start_copies(warp, buffer, item, cell, kCareful ? landed() : full(buffer));
     __syncwarp();
     if constexpr (kCareful) {
       landed().wait(landings_++ % 2);

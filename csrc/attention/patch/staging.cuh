@@ -30,11 +30,11 @@ class RowBuffer {
     const int unit = lane_index() % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint4* own = from.data + unit_index(from, rows.token[half], head, unit);
+      const uint4* own = unit_at(from, unit_index(from, rows.token[half], head, unit));
 #pragma unroll
       for (int n = 0; n < kVector / 16; n += 4) {
-        copy_async(own_ + 8 * half * kRowPitch + vector * kVector + 16 * n, own + n,
-                   rows.inside[half] && unit + n < from.head_units, has_unit<kVector, 4>(n, unit));
+        copy_unit(own_ + 8 * half * kRowPitch + vector * kVector + 16 * n, from, own + n, unit + n,
+                  rows.inside[half], has_unit<kVector, 4>(n, unit));
       }
     }
   }
@@ -123,12 +123,13 @@ class SlabLoader {
 #pragma unroll
         for (int n = 0; n < kVector / 16; n += kLanes) {
           const bool writes = inside && has_unit<kVector, kLanes>(n, unit_);
-          copy_async(own + 16 * n, first.data + (first_origin + token * first.token_units) + n,
-                     unit_ + n < first.head_units, writes);
+          copy_unit(own + 16 * n, first,
+                    unit_at(first, first_origin + token * first.token_units) + n, unit_ + n, true,
+                    writes);
           if constexpr (kArrays == 1) continue;
-          copy_async(own + kVector + 16 * n,
-                     second.data + (second_origin + token * second.token_units) + n,
-                     unit_ + n < second.head_units, writes);
+          copy_unit(own + kVector + 16 * n, second,
+                    unit_at(second, second_origin + token * second.token_units) + n, unit_ + n,
+                    true, writes);
         }
         if constexpr (kArrays == 3) {
           copy_async(own + 2 * kVector,

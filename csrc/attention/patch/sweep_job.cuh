@@ -149,8 +149,12 @@ class SweepJob : public BlockJob {
       const CourseTile own = tiles[job.skipped + item - lap * job.course.tiles];
       const int2 across = origin_of(job.first + lap * job.stride, tile);
       const uint32_t column = across.y + own.column;
-      Stop found = {lap * job.course.buffers + own.first_buffer - before, own.visits_at,
-                    uint32_t(across.x + own.row), uint32_t(own.row_limit), {}, column};
+      Stop found = {lap * job.course.buffers + own.first_buffer - before,
+                    own.visits_at,
+                    uint32_t(across.x + own.row),
+                    uint32_t(own.row_limit),
+                    {},
+                    column};
 #pragma unroll
       for (int a = 0; a < kAxes; ++a) {
         uint32_t token = column;

@@ -53,9 +53,9 @@ struct Warp {
   // Before a slab's copies start.
   __device__ __forceinline__ void follow_seams(int slab) const {
     if constexpr (!kSweeps) {
- if (schedule.plan.seams_move && job.seams_move())
-      slabs.template list_tokens<true>(schedule, job.seams(slab));
-}
+      if (schedule.plan.seams_move && job.seams_move())
+        slabs.template list_tokens<true>(schedule, job.seams(slab));
+    }
   }
 
   // Whether its visit changes from one stage to the next.

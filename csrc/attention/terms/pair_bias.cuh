@@ -5,21 +5,29 @@
 
 namespace jax_na::attention::flash {
 
-// With two kSources, the bias's tangent comes too.
-template <typename Entry, int kSources>
+// With two kSources, the bias's tangent comes too. With kMasksKeys, it adds a key mask's zero or
+// -inf, which in 16 bits takes one instruction for two entries.
+template <typename Entry, int kSources, bool kMasksKeys>
 class PairBias : public Term {
   static constexpr bool kIsWide = sizeof(Entry) == 4;
   static constexpr int kQueries = kRowsAreKeys ? kColumns : kTileRows;
   static constexpr int kPanels = ((kRowsAreKeys ? kTileRows : kColumns) + 63) / 64;
   // Lines of 16 bits are swizzled and wider ones are padded, which both avoid bank conflicts.
   static constexpr int kPitch = kBiasPitch, kPanelBytes = kQueries * kPitch;
+  static constexpr int kKeyWords = kColumns * sizeof(Entry) / 4;
 
  public:
   static constexpr bool kAddsBias = true, kHasTiles = true;
 
-  struct alignas(kHopper && !kIsWide ? 1024 : 128) Staged {
+  struct alignas(kHopper && !kIsWide ? 1024 : 128) Panels {
     char panels[kSources][kPanels][kPanelBytes];
   };
+
+  struct WithKeys : Panels {
+    float of_keys[kItems * kKeyWords];
+  };
+
+  using Staged = std::conditional_t<kMasksKeys, WithKeys, Panels>;
 
   template <typename Filler>
   __device__ __forceinline__ static void stage(Staged& staged, const Call& call, const Tile& tile,
@@ -35,6 +43,14 @@ class PairBias : public Term {
       filler.template copy_panel<Entry, kQueries, kPitch>(
           shared_address(staged.panels[i / kPanels][i % kPanels]), bias, i / kPanels, item, head,
           query, key + i % kPanels * 64);
+    }
+    if constexpr (kMasksKeys) {
+      for_each_own<kItems * kKeyWords>(filler, [&](int i) {
+        const uint32_t batch = tile.batch_of(item_of<kKeyWords>(i));
+        const auto* words =
+            reinterpret_cast<const float*>(entry_of<Entry>(bias.of_keys, batch, 0, 0, column));
+        copy_async(shared_address(staged.of_keys + i), words + within_item<kKeyWords>(i), true);
+      });
     }
   }
 
@@ -53,10 +69,12 @@ class PairBias : public Term {
     own_ = keep(own_);
   }
 
-  __device__ __forceinline__ auto bias(const Staged& staged, const Block&, int first,
+  __device__ __forceinline__ auto bias(const Staged& staged, const Block& block, int first,
                                        int source) const {
     const bool exists = source < kSources;
     const char* panels = staged.panels[exists ? source : 0][0];
+    const bool masks = kMasksKeys && source == 0;
+    const float* of_keys = static_cast<const WithKeys&>(staged).of_keys + block.item() * kKeyWords;
     if constexpr (kIsWide) {
       return [=, own = panels + own_](int n, int i) {
         const int column = first + 8 * n;
@@ -65,7 +83,7 @@ class PairBias : public Term {
           return reinterpret_cast<const float*>(own + (column + i % 2) * kPitch)[i / 2 * 8];
         const float2 two = *reinterpret_cast<const float2*>(own + column / 64 * kPanelBytes +
                                                             i / 2 * 8 * kPitch + column % 64 * 4);
-        return i % 2 ? two.y : two.x;
+        return (i % 2 ? two.y : two.x) + (masks ? of_entries(of_keys + first)(n, i) : -0.f);
       };
     } else {
       Operand<Entry, kWidth> entries = {};
@@ -77,6 +95,12 @@ class PairBias : public Term {
         } else {
           load_matrices(entries.at[k], (own ^ column % 64 * 2) + column / 64 * kPanelBytes);
         }
+        if (!masks) continue;
+        uint32_t two[2];  // of 8 keys each, for every row
+        load_matrices(two, shared_address(of_keys) + 2 * (column + (lane_index() & 8)));
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          entries.at[k][i] = add_pairs<Entry>(entries.at[k][i], two[i / 2]);
       }
       return [=](int n, int i) {
         const float2 two = widen_pair<Entry>(entries.at[n / 2][n % 2 * 2 + i / 2]);

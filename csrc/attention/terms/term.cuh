@@ -127,6 +127,10 @@ struct Term {
 
   __device__ __forceinline__ void close(const Strip&) {}
 
+  // The key pass gives it those in every attempt. The last has the last word.
+  __device__ __forceinline__ void store(const Block&, int first, const Accumulator<kWidth>&) const {
+  }
+
   // A consumer leaves the gradients of those logits, and once the stage is over, warp `warp` of
   // `warps` sums its share of them.
   template <typename Own, typename Gradient>

@@ -191,7 +191,6 @@ class Cpu(NativeBackend):
     platform = "cpu"
     launcher_type = CpuLauncher
     refusal = "the CPU kernels take no {}"
-    pads_heads = False
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
         if reason := super().why_not(operands, wanted):

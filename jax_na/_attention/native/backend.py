@@ -20,7 +20,6 @@ from jax_na._attention.patterns.window import Window
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._attention.score import KERNEL_TERMS, PARAMETERS, VECTORS
-from jax_na._runtime.custom_call import pad_head_size
 from jax_na._transform.folding import sum_to
 from jax_na._transform.operation import AUX_REMAINDER, HINT, REMAINDER, Operands, among
 from jax_na._transform.packing import PACKED
@@ -38,7 +37,6 @@ class NativeBackend(Backend[Window | Band]):
     has_row_sums = True
 
     launcher_type: ClassVar[type[Launcher]]
-    pads_heads: ClassVar[bool]  # to a multiple of 8 channels
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
         return why_symbolic(operands) or _why_too_many_slots(operands)
@@ -137,8 +135,7 @@ class NativeBackend(Backend[Window | Band]):
 
     def flatten(self, x: Array) -> Array:
         """Turns [batch, ..., heads, dim] into [tokens, heads, dim], as the kernels read it."""
-        x = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
-        return pad_head_size(x, x.shape[-1]) if self.pads_heads else x
+        return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
 
     def _axes(self, operands: Operands, with_ranges: bool) -> tuple[Any, ...]:
         if isinstance(self.pattern, Window):

@@ -17,7 +17,7 @@ from jax_na._runtime import extension
 from jax_na._runtime.cuda import compiler
 from jax_na._runtime.cuda.records import Address, Packed, Record
 from jax_na._runtime.cuda.source import Kernel
-from jax_na._runtime.cuda.vectors import Vectors
+from jax_na._runtime.cuda.vectors import UNIT, Vectors
 from jax_na._runtime.custom_call import varying_like
 from jax_na._runtime.device import Card
 
@@ -121,8 +121,10 @@ class Call:
     Buffers are numbered as they come. An empty or absent array has no address, and gives null.
     """
 
-    def __init__(self, name: str, card: Card, visible_share: float | None = None) -> None:
-        self.name, self.card = name, card
+    def __init__(
+        self, name: str, card: Card, visible_share: float | None = None, unit: int = UNIT
+    ) -> None:
+        self.name, self.card, self.unit = name, card, unit
         self._program = Program(name, card, visible_share=visible_share)
         self._hidden: set[int] = set()
         self._arrays: dict[int, Any] = {}
@@ -163,10 +165,10 @@ class Call:
 
     def read_vectors(self, x: Array | None, like: Any) -> Vectors:
         """Adds an operand [..., heads, dim] with the dtype and size of `like`."""
-        return Vectors.of(self.read(x, like.dtype, like.size), like)
+        return Vectors.of(self.read(x, like.dtype, like.size), like, unit=self.unit)
 
     def write_vectors(self, like: Any) -> Vectors:
-        return Vectors.of(self.write(like), like)
+        return Vectors.of(self.write(like), like, unit=self.unit)
 
     def launch(
         self,

@@ -28,6 +28,7 @@ class Vectors(Record):
     """A [tokens, heads, dim] array, where `tokens` runs over all leading axes.
 
     Other arrays' heads may lie between its tokens. Sizes count units, so 32 bits reach 64 GiB.
+    For a kernel with `kHalfUnits`, they count 8 bytes.
     """
 
     data: Annotated[Address | None, pointer("uint4")] = None
@@ -35,17 +36,21 @@ class Vectors(Record):
     head_units: Uint32 = 0
 
     @classmethod
-    def of(cls, address: Address | None, like: Any, first_head: int = 0) -> Self:
+    def of(cls, address: Address | None, like: Any, first_head: int = 0, unit: int = UNIT) -> Self:
         """Describes an array of the type `like`, from one of its heads on."""
         if address is None:
             return cls()
-        head_units, rest = divmod(like.shape[-1] * like.dtype.itemsize, UNIT)
-        if rest or like.size // like.shape[-1] >= 2**31 or like.size * like.dtype.itemsize >= 2**36:
+        head_units, rest = divmod(like.shape[-1] * like.dtype.itemsize, unit)
+        if (
+            rest
+            or like.size // like.shape[-1] >= 2**31
+            or like.size * like.dtype.itemsize >= unit << 32
+        ):
             raise ValueError(
                 f"an array is {like.dtype}{list(like.shape)}, and the kernels take fewer than 2^31 "
                 "vectors and 64 GiB, in multiples of 16 bytes."
             )
-        first = address + first_head * head_units * UNIT
+        first = address + first_head * head_units * unit
         return cls(first, like.shape[-2] * head_units, head_units)
 
 
@@ -75,5 +80,9 @@ class Divisor(Record):
 
 COMMON = Prelude(
     (Vectors, ForwardArrays, Divisor),
-    {"kPanelChannels": PANEL_CHANNELS, "kWidestVectorInRegisters": WIDEST_VECTOR_IN_REGISTERS},
+    {
+        "kPanelChannels": PANEL_CHANNELS,
+        "kWidestVectorInRegisters": WIDEST_VECTOR_IN_REGISTERS,
+        "kHalfUnits": False,
+    },
 )

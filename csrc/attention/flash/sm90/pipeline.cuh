@@ -381,7 +381,8 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
           const uint32_t failed = failed_turns(0);
           producer.collect_the_rest();
           return failed;
-        }, block);
+        },
+        block);
   } else {
     if constexpr (kWarpgroups * kResident > 1)
       grow_registers<(kOfAll - kOfProducers) / kWarpgroups / 8 * 8>();

@@ -60,7 +60,7 @@ __device__ __forceinline__ void add_query_sums(const Call& call, const Tile& til
         if (adds) wait_for_flag(global.turns + number, turn);
         cursor_of_sums(stage).wait_until_full();
         start_bulk_store(static_cast<BoxSums<kDim>*>(global.sums) + number,
-                     shared_address(&query_sums().sums), sizeof(BoxSums<kDim>), adds);
+                         shared_address(&query_sums().sums), sizeof(BoxSums<kDim>), adds);
         wait_until_stores_are_read();
         cursor_of_sums(stage + 1).vacant().arrive();
         set_flag_after_stores(global.turns + number, turn + 1);

@@ -1,6 +1,7 @@
 """Puts the arrays of a pass into the records of the patch and flash kernels."""
 
 import abc
+import dataclasses
 import math
 from collections.abc import Collection
 from typing import Any, ClassVar
@@ -14,11 +15,12 @@ from jax_na._attention.dropout import Dropout
 from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS
+from jax_na._attention.score import VECTORS
 from jax_na._runtime.cuda.launch import Call
 from jax_na._runtime.cuda.records import Address, Record, size_of
-from jax_na._runtime.cuda.vectors import ForwardArrays, Vectors
+from jax_na._runtime.cuda.vectors import UNIT, ForwardArrays, Vectors
 from jax_na._runtime.custom_call import or_empty
-from jax_na._transform.operation import HINT, Operands
+from jax_na._transform.operation import HINT, Operands, among
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -36,14 +38,37 @@ class PassCall(abc.ABC):
 
     def __init__(self, name: str, launcher: Launcher, problem: Problem, pairs: float) -> None:
         """`pairs` is how many the kernels compute for one head of one batch item."""
-        self.launcher, self.problem, self.given = launcher, problem, launcher.inputs
-        self.call = Call(f"jax_na_{self.family}_{name}", problem.card, problem.visible_share(pairs))
+        self.problem = problem
+        self.given = launcher.inputs._replace(
+            **self.padded(among(launcher.inputs._asdict(), (*VECTORS, *ADDITIONAL)))
+        )
+        self.launcher = dataclasses.replace(launcher, inputs=self.given)
+        self.call = Call(
+            f"jax_na_{self.family}_{name}",
+            problem.card,
+            problem.visible_share(pairs),
+            UNIT >> problem.has_half_units,
+        )
         self.heads, self.dtype = launcher.heads, self.given.query.dtype
         self.queries = launcher.batch * launcher.queries
         self.keys = launcher.batch * math.prod(axis.key_length for axis in launcher.axes)
         self.query_rows = self.queries * self.heads.heads
         self.rpb_entries = problem.copies * problem.heads * problem.rpb_size
         self._rounded: dict[records.ExactSums, Address | None] = {}
+
+    @property
+    def channel_step(self) -> int:
+        """The kernels read heads of a multiple of so many channels."""
+        return 4 if self.problem.has_half_units else 8
+
+    def padded(self, arrays: Any) -> Any:
+        """Brings the vectors in a tree to such a size."""
+
+        def pad(x: Array) -> Array:
+            missing = -x.shape[-1] % self.channel_step if x.ndim == 3 else 0
+            return jnp.pad(x, [(0, 0), (0, 0), (0, missing)]) if missing else x
+
+        return jax.tree.map(pad, arrays)
 
     @abc.abstractmethod
     def launch(self, inputs: records.Inputs, arrays: Record) -> None:
@@ -53,7 +78,9 @@ class PassCall(abc.ABC):
         call, (out, *lse, remainder) = self.call, self.launcher.forward_results(results)
         written: Any = call.write_vectors(out), *map(call.write, lse), call.write_vectors(remainder)
         heavy_keys = call.write(lse[0]) if HINT in results else None
-        self.launch(self.inputs(None), ForwardArrays(*written, heavy_keys))
+        self.launch(
+            self.inputs(None), dataclasses.replace(ForwardArrays(*written), heavy_keys=heavy_keys)
+        )
         return Results(*call.run())
 
     def tangent(self, found: Results, tangents: Operands) -> list[Array]:
@@ -102,8 +129,8 @@ class PassCall(abc.ABC):
         first, second = call.write(d_key, start=d_query), call.write(d_value)
         return records.KeyGradientArrays(
             *self.backward_sources(d_out, statistics),
-            Vectors.of(first, given.key, heads.first_key),
-            Vectors.of(second or first, given.value, heads.first_value),
+            Vectors.of(first, given.key, heads.first_key, call.unit),
+            Vectors.of(second or first, given.value, heads.first_value, call.unit),
         )
 
     def backward_sources(self, d_out: Array, statistics: Array) -> tuple[Vectors, Address | None]:
@@ -179,7 +206,7 @@ class PassCall(abc.ABC):
             like = Shape((tokens, *getattr(self.given, name).shape[1:]), self.dtype)
             x = arrays[name]
             address = x if isinstance(x, Address) else self.call.read(x, self.dtype, like.size)
-            return Vectors.of(address, like, first_head)
+            return Vectors.of(address, like, first_head, self.call.unit)
 
         return (
             describe("query", self.queries, 0),

@@ -41,7 +41,6 @@ _WIDEST_VALUE = 1024  # each slice of it is a launch
 
 class Cuda(NativeBackend):
     launcher_type = CudaLauncher
-    pads_heads = True
     terms = NativeBackend.terms | PER_PAIR | set(ARGUMENTS.values())
 
     @property
@@ -149,6 +148,12 @@ class Cuda(NativeBackend):
         launcher = super().launcher(operands, with_ranges)
         assert isinstance(launcher, CudaLauncher)
         return launcher
+
+    def flatten(self, x: Array) -> Array:
+        """Pads a head to whole units, unless the patch kernels may take its last half of one."""
+        x = super().flatten(x)
+        may_stay = isinstance(self.pattern, Window) and x.dtype.itemsize == 2
+        return x if may_stay and x.shape[2] % 4 == 0 else pad_head_size(x, x.shape[2])
 
     def _in_slices(self, operands: Operands) -> KernelPair:
         return in_slices(KernelPair(self._forward_of_slice, self._backward_of_slice), operands)

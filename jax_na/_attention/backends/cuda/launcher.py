@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax_na._attention.backends.cuda.choice import flash_plan, flash_sums_rpb
 from jax_na._attention.backends.cuda.flash import one_pass
 from jax_na._attention.backends.cuda.flash.call import FlashCall
-from jax_na._attention.backends.cuda.flash.plan import Plan
-from jax_na._attention.backends.cuda.flash.sources import narrower_value, needs_whole_heads
+from jax_na._attention.backends.cuda.flash.plan import Plan, has_own_bias
+from jax_na._attention.backends.cuda.flash.sources import narrower_value
 from jax_na._attention.backends.cuda.patch.call import PatchCall
 from jax_na._attention.backends.cuda.patch.plan import make_plan
 from jax_na._attention.backends.cuda.patch.problem import Problem
@@ -27,7 +27,6 @@ from jax_na._attention.row_sums import ROW_SUMS
 from jax_na._attention.score import VECTORS
 from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.cuda.vectors import kernel_dim
-from jax_na._runtime.custom_call import pad_head_size
 from jax_na._runtime.device import Card
 from jax_na._transform.operation import HINT, Operands, among
 
@@ -54,20 +53,16 @@ class CudaLauncher(Launcher):
         plan = self._flash_plan(Pass.FORWARD)
         if not (plan and one_pass.suits(self.problem(Pass.QUERY_GRADIENT))):
             results = set(results) - {HINT}
-        if not plan:
-            return self._on_patches(Pass.FORWARD).forward(results)
-        found = self._on_flash(Pass.FORWARD, plan).forward(results)
+        call = self._on_flash(Pass.FORWARD, plan) if plan else self._on_patches(Pass.FORWARD)
+        found = call.forward(results)
         return found.with_vectors(self._narrowing("value"))
 
     def tangent(self, found: Results, tangents: Operands) -> tuple[Array, Array]:
         """`tangents` has those of all vectors, by the names of `Inputs`, and any of the biases."""
-        if plan := self._flash_plan(Pass.TANGENT):
-            call = self._on_flash(Pass.TANGENT, plan)
-            vectors = among(tangents, (*VECTORS, *ADDITIONAL))
-            found, vectors = self._widened((found, vectors))
-            t_out, t_lse = call.tangent(found, tangents | vectors)
-        else:
-            t_out, t_lse = self._on_patches(Pass.TANGENT).tangent(found, tangents)
+        plan = self._flash_plan(Pass.TANGENT)
+        call = self._on_flash(Pass.TANGENT, plan) if plan else self._on_patches(Pass.TANGENT)
+        found, vectors = call.padded((found, among(tangents, (*VECTORS, *ADDITIONAL))))
+        t_out, t_lse = call.tangent(found, tangents | vectors)
         return self._narrowing("value")(t_out), t_lse
 
     def backward(self, given: Given, wanted: Collection[str]) -> Operands:
@@ -75,8 +70,8 @@ class CudaLauncher(Launcher):
         if self.heavy_keys is not None and is_whole and self._flash_plan(Pass.FORWARD):
             problem, is_forced = self.problem(Pass.QUERY_GRADIENT), self.machine.forces_one_pass
             if plan := one_pass.choose_one_pass(problem, is_forced):
-                call = one_pass.OnePassCall(self, self.problem(Pass.KEY_GRADIENT), plan)
-                return call.backward(given, self.heavy_keys)
+                call = self._on_flash(Pass.KEY_GRADIENT, plan, one_pass.OnePassCall)
+                return self._narrowed(call.backward(call.padded(given), self.heavy_keys))
         return super().backward(given, wanted)
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
@@ -88,25 +83,27 @@ class CudaLauncher(Launcher):
         may_take_flash = given.remainder is not None or not has_mean_keys
         if kind is Pass.RPB_GRADIENT or not (may_take_flash and (plan := self._flash_plan(kind))):
             given = given if has_mean_keys else self.with_remainder(given)
-            return self._on_patches(kind, "query_gradient").query_pass(given, wanted)
-        given = self._widened(self.with_remainder(given))
-        found, statistics = self._on_flash(kind, plan).query_pass(given, wanted)
-        if "bias" in wanted:
+            on_patches = self._on_patches(kind, "query_gradient")
+            found, statistics = on_patches.query_pass(on_patches.padded(given), wanted)
+            return self._narrowed(found), statistics
+        call = self._on_flash(kind, plan)
+        given = call.padded(self.with_remainder(given))
+        found, statistics = call.query_pass(given, wanted)
+        if "bias" in wanted and not has_own_bias(problem):
             of_bias = self._flash_plan(Pass.BIAS_GRADIENT)
             assert of_bias
             found["bias"] = self._on_flash(Pass.BIAS_GRADIENT, of_bias).bias_pass(given, statistics)
-        return found | {"query": self._narrowing("query")(found["query"])}, statistics
+        return self._narrowed(found), statistics
 
     def key_pass(
         self, given: Given, statistics: Array, wanted: Collection[str], d_query: Array | None = None
     ) -> Operands:
         kind, sums_rpb = Pass.KEY_GRADIENT, "rpb" in wanted
         forced = "flash" if sums_rpb else self.machine.forced
-        if not (plan := flash_plan(self.problem(kind), forced, sums_rpb)):
-            return self._on_patches(kind).key_pass(given, statistics, d_query)
-        given, d_query = self._widened((given, d_query))
-        found = self._on_flash(kind, plan).key_pass(given, statistics, d_query, sums_rpb)
-        return found | {name: self._narrowing(name)(found[name]) for name in ("key", "value")}
+        plan = flash_plan(self.problem(kind), forced, sums_rpb)
+        call = self._on_flash(kind, plan) if plan else self._on_patches(kind)
+        given, d_query = call.padded((given, d_query))
+        return self._narrowed(call.key_pass(given, statistics, d_query, wanted))
 
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
         kind = Pass.KEY_GRADIENT if which is Unfused.SUM_FOR_KEYS else Pass.FORWARD
@@ -160,21 +157,19 @@ class CudaLauncher(Launcher):
         return flash_plan(self.problem(kind), self.machine.forced)
 
     def _on_patches(self, kind: Pass, name: str | None = None) -> PatchCall:
-        problem = self.problem(kind)
+        problem, vectors = self.problem(kind), self.inputs[:3]
+        if kind is not Pass.TANGENT and problem.mean_channels and not self.additional_keys:
+            halves = any(x.shape[2] % 8 for x in vectors) and all(x.size < 2**34 for x in vectors)
+            problem = dataclasses.replace(problem, has_half_units=halves)
         plan = make_plan(problem, choose_tiling(problem))
         return PatchCall(name or kind.name.lower(), self, problem, plan)
 
-    def _on_flash(self, kind: Pass, plan: Plan) -> FlashCall:
-        widened = dataclasses.replace(self, inputs=self._widened(self.inputs))
-        return FlashCall(widened, self.problem(kind), plan)
-
-    def _widened(self, arrays: Any) -> Any:
-        """Pads the vectors in a tree to the kernels' head size, if TMA needs that."""
-        problem, dtype = self.problem(Pass.FORWARD), self.inputs.query.dtype
-        if not needs_whole_heads(problem):
-            return arrays
-        dim = problem.kernel_dim
-        return jax.tree.map(lambda x: pad_head_size(x, dim) if x.dtype == dtype else x, arrays)
+    def _on_flash(self, kind: Pass, plan: Plan, family: Any = FlashCall) -> Any:
+        return family(self, self.problem(kind), plan)
 
     def _narrowing(self, like: str) -> Callable[[Array], Array]:
         return lambda x: x[..., : getattr(self.inputs, like).shape[2]]
+
+    def _narrowed(self, gradients: Operands) -> Operands:
+        vectors = among(gradients, (*VECTORS, *ADDITIONAL))
+        return gradients | {name: self._narrowing(name)(x) for name, x in vectors.items()}

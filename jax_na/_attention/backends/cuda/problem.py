@@ -60,6 +60,7 @@ class Problem:
     diagonals: int = 0  # the entries of a band's rpb
     narrower_value: int = 0  # the flash kernels' head size for the values, if that is smaller
     values_are_in_keys: bool = False  # as their first channels
+    has_half_units: bool = False  # some vector ends after 8 of 16 bytes; only patches take that
 
     @property
     def value_dim(self) -> int:

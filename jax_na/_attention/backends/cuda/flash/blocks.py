@@ -104,7 +104,7 @@ def stages_that_fit(problem: Problem, block: Block, sums_rpb: bool = False) -> i
     )
     words = (words + bool(problem.additional_keys)) * block.columns
     words += 4 * block.rows * (problem.kind is Pass.BIAS_GRADIENT)
-    extras = 4 * block.items * words + 1024 * bool(problem.bias) + 168
+    extras = 4 * block.items * words + 1024 * bool(problem.bias) * (1 + problem.hides_keys) + 168
     of_rpb = 4 * (block.rows + block.columns) + 128 if is_line(problem) else _RPB_BYTES
     extras += problem.has_rpb * problem.sources * of_rpb + sums_rpb * _RPB_GRADIENT_BYTES
     extras += block.columns * values.bytes_of_a_token(problem, "columns")

@@ -26,6 +26,7 @@ from jax_na._attention.row_sums import ROW_SUMS
 from jax_na._runtime.cuda.records import Record
 from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.cuda.vectors import COMMON, ForwardArrays
+from jax_na._runtime.custom_call import round_up
 from jax_na._transform.folding import sum_to
 from jax_na._transform.operation import Operands
 
@@ -42,8 +43,14 @@ class FlashCall(PassCall):
         self.plan = plan
         self.tangents: Operands = {}
         self.rpb_sums: ExactSums | None = None
+        self.d_bias: records.BiasGradient | None = None
         self.query_sums: records.QuerySums | None = None
         self.functions = FunctionTerms(self.call, problem, launcher.values, self.tangents)
+
+    @property
+    def channel_step(self) -> int:
+        is_whole = sources.needs_whole_heads(self.problem)
+        return self.problem.kernel_dim if is_whole else super().channel_step
 
     def tangent(self, found: Results, tangents: Operands) -> list[Array]:
         self.tangents |= tangents
@@ -58,19 +65,30 @@ class FlashCall(PassCall):
         return {"query": d_query} | reported | self.functions.gradients(self.result), statistics
 
     def key_pass(
-        self, given: Given, statistics: Array, d_query: Array | None, sums_rpb: bool
+        self, given: Given, statistics: Array, d_query: Array | None, wanted: Collection[str]
     ) -> Operands:
         inputs = self.inputs(given)
         arrays = self.key_gradient_arrays(given.d_out, statistics, d_query)
         gives_both = blocks.gives_both_gradients(self.problem, self.plan.block)
         if not gives_both:
             self.launch(inputs, arrays, kWantsKeys=False, kWantsValues=True, kRowArrays=1)
-        self.rpb_sums = self.exact_sums(self.rpb_entries) if sums_rpb else None
+        self.rpb_sums = self.exact_sums(self.rpb_entries) if "rpb" in wanted else None
+        self.d_bias = self._bias_gradient() if "bias" in wanted else None
         self.functions.start_sums(self.exact_sums)
         self.launch(inputs, arrays, kWantsKeys=True, kWantsValues=gives_both)
         found = dict(zip(("key", "value"), self.run(), strict=False))
         found |= {"rpb": self.result(self.rpb_sums)} if self.rpb_sums else {}
+        if self.d_bias and self.d_bias.data:
+            found["bias"] = self.result(self.d_bias.data)[..., : self.problem.bias[3]]
         return found | self.functions.gradients(self.result)
+
+    def _bias_gradient(self) -> records.BiasGradient:
+        """The kernel leaves out the boxes in which no pair is visible."""
+        problem, (*rows, keys) = self.problem, self.problem.bias
+        like = Shape((*rows, round_up(keys, 8)), self.launcher.pairs["bias"].dtype)
+        has_masks = problem.hides_keys or problem.has_pair_masks or bool(problem.functions.masks)
+        skips = has_masks or schedule.has_windows(problem) or problem.has_ranges
+        return records.BiasGradient(self.call.write(like, zeroed=skips), *like.shape[2:])
 
     def bias_pass(self, given: Given, statistics: Array) -> Array:
         """XLA adds up the parts, and the block of a token axis that shares the bias."""
@@ -98,7 +116,8 @@ class FlashCall(PassCall):
             "kAlignsBoxes": problem.has_pair_arrays or occupancy is not None or block.finds_queries,
             "kSpares": [*map(math.prod, self.plan.extents[:2])] != [block.rows, block.columns],
             "kTakesTurns": schedule.takes_turns(problem, self.plan),
-            "kBackwards": block.finds_queries or (problem.kind is Pass.FORWARD and schedule.goes_backwards(problem)),
+            "kBackwards": block.finds_queries
+            or (problem.kind is Pass.FORWARD and schedule.goes_backwards(problem)),
             "kFindsHeavyKeys": bool(getattr(arrays, "heavy_keys", None)),
         }
         for own, count in schedule.schedules(problem, self.plan, table, occupancy):
@@ -112,7 +131,13 @@ class FlashCall(PassCall):
 
     def _terms(self) -> Terms:
         return Terms(
-            self.call, self.launcher, self.problem, self.plan, self.tangents, self.rpb_sums
+            self.call,
+            self.launcher,
+            self.problem,
+            self.plan,
+            self.tangents,
+            self.rpb_sums,
+            self.d_bias,
         )
 
     def _average_empty_rows(self, inputs: Inputs, arrays: Record) -> None:

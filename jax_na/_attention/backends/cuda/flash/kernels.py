@@ -14,6 +14,7 @@ from jax_na._runtime.cuda.source import Kernel, Prelude
 
 _FLASH = ATTENTION.plus(
     records.BiasMatrix,
+    records.BiasGradient,
     records.ValueArray,
     rpb.RpbPlan,
     kMaxShifts=rpb.MOST_SHIFTS,

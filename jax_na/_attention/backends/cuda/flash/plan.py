@@ -42,6 +42,13 @@ def batch_run(problem: Problem) -> int:
     return problem.batch * problem.copies // (problem.bias[0] if problem.bias else 1)
 
 
+def has_own_bias(problem: Problem) -> bool:
+    """Whether each pair has an entry of its own, whose gradient the key pass can store."""
+    tokens = problem.axes[2].length, problem.axes[2].key_length
+    whole = problem.batch * problem.copies, problem.heads, *tokens
+    return problem.bias == whole and not problem.functions.score
+
+
 def skips_masked_boxes(problem: Problem) -> bool:
     """Whether XLA sorts the blocks of pairs into empty, partial and full ones first."""
     hides_some = problem.hides_keys and problem.axes[2].key_length > 128
@@ -73,7 +80,7 @@ def plans_for(problem: Problem, block: Block) -> Iterator[Plan]:
     is_free = block.rows == 128 and block.items == 1 and not block.finds_queries
     may_spare = is_free and not (problem.bias or skips_masked_boxes(problem))
     settings = problem.rows_are_keys, problem.has_rpb, block.rows, block.columns, may_spare
-    extents, processors = choose_extents(problem.axes, *settings), problem.card.processors
+    extents, processors = choose_extents(problem.axes, *settings, not block.overlaps), problem.card.processors
     if (lists := problem.functions.blocks) and lists.listed:
         extents = extents_for_lists(problem, lists, block.rows, block.columns)
     stage, run = _stage_time(problem, block), batch_run(problem)

@@ -170,6 +170,15 @@ class BiasMatrix(Record, namespace=NAMESPACE):
     keys: int
     shares_queries: bool
     shares_keys: bool
+    of_keys: Planes | None = None  # a key mask, as a bias [batch, 1, 1, keys]
+
+
+class BiasGradient(Record, namespace=NAMESPACE):
+    """Like the bias, with its keys padded to a multiple of 8."""
+
+    data: Annotated[Address | None, pointer("void")]
+    queries: int
+    keys: int
 
 
 class BiasGradientArrays(Record, namespace=NAMESPACE):

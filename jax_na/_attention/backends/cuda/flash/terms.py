@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,7 @@ class Terms:
     plan: Plan
     tangents: Operands
     rpb_sums: ExactSums | None = None
+    d_bias: records.BiasGradient | None = None
 
     def __iter__(self) -> Iterator[Term]:
         problem, inputs = self.problem, self.launcher.inputs
@@ -42,12 +44,15 @@ class Terms:
             yield self._rpb()
         if self._stages_bias:
             given = self._with_tangent("bias", self.launcher.pairs["bias"])
-            name = f"PairBias<{element_type(given[0].dtype)}, {len(given)}>"
-            yield Term("pair_bias", name, {"bias": self.bias_matrix(given)})
+            entry, matrix = element_type(given[0].dtype), self.bias_matrix(given)
             if problem.hides_keys and not (problem.rows_are_keys or self._hides_columns):
-                of_keys = jnp.where(self._visible_keys, jnp.float32(0), -jnp.inf)
-                planes = records.Planes.of(self.call, of_keys)
-                yield Term("key_bias", "KeyBias", {"key_bias": planes})
+                matrix = dataclasses.replace(matrix, of_keys=self._key_bias(given[0].dtype))
+            name = f"PairBias<{entry}, {len(given)}, {str(bool(matrix.of_keys)).lower()}>"
+            yield Term("pair_bias", name, {"bias": matrix})
+            if self.d_bias:
+                yield Term(
+                    "own_bias_gradient", f"OwnBiasGradient<{entry}>", {"d_bias": self.d_bias}
+                )
         if self._hides_columns or problem.additional_keys:
             yield Term("key_mask", "KeyMask")
         if inputs.column_segments is not None:
@@ -107,6 +112,14 @@ class Terms:
         ]
         shared = tokens[0] == 1, tokens[1] == 1
         return records.BiasMatrix(maps, arrays, heads, queries, round_up(keys, 8), *shared)
+
+    def _key_bias(self, dtype: Any) -> records.Planes:
+        """The key mask as zeros and -inf, in whole boxes."""
+        visible = self._visible_keys
+        visible = jnp.pad(
+            visible, [(0, 0)] * 3 + [(0, -visible.shape[3] % self.plan.block.columns)]
+        )
+        return records.Planes.of(self.call, jnp.where(visible, 0, -jnp.inf).astype(dtype))
 
     @property
     def _hides_columns(self) -> bool:

@@ -55,7 +55,9 @@ class PatchCall(PassCall):
         found = {name: x for name, x in named if name in wanted} | {"query": d_query}
         return found | (self._sum_additional(terms) if additional else {}), statistics
 
-    def key_pass(self, given: Given, statistics: Array, d_query: Array | None) -> Operands:
+    def key_pass(
+        self, given: Given, statistics: Array, d_query: Array | None, _: Collection[str]
+    ) -> Operands:
         self.launch(self.inputs(given), self.key_gradient_arrays(given.d_out, statistics, d_query))
         return dict(zip(("key", "value"), self.call.run(), strict=True))
 

@@ -25,9 +25,9 @@ class Course:
     origins: Indices  # [tiles, 2]: the positions of the first row, and of the first buffer's line
     first_buffers: Indices  # [tiles]
     tile_buffers: Indices  # [tiles]: how many from there on it needs
-    # [tiles, slabs, patches], counted from that buffer. From the lowest bit on: 8 bits for the first
-    # buffer that the warp keeps, 8 for the end of those that it reads, 5 for the kind of footprint,
-    # and 11 for its first line.
+    # [tiles, slabs, patches], counted from that buffer. From the lowest bit on: 8 bits for the
+    # first buffer that the warp keeps, 8 for the end of those that it reads, 5 for the kind of
+    # footprint, and 11 for its first line.
     visits: Indices
     extents: Indices  # [classes of the axis, slabs, patches]: the lines of each footprint
     kinds: Indices  # [classes of the axis, slabs, patches]; the most frequent kind comes first
@@ -54,8 +54,10 @@ def most_kinds(problem: Problem, tiling: Tiling) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _courses(problem: Problem, patch: int, patches: int, slab: int, lines: int, shares: bool) -> list[Course]:
-    """A course of one class needs fewer stencils, and the rpb pass sums over tiles that are alike."""
+def _courses(
+    problem: Problem, patch: int, patches: int, slab: int, lines: int, shares: bool
+) -> list[Course]:
+    """A course of one class needs fewer stencils, and the rpb pass sums over like tiles."""
     classes = swept_classes(problem, patch, patches)
     numbers = range(len(classes))
     is_mixed = shares and problem.kind is not Pass.RPB_GRADIENT
@@ -81,7 +83,12 @@ def _kinds(
 
 
 def _course(
-    problem: Problem, every: list[TileClass], own: Sequence[int], slab: int, buffer_lines: int, shares: bool
+    problem: Problem,
+    every: list[TileClass],
+    own: Sequence[int],
+    slab: int,
+    buffer_lines: int,
+    shares: bool,
 ) -> Course:
     dilation = problem.axes[problem.swept_axis].dilation
     classes = np.repeat(own, [len(every[n].origins) for n in own])
@@ -111,8 +118,14 @@ def _course(
     # A warp keeps what its next patch needs, even while it works on later lines.
     first_buffers, leads = np.divmod(first_lines, buffer_lines)
     begin = leads[:, None, None] + begins[classes]
-    later = np.roll(begin[:, :1], -1, 0) + buffer_lines * np.diff(first_buffers, append=0)[:, None, None]
-    kept = np.where(np.append(joins, False)[:, None, None], np.minimum(begin, later), begin) // buffer_lines
+    later = (
+        np.roll(begin[:, :1], -1, 0)
+        + buffer_lines * np.diff(first_buffers, append=0)[:, None, None]
+    )
+    kept = (
+        np.where(np.append(joins, False)[:, None, None], np.minimum(begin, later), begin)
+        // buffer_lines
+    )
     ends = -(-(begin + extents[classes]) // buffer_lines)
     kinds, examples = _kinds(tuple(every), tuple(own), slab, problem.has_rpb)
     tile_buffers = -(-(leads + halos) // buffer_lines)
@@ -136,4 +149,4 @@ def _course(
 def _longest_jump(kept: Indices, counts: Indices, of_member: int) -> int:
     """A bound on the buffers that a warp leaves at once, wherever its job starts and ends."""
     to_end = (of_member or counts[:, None]) - kept[:, -1]
-    return int(max(to_end.max(), 0) + kept[:, 0].max() + np.diff(kept, axis=1).max(initial=0))
+    return int(to_end.max(initial=0) + kept[:, 0].max() + np.diff(kept, axis=1).max(initial=0))

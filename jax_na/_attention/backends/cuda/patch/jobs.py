@@ -20,7 +20,7 @@ _MOST_SIMULATED_BLOCKS = 3000
 def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]) -> Indices:
     """Tries a few job lengths and keeps the one whose last block should finish first.
 
-    Returns the fields of each `Job` up to `skipped`. In a sweep, a course has the number of a class.
+    Returns the fields of each `Job` up to `skipped`. In a sweep, courses stand in for classes.
     """
     slots = problem.card.processors * tiling.resident_blocks(problem)
     concurrent = slots / problem.row_heads
@@ -117,7 +117,7 @@ def deal_sweeps(courses: Indices, tiles: Indices, costs: "np.ndarray", length: i
     """
     found = []
     for classes in np.ndindex(courses.shape):
-        count, each = courses[classes], tiles[classes]
+        count, each = int(courses[classes]), int(tiles[classes])
         most = min(max(round(length / costs[classes]), 1), MAX_JOB_LENGTH)
         options = np.arange(1, min(count, -(-count * each // most) * 2) + 1)
         shares = -(-(-(-count // options) * each) // most)

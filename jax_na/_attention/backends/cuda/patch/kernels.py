@@ -43,6 +43,7 @@ def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
         kCapped=problem.is_capped,
         kAdditional=problem.additional_keys > 0,
         # How the data moves.
+        kHalfUnits=problem.has_half_units,
         kStencils=plan.record.stencils > 0,
         kSweeps=sweeps,
         kProducer=plan.tiling.producer,

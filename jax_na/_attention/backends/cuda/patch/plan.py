@@ -199,7 +199,9 @@ def tile_classes(problem: Problem, tiling: Tiling) -> list[list[tiles.TileClass]
         tiles.tile_classes(
             x, problem.rows_are_keys, *sizes, needs_lead, tiling.sweeps and a == problem.swept_axis
         )
-        for a, (x, *sizes) in enumerate(zip(problem.axes, tiling.patch, tiling.patches, strict=True))
+        for a, (x, *sizes) in enumerate(
+            zip(problem.axes, tiling.patch, tiling.patches, strict=True)
+        )
     ]
 
 

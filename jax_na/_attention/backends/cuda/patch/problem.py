@@ -91,6 +91,7 @@ class Problem(general.Problem):
         return (
             self.card.is_hopper
             and self.element.bytes == 2
+            and not self.has_half_units
             and not (self.rows_stay_in_shared_memory or self.has_slots or self.hides_columns)
             and not (self.has_dropout and self.kind is Pass.TANGENT)
             and not any(wraps(x) or n % x.dilation for x, n in zip(self.axes, lengths, strict=True))
@@ -272,4 +273,6 @@ class Tiling:
 
     def resident_blocks(self, problem: Problem) -> int:
         by_memory = problem.card.blocks_that_fit(self.shared_bytes(problem))
-        return min(by_memory, problem.resident_warps(self.summed_steps) // (self.warps + self.producer))
+        return min(
+            by_memory, problem.resident_warps(self.summed_steps) // (self.warps + self.producer)
+        )

@@ -10,7 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_na._attention.backends.cuda.patch.columns import Extents, count_steps
-from jax_na._attention.backends.cuda.patch.counts import products_of_a_step, stages_along, unevenness
+from jax_na._attention.backends.cuda.patch.counts import (
+    products_of_a_step,
+    stages_along,
+    unevenness,
+)
 from jax_na._attention.backends.cuda.patch.courses import Course, courses_of, most_kinds
 from jax_na._attention.backends.cuda.patch.problem import (
     ALIGNED_CELLS,
@@ -88,8 +92,12 @@ def _tiles(problem: Problem, patch: Triple, most_warps: int, shares: bool) -> li
         lines = problem.lengths(a)[1] if shares else halos[a].total
         columns = lines * math.prod(x.total for x in halos[a + 1 :])
         # In three dimensions the ring is short, so patches that lie on other planes must wait.
-        waiting = halos[a].widest / max(problem.spans(patch)[a].widest, 1) if a == 0 and not shares else 1
-        return columns + _COLUMNS_OF_A_WARP * most_warps * waiting * math.prod(x.runs for x in halos)
+        waiting = (
+            halos[a].widest / max(problem.spans(patch)[a].widest, 1) if a == 0 and not shares else 1
+        )
+        return columns + _COLUMNS_OF_A_WARP * most_warps * waiting * math.prod(
+            x.runs for x in halos
+        )
 
     return sorted(tiles, key=lambda patches: (cost(patches), patches))
 
@@ -110,7 +118,11 @@ def _rings(problem: Problem, bare: Tiling, blocks: int) -> Iterator[Tiling]:
         lines = least.buffer_lines
         least = dataclasses.replace(least, kinds=most_kinds(problem, least))
         jump = max(course.longest_jump for course in courses_of(problem, least))
-        if least.kinds > least.most_listed_slabs or jump > MAX_BUFFERS or halo[a] + lines > min(1 << 11, 2 * MAX_BUFFERS * lines):
+        if (
+            least.kinds > least.most_listed_slabs
+            or jump > MAX_BUFFERS
+            or halo[a] + lines > min(1 << 11, 2 * MAX_BUFFERS * lines)
+        ):
             continue
         each = problem.ring_memory(lines * least.cell_steps(problem)[a]).buffers
         needed = max(course.least_buffers for course in courses_of(problem, least))
@@ -202,19 +214,21 @@ def count(problem: Problem, tiling: Tiling) -> SweepCounts:
     across = [stages_along(x, problem.rows_are_keys, *rest) for x, *rest in sizes[a + 1 :]]
     halos = problem.spans(tiling.patch, tiling.patches)
     strips, swept = math.prod(x.runs for x in halos[a + 1 :]), [*map(_swept, courses)]
-    often = sum(np.pad(x.extents, (0, tiling.slab[a] + 1 - len(x.extents))) for x in swept)
+    often = np.sum([np.pad(x.extents, (0, tiling.slab[a] + 1 - len(x.extents))) for x in swept], 0)
     own: Extents = tuple((n, x / max(often.sum(), 1)) for n, x in enumerate(often.tolist()) if x)
     extents = (*[((1, 1.0),)] * a, own, *(x.extents for x in across))
     steps, conflicts = count_steps(extents, tiling.cell_steps(problem))
-    loads = sum(x.loads for x in swept)
+    loads = np.sum([x.loads for x in swept], 0)
     every_load = (*[((1,),)] * a, (tuple(loads.tolist()),), *(x.loads for x in across))
 
-    items = halos[a].runs * strips * problem.batch * problem.row_heads
-    busy = min(problem.card.processors, items)
-    share, items = problem.batch * problem.row_heads / busy, items / busy
+    busy = min(problem.card.processors, halos[a].runs * strips * problem.batch * problem.row_heads)
+    share = problem.batch * problem.row_heads / busy
+    items = halos[a].runs * strips * share
     blocks = min(tiling.resident_blocks(problem), items)
     passes = [course.extents.shape[1] if tiling.summed_steps else 1 for course in courses]
-    lines = sum(course.buffers * tiling.buffer_lines * n for course, n in zip(courses, passes, strict=True))
+    lines = sum(
+        course.buffers * tiling.buffer_lines * n for course, n in zip(courses, passes, strict=True)
+    )
     visits = sum(len(course.classes) * course.extents.shape[1] for course in courses)
     footprints = math.prod(x.footprints for x in across)
     longest = math.prod(x.longest for x in across) * loads.max()

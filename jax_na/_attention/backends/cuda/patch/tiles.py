@@ -38,7 +38,9 @@ class TileClass:
 
     def footprints(self, slab: int, slabs: int = 0) -> tuple[Indices, Indices]:
         """Each footprint's first column and extent, both [slabs, patches]."""
-        origin = np.arange(slabs or self.slabs(slab))[:, None] * slab + self.is_swept * self.spans[:, 0]
+        origin = (
+            np.arange(slabs or self.slabs(slab))[:, None] * slab + self.is_swept * self.spans[:, 0]
+        )
         begin = np.maximum(self.spans[:, 0], origin)
         return begin, np.maximum(np.minimum(self.spans[:, 1], origin + slab) - begin, 0)
 
@@ -106,7 +108,9 @@ class FootprintKinds:
     examples: Indices  # [kinds, 3]: class, slab, patch
 
 
-def footprint_kinds(classes: list[TileClass], slab: int, has_rpb: bool, slabs: int = 0) -> FootprintKinds:
+def footprint_kinds(
+    classes: list[TileClass], slab: int, has_rpb: bool, slabs: int = 0
+) -> FootprintKinds:
     """Each class has its own number of slabs, unless `slabs` says how many."""
     kinds: dict[bytes, int] = {}
     examples: list[tuple[int, ...]] = []

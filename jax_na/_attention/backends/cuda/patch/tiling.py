@@ -189,9 +189,7 @@ def _padded(slab: Triple, span: Triple) -> list[Triple]:
     return [min(longer, key=lambda padded: (1 + conflicts(padded)) ** 2 * math.prod(padded))]
 
 
-def _largest_slab(
-    whole: Triple, fits: Callable[[Sequence[int]], bool]
-) -> Triple | None:
+def _largest_slab(whole: Triple, fits: Callable[[Sequence[int]], bool]) -> Triple | None:
     """Outer axes are cut first, to keep lines whole."""
     slab = list(whole)
     if fits(slab):
