@@ -45,6 +45,11 @@ class RowSums {
     sums_.template add<kOnTensorCores>(of_products);
   }
 
+  // The same for sums of those over the whole of each row.
+  __device__ __forceinline__ void add_totals(const Accumulator<8>& totals) {
+    sums_.at[0] += totals.at[0][0] / 4, sums_.at[2] += totals.at[0][2] / 4;
+  }
+
   // Takes the share of the weights and of the logits' gradients that a soft cap's slope leaves out.
   template <int kColumns>
   __device__ __forceinline__ void add_saturated(const Accumulator<kColumns>& weights,

@@ -170,6 +170,9 @@ __device__ __forceinline__ uint64_t describe_panels(uint32_t at) {
   return at >> 4 | kPanel << 16 | kEightTokens << 32 | kSwizzle << 62;
 }
 
+// A second factor whose blocks of 8 x 8 are all the same 128 bytes.
+__device__ __forceinline__ uint64_t describe_ones(uint32_t at) { return at >> 4; }
+
 // Until at most `kPending` of the most recent groups of products are unfinished.
 template <int kPending>
 __device__ __forceinline__ void wait_for_products() {
@@ -187,8 +190,8 @@ __device__ __forceinline__ void close_products() {
 // side by side in shared memory, or with kByRows those of one row. With kByColumns, so do those of
 // one column of a.
 // clang-format off
-#define JAX_NA_8(c, n) "+f"(c.at[n][0]), "+f"(c.at[n][1]), "+f"(c.at[n][2]), "+f"(c.at[n][3]), \
-    "+f"(c.at[n + 1][0]), "+f"(c.at[n + 1][1]), "+f"(c.at[n + 1][2]), "+f"(c.at[n + 1][3])
+#define JAX_NA_4(c, n) "+f"(c.at[n][0]), "+f"(c.at[n][1]), "+f"(c.at[n][2]), "+f"(c.at[n][3])
+#define JAX_NA_8(c, n) JAX_NA_4(c, n), JAX_NA_4(c, n + 1)
 #define JAX_NA_32(c, n) JAX_NA_8(c, n), JAX_NA_8(c, n + 2), JAX_NA_8(c, n + 4), JAX_NA_8(c, n + 6)
 #define JAX_NA_FIRST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define JAX_NA_FIRST_16 JAX_NA_FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -214,14 +217,15 @@ __device__ __forceinline__ void close_products() {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(int{kByRows}));      \
   }
 #define JAX_NA_PRODUCTS(T, type)                                                                 \
-  JAX_NA_FROM_SHARED(T, type, 8, "%0,%1,%2,%3", "%4, %5", "%6", "%7, %8",                        \
-                     "+f"(c.at[0][0]), "+f"(c.at[0][1]), "+f"(c.at[0][2]), "+f"(c.at[0][3]))     \
+  JAX_NA_FROM_SHARED(T, type, 8, "%0,%1,%2,%3", "%4, %5", "%6", "%7, %8", JAX_NA_4(c, 0))        \
   JAX_NA_FROM_SHARED(T, type, 32, JAX_NA_FIRST_16, "%16, %17", "%18", "%19, %20",                \
                      JAX_NA_8(c, 0), JAX_NA_8(c, 2))                                             \
   JAX_NA_FROM_SHARED(T, type, 64, JAX_NA_FIRST_32, "%32, %33", "%34", "%35, %36",                \
                      JAX_NA_32(c, 0))                                                            \
   JAX_NA_FROM_SHARED(T, type, 128, JAX_NA_FIRST_64, "%64, %65", "%66", "%67, %68",               \
                      JAX_NA_32(c, 0), JAX_NA_32(c, 8))                                           \
+  JAX_NA_FROM_REGISTERS(T, type, 8, "%0,%1,%2,%3", "{%4,%5,%6,%7}, %8", "%9", "%10",             \
+                        JAX_NA_4(c, 0))                                                          \
   JAX_NA_FROM_REGISTERS(T, type, 16, JAX_NA_FIRST_8, "{%8,%9,%10,%11}, %12", "%13", "%14",       \
                         JAX_NA_8(c, 0))                                                          \
   JAX_NA_FROM_REGISTERS(T, type, 32, JAX_NA_FIRST_16, "{%16,%17,%18,%19}, %20", "%21", "%22",    \
@@ -294,8 +298,19 @@ __device__ __forceinline__ void start_weighted_sum(Accumulator<kDim>& sum,
   close_products();
 }
 
-// The same from zero, for weights that lie in a panel in shared memory, as one vector for each
-// column. `totals` gets their own sums, from 1,024 bytes of `ones`.
+// Starts totals += the sum of each row's weights.
+template <typename T, int kColumns>
+__device__ __forceinline__ void start_totals(Accumulator<8>& totals,
+                                             const Operand<T, kColumns>& weights, uint32_t ones) {
+  pin(totals);
+  open_products();
+#pragma unroll
+  for (const auto& words : weights.at) wgmma<false>(T{}, totals, words, describe_ones(ones));
+  close_products();
+}
+
+// Both of those from zero, for weights that lie in a panel in shared memory, as one vector for each
+// column. `totals` gets their own sums, from `ones`.
 template <typename T, int kColumns, int kDim>
 __device__ __forceinline__ void start_transposed_sums(Accumulator<kDim>& sum,
                                                       Accumulator<8>& totals, uint32_t weights,
@@ -308,7 +323,7 @@ __device__ __forceinline__ void start_transposed_sums(Accumulator<kDim>& sum,
     wgmma<true, true>(T{}, sum, a + k * kPanelPitch, b + k * kPanelPitch, k);
 #pragma unroll
   for (int k = 0; k < kColumns / 16; ++k)
-    wgmma<true, false>(T{}, totals, a + k * kPanelPitch, describe_panels<8>(ones), k);
+    wgmma<true, false>(T{}, totals, a + k * kPanelPitch, describe_ones(ones), k);
   close_products();
 }
 

@@ -45,7 +45,8 @@ __device__ __forceinline__ void copy_async(uint32_t to, const uint4* from, bool 
       "l"(from), "r"(int{read}), "r"(int{write}));
 }
 
-__device__ __forceinline__ void copy_async(uint32_t to, const uint2* from, bool read) {
+__device__ __forceinline__ void copy_async(uint32_t to, const uint2* from, bool read, bool write) {
+  if (!write) return;
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
                "r"(read ? 8 : 0));
 }

@@ -5,6 +5,8 @@
 
 namespace jax_na {
 
+constexpr int kUnit = kHalfUnits ? 8 : 16;  // bytes
+
 // This lane's two rows. The token of a row outside the grid means nothing.
 struct RowTokens {
   uint32_t token[2];
@@ -13,36 +15,24 @@ struct RowTokens {
 
 __device__ __forceinline__ uint32_t unit_index(const Vectors& array, uint32_t token, int head,
                                                int unit) {
-  return token * array.token_units + (head * array.head_units + (unit << kHalfUnits));
+  return token * array.token_units + (head * array.head_units + unit);
 }
 
-__device__ __forceinline__ uint4* unit_at(const Vectors& array, uint32_t index) {
-  if (!kHalfUnits) return array.data + index;
-  return reinterpret_cast<uint4*>(reinterpret_cast<uint2*>(array.data) + index);
-}
-
-// Starts to copy a vector's unit, which lies at `from`. Past the vector's end it writes zeros.
-__device__ __forceinline__ void copy_unit(uint32_t to, const Vectors& array, const uint4* from,
-                                          int unit, bool read, bool write) {
-  if (!kHalfUnits) return copy_async(to, from, read && unit < array.head_units, write);
-#pragma unroll
-  for (int half = 0; half < 2 && write; ++half) {
-    copy_async(to + 8 * half, reinterpret_cast<const uint2*>(from) + half,
-               read && 2 * unit + half < array.head_units);
-  }
+__device__ __forceinline__ auto* units_of(const Vectors& array) {
+  return reinterpret_cast<std::conditional_t<kHalfUnits, uint2, uint4>*>(array.data);
 }
 
 // How many lanes copy a vector of so many bytes together, a unit each.
 template <int kBytes>
-constexpr int kLanesOfVector = kBytes <= 64    ? 4
-                               : kBytes <= 128 ? 8
-                               : kBytes <= 256 ? 16
-                                               : 32;
+constexpr int kLanesOfVector = kBytes <= 4 * kUnit    ? 4
+                               : kBytes <= 8 * kUnit  ? 8
+                               : kBytes <= 16 * kUnit ? 16
+                                                      : 32;
 
 // Whether such a vector has a unit for this one of kLanes lanes, which start at unit `first`.
 template <int kBytes, int kLanes>
 __device__ __forceinline__ bool has_unit(int first, int lane) {
-  return first + kLanes <= kBytes / 16 || first + lane < kBytes / 16;
+  return first + kLanes <= kBytes / kUnit || first + lane < kBytes / kUnit;
 }
 
 // Writes `factor` times this warp's rows.
@@ -53,11 +43,13 @@ __device__ __forceinline__ void store_rows(const Accumulator<kDim>& fragment,
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int units = rows.inside[half] ? to.head_units : 0;
-    const auto unit = [&](int n) { return unit_at(to, unit_index(to, rows.token[half], head, n)); };
+    const auto unit = [&](int n) {
+      return reinterpret_cast<uint4*>(units_of(to) + unit_index(to, rows.token[half], head, n));
+    };
     if constexpr (sizeof(T) == 4) {
       store_floats(fragment.at, half, factor[half], unit(0), units);
     } else {
-      store_half<T>(fragment, half, factor[half], unit(lane_index() % 4), units);
+      store_half<T>(fragment, half, factor[half], unit(lane_index() % 4 << kHalfUnits), units);
     }
   }
 }

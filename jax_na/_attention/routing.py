@@ -11,6 +11,7 @@ from jax_na._arrays.symbolic import why_symbolic
 from jax_na._attention.backend import Backend
 from jax_na._attention.backends.cpu import Cpu
 from jax_na._attention.backends.cuda.backend import Cuda
+from jax_na._attention.backends.cuda.flash.one_pass import LEAST_KEYS
 from jax_na._attention.backends.cuda.patch.problem import WIDEST_MEAN_KEY
 from jax_na._attention.backends.cuda.rows import CudaRows
 from jax_na._attention.backends.cudnn import band as cudnn_band
@@ -56,7 +57,6 @@ DECOMPOSED: Mapping[type[Pattern], Callable[..., tuple[jax.Array, jax.Array]]] =
     Rows: rows.attend,
 }
 
-_LONG_FOR_ONE_PASS = 1024  # keys that a query sees
 _OF_ONE_PASS = {*VECTORS, PACKED, "scale", "sinks", "query_seeds", "key_seeds"}
 _LARGE_WINDOW = 2**14  # keys times channels, from which the flash kernels may win the query pass
 
@@ -84,23 +84,26 @@ def _may_take_one_pass(pattern: Any, operands: Operands, score: Score, machine: 
     query, key = operands["query"], operands["key"]
     if not (isinstance(machine.card, device.Card) and machine.card.is_hopper) or query.ndim != 4:
         return False
+    if not 64 < _widest_head(operands) <= 128:
+        return False
     if score.soft_cap or operands.keys() - _OF_ONE_PASS or score.functions.arguments:
         return False
+    if machine.forces_one_pass or why_symbolic(operands):
+        return machine.forces_one_pass
     if isinstance(pattern, Window):
-        keys = pattern.axes[2].whole.kernel_size
-    else:
-        keys = sum(key.shape[1] if n is None else n for n in (pattern.left, pattern.right))
-    is_long = (
-        not why_symbolic(operands)
-        and min(keys, *key.shape[1:2], query.shape[1]) >= _LONG_FOR_ONE_PASS
-    )
-    return machine.forces_one_pass or is_long
+        return bool(pattern.axes[2].whole.kernel_size >= LEAST_KEYS)
+    keys = key.shape[1]
+    sides = (min(keys if n is None else n, keys) for n in (pattern.left, pattern.right))
+    return bool(sum(n * (1 - n / keys / 2) for n in sides) >= LEAST_KEYS)
+
+
+def _widest_head(operands: Operands) -> int:
+    return int(max(operands["query"].shape[-1], operands["value"].shape[-1]))
 
 
 def _needs_remainder(pattern: Pattern, operands: Operands, machine: Machine) -> bool:
     """Whether the backward is expected on kernels that read the output's remainder."""
-    query, value = operands["query"], operands["value"]
-    dim = max(query.shape[-1], value.shape[-1])
+    query, dim = operands["query"], _widest_head(operands)
     if query.dtype.itemsize != 2:
         return False
     if not isinstance(pattern, Window) or dim > WIDEST_MEAN_KEY or device.expects_cpu(query):

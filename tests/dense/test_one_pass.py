@@ -22,16 +22,16 @@ from tests.test_isolation import assert_reaches
 
 CASES = {
     "full": Case(2, 200, heads=2, dim=128),
-    "one_box": Case(3, 5, heads=1, dim=64),
-    "more_keys": Case(1, 130, 390, heads=2, dim=64, with_lse=True),
+    "one_box": Case(3, 5, heads=1, dim=128),
+    "more_keys": Case(1, 130, 390, heads=2, dim=128, with_lse=True),
     "causal": Case(1, 450, heads=4, kv_heads=2, dim=128, is_causal=True, sinks=True),
-    "window": Case(2, 700, heads=3, kv_heads=1, dim=48, window=(140, 30), with_lse=True),
+    "window": Case(2, 700, heads=3, kv_heads=1, dim=72, window=(140, 30), with_lse=True),
     "narrow_window": Case(1, 520, heads=1, dim=96, value_dim=40, window=(3, 0), scale=-0.2),
     "dropout": Case(1, 300, heads=2, dim=80, is_causal=True, dropout=0.2),
-    "scales": Case(1, 260, heads=2, kv_heads=1, dim=64, is_causal=True, scale=(0.1, 0.2)),
+    "scales": Case(1, 260, heads=2, kv_heads=1, dim=128, is_causal=True, scale=(0.1, 0.2)),
 }
 WINDOWS = {
-    "shifted": neighborhood.Case((600,), 150, stride=7, dim=64, table=False),
+    "shifted": neighborhood.Case((600,), 150, stride=7, dim=128, table=False),
     "causal": neighborhood.Case((400,), 200, is_causal=True, dim=128, heads=1, table=False),
 }
 
@@ -88,9 +88,11 @@ def test_large_logits(size, forced):
 @pytest.mark.parametrize("spoiled", range(4), ids=["query", "key", "value", "d_out"])
 def test_a_nan_reaches_only_the_tokens_that_see_it(spoiled, forced):
     attend = functools.partial(jax_na.dot_product_attention, local_window_size=(40, 0))
-    assert takes_one_pass(attend, *[jax.ShapeDtypeStruct((1, 300, 1, 64), "bfloat16")] * 3)
+    assert takes_one_pass(attend, *[jax.ShapeDtypeStruct((1, 300, 1, 128), "bfloat16")] * 3)
     run = jax.jit(lambda *x: jax.vjp(attend, *x[:3])[1](x[3]))
-    arrays = list(np.random.default_rng(0).standard_normal((4, 1, 300, 1, 64)).astype(jnp.bfloat16))
+    arrays = list(
+        np.random.default_rng(0).standard_normal((4, 1, 300, 1, 128)).astype(jnp.bfloat16)
+    )
     clean, distance = run(*arrays), np.subtract(*np.ogrid[:300, :300])
     visible = (distance >= 0) & (distance <= 40)
     queries = visible[:, 120] if spoiled in (1, 2) else np.arange(300) == 120
@@ -106,7 +108,7 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(spoiled, forced):
 
 @pytest.mark.gpu
 def test_a_packed_array_under_vmap(forced):
-    packed = jax.random.normal(jax.random.key(0), (2, 1, 300, 6, 64), jnp.bfloat16)
+    packed = jax.random.normal(jax.random.key(0), (2, 1, 300, 6, 128), jnp.bfloat16)
 
     def gradient(route):
         def loss(qkv, scale):

@@ -5,6 +5,13 @@ namespace jax_na::attention::flash {
 
 constexpr uint32_t kAdditionalKey = 1u << 31;  // marks a token in RowSums
 constexpr int kChannels = kDim / kSlices;
+// Narrow heads leave the tensor cores time to add up the rounded gradients.
+constexpr bool kTotalsByProducts = kHopper && kDim <= 64;
+
+template <typename Totals>
+__device__ __forceinline__ void add_totals(Totals& totals, const Strips<Weights>& x) {
+  if constexpr (kTotalsByProducts) start_totals(totals[0], x[0], ones());
+}
 
 __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile, Attempt attempt,
                                               Pipeline& pipeline) {
@@ -25,6 +32,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
   Strips<Scores> weights, gradient;
   Strips<Sums<kChannels>> d_query = {};
   Strips<RowSums<Element, kModifies>> sums;
+  Strips<Accumulator<8>> totals = {};
   const Dots<> dots(pipeline.wait_for_rows(), pipeline.warp);
   const int unit = first_unit<kChannels>();
   const auto start = [&](const Stage& stage) {
@@ -66,8 +74,10 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
       of_products[s] = round_to<Element>(gradient[s]);
     });
     start_sums(d_query, of_products, pairs.columns(stage, kKey), stage.first, unit);
+    if (kTotalsByProducts) return add_totals(totals, of_products);
     for_each_strip([&](int s) { sums[s].add<!kHopper>(of_products[s]); });
   });
+  if (kTotalsByProducts) pin(totals), sums[0].add_totals(totals[0]);
   pin(d_query);
   pipeline.release_rows();
   pairs.close();

@@ -3,7 +3,8 @@
 
 namespace jax_na::attention::flash {
 
-extern "C" __global__ __launch_bounds__(128) void jax_na_flash_query_statistics(
+// With registers for all its loads at once, it reads whole lines.
+extern "C" __global__ __launch_bounds__(128, 4) void jax_na_flash_query_statistics(
     const __grid_constant__ Inputs inputs, const __grid_constant__ QueryGradientArrays arrays,
     const __grid_constant__ QuerySums sums) {
   const OwnBox own(inputs, sums);

@@ -35,7 +35,7 @@ struct Extras : std::conditional_t<kRowsAreKeys, StagedColumns,
 using MaskTable = uint32_t[kAxes - kFirstAxis][kColumns + 1][4];
 
 // sm90/query_sums.cuh has the memory and the class for a key pass that forms dQ.
-constexpr int kQuerySumBytes = 6 * kTileRows * kColumns + 256 * kDim + 2048;
+constexpr int kQuerySumBytes = 6 * kTileRows * kColumns + 256 * kDim + 1024;
 
 template <int kChannels>
 class QueryProducts;
@@ -67,7 +67,8 @@ struct Layout {
   constexpr int barriers_at() const {
     return exchange_at() + (kSharesDots || kSharesDepth) * sizeof(Exchange);
   }
-  constexpr int bytes() const { return barriers_at() + kBarrierBytes; }
+  constexpr int ones_at() const { return barriers_at() + kBarrierBytes; }
+  constexpr int bytes() const { return ones_at() + 128 * kHopper; }
 
   // As many stages as fit. A third stage comes before a second slot for rows.
   static constexpr Layout largest() {
@@ -98,6 +99,9 @@ __device__ __forceinline__ Record* shared_at() {
 __device__ __forceinline__ uint32_t rows_in(int slot) {
   return shared_address(shared_at<char, 0>()) + slot * kAllRowBytes;
 }
+
+// On Hopper, a factor that sums the rows of another.
+__device__ __forceinline__ uint32_t ones() { return rows_in(0) + kLayout.ones_at(); }
 
 template <typename Each>
 __device__ __forceinline__ typename Each::Kept& kept() {

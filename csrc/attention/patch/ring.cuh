@@ -1,6 +1,6 @@
 // On Hopper, a block sweeps along the grid, and the copy engine brings each line into a ring of
-// buffers once. No warp copies a column or waits for another warp: the last one to leave a buffer
-// starts the copy that refills it.
+// buffers. No warp with a patch copies a column or waits for another. With kProducer, one more warp
+// starts the copies. Otherwise the last warp to leave a buffer starts the one that refills it.
 #pragma once
 
 #include "attention/patch/staging.cuh"
@@ -42,9 +42,11 @@ class Ring {
   __device__ __forceinline__ static void prepare() {
     if (lane_index() == 0) landed().initialize(1);
 #pragma unroll 1
-    for (int n = threadIdx.x; n < kBarriers; n += blockDim.x)
-      full(n).initialize(1),
-          kProducer ? vacant(n).initialize(consumer_warps()) : void(state().finished[n] = 0);
+    for (int n = threadIdx.x; n < kBarriers; n += blockDim.x) {
+      full(n).initialize(1);
+      if (kProducer) vacant(n).initialize(consumer_warps());
+      if (!kProducer) state().finished[n] = 0;
+    }
   }
 
   // The whole block calls this before the stages from `stage` to item `end`.
@@ -71,6 +73,7 @@ class Ring {
       fill<kCareful>(warp, released_ + ahead, stage.item);
   }
 
+  // For the producer, in place of the stages from `item` on.
   template <bool kCareful, typename W>
   __device__ __forceinline__ void produce(const W& warp, int item) {
     const int buffers = warp.schedule.sweep.buffers.by;
@@ -78,15 +81,17 @@ class Ring {
     for (; released_ < state().run.end_buffer; ++released_) {
       while (item < state().run.last_item && warp.job.stop(item + 1).first_buffer <= released_)
         ++item;
-      if (released_ >= buffers)
-        vacant(released_ - buffers).wait(uint32_t(released_ - buffers) / kBarriers % 2);
+      if (const int earlier = released_ - buffers; earlier >= 0) {
+        wait_for(earlier);  // which all may have skipped
+        vacant(earlier).wait(earlier / kBarriers % 2);
+      }
       fill<kCareful>(warp, released_, item);
     }
   }
 
   __device__ __forceinline__ void wait_until(int buffer) {
 #pragma unroll 1
-    for (; arrived_ < buffer; ++arrived_) full(arrived_).wait(uint32_t(arrived_) / kBarriers % 2);
+    for (; arrived_ < buffer; ++arrived_) wait_for(arrived_);
   }
 
   // Each lane leaves one buffer. The warp has come to `item`.
@@ -102,7 +107,7 @@ class Ring {
 #pragma unroll 1
       for (; last; last &= last - 1) {
         const int left = released_ + __ffs(last) - 1;
-        full(left).wait(uint32_t(left) / kBarriers % 2);  // all may have skipped it
+        if (left >= arrived_) wait_for(left);  // which all may have skipped
         fill<kCareful>(warp, left + warp.schedule.sweep.buffers.by,
                        max(item - 1, state().run.first_item));
       }
@@ -132,6 +137,10 @@ class Ring {
     return {shared_address(state().full + buffer % kBarriers)};
   }
 
+  __device__ __forceinline__ static void wait_for(uint32_t buffer) {
+    full(buffer).wait(buffer / kBarriers % 2);
+  }
+
   __device__ __forceinline__ static Barrier vacant(uint32_t buffer) {
     return {shared_address(state().vacant + buffer % kBarriers)};
   }
@@ -158,8 +167,6 @@ class Ring {
     const Sweep& sweep = warp.schedule.sweep;
     if (buffer >= state().run.end_buffer) return;
     uint32_t round = buffer;
-    if (kProducer && buffer >= sweep.buffers.by)
-      full(buffer - sweep.buffers.by).wait((buffer - sweep.buffers.by) / kBarriers % 2);
     const int cells = sweep.line_cells << sweep.log_lines,
               cell = divide(round, sweep.buffers) * cells;
     if (lane_index() == 0)

@@ -64,7 +64,7 @@ class RpbPass {
         copy_async(unparked_summary(half), reinterpret_cast<const uint4*>(parked), inside);
       });
     }
-    const bool ahead = !kLoops && stage.item > 0 && w_.schedule.plan.buffers == 2;
+    const bool ahead = !kLoops && !kSweeps && stage.item > 0 && w_.schedule.plan.buffers == 2;
     const int gaps = ahead ? max(w_.visit.steps / 2 - 1, 0) : 0;
     fetched_runs_ = max(w_.runs() - gaps, min(w_.runs(), 1));
     fetched_buffer_ = buffer;
@@ -123,7 +123,7 @@ class RpbPass {
     const Plan& plan = w_.schedule.plan;
     const Patch& patch = w_.job.patch();
     const Footprint footprint = w_.job.footprint(slab);
-    if (footprint.steps == 0 || (kProducer && warp_index() == blockDim.x / 32 - 1)) return;
+    if (footprint.steps == 0 || (kProducer && warp_index() == consumer_warps())) return;
     int reach[kAxes], extent[kAxes], diagonals = 1;
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {

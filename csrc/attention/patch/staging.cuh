@@ -21,7 +21,7 @@ class RowBuffer {
   __device__ __forceinline__ explicit RowBuffer(uint32_t of_block) {
     const int lane = lane_index();
     const uint32_t first = of_block + warp_index() * 16 * kRowPitch;
-    own_ = keep(first + spread(lane / 4) * kRowPitch + lane % 4 * 16);
+    own_ = keep(first + spread(lane / 4) * kRowPitch + lane % 4 * kUnit);
     operand_ = keep(first + (spread(lane) + (lane & 8)) * kRowPitch + (lane & 16));
   }
 
@@ -30,11 +30,11 @@ class RowBuffer {
     const int unit = lane_index() % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint4* own = unit_at(from, unit_index(from, rows.token[half], head, unit));
+      const auto* own = units_of(from) + unit_index(from, rows.token[half], head, unit);
 #pragma unroll
-      for (int n = 0; n < kVector / 16; n += 4) {
-        copy_unit(own_ + 8 * half * kRowPitch + vector * kVector + 16 * n, from, own + n, unit + n,
-                  rows.inside[half], has_unit<kVector, 4>(n, unit));
+      for (int n = 0; n < kVector / kUnit; n += 4) {
+        copy_async(own_ + 8 * half * kRowPitch + vector * kVector + kUnit * n, own + n,
+                   rows.inside[half] && unit + n < from.head_units, has_unit<kVector, 4>(n, unit));
       }
     }
   }
@@ -49,7 +49,7 @@ class RowBuffer {
   }
 
   __device__ __forceinline__ uint32_t statistics(int half) const {
-    return own_ - lane_index() % 4 * 16 + 8 * half * kRowPitch + kVectors * kVector;
+    return own_ - lane_index() % 4 * kUnit + 8 * half * kRowPitch + kVectors * kVector;
   }
 
  private:
@@ -108,7 +108,7 @@ class SlabLoader {
     const uint32_t first_origin = opaque(unit_index(first, slab.first_token, head, unit_));
     const uint32_t second_origin = opaque(unit_index(second, slab.first_token, head, unit_));
     uint32_t listed = list_ + begin * hop * sizeof(int2);
-    uint32_t to = buffer + (cell_ + begin * hop) * kColumnPitch + 16 * unit_;
+    uint32_t to = buffer + (cell_ + begin * hop) * kColumnPitch + kUnit * unit_;
 #pragma unroll 1
     for (int run = begin; run < end;
          ++run, listed += hop * sizeof(int2), to += hop * kColumnPitch) {
@@ -121,15 +121,15 @@ class SlabLoader {
         const bool inside = keeps_guards(slab.last - tokens[i].y);
         const uint32_t token = tokens[i].x, own = to + i * kTokens * kColumnPitch;
 #pragma unroll
-        for (int n = 0; n < kVector / 16; n += kLanes) {
+        for (int n = 0; n < kVector / kUnit; n += kLanes) {
           const bool writes = inside && has_unit<kVector, kLanes>(n, unit_);
-          copy_unit(own + 16 * n, first,
-                    unit_at(first, first_origin + token * first.token_units) + n, unit_ + n, true,
-                    writes);
+          copy_async(own + kUnit * n,
+                     units_of(first) + (first_origin + token * first.token_units) + n,
+                     unit_ + n < first.head_units, writes);
           if constexpr (kArrays == 1) continue;
-          copy_unit(own + kVector + 16 * n, second,
-                    unit_at(second, second_origin + token * second.token_units) + n, unit_ + n,
-                    true, writes);
+          copy_async(own + kVector + kUnit * n,
+                     units_of(second) + (second_origin + token * second.token_units) + n,
+                     unit_ + n < second.head_units, writes);
         }
         if constexpr (kArrays == 3) {
           copy_async(own + 2 * kVector,

@@ -14,7 +14,6 @@ constexpr int kGradientBytes = 2 * kTileRows * kColumns, kGradientSlots = 3;
 
 struct QuerySumMemory {
   char gradients[kGradientSlots][kGradientBytes];
-  uint32_t ones[256];  // a second factor that sums the gradients themselves
   BoxSums<kDim> sums;
   uint64_t of_gradients[kGradientSlots][2];  // full and vacant
   uint64_t of_sums[2][2];                    // the same for each warpgroup
@@ -35,7 +34,6 @@ __device__ __forceinline__ Cursor cursor_of_sums(uint32_t stage) {
 // for one that has not started.
 __device__ __forceinline__ void prepare_query_sums(const QuerySums& global) {
   QuerySumMemory& own = query_sums();
-  if (threadIdx.x < 256) own.ones[threadIdx.x] = round_pair<Element>(1, 1);
   if (threadIdx.x > 0) return;
   own.ticket = atomicAdd(global.tickets, 1);
   for (auto& two : own.of_gradients) Cursor::initialize(two, 4, kWarps);
@@ -127,9 +125,8 @@ class QueryProducts {
     Sums<kChannels> d_query;
     Accumulator<8> totals;
     cursor.wait_until_full();
-    start_transposed_sums<Element, kTileRows>(d_query, totals,
-                                              shared_address(memory.gradients[cursor.slot()]),
-                                              rows_in(0), shared_address(memory.ones));
+    start_transposed_sums<Element, kTileRows>(
+        d_query, totals, shared_address(memory.gradients[cursor.slot()]), rows_in(0), ones());
     wait_for_products<0>();
     jax_na::pin(d_query), jax_na::pin(totals);
     cursor.release();

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax_na._attention.backends.cuda.flash import blocks, kernels, records, schedule, sources
 from jax_na._attention.backends.cuda.flash.blocks import Block
 from jax_na._attention.backends.cuda.flash.call import FlashCall
-from jax_na._attention.backends.cuda.flash.plan import Plan, choose_plan, plans_for
+from jax_na._attention.backends.cuda.flash.plan import Plan, plans_for
 from jax_na._attention.backends.cuda.flash.records import GROUP_ROWS
 from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.backends.cuda.records import KeyGradientArrays
 from jax_na._attention.native.launcher import Given
-from jax_na._attention.patterns.axes import row_windows, wraps
+from jax_na._attention.patterns.axes import row_windows, spans, wraps
 from jax_na._runtime.cuda.vectors import Vectors
 from jax_na._transform.operation import Operands
 
@@ -22,22 +22,22 @@ Array = jax.Array
 Shape = jax.ShapeDtypeStruct
 
 _BLOCK = Block(finds_queries=True)
-_WITH_QUERIES = {64: 1.3, 128: 1.33}  # a factor on the key pass's time, by head size
-_BYTES_FROM_MEMORY = 2900  # in a nanosecond
-_LAUNCHES = 6000  # nanoseconds, for the kernels before and after
-_LAG = 1200  # nanoseconds that a tile stays behind the one before, on average over those at work
+# The mean keys of a query from which the saved products outweigh two more kernels and the sums.
+LEAST_KEYS = 2000
+_STAGES_FOR_EACH_WAIT = 4
 
 
 def suits(problem: Problem) -> bool:
     """The tiles that visit a box must follow each other, and be known while tracing.
 
     Only a query pass sums the slopes of a soft cap or a function, which dQ's correction needs.
+    Narrower heads gain nothing, because their key pass would lose a warpgroup.
     """
     axis = problem.axes[2]
     has_terms = problem.needs_flash or problem.hides_keys or problem.has_rpb or problem.has_slots
     if has_terms or problem.is_capped or problem.additional_keys or axis.dilation > 1:
         return False
-    if not blocks.uses_wgmma(problem) or blocks.dim_class(problem) not in _WITH_QUERIES:
+    if not blocks.uses_wgmma(problem) or blocks.dim_class(problem) != 128:
         return False
     if sources.first_axis(problem) < 2 or wraps(axis):
         return False
@@ -51,13 +51,14 @@ def choose_one_pass(problem: Problem, is_forced: bool) -> Plan | None:
         return None
     of_keys = dataclasses.replace(problem, kind=Pass.KEY_GRADIENT)
     (plan,) = plans_for(of_keys, _BLOCK)
-    queries = problem.batch * problem.copies * problem.heads * problem.lengths()[0]
-    together = schedule.heads_in_turns(of_keys)
-    time = _WITH_QUERIES[blocks.dim_class(problem)] * plan.nanoseconds + _LAUNCHES
-    time += _LAG * min(problem.card.processors / together, plan.extents.tiles)
-    time += 5 * problem.vector_bytes * queries / _BYTES_FROM_MEMORY
-    two = sum(x.nanoseconds for x in map(choose_plan, (problem, of_keys)) if x)
-    return plan._replace(nanoseconds=time) if is_forced or time < two else None
+    processors, rows = problem.card.processors, of_keys.batch * of_keys.row_heads
+    # The tiles of a head start one after another, and the longest of a causal band end last.
+    waits = min(processors / schedule.heads_in_turns(of_keys), plan.extents.tiles)
+    stages = problem.batch * problem.copies * problem.heads * plan.extents.visits / processors
+    fills_card = rows * plan.extents.tiles >= 0.9 * processors * (1 + schedule.is_causal(problem))
+    keys = spans(problem.axes[2], False, 1).total / problem.lengths()[0]
+    pays = keys >= LEAST_KEYS and fills_card and stages >= _STAGES_FOR_EACH_WAIT * waits
+    return plan if pays or is_forced else None
 
 
 class OnePassCall(FlashCall):

@@ -80,7 +80,10 @@ def plans_for(problem: Problem, block: Block) -> Iterator[Plan]:
     is_free = block.rows == 128 and block.items == 1 and not block.finds_queries
     may_spare = is_free and not (problem.bias or skips_masked_boxes(problem))
     settings = problem.rows_are_keys, problem.has_rpb, block.rows, block.columns, may_spare
-    extents, processors = choose_extents(problem.axes, *settings, not block.overlaps), problem.card.processors
+    extents, processors = (
+        choose_extents(problem.axes, *settings, not block.overlaps),
+        problem.card.processors,
+    )
     if (lists := problem.functions.blocks) and lists.listed:
         extents = extents_for_lists(problem, lists, block.rows, block.columns)
     stage, run = _stage_time(problem, block), batch_run(problem)

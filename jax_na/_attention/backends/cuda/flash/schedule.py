@@ -49,7 +49,7 @@ def takes_turns(problem: Problem, plan: Plan) -> bool:
 
 def heads_in_turns(problem: Problem) -> int:
     """Tiles that add to dQ start one after another, so several heads share the card."""
-    most = _HEADS_IN_TURNS * (1 + _is_causal(problem))
+    most = _HEADS_IN_TURNS * (1 + is_causal(problem))
     return max(n for n in range(1, most + 1) if problem.kv_heads % n == 0)
 
 
@@ -85,7 +85,7 @@ def schedules(
             heads_together=Divisor.of(together),
             parts_of_run=Divisor.of(parts),
             sets_of_heads=Divisor.of(heads // together),
-            is_reversed=_is_causal(problem) and not problem.rows_are_keys,
+            is_reversed=is_causal(problem) and not problem.rows_are_keys,
             tiles=tiles,
             processors=Divisor.of(processors),
             long_blocks=long_blocks,
@@ -119,7 +119,7 @@ def _axis_plans(
     return [of_groups(x) for x in (range(longer), range(longer, axis.dilation)) if x]
 
 
-def _is_causal(problem: Problem) -> bool:
+def is_causal(problem: Problem) -> bool:
     """Whether the tiles' work may grow along the line. They then go from long to short."""
     axis = problem.axes[2]
     is_causal = isinstance(axis, BandAxis) and axis.right < axis.length <= 2 * axis.left
@@ -133,7 +133,7 @@ def _together(problem: Problem, heads: int, tiles_of_head: int) -> int:
     most = problem.card.processors / tiles_of_head
     if problem.functions.list:  # whose tiles take any of their head's columns
         return 1
-    if _is_causal(problem):
+    if is_causal(problem):
         columns = 2 * problem.vector_bytes * problem.lengths()[1]
         columns *= problem.heads if problem.rows_are_keys else problem.kv_heads
         most = min(_ROUNDS * most, _CACHED_COLUMNS * heads / columns)
@@ -153,9 +153,9 @@ def _turns(problem: Problem, plan: Plan, tiles: int) -> tuple[int, int]:
     processors, boxes = problem.card.processors, plan.extents.visits / plan.extents.tiles
     if not takes_turns(problem, plan) or tiles <= processors:
         return 1, 0
-    if not (has_windows(problem) or _is_causal(problem)) or boxes <= 2:
+    if not (has_windows(problem) or is_causal(problem)) or boxes <= 2:
         return -(-tiles // processors), processors
     rounds = tiles // processors
     turns = min(max(rounds // 4, 1), _MOST_TURNS)
-    single = max(turns // 2, _ROUNDS * _is_causal(problem))
+    single = max(turns // 2, _ROUNDS * is_causal(problem))
     return turns, max(rounds - single, 0) // turns * processors

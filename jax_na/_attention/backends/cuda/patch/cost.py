@@ -92,39 +92,43 @@ def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B
 class SweepWeights(NamedTuple):
     """The same for blocks that sweep, in the same unit."""
 
-    step: float = 2.3
-    product: float = 0.9
-    conflict: float = 1.0
-    rpb_sums: float = 1.0
-    uncached: float = 0.5
-    visit: float = 6.0
-    row_issue: float = 3.0
-    release: float = 0.3
-    uneven: float = 0.4
-    latency: float = 12.0
-    traffic: float = 0.3
-    parked: float = 2.0
-    floor: float = 0.8
-    overlap: float = 3.0
-    waiting: float = 0.2
-    lead: float = 2.0
-    last_round: float = 0.6
-    block_start: float = 1000
-    rpb_flush: float = 130
+    step: float = 2.45
+    product: float = 1.14
+    conflict: float = 2.57
+    rpb_sums: float = 2.98
+    uncached: float = 1.98
+    visit: float = 13.2
+    patch: float = 3.58
+    row_issue: float = 0.501
+    uneven: float = 0.406
+    fill: float = 14.2
+    latency: float = 9.69
+    traffic: float = 1.19
+    parked: float = 1.92
+    floor: float = 0.75
+    overlap: float = 2.96
+    waiting: float = 0.262
+    lead: float = 2.53
+    layers: float = 0.249
+    last_round: float = 0.183
+    block_start: float = 838
 
 
 def estimate_sweep(c: SweepCounts, w: SweepWeights = SweepWeights(), xp: Any = np) -> Any:  # noqa: B008
     """A smooth maximum of the instructions, one warp's latency, and the traffic."""
     step = w.step + w.product * c.products * c.size * (1 + w.conflict * c.conflicts)
     step += w.rpb_sums * (c.summed_steps > 0) + w.uncached * c.uncached
-    work = c.steps * step + c.visits * w.visit + c.releases * w.release
-    work += c.patches * (c.row_vectors + 1) * c.size * w.row_issue
+    work = c.steps * step + c.visits * w.visit
+    work += c.patches * (w.patch + (c.row_vectors + 1) * c.size * w.row_issue)
     issue = work * (1 + w.uneven * c.uneven / c.blocks)
-    latency = work * c.busiest * w.latency / (c.warps * c.blocks)
+    # Without a producer, the slowest warp also starts the copies.
+    latency = work * c.busiest + w.fill * c.releases * (1 - c.producer)
+    latency *= w.latency / (c.warps * c.blocks)
     rows = c.tokens * c.size
     traffic = rows * (xp.where(c.products > 2, 6, 4) * w.floor + w.parked * c.parked)
     traffic += xp.maximum(c.columns * c.size - rows, 0) * w.traffic
     limit = (issue**w.overlap + latency**w.overlap + traffic**w.overlap) ** (1 / w.overlap)
-    limit *= 1 + w.last_round * c.unfilled + w.waiting * xp.exp(-w.lead * c.lead) / c.blocks
-    each_start = w.block_start + w.rpb_flush * (1 + c.parked) * c.summed_steps
+    waiting = w.waiting * xp.exp(-w.lead * c.lead) + w.layers * xp.maximum(1 - c.held, 0)
+    limit *= 1 + w.last_round * c.unfilled + waiting / c.blocks
+    each_start = w.block_start + Weights().rpb_flush * (1 + c.parked) * c.summed_steps
     return limit + c.starts * each_start + Weights().launch + Weights().stencil_launch

@@ -30,6 +30,7 @@ _TILES = 3  # for each patch and each number of blocks on a multiprocessor
 _COLUMNS_OF_A_WARP = 200  # that take about as long to copy as its patch takes to compute
 _BUFFER_BYTES = 44 << 10
 _LEAST_COLUMNS = 64  # of a visit
+_MOST_LINES = 1 << 11  # from a tile's first buffer on, which a visit's word can number
 _MOST_SPARE_BYTES = 96 << 10  # of a multiprocessor's rings, for lines on their way
 
 
@@ -44,9 +45,6 @@ class SweepCounts(NamedTuple):
     warps: float  # of a block
     blocks: float  # at once
     producer: float
-    shares_lines: float
-    has_rpb: float
-    rank: float
     patches: float
     visits: float
     steps: float
@@ -58,7 +56,9 @@ class SweepCounts(NamedTuple):
     busiest: float  # the steps of a tile's busiest warp, over the mean
     uneven: float  # the busiest scheduler's steps beyond an even share, for a block alone
     lead: float  # of the ring over the lines in use, in tiles; it may be negative
-    line_bytes: float  # that a tile adds to the ring
+    held: (
+        float  # the ring's lines, over those from a tile's first patch to the end of its last slab
+    )
     starts: float  # of blocks, at least
     unfilled: float  # what the last items leave of the resident blocks' time, for each item
 
@@ -107,12 +107,15 @@ def _rings(problem: Problem, bare: Tiling, blocks: int) -> Iterator[Tiling]:
     patch, patches, summed_steps = bare.patch, bare.patches, bare.summed_steps
     a, span = problem.swept_axis, tuple(x.widest for x in problem.spans(patch))
     halo = tuple(x.widest for x in problem.spans(patch, patches))
-    if max(halo[a + 1 :], default=0) > MAX_COPIED_EXTENT - ALIGNED_CELLS or 0 in halo:
+    is_too_wide = max(halo[a + 1 :], default=0) > MAX_COPIED_EXTENT - ALIGNED_CELLS
+    if is_too_wide or halo[a] >= _MOST_LINES or 0 in halo:
         return
     line_bytes = problem.ring_memory(math.prod(halo[a + 1 :])).buffers
     fit = min(max(_BUFFER_BYTES // blocks // line_bytes, 1), MAX_COPIED_EXTENT)
     for slab in _slab_sizes(problem, span, summed_steps):
-        lines = 1 << min(fit, slab + 1 if a == 1 else halo[a] if a else slab).bit_length() - 1
+        lines = 1 << min(fit, (slab, slab + 1, halo[a])[a]).bit_length() - 1
+        if a == 0 and not bare.shares_lines and slab in (2, 4):
+            lines = slab  # one copy for each visit
         extents = (*halo[:a], slab, *halo[a + 1 :])
         least = _padded(problem, dataclasses.replace(bare, slab=extents, buffer_lines=lines), span)
         lines = least.buffer_lines
@@ -121,7 +124,7 @@ def _rings(problem: Problem, bare: Tiling, blocks: int) -> Iterator[Tiling]:
         if (
             least.kinds > least.most_listed_slabs
             or jump > MAX_BUFFERS
-            or halo[a] + lines > min(1 << 11, 2 * MAX_BUFFERS * lines)
+            or halo[a] + lines > min(_MOST_LINES, 2 * MAX_BUFFERS * lines)
         ):
             continue
         each = problem.ring_memory(lines * least.cell_steps(problem)[a]).buffers
@@ -144,7 +147,7 @@ def _slab_sizes(problem: Problem, span: Triple, summed_steps: int) -> list[int]:
         is_whole = most >= lines or summed_steps == max(problem.summed_step_options)
         return [-(-lines // -(-lines // most))] if most and is_whole else []
     if problem.additional_keys:
-        return [lines] * (lines < 1 << 16)
+        return [lines]
     sizes = {-(-lines // n) for n in range(1, min(lines, 16) + 1)}
     return sorted(n for n in sizes if n == lines or n * columns >= _LEAST_COLUMNS)[:4]
 
@@ -247,9 +250,6 @@ def count(problem: Problem, tiling: Tiling) -> SweepCounts:
         warps=tiling.warps,
         blocks=blocks,
         producer=tiling.producer,
-        shares_lines=tiling.shares_lines,
-        has_rpb=problem.has_rpb,
-        rank=3 - a,
         patches=items * tiling.warps * max(passes),
         visits=visits * strips * share * tiling.warps * problem.members,
         steps=steps * often.sum() * footprints * share * problem.members,
@@ -261,7 +261,9 @@ def count(problem: Problem, tiling: Tiling) -> SweepCounts:
         busiest=float(longest * tiling.warps / max(mean, 1)),
         uneven=unevenness(every_load),
         lead=lead / advance * problem.members,
-        line_bytes=problem.ring_memory(line).buffers * advance / problem.members,
+        held=tiling.buffers
+        * tiling.buffer_lines
+        / (halos[a].widest - tiling.cut_extents(problem)[a] + tiling.slab[a]),
         starts=1 + classes * problem.row_heads / (busy * blocks),
         unfilled=math.ceil(items / blocks) * blocks / items - 1,
     )
