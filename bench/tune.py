@@ -1,7 +1,7 @@
 """Times many tilings of each patch kernel, and fits the cost model's weights to those times.
 
     python -m bench.tune measure times.pkl [workload or seed ...]    # on a GPU
-    python -m bench.tune fit times.pkl [more.pkl ...]                # anywhere
+    python -m bench.tune fit times.pkl [more.pkl ...] [--sweeps]     # anywhere
 
 A seed stands for a random shape; the default is the first 500. The weights are fitted to two thirds
 of the random shapes, and the loss is reported for those, for the other third and for the workloads.
@@ -14,6 +14,7 @@ import pathlib
 import pickle
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import compress, cycle, islice
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +26,7 @@ from bench import timer, workloads
 from jax_na._attention.backends.cuda.launcher import CudaLauncher
 from jax_na._attention.backends.cuda.patch import cost, sweeps
 from jax_na._attention.backends.cuda.patch.call import PatchCall
-from jax_na._attention.backends.cuda.patch.counts import Counts, count, stack
+from jax_na._attention.backends.cuda.patch.counts import count, stack
 from jax_na._attention.backends.cuda.patch.plan import has_stencils, make_plan
 from jax_na._attention.backends.cuda.patch.problem import Problem, Tiling
 from jax_na._attention.backends.cuda.patch.tiling import (
@@ -41,6 +42,7 @@ from jax_na._attention.patterns.axes import three_axes
 from jax_na._attention.score import Score
 from jax_na._ops.neighborhood_arguments import window_axes
 from jax_na._runtime import device
+from jax_na._transform.operation import RESULTS
 
 Times = dict[tuple[str, Problem], dict[Tiling, float]]
 
@@ -98,8 +100,8 @@ def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dty
     scale = jnp.full((1, 1), workload.head_dim**-0.5, jnp.float32)
     inputs = Inputs(query, key, value, scale, rpb[None] if has_rpb else None)
     kernels = CudaLauncher(*settings, inputs)
-    out, lse, *_ = kernels.forward(["aux"])
-    given = Given(out, lse, None, None, d_out, None)
+    # A query pass that missed a remainder would repeat the forward, with its own tiling.
+    given = Given(*kernels.forward(RESULTS[:4])[:4], d_out, None)
     saved = given, kernels.query_pass(given, [])[1]
 
     def one_after_another(kind: Pass, tilings: Sequence[Tiling]) -> Any:
@@ -139,42 +141,50 @@ def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dty
     return times
 
 
-def _fit(times: Times) -> None:
-    """Arrays here are [problem, tiling]. A problem with fewer tilings repeats them."""
+def _fit(times: Times, of_sweeps: bool) -> None:
+    """Fits one model's weights, and holds the other's. Arrays here are [problem, tiling].
+
+    A problem with fewer tilings repeats them.
+    """
     widest = max(map(len, times.values()))
-    counted = [[as_planned(p, t, count(p, t)) for t in times[name, p]] for name, p in times]
-    counts = np.array([np.resize(rows, (widest, len(Counts._fields))) for rows in counted])
+    tried = [(p, t) for (_, p), each in times.items() for t in islice(cycle(each), widest)]
     measured = np.log([np.resize(list(each.values()), widest) for each in times.values()])
+    measured -= np.log(cost.MICROSECONDS / 1e3)
     lost = measured - measured.min(1, keepdims=True)
     seeds = np.array([int(name) if name.isdigit() else -1 for name, _ in times])
-    fitted, start = (seeds >= 0) & (seeds % 3 > 0), np.log(cost.Weights())
+    fitted = (seeds >= 0) & (seeds % 3 > 0)
+    counted = [sweeps.count(p, t) if t.sweeps else as_planned(p, t, count(p, t)) for p, t in tried]
+    is_own = np.reshape([t.sweeps == of_sweeps for _, t in tried], lost.shape)
+    model = _MODELS[of_sweeps]
+    held = np.array(
+        [_MODELS[t.sweeps].estimate(x) for (_, t), x in zip(tried, counted, strict=True)]
+    )
+    counts, start = stack([*compress(counted, is_own.flat)]), np.log(model.weights)
 
-    def rate(logarithms: Any, counts: Any) -> Any:
-        weights = cost.Weights(*jnp.exp(logarithms))
-        return jnp.log(cost.estimate(Counts(*jnp.moveaxis(counts, -1, 0)), weights, jnp))
+    def rate(logarithms: Any) -> Any:
+        own = model.estimate(counts, type(model.weights)(*jnp.exp(logarithms)), jnp)
+        return jnp.log(jnp.asarray(held).reshape(lost.shape).at[is_own].set(own))
 
     @jax.jit
     @jax.value_and_grad
-    def loss(logarithms: Any, softness: float, counts: Any) -> Any:
+    def loss(logarithms: Any, softness: float) -> Any:
         """How slow the tilings are that would be chosen, softened so that it has a gradient."""
-        rated = rate(logarithms, counts)
-        regret = jax.nn.softmax(-rated / softness) * (lost + 4 * lost**2)[fitted]
-        # The spread of its errors keeps the model honest about tilings that it does not choose.
-        spread = jnp.var(rated - measured[fitted])
-        return regret.sum(1).mean() + spread / 2 + 2e-5 * jnp.sum((logarithms - start) ** 2)
+        rated = rate(logarithms)
+        regret = jax.nn.softmax(-rated / softness) * (lost + 4 * lost**2)
+        # The size of its errors keeps the model honest about tilings that it does not choose.
+        spread = jnp.mean((rated - measured)[is_own & fitted[:, None]] ** 2)
+        return regret[fitted].sum(1).mean() + spread / 2 + 2e-5 * jnp.sum((logarithms - start) ** 2)
 
     best = start
-    for softness in (0.05, 0.02, 0.01):
-        best = optimize.minimize(loss, best, (softness, counts[fitted]), "L-BFGS-B", jac=True).x
-    losses = lost[np.arange(len(lost)), np.argmin(rate(best, counts), 1)]
+    for softness in (0.05, 0.025):
+        best = optimize.minimize(loss, best, (softness,), "L-BFGS-B", jac=True).x
+    losses = lost[np.arange(len(lost)), np.argmin(rate(best), 1)]
     groups = {"fitted": fitted, "unseen": (seeds >= 0) & ~fitted, "workloads": seeds < 0}
     for name, group in groups.items():
         if group.any():
             mean, tail = np.exp([losses[group].mean(), np.quantile(losses[group], 0.95)])
             print(f"{group.sum()} passes, {name}: {mean:.3f} times the best, 95% within {tail:.2f}")
-    unit = 1e3 * np.exp(np.median(measured - rate(best, counts)))
-    print(f"MICROSECONDS = {unit:.3g}")
-    for name, weight in zip(cost.Weights._fields, np.exp(best), strict=True):
+    for name, weight in zip(model.weights._fields, np.exp(best), strict=True):
         print(f"    {name}: float = {weight:.3g}")
 
 
@@ -195,6 +205,7 @@ def main() -> None:
     parser.add_argument(
         "more", nargs="*", help="workloads or seeds to measure, or more files to fit"
     )
+    parser.add_argument("--sweeps", action="store_true", help="fit `SweepWeights`, not `Weights`")
     args = parser.parse_args()
     times: Times = {}
     if args.action == "fit":
@@ -202,7 +213,7 @@ def main() -> None:
             for key, measured in pickle.loads(path.read_bytes()).items():
                 times.setdefault(key, {}).update(measured)
         with jax.enable_x64():
-            return _fit(times)
+            return _fit(times, args.sweeps)
     card = device.kernel_card()
     if isinstance(card, str):
         raise SystemExit(f"Cannot measure: {card}.")

@@ -42,6 +42,7 @@ class Weights(NamedTuple):
     floor: float = 0.632
     unbuffered_floor: float = 0.0557
     overlap: float = 5.31
+    mean_keys: float = 0.17
     block_start: float = 931
     rpb_flush: float = 130
     launch: float = 25.3
@@ -86,32 +87,32 @@ def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B
     limit = work * (1 + (floor / work) ** w.overlap) ** (1 / w.overlap)
     each_round = w.block_start + w.rpb_flush * c.slabs * c.summed_steps
     launches = w.launch + w.stencil_launch * (1 - c.looks_up)
-    return limit + c.rounds * each_round + launches
+    return limit * (1 + w.mean_keys * c.mean_keys) + c.rounds * each_round + launches
 
 
 class SweepWeights(NamedTuple):
     """The same for blocks that sweep, in the same unit."""
 
-    step: float = 2.45
-    product: float = 1.14
-    conflict: float = 2.57
-    rpb_sums: float = 2.98
-    uncached: float = 1.98
-    visit: float = 13.2
-    patch: float = 3.58
-    row_issue: float = 0.501
-    uneven: float = 0.406
-    fill: float = 14.2
-    latency: float = 9.69
-    traffic: float = 1.19
-    parked: float = 1.92
-    floor: float = 0.75
-    overlap: float = 2.96
-    waiting: float = 0.262
-    lead: float = 2.53
-    layers: float = 0.249
-    last_round: float = 0.183
-    block_start: float = 838
+    step: float = 1.8
+    product: float = 1.7
+    conflict: float = 2.59
+    rpb_sums: float = 6.7
+    uncached: float = 1.49
+    visit: float = 8.51
+    patch: float = 1.17
+    row_issue: float = 0.209
+    uneven: float = 0.13
+    fill: float = 30.1
+    producing: float = 9.34
+    latency: float = 7.96
+    traffic: float = 1.01
+    parked: float = 6.23
+    floor: float = 0.809
+    overlap: float = 3.23
+    last_round: float = 0.00811
+    block_start: float = 1880
+    stall: float = 38.7
+    late: float = 0.89
 
 
 def estimate_sweep(c: SweepCounts, w: SweepWeights = SweepWeights(), xp: Any = np) -> Any:  # noqa: B008
@@ -121,14 +122,14 @@ def estimate_sweep(c: SweepCounts, w: SweepWeights = SweepWeights(), xp: Any = n
     work = c.steps * step + c.visits * w.visit
     work += c.patches * (w.patch + (c.row_vectors + 1) * c.size * w.row_issue)
     issue = work * (1 + w.uneven * c.uneven / c.blocks)
-    # Without a producer, the slowest warp also starts the copies.
-    latency = work * c.busiest + w.fill * c.releases * (1 - c.producer)
+    # Without a producer, the slowest warp also starts the copies, which costs more.
+    latency = work * c.busiest + c.releases * xp.where(c.producer > 0, w.producing, w.fill)
     latency *= w.latency / (c.warps * c.blocks)
     rows = c.tokens * c.size
     traffic = rows * (xp.where(c.products > 2, 6, 4) * w.floor + w.parked * c.parked)
     traffic += xp.maximum(c.columns * c.size - rows, 0) * w.traffic
     limit = (issue**w.overlap + latency**w.overlap + traffic**w.overlap) ** (1 / w.overlap)
-    waiting = w.waiting * xp.exp(-w.lead * c.lead) + w.layers * xp.maximum(1 - c.held, 0)
-    limit *= 1 + w.last_round * c.unfilled + waiting / c.blocks
+    waits = c.visits * (c.stalls * w.stall + c.late * c.size * w.late) / (c.warps * c.blocks)
+    limit = limit * (1 + w.last_round * c.unfilled) + waits
     each_start = w.block_start + Weights().rpb_flush * (1 + c.parked) * c.summed_steps
     return limit + c.starts * each_start + Weights().launch + Weights().stencil_launch

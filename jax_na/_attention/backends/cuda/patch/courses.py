@@ -32,6 +32,8 @@ class Course:
     extents: Indices  # [classes of the axis, slabs, patches]: the lines of each footprint
     kinds: Indices  # [classes of the axis, slabs, patches]; the most frequent kind comes first
     examples: Indices  # [kinds, 3], as in `FootprintKinds`
+    # [tiles, slabs, patches]: with so many buffers, the next visit's lines come during this one.
+    double_buffered: Indices
     buffers: int
     member_buffers: int  # of a tile for each query head, if there are several
     least_buffers: int  # with fewer, some warp would wait forever
@@ -130,6 +132,11 @@ def _course(
     kinds, examples = _kinds(tuple(every), tuple(own), slab, problem.has_rpb)
     tile_buffers = -(-(leads + halos) // buffer_lines)
     origins[:, 1] -= dilation * leads
+    buffers, of_member = int(lengths.sum()) // buffer_lines, member_lines // buffer_lines
+    next_ends = np.roll(ends, -1, 0)
+    next_ends += of_member or np.diff(first_buffers, append=buffers)[:, None, None]
+    if problem.kind is not Pass.RPB_GRADIENT:
+        next_ends = np.concatenate([ends[:, 1:], next_ends[:, :1]], 1)
     return Course(
         classes,
         origins,
@@ -139,10 +146,11 @@ def _course(
         extents,
         kinds,
         examples,
-        buffers=int(lengths.sum()) // buffer_lines,
-        member_buffers=member_lines // buffer_lines,
+        next_ends - kept,
+        buffers,
+        member_buffers=of_member,
         least_buffers=max(int((ends - kept).max()), 1),
-        longest_jump=_longest_jump(kept, tile_buffers, member_lines // buffer_lines),
+        longest_jump=_longest_jump(kept, tile_buffers, of_member),
     )
 
 

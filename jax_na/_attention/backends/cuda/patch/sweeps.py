@@ -55,10 +55,8 @@ class SweepCounts(NamedTuple):
     parked: float  # times that each row's dQ waits in global memory
     busiest: float  # the steps of a tile's busiest warp, over the mean
     uneven: float  # the busiest scheduler's steps beyond an even share, for a block alone
-    lead: float  # of the ring over the lines in use, in tiles; it may be negative
-    held: (
-        float  # the ring's lines, over those from a tile's first patch to the end of its last slab
-    )
+    stalls: float  # the share of visits whose last lines cannot start during the visit before
+    late: float  # such columns, for each visit
     starts: float  # of blocks, at least
     unfilled: float  # what the last items leave of the resident blocks' time, for each item
 
@@ -236,8 +234,8 @@ def count(problem: Problem, tiling: Tiling) -> SweepCounts:
     footprints = math.prod(x.footprints for x in across)
     longest = math.prod(x.longest for x in across) * loads.max()
     mean = math.prod(sum(n * p for n, p in x.extents) for x in across) * footprints * loads.sum()
-    advance = max(lines / sum(len(x.classes) * n for x, n in zip(courses, passes, strict=True)), 1)
-    lead = tiling.buffers * tiling.buffer_lines - _lines_in_use(problem, tiling)
+    wanted = np.concatenate([course.double_buffered.ravel() for course in courses])
+    lacking = np.maximum(wanted - tiling.buffers, 0)
     line = math.prod(tiling.slab[a + 1 :])
     columns = math.prod(x.total for x in halos[a + 1 :]) * lines * share
     classes = len(courses) * math.prod(min(x.in_a_group, 3) for x in halos[a + 1 :])
@@ -260,10 +258,8 @@ def count(problem: Problem, tiling: Tiling) -> SweepCounts:
         parked=max(passes) - 1,
         busiest=float(longest * tiling.warps / max(mean, 1)),
         uneven=unevenness(every_load),
-        lead=lead / advance * problem.members,
-        held=tiling.buffers
-        * tiling.buffer_lines
-        / (halos[a].widest - tiling.cut_extents(problem)[a] + tiling.slab[a]),
+        stalls=(lacking > 0).mean(),
+        late=lacking.mean() * tiling.buffer_lines * line,
         starts=1 + classes * problem.row_heads / (busy * blocks),
         unfilled=math.ceil(items / blocks) * blocks / items - 1,
     )
