@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._attention.machine import force_kernel
 from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
 from jax_na._delta.conv.api import causal_conv1d
 from jax_na._delta.norm import l2norm
@@ -119,6 +120,11 @@ def _unfused(query: Array, key: Array, value: Array) -> Any:
     return neighborhood_apply(neighborhood_logits(query, key, 3), value, 3)
 
 
+def _in_one_pass(query: Array, key: Array, value: Array) -> Any:
+    with force_kernel("one pass"):  # which only a much larger call would choose
+        return dot_product_attention(query, key, value, is_causal=True)
+
+
 def _documents(query: Array, key: Array, value: Array, sinks: Array) -> Any:
     ids = jnp.indices(query.shape[:2])[1] // 90
     return dot_product_attention(
@@ -208,6 +214,7 @@ THOROUGH = {
     "neighborhood, tangent": Sample(_tangent, (2, 12, 14, 2, 32)),
     "neighborhood, unfused": Sample(_unfused, (2, 12, 14, 2, 32)),
     "dense, long with a soft cap": _dense((1, 2100, 2, 128), is_causal=True, logits_soft_cap=5.0),
+    "dense, dQ in the key pass": Sample(_in_one_pass, (1, 300, 2, 128), is_trained=True),
     "dense, heads of 256": _dense((1, 150, 2, 256), is_causal=True),
     "dense, documents and sinks": Sample(_documents, (2, 300, 4, 64), ((4,),), is_trained=True),
     "dense, a cache": Sample(_cache, (2, 2100, 2, 128)),

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from bench import workloads
 from jax_na._attention.backends.cuda import launcher
-from jax_na._attention.backends.cuda.flash import plan, rpb, schedule
+from jax_na._attention.backends.cuda.flash import blocks, plan, rpb, schedule
 from jax_na._attention.backends.cuda.flash.extents import Extents
 from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.machine import force_kernel
@@ -86,6 +86,34 @@ def test_tiles_and_boxes_with_spare_tokens(case, tile, keys, queries, hopper, mo
     with device.assume_card(card):
         check_on_flash(dataclasses.replace(case, table=False), "bfloat16", card)
     assert used == {False, True}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((9, 12, 17), (5, 7, 7), heads=1),
+        Case((31, 45), (9, 13), dilation=(2, 1), is_causal=(True, False), dim=64, kv_heads=1),
+        Case((24, 32), 11, boundary="circular", dim=64),
+        Case((7, 9, 11), 5, batch=2, dim=64, key_mask="random", additional=130),
+    ],
+    ids=["plain", "dilated_groups", "circular", "masked_with_text"],
+)
+def test_a_key_pass_of_three_warpgroups(case, hopper, monkeypatch):
+    offered, candidates = [], blocks.candidates
+
+    def only_three(problem, *more):
+        found = candidates(problem, *more)
+        if not problem.rows_are_keys or problem.axes[1].length == 1:
+            return found
+        offered.extend(three := [block for block in found if block.groups == 3])
+        return three
+
+    monkeypatch.setattr(blocks, "candidates", only_three)
+    card = dataclasses.replace(hopper, name="three warpgroups")
+    with device.assume_card(card):
+        check_on_flash(dataclasses.replace(case, table=False), "bfloat16", card)
+    assert offered
 
 
 @pytest.mark.gpu
@@ -207,7 +235,7 @@ def test_full_size_has_right_rows_and_repeats_its_bits(workload, table, hopper, 
     ],
 )
 def test_choice_of_kernel(case, card, kernel):
-    assert kernels_of(case, card) == [kernel] * 3
+    assert set(kernels_of(case, card)) == {kernel}
 
 
 @hypothesis.given(cases(), st.booleans())

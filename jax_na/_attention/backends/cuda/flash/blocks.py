@@ -221,6 +221,8 @@ def _for_wgmma(problem: Problem, sums_rpb: bool) -> Iterator[Block]:
             yield Block() if problem.is_capped else Block(128, 128)
         else:
             yield Block()
+            if most > 2 and not (is_line(problem) or problem.has_rpb or problem.needs_flash):
+                yield Block(3 * GROUP_ROWS)
     is_short = rows <= (GROUP_ROWS if kind is Pass.FORWARD else _SHORT)
     if is_line(problem) and (problem.bias or dim <= 64 or is_short):
         for across, items in itertools.product(range(1, most + 1), repeat=2):

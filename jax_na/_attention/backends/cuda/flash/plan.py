@@ -22,6 +22,7 @@ _BLOCK_TIMES = {
 _WITH_RPB = {Pass.FORWARD: 1.25, Pass.KEY_GRADIENT: 1.55}  # and 1.15 in the other passes
 _WITH_MMA = {Element.TF32: 4.0, Element.FLOAT32: 12.0}  # and 1.9 in 16 bits
 _GROUPS_TO_HIDE_WAITS = 2.5
+_WITH_A_THIRD_GROUP = 0.8  # on a grid, where it hides waits and skips more boxes
 _BYTES_FROM_L2 = 42  # for a multiprocessor, in a nanosecond
 _BYTES_FOR_STATISTICS = 2048  # that take as long to copy as those of a box of queries
 _START_OF_A_TILE = 2.0  # in stages
@@ -119,6 +120,8 @@ def _stage_time(problem: Problem, block: Block) -> float:
         return each * _WITH_MMA.get(problem.element, 1.9) * groups * block.columns / 64
     if block.columns < 128 and blocks.is_line(problem):
         groups = max(groups, min(_GROUPS_TO_HIDE_WAITS, 256 / blocks.dim_class(problem)))
+    elif block.groups == 3 and problem.rows_are_keys:
+        each *= _WITH_A_THIRD_GROUP
     statistics = _BYTES_FOR_STATISTICS * block.items * problem.rows_are_keys
     copies = (blocks.stage_bytes(problem, block) + statistics) / _BYTES_FROM_L2
     # Products and copies overlap only in part.
