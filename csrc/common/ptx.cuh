@@ -224,6 +224,18 @@ __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   return sum;
 }
 
+// Beside a NaN, the other number counts as the smaller one.
+template <typename T>
+__device__ __forceinline__ uint32_t min_of_pairs(uint32_t a, uint32_t b) {
+  uint32_t least;
+  if constexpr (std::is_same_v<T, Float16>) {
+    asm("min.f16x2 %0, %1, %2;" : "=r"(least) : "r"(a), "r"(b));
+  } else {
+    asm("min.bf16x2 %0, %1, %2;" : "=r"(least) : "r"(a), "r"(b));
+  }
+  return least;
+}
+
 // Compares two pairs of float16, and gives that type's one or zero for each.
 __device__ __forceinline__ uint32_t ones_where_equal(uint32_t a, uint32_t b) {
   uint32_t ones;

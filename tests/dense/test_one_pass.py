@@ -79,7 +79,10 @@ def test_keys_with_a_common_part_that_drifts(name, dtype, forced):
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [30, 1024])
 def test_large_logits(size, forced):
+    """Channels in halves keep the dot products exact in float32, even beside 2^20."""
     inputs = CASES["full"].inputs("bfloat16")
+    for name in ("query", "key"):
+        inputs[name][...] = np.round(2 * np.float32(inputs[name])) / 2
     inputs["query"][..., 0] = inputs["key"][:, 100:, :, 0] = size
     check(CASES["full"], "fused", "bfloat16", **inputs)
 

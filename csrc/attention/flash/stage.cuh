@@ -48,6 +48,9 @@ class QueryProducts<0> {
   static constexpr bool is_quarantined = false;
 };
 
+// A product reads the same 128 bytes of ones twice, but compute-sanitizer expects room for both.
+constexpr int kOnesBytes = 256 * kHopper;
+
 struct Layout {
   int row_slots, stages;
 
@@ -68,7 +71,7 @@ struct Layout {
     return exchange_at() + (kSharesDots || kSharesDepth) * sizeof(Exchange);
   }
   constexpr int ones_at() const { return barriers_at() + kBarrierBytes; }
-  constexpr int bytes() const { return ones_at() + 128 * kHopper; }
+  constexpr int bytes() const { return ones_at() + kOnesBytes; }
 
   // As many stages as fit. A third stage comes before a second slot for rows.
   static constexpr Layout largest() {

@@ -14,10 +14,9 @@ __device__ __forceinline__ void run_stages_from_ring(W& warp, int length, Stage 
   const bool produces = kProducer && warp_index() == consumer_warps();
   if (!produces) pass.fetch(stage, 0), job.present = job.packed(stage);
   warp.ring.template start<kCareful>(warp, stage, length);
-  if (produces)
-    return arrive_named(1, blockDim.x), warp.ring.template produce<kCareful>(warp, stage.item);
+  if (produces) return warp.ring.template produce<kCareful>(warp, stage.item);
   wait_for_copies();
-  sync_named(1, blockDim.x);  // for the cached stencils
+  sync_named(1, 32 * consumer_warps());  // for the cached stencils
   while (true) {
     const int first = job.first_buffer(stage);
     warp.ring.template release_until<kCareful>(warp, first + job.present.first_kept(), stage.item);

@@ -5,8 +5,9 @@
 
 namespace jax_na::attention::flash {
 
-// With two kSources, the bias's tangent comes too. With kMasksKeys, it adds a key mask's zero or
-// -inf, which in 16 bits takes one instruction for two entries.
+// With two kSources, the bias's tangent comes too. With kMasksKeys, each key brings -inf if it is
+// hidden and NaN if not. The minimum with that replaces a hidden key's entries, whatever they hold,
+// and in 16 bits takes one instruction for two.
 template <typename Entry, int kSources, bool kMasksKeys>
 class PairBias : public Term {
   static constexpr bool kIsWide = sizeof(Entry) == 4;
@@ -83,7 +84,8 @@ class PairBias : public Term {
           return reinterpret_cast<const float*>(own + (column + i % 2) * kPitch)[i / 2 * 8];
         const float2 two = *reinterpret_cast<const float2*>(own + column / 64 * kPanelBytes +
                                                             i / 2 * 8 * kPitch + column % 64 * 4);
-        return (i % 2 ? two.y : two.x) + (masks ? of_entries(of_keys + first)(n, i) : -0.f);
+        const float entry = i % 2 ? two.y : two.x;
+        return masks ? fminf(entry, of_entries(of_keys + first)(n, i)) : entry;
       };
     } else {
       Operand<Entry, kWidth> entries = {};
@@ -100,7 +102,7 @@ class PairBias : public Term {
         load_matrices(two, shared_address(of_keys) + 2 * (column + (lane_index() & 8)));
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          entries.at[k][i] = add_pairs<Entry>(entries.at[k][i], two[i / 2]);
+          entries.at[k][i] = min_of_pairs<Entry>(entries.at[k][i], two[i / 2]);
       }
       return [=](int n, int i) {
         const float2 two = widen_pair<Entry>(entries.at[n / 2][n % 2 * 2 + i / 2]);

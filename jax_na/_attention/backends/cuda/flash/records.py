@@ -170,7 +170,7 @@ class BiasMatrix(Record, namespace=NAMESPACE):
     keys: int
     shares_queries: bool
     shares_keys: bool
-    of_keys: Planes | None = None  # a key mask, as a bias [batch, 1, 1, keys]
+    of_keys: Planes | None = None  # a key mask, as bounds [batch, 1, 1, keys]
 
 
 class BiasGradient(Record, namespace=NAMESPACE):

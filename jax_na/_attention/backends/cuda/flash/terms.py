@@ -46,7 +46,7 @@ class Terms:
             given = self._with_tangent("bias", self.launcher.pairs["bias"])
             entry, matrix = element_type(given[0].dtype), self.bias_matrix(given)
             if problem.hides_keys and not (problem.rows_are_keys or self._hides_columns):
-                matrix = dataclasses.replace(matrix, of_keys=self._key_bias(given[0].dtype))
+                matrix = dataclasses.replace(matrix, of_keys=self._key_bounds(given[0].dtype))
             name = f"PairBias<{entry}, {len(given)}, {str(bool(matrix.of_keys)).lower()}>"
             yield Term("pair_bias", name, {"bias": matrix})
             if self.d_bias:
@@ -113,17 +113,17 @@ class Terms:
         shared = tokens[0] == 1, tokens[1] == 1
         return records.BiasMatrix(maps, arrays, heads, queries, round_up(keys, 8), *shared)
 
-    def _key_bias(self, dtype: Any) -> records.Planes:
-        """The key mask as zeros and -inf, in whole boxes."""
+    def _key_bounds(self, dtype: Any) -> records.Planes:
+        """The key mask as `PairBias` takes it, in whole boxes."""
         visible = self._visible_keys
         visible = jnp.pad(
             visible, [(0, 0)] * 3 + [(0, -visible.shape[3] % self.plan.block.columns)]
         )
-        return records.Planes.of(self.call, jnp.where(visible, 0, -jnp.inf).astype(dtype))
+        return records.Planes.of(self.call, jnp.where(visible, jnp.nan, -jnp.inf).astype(dtype))
 
     @property
     def _hides_columns(self) -> bool:
-        """Beside a bias a key mask becomes one too, unless a score function could undo that."""
+        """Beside a bias a key mask goes into that, unless a score function could undo it."""
         as_bias = self._stages_bias and not self.problem.functions.score
         return self.problem.hides_keys and not (self.problem.rows_are_keys or as_bias)
 
