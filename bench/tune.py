@@ -161,6 +161,13 @@ def _fit(times: Times, of_sweeps: bool) -> None:
     )
     counts, start = stack([*compress(counted, is_own.flat)]), np.log(model.weights)
 
+    if of_sweeps:  # whose estimates are compared with the other model's
+        others = np.where(is_own, np.inf, np.log(held).reshape(lost.shape))
+        bias = np.take_along_axis(others - measured, others.argmin(1, keepdims=True), 1)
+        for kind in {problem.kind for _, problem in times}:
+            rows = np.array([problem.kind is kind for _, problem in times])
+            measured[rows] += bias[rows].mean()
+
     def rate(logarithms: Any) -> Any:
         own = model.estimate(counts, type(model.weights)(*jnp.exp(logarithms)), jnp)
         return jnp.log(jnp.asarray(held).reshape(lost.shape).at[is_own].set(own))

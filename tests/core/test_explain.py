@@ -65,7 +65,7 @@ def test_lists_the_kernels_of_each_direction():
 
 
 def test_names_the_arrays_that_are_copied():
-    for dim, copies in ((16, ()), (12, ("query", "key", "value"))):
+    for dim, copies in ((16, ()), (12, ()), (10, ("query", "key", "value"))):
         forward, _ = passes(lambda x: jax_na.na2d(x, x, x, 7), (8, 56, 56, 2, dim))
         assert (forward.kernels, forward.copies) == (("patch_forward",), copies)
 

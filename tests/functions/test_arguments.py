@@ -148,7 +148,7 @@ def sources(case, dtype="bfloat16"):
     ("name", "terms"),
     [
         ("dense-t5", "Rpb<1>, KeyMask"),
-        ("dense-bias_from_a_table", "PairBias<Bfloat16, 1>"),
+        ("dense-bias_from_a_table", "PairBias<Bfloat16, 1, false>"),
         ("dense-prefix", "MaskFunction<UsersMask, mask_key0, mask_query0, mask_key1>"),
         (
             "dense-sam",

@@ -6,7 +6,7 @@ namespace jax_na::attention::flash {
 constexpr uint32_t kAdditionalKey = 1u << 31;  // marks a token in RowSums
 constexpr int kChannels = kDim / kSlices;
 // Narrow heads leave the tensor cores time to add up the rounded gradients.
-constexpr bool kTotalsByProducts = kHopper && kDim <= 64;
+constexpr bool kTotalsByProducts = kOnesBytes > 0;
 
 template <typename Totals>
 __device__ __forceinline__ void add_totals(Totals& totals, const Strips<Weights>& x) {

@@ -48,9 +48,6 @@ class QueryProducts<0> {
   static constexpr bool is_quarantined = false;
 };
 
-// A product reads the same 128 bytes of ones twice, but compute-sanitizer expects room for both.
-constexpr int kOnesBytes = 256 * kHopper;
-
 struct Layout {
   int row_slots, stages;
 
@@ -103,7 +100,7 @@ __device__ __forceinline__ uint32_t rows_in(int slot) {
   return shared_address(shared_at<char, 0>()) + slot * kAllRowBytes;
 }
 
-// On Hopper, a factor that sums the rows of another.
+// With kOnesBytes, a factor that sums the rows of another.
 __device__ __forceinline__ uint32_t ones() { return rows_in(0) + kLayout.ones_at(); }
 
 template <typename Each>

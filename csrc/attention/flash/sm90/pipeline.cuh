@@ -348,7 +348,7 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
     for (uint64_t& one : all.collected) Barrier{shared_address(&one)}.initialize(1);
     all.failed_turns = 0;
   }
-  if (threadIdx.x < kOnesBytes / 4)
+  if (int(threadIdx.x) < kOnesBytes / 4)
     in_shared<uint32_t>(ones() + 4 * threadIdx.x) = round_pair<Element>(1, 1);
   if (kFindsQueries) prepare_query_sums(schedule.query_sums);
   if (kIsStep) touch(call.inputs.score.scale);

@@ -97,6 +97,15 @@ def stage_bytes(problem: Problem, block: Block) -> int:
     return columns + bias * bool(problem.bias)
 
 
+def bytes_of_ones(problem: Problem, block: Block) -> int:
+    """For a pass that sums its rows by a product with ones.
+
+    That reads the same 128 bytes twice, but compute-sanitizer expects room for both.
+    """
+    of_queries = problem.kind is Pass.QUERY_GRADIENT and problem.kernel_dim <= 64
+    return 256 * (uses_wgmma(problem) and (of_queries or block.finds_queries))
+
+
 def stages_that_fit(problem: Problem, block: Block, sums_rpb: bool = False) -> int:
     """A lower bound. `Layout` in csrc/attention/flash/stage.cuh works out the exact number."""
     words = (
@@ -108,7 +117,8 @@ def stages_that_fit(problem: Problem, block: Block, sums_rpb: bool = False) -> i
     of_rpb = 4 * (block.rows + block.columns) + 128 if is_line(problem) else _RPB_BYTES
     extras += problem.has_rpb * problem.sources * of_rpb + sums_rpb * _RPB_GRADIENT_BYTES
     extras += block.columns * values.bytes_of_a_token(problem, "columns")
-    fixed = 48 * (block.columns + 1) // (3 if is_line(problem) else 1) + BARRIER_BYTES + 384
+    fixed = 48 * (block.columns + 1) // (3 if is_line(problem) else 1) + BARRIER_BYTES + 256
+    fixed += bytes_of_ones(problem, block)
     if problem.functions.arguments:
         fixed += block.rows * values.bytes_of_a_token(problem, "rows") + 64
     if problem.kind is not Pass.BIAS_GRADIENT:

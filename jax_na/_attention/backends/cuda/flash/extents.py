@@ -33,12 +33,8 @@ def choose_extents(
     rows: int,
     columns: int,
     may_spare: bool,
-    skips: bool,
 ) -> Extents:
-    """A tile has up to `rows` tokens and a box up to `columns`, or exactly so many.
-
-    `skips` says that a group of rows passes over the boxes that it does not need.
-    """
+    """A tile has up to `rows` tokens and a box up to `columns`, or exactly so many."""
     if isinstance(line := axes[2], RangeAxis):
         own, others = (line.length, line.keys)[:: -1 if rows_are_keys else 1]
         rows = min(rows, line.run or rows)
@@ -47,8 +43,8 @@ def choose_extents(
     may_spare = may_spare and not has_rpb and not any(map(wraps, axes))
     tiles, boxes = (_extents(axes, tokens, may_spare) for tokens in (rows, columns))
     starts, visits = _count(axes, rows_are_keys, tiles, boxes)
-    if skips and not has_rpb and rows == 128:
-        visits = _without_unneeded(axes, rows_are_keys, tiles, boxes, visits)
+    if rows_are_keys and not has_rpb and rows == 128:
+        visits = _without_unneeded(axes, tiles, boxes, visits)
     cost = visits + _START_OF_A_TILE * starts[:, None]
     cost[(tiles.prod(1) < rows)[:, None] | (boxes.prod(1) < columns)] *= _WITH_SPARE_TOKENS
 
@@ -145,12 +141,12 @@ def _boxes_along(groups: Groups, tile: int, box: Indices, piece: Indices) -> Any
 
 
 def _without_unneeded(
-    axes: tuple[AnyAxis, ...], rows_are_keys: bool, tiles: Indices, boxes: Indices, visits: Any
+    axes: tuple[AnyAxis, ...], tiles: Indices, boxes: Indices, visits: Any
 ) -> Any:
     """A box that only one warpgroup needs costs about three quarters."""
     split = next((a for a, axis in enumerate(axes) if axis.length > 1), 2)
     halves = tiles.copy()
     halves[:, split] = -(-tiles[:, split] // 2)
     divides = (tiles.prod(1) == 128)[:, None] & (boxes[:, split] < tiles[:, split, None])
-    needed = np.minimum(_count(axes, rows_are_keys, halves, boxes)[1] / 2, visits)
+    needed = np.minimum(_count(axes, True, halves, boxes)[1] / 2, visits)
     return np.where(divides, (visits + needed) / 2, visits)

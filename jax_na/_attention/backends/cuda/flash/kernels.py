@@ -64,6 +64,7 @@ def prelude(
         kRowArrays=blocks.row_arrays(problem),
         kColumnArrays=problem.column_arrays * problem.sources,
         kSummedArray=int(problem.kind is not Pass.QUERY_GRADIENT),  # with weights
+        kOnesBytes=blocks.bytes_of_ones(problem, block),
         # The schedule.
         kFirstAxis=sources.first_axis(problem),
         kWindows=schedule.has_windows(problem),

@@ -22,7 +22,7 @@ _BLOCK_TIMES = {
 _WITH_RPB = {Pass.FORWARD: 1.25, Pass.KEY_GRADIENT: 1.55}  # and 1.15 in the other passes
 _WITH_MMA = {Element.TF32: 4.0, Element.FLOAT32: 12.0}  # and 1.9 in 16 bits
 _GROUPS_TO_HIDE_WAITS = 2.5
-_WITH_A_THIRD_GROUP = 0.8  # on a grid, where it hides waits and skips more boxes
+_WITH_A_THIRD_GROUP = 0.85  # on a grid, where it hides waits and skips more boxes
 _BYTES_FROM_L2 = 42  # for a multiprocessor, in a nanosecond
 _BYTES_FOR_STATISTICS = 2048  # that take as long to copy as those of a box of queries
 _START_OF_A_TILE = 2.0  # in stages
@@ -81,10 +81,7 @@ def plans_for(problem: Problem, block: Block) -> Iterator[Plan]:
     is_free = block.rows == 128 and block.items == 1 and not block.finds_queries
     may_spare = is_free and not (problem.bias or skips_masked_boxes(problem))
     settings = problem.rows_are_keys, problem.has_rpb, block.rows, block.columns, may_spare
-    extents, processors = (
-        choose_extents(problem.axes, *settings, not block.overlaps),
-        problem.card.processors,
-    )
+    extents, processors = choose_extents(problem.axes, *settings), problem.card.processors
     if (lists := problem.functions.blocks) and lists.listed:
         extents = extents_for_lists(problem, lists, block.rows, block.columns)
     stage, run = _stage_time(problem, block), batch_run(problem)

@@ -42,7 +42,6 @@ class Weights(NamedTuple):
     floor: float = 0.632
     unbuffered_floor: float = 0.0557
     overlap: float = 5.31
-    mean_keys: float = 0.17
     block_start: float = 931
     rpb_flush: float = 130
     launch: float = 25.3
@@ -87,32 +86,33 @@ def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B
     limit = work * (1 + (floor / work) ** w.overlap) ** (1 / w.overlap)
     each_round = w.block_start + w.rpb_flush * c.slabs * c.summed_steps
     launches = w.launch + w.stencil_launch * (1 - c.looks_up)
-    return limit * (1 + w.mean_keys * c.mean_keys) + c.rounds * each_round + launches
+    return limit + c.rounds * each_round + launches
 
 
 class SweepWeights(NamedTuple):
-    """The same for blocks that sweep, in the same unit."""
+    """The same for blocks that sweep. In each pass, they share the mean error of `Weights`."""
 
-    step: float = 1.8
-    product: float = 1.7
-    conflict: float = 2.59
-    rpb_sums: float = 6.7
-    uncached: float = 1.49
-    visit: float = 8.51
-    patch: float = 1.17
-    row_issue: float = 0.209
-    uneven: float = 0.13
-    fill: float = 30.1
-    producing: float = 9.34
-    latency: float = 7.96
-    traffic: float = 1.01
-    parked: float = 6.23
-    floor: float = 0.809
-    overlap: float = 3.23
-    last_round: float = 0.00811
-    block_start: float = 1880
-    stall: float = 38.7
-    late: float = 0.89
+    step: float = 1.92
+    product: float = 1.83
+    conflict: float = 2.42
+    rpb_sums: float = 8.77
+    uncached: float = 1.22
+    visit: float = 9.29
+    patch: float = 0.498
+    row_issue: float = 0.179
+    uneven: float = 0.107
+    fill: float = 28.6
+    producing: float = 14.3
+    latency: float = 6.8
+    traffic: float = 1.04
+    parked: float = 6.41
+    floor: float = 0.755
+    rpb_pass: float = 0.831
+    overlap: float = 3.19
+    last_round: float = 0.00483
+    block_start: float = 2010
+    stall: float = 68
+    late: float = 0.783
 
 
 def estimate_sweep(c: SweepCounts, w: SweepWeights = SweepWeights(), xp: Any = np) -> Any:  # noqa: B008
@@ -131,5 +131,6 @@ def estimate_sweep(c: SweepCounts, w: SweepWeights = SweepWeights(), xp: Any = n
     limit = (issue**w.overlap + latency**w.overlap + traffic**w.overlap) ** (1 / w.overlap)
     waits = c.visits * (c.stalls * w.stall + c.late * c.size * w.late) / (c.warps * c.blocks)
     limit = limit * (1 + w.last_round * c.unfilled) + waits
+    limit *= xp.where(c.summed_steps > 0, w.rpb_pass, 1)
     each_start = w.block_start + Weights().rpb_flush * (1 + c.parked) * c.summed_steps
     return limit + c.starts * each_start + Weights().launch + Weights().stencil_launch

@@ -77,7 +77,6 @@ class Counts(NamedTuple):
 
     size: float  # of a vector, in units of 64 bytes
     products: float  # in a step
-    mean_keys: float  # whether it also sums the keys
     row_vectors: float
     warps: float  # of a block
     buffers: float
@@ -142,8 +141,6 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
     return Counts(
         size=problem.vector_bytes / 64,
         products=products_of_a_step(problem),
-        mean_keys=problem.mean_channels > 0
-        and problem.kind in (Pass.QUERY_GRADIENT, Pass.RPB_GRADIENT),
         row_vectors=problem.row_vectors,
         warps=tiling.warps,
         buffers=tiling.buffers,

@@ -63,8 +63,9 @@ class SweepCounts(NamedTuple):
 
 def candidates(problem: Problem, patch: Triple, summed_steps: int) -> Iterator[Tiling]:
     resident = problem.resident_warps(summed_steps)
-    # The warps meet for additional keys, and a row goes through one query head after the other.
-    producers = (False, True)[: 1 + (not problem.additional_keys)]
+    # The warps meet for additional keys. Otherwise only the rpb pass has too few to spare one.
+    producers = [False] if problem.additional_keys else [True, False][: 1 + bool(summed_steps)]
+    # A row goes through one query head after the other.
     sharing = (False, True)[: 1 + (problem.members == 1)]
     for blocks, producer, shares in itertools.product((1, 2), producers, sharing):
         tiles = _tiles(problem, patch, resident // blocks - producer, shares)

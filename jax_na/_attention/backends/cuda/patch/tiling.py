@@ -24,6 +24,7 @@ from jax_na._attention.patterns.axes import PATCH_SHAPES
 
 _PATCHES_ALONG_AN_AXIS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MOST_PLANS = 20
+_DOUBT_OF_A_SWEEP = 1.05  # of so many, the best is rated too well by chance
 _WASTE_OF_A_PATCH = 1.06  # the most steps worth trying, over those of the best shape
 
 
@@ -48,7 +49,8 @@ def _best(problem: Problem) -> tuple[float, Tiling]:
     counts = counted_candidates(problem)
     times = dict(zip(counts, estimate(stack([*counts.values()])), strict=True))
     if swept := {x: sweeps.count(problem, x) for x in sweep_candidates(problem)}:
-        times |= dict(zip(swept, estimate_sweep(stack([*swept.values()])), strict=True))
+        rated = _DOUBT_OF_A_SWEEP * estimate_sweep(stack([*swept.values()]))
+        times |= dict(zip(swept, rated, strict=True))
     checked: dict[Tiling, float] = {}
     for tiling in sorted(times, key=times.__getitem__):
         best = min(checked.values(), default=math.inf)
@@ -59,7 +61,7 @@ def _best(problem: Problem) -> tuple[float, Tiling]:
         else:
             checked[tiling] = estimate(as_planned(problem, tiling, counts[tiling]))
     tiling = min(checked, key=checked.__getitem__)
-    return float(checked[tiling]), tiling
+    return float(checked[tiling]) / (_DOUBT_OF_A_SWEEP if tiling.sweeps else 1), tiling
 
 
 def sweep_candidates(problem: Problem) -> Iterator[Tiling]:
