@@ -33,7 +33,7 @@ BACKENDS = {
 def within_reach(case, name):
     """Returns the case without the arguments that this backend lacks, or else None."""
     if isinstance(case, triangle.Case):
-        return None if name in ("cpu", "patch") else case
+        return None if name == "patch" else case
     if isinstance(case, neighborhood.Case):
         if BACKENDS[name].kernels == "flash":
             return dataclasses.replace(case, mask=None, bias=None)
@@ -42,8 +42,6 @@ def within_reach(case, name):
         # A scale for each head would round the query once more.
         scale = None if isinstance(case.scale, tuple) else case.scale
         return dataclasses.replace(case, cap=None, dropout=0.0, scale=scale)
-    if name == "cpu":
-        return dataclasses.replace(case, mask=None, bias=None)
     return None if name == "patch" and not _is_a_fixed_band(case) else case
 
 

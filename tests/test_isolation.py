@@ -70,7 +70,7 @@ CALLS = {
 _OF_WINDOWS = ["local", "grid", "rpb", "additional", "causal", "key_mask"]
 ON_BACKEND = {
     "xla": [*CALLS],
-    "cpu": [*_OF_WINDOWS, "slot_mask", "slot_bias", "documents", "unfused"],
+    "cpu": [*_OF_WINDOWS, "slot_mask", "slot_bias", "documents", "mask", "bias", "unfused"],
     "patch": [*_OF_WINDOWS, "slot_mask", "slot_bias"],
     "sm90": [*_OF_WINDOWS, "documents", "mask", "bias"],
     "sm80": [*_OF_WINDOWS, "documents", "mask", "bias"],

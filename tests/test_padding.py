@@ -220,6 +220,7 @@ FUNCTIONS |= {f.__name__: f for f in (rule_step, convolution, convolution_step)}
 
 ON_CUDNN = ["dense_lengths", "dense_key_lengths", "dense_mask", "dense_local", "triangle"]
 ON_THE_CPU = ["neighborhood", "additional", "slot_mask", "neighborhood_layer", "context"]
+ON_THE_CPU += ["dense_lengths", "dense_mask", "dense_key_mask", "triangle", "triangle_layer"]
 ON_SM80 = ["dense_lengths", "dense_mask", "dense_local", "dense_key_mask", "triangle"]
 
 

@@ -18,6 +18,7 @@ struct Operands {
   Array key_codes, query_seeds, slot_origins, slots;
   Array additional_key, additional_value, additional_codes;
   Array ranges, column_segments;
+  Array bias, mask, keep;  // each broadcasts to [batch, heads, queries, keys]
 };
 
 // Where the heads lie in their arrays. The query's come first in its own. Query, key and value may

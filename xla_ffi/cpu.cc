@@ -37,6 +37,11 @@ class CpuCall : public Call {
     const bool is_a_line = queries_ + keys_ == batch * (int64_t{last.rows} + last.columns) &&
                            last.dilation == 1 && 1 << last.log_patch == kLanes;
     ranges = read_ranges(checks, given, is_a_line, batch * last.rows, batch * last.columns);
+    bias = per_pair<const float>("the bias", given.bias, ffi::F32);
+    mask = per_pair<const uint8_t>("the mask", given.mask, ffi::PRED);
+    keep = per_pair<const uint8_t>("dropout's mask", given.keep, ffi::PRED);
+    checks.require(!(bias.data || mask.data || keep.data) || (is_a_line && !rpb && !score.slots),
+                   "an array of pairs goes with one axis, and with no rpb or slots");
     windows =
         checks.array<Window>("the windows", given.words, ffi::S32,
                              2 * (int64_t{last.first_window} + (ranges.of_rows ? 0 : last.rows)));
@@ -64,6 +69,16 @@ class CpuCall : public Call {
   void read_output(Array rounded, Array rest) {
     out = per_query("out", rounded, layout.out());
     if (rest.element_count()) remainder = per_query("the remainder", rest, layout.out());
+  }
+
+  void read_bias_gradient(Array array) {
+    if (!array.element_count() || !checks.ok()) return;
+    d_bias = per_pair<float>("d_bias", array, ffi::F32);
+    if (!checks.ok()) return;
+    checks.require(bias.data, "d_bias needs a bias");
+    checks.require(plan.batch % d_bias.run == 0 && (d_bias.head_step || plan.heads == key.heads),
+                   "several jobs would add to one entry of d_bias");
+    std::fill_n(d_bias.data, array.element_count(), 0.f);
   }
 
   void read_statistics(Array array) {
@@ -113,6 +128,24 @@ class CpuCall : public Call {
     };
     checks.require(std::all_of(ranges.of_rows, ranges.of_rows + rows, fits),
                    "a range leaves the columns");
+  }
+
+  template <typename Entry>
+  PairArray<Entry> per_pair(const char* name, Array array, ffi::DataType type) {
+    if (!array.element_count() || !checks.ok()) return {};
+    const auto shape = array.dimensions();
+    const int64_t batch = int64_t{copies} * plan.batch;
+    const int64_t whole[] = {batch, query.heads, queries_ / batch, keys_ / batch};
+    int64_t steps[4] = {}, size = 1;
+    bool fits = shape.size() == 4 && batch % shape[0] == 0;
+    for (int a = 3; a >= 0 && fits; size *= shape[a--]) {
+      fits = a == 0 || shape[a] == 1 || shape[a] == whole[a];
+      steps[a] = shape[a] > 1 ? size : 0;
+    }
+    checks.require(fits, "an array of pairs does not broadcast to [batch, heads, queries, keys]");
+    Entry* data = checks.array<Entry>(name, array, type, size);
+    if (!data) return {};
+    return {data, batch / shape[0], steps[0], steps[1], steps[2], steps[3]};
   }
 
   Vectors vectors(const char* name, Array array, int64_t tokens, const HeadRange& heads) {
@@ -218,7 +251,8 @@ ffi::Future query_gradient(ffi::ThreadPool pool, const Arguments& given, Array o
 }
 
 ffi::Future key_gradient(ffi::ThreadPool pool, const Arguments& given, Array d_out,
-                         Array statistics, Array d_query, Result d_key, Result d_value) {
+                         Array statistics, Array d_query, Result d_key, Result d_value,
+                         Result d_bias) {
   CpuCall call(Pass::kKeyGradient, given);
   call.d_out = call.per_query("d_out", d_out, call.layout.out());
   ask_for_huge_pages(*d_key);
@@ -227,6 +261,7 @@ ffi::Future key_gradient(ffi::ThreadPool pool, const Arguments& given, Array d_o
   const Array for_d_value = buffer_for_d_value(call.checks, call.layout, d_query, *d_key, *d_value);
   call.d_value = call.per_key("d_value", for_d_value, call.layout.value);
   call.read_statistics(statistics);
+  call.read_bias_gradient(*d_bias);
   if (call.checks.ok() && call.layout.is_packed()) copy_unless_aliased(*d_key, d_query);
   return run(call, pool);
 }

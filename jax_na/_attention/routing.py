@@ -9,7 +9,7 @@ import jax
 
 from jax_na._arrays.symbolic import why_symbolic
 from jax_na._attention.backend import Backend
-from jax_na._attention.backends.cpu import Cpu
+from jax_na._attention.backends.cpu import Cpu, CpuRows
 from jax_na._attention.backends.cuda.backend import Cuda
 from jax_na._attention.backends.cuda.flash.one_pass import LEAST_KEYS
 from jax_na._attention.backends.cuda.patch.problem import WIDEST_MEAN_KEY
@@ -40,7 +40,7 @@ class Rank(NamedTuple):
 
 
 _CUDA = Rank("fused", {Window: Cuda, Band: Cuda, Rows: CudaRows})
-_CPU = Rank("fused", {Window: Cpu, Band: Cpu})
+_CPU = Rank("fused", {Window: Cpu, Band: Cpu, Rows: CpuRows})
 _CUDNN = Rank("cudnn", {Window: cudnn_window.Cudnn, Band: cudnn_band.Cudnn, Rows: cudnn_rows.Cudnn})
 
 # cuDNN's query gradient is wrong for keys with a common part, so a call that is differentiated

@@ -52,10 +52,13 @@ def test_each_instruction_set(instructions, name, dtype):
 def test_results_do_not_depend_on_the_number_of_threads():
     code = """
 import hashlib, os, numpy as np
+from tests.dense.cases import Case as Dense
 from tests.neighborhood.cases import Case
-case = Case((60, 70), 7, batch=2, additional=5)
-found = case.results(case.inputs("float32"), case.cotangents("float32"), "fused")
-print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in found.values())).hexdigest())
+digest = hashlib.sha256()
+for case in Case((60, 70), 7, batch=2, additional=5), Dense(6, 300, heads=4, bias="11TS"):
+    found = case.results(case.inputs("float32"), case.cotangents("float32"), "fused")
+    digest.update(b"".join(np.asarray(x).tobytes() for x in found.values()))
+print(digest.hexdigest())
 print(len(os.listdir("/proc/self/task")) if os.path.exists("/proc") else os.environ["PJRT_NPROC"])
 """
 

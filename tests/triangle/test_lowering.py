@@ -11,10 +11,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_na
-from jax_na._attention.engine import Attention
 from jax_na._runtime import device
 from jax_na._runtime.cards import A100, H100, T4
-from jax_na._transform.operation import KernelPair
 from tests.closeness import assert_close
 from tests.neighborhood.test_sharding import mesh_for
 from tests.programs import collectives, custom_calls
@@ -134,35 +132,17 @@ def test_memory_grows_with_the_square_of_the_tokens(implementation):
 @pytest.mark.parametrize(
     ("mode", "route"), [("explicit", "xla"), ("explicit", "fused"), ("auto", "fused")]
 )
-def test_split_rows_and_batch_gather_nothing(mode, route, monkeypatch):
-    """A CPU has no triangle kernels; the reference stands in, to show their partitioning."""
-    seen = set()
-
-    def stand_in(operation, platform, operands, wanted):
-        def backward(operands, out, lse, d_out, d_lse, wanted):
-            seen.add(operands["query"].shape)
-            varied = {name: operands[name] for name in wanted}
-            return jax.vjp(lambda x: operation.reference(operands | x)[0], varied)[1](d_out)[0]
-
-        def forward(operands, _):
-            out, lse = operation.reference(operands)
-            return out, lse, 0 * lse, 0 * out
-
-        return KernelPair(forward, backward)
-
-    monkeypatch.setattr(Attention, "kernels", stand_in)
-    monkeypatch.setattr(device, "why_not_on_gpu", lambda *_: None)
+def test_split_rows_and_batch_gather_nothing(mode, route):
     case, mesh = Case(2, 8, 9), mesh_for(mode, (2, 4))
     inputs, d_out = case.inputs("float32"), case.cotangent("float32")
     placed = jax.device_put(
         (inputs | {"bias": None}, d_out, case.key_mask), NamedSharding(mesh, P("a", "b"))
     )
     placed[0]["bias"] = jax.device_put(inputs["bias"], NamedSharding(mesh, P("a")))
-    with device.assume_card(H100):
-        step = jax.jit(lambda x, d_out, mask: case.results(x, d_out, route, mask=mask))
-        compiled = step.lower(*placed).compile()
+    step = jax.jit(lambda x, d_out, mask: case.results(x, d_out, route, mask=mask))
+    compiled = step.lower(*placed).compile()
     assert collectives(compiled) == [("all-reduce", ["1,1,2,9,9"])]
-    assert ((1, 2, 9, 2, 32) in seen) == (route == "fused")
+    assert ("jax_na_cpu_key_gradient" in compiled.as_text()) == (route == "fused")
     assert_close(compiled(*placed), case.expected(inputs, d_out), "float32")
 
 
@@ -173,5 +153,5 @@ def test_compare_covers_it():
     )
     assert comparison.ok
     assert set(comparison.calls) == (
-        {"fused", "cudnn", "xla"} if device.cuda_devices() else {"xla"}
+        {"fused", "cudnn", "xla"} if device.cuda_devices() else {"fused", "xla"}
     )

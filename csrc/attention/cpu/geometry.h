@@ -30,6 +30,34 @@ inline int64_t patch_count(const AxisPlan& axis) {
   return int64_t{((axis.rows - 1) / axis.dilation >> axis.log_patch) + 1} * axis.dilation;
 }
 
+// The order in which jobs take the patches. All that add to an entry of a bias's gradient follow
+// each other, and stay in one job.
+class PatchOrder {
+ public:
+  explicit PatchOrder(const Call& call) : plan_(call.plan) {
+    for (const AxisPlan& axis : plan_.axis) of_item_ *= patch_count(axis);
+    if (!call.d_bias.data) return;
+    run_ = call.d_bias.run;
+    together_ = run_ * (call.d_bias.key_step ? 1 : of_item_);
+  }
+
+  // Returns the place of a job's first patch.
+  int64_t start_of(int64_t copy, int64_t job) const {
+    const int64_t of_copy = plan_.batch * of_item_;
+    return copy * of_copy + of_copy / together_ * job / plan_.jobs * together_;
+  }
+
+  int64_t patch(int64_t place) const {
+    if (run_ == 1) return place;
+    const int64_t in_run = place % (run_ * of_item_);
+    return place - in_run + in_run % run_ * of_item_ + in_run / run_;
+  }
+
+ private:
+  const Plan& plan_;
+  int64_t of_item_ = 1, run_ = 1, together_ = 1;
+};
+
 class Patch {
  public:
   explicit Patch(const Call& call) : call_(call) {

@@ -12,6 +12,9 @@ namespace {
 constexpr int kWidth = JAX_NA_VECTOR_WIDTH;
 constexpr int kParts = kLanes / kWidth;
 
+// Of a matrix product: enough to keep both multipliers busy, with room left for the factors.
+constexpr int kSumRegisters = kWidth == 16 ? 16 : kWidth == 8 ? 12 : 8;
+
 using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Bits = uint32_t __attribute__((vector_size(4 * kWidth)));
 
@@ -71,25 +74,24 @@ struct Factors {
   int64_t step, depth_step;
 };
 
-// sums[i] (+)= the sum over k < depth of terms[k] * factors(i, k), for i < count. Eight registers
-// of sums at a time keep both multipliers busy.
-template <bool kAdd, int kTogether = 8 / kParts>
+// sums[i] (+)= the sum over k < depth of terms[k] * factors(i, k), for i < count.
+template <bool kAdd, int kTogether = kSumRegisters / kParts>
 void multiply(Lanes* sums, int count, const Lanes* terms, int depth, Factors factors) {
   for (; count >= kTogether; count -= kTogether) {
     Floats partial[kTogether][kParts];
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int i = 0; i < kTogether * kParts; ++i) {
       partial[i / kParts][i % kParts] = kAdd ? load(sums[i / kParts], i % kParts) : Floats{};
     }
     const float* column = factors.data;
     for (int k = 0; k < depth; ++k, column += factors.depth_step) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int i = 0; i < kTogether * kParts; ++i) {
         partial[i / kParts][i % kParts] +=
             load(terms[k], i % kParts) * column[i / kParts * factors.step];
       }
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int i = 0; i < kTogether * kParts; ++i) {
       store(sums[i / kParts], i % kParts, partial[i / kParts][i % kParts]);
     }

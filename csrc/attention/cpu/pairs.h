@@ -1,7 +1,7 @@
-// Applies dropout and the slots' mask or bias to a chunk's pairs.
+// Applies dropout, and each mask or bias with an entry for each pair, to a chunk.
 #pragma once
 
-#include "attention/cpu/geometry.h"
+#include "attention/cpu/pair_arrays.h"
 
 namespace jax_na::attention::cpu {
 namespace {
@@ -10,12 +10,34 @@ class PairTerms {
  public:
   explicit PairTerms(const Call& call) : call_(call), by_keys_(call.pass == Pass::kKeyGradient) {}
 
-  // Adds the slots to the logits, and notes which pairs are kept.
+  // Returns the chunk with the mask applied, and without the columns that no row sees then.
+  Chunk masked(const Patch& patch, Chunk chunk, int head) const {
+    const PairMatrix mask(call_.mask, call_, patch, head);
+    int count = 0;
+    for (int n = 0; n < chunk.count; ++n) {
+      chunk.seen_by[count] = chunk.seen_by[n] & mask.load_bits(chunk, n);
+      chunk.token[count] = chunk.token[n];
+      count += chunk.seen_by[count] != 0;
+    }
+    chunk.count = count;
+    return chunk;
+  }
+
+  // Adds the slots or the bias to the logits, and notes which pairs are kept.
   void add(const Patch& patch, const Chunk& chunk, int head, Lanes* logits) {
     const ScoreInputs& in = call_.score;
     if (in.query_seeds) choose_kept(patch, chunk, head);
-    if (!in.slots) return;
-    load_slots(patch, chunk, head, biases_);
+    if (call_.keep.data) {
+      const PairMatrix keep(call_.keep, call_, patch, head);
+      for (int n = 0; n < chunk.count; ++n) kept_[n] = keep.load_bits(chunk, n);
+    }
+    if (call_.bias.data) {
+      PairMatrix(call_.bias, call_, patch, head).load_floats(chunk, biases_);
+    } else if (in.slots) {
+      load_slots(patch, chunk, head, biases_);
+    } else {
+      return;
+    }
     for (int n = 0; n < chunk.count; ++n) {
       for (int part = 0; part < kParts; ++part) {
         const Floats logit = load(logits[n], part), bias = load(biases_[n], part);
@@ -41,7 +63,7 @@ class PairTerms {
 
   // Zeroes the dropped entries and scales the others.
   void apply_dropout(const Chunk& chunk, Lanes* x) const {
-    if (!call_.score.query_seeds) return;
+    if (!call_.score.query_seeds && !call_.keep.data) return;
     for (int n = 0; n < chunk.count; ++n) {
       for (int part = 0; part < kParts; ++part)
         store(x[n], part, where(kept_[n], part, load(x[n], part) * call_.score.kept_factor, 0));

@@ -42,15 +42,13 @@ class Passes {
     for (size_t i = 0; i < rpbs_.size(); ++i) rpbs_[i].spread(first_rpb + i);
     for (SpreadRpb& sums : rpb_sums_) sums.clear();
 
-    int64_t count = plan.batch;
-    for (const AxisPlan& axis : plan.axis) count *= patch_count(axis);
-    const int64_t begin = copy * count + count * part / plan.jobs;
-    const int64_t end = copy * count + count * (part + 1) / plan.jobs;
-    patches_[begin % 2].move_to(begin);
+    const PatchOrder order(call_);
+    const int64_t begin = order.start_of(copy, part), end = order.start_of(copy, part + 1);
+    if (begin < end) patches_[begin % 2].move_to(order.patch(begin));
     for (int64_t n = begin; n < end; ++n) {
       patch_ = &patches_[n % 2];
       Patch& next = patches_[(n + 1) % 2];
-      if (n + 1 < end) next.move_to(n + 1);
+      if (n + 1 < end) next.move_to(order.patch(n + 1));
       for (int i = 0; i < plan.heads; ++i) {
         if (n + 1 < end) prefetch_for(next, first_head + i);
         // A weight of zero does not cancel a hidden NaN. So a patch whose sums are not finite runs
@@ -108,7 +106,7 @@ class Passes {
     Lanes top, total, factor;
     std::fill_n(top.at, kLanes, start[0]);
     std::fill_n(total.at, kLanes, start[1]);
-    patch_->for_each_chunk([&](const Chunk& chunk) {
+    for_each_chunk(head, [&](const Chunk& chunk) {
       columns_.fetch(call_.key, head / members_, chunk);
       column_values_.fetch(call_.value, head / members_, chunk);
       find_logits(chunk, head, rpb);
@@ -157,7 +155,7 @@ class Passes {
     const RowStatistics own = find_statistics(head);
     RowSums row_sums;
     sums_.clear();
-    patch_->for_each_chunk([&](const Chunk& chunk) {
+    for_each_chunk(head, [&](const Chunk& chunk) {
       columns_.fetch(call_.key, head / members_, chunk);
       column_values_.fetch(call_.value, head / members_, chunk);
       find_logits(chunk, head, rpb);
@@ -213,7 +211,7 @@ class Passes {
     value_sums_.clear();
     for (int member = 0; member < members_; ++member) {
       const int head = kv_head * members_ + member;
-      patch_->for_each_chunk([&](const Chunk& chunk) {
+      for_each_chunk(head, [&](const Chunk& chunk) {
         columns_.fetch(call_.query, head, chunk);
         column_values_.fetch(call_.d_out, head, chunk);
         QueryStatistics terms[kChunk];
@@ -227,6 +225,8 @@ class Passes {
             backpropagate(n, part, all(terms[n].lse), all(terms[n].lse_remainder),
                           all(terms[n].delta));
         }
+        if (call_.d_bias.data && !is_retry_)
+          PairMatrix(call_.d_bias, call_, *patch_, head).add(chunk, gradient_);
         pairs_.apply_dropout(chunk, weights_);
         add_weighted(value_sums_, column_values_, weights_, visible_);
         score_.apply_derivative(gradient_, chunk.count);
@@ -261,6 +261,15 @@ class Passes {
       });
     }
     sums_.put(by_keys ? call_.key : call_.query, row_head, *patch_, score_.scale());
+  }
+
+  template <typename Action>
+  void for_each_chunk(int head, Action act) const {
+    patch_->for_each_chunk([&](const Chunk& whole) {
+      Chunk masked;
+      if (call_.mask.data) masked = pairs_.masked(*patch_, whole, head);
+      if (const Chunk& chunk = call_.mask.data ? masked : whole; chunk.count) act(chunk);
+    });
   }
 
   int64_t row_index(int lane, int head) const {

@@ -49,6 +49,14 @@ struct Vectors {
   int pitch;  // elements from one token to the next
 };
 
+// An array that broadcasts to [batch, heads, queries, keys]. An axis of size 1 has the step 0.
+template <typename Entry>
+struct PairArray {
+  Entry* data;  // or null
+  int64_t run;  // batch items in a row that share its entries
+  int64_t item_step, head_step, query_step, key_step;
+};
+
 enum class Pass { kForward, kQueryGradient, kKeyGradient };
 
 // What the key pass needs of each query. delta = out . d_out - d_lse.
@@ -77,6 +85,10 @@ struct Call {
   RowSummary* summaries;        // [tokens, heads] if the call has a part of the keys, or else null
   float* d_rpb;                 // or null
   float* partial_d_rpb;         // workspace [copies, heads, plan.jobs, rpb size]
+
+  PairArray<const float> bias;
+  PairArray<const uint8_t> mask, keep;  // the second says which pairs dropout keeps
+  PairArray<float> d_bias;              // which starts as zeros; the key pass adds to it
 
   int row_heads() const { return pass == Pass::kKeyGradient ? key.heads : query.heads; }
   int64_t job_count() const { return int64_t{copies} * (row_heads() / plan.heads) * plan.jobs; }

@@ -1,6 +1,7 @@
 """The backend and the plans of the CPU kernels. xla_ffi/attention_binding.h is the other side."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -12,7 +13,10 @@ import numpy as np
 from jax_na._attention import parts
 from jax_na._attention.native.backend import NativeBackend
 from jax_na._attention.native.launcher import ADDITIONAL, Given, Inputs, Launcher, Unfused
+from jax_na._attention.native.rows import RowsAsBand
 from jax_na._attention.patterns.axes import PATCH_SHAPES, AnyAxis, spans, window_table
+from jax_na._attention.patterns.band import PER_PAIR
+from jax_na._attention.patterns.rows import mean_in_empty_rows
 from jax_na._attention.patterns.slots import slot_steps
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, RowSums
@@ -32,6 +36,7 @@ _MOST_JOBS = 256
 _COLUMNS_OF_A_JOB = 2048  # at least; less would not pay for waking a thread
 _CHANNELS_OF_A_JOB, _ENTRIES_OF_A_JOB = 256, 1024  # at most, to stay in the L2 cache
 _START_OF_A_PATCH = 16  # in columns
+_LINE = 1, 1, 16
 
 
 def _columns(axes: Sequence[AnyAxis], rows_are_keys: bool, patch: Sequence[int]) -> int:
@@ -80,8 +85,16 @@ class CpuLauncher(Launcher):
         self, given: Given, statistics: Array, wanted: Collection[str], d_query: Array | None = None
     ) -> Operands:
         more, reuse = (given.d_out, statistics, d_query), -1 if self.is_packed else None
-        d_key, d_value = self._call("key_gradient", self.key_pass_results(), *more, reuse=reuse)
-        return {"key": d_key, "value": d_value}
+        shape: tuple[int, ...] = (0,)
+        if "bias" in wanted:  # no job serves two copies, so each has sums of its own
+            bias = self.pairs["bias"]
+            shape = (math.lcm(len(bias), len(self.inputs.scale)), *bias.shape[1:])
+        results = [*self.key_pass_results(), Shape(shape, jnp.float32)]
+        d_key, d_value, d_bias = self._call("key_gradient", results, *more, reuse=reuse)
+        found = {"key": d_key, "value": d_value}
+        if "bias" in wanted:
+            found["bias"] = d_bias.reshape(len(bias), -1, *shape[1:]).sum(1).astype(bias.dtype)
+        return found
 
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
         inputs = self._held_inputs()
@@ -91,7 +104,7 @@ class CpuLauncher(Launcher):
         reuse = Inputs._fields.index(which.value) if keep_empty_slots else None
         plan = self._plan(which is Unfused.SUM_FOR_KEYS)
         results = [Shape(written.shape, written.dtype)]
-        (found,) = self._call_handler(which.name.lower(), plan, results, *inputs, reuse=reuse)
+        (found,) = self._call_handler(which.name.lower(), plan, results, inputs, reuse=reuse)
         return found.astype(self.inputs.query.dtype)
 
     def _query_pass_in_halves(
@@ -125,12 +138,14 @@ class CpuLauncher(Launcher):
     def _shapes(self, rows_are_keys: bool) -> tuple[tuple[int, ...], int, int]:
         """The patch, the heads of a job, and the jobs for each copy and each such set of heads."""
         cost = {patch: _columns(self.axes, rows_are_keys, patch) for patch in PATCH_SHAPES}
-        patch = min(PATCH_SHAPES, key=cost.__getitem__)
+        patch = _LINE if self.pairs else min(PATCH_SHAPES, key=cost.__getitem__)
         heads = self.heads.kv_heads if rows_are_keys else self.heads.heads
         dim, copies = self.inputs.query.shape[2], len(self.inputs.scale)
         entries = or_empty(self.inputs.rpb).size // (copies * heads)
         most = max(min(_CHANNELS_OF_A_JOB // dim, _ENTRIES_OF_A_JOB // max(entries, 1)), 1)
         together = max(n for n in range(1, most + 1) if heads % n == 0)
+        if rows_are_keys and "bias" in self.pairs and self.pairs["bias"].shape[1] == 1:
+            together = heads  # which all add to the same entries of its gradient
         # A job also goes through its own sums of the rpb once.
         least = max(_COLUMNS_OF_A_JOB // together, 4 * entries)
         sets = copies * heads // together
@@ -163,7 +178,7 @@ class CpuLauncher(Launcher):
             name,
             self._plan(name == "key_gradient"),
             [Shape(x.shape, _held_as(x.dtype, x.ndim == 1)) for x in results],
-            *self._held_inputs(),
+            self._held_inputs(),
             *jax.tree.map(lambda x: x.astype(_held_as(x.dtype)), more),
             reuse=reuse,
         )
@@ -174,12 +189,15 @@ class CpuLauncher(Launcher):
         name: str,
         plan: tuple[Any, Any],
         results: Sequence[Shape],
-        *operands: Array | None,
+        inputs: Inputs,
+        *more: Array | None,
         reuse: Reuse,
     ) -> list[Array]:
         """`plan` is a record, which becomes an attribute, and its tables."""
         record, words = plan
-        given = [or_empty(x) for x in (words, *operands)]
+        bias, *masks = map(self.pairs.get, ("bias", "mask", "keep"))
+        bias = None if bias is None else bias.astype(jnp.float32)
+        given = [or_empty(x) for x in (words, *inputs, bias, *masks, *more)]
         aliases = {} if reuse is None else {range(1, len(given))[reuse]: 0}
         heads = np.array(self.heads, np.int32)
         attributes = {"plan": record, "heads": heads, "constants": self.score.constants()}
@@ -190,6 +208,7 @@ class CpuLauncher(Launcher):
 class Cpu(NativeBackend):
     platform = "cpu"
     launcher_type = CpuLauncher
+    terms = NativeBackend.terms | PER_PAIR
     refusal = "the CPU kernels take no {}"
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
@@ -203,6 +222,28 @@ class Cpu(NativeBackend):
                     f"{name} has shape {x.shape}, and the CPU kernels take axes shorter than 2^30"
                 )
         return extension.why_not_loaded()
+
+
+class CpuRows(RowsAsBand):
+    platform, terms, refusal, band_type = Cpu.platform, Cpu.terms, Cpu.refusal, Cpu
+
+    def forward(self, operands: Operands, results: Collection[str]) -> Results:
+        found = super().forward(operands, results)
+        return found._replace(out=_with_means(operands, operands["value"], found.out))
+
+    def backward(self, operands: Operands, *given: Any) -> Operands:  # type: ignore[override]
+        found, (_, _, d_out, *_) = super().backward(operands, *given), given
+        if "value" in found:
+            found["value"] = _with_means(operands, d_out, found["value"])
+        return found
+
+
+def _with_means(operands: Operands, source: Array, found: Array) -> Array:
+    """Few calls have a row that is masked whole, and the others skip this."""
+    if (mask := operands.get("key_mask")) is None:
+        return found
+    with_means = functools.partial(mean_in_empty_rows, mask, source)
+    return jnp.asarray(jax.lax.cond(mask.any(-1).all(), lambda x: x, with_means, found))
 
 
 def _held_as(dtype: jnp.dtype, in_slots: bool = False) -> jnp.dtype:

@@ -206,6 +206,7 @@ class Launcher(abc.ABC):
             inputs=inputs._replace(key_codes=codes, query_seeds=own.query_seeds),
             some_heads=Heads(*self.heads[:2]),
             hides_keys=codes is not None,
+            pairs={},
         )
 
     def _additional_gradients(self, given: Given, statistics: Array) -> Operands:
