@@ -12,7 +12,7 @@ from jax_na._arrays.symbolic import with_known_batch
 from jax_na._attention import parts, ring, routing
 from jax_na._attention.backend import Backend
 from jax_na._attention.backends.decomposed.isolation import with_nan_where_spoiled
-from jax_na._attention.functions.names import KEY_VALUES, OWNERS
+from jax_na._attention.functions.names import OWNERS
 from jax_na._attention.machine import Machine, present_machine
 from jax_na._attention.native.scattered import with_sorted_segments
 from jax_na._attention.patterns.band import Band
@@ -24,7 +24,7 @@ from jax_na._attention.scale import (
     with_positive_scale,
     with_scale_gradient,
 )
-from jax_na._attention.score import PARAMETERS, VECTORS, Score, labels
+from jax_na._attention.score import PARAMETERS, VECTORS, Score
 from jax_na._attention.sinks import with_sinks, with_sinks_tangent
 from jax_na._runtime import device, router
 from jax_na._runtime.router import Implementation
@@ -38,7 +38,6 @@ from jax_na._transform.operation import (
     Parts,
     Split,
     Tangent,
-    among,
 )
 from jax_na._transform.packing import without_packed
 
@@ -117,9 +116,7 @@ class Attention(Operation):
     packs: ClassVar[tuple[str, ...]] = VECTORS
 
     def labels(self, name: str) -> Labels:
-        if name == "scale" and self.score.scales_heads:
-            return ("heads",)
-        return labels(name, self.pattern.token_labels, self.pattern.key_labels)
+        return self.score.labels(name, self.pattern.token_labels, self.pattern.key_labels)
 
     def can_share(self, name: str) -> bool:
         return self.pattern.can_share(name)
@@ -194,8 +191,7 @@ class Attention(Operation):
             return backend
         if backend.takes_any_scale:
             kernels = self._over_all_keys(backend, operands)
-            of_keys = among(operands, KEY_VALUES).values()
-            if self.score.scales_heads or any(x.shape[-2] > 1 for x in of_keys):
+            if self.score.differs_by_head(operands):
                 kernels = with_a_key_head_for_each_head(kernels)
             return with_scale_gradient(kernels)
 

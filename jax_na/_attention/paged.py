@@ -15,7 +15,7 @@ from jax_na._attention.backends.decomposed import pages as decomposed
 from jax_na._attention.functions.names import OWNERS
 from jax_na._attention.machine import Machine, present_machine
 from jax_na._attention.patterns.pages import LABELS, Pages
-from jax_na._attention.score import Score, labels
+from jax_na._attention.score import Score
 from jax_na._runtime import device, router
 from jax_na._runtime.cuda.vectors import UNIT, WIDEST_SUMS
 from jax_na._runtime.limits import why_not_dtype, why_too_large
@@ -70,9 +70,7 @@ class Paged(Operation):
     has_derivatives: ClassVar[bool] = False
 
     def labels(self, name: str) -> Labels:
-        if name == "scale" and self.score.scales_heads:
-            return ("heads",)
-        return LABELS[name] if name in LABELS else labels(name, (None,), (None,))
+        return LABELS[name] if name in LABELS else self.score.labels(name, (None,), (None,))
 
     def can_share(self, name: str) -> bool:
         return name in OWNERS

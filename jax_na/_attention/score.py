@@ -14,10 +14,10 @@ import numpy as np
 
 from jax_na._attention import dropout
 from jax_na._attention.functions.evaluation import apply_to_pairs
-from jax_na._attention.functions.names import ORIGINS, OWNERS
+from jax_na._attention.functions.names import KEY_VALUES, ORIGINS, OWNERS
 from jax_na._attention.functions.remains import Functions
 from jax_na._attention.softmax import softmax_parts
-from jax_na._transform.operation import Labels, Operands
+from jax_na._transform.operation import Labels, Operands, among
 from jax_na._transform.packing import PACKED
 
 Array = jax.Array
@@ -105,6 +105,14 @@ class Score:
         return np.append(
             dropout.least_kept(self.dropout_rate).view(np.int32), floats.view(np.int32)
         )
+
+    def labels(self, name: str, tokens: Labels, keys: Labels) -> Labels:
+        return ("heads",) if name == "scale" and self.scales_heads else labels(name, tokens, keys)
+
+    def differs_by_head(self, operands: Operands) -> bool:
+        """Whether the query heads of one key head may differ in their scale or a key's values."""
+        of_keys = among(operands, KEY_VALUES).values()
+        return self.scales_heads or any(x.shape[-2] > 1 for x in of_keys)
 
     def terms(self, operands: Operands) -> set[str]:
         """What a backend must know besides the vectors and a scale, if it is to take the call."""

@@ -73,14 +73,14 @@ def test_matches_flax(options, call, library, dtype):
 @pytest.mark.parametrize(
     ("options", "call"), [({}, {}), ({"dropout_rate": 0.2}, {}), ({}, {"sow_weights": True})]
 )
-def test_causality_and_padding_survive_a_change_of_route(options, call, dtype):
+def test_causality_and_padding_hold_with_dropout_and_sown_weights(options, call, dtype):
     attend = functools.partial(
         layer("nnx", True, dtype, **options), mask=PADDING, is_causal=True, **call
     )
     (decision,) = jax_na.explain(attend, X)
     takes_cudnn = dtype == "bfloat16" and not options and not device.kernel_card().is_hopper
     on_a_gpu = "cudnn" if takes_cudnn else "fused"
-    assert decision.route == (on_a_gpu if device.cuda_devices() else "xla" if options else "fused")
+    assert decision.route == (on_a_gpu if device.cuda_devices() else "fused")
     gradient = jax.grad(lambda x: attend(x)[0][:, :, 5].astype("float32").sum())(X)
     reached = np.asarray(gradient).any(-1)
     may_reach = VALID & (np.arange(10) <= 5) | (np.arange(10) == 5)

@@ -31,8 +31,17 @@ class RowsAsBand(Backend[Rows]):
     def forward(self, operands: Operands, results: Collection[str]) -> Results:
         return Results(*_in_rows(self._band.forward(_as_band(operands), results), operands))
 
-    def backward(self, operands: Operands, *given: Any) -> Operands:  # type: ignore[override]
-        found = self._band.backward(_as_band(operands), *_flat(given[:-1]), given[-1])
+    def backward(
+        self,
+        operands: Operands,
+        out: Array,
+        lse: Array,
+        d_out: Array,
+        d_lse: Array | None,
+        wanted: Sequence[str],
+    ) -> Operands:
+        out, lse, d_out, d_lse = _flat((out, lse, d_out, d_lse))
+        found = self._band.backward(_as_band(operands), out, lse, d_out, d_lse, wanted)
         return {name: x.reshape(operands[name].shape) for name, x in found.items()}
 
     def tangent(
@@ -43,7 +52,7 @@ class RowsAsBand(Backend[Rows]):
         return t_out, t_lse
 
     @property
-    def _band(self) -> Backend[Any]:
+    def _band(self) -> NativeBackend:
         return self.band_type(Band(), self.score, self.machine)
 
 

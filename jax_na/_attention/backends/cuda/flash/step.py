@@ -17,7 +17,7 @@ from jax_na._attention.backends.cuda.flash.blocks import Block
 from jax_na._attention.backends.cuda.flash.functions import FunctionTerms
 from jax_na._attention.backends.cuda.problem import Element, Pass, Problem
 from jax_na._attention.dropout import Dropout
-from jax_na._attention.functions.names import KEY_VALUES, OWNERS
+from jax_na._attention.functions.names import OWNERS
 from jax_na._attention.machine import Machine
 from jax_na._attention.native.few_queries import hull_of
 from jax_na._attention.patterns.axes import Axis, DenseAxis
@@ -51,9 +51,8 @@ class StepCall:
 
     @property
     def members(self) -> int:
-        """The heads that share a tile. They must share their scale and their keys' values."""
-        of_keys = among(self.operands, KEY_VALUES).values()
-        if self.score.scales_heads or any(x.shape[-2] > 1 for x in of_keys):
+        """The heads that share a tile."""
+        if self.score.differs_by_head(self.operands):
             return 1
         return int(self.operands["query"].shape[-2] // self.operands["key"].shape[-2])
 
