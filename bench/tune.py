@@ -68,12 +68,15 @@ class _Tiled(CudaLauncher):
         return PatchCall(name or kind.name.lower(), self, problem, make_plan(problem, self.tiling))
 
 
-def _near_choices(counted: dict[Tiling, Any], model: _Model, count: int) -> list[Tiling]:
+def _near_choices(counted: dict[Tiling, Any], model: _Model, most: int) -> list[Tiling]:
     """Those that a model would choose if its weights were more and more off."""
     tilings, rng, chosen = list(counted), np.random.default_rng(0), list[Tiling]()
-    for spread in np.linspace(0, 1.2, min(count, len(tilings))):
+    if not counted:
+        return []
+    counts = stack([*counted.values()])
+    for spread in np.linspace(0, 1.2, min(most, len(tilings))):
         weights = type(model.weights)(*rng.lognormal(np.log(model.weights), spread))
-        estimates = model.estimate(stack([*counted.values()]), weights._replace(overlap=2))
+        estimates = model.estimate(counts, weights._replace(overlap=2))
         chosen.append(next(tilings[n] for n in np.argsort(estimates) if tilings[n] not in chosen))
     return chosen
 

@@ -23,6 +23,8 @@ from jax_na._attention.backends.cuda.patch.problem import (
     STENCIL_FLOATS_PER_STEP,
     Problem,
     Tiling,
+    line_floats,
+    strides,
 )
 from jax_na._attention.patterns.axes import Indices, wraps
 from jax_na._attention.patterns.slots import slot_steps
@@ -62,12 +64,12 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     axes, slab = problem.axes, tiling.slab
     row_lengths, column_lengths = [x.length for x in axes], [x.key_length for x in axes]
     rpb_sizes = [x.rpb_size for x in axes]
-    rpb_steps = np.array(_strides(rpb_sizes)) * problem.has_rpb
+    rpb_steps = np.array(strides(rpb_sizes)) * problem.has_rpb
     steps_of_slots = np.array(slot_steps(axes)) * problem.has_slots
     if problem.rows_are_keys:
         row_lengths, column_lengths = column_lengths, row_lengths
         rpb_steps, steps_of_slots = -rpb_steps, -steps_of_slots
-    token_strides = np.array([_strides(row_lengths), _strides(column_lengths)]).T
+    token_strides = np.array([strides(row_lengths), strides(column_lengths)]).T
     token_steps = token_strides * [[x.dilation] for x in axes]
 
     classes, cell_steps = tile_classes(problem, tiling), tiling.cell_steps(problem)
@@ -101,7 +103,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
                 tiles_at=words.add([0, 0] if is_swept else tile.origins * token_strides[a]),
                 windows_at=words.add(tile.windows),
                 spans_at=words.add(tile.spans),
-                kinds_at=words.add(kinds[a].of_footprint[c] * _strides(kind_counts)[a])
+                kinds_at=words.add(kinds[a].of_footprint[c] * strides(kind_counts)[a])
                 if kinds
                 else 0,
             )
@@ -120,7 +122,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
                 slot_step=int(steps_of_slots[a]),
                 period=int(column_lengths[a] * token_strides[a, 1]),
                 classes_at=words.add([*map(as_words, class_records)]),
-                shapes_at=words.add(shape_term * _strides([len(e) for e in extents])[a]),
+                shapes_at=words.add(shape_term * strides([len(e) for e in extents])[a]),
                 kinds=kind_counts[a],
                 examples_at=words.add(kinds[a].examples) if kinds else 0,
             )
@@ -140,13 +142,12 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
             for course in courses_of(problem, tiling)
         ]
         of_jobs[:, 1:] = np.array([*map(as_words, courses)])[jobs[:, a]]
-    diagonals = math.prod(w + p - 1 for w, p in zip(widest, tiling.patch, strict=True))
-    line_floats = diagonals | 1  # odd, so that the quads' lines start in different banks
+    of_line = line_floats(widest, tiling.patch)
     memory = tiling.slab_memory(problem)
     list_at = memory.buffers + tiling.warps * problem.patch_bytes
     parked_at = list_at + memory.token_list + problem.additional_bytes
     # The rpb pass adds up its diagonals in the memory that it has used before.
-    lines = 32 * tiling.warps * line_floats * bool(tiling.summed_steps)
+    lines = 32 * tiling.warps * of_line * bool(tiling.summed_steps)
     used = max(parked_at + tiling.warps * problem.parked_bytes * (most_slabs > 1), lines)
     record = records.Plan(
         axis=tuple(of_axes),
@@ -169,7 +170,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         most_steps=most_steps,
         stencils=math.prod(kind_counts),
         rpb_size=problem.rpb_size,
-        line_floats=line_floats,
+        line_floats=of_line,
         additional_chunk=problem.additional_chunk,
         additional_chunks=-(-problem.additional_keys // max(problem.additional_chunk, 1)),
         tiles=int(tile_counts.sum()),
@@ -228,10 +229,6 @@ def _write_course(
         kinds=len(course.examples),
         examples_at=words.add(course.examples),
     )
-
-
-def _strides(sizes: list[int]) -> list[int]:
-    return [sizes[1] * sizes[2], sizes[2], 1]
 
 
 def _cache_bytes(

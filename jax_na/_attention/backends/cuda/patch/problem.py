@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jax_na._attention.backends.cuda import problem as general
@@ -35,6 +36,18 @@ _BYTES_OF_A_CHUNK = 4096  # of additional keys, without their values
 WIDEST_MEAN_KEY = 64
 
 Triple = tuple[int, ...]
+
+
+def strides(sizes: Sequence[int]) -> Triple:
+    return sizes[1] * sizes[2], sizes[2], 1
+
+
+def line_floats(footprint: Iterable[int], patch: Triple) -> int:
+    """Of a line in which the rpb pass adds up a footprint's diagonals.
+
+    It is odd, so that the quads' lines start in different banks.
+    """
+    return math.prod(size + rows - 1 for size, rows in zip(footprint, patch, strict=True)) | 1
 
 
 class SlabMemory(NamedTuple):
@@ -228,7 +241,7 @@ class Tiling:
 
     def cell_steps(self, problem: Problem) -> Triple:
         """Cells from one column to the next along each axis. TMA needs aligned buffers."""
-        steps = [self.slab[1] * self.slab[2], self.slab[2], 1]
+        steps = [*strides(self.slab)]
         if self.buffer_lines == 1:
             steps[problem.swept_axis] = round_up(steps[problem.swept_axis], ALIGNED_CELLS)
         return tuple(steps)
@@ -240,9 +253,8 @@ class Tiling:
         listed = round_up(_LISTED_VISIT_BYTES * self.kinds * self.warps, 16)
         ring = problem.ring_memory(self.buffers * self.buffer_lines * line)
         # The rpb pass adds up its diagonals there too, and must spare the list that follows.
-        sizes = zip(self.slab, problem.spans(self.patch), self.patch, strict=True)
-        diagonals = math.prod(min(slab, x.widest) + patch - 1 for slab, x, patch in sizes)
-        least = 32 * self.warps * (diagonals | 1) * bool(self.summed_steps)
+        footprint = map(min, self.slab, (x.widest for x in problem.spans(self.patch)))
+        least = 32 * self.warps * line_floats(footprint, self.patch) * bool(self.summed_steps)
         return ring._replace(buffers=max(ring.buffers, least), token_list=listed)
 
     def halo(self, problem: Problem) -> Triple:

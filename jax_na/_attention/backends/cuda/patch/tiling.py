@@ -19,6 +19,8 @@ from jax_na._attention.backends.cuda.patch.problem import (
     Problem,
     Tiling,
     Triple,
+    line_floats,
+    strides,
 )
 from jax_na._attention.patterns.axes import PATCH_SHAPES
 
@@ -167,8 +169,7 @@ def _slabs(
         if not summed_steps:
             return True
         footprint = [min(pair) for pair in zip(slab, tile.span, strict=True)]
-        diagonals = math.prod(b + p - 1 for b, p in zip(footprint, tile.patch, strict=True))
-        lines = 32 * warps * (diagonals | 1)
+        lines = 32 * warps * line_floats(footprint, tile.patch)
         return math.prod(footprint) <= 16 * summed_steps and lines <= room
 
     if slab := _largest_slab(tile.halo, fits):
@@ -182,7 +183,7 @@ def _padded(slab: Triple, span: Triple) -> list[Triple]:
 
     def conflicts(slab: Triple) -> float:
         only_the_widest = tuple(((size, 1),) for size in map(min, slab, span))
-        return count_steps(only_the_widest, (slab[1] * slab[2], slab[2], 1))[1]
+        return count_steps(only_the_widest, strides(slab))[1]
 
     if conflicts(slab) == 0:
         return []
