@@ -42,7 +42,7 @@ from jax_na._attention.patterns.axes import three_axes
 from jax_na._attention.score import Score
 from jax_na._ops.neighborhood_arguments import window_axes
 from jax_na._runtime import device
-from jax_na._transform.operation import RESULTS
+from jax_na._transform.operation import WITHOUT_HINT
 
 Times = dict[tuple[str, Problem], dict[Tiling, float]]
 
@@ -104,7 +104,7 @@ def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dty
     inputs = Inputs(query, key, value, scale, rpb[None] if has_rpb else None)
     kernels = CudaLauncher(*settings, inputs)
     # A query pass that missed a remainder would repeat the forward, with its own tiling.
-    given = Given(*kernels.forward(RESULTS[:4])[:4], d_out, None)
+    given = Given.of(kernels.forward(WITHOUT_HINT), d_out)
     saved = given, kernels.query_pass(given, [])[1]
 
     def one_after_another(kind: Pass, tilings: Sequence[Tiling]) -> Any:

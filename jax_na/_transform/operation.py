@@ -20,7 +20,8 @@ Split = Mapping[str, tuple[Any, ...]]
 AUX_REMAINDER, REMAINDER = "remainder_of_aux", "remainder_of_out"
 # Whatever else saves the backward some work, shaped like "aux". Zeros say nothing.
 HINT = "hint_of_aux"
-RESULTS = ("out", "aux", AUX_REMAINDER, REMAINDER, HINT)
+WITHOUT_HINT = ("out", "aux", AUX_REMAINDER, REMAINDER)
+RESULTS = (*WITHOUT_HINT, HINT)
 
 
 def among(operands: Operands, names: Collection[str]) -> Operands:

@@ -115,8 +115,7 @@ class CpuLauncher(Launcher):
         if given.remainder is not None:
             vectors = (*VECTORS, *ADDITIONAL)
             wide: Any = {name: getattr(inputs, name).astype(jnp.float32) for name in vectors}
-            widened = Results(*given[:4]).widened()
-            given = Given(*widened[:4], given.d_out.astype(jnp.float32), given.d_lse)
+            given = Given.of(given.found.widened(), given.d_out.astype(jnp.float32), given.d_lse)
             own = dataclasses.replace(self, inputs=inputs._replace(**wide))
             found, statistics = own.query_pass(given, wanted)
             return found | {"query": found["query"].astype(inputs.query.dtype)}, statistics

@@ -70,7 +70,7 @@ class NativeBackend(Backend[Window | Band]):
             own["slot_bias"] = jnp.broadcast_to(operands["slot_bias"], (*lse.shape, *sizes))
         window = dataclasses.replace(self.launcher(own).varying(wanted), heavy_keys=own.get(HINT))
         d_lse = None if d_lse is None else jax.lax.collapse(d_lse, 0, -1)
-        given = Given(*self.flat_results(operands, out, lse)[:4], self.flatten(d_out), d_lse)
+        given = Given.of(self.flat_results(operands, out, lse), self.flatten(d_out), d_lse)
 
         names = [({"slot_bias": "slots"} | _ADDITIONAL).get(name, name) for name in wanted]
         known = *Inputs._fields, "bias", ROW_SUMS, *window.varied

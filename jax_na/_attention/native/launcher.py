@@ -18,7 +18,7 @@ from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, SUMMARY_WORDS
 from jax_na._attention.score import Score
 from jax_na._runtime.custom_call import or_empty
-from jax_na._transform.operation import AUX_REMAINDER, REMAINDER, RESULTS, Operands
+from jax_na._transform.operation import AUX_REMAINDER, REMAINDER, WITHOUT_HINT, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -72,6 +72,14 @@ class Given(NamedTuple):
     remainder: Array | None
     d_out: Array
     d_lse: Array | None
+
+    @classmethod
+    def of(cls, found: Results, d_out: Array, d_lse: Array | None = None) -> Self:
+        return cls(found.out, found.lse, found.lse_remainder, found.remainder, d_out, d_lse)
+
+    @property
+    def found(self) -> Results:
+        return Results(self.out, self.lse, self.lse_remainder, self.remainder)
 
 
 class Unfused(enum.Enum):
@@ -284,7 +292,7 @@ class Launcher(abc.ABC):
         """Repeats the forward pass if tracing expected other kernels, which need no remainder."""
         if given.remainder is not None or given.out.dtype.itemsize != 2:
             return given
-        return Given(*self.forward(RESULTS[:4])[:4], given.d_out, given.d_lse)
+        return Given.of(self.forward(WITHOUT_HINT), given.d_out, given.d_lse)
 
     def summaries(self, wanted: Collection[str], mean_channels: int = 0) -> Shape:
         """The query pass's result for `ROW_SUMS`, which is empty unless they are wanted."""

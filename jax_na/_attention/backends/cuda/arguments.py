@@ -124,14 +124,18 @@ class PassCall(abc.ABC):
         self, d_out: Array, statistics: Array, d_query: Array | None
     ) -> records.KeyGradientArrays:
         """A packed call completes `d_query` as its first result, and its second is empty."""
-        call, given, heads = self.call, self.given, self.heads
         d_key, d_value = self.launcher.key_pass_results()
-        first, second = call.write(d_key, start=d_query), call.write(d_value)
+        places = self.call.write(d_key, start=d_query), self.call.write(d_value)
         return records.KeyGradientArrays(
-            *self.backward_sources(d_out, statistics),
-            Vectors.of(first, given.key, heads.first_key, call.unit),
-            Vectors.of(second or first, given.value, heads.first_value, call.unit),
+            *self.backward_sources(d_out, statistics), *self.key_gradients_at(*places)
         )
+
+    def key_gradients_at(self, d_key: Address | None, d_value: Address | None) -> list[Vectors]:
+        """Without a place of its own, dV lies in the same packed array as dK."""
+        return [
+            Vectors.of(d_key, self.given.key, self.heads.first_key, self.call.unit),
+            Vectors.of(d_value or d_key, self.given.value, self.heads.first_value, self.call.unit),
+        ]
 
     def backward_sources(self, d_out: Array, statistics: Array) -> tuple[Vectors, Address | None]:
         return (

@@ -117,7 +117,7 @@ def stages_that_fit(problem: Problem, block: Block, sums_rpb: bool = False) -> i
     of_rpb = 4 * (block.rows + block.columns) + 128 if is_line(problem) else _RPB_BYTES
     extras += problem.has_rpb * problem.sources * of_rpb + sums_rpb * _RPB_GRADIENT_BYTES
     extras += block.columns * values.bytes_of_a_token(problem, "columns")
-    fixed = 48 * (block.columns + 1) // (3 if is_line(problem) else 1) + BARRIER_BYTES + 256
+    fixed = 48 * (block.columns + 1) // (3 if is_line(problem) else 1) + BARRIER_BYTES + 128
     fixed += bytes_of_ones(problem, block)
     if problem.functions.arguments:
         fixed += block.rows * values.bytes_of_a_token(problem, "rows") + 64

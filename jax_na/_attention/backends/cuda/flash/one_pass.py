@@ -15,7 +15,6 @@ from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.backends.cuda.records import KeyGradientArrays
 from jax_na._attention.native.launcher import Given
 from jax_na._attention.patterns.axes import row_windows, spans, wraps
-from jax_na._runtime.cuda.vectors import Vectors
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
@@ -72,8 +71,7 @@ class OnePassCall(FlashCall):
         arrays = KeyGradientArrays(
             of_queries.d_out,
             of_queries.statistics,
-            Vectors.of(found.get("key", found["query"]), self.given.key, heads.first_key),
-            Vectors.of(found.get("value", found["query"]), self.given.value, heads.first_value),
+            *self.key_gradients_at(found.get("key", found["query"]), found.get("value")),
         )
         keys, queries = problem.lengths()
         boxes = -(-queries // GROUP_ROWS)
