@@ -85,9 +85,8 @@ def _tilings(problem: Problem) -> list[Tiling]:
     """The chosen one comes first."""
     swept = {x: sweeps.count(problem, x) for x in sweep_candidates(problem)}
     others = _near_choices(counted_candidates(problem), _MODELS[False], _TILINGS[False])
-    others += [
-        x for x in _near_choices(swept, _MODELS[True], _TILINGS[True]) if has_stencils(problem, x)
-    ]
+    others += _near_choices(swept, _MODELS[True], _TILINGS[True])
+    others = [x for x in others if not x.uses_tma or has_stencils(problem, x)]
     return [*dict.fromkeys([choose_tiling(problem), *others])]
 
 

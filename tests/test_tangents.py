@@ -97,9 +97,10 @@ def test_flash_kernels(name, dtype):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("case", CAN_SWEEP, ids=lambda case: f"{case.grid}")
-def test_in_a_sweep(case, monkeypatch):
-    monkeypatch.setattr(launcher, "choose_tiling", lambda problem: staged_tiling(problem, True))
-    with device.assume_card(dataclasses.replace(device.kernel_card(), name="tensor copies")):
+@pytest.mark.parametrize("way", ["slabs", "lines"])
+def test_in_a_ring(case, way, monkeypatch):
+    monkeypatch.setattr(launcher, "choose_tiling", lambda problem: staged_tiling(problem, way))
+    with device.assume_card(dataclasses.replace(device.kernel_card(), name=f"ring of {way}")):
         check(case, "fused", "bfloat16", "patch")
 
 

@@ -82,11 +82,12 @@ def test_halos_in_several_slabs(dim, dtype, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("dim", DIMS)
-def test_in_a_sweep(dim, monkeypatch):
+@pytest.mark.parametrize("way", ["slabs", "lines"])
+def test_in_a_ring(dim, way, monkeypatch):
     def staged(problem):
-        return staged_tiling(problem, True)
+        return staged_tiling(problem, way)
 
-    check_tiled(Case((18, 23), 7, dim=dim), "bfloat16", staged, "tensor copies", monkeypatch)
+    check_tiled(Case((18, 23), 7, dim=dim), "bfloat16", staged, f"ring of {way}", monkeypatch)
 
 
 @pytest.mark.gpu

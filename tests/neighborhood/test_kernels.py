@@ -70,16 +70,19 @@ def test_shared_cases_with_stencils(name, dtype, monkeypatch):
     check_tiled(CASES[name], dtype, with_stencils, "stencils", monkeypatch)
 
 
-@pytest.mark.parametrize(("sweeps", "seed"), [(False, 0), (True, 0), (True, 1), (True, 2)])
+@pytest.mark.parametrize(
+    ("way", "seed"),
+    [("together", 0), ("slabs", 0), ("slabs", 1), *(("lines", n) for n in range(3))],
+)
 @pytest.mark.parametrize("case", CAN_SWEEP, ids=lambda case: f"{case.grid}")
-def test_each_way_to_bring_columns(case, sweeps, seed, monkeypatch, request):
-    if sweeps:
+def test_each_way_to_bring_columns(case, way, seed, monkeypatch, request):
+    if way != "together":
         request.getfixturevalue("hopper")
 
     def staged(problem):
-        return staged_tiling(problem, sweeps, seed)
+        return staged_tiling(problem, way, seed)
 
-    check_tiled(case, "bfloat16", staged, f"staged {sweeps} {seed}", monkeypatch)
+    check_tiled(case, "bfloat16", staged, f"staged {way} {seed}", monkeypatch)
 
 
 @pytest.mark.parametrize(

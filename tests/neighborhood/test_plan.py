@@ -83,7 +83,7 @@ def test_any_plan_visits_each_pair_once(case, kind, card, element):
 def test_a_sweep_visits_each_pair_once(case, kind, seed):
     problem = problem_of(dataclasses.replace(case, additional=0, kv_heads=None), kind)
     tiling, index = (
-        staged_tiling(problem, True, seed),
+        staged_tiling(problem, "lines", seed),
         oracle.table_indices(case.grid, **case.window),
     )
     assert tiling.sweeps

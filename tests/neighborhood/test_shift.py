@@ -120,9 +120,10 @@ def test_a_second_try_in_any_tiling(seed, monkeypatch):
         check(case, with_offsets(case, OFFSETS["at_the_edges_of_the_range"]), "patch")
 
 
-def test_a_second_try_in_a_sweep(hopper, monkeypatch):
-    card = dataclasses.replace(hopper, name="tensor copies")
-    monkeypatch.setattr(launcher, "choose_tiling", lambda problem: staged_tiling(problem, True))
+@pytest.mark.parametrize("way", ["slabs", "lines"])
+def test_a_second_try_in_a_ring(hopper, way, monkeypatch):
+    card = dataclasses.replace(hopper, name=f"ring of {way}")
+    monkeypatch.setattr(launcher, "choose_tiling", lambda problem: staged_tiling(problem, way))
     case = Case((LENGTH,), 45, batch=9, scale=0.125)
     with device.assume_card(card), force_kernel("patch"):
         check(case, with_offsets(case, OFFSETS["at_the_edges_of_the_range"]), "patch")

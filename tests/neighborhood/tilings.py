@@ -42,22 +42,27 @@ def random_tiling(problem, seed):
     )
     slab = tuple(rng.choice([size, size, rng.randint(-(-size // 3), size)]) for size in chosen.slab)
     smaller = dataclasses.replace(chosen, slab=slab)
-    return smaller if smaller.resident_blocks(problem) else chosen
+    chosen = smaller if smaller.resident_blocks(problem) else chosen
+    if chosen.slab_ring and not has_stencils(problem, chosen):
+        return random_tiling(problem, seed + 4)
+    return chosen
 
 
-def staged_tiling(problem, sweeps, seed=0):
-    """One with stencils and several items for a block, which sweeps or not.
+def staged_tiling(problem, way, seed=0):
+    """One with stencils and several items for a block. `way` is "together", "slabs" or "lines".
 
-    The query passes cannot sweep beside additional keys, nor the tangent beside dropout.
+    The query passes have no ring beside additional keys, nor the tangent beside dropout.
     """
     rng = random.Random(f"{seed} {problem.kind}")
     if problem.additional_keys and problem.kind.value in ("query", "rpb"):
-        sweeps = False
-    if sweeps and not (problem.has_dropout and problem.kind.value == "tangent"):
+        way = "together"
+    if problem.has_dropout and problem.kind.value == "tangent":
+        way = "together"
+    if way == "lines":
         chosen = random_sweep(problem, rng)
         assert chosen
         return chosen
-    options = [*tiling.candidates(problem)]
+    options = [x for x in tiling.candidates(problem) if x.slab_ring == (way == "slabs")]
     rng.shuffle(options)
     forced = (dataclasses.replace(t, job_length=5, stencils=True) for t in options)
     return next(t for t in forced if has_stencils(problem, t))

@@ -19,7 +19,7 @@ def unpack(packed):
 class Walker:
     def __init__(self, problem, tiling):
         plan = make_plan(problem, tiling)
-        self.pitch = problem.slab_pitch(tiling.sweeps)
+        self.pitch = problem.slab_pitch(tiling.uses_tma)
         self.axes, self.plan, self.words = (
             plan.record.axis,
             plan.record,

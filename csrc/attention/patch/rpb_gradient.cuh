@@ -64,7 +64,7 @@ class RpbPass {
         copy_async(unparked_summary(half), reinterpret_cast<const uint4*>(parked), inside);
       });
     }
-    const bool ahead = !kLoops && !kSweeps && stage.item > 0 && w_.schedule.plan.buffers == 2;
+    const bool ahead = !kLoops && !kTensorCopies && stage.item > 0 && w_.schedule.plan.buffers == 2;
     const int gaps = ahead ? max(w_.visit.steps / 2 - 1, 0) : 0;
     fetched_runs_ = max(w_.runs() - gaps, min(w_.runs(), 1));
     fetched_buffer_ = buffer;
@@ -210,7 +210,7 @@ class RpbPass {
       if (step + 1 < w_.visit.steps) {
         add_step(step, step);
         add_step(step + 1, step + 1);
-        if (!kSweeps && fetched_runs_ < w_.runs()) {
+        if (!kTensorCopies && fetched_runs_ < w_.runs()) {
           patch_.fetch_run(next(stage), fetched_buffer_, fetched_runs_++);
         }
       }

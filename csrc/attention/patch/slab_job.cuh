@@ -22,7 +22,8 @@ class SlabJob : public BlockJob {
   static constexpr bool kListed = std::is_same_v<Bias, StencilBias>;
 
  public:
-  struct State : JobState {
+  // Its size keeps a ring aligned.
+  struct alignas(128) State : JobState {
     int first, stride, first_tile;  // of the Job
     SlabExtent listed_slabs[kMaxListedSlabs];
     ListedVisit listed_visits[kMaxListedVisits];  // as the cache numbers them

@@ -1,14 +1,18 @@
-// The loop over a job's stages, for each of the two ways in which columns arrive.
+// The loop over a job's stages, for each of the three ways in which columns arrive.
 #pragma once
 
-#include "attention/patch/ring.cuh"
-#include "attention/patch/staging.cuh"
+#include "attention/patch/line_ring.cuh"
+#include "attention/patch/slab_ring.cuh"
 
 namespace jax_na::attention::patch {
 
-// Here a pass's fetch() brings only the warp's own rows, and settle() need not wait for the block.
+using Ring = std::conditional_t<kSweeps, LineRing, SlabRing>;
+
+// With either ring, a pass's fetch() brings only the warp's own rows, and settle() need not wait
+// for the block.
 template <bool kCareful, typename W, typename Pass>
-__device__ __forceinline__ void run_stages_from_ring(W& warp, int length, Stage stage, Pass& pass) {
+__device__ __forceinline__ void run_stages_from_lines(W& warp, int length, Stage stage,
+                                                      Pass& pass) {
   if (stage.item >= length) return;
   auto& job = warp.job;
   const bool produces = kProducer && warp_index() == consumer_warps();
@@ -36,6 +40,46 @@ __device__ __forceinline__ void run_stages_from_ring(W& warp, int length, Stage 
   warp.ring.wait_until(job.end_buffer(length - 1));
 }
 
+// The whole block calls this, once a slab has arrived.
+__device__ __forceinline__ void quarantine_slab(const Plan& plan, uint32_t buffer) {
+  __syncthreads();
+  quarantine_cells(plan, buffer, 0, plan.slab_tokens, threadIdx.x, blockDim.x);
+  if constexpr (kTensorCopies) publish_stores();
+  __syncthreads();
+}
+
+template <bool kCareful, typename W, typename Pass>
+__device__ __forceinline__ void run_stages_from_slabs(W& warp, int length, Stage stage,
+                                                      Pass& pass) {
+  const Plan& plan = warp.schedule.plan;
+  const auto fill = [&](int buffer, int stages_ahead) {
+    Stage coming = stage;
+#pragma unroll 1
+    for (int n = 0; n < stages_ahead; ++n) coming = pass.next(coming);
+    if (coming.item >= length) return;
+    warp.ring.fill(warp.schedule, buffer, warp.extent(coming).first_token,
+                   warp.first_column_head() + coming.member);
+  };
+  publish_stores();
+  __syncthreads();
+  if (threadIdx.x < plan.buffers) fill(threadIdx.x, threadIdx.x);
+  if (stage.item < length) pass.fetch(stage, 0);
+  wait_for_copies();
+  __syncthreads();  // for the cached stencils
+  for (; stage.item < length; stage = pass.next(stage), warp.ring.advance(plan)) {
+    wait_for_copies();
+    pass.settle(stage, 0);
+    pass.open(stage);
+    __syncwarp();
+    if (const Stage ahead = pass.next(stage); ahead.item < length) pass.fetch(ahead, 0);
+    const uint32_t buffer = warp.ring.wait(plan);
+    if (kCareful) quarantine_slab(plan, buffer);
+    pass.compute(stage, buffer);
+    if (warp.ring.leave()) fill(0, plan.buffers);
+    __syncwarp();
+  }
+}
+
 // With one buffer, only other blocks on the multiprocessor cover the wait for the copies.
 template <bool kCareful, typename W, typename Pass>
 __device__ __forceinline__ void run_stages_together(W& warp, int length, Stage stage, Pass& pass) {
@@ -56,11 +100,7 @@ __device__ __forceinline__ void run_stages_together(W& warp, int length, Stage s
       __syncwarp();
       pass.fetch(ahead, buffer ^ swap);
     }
-    if (kCareful) {
-      __syncthreads();
-      quarantine_cells(plan, buffer, 0, plan.slab_tokens, threadIdx.x, blockDim.x);
-      __syncthreads();
-    }
+    if (kCareful) quarantine_slab(plan, buffer);
     pass.compute(stage, buffer);
   }
 }
@@ -75,7 +115,9 @@ __device__ __forceinline__ void run_stages_together(W& warp, int length, Stage s
 template <bool kCareful, typename W, typename Pass>
 __device__ __forceinline__ void run_stages(W& warp, int length, Stage stage, Pass& pass) {
   if constexpr (kSweeps) {
-    run_stages_from_ring<kCareful>(warp, length, stage, pass);
+    run_stages_from_lines<kCareful>(warp, length, stage, pass);
+  } else if constexpr (kTensorCopies) {
+    run_stages_from_slabs<kCareful>(warp, length, stage, pass);
   } else {
     run_stages_together<kCareful>(warp, length, stage, pass);
   }
@@ -110,7 +152,7 @@ __device__ __forceinline__ void run_attempts(const Variant::Schedule& schedule,
                                              const Inputs& inputs, const Arrays&... arrays) {
   __shared__ Variant::Job::State state;
   typename Pass<false>::W warp(schedule, inputs, state);
-  if constexpr (kSweeps) Ring::prepare();
+  if constexpr (kTensorCopies) Ring::prepare();
   Pass<false>(warp, Attempt::kFirst, arrays...).run(~0u);
   __syncthreads();
   const uint32_t failed = state.failed;

@@ -11,7 +11,27 @@ __device__ __forceinline__ int spread(int index) { return index % 8 / 2 + index 
 
 // Bytes from a column's first vector to its second.
 __device__ __forceinline__ int second_at(const Plan& plan) {
-  return kSweeps ? plan.ring_bytes : kVector;
+  return kTensorCopies ? plan.ring_bytes : kVector;
+}
+
+// In an attempt after the first, once so many cells from `first` on have arrived. `thread` is one
+// of `threads`. attention/retry.cuh explains it.
+__device__ __forceinline__ void quarantine_cells(const Plan& plan, uint32_t buffer, int first,
+                                                 int cells, int thread, int threads) {
+#pragma unroll 1
+  for (int cell = first + thread; cell < first + cells; cell += threads) {
+#pragma unroll 1
+    for (int vector = 0; vector < 2 * kSources; ++vector) {
+      const uint32_t pair = buffer + vector / 2 * plan.slab_bytes + cell * kSlabPitch;
+      const uint32_t own = pair + vector % 2 * second_at(plan);
+      const uint32_t tail = (kTensorCopies ? buffer + 16 * cell : pair) + 2 * second_at(plan);
+      const uint32_t delta = shared_address(&in_shared<QueryStatistics>(tail).delta);
+      if (!kRowsAreKeys && vector % 2 != kSummedVector) continue;
+      quarantine<Element>(
+          kDim, [=](int n) { return own + 16 * n; },
+          kRowsAreKeys ? delta : pair + (1 - vector % 2) * second_at(plan));
+    }
+  }
 }
 
 // A warp's own rows.
@@ -244,7 +264,7 @@ class ColumnCursor {
   __device__ __forceinline__ uint32_t tails(uint32_t vector) const {
     constexpr uint32_t kOverUnits = ~0u / (kSlabPitch / 16) + 1;
     const uint32_t apart = buffer_ + (__umulhi(vector - buffer_, kOverUnits) & ~15u);
-    return (kSweeps ? apart : vector) + 2 * to_second_;
+    return (kTensorCopies ? apart : vector) + 2 * to_second_;
   }
 
   uint32_t buffer_, to_second_, back_, corner_;

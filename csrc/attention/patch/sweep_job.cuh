@@ -4,7 +4,7 @@
 #pragma once
 
 #include "attention/patch/job.cuh"
-#include "common/divisor.cuh"
+#include "attention/patch/tensor_copies.cuh"
 
 namespace jax_na::attention::patch {
 
@@ -12,7 +12,7 @@ namespace jax_na::attention::patch {
 struct alignas(16) Stop {
   int first_buffer, visits_at;
   uint32_t first_row, row_limit;
-  uint32_t corner[kAxes], group;  // of that buffer, as in SlabSource
+  Corner corner;  // of that buffer
 };
 
 // A warp's visit, which `Course.visits` in courses.py describes.
@@ -149,19 +149,9 @@ class SweepJob : public BlockJob {
       const CourseTile own = tiles[job.skipped + item - lap * job.course.tiles];
       const int2 across = origin_of(job.first + lap * job.stride, tile);
       const uint32_t column = across.y + own.column;
-      Stop found = {lap * job.course.buffers + own.first_buffer - before,
-                    own.visits_at,
-                    uint32_t(across.x + own.row),
-                    uint32_t(own.row_limit),
-                    {},
-                    column};
-#pragma unroll
-      for (int a = 0; a < kAxes; ++a) {
-        uint32_t token = column;
-        found.corner[a] = divide(token, sweep_.period[a]);
-        divide(found.corner[a], sweep_.column_step[a]);
-        found.group -= found.corner[a] * schedule_.plan.axis[a].column_step;
-      }
+      const Stop found = {lap * job.course.buffers + own.first_buffer - before, own.visits_at,
+                          uint32_t(across.x + own.row), uint32_t(own.row_limit),
+                          locate_corner(static_cast<const RingSchedule&>(schedule_), column)};
       state_.stops[item] = found, state_.origins[item] = {own.buffers, int(column)};
     }
   }

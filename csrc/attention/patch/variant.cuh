@@ -8,7 +8,9 @@ namespace jax_na::attention::patch {
 
 struct Variant {
   using Bias = std::conditional_t<kStencils, StencilBias, LookedUpBias>;
-  using Schedule = std::conditional_t<kSweeps, SweepSchedule, patch::Schedule>;
+  using Schedule =
+      std::conditional_t<kSweeps, SweepSchedule,
+                         std::conditional_t<kTensorCopies, RingSchedule, patch::Schedule>>;
   using Job = std::conditional_t<kSweeps, SweepJob, SlabJob<Bias>>;
 };
 

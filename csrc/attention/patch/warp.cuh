@@ -28,7 +28,7 @@ struct Warp {
   }
 
   __device__ __forceinline__ void list_tokens(int slab) const {
-    if constexpr (!kSweeps) slabs.template list_tokens<false>(schedule, job.seams(slab));
+    if constexpr (!kTensorCopies) slabs.template list_tokens<false>(schedule, job.seams(slab));
   }
 
   __device__ __forceinline__ SlabExtent extent(const Stage& stage) const {
@@ -37,7 +37,7 @@ struct Warp {
   }
 
   // Of a slab's tokens, that this warp copies.
-  __device__ __forceinline__ int runs() const { return kSweeps ? 0 : slabs.runs(); }
+  __device__ __forceinline__ int runs() const { return kTensorCopies ? 0 : slabs.runs(); }
 
   __device__ __forceinline__ int first_column_head() const {
     const int members = inputs.heads / inputs.kv_heads;
@@ -46,13 +46,13 @@ struct Warp {
 
   // Once this warp's copies have arrived: waits for the other warps' too, if it reads any.
   __device__ __forceinline__ void share_copies() const {
-    if (kSweeps && !kAdditional) return __syncwarp();
+    if (kTensorCopies && !kAdditional) return __syncwarp();
     __syncthreads();
   }
 
   // Before a slab's copies start.
   __device__ __forceinline__ void follow_seams(int slab) const {
-    if constexpr (!kSweeps) {
+    if constexpr (!kTensorCopies) {
       if (schedule.plan.seams_move && job.seams_move())
         slabs.template list_tokens<true>(schedule, job.seams(slab));
     }
@@ -100,7 +100,7 @@ struct Warp {
   template <typename Source>
   __device__ __forceinline__ void fetch_keys(const Source& from, const Stage& stage,
                                              uint32_t buffer, int kv_head, int runs) const {
-    if (kSweeps) return;
+    if (kTensorCopies) return;
     const SlabExtent slab = extent(stage);
     slabs.fetch(0, runs, slab, buffer, from.key, from.value, kv_head);
     if (kHasKeyCodes) slabs.fetch_words(slab, buffer, inputs.score.key_codes, 1);
@@ -130,7 +130,7 @@ struct Warp {
   OwnJob job;
   const RowBuffer<Element, kDim, kRowVectors> rows;
   const SlabLoader slabs;
-  Ring ring;  // takes its place if kSweeps
+  Ring ring;  // takes its place if kTensorCopies
   Visit<Variant::Bias> visit;
   PairTerms pairs;  // used only if kPairs
 };

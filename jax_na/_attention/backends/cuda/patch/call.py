@@ -83,9 +83,9 @@ class PatchCall(PassCall):
                 self._write_stencils(second, dataclasses.replace(inputs, rpb=arrays.given.rpb))
         if isinstance(arrays, KeyGradientArrays):
             columns = [inputs.query, arrays.d_out, Vectors(arrays.statistics, 1, 1)]
-        elif self.plan.tiling.sweeps and self.problem.has_dropout:
+        elif self.plan.tiling.uses_tma and self.problem.has_dropout:
             columns.append(self._codes_as_vectors())
-        if self.plan.tiling.sweeps:
+        if self.plan.tiling.uses_tma:
             schedule = self._with_tensor_maps(schedule, columns)
         is_bare = isinstance(arrays, ForwardArrays) and not (arrays.lse or arrays.remainder.data)
         prelude = self.prelude.plus(kGivesOnlyOutput=is_bare)
@@ -123,9 +123,9 @@ class PatchCall(PassCall):
 
     def _with_tensor_maps(
         self, schedule: records.Schedule, columns: Sequence[Vectors]
-    ) -> records.SweepSchedule:
+    ) -> records.RingSchedule:
         """The gap after a vector lies past the end of the channels, so TMA fills it with zeros."""
-        problem, tiling, axes = self.problem, self.plan.tiling, schedule.plan.axis[::-1]
+        tiling, axes = self.plan.tiling, schedule.plan.axis[::-1]
         box, sources = [tiling.buffer_lines if x.is_swept else x.slab for x in axes], []
         for n, (data, token_units, head_units) in enumerate(vars(x).values() for x in columns):
             is_tails = (n, len(columns)) == (2, 3)
@@ -138,20 +138,27 @@ class PatchCall(PassCall):
             )
             head_step = self.queries * self.problem.rows_are_keys if is_tails else 1
             sources.append(records.SlabSource(tensor_map, token_units // head_units, head_step))
+        ring = records.RingSchedule(
+            **vars(schedule),
+            copied_cells=math.prod(box),
+            period=[Divisor.of(x.period) for x in schedule.plan.axis],
+            column_step=[Divisor.of(x.column_step) for x in schedule.plan.axis],
+            sources=sources,
+        )
+        return records.SweepSchedule(**vars(ring), sweep=self._sweep()) if tiling.sweeps else ring
+
+    def _sweep(self) -> records.Sweep:
+        problem, tiling = self.problem, self.plan.tiling
         members = courses_of(problem, tiling)[0].member_buffers
-        sweep = records.Sweep(
+        return records.Sweep(
             log_lines=tiling.buffer_lines.bit_length() - 1,
             line_cells=tiling.cell_steps(problem)[problem.swept_axis],
-            copied_cells=math.prod(box),
             slab_lines=tiling.slab[problem.swept_axis],
             buffers=Divisor.of(tiling.buffers),
             ring_lines=Divisor.of(tiling.buffers * tiling.buffer_lines),
             member_buffers=Divisor.of(members) if members else None,
             listed_visits=tiling.kinds * tiling.warps,
-            period=[Divisor.of(x.period) for x in schedule.plan.axis],
-            column_step=[Divisor.of(x.column_step) for x in schedule.plan.axis],
         )
-        return records.SweepSchedule(**vars(schedule), sweep=sweep, sources=sources)
 
     def _terms_of_additional(self, wanted: Collection[str]) -> Shape | None:
         """The type of `QueryGradientArrays.d_additional`, or None if a key pass gives those."""

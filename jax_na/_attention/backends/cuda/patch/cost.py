@@ -22,10 +22,13 @@ class Weights(NamedTuple):
     statistics: float = 1.33
     row_issue: float = 1.39
     stage_issue: float = 1.63
+    ring_issue: float = 0.0829
     uneven_patches: float = 0.621
     evening: float = 1.98
     column_traffic: float = 0.103
+    ring_traffic: float = 0.112
     row_traffic: float = 0.082
+    ring_row_traffic: float = 0.00867
     full_memory: float = 0.818
     fullness_power: float = 10.1
     step_latency: float = 5.2
@@ -37,9 +40,11 @@ class Weights(NamedTuple):
     last_round: float = 0.56
     idle_warps: float = 0.187
     lone_block: float = 0.778
+    lone_ring: float = 0.396
     lone_buffer: float = 0.412
     forward_buffer: float = 0.589
     floor: float = 0.632
+    ring_floor: float = 0.943
     unbuffered_floor: float = 0.0557
     overlap: float = 5.31
     block_start: float = 931
@@ -53,20 +58,21 @@ def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B
 
     The counts may be arrays, as `stack` makes them. `xp` is NumPy or `jnp`.
     """
-    sums_rpb = c.summed_steps > 0
+    ring, sums_rpb = c.slab_ring > 0, c.summed_steps > 0
     bias = xp.where(c.looks_up > 0, w.lookup, w.uncached * c.uncached)
     step = 1 + w.product * c.products * c.size * (1 + w.conflict * c.conflicts)
     step += w.rpb_sums * sums_rpb + bias
     column = c.size + w.column_at_any_size + w.statistics * (c.products == 4)
-    copied = column * c.columns
+    copied = column * xp.where(ring, c.slab_columns, c.columns)
 
     issue = c.steps * step * (1 + w.uneven_patches * c.uneven / c.blocks**w.evening)
+    issue += copied * w.ring_issue * ring
     issue += c.warps * c.row_loads * (c.row_vectors + 1) * c.size * w.row_issue
     issue += c.warps * c.stages * w.stage_issue
 
-    traffic = copied * w.column_traffic
+    traffic = copied * xp.where(ring, w.ring_traffic, w.column_traffic)
     rows = c.tokens * c.size
-    traffic += rows * (c.row_vectors + 1) * w.row_traffic
+    traffic += rows * (c.row_vectors + 1) * xp.where(ring, w.ring_row_traffic, w.row_traffic)
     traffic *= 1 + w.full_memory * c.fullness**w.fullness_power
 
     # What one block does in sequence, which only the other resident blocks can hide.
@@ -76,12 +82,12 @@ def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B
     chain /= c.blocks**w.hiding
 
     waiting = xp.where(c.products > 2, w.lone_buffer, w.forward_buffer)
-    alone = w.lone_block + waiting * (c.buffers == 1)
+    alone = xp.where(ring, w.lone_ring, w.lone_block) + waiting * (c.buffers == 1)
     losses = w.last_round * c.unfilled + w.idle_warps * c.idle + alone / c.blocks
     work = (issue + traffic + chain) * (1 + losses)
 
     # Each array passes through memory once: four of them forward, and six in the other passes.
-    floor = rows * xp.where(c.products > 2, 6, 4) * w.floor
+    floor = rows * xp.where(c.products > 2, 6, 4) * xp.where(ring, w.ring_floor, w.floor)
     floor *= 1 + w.unbuffered_floor * (c.buffers == 1)
     limit = work * (1 + (floor / work) ** w.overlap) ** (1 / w.overlap)
     each_round = w.block_start + w.rpb_flush * c.slabs * c.summed_steps

@@ -87,6 +87,7 @@ class Counts(NamedTuple):
     conflicts: float  # the reads of a slab that banks make them repeat, for each one
     longest_steps: float  # summed over stages, each of which waits for its slowest warp
     columns: float  # tokens copied into slabs
+    slab_columns: float  # the same for TMA, which fills a slab even past the halo's end
     row_loads: float  # times that a block copies its rows
     slabs: float  # of the largest halo
     blocks: float  # at once
@@ -94,6 +95,7 @@ class Counts(NamedTuple):
     unfilled: float  # what the last items leave of the resident blocks' time, for each item
     uncached: float  # the share of a tile's stencils that shared memory has no room for
     looks_up: bool  # for certain; a plan may find more reasons to have no stencils
+    slab_ring: bool
     uneven: float  # the busiest scheduler's steps beyond an even share, for a block alone
     idle: float  # warps with no footprint, for each that has one
     fullness: float  # of shared memory, whose remainder holds the copies in flight
@@ -151,6 +153,7 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         conflicts=conflicts,
         longest_steps=(longest / 16 + stages / 2) * share,
         columns=columns * share * problem.sources,
+        slab_columns=stages * math.prod(tiling.slab) * share * problem.sources,
         row_loads=row_loads,
         slabs=slabs,
         blocks=blocks,
@@ -158,6 +161,7 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         unfilled=math.ceil(items / blocks) * blocks / items - 1,
         uncached=max(1 - room / cached_bytes, 0),
         looks_up=slabs > tiling.most_listed_slabs or tiling.stencils is False,
+        slab_ring=tiling.slab_ring,
         uneven=unevenness(tuple(loads)),
         idle=tiling.warps * stages / max(footprints, 1) - 1,
         fullness=used / problem.card.shared_bytes,

@@ -26,7 +26,7 @@ PATCH = ATTENTION.plus(
 
 def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
     """`slot` is the type of the slots' entries, or "void" if there are none."""
-    summed_steps, sweeps = plan.tiling.summed_steps, plan.tiling.sweeps
+    summed_steps, uses_tma = plan.tiling.summed_steps, plan.tiling.uses_tma
     return PATCH.plus(
         Element=problem.element.value,
         kDim=problem.kernel_dim,
@@ -45,7 +45,8 @@ def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
         # How the data moves.
         kHalfUnits=problem.has_half_units,
         kStencils=plan.record.stencils > 0,
-        kSweeps=sweeps,
+        kTensorCopies=uses_tma,
+        kSweeps=plan.tiling.sweeps,
         kProducer=plan.tiling.producer,
         kMaxListedVisits=plan.tiling.most_listed_visits,
         kJobStateBytes=plan.tiling.job_state_bytes,
@@ -53,7 +54,7 @@ def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
         kRowsStayInSharedMemory=problem.rows_stay_in_shared_memory,
         kRowPitch=problem.row_pitch,
         kColumnPitch=problem.column_pitch,
-        kSlabPitch=problem.slab_pitch(sweeps),
+        kSlabPitch=problem.slab_pitch(uses_tma),
         kParkedWords=problem.parked_words,
         kParkedBytes=problem.parked_bytes,
     )

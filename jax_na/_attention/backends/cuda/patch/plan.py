@@ -162,7 +162,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         most_slabs=most_slabs,
         shapes_at=words.add(np.stack([np.cumsum(steps) - steps, steps], 1)),
         addresses_at=words.add(
-            lane_addresses(np.pad(columns[:, 0], (0, 16)), problem.slab_pitch(tiling.sweeps))
+            lane_addresses(np.pad(columns[:, 0], (0, 16)), problem.slab_pitch(tiling.uses_tma))
         ),
         coordinates_at=words.add(columns[:, 1]),
         entries_at=words.add(columns[:, 2:] @ rpb_steps),
@@ -190,7 +190,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
 
 
 def has_stencils(problem: Problem, tiling: Tiling) -> bool:
-    """A tiling that sweeps is of no use without them."""
+    """A tiling that uses TMA is of no use without them."""
     return make_plan(problem, tiling).record.stencils > 0
 
 

@@ -15,7 +15,7 @@ from jax_na._runtime.cuda.vectors import WIDEST_VECTOR_IN_REGISTERS
 from jax_na._runtime.custom_call import next_power_of_two, round_up
 
 MAX_WARPS = 16
-MAX_BUFFERS = 32  # of a ring
+MAX_BUFFERS = 32  # of a ring of lines
 MAX_JOB_LENGTH = 128
 MAX_SLAB_EXTENT = 511
 MAX_COPIED_EXTENT = 256  # with TMA
@@ -24,7 +24,8 @@ ALIGNED_CELLS = 8  # take a multiple of 128 bytes
 MAX_LISTED_SLABS = 29
 JOB_STATE_BYTES = 3840
 _SWEEP_STATE_BYTES = 7040
-_RING_STATE_BYTES = 2304
+_LINE_RING_BYTES = 2304
+SLAB_RING_BYTES = 128
 _LISTED_VISIT_BYTES = 24
 SLAB_TOKENS_PER_WARP = 16  # that it copies at a time
 STENCIL_FLOATS_PER_STEP = 16 * 16
@@ -53,7 +54,7 @@ def line_floats(footprint: Iterable[int], patch: Triple) -> int:
 class SlabMemory(NamedTuple):
     """Bytes of shared memory for slabs."""
 
-    ring: int  # in a sweep, for one array of vectors
+    ring: int  # with TMA, for one array of vectors
     slab: int  # or the whole ring
     buffers: int  # all slabs, and their tangents
     token_list: int
@@ -98,7 +99,7 @@ class Problem(general.Problem):
         return self.heads // self.kv_heads if self.rows_are_keys else 1
 
     @functools.cached_property
-    def can_sweep(self) -> bool:
+    def suits_tma(self) -> bool:
         """Whether TMA can bring the columns, if the plan has stencils."""
         lengths = (x.length if self.rows_are_keys else x.key_length for x in self.axes)
         return (
@@ -111,14 +112,17 @@ class Problem(general.Problem):
             and not (self.additional_keys and self.kind in (Pass.QUERY_GRADIENT, Pass.RPB_GRADIENT))
         )
 
-    def slab_pitch(self, sweeps: bool) -> int:
+    def slab_pitch(self, uses_tma: bool) -> int:
         """Bytes from one column of a slab to the next.
 
         TMA cannot interleave arrays, so with it they lie apart, with a gap after each vector.
         """
-        return self.vector_bytes + 16 if sweeps else self.column_pitch
+        return self.vector_bytes + 16 if uses_tma else self.column_pitch
 
-    def slab_memory(self, tokens: int, buffers: int) -> SlabMemory:
+    def slab_memory(self, tokens: int, buffers: int, uses_tma: bool) -> SlabMemory:
+        if uses_tma:
+            one = self.ring_memory(round_up(tokens, ALIGNED_CELLS))
+            return one._replace(buffers=buffers * one.buffers)
         slab, token_list = tokens * self.column_pitch, 8 * round_up(tokens, SLAB_TOKENS_PER_WARP)
         return SlabMemory(0, slab, buffers * self.sources * slab, token_list)
 
@@ -211,6 +215,7 @@ class Tiling:
     kinds: int = 0  # of footprint along the swept axis, that a job may have
     shares_lines: bool = False  # a tile takes over those of the tile before
     producer: bool = False  # one more warp starts the ring's copies
+    slab_ring: bool = False  # TMA brings whole slabs, which needs stencils
     job_length: int | None = None  # None: chosen to fill the card
     stencils: bool | None = None  # None: used unless they are too many to pay
 
@@ -221,6 +226,10 @@ class Tiling:
     @property
     def sweeps(self) -> bool:
         return self.buffer_lines > 0
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.sweeps or self.slab_ring
 
     @property
     def most_listed_visits(self) -> int:
@@ -237,7 +246,9 @@ class Tiling:
 
     @property
     def static_bytes(self) -> int:
-        return self.job_state_bytes + _RING_STATE_BYTES * self.sweeps
+        return (
+            self.job_state_bytes + _LINE_RING_BYTES * self.sweeps + SLAB_RING_BYTES * self.slab_ring
+        )
 
     def cell_steps(self, problem: Problem) -> Triple:
         """Cells from one column to the next along each axis. TMA needs aligned buffers."""
@@ -248,7 +259,7 @@ class Tiling:
 
     def slab_memory(self, problem: Problem) -> SlabMemory:
         if not self.sweeps:
-            return problem.slab_memory(math.prod(self.slab), self.buffers)
+            return problem.slab_memory(math.prod(self.slab), self.buffers, self.slab_ring)
         line = self.cell_steps(problem)[problem.swept_axis]
         listed = round_up(_LISTED_VISIT_BYTES * self.kinds * self.warps, 16)
         ring = problem.ring_memory(self.buffers * self.buffer_lines * line)

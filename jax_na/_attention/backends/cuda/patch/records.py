@@ -57,11 +57,11 @@ class Plan(Record, namespace=_NAMESPACE):
     jobs_at: int  # Job[jobs]
     # The rest counts bytes of shared memory, which starts with the buffers for slabs. Tangents
     # follow their slab or chunk in the same buffer.
-    ring_bytes: int  # in a sweep: of each array of vectors, and from one to the next
+    ring_bytes: int  # with TMA: of each array of vectors, and from one to the next
     slab_bytes: int
     chunk_bytes: int
     rows_at: int  # 16 rows for each warp
-    list_at: int  # a slab's tokens, or in a sweep the job's visits
+    list_at: int  # without TMA a slab's tokens, and in a sweep the job's visits
     additional_at: int  # two buffers for chunks of additional keys
     parked_at: int  # each warp's unfinished rows, in the rpb pass
     cache_bytes: int  # at the very end, for the stencils that a job uses
@@ -136,24 +136,27 @@ class SlabSource(Record, namespace=_NAMESPACE):
     head_step: Uint32
 
 
+class RingSchedule(Schedule, namespace=_NAMESPACE):
+    copied_cells: int  # of a buffer
+    period: Annotated[Sequence[Divisor], Length(3)]
+    column_step: Annotated[Sequence[Divisor], Length(3)]
+    sources: Annotated[Sequence[SlabSource], Length(4)]
+
+
 class Sweep(Record, namespace=_NAMESPACE):
     """A line is all of a halo's columns at one place along the swept axis."""
 
     log_lines: int  # a buffer has 2^log_lines
     line_cells: int  # from one line to the next
-    copied_cells: int  # of a buffer
     slab_lines: int
     buffers: Divisor
     ring_lines: Divisor
     member_buffers: Divisor | None  # of a tile for each query head, if a key pass has several
     listed_visits: int  # the most that a job has
-    period: Annotated[Sequence[Divisor], Length(3)]
-    column_step: Annotated[Sequence[Divisor], Length(3)]
 
 
-class SweepSchedule(Schedule, namespace=_NAMESPACE):
+class SweepSchedule(RingSchedule, namespace=_NAMESPACE):
     sweep: Sweep
-    sources: Annotated[Sequence[SlabSource], Length(4)]
 
 
 class RpbGradientArrays(Record, namespace=_NAMESPACE):

@@ -15,7 +15,9 @@ from jax_na._attention.backends.cuda.patch.counts import Counts, count, stack
 from jax_na._attention.backends.cuda.patch.plan import has_stencils
 from jax_na._attention.backends.cuda.patch.problem import (
     JOB_STATE_BYTES,
+    MAX_COPIED_EXTENT,
     MAX_SLAB_EXTENT,
+    SLAB_RING_BYTES,
     Problem,
     Tiling,
     Triple,
@@ -58,7 +60,7 @@ def _best(problem: Problem) -> tuple[float, Tiling]:
         best = min(checked.values(), default=math.inf)
         if times[tiling] >= best or (len(checked) >= _MOST_PLANS and best < math.inf):
             break
-        if tiling.sweeps:
+        if tiling.uses_tma:
             checked[tiling] = times[tiling] if has_stencils(problem, tiling) else math.inf
         else:
             checked[tiling] = estimate(as_planned(problem, tiling, counts[tiling]))
@@ -67,7 +69,7 @@ def _best(problem: Problem) -> tuple[float, Tiling]:
 
 
 def sweep_candidates(problem: Problem) -> Iterator[Tiling]:
-    for summed_steps in problem.summed_step_options * problem.can_sweep:
+    for summed_steps in problem.summed_step_options * problem.suits_tma:
         for patch in _compact_patches(problem):
             yield from sweeps.candidates(problem, patch, summed_steps)
 
@@ -75,12 +77,13 @@ def sweep_candidates(problem: Problem) -> Iterator[Tiling]:
 def counted_candidates(problem: Problem) -> dict[Tiling, Counts]:
     """The candidates, and each again without stencils where that may be quicker."""
     counts = {tiling: count(problem, tiling) for tiling in candidates(problem)}
+    counts = {x: counted for x, counted in counts.items() if not (x.slab_ring and counted.looks_up)}
     if not problem.has_quick_lookups:
         return counts
     return counts | {
         dataclasses.replace(tiling, stencils=False): counted._replace(looks_up=True)
         for tiling, counted in counts.items()
-        if not counted.looks_up
+        if not (counted.looks_up or tiling.slab_ring)
     }
 
 
@@ -105,16 +108,19 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
                 continue  # longer sums would park dQ less often
             warps = math.prod(tile.patches)
             seen = set()
-            for blocks, buffers in itertools.product(
-                range(1, resident_warps // warps + 1), buffer_options
+            for blocks, buffers, ring in itertools.product(
+                range(1, resident_warps // warps + 1), buffer_options, {False, problem.suits_tma}
             ):
                 if buffers == 1 and 2 * warps > resident_warps and problem.vector_bytes <= 64:
                     continue  # one block with one buffer overlaps nothing, and here two fit
-                room = problem.card.shared_bytes_for(blocks) - JOB_STATE_BYTES
-                for slab in _slabs(problem, tile, room, buffers, summed_steps):
-                    if (slab, buffers) not in seen:
-                        seen.add((slab, buffers))
-                        yield Tiling(tile.patch, tile.patches, slab, buffers, summed_steps)
+                room = (
+                    problem.card.shared_bytes_for(blocks) - JOB_STATE_BYTES - SLAB_RING_BYTES * ring
+                )
+                for slab in _slabs(problem, tile, room, buffers, summed_steps, ring):
+                    if (slab, buffers, ring) not in seen:
+                        seen.add((slab, buffers, ring))
+                        sizes = tile.patch, tile.patches, slab
+                        yield Tiling(*sizes, buffers, summed_steps, slab_ring=ring)
 
 
 def _compact_patches(problem: Problem) -> list[Triple]:
@@ -155,16 +161,17 @@ def _compact_tiles(problem: Problem, most_warps: int) -> Iterator[_Tile]:
 
 
 def _slabs(
-    problem: Problem, tile: _Tile, room: int, buffers: int, summed_steps: int
+    problem: Problem, tile: _Tile, room: int, buffers: int, summed_steps: int, uses_tma: bool
 ) -> Iterator[Triple]:
     """The largest slab that fits, if any, and the same with fewer bank conflicts."""
     warps = math.prod(tile.patches)
     left = room - warps * problem.patch_bytes - problem.additional_bytes
+    longest = MAX_COPIED_EXTENT if uses_tma else MAX_SLAB_EXTENT
 
     def fits(slab: Sequence[int]) -> bool:
         parked = warps * problem.parked_bytes * any(map(operator.lt, slab, tile.halo))
-        memory = problem.slab_memory(math.prod(slab), buffers)
-        if memory.buffers + memory.token_list + parked > left or max(slab) > MAX_SLAB_EXTENT:
+        memory = problem.slab_memory(math.prod(slab), buffers, uses_tma)
+        if memory.buffers + memory.token_list + parked > left or max(slab) > longest:
             return False
         if not summed_steps:
             return True
@@ -172,7 +179,7 @@ def _slabs(
         lines = 32 * warps * line_floats(footprint, tile.patch)
         return math.prod(footprint) <= 16 * summed_steps and lines <= room
 
-    if slab := _largest_slab(tile.halo, fits):
+    if slab := _largest_slab(tile.halo, longest, fits):
         yield slab
         yield from filter(fits, _padded(slab, tile.span))
 
@@ -192,7 +199,9 @@ def _padded(slab: Triple, span: Triple) -> list[Triple]:
     return [min(longer, key=lambda padded: (1 + conflicts(padded)) ** 2 * math.prod(padded))]
 
 
-def _largest_slab(whole: Triple, fits: Callable[[Sequence[int]], bool]) -> Triple | None:
+def _largest_slab(
+    whole: Triple, longest: int, fits: Callable[[Sequence[int]], bool]
+) -> Triple | None:
     """Outer axes are cut first, to keep lines whole."""
     slab = list(whole)
     if fits(slab):
@@ -201,7 +210,7 @@ def _largest_slab(whole: Triple, fits: Callable[[Sequence[int]], bool]) -> Tripl
         slab[axis] = 1
         if not fits(slab):
             continue
-        low, high = 1, min(halo, MAX_SLAB_EXTENT)
+        low, high = 1, min(halo, longest)
         while low < high:
             slab[axis] = (low + high + 1) // 2
             low, high = (slab[axis], high) if fits(slab) else (low, slab[axis] - 1)

@@ -4,37 +4,13 @@
 #pragma once
 
 #include "attention/patch/staging.cuh"
-#include "common/hopper.cuh"
 
 namespace jax_na::attention::patch {
-
-// A third array has each column's statistics or code.
-constexpr int kSlabArrays = kRowsAreKeys || kDrops ? 3 : 2 * kSources;
-
-// In an attempt after the first, once so many cells from `first` on have arrived. `thread` is one
-// of `threads`. attention/retry.cuh explains it.
-__device__ __forceinline__ void quarantine_cells(const Plan& plan, uint32_t buffer, int first,
-                                                 int cells, int thread, int threads) {
-#pragma unroll 1
-  for (int cell = first + thread; cell < first + cells; cell += threads) {
-#pragma unroll 1
-    for (int vector = 0; vector < 2 * kSources; ++vector) {
-      const uint32_t pair = buffer + vector / 2 * plan.slab_bytes + cell * kSlabPitch;
-      const uint32_t own = pair + vector % 2 * second_at(plan);
-      const uint32_t tail = (kSweeps ? buffer + 16 * cell : pair) + 2 * second_at(plan);
-      const uint32_t delta = shared_address(&in_shared<QueryStatistics>(tail).delta);
-      if (!kRowsAreKeys && vector % 2 != kSummedVector) continue;
-      quarantine<Element>(
-          kDim, [=](int n) { return own + 16 * n; },
-          kRowsAreKeys ? delta : pair + (1 - vector % 2) * second_at(plan));
-    }
-  }
-}
 
 // A warp's place in the ring. It counts buffers from the kernel's start, and every warp goes
 // through them all. The barriers form a longer ring, so a warp may leave buffers that it skips
 // before they have arrived.
-class Ring {
+class LineRing {
   static constexpr int kBarriers = 4 * kMaxBuffers;
 
  public:
@@ -102,8 +78,8 @@ class Ring {
     if (kProducer) {
       if (leaves) vacant(released_ + lane_index()).arrive();
     } else {
-      uint32_t last =
-          __ballot_sync(kAllLanes, leaves && is_last_to_leave(released_ + lane_index()));
+      uint32_t* count = state().finished + uint32_t(released_ + lane_index()) % kBarriers;
+      uint32_t last = __ballot_sync(kAllLanes, leaves && is_last_to_leave(count));
 #pragma unroll 1
       for (; last; last &= last - 1) {
         const int left = released_ + __ffs(last) - 1;
@@ -149,18 +125,6 @@ class Ring {
     return {shared_address(state().landed + warp_index())};
   }
 
-  // The count takes the same way into shared memory as the warp's loads, so it cannot overtake
-  // them.
-  __device__ __forceinline__ static bool is_last_to_leave(uint32_t buffer) {
-    const uint32_t others = blockDim.x / 32 - 1;
-    uint32_t earlier;
-    asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier)
-                 : "r"(shared_address(state().finished + buffer % kBarriers)), "r"(others)
-                 : "memory");
-    return earlier == others;
-  }
-
   // The buffer belongs to `item` or a later one.
   template <bool kCareful, typename W>
   __device__ __forceinline__ void fill(const W& warp, int buffer, int item) {
@@ -188,24 +152,15 @@ class Ring {
     const Run run = state().run;
 #pragma unroll 1
     while (item < run.last_item && warp.job.stop(item + 1).first_buffer <= buffer) ++item;
-    const Stop stop = warp.job.stop(item);
+    Stop stop = warp.job.stop(item);
     uint32_t own = buffer - stop.first_buffer, member = 0;
     if (kRowsAreKeys && sweep.member_buffers.by)
       member = own, own = divide(member, sweep.member_buffers);
     const int line = (own << sweep.log_lines) + run.skipped;
-    const auto corner = [&](int a) { return stop.corner[a] + line * plan.axis[a].is_swept; };
-    constexpr int kBytes = 2 * kSources * kSlabPitch + kSlabArrays % 2 * 16;
-    // TMA writes through another proxy, and the fence orders that after all the warps' loads.
-    publish_stores();
-    arrived.arrive_expecting(sweep.copied_cells * kBytes);
 #pragma unroll
-    for (int i = 0; i < kSlabArrays; ++i) {
-      const SlabSource& from = warp.schedule.sources[i];
-      const int pitch = i < 2 * kSources ? kSlabPitch : 16;
-      copy_box(shared_address(memory) + i * second_at(plan) + cell * pitch, from.map, arrived, 0,
-               stop.group * from.token_step + (run.head + member) * from.head_step, corner(2),
-               corner(1), corner(0));
-    }
+    for (int a = 0; a < kAxes; ++a) stop.corner.at[a] += line * plan.axis[a].is_swept;
+    copy_columns(warp.schedule, stop.corner, run.head + member, shared_address(memory), cell,
+                 arrived);
   }
 
   int arrived_ = 0, released_ = 0;
