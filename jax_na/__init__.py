@@ -8,6 +8,8 @@ from jax_na._layers.neighborhood_weights import resize_rpb
 from jax_na._ops.block_mask import BlockMask, create_block_mask
 from jax_na._ops.block_sparse import block_sparse_attention
 from jax_na._ops.dense import dot_product_attention
+from jax_na._ops.indexed import indexed_attention
+from jax_na._ops.locality import locality_order
 from jax_na._ops.merge import merge_attentions
 from jax_na._ops.neighborhood import (
     na1d,
@@ -17,7 +19,7 @@ from jax_na._ops.neighborhood import (
     packed_neighborhood_attention,
 )
 from jax_na._ops.paged import paged_attention, write_pages
-from jax_na._ops.rope import axial_rope
+from jax_na._ops.rope import axial_angles, axial_rope, rope
 from jax_na._ops.triangle import triangle_attention
 from jax_na._ops.unfused import neighbor_indices, neighborhood_apply, neighborhood_logits
 from jax_na._runtime import extension as _extension
@@ -33,6 +35,7 @@ __all__ = [
     "RESIDUAL_NAME",
     "BlockMask",
     "GatedDeltaCache",
+    "axial_angles",
     "axial_rope",
     "block_sparse_attention",
     "causal_conv1d",
@@ -44,7 +47,9 @@ __all__ = [
     "export_checks",
     "gated_delta_rule",
     "gated_delta_rule_step",
+    "indexed_attention",
     "l2norm",
+    "locality_order",
     "merge_attentions",
     "na1d",
     "na2d",
@@ -56,6 +61,7 @@ __all__ = [
     "packed_neighborhood_attention",
     "paged_attention",
     "resize_rpb",
+    "rope",
     "triangle_attention",
     "use_implementation",
     "write_pages",

@@ -26,20 +26,24 @@ def exact(x):
     return x
 
 
-def axis_slots(position, length, kernel, stride, dilation, causal, boundary):
+def axis_slots(position, length, kernel, stride, dilation, causal, boundary, offset=0):
     """Along one axis: one query's first slot, and the members of its dilation group that it sees.
 
     Both are counted before any wrapping.
     """
     size, index = len(range(position % dilation, length, dilation)), position // dilation
-    block = index - index % stride
+    block = (index + offset) // stride * stride - offset
     first = block + stride // 2 - kernel // 2
     if causal:
-        first, size = max(min(block + stride, size) - kernel, 0), index + 1
+        end = min(block + stride, size)
+        first, size = max(end - kernel, 0), end if causal == "block" else index + 1
     elif boundary == "shift":
-        first = min(max(first, 0), size - kernel)
+        first = max(min(first, size - kernel), 0)
     if boundary == "circular":
-        return first, range(first, first + kernel)
+        # Of a group that is shorter than the window, each member is seen once, as near as can be.
+        starts = range(first, first + max(kernel - size, 0) + 1)
+        start = min(starts, key=lambda start: abs(index - size // 2 - start))
+        return first, range(start, start + min(kernel, size))
     return first, range(max(first, 0), min(first + kernel, size))
 
 
@@ -47,7 +51,8 @@ def axis_window(position, length, kernel, stride, dilation, *rest):
     """[(key position, table index, slot)] for one query along one axis."""
     index, group = divmod(position, dilation)
     first, members = axis_slots(position, length, kernel, stride, dilation, *rest)
-    return [((j * dilation + group) % length, j - index + kernel - 1, j - first) for j in members]
+    size = len(range(group, length, dilation))
+    return [(j % size * dilation + group, j - index + kernel - 1, j - first) for j in members]
 
 
 def table_indices(grid, **window):
@@ -60,12 +65,25 @@ def slot_indices(grid, **window):
     return _pair_indices(grid, **window, of_slots=True)
 
 
-def _pair_indices(grid, kernel_size, stride, dilation, is_causal, boundary, of_slots):
-    index = np.zeros((1, 1), np.int64)
-    for axis in zip(grid, kernel_size, stride, dilation, is_causal, boundary, strict=True):
-        length, size = axis[0], axis[1] if of_slots else 2 * axis[1] - 1
+def _pair_indices(
+    grid,
+    kernel_size,
+    stride,
+    dilation,
+    is_causal,
+    boundary,
+    of_slots,
+    block_offset=(0, 0, 0),
+    lengths=None,
+):
+    """`lengths` are those of an item that does not fill the grid."""
+    index, window = np.zeros((1, 1), np.int64), (kernel_size, stride, dilation, is_causal, boundary)
+    for length, *axis in zip(
+        grid, grid if lengths is None else lengths, *window, block_offset, strict=False
+    ):
+        size = axis[1] if of_slots else 2 * axis[1] - 1
         own = np.full((length, length), -1)
-        for position in range(length):
+        for position in range(axis[0]):
             for key, entry, slot in axis_window(position, *axis):
                 own[position, key] = slot if of_slots else entry
         outer, inner = index[:, None, :, None], own[None, :, None, :]
@@ -111,6 +129,7 @@ def attention(
     cap=None,
     tangents=None,
     positions=None,
+    grid_lengths=None,
 ):
     """`Expected` for out, lse, and "d_" + each input's name and "scale".
 
@@ -121,8 +140,26 @@ def attention(
     x = {name: _float64(array) for name, array in inputs.items()}
     rows, grid = x["query"].shape[:-1], x["key"].shape[1:-2]
     batch, heads, tokens = rows[0], rows[-1], int(np.prod(grid))
-    index = table_indices(grid, **window)[positions]  # [batch or 1, queries, keys]
-    slots = slot_indices(grid, **window)[positions] if "bias" in x or mask is not None else None
+
+    def of_items(indices):
+        """[batch or 1, queries, keys]"""
+        if grid_lengths is None:
+            return indices(grid, **window)[positions]
+        own = (
+            [slice(None)] * batch
+            if positions is None
+            else np.broadcast_to(positions, (batch, positions.shape[1]))
+        )
+        return np.stack(
+            [
+                indices(grid, **window, lengths=n)[at]
+                for n, at in zip(grid_lengths, own, strict=True)
+            ]
+        )
+
+    index = of_items(table_indices)
+    slots = of_items(slot_indices) if "bias" in x or mask is not None else None
+    inside = (index >= 0).any(-1) | (grid_lengths is None)
 
     def as_dense(x, hidden):
         flat = {n: x[n].reshape(batch, -1, *x[n].shape[-2:]) for n in ("query", "key", "value")}
@@ -143,9 +180,14 @@ def attention(
         if additional_key_mask is not None:
             shown = np.pad(additional_key_mask, [(0, 0), (tokens, 0)], constant_values=True)
             bias = np.where(shown[:, None, None], bias, hidden)
-        return flat | {"bias": bias, "sinks": x.get("sinks")}
+        return flat | {
+            "bias": np.where(inside[:, None, :, None], bias, hidden),
+            "sinks": x.get("sinks"),
+        }
 
     def arrange(found):
+        for name in found.keys() & {"lse", "t_lse"}:
+            found[name] = np.where(inside[..., None], found[name], -np.inf if name == "lse" else 0)
         for name in found.keys() & {"out", "lse", "t_out", "t_lse"}:
             found[name] = found[name].reshape(*rows, *found[name].shape[3:])
         found["d_query"] = found["d_query"].reshape(x["query"].shape)
@@ -164,6 +206,7 @@ def attention(
             found["d_bias"] = full.sum(shared).reshape(x["bias"].shape)
         return found
 
+    d_lse = _float64(d_lse).reshape(batch, -1, heads) * inside[..., None]
     given = {"scale": scale, "d_out": d_out, "d_lse": d_lse, "kept": kept, "cap": cap}
     if tangents:
         given["tangents"] = as_dense({name: _float64(t) for name, t in tangents.items()}, 0)
@@ -225,6 +268,46 @@ def dense_attention(
         given["tangents"] = {name: _float64(t) for name, t in tangents.items()}
     vectors = x["query"], x["key"], x["value"]
     return _attention(*vectors, bias, scale, d_out, d_lse, **given).arranged(arrange)
+
+
+def indexed_attention(
+    inputs, neighbors, scale, d_out, d_lse, additional_key_mask=None, kept=1.0, cap=None
+):
+    """The same for `indexed_attention`. `kept` is as in `attention`, and a bias has four axes.
+
+    A key that a list names several times is one key whose weight is the sum of those entries'.
+    """
+    x = {name: _float64(array) for name, array in inputs.items()}
+    (batch, queries, heads, _), keys = x["query"].shape, x["key"].shape[1]
+    full = (batch, queries, heads, neighbors.shape[2])
+    named = np.broadcast_to(neighbors[:, :, None], full)
+    named = np.where((named >= 0) & (named < keys), named, keys)
+    item, query, head, _ = np.indices(full, sparse=True)
+    pairs, terms = (item, head, query, named), np.broadcast_to(x.get("bias", 0.0), full)
+    summed = np.full((batch, heads, queries, keys + 1), -np.inf)
+    np.logaddexp.at(summed, pairs, terms)
+    bias, key, value = summed[..., :keys], x["key"], x["value"]
+    if "additional_keys" in x:
+        key, value = (np.concatenate([x[n], x[f"additional_{n}s"]], 1) for n in ("key", "value"))
+        shown = True if additional_key_mask is None else additional_key_mask[:, None, None]
+        more = np.where(shown, np.zeros((*bias.shape[:3], key.shape[1] - keys)), -np.inf)
+        bias = np.concatenate([bias, more], 3)
+
+    def arrange(found):
+        for name in ("key", "value"):
+            found[f"d_{name}"], found[f"d_additional_{name}s"] = np.split(
+                found[f"d_{name}"], [keys], 1
+            )
+        if "bias" in x:
+            of_keys = np.pad(found["d_logits"][..., :keys], [(0, 0)] * 3 + [(0, 1)])
+            each = of_keys[pairs] * np.exp(terms - np.nan_to_num(summed[pairs], neginf=0))
+            found["d_bias"] = each.sum(
+                tuple(np.flatnonzero(np.array(x["bias"].shape) == 1)), keepdims=True
+            )
+        return found
+
+    given = scale, d_out, d_lse, kept, cap, x.get("sinks")
+    return _attention(x["query"], key, value, bias, *given).arranged(arrange)
 
 
 def triangle_attention(inputs, mask, scale, d_out):

@@ -78,7 +78,7 @@ def test_no_backend_imports_another():
             assert parts_below("jax_na._attention.backends", imports(module)) <= own, module
 
 
-@pytest.mark.parametrize("front", ["neighborhood", "dense", "triangle", "block_sparse"])
+@pytest.mark.parametrize("front", ["neighborhood", "dense", "triangle", "block_sparse", "indexed"])
 def test_a_front_knows_no_other_front_and_no_backend(front):
     own = {name for name in MODULES if name.startswith(f"jax_na._ops.{front}")}
     for module in own:

@@ -42,11 +42,15 @@ class CpuCall : public Call {
     keep = per_pair<const uint8_t>("dropout's mask", given.keep, ffi::PRED);
     checks.require(!(bias.data || mask.data || keep.data) || (is_a_line && !rpb && !score.slots),
                    "an array of pairs goes with one axis, and with no rpb or slots");
-    windows =
-        checks.array<Window>("the windows", given.words, ffi::S32,
-                             2 * (int64_t{last.first_window} + (ranges.of_rows ? 0 : last.rows)));
-    for (int a = 0; a < kAxes - bool(ranges.of_rows) && checks.ok(); ++a)
-      check_windows(plan.axis[a]);
+    const int64_t of_item = int64_t{last.first_window} + (ranges.of_rows ? 0 : last.rows);
+    const int64_t tables = plan.windows_of_item ? batch : 1;
+    checks.require(!plan.windows_of_item || plan.windows_of_item == of_item,
+                   "the plan's windows do not fit");
+    windows = checks.array<Window>("the windows", given.words, ffi::S32, 2 * tables * of_item);
+    for (int64_t table = 0; table < tables; ++table) {
+      for (int a = 0; a < kAxes - bool(ranges.of_rows) && checks.ok(); ++a)
+        check_windows(plan.axis[a], windows + table * of_item + plan.axis[a].first_window);
+    }
     if (checks.ok() && ranges.of_rows) check_ranges(batch * last.rows, last.columns);
   }
 
@@ -81,6 +85,20 @@ class CpuCall : public Call {
     std::fill_n(d_bias.data, array.element_count(), 0.f);
   }
 
+  void read_lists(Array array) {
+    const auto shape = array.dimensions();
+    checks.require(
+        shape.size() == 3 && !is_bfloat16 && !layout.is_packed() && plan.heads == 1 &&
+            score.slot_type == SlotType::kFloat32,
+        "lists have rank 3, and go with separate float32 arrays and one head for each job");
+    if (!checks.ok()) return;
+    const int64_t batch = int64_t{copies} * plan.batch, queries = queries_ / batch;
+    checks.require(shape[2] >= 1 && shape[2] < 1 << 30, "a list is empty or too long");
+    const int64_t entries = (shape[0] == 1 ? queries : queries_) * shape[2];
+    lists = {checks.array<int32_t>("the lists", array, ffi::S32, entries), shape[0] == 1,
+             int(queries), int(keys_ / batch), int(shape[2])};
+  }
+
   void read_statistics(Array array) {
     statistics = checks.array<QueryStatistics>("statistics", array, ffi::F32, 3 * query_rows());
   }
@@ -107,8 +125,7 @@ class CpuCall : public Call {
     return checks.ok();
   }
 
-  void check_windows(const AxisPlan& axis) {
-    const Window* own = windows + axis.first_window;
+  void check_windows(const AxisPlan& axis, const Window* own) {
     bool right = true;
     for (int row = 0; row < axis.rows; ++row) {
       const Window before = own[row < axis.dilation ? row : row - axis.dilation];
@@ -266,6 +283,36 @@ ffi::Future key_gradient(ffi::ThreadPool pool, const Arguments& given, Array d_o
   return run(call, pool);
 }
 
+ffi::Future lists_forward(ffi::ThreadPool pool, const Arguments& given, Array neighbors, Result out,
+                          Result lse, Result lse_remainder) {
+  CpuCall call(Pass::kForward, given);
+  call.read_lists(neighbors);
+  ask_for_huge_pages(*out);
+  call.out = call.per_query("out", *out, call.layout.out());
+  call.lse = call.of_queries("lse", *lse);
+  call.lse_remainder = call.of_queries("the lse's remainder", *lse_remainder);
+  return run(call, pool);
+}
+
+ffi::Future lists_backward(ffi::ThreadPool pool, const Arguments& given, Array neighbors,
+                           Array d_out, Array d_lse, Result d_query, Result d_key, Result d_value,
+                           Result d_slots) {
+  CpuCall call(Pass::kKeyGradient, given);
+  call.read_lists(neighbors);
+  call.checks.require(call.plan.jobs == call.plan.batch, "several jobs would add to one key");
+  call.d_out = call.per_query("d_out", d_out, call.layout.out());
+  call.d_lse = call.of_queries("d_lse", d_lse);
+  call.d_query = call.per_query("d_query", *d_query, call.layout.query);
+  call.d_key = call.per_key("d_key", *d_key, call.layout.key);
+  call.d_value = call.per_key("d_value", *d_value, call.layout.value);
+  call.d_slots = static_cast<float*>(read_slot_gradient(call.checks, given, *d_slots));
+  for (const Array& sums : {*d_query, *d_key, *d_value, *d_slots}) {
+    ask_for_huge_pages(sums);
+    if (sums.size_bytes()) std::memset(sums.untyped_data(), 0, sums.size_bytes());
+  }
+  return run(call, pool);
+}
+
 template <Unfused kWhich>
 ffi::Future unfused(ffi::ThreadPool pool, const Arguments& operands, Result result) {
   const Arguments given = with_result(operands, kWhich, *result);
@@ -287,6 +334,8 @@ std::vector<Handler> handlers() {
   return {{"jax_na_cpu_forward", kHandler<forward>},
           {"jax_na_cpu_query_gradient", kHandler<query_gradient>},
           {"jax_na_cpu_key_gradient", kHandler<key_gradient>},
+          {"jax_na_cpu_lists_forward", kHandler<lists_forward>},
+          {"jax_na_cpu_lists_backward", kHandler<lists_backward>},
           {"jax_na_cpu_products", kHandler<unfused<Unfused::kProducts>>},
           {"jax_na_cpu_sum_for_queries", kHandler<unfused<Unfused::kSumForQueries>>},
           {"jax_na_cpu_sum_for_keys", kHandler<unfused<Unfused::kSumForKeys>>}};

@@ -26,7 +26,7 @@ from jax_na._attention.functions.values import Domain
 from jax_na._attention.patterns import slots
 from jax_na._attention.patterns.axes import Axis, wraps
 from jax_na._transform import automatic
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import Operands, among
 
 Array = jax.Array
 
@@ -176,9 +176,10 @@ def as_window_terms(
     ):
         return found, mask, score
     added = _peeled(score, lambda _: True)[0]
+    lengths = among(operands, ["grid_lengths"])
     for name, own in {"mask": mask, "bias": added}.items():
         found |= (
-            _run(_in_slots, operands, own.arrays, domain, own.result, tuple(axes), name)
+            _run(_in_slots, operands, own.arrays | lengths, domain, own.result, tuple(axes), name)
             if own
             else {}
         )
@@ -248,10 +249,14 @@ def _blocks(domain: Domain, mask: Split, arrays: Operands) -> Operands:
 def _in_slots(
     domain: Domain, node: Node, axes: Sequence[Axis], name: str, arrays: Operands
 ) -> Operands:
-    keys = [slots.key_in_slot(x, jnp.arange(x.kernel_size)[:, None])[0] for x in axes]
+    def of_item(lengths: Any) -> list[Array]:
+        every = (jnp.arange(x.kernel_size)[:, None] for x in axes)
+        return slots.spread([keys for keys, _ in map(slots.key_in_slot, axes, every, lengths)])
+
+    keys = slots.for_each_item(of_item, axes, arrays.get("grid_lengths"))
     at = {
-        k: jnp.expand_dims(x.astype(jnp.int32), (0, 1 + len(axes)))
-        for k, x in zip(domain.coordinates.keys, slots.spread(keys), strict=True)
+        k: jnp.expand_dims(x.astype(jnp.int32), 1 + len(axes))
+        for k, x in zip(domain.coordinates.keys, keys, strict=True)
     }
     order: Any = BATCH, *domain.coordinates.queries, HEAD, *[None] * len(axes)
     return {name: domain.on_axes(node, arrays, order, at)}

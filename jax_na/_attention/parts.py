@@ -1,12 +1,14 @@
 """Attention over a part of the keys, and how such parts make up the whole."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_na._arrays.dtypes import compute_dtype
+from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._attention.results import Results
+from jax_na._attention.softmax import softmax_parts
 from jax_na._transform.operation import AUX_REMAINDER, RESULTS, Operands
 
 Array = jax.Array
@@ -45,6 +47,17 @@ def with_part(whole: Results, part: Results) -> Results:
     top = jnp.maximum(whole.lse, part.lse)
     out, total = jax.tree.map(jnp.add, beside(whole, top), beside(part, top))
     return normalized(out, total, top)
+
+
+def merged(parts: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
+    """The differentiable output and log-sum-exp of the whole, from those of its parts."""
+    dtype = promoted_dtype(*parts)
+    wide = compute_dtype(parts[0].astype(dtype))
+    weights, total, lse = softmax_parts([x.astype(wide)[..., None] for x in lses])
+    # A part that saw no key may hold anything.
+    seen = (jnp.where(w == 0, 0, x.astype(wide)) for w, x in zip(weights, parts, strict=True))
+    out = sum(w / total * x for w, x in zip(weights, seen, strict=True))
+    return jnp.asarray(out, dtype), lse[..., 0].astype(jnp.float32)
 
 
 def joined(part: Operands, mesh_axes: tuple[Any, ...]) -> Operands:

@@ -26,6 +26,7 @@ class Place(NamedTuple):
 
     first: int | Array = 0  # an array only where the axis is causal and the ratio is 1
     ratio: int = 1
+    roll: crops.Roll | None = None  # of a cache's keys
 
 
 class _Run(NamedTuple):
@@ -41,8 +42,8 @@ def attend_placed(
     axes: Sequence[Axis],
     mesh_axes: Sequence[tuple[Any, ...]],
     places: Sequence[Place],
-    operands: Operands,
     draw_seeds: Callable[..., Operands] | None,
+    operands: Operands,
 ) -> Results:
     """With dropout, `draw_seeds` is `dropout.draw_seeds` with its random key."""
     axes, places, operands, rpbs = _with_short_windows(axes, places, operands)
@@ -56,13 +57,18 @@ def attend_placed(
         )
     )
     runs = [
-        _run(place, queries, keys, wraps(axis) and not is_folded)
+        _run(
+            place,
+            queries,
+            keys,
+            wraps(axis) and (axis.is_sized or (place.ratio > 1 and not is_folded)),
+        )
         for place, queries, keys, axis in zip(
             places, grid, operands["key"].shape[1:], axes, strict=False
         )
     ]
     if draw_seeds:
-        blocks = _blocks(axes, places, runs, operands["key"].shape[1:-2])
+        blocks = _blocks(axes, places, runs, operands)
         operands = operands | draw_seeds(operands, sum(mesh_axes, ()), blocks)
     changed = [a for a, run in enumerate(runs) if run.is_cropped or ratios[a] > 1]
     if not changed:
@@ -73,7 +79,7 @@ def attend_placed(
         operands = {name: x for name, x in operands.items() if name not in seeds}
         for a, (axis, run, traced) in enumerate(zip(axes, runs, firsts, strict=True)):
             if run.is_cropped:
-                place = places[a] if traced is None else Place(traced)
+                place = places[a] if traced is None else places[a]._replace(first=traced)
                 operands = _block(operands, a, axis, place, run)
         return folds.folded(operands | seeds, ratios) if is_folded else operands | seeds
 
@@ -87,16 +93,24 @@ def attend_placed(
         }
 
     own: list[Any] = list(axes)
-    for a, (first, ratio) in enumerate(places):
+    for a, (first, ratio, _) in enumerate(places):
         if runs[a].is_cropped:
             own[a] = crops.block_axis(axes[a], first // ratio, runs[a].keys)
         if ratio > 1 and not is_folded:
             own[a] = FineAxis(own[a], ratio)
-    traced = [None if isinstance(first, int) else first for first, _ in places]
+    traced = [None if isinstance(first, int) else first for first, *_ in places]
     operands = _on_any_mesh(prepare, changed, without_packed(operands), traced)
     out, lse = attend(Window.of(tuple(own), mesh_axes), operands)
     found = _on_any_mesh(finish, changed, {"out": out} | ({} if lse is None else {"lse": lse}))
+    for axis, offset in zip(axes, traced, strict=True):
+        if offset is not None and axis.stride > 1:
+            found = {n: _nan_unless(axis.starts_block(offset), x) for n, x in found.items()}
     return found["out"], found.get("lse")
+
+
+def _nan_unless(is_right: Array, x: Array) -> Array:
+    """`is_right` is a scalar or `[batch]`."""
+    return jnp.where(is_right.reshape(-1, *[1] * (x.ndim - 1)), x, jnp.nan)
 
 
 def _with_short_windows(
@@ -104,7 +118,7 @@ def _with_short_windows(
 ) -> tuple[list[Axis], list[Place], Operands, Array | None]:
     """Also returns an rpb for each batch item, if their offsets need different parts of it."""
     axes, places, rpbs = list(axes), list(places), None
-    for a, (long, (first, ratio)) in enumerate(zip(axes, places, strict=True)):
+    for a, (long, (first, ratio, _)) in enumerate(zip(axes, places, strict=True)):
         moving = None if isinstance(first, int) else operands["query"].shape[1 + a]
         if (short := long_windows.shortened(long, operands, moving)) == long:
             continue
@@ -126,7 +140,7 @@ def _with_short_windows(
 def _with_an_rpb_for_each_item(
     attend: Callable[[Window, Operands], Results], rpbs: Array, window: Window, operands: Operands
 ) -> Results:
-    on_grids = {*ON_THE_KEYS_GRID, *OF_EACH_QUERY, *HEAD_VALUES}
+    on_grids = {*ON_THE_KEYS_GRID, *OF_EACH_QUERY, *HEAD_VALUES, "grid_lengths"}
     items = {
         name: x[:, None]
         for name, x in operands.items()
@@ -138,29 +152,31 @@ def _with_an_rpb_for_each_item(
 
 
 def _blocks(
-    axes: Sequence[Axis], places: Sequence[Place], runs: Sequence[_Run], keys: Sequence[int]
+    axes: Sequence[Axis], places: Sequence[Place], runs: Sequence[_Run], operands: Operands
 ) -> tuple[Block, Block]:
     """The queries and the keys that `_block` leaves."""
+    keys = operands["key"].shape[1:-2]
     whole = (
         Block.whole([n * place.ratio for n, place in zip(keys, places, strict=True)]),
         Block.whole(keys),
     )
     of_queries, of_keys = (list(block.positions) for block in whole)
-    for a, (axis, (first, ratio), run) in enumerate(zip(axes, places, runs, strict=True)):
+    for a, (axis, (first, ratio, _), run) in enumerate(zip(axes, places, runs, strict=True)):
         if run.is_cropped:
             of_queries[a] = jnp.atleast_2d(
                 crops.moved(np.arange(run.keys * ratio), first - run.before)
             )
-            of_keys[a] = jnp.atleast_2d(crops.key_positions(axis, first // ratio, run.keys))
+            ends = operands["grid_lengths"][:, a] if axis.is_sized else None
+            of_keys[a] = jnp.atleast_2d(crops.key_positions(axis, first // ratio, run.keys, ends))
     return Block(whole[0].grid, of_queries), Block(keys, of_keys)
 
 
 def _run(place: Place, queries: int, keys: int, needs_halo: bool) -> _Run:
-    """A `FineAxis` cannot wrap, so with `needs_halo` it gets a halo that has come around."""
+    """A fine or a sized axis cannot wrap, so with `needs_halo` its halo has come around."""
     if not isinstance(place.first, int):
         return _Run(queries, 0, True)
     before, is_part = place.first % place.ratio, queries != keys * place.ratio
-    is_cropped = is_part or (needs_halo and place.ratio > 1)
+    is_cropped = is_part or needs_halo
     return _Run(-(-(before + queries) // place.ratio), before, is_cropped)
 
 
@@ -174,7 +190,7 @@ def _block(operands: Operands, a: int, axis: Axis, place: Place, run: _Run) -> O
             # An added query must not see a key that its neighbours' bias hides.
             fill: Any = {"constant_values": -jnp.inf if name == "slot_bias" else 0}
             found[name] = jnp.pad(x, widths, **({"mode": "edge"} if name in OWNERS else fill))
-    return crops.cropped(found, a, axis, place.first // place.ratio, run.keys)
+    return crops.cropped(found, a, axis, place.first // place.ratio, run.keys, place.roll)
 
 
 def _on_any_mesh(

@@ -9,18 +9,20 @@ import jax
 
 from jax_na._arrays.symbolic import why_symbolic
 from jax_na._attention.backend import Backend
-from jax_na._attention.backends.cpu import Cpu, CpuRows
+from jax_na._attention.backends.cpu import Cpu, CpuLists, CpuRows
 from jax_na._attention.backends.cuda.backend import Cuda
 from jax_na._attention.backends.cuda.flash.one_pass import LEAST_KEYS
+from jax_na._attention.backends.cuda.lists import CudaLists
 from jax_na._attention.backends.cuda.patch.problem import WIDEST_MEAN_KEY
 from jax_na._attention.backends.cuda.rows import CudaRows
 from jax_na._attention.backends.cudnn import band as cudnn_band
 from jax_na._attention.backends.cudnn import rows as cudnn_rows
 from jax_na._attention.backends.cudnn import window as cudnn_window
 from jax_na._attention.backends.cudnn.speed import is_faster_and_right
-from jax_na._attention.backends.decomposed import band, rows, window
+from jax_na._attention.backends.decomposed import band, lists, rows, window
 from jax_na._attention.machine import Machine
 from jax_na._attention.patterns.band import Band
+from jax_na._attention.patterns.lists import Lists
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._attention.patterns.rows import Rows
 from jax_na._attention.patterns.window import Window
@@ -39,8 +41,8 @@ class Rank(NamedTuple):
     only_if: Callable[[Any, Operands, Machine], bool] = lambda *_: True
 
 
-_CUDA = Rank("fused", {Window: Cuda, Band: Cuda, Rows: CudaRows})
-_CPU = Rank("fused", {Window: Cpu, Band: Cpu, Rows: CpuRows})
+_CUDA = Rank("fused", {Window: Cuda, Band: Cuda, Rows: CudaRows, Lists: CudaLists})
+_CPU = Rank("fused", {Window: Cpu, Band: Cpu, Rows: CpuRows, Lists: CpuLists})
 _CUDNN = Rank("cudnn", {Window: cudnn_window.Cudnn, Band: cudnn_band.Cudnn, Rows: cudnn_rows.Cudnn})
 
 # cuDNN's query gradient is wrong for keys with a common part, so a call that is differentiated
@@ -55,6 +57,7 @@ DECOMPOSED: Mapping[type[Pattern], Callable[..., tuple[jax.Array, jax.Array]]] =
     Window: window.attend,
     Band: band.attend,
     Rows: rows.attend,
+    Lists: lists.attend,
 }
 
 _OF_ONE_PASS = {*VECTORS, PACKED, "scale", "sinks", "query_seeds", "key_seeds"}
@@ -84,7 +87,7 @@ def _may_take_one_pass(pattern: Any, operands: Operands, score: Score, machine: 
     query, key = operands["query"], operands["key"]
     if not (isinstance(machine.card, device.Card) and machine.card.is_hopper) or query.ndim != 4:
         return False
-    if not 64 < _widest_head(operands) <= 128:
+    if isinstance(pattern, Lists) or not 64 < _widest_head(operands) <= 128:
         return False
     if score.soft_cap or operands.keys() - _OF_ONE_PASS or score.functions.arguments:
         return False
@@ -104,7 +107,7 @@ def _widest_head(operands: Operands) -> int:
 def _needs_remainder(pattern: Pattern, operands: Operands, machine: Machine) -> bool:
     """Whether the backward is expected on kernels that read the output's remainder."""
     query, dim = operands["query"], _widest_head(operands)
-    if query.dtype.itemsize != 2:
+    if query.dtype.itemsize != 2 or (isinstance(pattern, Lists) and not pattern.known):
         return False
     if not isinstance(pattern, Window) or dim > WIDEST_MEAN_KEY or device.expects_cpu(query):
         return True

@@ -29,6 +29,7 @@ SPOILED = float(np.finfo(np.float32).max)
 # The terms that the patch, flash and CPU kernels compute.
 KERNEL_TERMS = frozenset({*PARAMETERS, "key_mask", "slot_mask", "slot_bias", "logits_soft_cap"})
 KERNEL_TERMS |= {
+    "grid_lengths",
     "additional_keys",
     "additional_values",
     "additional_key_mask",
@@ -50,6 +51,8 @@ def labels(name: str, tokens: Labels, keys: Labels) -> Labels:
         "additional_keys": ("batch", None, "kv_heads", None),
         "additional_values": ("batch", None, "kv_heads", None),
         "additional_key_mask": ("batch", None),
+        "neighbors": ("batch", *tokens, None),
+        "grid_lengths": ("batch", None),
         "query_lengths": ("batch",),
         "key_lengths": ("batch",),
         "window_left": ("batch",),

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +12,16 @@ import numpy as np
 from jax_na._arrays.checks import float_array
 from jax_na._arrays.dtypes import apply_norm
 from jax_na._arrays.symbolic import check_known
-from jax_na._layers.neighborhood_cache import Cache, check_can_decode
+from jax_na._layers.neighborhood_cache import Cache, Stream
+from jax_na._layers.neighborhood_first import attend_beside_first
+from jax_na._layers.neighborhood_masks import Masks, padding, prepared, resized
 from jax_na._ops.grid_arguments import (
-    checked_key_mask,
     checked_token_mask,
     positive_integers,
 )
 from jax_na._ops.neighborhood import neighborhood_attention, packed_neighborhood_attention
 from jax_na._ops.neighborhood_arguments import unpack
+from jax_na._ops.rope import checked_angles, rotated
 from jax_na._ops.score_arguments import checked_rate
 
 Array = jax.Array
@@ -84,38 +85,16 @@ def rpb_shape(num_heads: int, kernel_size: Any, rank: int) -> tuple[int, ...]:
 
 
 class Learned(NamedTuple):
-    """What a layer has learned before its output projection, as functions and arrays."""
+    """What a layer has learned, as functions and arrays."""
 
     sizes: tuple[int, int, int]
     qkv: Callable[[Array], Array]
+    out: Callable[[Array], Array]
     context_kv: Callable[[Array], Array] | None
     query_ln: Callable[[Array], Array] | None
     key_ln: Callable[[Array], Array] | None
     rpb: Array | None
     sinks: Array | None
-
-
-class Masks(NamedTuple):
-    """The arguments of a layer's call that go on to `neighborhood_attention`."""
-
-    key_mask: Any
-    mask: Any
-    bias: Any
-    mask_mod: Any
-    score_mod: Any
-
-
-def _pad_grid(
-    x: Any, amounts: list[int], first_axis: int, grid: tuple[int, ...], value: Any
-) -> Any:
-    """Pads those grid axes that `x` has at full size. `first_axis` counts from its end."""
-    if x is None:
-        return None
-    widths = [[0, 0] for _ in range(jnp.ndim(x))]
-    for axis, amount, length in zip(itertools.count(first_axis), amounts, grid, strict=False):
-        if -axis <= len(widths) and x.shape[axis] == length:
-            widths[axis][1] = amount
-    return jnp.pad(x, widths, constant_values=value)
 
 
 def context_arguments(
@@ -145,28 +124,23 @@ def context_arguments(
     }
 
 
-def _padding(layer: Any, grid: Sequence[int], decodes: bool) -> list[int]:
-    """What `pad_input` adds to each axis. No query would see it on the axis that is decoded."""
-    window = (
-        positive_integers(n, getattr(layer, n), len(grid)) for n in ("kernel_size", "dilation")
-    )
-    amounts = [max(k * d - length, 0) for k, d, length in zip(*window, grid, strict=True)]
-    return [n * (layer.pad_input and (a > 0 or not decodes)) for a, n in enumerate(amounts)]
-
-
 def empty_cache(layer: Any, sizes: tuple[int, int, int], shape: Sequence[int], dtype: Any) -> Cache:
-    """`shape` is that of the longest input."""
+    """`shape` is that of the longest input, or of what a rolling cache holds."""
     batch, *grid, _ = shape
-    check_can_decode(layer, len(grid))
-    padded = map(sum, zip(grid, _padding(layer, grid, True), strict=True))
+    stream = Stream.of(layer, len(grid))
+    if stream.rolls:
+        stream.check_step(None, stream.block, grid[0])
+    padded = map(sum, zip(grid, padding(layer, grid, True), strict=True))
     return Cache.empty((batch, *padded), sizes, dtype)
 
 
 def _transformed(
-    layer: Any, learned: Learned, qkv: Array, **position: Any
+    layer: Any, learned: Learned, qkv: Array, angles: Array | None, **position: Any
 ) -> tuple[Array, Array, Array]:
     (query, _), key, value = unpack(qkv, learned.sizes[1])
     query, key = apply_norm(learned.query_ln, query), apply_norm(learned.key_ln, key)
+    if angles is not None:
+        query, key = (rotated(x, angles, layer.interleaved) for x in (query, key))
     if layer.qk_transform is None:
         return query, key, value
     if position:
@@ -191,55 +165,69 @@ def attend(
     learned: Learned,
     x: Array,
     masks: Masks,
+    angles: Any,
     additional: dict[str, Any],
     dropout_rng: Array | None,
     cache: Cache | None,
 ) -> tuple[Array, Cache | None]:
-    """Everything before the output projection, and the next cache if there is one.
+    """Everything before the last dropout, and the next cache if there is one.
 
     `additional` is from `context_arguments`.
     """
-    heads, kv_heads, dim = learned.sizes
-    grid, rank = x.shape[1:-1], x.ndim - 2
-    if masks.key_mask is not None:
-        masks = masks._replace(key_mask=checked_key_mask(masks.key_mask, x.shape[:-1]))
-        # Hidden tokens are still queries, through which their values would reach the gradients.
-        x = jnp.where(masks.key_mask[..., None], x, 0)
-    if layer.pad_input:
-        amounts = _padding(layer, grid, cache is not None)
-        x = _pad_grid(x, amounts, -rank - 1, grid, 0)
-        masks = masks._replace(
-            key_mask=_pad_grid(masks.key_mask, amounts, -rank, grid, True),
-            mask=_pad_grid(masks.mask, amounts, -2 * rank - 1, grid, True),
-            bias=_pad_grid(masks.bias, amounts, -2 * rank - 1, grid, 0),
-        )
+    (heads, kv_heads, dim), (batch, *grid, _) = learned.sizes, x.shape
+    if angles is not None:
+        angles = checked_angles(angles, (batch, *grid, heads if heads == kv_heads else 1, dim))
+        angles = resized(angles, -len(grid) - 2, grid, padding(layer, grid, bool(cache)), 0)
+    x, masks, inside = prepared(layer, x, masks, cache.cache_index if cache else None)
     qkv = learned.qkv(x).reshape(*x.shape[:-1], heads + 2 * kv_heads, dim)
-    attention = functools.partial(packed_neighborhood_attention, qkv, num_kv_heads=kv_heads)
-    if cache is not None:
-        offsets = cache.offsets()
-        query, key, value = _transformed(layer, learned, qkv, offset=offsets)
-        cache, fits = cache.extended(key, value, masks.key_mask)
-        vectors, masks = (query, *cache[:2]), masks._replace(key_mask=cache.cached_mask)
-        attention = functools.partial(neighborhood_attention, *vectors, query_offset=offsets)
-    elif learned.query_ln or layer.qk_transform is not None:
-        attention = functools.partial(neighborhood_attention, *_transformed(layer, learned, qkv))
-    out: Array = attention(
-        layer.kernel_size,
-        layer.stride,
-        layer.dilation,
-        layer.is_causal,
-        layer.scale,
-        rpb=learned.rpb,
-        sinks=learned.sinks,
-        boundary=layer.boundary,
-        **masks._asdict(),
-        **additional,
-        logits_soft_cap=layer.logits_soft_cap,
-        dropout_rate=0.0 if dropout_rng is None else layer.attention_dropout_rate,
-        dropout_rng=dropout_rng,
-        precision=layer.precision,
-        implementation=layer.implementation,
-    )
-    if cache is not None:
-        out = jnp.where(fits, out.astype(qkv.dtype), jnp.nan)
-    return out[(slice(None), *map(slice, grid))].reshape(x.shape[0], *grid, heads * dim), cache
+    options = _options(layer, learned, dropout_rng)
+    if cache or layer.keep_first:
+        out, cache = _in_a_stream(layer, learned, qkv, angles, masks, additional, options, cache)
+    elif learned.query_ln or angles is not None or layer.qk_transform is not None:
+        vectors = _transformed(layer, learned, qkv, angles)
+        out = neighborhood_attention(*vectors, **options, **masks._asdict(), **additional)
+    else:
+        options |= masks._asdict() | additional
+        out = packed_neighborhood_attention(qkv, num_kv_heads=kv_heads, **options)
+    y = learned.out(out[(slice(None), *map(slice, grid))].reshape(batch, *grid, heads * dim))
+    return y if inside is None else jnp.where(inside[..., None], y, 0), cache
+
+
+def _options(layer: Any, learned: Learned, dropout_rng: Array | None) -> dict[str, Any]:
+    """Those arguments of `neighborhood_attention` that the layer itself has."""
+    window = "kernel_size", "stride", "dilation", "is_causal", "boundary", "block_offset"
+    others = "scale", "logits_soft_cap", "precision", "implementation"
+    return {name: getattr(layer, name) for name in (*window, *others)} | {
+        "rpb": learned.rpb,
+        "sinks": learned.sinks,
+        "dropout_rate": 0.0 if dropout_rng is None else layer.attention_dropout_rate,
+        "dropout_rng": dropout_rng,
+    }
+
+
+def _in_a_stream(
+    layer: Any,
+    learned: Learned,
+    qkv: Array,
+    angles: Array | None,
+    masks: Masks,
+    additional: dict[str, Any],
+    options: dict[str, Any],
+    cache: Cache | None,
+) -> tuple[Array, Cache | None]:
+    stream, others = Stream.of(layer, qkv.ndim - 3), [0] * (qkv.ndim - 4)
+    index: Any = cache.cache_index if cache else 0
+    position = {"offset": (index, *others)} if cache else {}
+    query, key, value = _transformed(layer, learned, qkv, angles, **position)
+    offset, fits = 0, None
+    if cache:
+        cache, fits = cache.extended(key, value, masks.key_mask, stream)
+        (key, value), masks = cache[:2], masks._replace(key_mask=cache.cached_mask)
+        offset = stream.query_offset(index, query.shape[1])
+    attention = functools.partial(neighborhood_attention, **options, query_offset=(offset, *others))
+    if stream.kept:
+        sizes = stream.kept, stream.block
+        out = attend_beside_first(attention, (query, key, value), masks, additional, *sizes, index)
+    else:
+        out = attention(query, key, value, **masks._asdict(), **additional)
+    return out if fits is None else jnp.where(fits, out.astype(qkv.dtype), jnp.nan), cache

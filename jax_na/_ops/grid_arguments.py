@@ -4,6 +4,7 @@ import operator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_na._arrays.broadcasting import broadcast_checked, broadcast_vectors
@@ -31,13 +32,24 @@ def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     )
 
 
-def positive_integers(name: str, value: Any, rank: int) -> tuple[int, ...]:
+def integers_from(least: int, name: str, value: Any, rank: int) -> tuple[int, ...]:
     values = per_axis(name, value, rank)
     if any(isinstance(x, bool) or not isinstance(x, int | np.integer) for x in values):
         raise TypeError(f"{name} is {value!r}; pass an integer, or one for each axis.")
-    if min(values) < 1:
-        raise ValueError(f"{name} is {value!r}; it must be at least 1 on every axis.")
+    if min(values) < least:
+        raise ValueError(f"{name} is {value!r}; it must be at least {least} on every axis.")
     return tuple(map(operator.index, values))
+
+
+def positive_integers(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    return integers_from(1, name, value, rank)
+
+
+def checked_grid(grid: Any, shortest: int) -> tuple[int, ...]:
+    rank = len(grid) if jnp.ndim(jnp.asarray(grid)) else 1
+    if not 1 <= rank <= 3:
+        raise ValueError(f"grid is {grid!r}; pass the lengths of 1 to 3 axes.")
+    return integers_from(shortest, "grid", grid, rank)
 
 
 class PackedQuery(NamedTuple):

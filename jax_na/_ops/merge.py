@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_na._arrays.broadcasting import broadcast_if_shared, broadcast_together
 from jax_na._arrays.checks import float_array
-from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
-from jax_na._attention.softmax import softmax_parts
+from jax_na._attention.parts import merged
 
 
 def merge_attentions(
@@ -43,10 +41,4 @@ def merge_attentions(
                 raise ValueError(
                     f"{name}[{i}] has shape {x.shape}; beside outputs[0] it must be {expected}."
                 )
-    dtype = promoted_dtype(*parts)
-    wide = compute_dtype(parts[0].astype(dtype))
-    weights, total, lse = softmax_parts([x.astype(wide)[..., None] for x in logits])
-    # A part that saw no key may hold anything.
-    seen = (jnp.where(w == 0, 0, x.astype(wide)) for w, x in zip(weights, parts, strict=True))
-    out = sum(w / total * x for w, x in zip(weights, seen, strict=True))
-    return jnp.asarray(out, dtype), lse[..., 0].astype(jnp.float32)
+    return merged(parts, logits)

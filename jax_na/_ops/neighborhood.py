@@ -13,8 +13,9 @@ from jax_na._attention.placed import attend_placed
 from jax_na._ops import neighborhood_arguments as arguments
 from jax_na._ops.function_arguments import MaskMod, ScoreMod
 from jax_na._ops.grid_arguments import attention_operands
-from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
+from jax_na._ops.neighborhood_arguments import BoundaryPerAxis, CausalityPerAxis, IntPerAxis
 from jax_na._ops.neighborhood_functions import with_functions
+from jax_na._ops.neighborhood_lengths import sized_axes, with_nothing_outside
 from jax_na._ops.neighborhood_places import checked_places
 from jax_na._ops.score_arguments import checked_rate, checked_score
 from jax_na._runtime.router import Implementation
@@ -32,13 +33,15 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         kernel_size: IntPerAxis,
         stride: IntPerAxis = 1,
         dilation: IntPerAxis = 1,
-        is_causal: BoolPerAxis = False,
+        is_causal: CausalityPerAxis = False,
         scale: ArrayLike | None = None,
         additional_keys: ArrayLike | None = None,
         additional_values: ArrayLike | None = None,
         *,
         rpb: ArrayLike | None = None,
         boundary: BoundaryPerAxis = "shift",
+        block_offset: IntPerAxis = 0,
+        grid_lengths: ArrayLike | Sequence[Sequence[int]] | None = None,
         query_offset: ArrayLike | Sequence[ArrayLike] | None = None,
         queries_per_key: IntPerAxis | None = None,
         key_mask: ArrayLike | None = None,
@@ -58,8 +61,9 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
     ) -> Any:
         """Attention from each token to a window of its neighbours on a grid of {rank}.
 
-        `kernel_size`, `stride`, `dilation`, `is_causal` and `boundary` take one value, or one for
-        each grid axis. A query with no visible key gets output 0 and log-sum-exp `-inf`.
+        `kernel_size`, `stride`, `dilation`, `is_causal`, `boundary` and `block_offset` take one
+        value, or one for each grid axis. A query with no visible key gets output 0 and log-sum-exp
+        `-inf`.
 
         Args:
           query: `[batch, *grid, heads, dim]`.
@@ -69,7 +73,8 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
             is causal or truncated.
           stride: So many consecutive queries share a window. At most `kernel_size`.
           dilation: The distance between a window's keys.
-          is_causal: The window ends at the query.
+          is_causal: The window ends at the query, or with "block" at the end of its block of
+            `stride` queries.
           scale: Multiplies `query . key`; `dim ** -0.5` by default. May be traced, or `[heads]`.
           additional_keys: `[batch, n, kv_heads, dim]`, seen by every query, with no bias.
           additional_values: `[batch, n, kv_heads, value_dim]`.
@@ -77,10 +82,15 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
             `(key - query) // dilation + kernel_size - 1`.
           boundary: At a border, a window moves inwards ("shift", as in NATTEN), loses the keys
             outside the grid ("truncate"), or continues at the other end ("circular").
+          block_offset: Blocks of `stride` queries start at `-block_offset`. Below `stride`.
+          grid_lengths: Integers `[batch, axes]`, which may be traced. Each item lies in the leading
+            corner of the keys' grid, and gets the result that it would get alone. A window that
+            is longer than the item is cut to it. Tokens outside may hold anything, and get zeros.
           query_offset: The queries are a block of the keys' grid that starts here, and the result
             is that block of the whole call's. One integer, or one for each axis. On a causal axis
-            with stride 1 it may be traced, and `[batch]`; later keys may then hold anything, and
-            positions outside the grid hold no key.
+            it may be traced, and `[batch]`; later keys may then hold anything, and positions
+            outside the grid hold no key. With a stride, the queries must then be whole blocks, and
+            an offset inside a block gives NaN.
           queries_per_key: The queries' grid is so many times the keys', and query `p` takes the
             window and the rpb's entries of position `p // queries_per_key`. One integer, or one for
             each axis. A `query_offset` then counts queries.
@@ -119,8 +129,13 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         keys, heads = operands["key"].shape[1:-2], operands["query"].shape[-2]
         mesh_axes = arguments.mesh_axes(grid_axis_names, len(keys))
         grid = [n * jax.lax.axis_size(names) for n, names in zip(keys, mesh_axes, strict=True)]
-        axes = arguments.window_axes(grid, kernel_size, stride, dilation, is_causal, boundary)
+        window = kernel_size, stride, dilation, is_causal, boundary, block_offset
+        axes = arguments.window_axes(grid, *window)
         places = checked_places(operands, axes, mesh_axes, query_offset, queries_per_key)
+        if grid_lengths is not None:
+            batch = operands["query"].shape[0]
+            axes, lengths = sized_axes(grid_lengths, batch, axes, mesh_axes, places)
+            operands |= {"grid_lengths": lengths} if any(x.is_sized for x in axes) else {}
         operands |= arguments.masks_and_bias(operands, axes, key_mask, mask, bias)
         if rpb is not None:
             operands["rpb"] = arguments.checked_rpb(rpb, heads, axes)
@@ -140,7 +155,8 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         def in_window(window: Window, operands: Operands) -> Any:
             return engine.attend(name, window, score, operands, bool(return_lse), implementation)
 
-        out, lse = attend_placed(in_window, axes, mesh_axes, places, operands, draw_seeds)
+        placed = functools.partial(attend_placed, in_window, axes, mesh_axes, places, draw_seeds)
+        out, lse = with_nothing_outside(placed, operands, places, mesh_axes)
         return (out, lse) if return_lse else out
 
     attend.__name__ = attend.__qualname__ = name
@@ -161,7 +177,7 @@ def packed_neighborhood_attention(
     kernel_size: IntPerAxis,
     stride: IntPerAxis = 1,
     dilation: IntPerAxis = 1,
-    is_causal: BoolPerAxis = False,
+    is_causal: CausalityPerAxis = False,
     scale: ArrayLike | None = None,
     additional_keys: ArrayLike | None = None,
     additional_values: ArrayLike | None = None,

@@ -13,25 +13,41 @@ from jax_na._arrays.broadcasting import broadcast_checked
 from jax_na._arrays.checks import bool_array, check_on_a_grid, float_array
 from jax_na._arrays.dtypes import broadcast, compute_dtype
 from jax_na._arrays.symbolic import check_known
-from jax_na._attention.patterns.axes import Axis, Boundary
-from jax_na._ops.grid_arguments import PackedQuery, checked_key_mask, per_axis, positive_integers
+from jax_na._attention.patterns.axes import Axis, Boundary, Causality
+from jax_na._ops.grid_arguments import (
+    PackedQuery,
+    checked_key_mask,
+    integers_from,
+    per_axis,
+    positive_integers,
+)
 from jax_na._transform import automatic, shards
 from jax_na._transform.operation import Operands
 
 IntPerAxis = int | Sequence[int]
-BoolPerAxis = bool | Sequence[bool]
+CausalityPerAxis = Causality | Sequence[Causality]
 BoundaryPerAxis = Boundary | Sequence[Boundary]
 
 LONGEST_AXIS = 2**28  # planning holds a few numbers for each position of an axis
 
 
 def window_axes(
-    grid: Sequence[int], kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, boundary: Any
+    grid: Sequence[int],
+    kernel_size: Any,
+    stride: Any,
+    dilation: Any,
+    is_causal: Any,
+    boundary: Any,
+    block_offset: Any = 0,
 ) -> tuple[Axis, ...]:
     rank = len(grid)
     causal = per_axis("is_causal", is_causal, rank)
-    if not all(isinstance(x, bool | np.bool_) for x in causal):
-        raise TypeError(f"is_causal is {is_causal!r}; pass True or False, or one for each axis.")
+    if not all(
+        isinstance(x, bool | np.bool_) or (isinstance(x, str) and x == "block") for x in causal
+    ):
+        raise TypeError(
+            f"is_causal is {is_causal!r}; pass True, False or 'block', or one for each axis."
+        )
     boundaries = per_axis("boundary", boundary, rank)
     if not all(isinstance(x, str) and x in get_args(Boundary) for x in boundaries):
         raise ValueError(
@@ -44,8 +60,9 @@ def window_axes(
             positive_integers("kernel_size", kernel_size, rank),
             positive_integers("stride", stride, rank),
             positive_integers("dilation", dilation, rank),
-            map(bool, causal),
+            ("block" if isinstance(x, str) else bool(x) for x in causal),
             map(str, boundaries),
+            integers_from(0, "block_offset", block_offset, rank),
         )
     )
     for number, x in enumerate(axes):
@@ -53,6 +70,11 @@ def window_axes(
             raise ValueError(
                 f"stride is {x.stride} on grid axis {number}, where kernel_size is "
                 f"{x.kernel_size}; it must not exceed kernel_size."
+            )
+        if x.block_offset >= x.stride:
+            raise ValueError(
+                f"block_offset is {x.block_offset} on grid axis {number}, where stride is "
+                f"{x.stride}; it must be below stride."
             )
         may_be_short = x.length > 0 and (x.is_causal or x.boundary == "truncate")
         if x.kernel_size * x.dilation > x.length and not may_be_short:
@@ -71,9 +93,20 @@ def window_axes(
                 f"grid axis {number} is circular and has length {x.length}; its dilation, "
                 f"{x.dilation}, must divide that."
             )
+        if x.boundary == "circular" and x.block_offset and x.length % (x.stride * x.dilation):
+            raise ValueError(
+                f"grid axis {number} is circular, with length {x.length} and a block_offset; "
+                f"stride times dilation, {x.stride * x.dilation}, must divide that length."
+            )
         if x.length > LONGEST_AXIS:
             raise ValueError(f"grid axis {number} has length {x.length}; the limit is 2^28.")
-    return tuple(dataclasses.replace(x, boundary="shift") if x.is_causal else x for x in axes)
+    return tuple(map(_in_one_form, axes))
+
+
+def _in_one_form(x: Axis) -> Axis:
+    """A causal axis has no boundary, and its blocks of one member are no blocks."""
+    is_causal = x.is_causal if x.stride > 1 else True
+    return dataclasses.replace(x, is_causal=is_causal, boundary="shift") if x.is_causal else x
 
 
 def mesh_axes(grid_axis_names: Any, rank: int) -> list[tuple[Any, ...]]:

@@ -1,5 +1,6 @@
 """Where the queries lie on the keys' grid: checks `query_offset` and `queries_per_key`."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,21 @@ import numpy as np
 from jax_na._arrays.broadcasting import broadcast_checked
 from jax_na._arrays.checks import clipped_to_int32, integer_array, is_traced
 from jax_na._attention.patterns.axes import Axis
+from jax_na._attention.patterns.crops import Roll
 from jax_na._attention.placed import Place
 from jax_na._ops.grid_arguments import positive_integers
 from jax_na._ops.neighborhood_arguments import LONGEST_AXIS
 from jax_na._transform.operation import Operands
 
-_FURTHEST = 2**29  # of a traced offset, so that positions fit int32
+FURTHEST = 2**29  # of a traced offset, so that positions fit int32
+
+
+@dataclasses.dataclass(frozen=True)
+class RollingOffset:
+    """An entry of `query_offset` with which a layer says that its cache rolls."""
+
+    first: jax.Array | int
+    roll: Roll
 
 
 def checked_places(
@@ -45,7 +55,14 @@ def checked_places(
                 f"{sizes}, but queries_per_key is {ratio} there, which needs {keys * ratio} "
                 "queries. For a part of those, pass query_offset too."
             )
-        can_move = axis.is_causal and axis.stride == ratio == 1 and not mesh_axes[a] and queries > 0
+        if isinstance(offset, RollingOffset):
+            found.append(Place(offset.first, roll=offset.roll))
+            continue
+        has_whole_blocks = axis.stride == 1 or queries % (axis.stride * axis.dilation) == 0
+        can_move = bool(axis.is_causal and has_whole_blocks and queries > 0)
+        can_move &= ratio == 1 and not mesh_axes[a]
+        if can_move and axis.stride > 1 and offset is not None and not is_traced(offset):
+            can_move = bool(np.all(axis.starts_block(np.asarray(offset))))
         first = 0 if offset is None else _checked_offset(offset, can_move, query.shape[0], sizes)
         if isinstance(first, int) and not 0 <= first < first + queries <= keys * ratio:
             raise ValueError(
@@ -85,11 +102,12 @@ def _checked_offset(offset: Any, can_move: bool, batch: int, sizes: str) -> int 
             "query_offset", array, "a scalar or [batch] on one axis", (batch,)
         )
     if can_move:
-        return clipped_to_int32(array, _FURTHEST)
+        return clipped_to_int32(array, FURTHEST)
     if array.ndim or isinstance(offset, jax.core.Tracer):
         raise ValueError(
             f"{sizes}, and its query_offset is traced or differs between batch items. Only a "
-            "causal axis with stride 1 and one query for each key takes that, if it is not split; "
+            "causal axis that is not split takes that, with one query for each key, and with whole "
+            "blocks of queries if it has a stride; "
             "give the others Python integers, as in query_offset=(position, 0, 0)."
         )
     return int(offset)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Rotary positions on a grid."""
+"""Rotary positions."""
 
 import math
 import numbers
@@ -13,7 +13,51 @@ from jax.typing import ArrayLike
 from jax_na._arrays.checks import check_on_a_grid, float_array, integer_array
 from jax_na._arrays.dtypes import compute_dtype
 from jax_na._arrays.symbolic import check_known
+from jax_na._ops.grid_arguments import checked_grid, integers_from
 from jax_na._ops.neighborhood_places import offsets_by_axis
+
+Array = jax.Array
+
+
+def rope(x: ArrayLike, angles: ArrayLike, *, interleaved: bool = True) -> Array:
+    """Rotates the first pairs of each head's channels by the given angles.
+
+    Args:
+      x: A query or a key, `[batch, *grid, heads, dim]`.
+      angles: Radians that broadcast to `[batch, *grid, heads, pairs]`, with `2 * pairs <= dim`.
+        They are differentiable.
+      interleaved: Pair `j` is channels `2 * j` and `2 * j + 1`, as in Wan and FLUX. Otherwise it
+        is channels `j` and `j + pairs`, as in Llama and Qwen.
+
+    Returns:
+      An array like `x`. The rotation is computed in float32 at least.
+    """
+    x = _checked_vectors(x)
+    if not isinstance(interleaved, bool | np.bool_):
+        raise TypeError(f"interleaved is {interleaved!r}; pass True or False.")
+    return rotated(x, checked_angles(angles, x.shape), bool(interleaved))
+
+
+def axial_angles(
+    grid: Sequence[int] | int,
+    pairs: Sequence[int] | int,
+    *,
+    base: float = 10000.0,
+    offset: ArrayLike | Sequence[ArrayLike] = 0,
+) -> Array:
+    """The float32 angles `[batch or 1, *grid, 1, all pairs]` of a grid's tokens, for `rope`.
+
+    Each axis gets `n` consecutive pairs, the first axis first, and turns its pair `i` by
+    `position * base ** (-i / n)` radians.
+
+    Args:
+      grid: The lengths of 1 to 3 axes.
+      pairs: One `n` for all axes, or one for each.
+      base: The slowest pair of an axis turns by about `1 / base` for each token.
+      offset: The position of the first token: one integer, or one for each axis. Each may be
+        traced, and may be `[batch]`.
+    """
+    return _axial_angles(checked_grid(grid, 0), pairs, base, offset, jnp.float32)
 
 
 def axial_rope(
@@ -22,52 +66,88 @@ def axial_rope(
     base: float = 10000.0,
     fraction: float = 1.0,
     offset: ArrayLike | Sequence[ArrayLike] = 0,
-) -> jax.Array:
-    """Rotates pairs of channels by their token's position, with an equal share for each grid axis.
+    pairs: Sequence[int] | int | None = None,
+) -> Array:
+    """Rotates pairs of neighboring channels by their token's position on the grid.
 
-    The product of a rotated query and a rotated key depends on their offset, not on their places.
-    Channels `2 * j` and `2 * j + 1` are pair `j`. Each axis gets `n = int(fraction * dim) //
-    (2 * rank)` consecutive pairs, the first axis first, and turns its pair `i` by
-    `position * base ** (-i / n)` radians. The channels after these stay as they are.
+    This is `rope` with `axial_angles`. The product of a rotated query and a rotated key depends on
+    their offset, not on their places.
 
     Args:
       x: A query or a key, `[batch, *grid, heads, dim]`.
-      base: The slowest pair of an axis turns by about `1 / base` for each token.
-      fraction: The share of the channels to rotate.
-      offset: The position of the first token: one integer, or one for each axis. Each may be
-        traced, and may be `[batch]`.
+      base, offset, pairs: As in `axial_angles`. By default each axis gets `int(fraction * dim) //
+        (2 * rank)` pairs. The channels after all pairs stay as they are.
+      fraction: The share of the channels to rotate, unless `pairs` is given.
 
     Returns:
       An array like `x`. The rotation is computed in float32 at least.
     """
-    x = float_array("x", x)
-    check_on_a_grid("x", x.shape)
-    check_known("x", x.shape)
-    _, *grid, _, dim = x.shape
-    dtype, rank = compute_dtype(x), len(grid)
-    base, fraction = _number("base", base), _number("fraction", fraction)
-    if fraction > 1 or not (pairs := int(fraction * dim) // (2 * rank)):
+    x = _checked_vectors(x)
+    batch, *grid, _, dim = x.shape
+    fraction = _number("fraction", fraction)
+    if pairs is not None and fraction != 1:
+        raise ValueError("fraction and pairs both say how many channels turn; pass one of them.")
+    if pairs is None and (fraction > 1 or not (pairs := int(fraction * dim) // (2 * len(grid)))):
         raise ValueError(
             f"fraction is {fraction} and x has shape {x.shape}; it must be at most 1, and leave "
-            f"two channels for each of the {rank} grid axes."
+            f"two channels for each of the {len(grid)} grid axes."
         )
-    starts = [
-        start.astype(dtype).reshape(-1, *[1] * rank) for start in _starts(offset, rank, x.shape[0])
-    ]
+    angles = _axial_angles(grid, pairs, base, offset, compute_dtype(x), batch)
+    if 2 * angles.shape[-1] > dim:
+        raise ValueError(f"pairs is {pairs!r}, but a head has only {dim} channels for them all.")
+    return rotated(x, angles, True)
 
-    # For each axis, the radians by which each channel turns from one token to the next.
-    rates = np.kron(np.eye(rank), np.repeat(base ** (-np.arange(pairs) / pairs), 2))
-    rates = np.pad(rates, [(0, 0), (0, dim + dim % 2 - rates.shape[1])])
-    positions = jnp.indices(grid, dtype, sparse=True)
-    angles = sum(
-        (own[None] + starts[axis])[..., None, None] * jnp.array(rates[axis], dtype, ndmin=x.ndim)
-        for axis, own in enumerate(positions)
+
+def checked_angles(angles: Any, shape: Sequence[int]) -> Array:
+    """Gives the angles as many axes as the vectors of this shape."""
+    array = float_array("angles", angles)
+    sizes = zip(array.shape[-2::-1], shape[-2::-1], strict=False)
+    fits = 1 <= array.ndim <= len(shape) and all(n in (1, full) for n, full in sizes)
+    if not fits or 2 * array.shape[-1] > shape[-1]:
+        raise ValueError(
+            f"angles has shape {array.shape}; it must broadcast to [batch, *grid, heads, pairs], "
+            f"here {tuple(shape[:-1])} and at most {shape[-1] // 2} pairs."
+        )
+    return jnp.expand_dims(array, range(len(shape) - array.ndim))
+
+
+def rotated(x: Array, angles: Array, interleaved: bool) -> Array:
+    """Takes `checked_angles`. Each channel meets its partner in place, so XLA needs one pass."""
+    dtype, pairs = compute_dtype(x), angles.shape[-1]
+    wide, angles = x[..., : 2 * pairs].astype(dtype), angles.astype(dtype)
+    sides = -1 if interleaved else -2
+    in_pairs = wide.reshape(*x.shape[:-1], *(pairs, 2)[:: 1 if interleaved else -1])
+    partners = jnp.flip(in_pairs, sides).reshape(wide.shape)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    own, other = (
+        jnp.stack(both, sides).reshape(*angles.shape[:-1], 2 * pairs)
+        for both in ((cos, cos), (-sin, sin))
     )
-    wide = jnp.pad(x.astype(dtype), [(0, 0)] * (x.ndim - 1) + [(0, dim % 2)])
-    partners = jnp.flip(wide.reshape(*x.shape[:-1], rates.shape[1] // 2, 2), -1).reshape(wide.shape)
-    signs = jnp.array(np.resize([-1, 1], rates.shape[1]), dtype, ndmin=x.ndim)
-    turned = wide * jnp.cos(angles) + partners * (signs * jnp.sin(angles))
-    return turned[..., :dim].astype(x.dtype)
+    turned = (wide * own + partners * other).astype(x.dtype)
+    return jnp.concatenate([turned, x[..., 2 * pairs :]], -1)
+
+
+def _checked_vectors(x: Any) -> Array:
+    array = float_array("x", x)
+    check_on_a_grid("x", array.shape)
+    check_known("x", array.shape)
+    return array
+
+
+def _axial_angles(
+    grid: Sequence[int], pairs: Any, base: Any, offset: Any, dtype: Any, batch: Any = None
+) -> Array:
+    rank, base = len(grid), _number("base", base)
+    counts, starts = integers_from(0, "pairs", pairs, rank), _starts(offset, rank, batch)
+    # For each axis, the radians by which each pair turns from one token to the next.
+    rates = np.concatenate([base ** (-np.arange(n) / max(n, 1)) for n in counts])
+    rates = rates * np.eye(rank).repeat(counts, 1)
+    angles: Any = sum(
+        (own[None] + start.astype(dtype).reshape(-1, *[1] * rank))[..., None, None]
+        * jnp.array(rate, dtype, ndmin=rank + 3)
+        for own, start, rate in zip(jnp.indices(grid, dtype, True), starts, rates, strict=True)
+    )
+    return jnp.asarray(angles)
 
 
 def _number(name: str, value: Any) -> float:
@@ -78,9 +158,10 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _starts(offset: Any, rank: int, batch: Any) -> list[jax.Array]:
+def _starts(offset: Any, rank: int, batch: Any) -> list[Array]:
     """For each axis, a scalar or `[batch]`. The forms are those of `query_offset`."""
     starts = [integer_array("offset", [x])[0] for x in offsets_by_axis("offset", offset, rank)]
+    batch = next((x.size for x in starts if x.size != 1), 1) if batch is None else batch
     if wrong := [x.shape for x in starts if x.shape not in ((), (1,), (batch,))]:
         raise ValueError(
             f"offset has shape {wrong[0]} on one axis; it must be a scalar or [batch], "

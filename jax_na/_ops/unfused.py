@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +16,8 @@ from jax_na._attention.patterns.axes import Axis
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.unfused.operation import Apply, Logits
 from jax_na._ops import neighborhood_arguments as arguments
-from jax_na._ops.grid_arguments import attention_operands, positive_integers
-from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
+from jax_na._ops.grid_arguments import attention_operands, checked_grid
+from jax_na._ops.neighborhood_arguments import BoundaryPerAxis, CausalityPerAxis, IntPerAxis
 from jax_na._runtime.router import Implementation
 
 Array = jax.Array
@@ -30,11 +29,12 @@ def neighborhood_logits(
     kernel_size: IntPerAxis,
     stride: IntPerAxis = 1,
     dilation: IntPerAxis = 1,
-    is_causal: BoolPerAxis = False,
+    is_causal: CausalityPerAxis = False,
     scale: ArrayLike | None = None,
     *,
     rpb: ArrayLike | None = None,
     boundary: BoundaryPerAxis = "shift",
+    block_offset: IntPerAxis = 0,
     implementation: Implementation | None = None,
 ) -> Array:
     """Each query's logits `[batch, *grid, heads, *kernel_size]`; `-inf` in slots with no key.
@@ -44,7 +44,9 @@ def neighborhood_logits(
     operands = attention_operands(query, key, key, None, None, None, None)
     query, key = operands["query"], operands["key"]
     *rows, dim = query.shape
-    axes = arguments.window_axes(rows[1:-1], kernel_size, stride, dilation, is_causal, boundary)
+    axes = arguments.window_axes(
+        rows[1:-1], kernel_size, stride, dilation, is_causal, boundary, block_offset
+    )
     terms = None if rpb is None else arguments.checked_rpb(rpb, rows[-1], axes)
     scale = scale_or_default(scale, dim)
     if not isinstance(scale, float):
@@ -64,9 +66,10 @@ def neighborhood_apply(
     kernel_size: IntPerAxis,
     stride: IntPerAxis = 1,
     dilation: IntPerAxis = 1,
-    is_causal: BoolPerAxis = False,
+    is_causal: CausalityPerAxis = False,
     *,
     boundary: BoundaryPerAxis = "shift",
+    block_offset: IntPerAxis = 0,
     implementation: Implementation | None = None,
 ) -> Array:
     """Each query's sum of the values in its window, `[batch, *grid, heads, value_dim]`.
@@ -79,7 +82,9 @@ def neighborhood_apply(
     check_known("value", value.shape)
     weights, value = broadcast_together({"weights": weights, "value": value}, 0).values()
     *tokens, kv_heads, _ = value.shape
-    axes = arguments.window_axes(tokens[1:], kernel_size, stride, dilation, is_causal, boundary)
+    axes = arguments.window_axes(
+        tokens[1:], kernel_size, stride, dilation, is_causal, boundary, block_offset
+    )
     window = tuple(x.kernel_size for x in axes)
     weights = broadcast_if_shared(weights, (*tokens, kv_heads, *window), [len(tokens)])
     heads = weights.shape[len(tokens)] if weights.ndim > len(tokens) else kv_heads
@@ -99,19 +104,18 @@ def neighbor_indices(
     kernel_size: IntPerAxis,
     stride: IntPerAxis = 1,
     dilation: IntPerAxis = 1,
-    is_causal: BoolPerAxis = False,
+    is_causal: CausalityPerAxis = False,
     *,
     boundary: BoundaryPerAxis = "shift",
+    block_offset: IntPerAxis = 0,
 ) -> Array:
     """int32 `[*grid, *kernel_size]`: each slot's key as a row-major index, or -1 if it has none."""
-    lengths: Any = grid
-    rank = len(lengths) if jnp.shape(jnp.asarray(lengths)) else 1
-    if not 1 <= rank <= 3:
-        raise ValueError(f"grid is {grid!r}; pass the lengths of 1 to 3 axes.")
-    lengths = positive_integers("grid", grid, rank)
+    lengths = checked_grid(grid, 1)
     if math.prod(lengths) >= 2**31:
         raise ValueError(f"grid is {grid!r}; int32 indices reach fewer than 2^31 tokens.")
-    axes = arguments.window_axes(lengths, kernel_size, stride, dilation, is_causal, boundary)
+    axes = arguments.window_axes(
+        lengths, kernel_size, stride, dilation, is_causal, boundary, block_offset
+    )
     positions, holds = _keys_by_slot(axes)
     index = jnp.ravel_multi_index(positions, lengths, mode="clip")
     return jnp.where(holds, index, -1).astype(jnp.int32)

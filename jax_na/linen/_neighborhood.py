@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_na._layers import neighborhood as layer
 from jax_na._layers import neighborhood_weights as weights
 from jax_na._layers.neighborhood_cache import Cache
+from jax_na._layers.neighborhood_masks import Masks
 from jax_na._layers.projection import product_for
 from jax_na._ops.function_arguments import MaskMod, ScoreMod
-from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
+from jax_na._ops.neighborhood_arguments import BoundaryPerAxis, CausalityPerAxis, IntPerAxis
 from jax_na._runtime.router import Implementation
 
 
@@ -26,14 +27,15 @@ class NeighborhoodAttention(linen.Module):
     The attributes, the parameters and the arguments of a call are those of
     `jax_na.nnx.NeighborhoodAttention`. The input gives the rank and the number of features.
 
-    With `decode`, `init` makes the collection "cache" for an input as long as its own.
+    With `decode`, `init` makes the collection "cache" for an input as long as its own. A
+    rolling cache holds that many positions.
     """
 
     num_heads: int
     kernel_size: IntPerAxis
     stride: IntPerAxis = 1
     dilation: IntPerAxis = 1
-    is_causal: BoolPerAxis = False
+    is_causal: CausalityPerAxis = False
     qkv_features: int | None = None
     out_features: int | None = None
     num_kv_heads: int | None = None
@@ -62,6 +64,10 @@ class NeighborhoodAttention(linen.Module):
     qk_transform: layer.QkTransform | None = None
     context_features: int | None = None
     decode: bool = False
+    block_offset: IntPerAxis = 0
+    interleaved: bool = True
+    rolling_cache: bool = False
+    keep_first: int = 0
 
     @linen.compact
     def __call__(
@@ -73,6 +79,8 @@ class NeighborhoodAttention(linen.Module):
         bias: ArrayLike | None = None,
         mask_mod: MaskMod | None = None,
         score_mod: ScoreMod | None = None,
+        grid_lengths: ArrayLike | Sequence[Sequence[int]] | None = None,
+        angles: ArrayLike | None = None,
         context: ArrayLike | None = None,
         context_mask: ArrayLike | None = None,
         deterministic: bool | None = None,
@@ -111,15 +119,14 @@ class NeighborhoodAttention(linen.Module):
         out = dense(out_features, kernel_init=self.out_kernel_init or self.kernel_init, name="out")
         drops = self.attention_dropout_rate and not deterministic
         rng = self.make_rng("dropout") if drops else None
-        learned = layer.Learned(sizes, qkv, context_kv, *self._norms(), rpb, sinks)
+        learned = layer.Learned(sizes, qkv, out, context_kv, *self._norms(), rpb, sinks)
         additional = layer.context_arguments(self, learned, x, context, context_mask)
-        masks, cache = layer.Masks(key_mask, mask, bias, mask_mod, score_mod), self._cache()
-        y, cache = layer.attend(self, learned, x, masks, additional, rng, cache)
+        masks = Masks(key_mask, mask, bias, mask_mod, score_mod, grid_lengths)
+        y, cache = layer.attend(self, learned, x, masks, angles, additional, rng, self._cache())
         if self.decode:
             cache = cache or layer.empty_cache(self, sizes, x.shape, y.dtype)
             for name, value in cache._asdict().items():
                 self.put_variable("cache", name, value)
-        y = out(y)
         if not self.dropout_rate:
             return y
         return linen.Dropout(self.dropout_rate)(y, deterministic=deterministic)

@@ -13,10 +13,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_na._layers import neighborhood as layer
 from jax_na._layers import neighborhood_weights as weights
 from jax_na._layers.neighborhood_cache import Cache
+from jax_na._layers.neighborhood_masks import Masks
 from jax_na._layers.projection import product_for
 from jax_na._ops.function_arguments import MaskMod, ScoreMod
 from jax_na._ops.grid_arguments import per_axis
-from jax_na._ops.neighborhood_arguments import BoolPerAxis, BoundaryPerAxis, IntPerAxis
+from jax_na._ops.neighborhood_arguments import BoundaryPerAxis, CausalityPerAxis, IntPerAxis
 from jax_na._ops.score_arguments import checked_soft_cap
 from jax_na._runtime.router import Implementation, check_implementation
 
@@ -29,7 +30,8 @@ class NeighborhoodAttention(nnx.Module):
     Args:
       num_heads: Query heads.
       in_features: Size of the input's last axis.
-      kernel_size, stride, dilation, is_causal, boundary: As in `jax_na.neighborhood_attention`.
+      kernel_size, stride, dilation, is_causal, boundary, block_offset: As in
+        `jax_na.neighborhood_attention`.
       rank: Number of grid axes. Needed for the rpb if no window argument is a sequence.
       qkv_features: Size of all query heads together; `in_features` by default.
       out_features: Size of the result's last axis; `in_features` by default.
@@ -38,8 +40,9 @@ class NeighborhoodAttention(nnx.Module):
       use_sinks: Learn a sink for each head, the parameter `sinks`.
       use_bias: Add a bias in the projections.
       normalize_qk: Put each head of the queries and keys through a layer norm, as Flax does.
-      qk_transform: A function from query and key to query and key, such as rotary positions. It
-        follows the norms, and takes `[batch, *grid, heads, dim]`. A context's keys skip it. When
+      interleaved: How a call's `angles` pair the channels, as in `jax_na.rope`.
+      qk_transform: A function from query and key to query and key. It follows the norms and the
+        `angles`, and takes `[batch, *grid, heads, dim]`. A context's keys skip it. When
         decoding it also gets `offset`, the first token's position on each axis.
       context_features: Size of a context's last axis, which then has the projection `context_kv`.
         By default a context is like the input, and goes through `qkv`.
@@ -48,6 +51,10 @@ class NeighborhoodAttention(nnx.Module):
       pad_input: Pad an axis that is shorter than `kernel_size * dilation` with zeros at its end,
         and crop the result, as DiNAT does. Queries see the padding.
       decode: Calls continue from the cache that `init_cache` has made.
+      rolling_cache: New positions replace the cache's oldest, so that a stream has no end.
+      keep_first: Every token of so many first positions on the first grid axis stays visible to all
+        later positions, like a context, and their windows leave it out. This holds with or without
+        a cache, and a rolling cache keeps those positions.
       deterministic: Turns both dropouts off, as `eval()` does.
       scale, logits_soft_cap, precision, implementation: As in `jax_na.neighborhood_attention`.
       dtype: Of the computation.
@@ -60,9 +67,10 @@ class NeighborhoodAttention(nnx.Module):
         kernel_size: IntPerAxis,
         stride: IntPerAxis = 1,
         dilation: IntPerAxis = 1,
-        is_causal: BoolPerAxis = False,
+        is_causal: CausalityPerAxis = False,
         *,
         boundary: BoundaryPerAxis = "shift",
+        block_offset: IntPerAxis = 0,
         rank: int | None = None,
         qkv_features: int | None = None,
         out_features: int | None = None,
@@ -71,12 +79,15 @@ class NeighborhoodAttention(nnx.Module):
         use_sinks: bool = False,
         use_bias: bool = True,
         normalize_qk: bool = False,
+        interleaved: bool = True,
         qk_transform: layer.QkTransform | None = None,
         context_features: int | None = None,
         dropout_rate: float = 0.0,
         attention_dropout_rate: float = 0.0,
         pad_input: bool = False,
         decode: bool = False,
+        rolling_cache: bool = False,
+        keep_first: int = 0,
         deterministic: bool = False,
         scale: float | None = None,
         logits_soft_cap: float | None = None,
@@ -99,6 +110,7 @@ class NeighborhoodAttention(nnx.Module):
             "dilation": dilation,
             "is_causal": is_causal,
             "boundary": boundary,
+            "block_offset": block_offset,
         }
         if rank is None:
             rank = layer.rank_of_window(*window.values())
@@ -112,8 +124,12 @@ class NeighborhoodAttention(nnx.Module):
                 raise ValueError(f"the window has {rank} axes; a grid has 1, 2 or 3.")
             # As tuples, because nnx hashes static attributes.
             window = {name: per_axis(name, value, rank) for name, value in window.items()}
-        self.kernel_size, self.stride, self.dilation, self.is_causal, self.boundary = (
-            window.values()
+        for name, value in window.items():
+            setattr(self, name, value)
+        self.interleaved, self.rolling_cache, self.keep_first = (
+            interleaved,
+            rolling_cache,
+            keep_first,
         )
         self.attention_dropout_rate, self.pad_input = attention_dropout_rate, pad_input
         self.logits_soft_cap = checked_soft_cap(logits_soft_cap)
@@ -174,42 +190,46 @@ class NeighborhoodAttention(nnx.Module):
         bias: ArrayLike | None = None,
         mask_mod: MaskMod | None = None,
         score_mod: ScoreMod | None = None,
+        grid_lengths: ArrayLike | Sequence[Sequence[int]] | None = None,
+        angles: ArrayLike | None = None,
         context: ArrayLike | None = None,
         context_mask: ArrayLike | None = None,
         decode: bool | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> jax.Array:
-        """The masks, the bias and the functions are those of `jax_na.neighborhood_attention`.
+        """The masks, the bias, the functions and the lengths are those of `neighborhood_attention`.
+
+        `angles` rotate the queries and the keys after the norms, as in `jax_na.rope`.
 
         Every query also sees the tokens of `context`, which is `[batch, n, features]`, unless
         `context_mask`, bool `[batch, n]`, hides them. All hidden tokens are read as zeros.
 
         With `decode`, which overrides the layer's own, `x` has the next positions of the first grid
-        axis, any number of them. A step that overflows the cache raises. Under `jit` it gives NaN
-        instead, and so does every later step.
+        axis: any number of them, or with a stride any number of its blocks. A step that overflows
+        the cache or ends inside a block raises. Under `jit` it may give NaN instead, and then so
+        does every later step.
         """
         self._check_input(x)
         cache = self._cache() if (self.decode if decode is None else decode) else None
         rpb, sinks = (None if p is None else p[...] for p in (self.rpb, self.sinks))
-        masks, rng = (
-            layer.Masks(key_mask, mask, bias, mask_mod, score_mod),
-            self._dropout_rng(deterministic, rngs),
-        )
-        functions = self.qkv, self.context_kv, self.query_ln, self.key_ln
+        masks = Masks(key_mask, mask, bias, mask_mod, score_mod, grid_lengths)
+        rng = self._dropout_rng(deterministic, rngs)
+        functions = self.qkv, self.out, self.context_kv, self.query_ln, self.key_ln
         learned = layer.Learned(self.sizes, *functions, rpb, sinks)
         additional = layer.context_arguments(self, learned, x, context, context_mask)
-        y, cache = layer.attend(self, learned, x, masks, additional, rng, cache)
+        y, cache = layer.attend(self, learned, x, masks, angles, additional, rng, cache)
         for name, value in zip(Cache._fields, cache or (), strict=False):
             getattr(self, name).set_value(value)
-        return self.dropout(self.out(y), deterministic=deterministic, rngs=rngs)
+        return self.dropout(y, deterministic=deterministic, rngs=rngs)
 
     def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
         """Makes an empty cache, as `nnx.Cache` variables.
 
         Args:
           input_shape: That of the longest input, `[batch, *grid, features]`. The first grid axis
-            must be causal and have stride 1.
+            must be causal. A rolling cache needs room for `keep_first`, the longest step, and the
+            positions before a step that its windows reach.
           dtype: Of the cached keys and values; by default that of the computation.
         """
         self._check_input(jax.ShapeDtypeStruct(tuple(input_shape), jnp.float32))

@@ -19,30 +19,53 @@ def rope(query, key, offset=0):
 
 
 VIDEO = {"kernel_size": (3, 3, 5), "is_causal": (True, False, False)}
+CHUNKS = {"kernel_size": (4, 3), "stride": (2, 1), "is_causal": ("block", False)}
 # The grid, the layer's options, and the length of each step.
 LAYERS = {
     "tokens": ((6,), {"kernel_size": (4,), "is_causal": True, "use_sinks": True}, [1] * 6),
     "dilated_prompt": ((11,), {"kernel_size": (8,), "dilation": 2, "is_causal": True}, [5, 3, 3]),
     "frames": ((6, 4, 5), VIDEO | {"normalize_qk": True, "qk_transform": rope}, [2, 2, 2]),
     "padded_frames": ((2, 2, 5), VIDEO | {"pad_input": True, "num_kv_heads": 1}, [1, 1]),
+    "chunks": ((9, 4), CHUNKS | {"block_offset": (1, 0), "qk_transform": rope}, [1, 2, 2, 4]),
+    "long_chunks": ((6, 3), CHUNKS | {"kernel_size": (40, 3)}, [2, 2, 2]),
+    "first_tokens": (
+        (9,),
+        {"kernel_size": (3,), "is_causal": True, "keep_first": 3},
+        [2, 2, 2, 2, 1],
+    ),
+    "rolling_tokens": (
+        (14,),
+        {"kernel_size": (3,), "dilation": 2, "is_causal": True, "rolling_cache": True},
+        [2] * 7,
+    ),
+    "rolling_chunks": (
+        (13, 4),
+        CHUNKS | {"block_offset": (1, 0), "rolling_cache": True, "keep_first": 1},
+        [1] + [2] * 6,
+    ),
 }
+ROOM = 6  # of a rolling cache
 
 
 def nnx_layer(**options):
     return jax_na.nnx.NeighborhoodAttention(2, 24, **options, precision="highest", rngs=nnx.Rngs(0))
 
 
+def longest(x, options):
+    return x[:, :ROOM] if options.get("rolling_cache") else x
+
+
 def in_nnx(x, options):
     """The whole call, and a function that takes the next step."""
     layer = nnx_layer(**options)
-    layer.init_cache(x.shape)
+    layer.init_cache(longest(x, options).shape)
     step = nnx.jit(lambda layer, x, **call: layer(x, decode=True, **call))
     return layer, lambda x, **call: step(layer, x, **call)
 
 
 def in_linen(x, options):
     layer = jax_na.linen.NeighborhoodAttention(2, **options, precision="highest", decode=True)
-    variables = layer.init(jax.random.key(0), x)
+    variables = layer.init(jax.random.key(0), longest(x, options))
     apply = jax.jit(lambda variables, x, **call: layer.apply(variables, x, **call, mutable="cache"))
 
     def step(x, **call):
@@ -68,6 +91,47 @@ def test_steps_equal_the_whole_call(name, library):
     ]
     expected = whole(x, context=context, **per_token)
     np.testing.assert_allclose(np.concatenate(steps, 1), expected, atol=2e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("name", ["chunks", "rolling_chunks"])
+def test_steps_with_lengths_angles_and_functions(name):
+    (grid, options, lengths), rng = LAYERS[name], np.random.default_rng(0)
+    x, angles = (rng.standard_normal((2, *grid, *n), "float32") for n in ([24], [1, 5]))
+    call = {"grid_lengths": np.array([[grid[0] - 1, 4], [4, 2]])}
+    call["mask_mod"] = lambda b, h, q, k: (q[0] + 2 * k[0] + k[1]) % 5 > 0
+    layer = nnx_layer(**options)
+    layer.init_cache(longest(x, options).shape)
+    step = nnx.jit(lambda layer, x, angles: layer(x, angles=angles, **call, decode=True))
+    parts = (np.split(a, np.cumsum(lengths)[:-1], 1) for a in (x, angles))
+    found = np.concatenate([step(layer, *own) for own in zip(*parts, strict=True)], 1)
+    np.testing.assert_allclose(found, layer(x, angles=angles, **call), atol=2e-5, equal_nan=False)
+
+
+def test_the_first_frames_stay_visible_and_count_once():
+    x = np.random.default_rng(0).standard_normal((1, 8, 3, 24), "float32")
+    layer = nnx_layer(**CHUNKS, keep_first=2, use_rpb=False)
+    query, key, value = jnp.split(layer.qkv(x).reshape(1, 24, 6, 12), 3, 2)
+    frame = np.arange(24) // 3
+    end = frame[:, None] // 2 * 2 + 2
+    mask = (frame < end) & ((frame >= end - 4) | (frame < 2))
+    out = jax_na.dot_product_attention(
+        query, key, value, mask=mask[None, None], precision="highest"
+    )
+    np.testing.assert_allclose(
+        layer(x), layer.out(out.reshape(x.shape)), atol=2e-5, equal_nan=False
+    )
+
+
+def test_steps_must_take_whole_blocks_and_fit_a_rolling_cache():
+    x = jnp.ones((1, 6, 4, 24))
+    layer, step = in_nnx(x, CHUNKS | {"block_offset": (1, 0), "rolling_cache": True})
+    with pytest.raises(ValueError, match="a step of 2 positions does not end where a block does"):
+        layer(x[:, :2], decode=True)
+    assert np.isfinite(step(x[:, :1])).all()
+    with pytest.raises(ValueError, match=r"too short for a step of 6.* make it for 8"):
+        step(x)
+    assert np.isnan(step(x[:, :1])).all()
+    assert np.isnan(step(x[:, :2])).all()
 
 
 def test_no_step_after_an_overflow_looks_valid():
@@ -117,9 +181,8 @@ def test_wrong_uses():
     linen = jax_na.linen.NeighborhoodAttention(2, **VIDEO)
     with pytest.raises(ValueError, match='no "cache"'):
         linen.clone(decode=True).apply(linen.init(jax.random.key(0), x), x, mutable="cache")
-    for options in ({"is_causal": (False, True, False)}, {"stride": 2}):
-        with pytest.raises(ValueError, match="first grid axis, which must be causal"):
-            nnx_layer(**VIDEO | options).init_cache(x.shape)
+    with pytest.raises(ValueError, match="first grid axis, which must be causal"):
+        nnx_layer(**VIDEO | {"is_causal": (False, True, False)}).init_cache(x.shape)
     layer = nnx_layer(**VIDEO, decode=True)
     layer.init_cache((2, *x.shape[1:]))
     with pytest.raises(ValueError, match=r"\(1, 4, 3, 5\), and the cache \(2, 4, 3, 5\)"):

@@ -51,10 +51,13 @@ class Case:
     additional_mask: bool = False  # which hides all of the first item's
     packed: bool = False  # if the value's head size is the query's
     trained: bool = False  # see `trained.like_a_model`
+    block_offset: tuple | int = 0
+    lengths: tuple | None = None  # of each batch item along each axis; they are traced
 
     @property
     def window(self):
         names = ("kernel_size", "stride", "dilation", "is_causal", "boundary")
+        names += ("block_offset",) * bool(self.block_offset)
         values = (getattr(self, name) for name in names)
         return {
             name: value if isinstance(value, tuple) else (value,) * len(self.grid)
@@ -99,6 +102,8 @@ class Case:
         if self.additional and self.additional_mask:
             masks["additional_key_mask"] = rng.random((self.batch, self.additional)) < 0.6
             masks["additional_key_mask"][0] &= self.batch == 1
+        if self.lengths:
+            masks["grid_lengths"] = np.array(self.lengths, np.int32)
         return masks
 
     def kept(self):
@@ -127,6 +132,8 @@ class Case:
     def attend(self, inputs, implementation, **options):
         options = {"scale": self.scale, "precision": "highest"} | self.masks | options
         options = {"logits_soft_cap": self.cap} | options
+        if self.lengths:
+            options["grid_lengths"] = jax.lax.optimization_barrier(options["grid_lengths"])
         if self.dropout:
             options |= {"dropout_rate": self.dropout, "dropout_rng": jax.random.key(self.seed)}
         options |= {**inputs, **self.window, "implementation": implementation}
@@ -243,11 +250,71 @@ CASES = {
     "2d_dim_256": Case((11, 13), 5, dim=256, value_dim=384),
     "2d_dim_160": Case((9, 20), (3, 9), dim=160, value_dim=24, key_mask="random", table=False),
     "2d_wide_value": Case((9, 11), 3, value_dim=384, bias="BGHS", additional=2),
+    "2d_shifted_blocks": Case((14, 21), 7, 7, boundary=("truncate", "circular"), block_offset=3),
+    "3d_chunks": Case(
+        (10, 5, 9),
+        (6, 3, 5),
+        (3, 1, 1),
+        is_causal=("block", False, False),
+        block_offset=(2, 0, 0),
+        bias="FS",
+    ),
+}
+
+SIZED = {
+    "images": Case((37, 45), 7, batch=4, lengths=((37, 45), (19, 34), (33, 7), (5, 17))),
+    "atoms": Case(
+        (300,), 128, 32, batch=3, table=False, bias="GHS", lengths=((300,), (201,), (70,))
+    ),
+    "images_and_clips": Case(
+        (5, 9, 12),
+        (3, 5, 5),
+        batch=3,
+        dim=64,
+        is_causal=(True, False, False),
+        packed=True,
+        lengths=((1, 9, 12), (5, 6, 7), (0, 9, 12)),
+    ),
+    "dilated": Case(
+        (23, 26),
+        (4, 5),
+        (3, 1),
+        (2, 3),
+        batch=3,
+        heads=4,
+        kv_heads=2,
+        block_offset=(1, 0),
+        dropout=0.2,
+        lengths=((22, 25), (9, 16), (3, 2)),
+    ),
+    "globes": Case(
+        (11, 30),
+        (5, 7),
+        (1, 3),
+        (1, 2),
+        batch=4,
+        boundary=("truncate", "circular"),
+        mask="BGHS",
+        lengths=((11, 30), (7, 23), (2, 9), (10, 1)),
+    ),
+    "with_text": Case(
+        (18, 20),
+        5,
+        batch=2,
+        additional=5,
+        sinks=True,
+        key_mask="random",
+        lengths=((18, 11), (4, 19)),
+    ),
+    "chunks": Case(
+        (400,), 150, 50, is_causal="block", batch=2, dim=128, heads=1, lengths=((329,), (50,))
+    ),
 }
 
 LONG_WINDOWS = {
     "prompt": Case((5,), 40, is_causal=True, bias="GHS"),
     "first_frame": Case((1, 6, 7), (4, 3, 3), dilation=(2, 1, 2), is_causal=(True, False, False)),
+    "first_chunks": Case((5,), 60, 3, is_causal="block", block_offset=1, bias="GHS"),
     "truncated": Case((4, 9), (7, 12), (2, 1), (6, 2), boundary="truncate", mask="GS"),
 }
 

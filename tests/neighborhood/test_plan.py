@@ -137,7 +137,7 @@ def test_plan_fits_the_card_and_stays_small(case, kind, card):
     plan = make_plan(problem, tiling)
     assert tiling.resident_blocks(problem) >= 1
     assert tiling.shared_bytes(problem) <= card.shared_bytes
-    assert plan.shared_bytes + tiling.static_bytes <= card.shared_bytes
+    assert plan.shared_bytes + tiling.static_bytes(problem) <= card.shared_bytes
     if kind is Pass.RPB_GRADIENT:
         assert plan.record.most_steps <= tiling.summed_steps
         assert (

@@ -1,6 +1,8 @@
 // A patch of 16 rows, and the columns that some of them see, a chunk at a time.
 #pragma once
 
+#include <utility>
+
 #include "attention/cpu/lanes.h"
 
 namespace jax_na::attention::cpu {
@@ -74,16 +76,20 @@ class Patch {
 
   // Patches are numbered over the batch and the grid, with the dilation group varying fastest.
   void move_to(int64_t number) {
+    int64_t item = number;
+    for (const AxisPlan& axis : call_.plan.axis) item /= patch_count(axis);
+    const Window* before =
+        std::exchange(windows_, call_.windows + item * call_.plan.windows_of_item);
     for (int a = kAxes - 1; a >= 0; --a) {
       const int64_t count = patch_count(call_.plan.axis[a]);
       if (a == kAxes - 1 && call_.ranges.of_rows) {
-        place_in_ranges(number / count, number % count);
-      } else if (number % count != along_[a].number) {
+        place_in_ranges(item, number % count);
+      } else if (number % count != along_[a].number || windows_ != before) {
         place(a, number % count);
       }
       number /= count;
     }
-    item_ = first_row_ = number;
+    item_ = first_row_ = item;
     inside_ = ~0u;
     for (int a = 0; a < kAxes; ++a) {
       first_row_ = first_row_ * call_.plan.axis[a].rows + along_[a].first_row;
@@ -174,7 +180,7 @@ class Patch {
 
     const int rows =
         std::min(1 << axis.log_patch, (axis.rows - 1 - along.first_row) / axis.dilation + 1);
-    const Window* windows = call_.windows + axis.first_window + along.first_row;
+    const Window* windows = windows_ + axis.first_window + along.first_row;
     const int start = windows[0].start, end = windows[(rows - 1) * axis.dilation].end;
     along.columns.resize(end - start + 1);
     for (int row = 0; row < rows; ++row) {
@@ -233,6 +239,7 @@ class Patch {
   }
 
   const Call& call_;
+  const Window* windows_ = nullptr;  // of the present batch item
   Along along_[kAxes];
   uint32_t coordinate_[kAxes][kLanes];
   int64_t row_offset_[kLanes] = {};

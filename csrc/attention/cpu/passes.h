@@ -2,6 +2,7 @@
 // the softmax never sums across lanes and every head size is as good as any other.
 #pragma once
 
+#include "attention/cpu/lists.h"
 #include "attention/cpu/pairs.h"
 #include "attention/cpu/row_sums.h"
 #include "attention/cpu/rpb.h"
@@ -340,16 +341,17 @@ class Passes {
   uint32_t visible_[kChunk];  // a bit for each lane
 };
 
-template <typename T>
+template <typename Work>
 void work(const Call& call, std::atomic<int64_t>& next) {
-  Passes<T> passes(call);
+  Work passes(call);
   for (int64_t job = next++; job < call.job_count(); job = next++) passes.run(job);
 }
 
 }  // namespace
 
 void JAX_NA_WORKER(const Call& call, std::atomic<int64_t>& next) {
-  call.is_bfloat16 ? work<Bfloat16>(call, next) : work<float>(call, next);
+  if (call.lists.neighbors) return work<ListPasses>(call, next);
+  call.is_bfloat16 ? work<Passes<Bfloat16>>(call, next) : work<Passes<float>>(call, next);
 }
 
 }  // namespace jax_na::attention::cpu

@@ -35,6 +35,7 @@ struct Plan {
   int32_t heads;              // of rows, in one job
   int32_t jobs;               // for each copy and each such set of heads
   Instructions instructions;  // the widest to use, if the processor has them
+  int32_t windows_of_item;    // zero if all batch items have the same
 };
 
 // A row's first column and end, in its dilation group. Columns outside the group wrap around.
@@ -57,6 +58,13 @@ struct PairArray {
   int64_t item_step, head_step, query_step, key_step;
 };
 
+// Each query's own keys. They replace the windows.
+struct Lists {
+  const int32_t* neighbors;  // [batch or 1, queries, length], or null
+  bool is_shared;
+  int queries, keys, length;
+};
+
 enum class Pass { kForward, kQueryGradient, kKeyGradient };
 
 // What the key pass needs of each query. delta = out . d_out - d_lse.
@@ -71,6 +79,7 @@ struct Call {
   Plan plan;
   const Window* windows;  // axis after axis
   Ranges ranges;          // if there are any, they replace the last axis's windows
+  Lists lists;
   bool is_bfloat16;
   int copies;
   Vectors query, key, value, out, d_out, d_query, d_key, d_value;

@@ -137,7 +137,8 @@ struct Tile {
     if (kRanges) return __ldg(reinterpret_cast<const int2*>(range(call, item, coordinate)));
     if (!kWindows) return {0, axis.columns};
     const int row = min(along(first, a) + coordinate, axis.group_rows - 1);
-    return __ldg(call.schedule.windows + (axis.first_window + position(axis, a, row)));
+    const uint32_t of_item = kSized ? batch_of(item) * call.schedule.windows_of_item : 0;
+    return __ldg(call.schedule.windows + (of_item + axis.first_window + position(axis, a, row)));
   }
 
   // It is negative if the row is spare or outside the grid. A step counts each head as a token.

@@ -202,6 +202,7 @@ class WindowWalk {
     place_first_box(axis);
     if (!Hulls::has_axis())
       origin_ = 0, end_ = kRowsAreKeys && Hulls::place() == 3 ? call.schedule.members.by : 1;
+    if (kSized && __any_sync(kAllLanes, origin_ >= end_)) end_ = origin_;  // outside its item
     at_ = origin_;
   }
 

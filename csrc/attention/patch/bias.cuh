@@ -6,28 +6,74 @@
 
 namespace jax_na::attention::patch {
 
+// Which columns of a footprint lie in the windows of this lane's rows.
+class WindowMask {
+ public:
+  WindowMask() = default;
+
+  // window(half, axis) is a row's first column and end, in the halo.
+  template <typename Window>
+  __device__ __forceinline__ WindowMask(const Footprint& footprint, Window window)
+      : column_(16 * footprint.first_step + lane_index() % 4 * 2) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      from_[half] = kGuards;
+      to_[half] = kGuards - kOnes;
+#pragma unroll
+      for (int a = 0; a < kAxes; ++a) {
+        const int2 own = window(half, a);
+        const auto packed = [&](int column) {
+          return min(max(column - footprint.begin[a], 0), footprint.extent[a])
+                 << coordinate_shift(a);
+        };
+        from_[half] -= packed(own.x), to_[half] += packed(own.y);
+      }
+    }
+  }
+
+  // This lane's two entries for columns 8 n on, of a table in the plan with one for each column.
+  __device__ __forceinline__ int2 read(const Schedule& schedule, int table, int step, int n) const {
+    return __ldg(pairs_at(schedule, table + column_ + 16 * step) + 4 * n);
+  }
+
+  __device__ __forceinline__ bool is_visible(int2 coordinates, int i) const {
+    const uint32_t at = i % 2 ? coordinates.y : coordinates.x;
+    return keeps_guards((at + from_[i / 2]) & (to_[i / 2] - at));
+  }
+
+  __device__ __forceinline__ void apply(const Schedule& schedule, int step, Scores& bias) const {
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const int2 coordinates = read(schedule, schedule.plan.coordinates_at, step, n);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        bias.at[n][i] = is_visible(coordinates, i) ? bias.at[n][i] : -INFINITY;
+    }
+  }
+
+ private:
+  int column_;
+  uint32_t from_[2], to_[2];  // each row's window, arranged to leave the guards set
+};
+
 // Works each term out from the rows' windows and the rpb. Serves any window.
 class LookedUpBias {
  public:
   LookedUpBias() = default;
 
   __device__ __forceinline__ LookedUpBias(const Schedule& schedule, const Patch& patch,
-                                          const Footprint& footprint, int head) {
+                                          const Footprint& footprint, int head)
+      : mask_(footprint, [&](int half, int a) {
+          return read_pair(schedule,
+                           patch.axis[a].windows_at + 2 * row_coordinate(schedule.plan, half, a));
+        }) {
     const Plan& plan = schedule.plan;
-    column_ = 16 * footprint.first_step + lane_index() % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      from_[half] = kGuards;
-      to_[half] = kGuards - kOnes;
       entry_[half] = rpb_head(plan, head) * plan.rpb_size + plan.rpb_size / 2;
 #pragma unroll
       for (int a = 0; a < kAxes; ++a) {
         const int row = row_coordinate(plan, half, a);
-        const int2 window = read_pair(schedule, patch.axis[a].windows_at + 2 * row);
-        from_[half] -= min(max(window.x - footprint.begin[a], 0), footprint.extent[a])
-                       << coordinate_shift(a);
-        to_[half] += min(max(window.y - footprint.begin[a], 0), footprint.extent[a])
-                     << coordinate_shift(a);
         entry_[half] += (patch.axis[a].lead + footprint.begin[a] - row) * plan.axis[a].rpb_step;
       }
     }
@@ -35,17 +81,14 @@ class LookedUpBias {
 
   __device__ __forceinline__ Scores read(const Schedule& schedule, const float* rpb,
                                          int step) const {
-    const int column = column_ + 16 * step;
-    const int2* all_coordinates = pairs_at(schedule, schedule.plan.coordinates_at + column);
-    const int2* all_entries = pairs_at(schedule, schedule.plan.entries_at + column);
     Scores bias;
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
-      const int2 coordinates = __ldg(all_coordinates + 4 * n), entries = __ldg(all_entries + 4 * n);
+      const int2 coordinates = mask_.read(schedule, schedule.plan.coordinates_at, step, n);
+      const int2 entries = mask_.read(schedule, schedule.plan.entries_at, step, n);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t at = i % 2 ? coordinates.y : coordinates.x;
-        const bool visible = keeps_guards((at + from_[i / 2]) & (to_[i / 2] - at));
+        const bool visible = mask_.is_visible(coordinates, i);
         float term = visible ? 0 : -INFINITY;
         if (visible && rpb) {
           term = __ldg(rpb + (entry_[i / 2] + (i % 2 ? entries.y : entries.x)));
@@ -58,9 +101,7 @@ class LookedUpBias {
   }
 
  private:
-  int column_;
-  uint32_t from_[2],
-      to_[2];     // each row's window in the footprint, arranged to leave the guards set
+  WindowMask mask_;
   int entry_[2];  // each row's rpb index at the footprint's corner
 };
 

@@ -27,7 +27,7 @@ class ForwardPass {
         attempt_(attempt),
         kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)),
         additional_(warp, kv_head_) {
-    if (!kSweeps) w_.go_to({}, w_.head);
+    if (!kVisitsMove) w_.go_to({}, w_.head);
   }
 
   __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }
@@ -36,7 +36,7 @@ class ForwardPass {
 
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     if (stage.opens_item()) {
-      w_.fetch_queries(0, w_.job.rows(stage.item));
+      w_.fetch_queries(0, stage.item);
       additional_.fetch(stage.item);
     }
     w_.follow_seams(stage.slab);
@@ -81,7 +81,9 @@ class ForwardPass {
     const float total[2] = {has_shift() ? softmax_.total(0) : rounded_sum_[0],
                             has_shift() ? softmax_.total(1) : rounded_sum_[2]};
     const float unit = is_exact() ? 1 : kLn2;
-    w_.job.note(stage.item, screen(rows, attempt_, [&](int half) {
+    w_.job.note(stage.item, screen(rows, attempt_, [&](int half) -> bool {
+                  if (kSized && total[half] == 0 && !w_.rows_to_read(stage.item).inside[half])
+                    return is_finite<kDim>(out_, half);
                   // Below this range, too many weights would have been flushed to zero.
                   if (!has_shift())
                     return is_finite<kDim>(out_, half) & total[half] > 0x1p-60f &

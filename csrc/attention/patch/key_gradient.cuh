@@ -14,7 +14,7 @@ class KeyPass {
 
   __device__ __forceinline__ KeyPass(W& warp, Attempt, const KeyGradientArrays& arrays)
       : w_(warp), arrays_(arrays), members_(warp.inputs.heads / warp.inputs.kv_heads) {
-    if (!kSweeps) w_.go_to({}, query_head(Stage{}));
+    if (!kVisitsMove) w_.go_to({}, query_head(Stage{}));
   }
 
   __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }
@@ -26,7 +26,7 @@ class KeyPass {
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     const Inputs& in = w_.inputs;
     if (stage.opens_item()) {
-      const RowTokens rows = w_.job.rows(stage.item);
+      const RowTokens rows = w_.rows_to_read(stage.item);
       w_.rows.fetch(kKey, in.key, w_.head, rows);
       w_.rows.fetch(kValue, in.value, w_.head, rows);
       const int half = lane_index() % 2;

@@ -10,7 +10,7 @@ class QueryPass {
 
   __device__ __forceinline__ QueryPass(W& warp, Attempt, const QueryGradientArrays& arrays)
       : w_(warp), patch_(warp, arrays) {
-    if (!kSweeps) w_.go_to({}, w_.head);
+    if (!kVisitsMove) w_.go_to({}, w_.head);
   }
 
   __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }

@@ -33,8 +33,8 @@ class QueryPatch {
   // `again`: this block has stored the rows' statistics before, so the output is not needed.
   __device__ __forceinline__ void fetch_rows(int item, bool again = false) const {
     const RowTokens rows = w_.job.rows(item);
-    w_.fetch_queries(kQuery, rows);
-    w_.rows.fetch(kDOut, arrays_.d_out, w_.head, rows);
+    w_.fetch_queries(kQuery, item);
+    w_.rows.fetch(kDOut, arrays_.d_out, w_.head, w_.rows_to_read(item));
     const OwnRow own(rows);
     if (again) {
       copy_async(w_.rows.statistics(own.half), reinterpret_cast<const uint4*>(statistics(own)),
@@ -42,7 +42,7 @@ class QueryPatch {
       return;
     }
     additional_.fetch(item);
-    w_.rows.fetch(kOut, arrays_.out, w_.head, rows);
+    w_.rows.fetch(kOut, arrays_.out, w_.head, w_.rows_to_read(item));
     if (has_remainder() && own.inside) {
       const Vectors& remainder = arrays_.remainder;
       touch(remainder.data +

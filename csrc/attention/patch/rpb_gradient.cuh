@@ -42,7 +42,7 @@ class RpbPass {
       __syncthreads();
       w_.list_tokens(slab);
     }
-    if (!kSweeps) w_.go_to({0, 0, slab}, w_.head);
+    if (!kVisitsMove) w_.go_to({0, 0, slab}, w_.head);
 #pragma unroll
     for (Scores& sum : sums_) sum = {};
   }
@@ -76,7 +76,7 @@ class RpbPass {
   }
 
   __device__ __forceinline__ void open(const Stage& stage) {
-    if (kSweeps) w_.go_to(stage, w_.head);
+    if (kVisitsMove) w_.go_to(stage, w_.head);
     patch_.clear();
     if (stage.slab > 0) {
       for_each_parked(stage.item, [this](int half, int k, float4*, bool) {

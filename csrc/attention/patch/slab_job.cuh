@@ -1,6 +1,7 @@
 // A job whose items each have a halo of their own, which comes in one or more slabs.
 #pragma once
 
+#include "attention/patch/edges.cuh"
 #include "attention/patch/job.cuh"
 
 namespace jax_na::attention::patch {
@@ -23,7 +24,7 @@ class SlabJob : public BlockJob {
 
  public:
   // Its size keeps a ring aligned.
-  struct alignas(128) State : JobState {
+  struct alignas(128) State : JobState, std::conditional_t<kSized, EdgeState, NoEdgeState> {
     int first, stride, first_tile;  // of the Job
     SlabExtent listed_slabs[kMaxListedSlabs];
     ListedVisit listed_visits[kMaxListedVisits];  // as the cache numbers them
@@ -32,7 +33,7 @@ class SlabJob : public BlockJob {
   // The whole block constructs this together.
   __device__ __forceinline__ SlabJob(const Schedule& schedule, State& state, int index,
                                      int first_head)
-      : BlockJob(schedule, state), state_(state) {
+      : BlockJob(schedule, state), edges(edge_state(state)), state_(state) {
     const Job job = read_job(index);
     Tile tile;
     const Patch patch = open(job, tile);
@@ -40,14 +41,31 @@ class SlabJob : public BlockJob {
       state.first = job.first, state.stride = job.stride, state.first_tile = job.first_tile;
     slabs = uniform(tile[0].slabs * tile[1].slabs * tile[2].slabs);
 #pragma unroll 1
-    for (int item = threadIdx.x; item < job.length; item += blockDim.x)
-      state.origins[item] = origin_of(job.first + item * job.stride, tile);
+    for (int item = threadIdx.x; item < job.length; item += blockDim.x) {
+      uint32_t index = job.first + item * job.stride;
+      if constexpr (kSized) {
+        const uint32_t items = schedule.plan.batch * tile[0].tiles * tile[1].tiles * tile[2].tiles;
+        index = (job.first + uint64_t(item) * job.stride) % items;
+        state.places[item] = locate_item(schedule, index, tile);
+      }
+      state.origins[item] = origin_of(index, tile);
+    }
     if (kListed && lane_index() < slabs) {
       const SlabIndex slab = split(lane_index(), tile);
       state.listed_visits[StencilCache::number(lane_index())] = list_visit(patch, slab);
       if (warp_index() == 0) state.listed_slabs[lane_index()] = measure(slab, tile);
     }
     __syncthreads();
+    if constexpr (kSized) {
+      uint32_t of_class = 0;
+#pragma unroll
+      for (int a = 0; a < kAxes; ++a)
+        of_class += tile[a].is_edge << coordinate_shift(a) + kCoordinateBits - 1;
+      if (warp_index() == 0) keep_own_items(state, state.origins, length, of_class);
+      edges.open(schedule.plan, patch, of_class);
+      __syncthreads();
+      length = uniform(state.length);
+    }
     if (kListed) state.cache.fill(schedule, state.listed_visits, slabs, length, first_head);
     place_rows(tile, patch);
   }
@@ -81,6 +99,7 @@ class SlabJob : public BlockJob {
   }
 
   __device__ __forceinline__ Place place(int item) const {
+    if (kSized) return {uint32_t(state_.origins[item].x) / schedule_.plan.rows};
     const uint32_t tiles = state_.tile[0].tiles * state_.tile[1].tiles * state_.tile[2].tiles;
     const uint32_t index = state_.first + item * state_.stride;
     return {blockIdx.y * schedule_.plan.batch + index / tiles, state_.first_tile + index % tiles};
@@ -109,6 +128,7 @@ class SlabJob : public BlockJob {
     SlabExtent slab = kListed ? state_.listed_slabs[stage.slab]
                               : measure(split(stage.slab, state_.tile), state_.tile);
     slab.first_token += state_.origins[stage.item].y;
+    if (kSized && edges.is_outside(stage.item)) slab.last = kGuards - kOnes;
     return slab;
   }
 
@@ -136,7 +156,14 @@ class SlabJob : public BlockJob {
     return seams;
   }
 
+  Edges edges;  // used only if kSized
+
  private:
+  __device__ __forceinline__ static EdgeState* edge_state(State& state) {
+    if constexpr (kSized) return &state;
+    return nullptr;
+  }
+
   __device__ __forceinline__ static SlabIndex split(uint32_t slab, const Tile& tile) {
     const uint32_t line = slab / tile[2].slabs, plane = line / tile[1].slabs;
     return {{static_cast<int>(plane), static_cast<int>(line - plane * tile[1].slabs),

@@ -16,7 +16,7 @@ __device__ __forceinline__ void run_stages_from_lines(W& warp, int length, Stage
   if (stage.item >= length) return;
   auto& job = warp.job;
   const bool produces = kProducer && warp_index() == consumer_warps();
-  if (!produces) pass.fetch(stage, 0), job.present = job.packed(stage);
+  if (!produces) warp.fetch(pass, stage, 0), job.present = job.packed(stage);
   warp.ring.template start<kCareful>(warp, stage, length);
   if (produces) return warp.ring.template produce<kCareful>(warp, stage.item);
   wait_for_copies();
@@ -30,7 +30,7 @@ __device__ __forceinline__ void run_stages_from_lines(W& warp, int length, Stage
     __syncwarp();
     const Stage ahead = pass.next(stage);
     const int end = first + job.present.end_buffer();
-    if (ahead.item < length) pass.fetch(ahead, 0), job.present = job.packed(ahead);
+    if (ahead.item < length) warp.fetch(pass, ahead, 0), job.present = job.packed(ahead);
     warp.ring.wait_until(end);
     pass.compute(stage, shared_address(memory));
     if (ahead.item >= length) break;
@@ -63,7 +63,7 @@ __device__ __forceinline__ void run_stages_from_slabs(W& warp, int length, Stage
   publish_stores();
   __syncthreads();
   if (threadIdx.x < plan.buffers) fill(threadIdx.x, threadIdx.x);
-  if (stage.item < length) pass.fetch(stage, 0);
+  if (stage.item < length) warp.fetch(pass, stage, 0);
   wait_for_copies();
   __syncthreads();  // for the cached stencils
   for (; stage.item < length; stage = pass.next(stage), warp.ring.advance(plan)) {
@@ -71,7 +71,7 @@ __device__ __forceinline__ void run_stages_from_slabs(W& warp, int length, Stage
     pass.settle(stage, 0);
     pass.open(stage);
     __syncwarp();
-    if (const Stage ahead = pass.next(stage); ahead.item < length) pass.fetch(ahead, 0);
+    if (const Stage ahead = pass.next(stage); ahead.item < length) warp.fetch(pass, ahead, 0);
     const uint32_t buffer = warp.ring.wait(plan);
     if (kCareful) quarantine_slab(plan, buffer);
     pass.compute(stage, buffer);
@@ -90,7 +90,7 @@ __device__ __forceinline__ void run_stages_together(W& warp, int length, Stage s
   for (bool fetched = false; stage.item < length; stage = pass.next(stage), buffer ^= swap) {
     if (!fetched) {
       __syncthreads();
-      pass.fetch(stage, buffer);
+      warp.fetch(pass, stage, buffer);
     }
     wait_for_copies();
     pass.settle(stage, buffer);
@@ -98,7 +98,7 @@ __device__ __forceinline__ void run_stages_together(W& warp, int length, Stage s
     fetched = swap != 0;
     if (const Stage ahead = pass.next(stage); fetched && ahead.item < length) {
       __syncwarp();
-      pass.fetch(ahead, buffer ^ swap);
+      warp.fetch(pass, ahead, buffer ^ swap);
     }
     if (kCareful) quarantine_slab(plan, buffer);
     pass.compute(stage, buffer);
@@ -152,6 +152,7 @@ __device__ __forceinline__ void run_attempts(const Variant::Schedule& schedule,
                                              const Inputs& inputs, const Arrays&... arrays) {
   __shared__ Variant::Job::State state;
   typename Pass<false>::W warp(schedule, inputs, state);
+  if (kSized && warp.job.length == 0) return;
   if constexpr (kTensorCopies) Ring::prepare();
   Pass<false>(warp, Attempt::kFirst, arrays...).run(~0u);
   __syncthreads();

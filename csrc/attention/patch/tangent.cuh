@@ -17,7 +17,7 @@ class TangentPass {
         arrays_(arrays),
         kv_head_(warp.head / (warp.inputs.heads / warp.inputs.kv_heads)),
         additional_(warp, kv_head_, &arrays.given.additional) {
-    if (!kSweeps) go_to({});
+    if (!kVisitsMove) go_to({});
   }
 
   __device__ __forceinline__ void run(uint32_t wanted) { run_items<kCareful>(w_, wanted, *this); }
@@ -26,7 +26,7 @@ class TangentPass {
 
   __device__ __forceinline__ void fetch(const Stage& stage, uint32_t buffer) const {
     if (stage.opens_item()) {
-      fetch_rows(w_.job.rows(stage.item));
+      fetch_rows(stage.item);
       additional_.fetch(stage.item);
     }
     w_.follow_seams(stage.slab);
@@ -106,9 +106,10 @@ class TangentPass {
     return rpb ? t_bias_.read(w_.schedule, rpb, step) : Scores{};
   }
 
-  __device__ __forceinline__ void fetch_rows(const RowTokens& rows) const {
-    w_.fetch_queries(kQuery, rows);
-    w_.rows.fetch(kTangent, arrays_.given.query, w_.head, rows);
+  __device__ __forceinline__ void fetch_rows(int item) const {
+    w_.fetch_queries(kQuery, item);
+    w_.rows.fetch(kTangent, arrays_.given.query, w_.head, w_.rows_to_read(item));
+    const RowTokens rows = w_.job.rows(item);
     const int half = lane_index() % 2;
     const uint32_t token = half ? rows.token[1] : rows.token[0];
     const bool inside = half ? rows.inside[1] : rows.inside[0];

@@ -16,6 +16,7 @@ struct Variant {
 
 static_assert(sizeof(Variant::Job::State) <= kJobStateBytes);
 
+constexpr bool kVisitsMove = kSweeps || kSized;  // from one item to the next
 constexpr bool kHasSlots = !std::is_same_v<Slot, void>;
 constexpr bool kPairs = kHasSlots || kDrops;  // some terms depend on both the query and the key
 constexpr bool kHasKeyCodes = kHidesKeys || kDrops;

@@ -58,16 +58,40 @@ struct Warp {
     }
   }
 
+  // Leaves out the rows outside their batch item, which only get zeros.
+  __device__ __forceinline__ RowTokens rows_to_read(int item) const {
+    RowTokens own = job.rows(item);
+    if constexpr (kSized)
+      own.inside[0] = job.edges.has_row(item, 0), own.inside[1] = job.edges.has_row(item, 1);
+    return own;
+  }
+
+  // Starts the copies of a stage.
+  template <typename Pass>
+  __device__ __forceinline__ void fetch(Pass& pass, const Stage& stage, uint32_t buffer) const {
+    if constexpr (kSized) job.edges.fetch(schedule, job.patch(), stage.item);
+    pass.fetch(stage, buffer);
+  }
+
   // Whether its visit changes from one stage to the next.
-  __device__ __forceinline__ bool moves() const { return kSweeps || job.slabs > 1; }
+  __device__ __forceinline__ bool moves() const { return kVisitsMove || job.slabs > 1; }
 
   __device__ __forceinline__ void go_to(const Stage& stage, int query_head) {
     visit = job.visit(stage, query_head);
+    if constexpr (kSized) {
+      const RowTokens own = rows_to_read(stage.item);
+      if (!__any_sync(kAllLanes, own.inside[0] || own.inside[1])) visit.steps = 0;
+      if (job.edges.is_edge) edge_mask = job.edges.mask(schedule.plan, job.footprint(stage.slab));
+    }
     if (kHasSlots) pairs.slots.visit(schedule.plan, job.patch(), job.footprint(stage.slab));
   }
 
   __device__ __forceinline__ Scores bias(int step) const {
-    return visit.bias.read(schedule, inputs.rpb, step);
+    Scores terms = visit.bias.read(schedule, inputs.rpb, step);
+    if constexpr (kSized) {
+      if (job.edges.is_edge) edge_mask.apply(schedule, step, terms);
+    }
+    return terms;
   }
 
   // Calls act(step, columns, bias) for each step of the visit, with the next step's bias on its
@@ -86,7 +110,8 @@ struct Warp {
 
   // The rest is for the passes whose rows are queries.
 
-  __device__ __forceinline__ void fetch_queries(int vector, const RowTokens& tokens) const {
+  __device__ __forceinline__ void fetch_queries(int vector, int item) const {
+    const RowTokens tokens = rows_to_read(item);
     rows.fetch(vector, inputs.query, head, tokens);
     if constexpr (kPairs) pairs.prefetch_queries(inputs, tokens, head);
   }
@@ -132,7 +157,8 @@ struct Warp {
   const SlabLoader slabs;
   Ring ring;  // takes its place if kTensorCopies
   Visit<Variant::Bias> visit;
-  PairTerms pairs;  // used only if kPairs
+  WindowMask edge_mask;  // used only if kSized
+  PairTerms pairs;       // used only if kPairs
 };
 
 }  // namespace jax_na::attention::patch

@@ -163,7 +163,9 @@ class CpuLauncher(Launcher):
             first += rows
         forced = self.machine.forced if self.machine.forced in INSTRUCTIONS else INSTRUCTIONS[-1]
         plan += [self.batch_of_copy, heads, jobs, INSTRUCTIONS.index(forced)]
-        return np.array(plan, np.int32), np.concatenate(windows)
+        if of_items := self.item_windows(rows_are_keys):
+            return np.array([*plan, first], np.int32), jnp.concatenate(of_items, 1)
+        return np.array([*plan, 0], np.int32), np.concatenate(windows)
 
     def _held_inputs(self) -> Inputs:
         held = jax.tree.map(lambda x: x.astype(_held_as(x.dtype)), self.inputs)
@@ -235,6 +237,52 @@ class CpuRows(RowsAsBand):
         if "value" in found:
             found["value"] = _with_means(operands, d_out, found["value"])
         return found
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _ListLauncher(CpuLauncher):
+    """Its kernels take float32, and the backward is one pass."""
+
+    neighbors: Array
+
+    def forward(self, results: Collection[str]) -> Results:
+        out, *lse, _ = self.forward_results(results)
+        found = Results(*self._call_on_lists("forward", [Shape(out.shape, jnp.float32), *lse]))
+        return found.rounded(out.dtype) if out.dtype != jnp.float32 else found
+
+    def backward(self, given: Given, wanted: Collection[str]) -> Operands:
+        like: Any = dict(
+            zip(VECTORS, self.inputs, strict=False), slots=self.flat_gradient("slots", wanted)
+        )
+        results = [Shape(x.shape, jnp.float32) for x in like.values()]
+        found = self._call_on_lists("backward", results, given.d_out, given.d_lse)
+        return {n: x.astype(like[n].dtype) for n, x in zip(like, found, strict=True) if n in wanted}
+
+    def _shapes(self, rows_are_keys: bool) -> tuple[tuple[int, ...], int, int]:
+        pairs = self.batch_of_copy * self.queries * self.neighbors.shape[2]
+        of_queries = min(max(pairs // _COLUMNS_OF_A_JOB, 1), _MOST_JOBS)
+        return _LINE, 1, self.batch_of_copy if rows_are_keys else of_queries
+
+    def _call_on_lists(
+        self, name: str, results: Sequence[Shape], *more: Array | None
+    ) -> list[Array]:
+        def widened(x: Array) -> Array:
+            return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+        inputs, more = jax.tree.map(widened, (self.inputs, more))
+        plan = self._plan(name == "backward")
+        return self._call_handler(
+            f"lists_{name}", plan, results, inputs, self.neighbors, *more, reuse=None
+        )
+
+
+class CpuLists(Cpu):
+    pattern: Any
+    terms = Cpu.terms | {"neighbors"}
+
+    def launcher(self, operands: Operands, with_ranges: bool = False) -> Launcher:
+        fields = vars(super().launcher(operands, with_ranges))
+        return _ListLauncher(**fields, neighbors=self.pattern.neighbors(operands))
 
 
 def _with_means(operands: Operands, source: Array, found: Array) -> Array:

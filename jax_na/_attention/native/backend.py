@@ -1,4 +1,4 @@
-"""Brings a window or a band into the form that a `Launcher` takes, and its results back."""
+"""Brings a window, a band or lists into the form that a `Launcher` takes, and its results back."""
 
 import dataclasses
 import math
@@ -16,6 +16,7 @@ from jax_na._attention.native.launcher import Given, Heads, Inputs, Launcher
 from jax_na._attention.patterns import slots
 from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, RangeAxis
 from jax_na._attention.patterns.band import BAND_TERMS, PER_PAIR, Band
+from jax_na._attention.patterns.lists import Lists
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, RowSums
@@ -30,7 +31,7 @@ Array = jax.Array
 _ADDITIONAL = {"additional_keys": "additional_key", "additional_values": "additional_value"}
 
 
-class NativeBackend(Backend[Window | Band]):
+class NativeBackend(Backend[Window | Band | Lists]):
     terms = KERNEL_TERMS | BAND_TERMS
     refusal = "the fused kernels take no {}"
     takes_any_scale = True
@@ -94,7 +95,7 @@ class NativeBackend(Backend[Window | Band]):
 
     def launcher(self, operands: Operands, with_ranges: bool = False) -> Launcher:
         axes, visible = self._axes(operands, with_ranges), operands.get("additional_key_mask")
-        given = self.flat_vectors(operands, visible)
+        given, lengths = self.flat_vectors(operands, visible), operands.get("grid_lengths")
         if (codes := _key_codes(operands.get("additional_seeds"), visible)) is not None:
             given["additional_codes"] = codes.ravel()
         heads, kv_heads = operands["query"].shape[-2], operands["key"].shape[-2]
@@ -110,14 +111,18 @@ class NativeBackend(Backend[Window | Band]):
             **given, **parameters, key_codes=codes, query_seeds=operands.get("query_seeds")
         )
         if (terms := slots.terms_of(operands)) is not None:
-            origins = slots.slot_origins(terms, operands["query"].shape[:-1], axes)
+            origins = slots.slot_origins(terms, operands["query"].shape[:-1], axes, lengths)
             inputs = inputs._replace(slot_origins=origins, slots=terms)
         of_keys = {}
         if isinstance(self.pattern, Band) and isinstance(axes[2], RangeAxis):
             inputs = inputs._replace(**ranges.of_rows(operands, self.pattern, False))
             of_keys = ranges.of_rows(operands, self.pattern, True)
         settings = axes, self.score, self.machine
-        options: Any = {"some_heads": packed, "hides_keys": "key_mask" in operands}
+        options: Any = {
+            "some_heads": packed,
+            "hides_keys": "key_mask" in operands,
+            "lengths": lengths,
+        }
         options["values"] = among(operands, OWNERS) | among(operands, ("blocks", *ORIGINS))
         return self.launcher_type(
             *settings, inputs, **options, of_keys=of_keys, pairs=among(operands, PER_PAIR)
@@ -141,6 +146,8 @@ class NativeBackend(Backend[Window | Band]):
         if isinstance(self.pattern, Window):
             return self.pattern.axes
         length, keys = operands["query"].shape[1], operands["key"].shape[1]
+        if isinstance(self.pattern, Lists):
+            return Axis(), Axis(), DenseAxis(length, keys)
         if (blocks := self.score.functions.blocks) and len(blocks.size) > 1:
             return (Axis(), *map(DenseAxis, *blocks.grids(operands)))[-3:]
         if with_ranges or ranges.needs_ranges(operands, self.pattern):

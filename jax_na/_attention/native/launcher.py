@@ -13,7 +13,9 @@ import jax.numpy as jnp
 
 from jax_na._attention.functions.remains import Functions
 from jax_na._attention.machine import Machine
+from jax_na._attention.patterns import sized
 from jax_na._attention.patterns.axes import AnyAxis, Axis, DenseAxis, FineAxis
+from jax_na._attention.patterns.lists import Squares
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, SUMMARY_WORDS
 from jax_na._attention.score import Score
@@ -117,6 +119,9 @@ class Launcher(abc.ABC):
     varied: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True)
     averages_empty_rows: bool = dataclasses.field(default=False, kw_only=True)  # as `Rows` do
     heavy_keys: Array | None = dataclasses.field(default=None, kw_only=True)  # as in `Results`
+    lengths: Array | None = dataclasses.field(default=None, kw_only=True)  # for sized axes
+    # A mask for rows that are queries, and for rows that are keys.
+    squares: tuple[Squares, Squares] | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def heads(self) -> Heads:
@@ -190,6 +195,12 @@ class Launcher(abc.ABC):
         """How many each batch item has."""
         return len(or_empty(self.inputs.additional_key)) // self.batch
 
+    def item_windows(self, rows_are_keys: bool) -> list[Array] | None:
+        """For each axis, the rows' windows in each batch item, unless all items are alike."""
+        if self.lengths is None:
+            return None
+        return sized.window_tables(self.axes, self.lengths, rows_are_keys)
+
     def varying(self, names: Collection[str]) -> Self:
         """The same call, for the gradients or the tangents of these operands."""
         return dataclasses.replace(self, varied=frozenset(self.values.keys() & set(names)))
@@ -215,6 +226,7 @@ class Launcher(abc.ABC):
             some_heads=Heads(*self.heads[:2]),
             hides_keys=codes is not None,
             pairs={},
+            lengths=None,
         )
 
     def _additional_gradients(self, given: Given, statistics: Array) -> Operands:

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 Indices = npt.NDArray[np.int64]
+Causality = bool | Literal["block"]
 Boundary = Literal["shift", "truncate", "circular"]
 
 # The ways to arrange 16 rows on three axes.
@@ -55,8 +56,11 @@ class Axis:
     kernel_size: int = 1
     stride: int = 1
     dilation: int = 1
-    is_causal: bool = False
+    is_causal: Causality = False
     boundary: Boundary = "shift"  # which a causal axis always has
+    block_offset: int = 0  # blocks of `stride` members start at minus this
+    # Each batch item has a length of its own. `bounds` then hold the windows at every length.
+    is_sized: bool = False
 
     @property
     def whole(self) -> "Axis":
@@ -81,20 +85,41 @@ class Axis:
             for numbers, size in _group_sizes(self.length, self.dilation)
         ]
 
+    def block_of(self, member: Any) -> Any:
+        """The first member of its block, which may lie before the group."""
+        return member - (member + self.block_offset) % self.stride
+
+    def starts_block(self, position: Any) -> Any:
+        return (position + self.block_offset * self.dilation) % (self.stride * self.dilation) == 0
+
+    def last_visible(self, member: Any) -> Any:
+        """On a causal axis. It may lie past the group's end."""
+        return self.block_of(member) + self.stride - 1 if self.is_causal == "block" else member
+
     def first_key(self, member: Any, size: Any, xp: Any = np) -> Any:
         """What slot 0 stands for, in a group of `size`. `xp` is NumPy or `jnp`."""
-        block = member // self.stride * self.stride
+        block = self.block_of(member)
         if self.is_causal:
             return xp.maximum(xp.minimum(block + self.stride, size) - self.kernel_size, 0)
         first = block + self.stride // 2 - self.kernel_size // 2
-        return xp.clip(first, 0, size - self.kernel_size) if self.boundary == "shift" else first
+        last = xp.maximum(size - self.kernel_size, 0)
+        return xp.clip(first, 0, last) if self.boundary == "shift" else first
+
+    def window_of(self, member: Any, size: Any, xp: Any = np) -> tuple[Any, Any]:
+        """The first key and the end. A window that is longer than its group is cut to it."""
+        start = self.first_key(member, size, xp)
+        if wraps(self):
+            width = xp.minimum(size, self.kernel_size)
+            start = xp.clip(member - size // 2, start, start + self.kernel_size - width)
+            return start, start + width
+        end = self.last_visible(member) + 1 if self.is_causal else start + self.kernel_size
+        return xp.maximum(start, 0), xp.minimum(end, size)
 
     def bounds(self, size: int) -> tuple[Indices, Indices]:
         member = np.arange(size)
-        start = self.first_key(member, size)
-        end = member + 1 if self.is_causal else start + self.kernel_size
-        if self.boundary == "truncate":
-            return np.maximum(start, 0), np.minimum(end, size)
+        start, end = self.window_of(member, size)
+        if self.is_sized and not wraps(self):  # a window reaches back furthest from an item's end
+            start = self.window_of(member, member + 1)[0]
         return start, end
 
 

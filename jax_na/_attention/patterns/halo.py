@@ -33,9 +33,11 @@ def key_positions(run: ShardAxis) -> Indices:
 
 @functools.lru_cache(maxsize=64)
 def shard_axes(whole: Axis, count: int) -> tuple[ShardAxis, ...]:
-    """One for each shard. Shards with the same windows get equal ones."""
+    """One for each shard. On an axis that is not sized, those with equal windows are equal."""
     length = whole.length // count
     shards = with_one_halo(whole, range(0, whole.length, length), length)
+    if whole.is_sized:
+        return tuple(shards)
     alike: dict[bytes, ShardAxis] = {}
     return tuple(alike.setdefault(shard.signature(), shard) for shard in shards)
 

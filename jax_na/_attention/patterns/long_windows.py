@@ -28,16 +28,20 @@ def shortened(axis: Axis, operands: Operands, moving_queries: int | None = None)
     else:
         size = 2 * members - 1
     # A truncated window's slots count from its own start.
-    keeps_slots = not axis.is_causal and among(operands, PER_SLOT)
-    if keeps_slots or axis.kernel_size < 2 * size + 2:
-        return axis
-    return dataclasses.replace(axis, kernel_size=size, stride=1)
+    must_stay = not axis.is_causal and (among(operands, PER_SLOT) or axis.block_offset)
+    if axis.is_causal == "block" or (moving_queries and axis.stride > 1):
+        size += axis.stride + (axis.kernel_size - size) % axis.stride  # it loses whole blocks
+        short = dataclasses.replace(axis, kernel_size=size)
+    else:
+        short = dataclasses.replace(axis, kernel_size=size, stride=1, block_offset=0)
+    return axis if must_stay or axis.kernel_size < 2 * size + 2 else short
 
 
 def moved_back(first: Array, long: Axis, short: Axis) -> Array:
     """Returns how many steps queries at `first` move back, so that both windows start alike."""
     past_the_keys = first // long.dilation - -(-long.length // long.dilation)
-    return jnp.clip(past_the_keys, 0, min(long.kernel_size - short.kernel_size, _LONGEST_MOVE))
+    steps = jnp.clip(past_the_keys, 0, min(long.kernel_size - short.kernel_size, _LONGEST_MOVE))
+    return steps - steps % long.stride
 
 
 def with_slots_for(operands: Operands, a: int, short: Axis) -> Operands:

@@ -4,13 +4,13 @@ These are formulas in `jnp` and not tables, so a long axis adds no constant to t
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_na._attention.patterns.axes import AnyAxis, Axis, ShardAxis, WindowAxis
+from jax_na._attention.patterns.axes import AnyAxis, Axis, DenseAxis, ShardAxis, WindowAxis, wraps
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
@@ -27,36 +27,55 @@ def slot_steps(axes: Sequence[AnyAxis]) -> list[int]:
     return [math.prod(sizes[a + 1 :]) for a in range(len(axes))]
 
 
-def _members(axis: WindowAxis) -> tuple[Array, Array]:
-    """Each query's index in its dilation group, and that group's size."""
+def members(axis: WindowAxis, length: Any = None) -> tuple[Array, Array]:
+    """Each query's index in its dilation group, and that group's size. An item may have
+    a `length` of its own, here and below.
+    """
     whole = axis.whole
     position = jnp.arange(axis.length) + (axis.first if isinstance(axis, ShardAxis) else 0)
     member, group = jnp.divmod(position, whole.dilation)
-    return member, (whole.length - 1 - group) // whole.dilation + 1
+    return member, ((whole.length if length is None else length) - 1 - group) // whole.dilation + 1
 
 
-def own_slot(axis: WindowAxis) -> Array:
+def own_slot(axis: WindowAxis, length: Any = None) -> Array:
     """[length]: the slot in which each query finds its own token."""
-    member, size = _members(axis)
+    member, size = members(axis, length)
     first: Array = axis.whole.first_key(member, size, jnp)
     return member - first
 
 
-def own_slots(axes: Sequence[WindowAxis]) -> Array:
-    """The same over a grid, as flat slots."""
-    along = jnp.meshgrid(*map(own_slot, axes), indexing="ij", sparse=True)
-    return jnp.asarray(sum(x * step for x, step in zip(along, slot_steps(axes), strict=True)))
+def own_slots(axes: Sequence[WindowAxis], lengths: Array | None) -> Array:
+    """The same over a grid, as flat slots [batch or 1, *grid]."""
+
+    def of_item(lengths: Any) -> Array:
+        along = jnp.meshgrid(*map(own_slot, axes, lengths), indexing="ij", sparse=True)
+        return jnp.asarray(sum(x * step for x, step in zip(along, slot_steps(axes), strict=True)))
+
+    return for_each_item(of_item, axes, lengths)
 
 
-def key_in_slot(axis: WindowAxis, slot: Any) -> tuple[Array, Array]:
+def for_each_item(
+    function: Callable[[Any], Any], axes: Sequence[Any], lengths: Array | None
+) -> Any:
+    """Calls a function of one item's lengths, and gives its results an axis for the batch."""
+    if lengths is None:
+        return jax.tree.map(lambda x: x[None], function([None] * len(axes)))
+    return jax.vmap(function)(lengths)
+
+
+def key_in_slot(axis: WindowAxis, slot: Any, length: Any = None) -> tuple[Array, Array]:
     """[..., length]: each query's key as a position, and whether the slot holds one."""
-    slot, *rest = jnp.atleast_1d(slot), own_slot(axis), *_members(axis), jnp.arange(axis.length)
+    slot = jnp.atleast_1d(slot)
+    rest = own_slot(axis, length), *members(axis, length), jnp.arange(axis.length)
     own, member, size, position = (jnp.expand_dims(x, range(slot.ndim - 1)) for x in rest)
     whole, offset = axis.whole, slot - own
-    holds = (offset <= 0) if whole.is_causal else jnp.ones_like(offset, bool)
-    if whole.boundary == "truncate":
-        holds = (member + offset >= 0) & (member + offset < size)
+    key = member + offset
+    holds = jnp.ones_like(key, bool) if wraps(whole) else (key >= 0) & (key < size)
+    if whole.is_causal:
+        holds &= key <= whole.last_visible(member)
     before = 0 if isinstance(axis, Axis) else axis.before
+    if length is not None and wraps(whole):
+        offset = key % jnp.maximum(size, 1) - member
     return (position + (before + offset) * axis.dilation) % axis.key_length, holds
 
 
@@ -79,9 +98,12 @@ def row_numbers(slots: Array, rank: int) -> Array:
     return jnp.arange(math.prod(rows), dtype=jnp.uint32).reshape(rows)
 
 
-def slot_origins(slots: Array, rows: Sequence[int], axes: Sequence[WindowAxis]) -> Array:
+def slot_origins(
+    slots: Array, rows: Sequence[int], axes: Sequence[Any], lengths: Array | None
+) -> Array:
     """uint32 `rows`, which is [batch, *grid, heads]: each query's own entry of the flat `slots`."""
     rank = len(rows) - 2
-    own = own_slots(axes[-rank:]).astype(jnp.uint32)[None, ..., None]
-    first = row_numbers(slots, rank) * jnp.uint32(math.prod(slots.shape[-rank:]))
-    return jnp.broadcast_to(first + own, rows)
+    origins = row_numbers(slots, rank) * jnp.uint32(math.prod(slots.shape[-rank:]))
+    if not isinstance(axes[2], DenseAxis):  # whose slots are those of a list
+        origins += own_slots(axes[-rank:], lengths).astype(jnp.uint32)[..., None]
+    return jnp.broadcast_to(origins, rows)

@@ -22,6 +22,7 @@ PER_SLOT = ("slot_bias", "slot_mask")
 OF_EACH_QUERY = ("query", "query_seeds", *PER_SLOT, *QUERY_VALUES)
 _ARGUMENTS = {
     PACKED: "packed",
+    "grid_lengths": "grid_lengths",
     "key_mask": "key_mask",
     "slot_mask": "mask",
     "slot_bias": "bias",
@@ -60,7 +61,9 @@ class Window(Pattern):
         given = (word for name, word in _ARGUMENTS.items() if name in operands)
         keys = operands["key"].shape[1:-2]
         other_grid = [f"{'x'.join(map(str, keys))} keys"] * (keys != operands["query"].shape[1:-2])
-        return [*other_grid, size, *sorted({x.boundary for x in axes} - {"shift"}), *given]
+        borders = sorted({x.boundary for x in axes} - {"shift"})
+        blocks = ["block-causal"] * any(x.is_causal == "block" for x in axes)
+        return [*other_grid, size, *borders, *blocks, *given]
 
     @property
     def manual_split(self) -> Split:

@@ -22,6 +22,7 @@ from jax_na._attention.backends.cuda.patch.problem import Problem
 from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
 from jax_na._attention.backends.cuda.problem import Element, Pass
 from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher, Unfused
+from jax_na._attention.patterns.sized import at_full_length
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS
 from jax_na._attention.score import VECTORS
@@ -128,7 +129,8 @@ class CudaLauncher(Launcher):
         dim, dtype = max(inputs.query.shape[2], inputs.value.shape[2]), inputs.query.dtype
         problem = Problem(
             kind=kind,
-            axes=self.axes,
+            axes=tuple(map(at_full_length, self.axes)),
+            sized_axes=() if self.lengths is None else self.axes,
             batch=self.batch_of_copy,
             heads=self.heads.heads,
             kv_heads=self.heads.kv_heads,
@@ -145,7 +147,8 @@ class CudaLauncher(Launcher):
             additional_keys=0 if kind is Pass.KEY_GRADIENT else self.additional_keys,
             bias=() if bias is None else bias.shape,
             bias_bytes=0 if bias is None else bias.dtype.itemsize,
-            has_pair_masks=bool(self.pairs.keys() - {"bias"}),
+            has_pair_masks=bool(self.pairs.keys() - {"bias"} or self.squares),
+            has_squares=bool(self.squares),
             functions=functions,
             varied=self.varied,
             diagonals=inputs.rpb.shape[-1] if inputs.rpb is not None and functions.in_rpb else 0,

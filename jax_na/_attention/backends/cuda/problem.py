@@ -55,11 +55,14 @@ class Problem:
     bias: tuple[int, ...] = ()  # the shape of a pair bias, [items, heads, queries, keys]
     bias_bytes: int = 0  # of an entry
     has_pair_masks: bool = False
+    has_squares: bool = False  # one of those masks, which each stage brings
     functions: Functions = Functions()  # noqa: RUF009
     varied: frozenset[str] = frozenset()  # their values that have a gradient or a tangent
     diagonals: int = 0  # the entries of a band's rpb
     narrower_value: int = 0  # the flash kernels' head size for the values, if that is smaller
     values_are_in_keys: bool = False  # as their first channels
+    # If items have lengths of their own: the axes whose windows hold those of every item.
+    sized_axes: tuple[AnyAxis, ...] = ()
     has_half_units: bool = False  # some vector ends after 8 of 16 bytes; only patches take that
 
     @property
@@ -119,6 +122,7 @@ class Problem:
         """Returns how much of so many pairs the windows fill, unless arrays hide some too."""
         if (
             self.has_ranges
+            or self.sized_axes
             or self.hides_keys
             or self.has_pair_masks
             or self.functions.masks

@@ -27,7 +27,7 @@ def as_band(operands: Operands, axes: Sequence[Axis]) -> Band | None:
     axes = [x for x in axes if x.length > 1]
     if operands.keys() & {"key_mask", "slot_mask", "slot_bias", "query_seeds"}:
         return None
-    if any(x.boundary != "shift" for x in axes):
+    if any(x.boundary != "shift" or x.is_causal == "block" for x in axes):
         return None
     if all(x.kernel_size == x.length and not x.is_causal for x in axes):
         return Band()

@@ -121,6 +121,10 @@ class Chunk:
         tokens: Array = _flat(jnp.where(position < _column(lengths), position, first), lengths)
         return tokens
 
+    def key_members(self) -> Array:
+        """[blocks, 3, keys]: each key's index in its dilation group."""
+        return self._look_up(b.origin for b in self.blocks) + self.keys
+
     def visible(self) -> Array:
         """[blocks, rows, keys]."""
         start, end = (

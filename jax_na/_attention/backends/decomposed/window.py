@@ -28,7 +28,7 @@ from jax_na._attention.backends.decomposed.blocks import (
 from jax_na._attention.backends.decomposed.isolation import quarantined
 from jax_na._attention.backends.decomposed.products import Products
 from jax_na._attention.functions.names import HEAD_VALUES, KEY_VALUES, OWNERS, QUERY_VALUES
-from jax_na._attention.patterns import slots
+from jax_na._attention.patterns import sized, slots
 from jax_na._attention.patterns.axes import FineAxis, WindowAxis
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.score import Pairs, Score
@@ -87,17 +87,21 @@ def _plan(
 
 def _per_query(operands: Operands, axes: Sequence[WindowAxis]) -> Operands:
     """What the chunks take a share of, each [batch, *grid, heads, n]."""
-    query = operands["query"]
+    query, lengths = operands["query"], operands.get("grid_lengths")
+    rank = query.ndim - 3
     found = {"query": query, "spoiled": operands["spoiled_queries"][..., None]}
     if "query_seeds" in operands:
         found["seeds"] = operands["query_seeds"][..., None]
     for name, x in among(operands, QUERY_VALUES).items():
         found[name] = broadcast(x, (*query.shape[:-1], x.shape[-1]))
     if (terms := slots.terms_of(operands)) is not None:
-        rank = query.ndim - 3
-        rows = slots.row_numbers(terms, rank), slots.own_slots(axes[-rank:])[None, ..., None]
+        rows = slots.row_numbers(terms, rank), slots.own_slots(axes[-rank:], lengths)[..., None]
         for name, x in zip(("slot_row", "own_slot"), rows, strict=True):
             found[name] = jnp.broadcast_to(x, query.shape[:-1])[..., None]
+    if lengths is not None:
+        for a, table in enumerate(sized.window_tables(axes, lengths, False)[-rank:]):
+            table = jnp.expand_dims(table, [1 + b for b in range(rank + 1) if b != a])
+            found[f"window{3 - rank + a}"] = jnp.broadcast_to(table, (*query.shape[:-1], 2))
     return found
 
 
@@ -141,6 +145,10 @@ def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Arr
             bias = geometry.bias(wide["rpb"].reshape(heads, -1).T)
             biases.append(bias.reshape(len(products), 1, *products.shape[2:]))
         visible = jnp.expand_dims(geometry.visible(), (1, 2, 3))
+        for a in range(3):
+            if (window := own.get(f"window{a}")) is not None:
+                keys = jnp.expand_dims(geometry.key_members()[:, a], (1, 2, 3, 4))
+                visible &= (window[..., :1] <= keys) & (keys < window[..., 1:])
         if "key_mask" in near:
             visible &= _as_columns(near["key_mask"])
         if (terms := slots.terms_of(wide)) is not None:

@@ -116,6 +116,7 @@ def stages_that_fit(problem: Problem, block: Block, sums_rpb: bool = False) -> i
     extras = 4 * block.items * words + 1024 * bool(problem.bias) * (1 + problem.hides_keys) + 168
     of_rpb = 4 * (block.rows + block.columns) + 128 if is_line(problem) else _RPB_BYTES
     extras += problem.has_rpb * problem.sources * of_rpb + sums_rpb * _RPB_GRADIENT_BYTES
+    extras += problem.has_squares * (block.rows * block.columns // 8 + 16)
     extras += block.columns * values.bytes_of_a_token(problem, "columns")
     fixed = 48 * (block.columns + 1) // (3 if is_line(problem) else 1) + BARRIER_BYTES + 128
     fixed += bytes_of_ones(problem, block)

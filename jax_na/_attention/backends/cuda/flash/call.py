@@ -109,7 +109,9 @@ class FlashCall(PassCall):
     def launch(self, inputs: Inputs, arrays: Record, **constants: Any) -> None:
         problem, terms = self.problem, self._terms()
         listed, occupancy = [*terms, *self.functions], terms.occupancy()
-        block, table = self.plan.block, self.call.read(schedule.windows(problem), jnp.int32)
+        block, of_items = self.plan.block, self.launcher.item_windows(problem.rows_are_keys)
+        windows = jnp.concatenate(of_items, 1) if of_items else schedule.windows(problem)
+        table = self.call.read(windows, jnp.int32)
         constants |= {
             "kMasks": terms.masks_pairs,
             "kHasOccupancy": occupancy is not None,

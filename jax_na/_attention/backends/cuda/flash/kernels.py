@@ -68,6 +68,7 @@ def prelude(
         # The schedule.
         kFirstAxis=sources.first_axis(problem),
         kWindows=schedule.has_windows(problem),
+        kSized=bool(problem.sized_axes),
         kRanges=problem.has_ranges,
         kDilated=any(axis.dilation > 1 for axis in problem.axes),
         kWraps=any(map(wraps, problem.axes)),

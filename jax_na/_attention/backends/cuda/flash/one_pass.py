@@ -38,7 +38,7 @@ def suits(problem: Problem) -> bool:
         return False
     if not blocks.uses_wgmma(problem) or blocks.dim_class(problem) != 128:
         return False
-    if sources.first_axis(problem) < 2 or wraps(axis):
+    if sources.first_axis(problem) < 2 or wraps(axis) or problem.sized_axes:
         return False
     return all((x.end > x.start).all() for keys in (False, True) for x in row_windows(axis, keys))
 

@@ -131,6 +131,7 @@ class Schedule(Record, namespace=NAMESPACE):
     step: Step | None = None  # which has no use for the other fields
     # Each row's first column and end in its dilation group, axis after axis.
     windows: Annotated[Address | None, pointer("const int2")] = None
+    windows_of_item: Uint32 = 0  # the size of that, where each batch item has its own
     occupancy: Occupancy | None = None
     summands: Summands | None = None
     query_sums: QuerySums | None = None
@@ -187,6 +188,15 @@ class BiasGradientArrays(Record, namespace=NAMESPACE):
     statistics: Statistics
     sums: Annotated[Address | None, pointer("void")]  # like the bias, for each part and each item
     items: int  # the runs
+
+
+class TiledMask(Record, namespace=NAMESPACE):
+    """The arrays of `Squares`, and the shape of the first."""
+
+    squares: ConstInts
+    bits: Annotated[Address | None, pointer("const uint4")]
+    rows: Uint32
+    columns: Uint32
 
 
 class ValueArray(Record, namespace=NAMESPACE):

@@ -41,8 +41,11 @@ def goes_backwards(problem: Problem) -> bool:
 
 
 def takes_turns(problem: Problem, plan: Plan) -> bool:
-    """Keys near a grid's border are seen by more or fewer queries, so shares of them are uneven."""
-    is_uneven = problem.rows_are_keys and not blocks.is_line(problem)
+    """Keys near a grid's border are seen by more or fewer queries, so shares of them are uneven.
+
+    So are those of items with lengths of their own.
+    """
+    is_uneven = problem.sized_axes or (problem.rows_are_keys and not blocks.is_line(problem))
     is_plain = plan.block.slices == 1 and not plan.block.finds_queries
     return blocks.uses_wgmma(problem) and not is_uneven and is_plain
 
@@ -74,6 +77,7 @@ def schedules(
         schedule = records.Schedule(
             axes,
             windows=table,
+            windows_of_item=sum(problem.lengths(a)[0] for a in range(3)),
             occupancy=occupancy,
             summands=summands,
             tile_rows=math.prod(extents.tile),

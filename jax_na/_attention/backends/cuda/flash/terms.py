@@ -59,6 +59,14 @@ class Terms:
             yield Term("segments", "Segments")
         if problem.has_dropout:
             yield Term("dropout", "HashedDropout")
+        if self.launcher.squares:
+            numbers, words = self.launcher.squares[problem.rows_are_keys]
+            arrays = self.call.read(numbers, jnp.int32), self.call.read(words, jnp.uint32)
+            yield Term(
+                "tiled_mask",
+                "MaskInTiles",
+                {"tiled_mask": records.TiledMask(*arrays, *numbers.shape)},
+            )
         for name, bits in self._bits.items():
             kind = "PairMask" if name == "mask" else "DropoutMask"
             planes = records.Planes.of(self.call, bits)
@@ -68,7 +76,7 @@ class Terms:
     def masks_pairs(self) -> bool:
         """Whether a term may hide pairs inside the windows."""
         has_masks = "mask" in self.launcher.pairs or bool(self.problem.functions.masks)
-        return self._hides_columns or has_masks
+        return self._hides_columns or has_masks or self.problem.has_squares
 
     def occupancy(self) -> records.Occupancy | None:
         problem, box, functions = self.problem, self.plan.extents.box, self.problem.functions

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.arguments import PassCall
-from jax_na._attention.backends.cuda.patch import counts, kernels, records, sweeps
+from jax_na._attention.backends.cuda.patch import counts, edges, kernels, records, sweeps
 from jax_na._attention.backends.cuda.patch.courses import courses_of
 from jax_na._attention.backends.cuda.patch.plan import Plan
 from jax_na._attention.backends.cuda.patch.problem import FEW_ADDITIONAL_KEYS, Problem
@@ -105,7 +105,12 @@ class PatchCall(PassCall):
         """Also launches the kernel that writes the stencils, if the plan has any."""
         stencils = self.call.workspace(Shape((self.plan.stencil_floats,), jnp.float32))
         words = self.call.read(self.plan.words, jnp.int32)
-        schedule = records.Schedule(self.plan.record, words, stencils)
+        of_items: Any = None, None, 0, 0
+        if tables := self.launcher.item_windows(self.problem.rows_are_keys):
+            given = self.problem, self.plan.tiling, tables
+            both = edges.windows_in_halos(*given), edges.tile_states(*given)
+            of_items = *(self.call.read(x, jnp.int32) for x in both), *(x.shape[1] for x in both)
+        schedule = records.Schedule(self.plan.record, words, stencils, *of_items)
         if stencils:
             self._write_stencils(schedule, inputs)
         return schedule
@@ -163,8 +168,8 @@ class PatchCall(PassCall):
     def _terms_of_additional(self, wanted: Collection[str]) -> Shape | None:
         """The type of `QueryGradientArrays.d_additional`, or None if a key pass gives those."""
         problem, (heads, kv_heads) = self.problem, self.heads[:2]
-        count, is_narrow = problem.additional_keys, self.dtype.itemsize == 2
-        if not set(ADDITIONAL) & set(wanted) or count > FEW_ADDITIONAL_KEYS or not is_narrow:
+        count, suits = problem.additional_keys, self.dtype.itemsize == 2 and not problem.sized_axes
+        if not set(ADDITIONAL) & set(wanted) or count > FEW_ADDITIONAL_KEYS or not suits:
             return None
         patches = self.plan.record.tiles * math.prod(self.plan.tiling.patches)
         each = kv_heads, heads // kv_heads, 2, count, problem.kernel_dim

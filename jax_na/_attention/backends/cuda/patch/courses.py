@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_na._attention.backends.cuda.patch.problem import Problem, Tiling
-from jax_na._attention.backends.cuda.patch.tiles import TileClass, footprint_kinds, tile_classes
+from jax_na._attention.backends.cuda.patch.tiles import TileClass, classes_along, footprint_kinds
 from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.patterns.axes import Indices
 from jax_na._runtime.custom_call import round_up
@@ -40,11 +40,6 @@ class Course:
     longest_jump: int
 
 
-def swept_classes(problem: Problem, patch: int, patches: int) -> list[TileClass]:
-    axis = problem.axes[problem.swept_axis]
-    return tile_classes(axis, problem.rows_are_keys, patch, patches, problem.has_rpb, True)
-
-
 def courses_of(problem: Problem, tiling: Tiling) -> list[Course]:
     a = problem.swept_axis
     sizes = tiling.patch[a], tiling.patches[a], tiling.slab[a], tiling.buffer_lines
@@ -60,7 +55,7 @@ def _courses(
     problem: Problem, patch: int, patches: int, slab: int, lines: int, shares: bool
 ) -> list[Course]:
     """A course of one class needs fewer stencils, and the rpb pass sums over like tiles."""
-    classes = swept_classes(problem, patch, patches)
+    classes = classes_along(problem, problem.axes[problem.swept_axis], patch, patches, True)
     numbers = range(len(classes))
     is_mixed = shares and problem.kind is not Pass.RPB_GRADIENT
     sets = [[*numbers]] if is_mixed else [[n] for n in numbers]

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from jax_na._attention.backends.cuda.patch.courses import courses_of
+from jax_na._attention.backends.cuda.patch.edges import edge_jobs
 from jax_na._attention.backends.cuda.patch.problem import MAX_JOB_LENGTH, Problem, Tiling
 from jax_na._attention.backends.cuda.patch.tiles import TileClass
 from jax_na._attention.backends.cuda.problem import Pass
@@ -36,13 +37,20 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
         footprints = _outer(widths)
         costs += _SHARE_OF_STEPS * (footprints / max(np.average(footprints, weights=items), 1) - 1)
 
+    is_regular = _outer([[not tile.is_edge for tile in axis] for axis in classes]) > 0
+
     def deal(length: int) -> Indices:
         if tiling.sweeps:
             return deal_sweeps(items // along, along, costs, length)
-        return np.pad(deal_jobs(items, costs, length, concurrent), ((0, 0), (0, 1)))
+        return np.pad(deal_jobs(items * is_regular, costs, length, concurrent), ((0, 0), (0, 1)))
+
+    def with_edges(jobs: Indices) -> Indices:
+        if not problem.sized_axes:
+            return jobs
+        return np.concatenate([edge_jobs(problem, tiling, classes, int(jobs[:, 5].max())), jobs])
 
     if tiling.job_length:
-        return deal(tiling.job_length)
+        return with_edges(deal(tiling.job_length))
 
     slabs = math.prod(max(t.slabs(s) for t in c) for c, s in zip(classes, tiling.slab, strict=True))
     # In items: starting a block, or emptying the rpb gradient's registers after every slab.
@@ -52,13 +60,13 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
         durations = jobs[:, 5] * costs[tuple(jobs[:, :3].T)] + overhead
         return _finish_time(durations, problem.row_heads, slots)
 
-    share = items.sum() / concurrent
+    share = items[is_regular].sum() / concurrent
     lengths = {
         min(math.ceil(share * slack / rounds), MAX_JOB_LENGTH)
         for rounds in (1, 2, 3, 4, 6, 10)
         for slack in ((1.0, 1.03, 1.06, 1.1, 1.2) if tiling.sweeps else (1.0, 1.1))
     }
-    return min(map(deal, sorted(lengths)), key=finish_time)
+    return with_edges(min(map(deal, sorted(lengths)), key=finish_time))
 
 
 def tiles_by_class(classes: list[list[TileClass]]) -> Indices:

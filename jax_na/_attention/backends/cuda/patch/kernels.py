@@ -42,6 +42,7 @@ def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
         kDrops=problem.has_dropout,
         kCapped=problem.is_capped,
         kAdditional=problem.additional_keys > 0,
+        kSized=bool(problem.sized_axes),
         # How the data moves.
         kHalfUnits=problem.has_half_units,
         kStencils=plan.record.stencils > 0,
@@ -49,7 +50,7 @@ def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
         kSweeps=plan.tiling.sweeps,
         kProducer=plan.tiling.producer,
         kMaxListedVisits=plan.tiling.most_listed_visits,
-        kJobStateBytes=plan.tiling.job_state_bytes,
+        kJobStateBytes=plan.tiling.job_state_bytes(problem),
         kSources=problem.sources,
         kRowsStayInSharedMemory=problem.rows_stay_in_shared_memory,
         kRowPitch=problem.row_pitch,

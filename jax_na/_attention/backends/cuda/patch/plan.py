@@ -8,7 +8,7 @@ import math
 import numpy as np
 import numpy.typing as npt
 
-from jax_na._attention.backends.cuda.patch import records, tiles
+from jax_na._attention.backends.cuda.patch import edges, records, tiles
 from jax_na._attention.backends.cuda.patch.columns import (
     COORDINATE_WEIGHTS,
     PADDING_COLUMN,
@@ -27,6 +27,7 @@ from jax_na._attention.backends.cuda.patch.problem import (
     strides,
 )
 from jax_na._attention.patterns.axes import Indices, wraps
+from jax_na._attention.patterns.sized import is_sized
 from jax_na._attention.patterns.slots import slot_steps
 from jax_na._runtime.cuda.records import as_words
 from jax_na._runtime.custom_call import round_up
@@ -101,6 +102,12 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
                 until=tile.until,
                 tiles=1 if is_swept else len(tile.origins),
                 tiles_at=words.add([0, 0] if is_swept else tile.origins * token_strides[a]),
+                is_edge=tile.is_edge,
+                places_at=words.add(
+                    edges.places(problem, tiling, a, tile.origins[:, 0])
+                    if problem.sized_axes
+                    else []
+                ),
                 windows_at=words.add(tile.windows),
                 spans_at=words.add(tile.spans),
                 kinds_at=words.add(kinds[a].of_footprint[c] * strides(kind_counts)[a])
@@ -115,6 +122,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
                 log_patch=tiling.patch[a].bit_length() - 1,
                 patches=tiling.patches[a],
                 slab=slab[a],
+                dilation=axes[a].dilation,
                 is_swept=is_swept,
                 row_step=token_steps[a, 0],
                 column_step=token_steps[a, 1],
@@ -195,15 +203,17 @@ def has_stencils(problem: Problem, tiling: Tiling) -> bool:
 
 
 def tile_classes(problem: Problem, tiling: Tiling) -> list[list[tiles.TileClass]]:
-    needs_lead = problem.has_rpb or problem.has_slots
-    return [
-        tiles.tile_classes(
-            x, problem.rows_are_keys, *sizes, needs_lead, tiling.sweeps and a == problem.swept_axis
+    found = []
+    for a, sizes in enumerate(zip(tiling.patch, tiling.patches, strict=True)):
+        found.append(
+            tiles.classes_along(
+                problem, problem.axes[a], *sizes, tiling.sweeps and a == problem.swept_axis
+            )
         )
-        for a, (x, *sizes) in enumerate(
-            zip(problem.axes, tiling.patch, tiling.patches, strict=True)
-        )
-    ]
+        if problem.sized_axes and is_sized(axis := problem.sized_axes[a]):
+            at_edges = tiles.classes_along(problem, axis, *sizes, False)
+            found[a] = found[a] + [dataclasses.replace(x, is_edge=True) for x in at_edges]
+    return found
 
 
 def _write_course(
@@ -239,7 +249,7 @@ def _cache_bytes(
     if tiling.sweeps:
         counts[problem.swept_axis] = tiling.kinds
     most = math.prod(counts)
-    room = tiling.room_for_stencils(problem, tiling.static_bytes + lines)
+    room = tiling.room_for_stencils(problem, tiling.static_bytes(problem) + lines)
     return min(most * (steps * CACHED_STEP_BYTES + 128), room)
 
 

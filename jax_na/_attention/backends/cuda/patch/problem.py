@@ -22,7 +22,8 @@ MAX_COPIED_EXTENT = 256  # with TMA
 ALIGNED_CELLS = 8  # take a multiple of 128 bytes
 # With stencils, a block lists its slabs and its warps' visits to them in shared memory.
 MAX_LISTED_SLABS = 29
-JOB_STATE_BYTES = 3840
+_JOB_STATE_BYTES = 3840
+_EDGE_STATE_BYTES = 4480
 _SWEEP_STATE_BYTES = 7040
 _LINE_RING_BYTES = 2304
 SLAB_RING_BYTES = 128
@@ -89,9 +90,14 @@ class Problem(general.Problem):
         return next((a for a in range(2) if max(self.lengths(a)) > 1), 2)
 
     def spans(self, patch: Triple, patches: Triple = (1, 1, 1)) -> list[Spans]:
-        """What runs of so many patches see along each axis."""
-        sizes = zip(self.axes, patch, patches, strict=True)
+        """What runs of so many patches see along each axis, in an item of any length."""
+        sizes = zip(self.sized_axes or self.axes, patch, patches, strict=True)
         return [spans(axis, self.rows_are_keys, p * n) for axis, p, n in sizes]
+
+    @property
+    def job_state_bytes(self) -> int:
+        """Unless the blocks sweep."""
+        return _JOB_STATE_BYTES + _EDGE_STATE_BYTES * bool(self.sized_axes)
 
     @property
     def members(self) -> int:
@@ -240,14 +246,14 @@ class Tiling:
         """With more slabs to a halo, or kinds of them in a sweep, a block cannot use stencils."""
         return min(MAX_LISTED_SLABS, self.most_listed_visits // self.warps)
 
-    @property
-    def job_state_bytes(self) -> int:
-        return _SWEEP_STATE_BYTES if self.sweeps else JOB_STATE_BYTES
+    def job_state_bytes(self, problem: Problem) -> int:
+        return _SWEEP_STATE_BYTES if self.sweeps else problem.job_state_bytes
 
-    @property
-    def static_bytes(self) -> int:
+    def static_bytes(self, problem: Problem) -> int:
         return (
-            self.job_state_bytes + _LINE_RING_BYTES * self.sweeps + SLAB_RING_BYTES * self.slab_ring
+            self.job_state_bytes(problem)
+            + _LINE_RING_BYTES * self.sweeps
+            + SLAB_RING_BYTES * self.slab_ring
         )
 
     def cell_steps(self, problem: Problem) -> Triple:
@@ -285,7 +291,9 @@ class Tiling:
             each_warp += problem.parked_bytes
         memory = self.slab_memory(problem)
         slabs = memory.buffers + memory.token_list
-        return self.static_bytes + slabs + self.warps * each_warp + problem.additional_bytes
+        return (
+            self.static_bytes(problem) + slabs + self.warps * each_warp + problem.additional_bytes
+        )
 
     def room_for_stencils(self, problem: Problem, at_least: int = 0) -> int:
         """Shared memory that is left over, if a block needs `at_least` bytes besides."""

@@ -8,7 +8,16 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from jax_na._attention.backends.cuda.records import ExactSums
-from jax_na._runtime.cuda.records import ConstInts, Floats, Length, Record, TensorMap, Uint32
+from jax_na._runtime.cuda.records import (
+    Address,
+    ConstInts,
+    Floats,
+    Length,
+    Record,
+    TensorMap,
+    Uint32,
+    pointer,
+)
 from jax_na._runtime.cuda.vectors import Divisor
 
 _NAMESPACE = "jax_na::attention::patch"
@@ -18,6 +27,7 @@ class AxisPlan(Record, namespace=_NAMESPACE):
     log_patch: int  # a patch has 2^log_patch rows
     patches: int  # in a tile
     slab: int  # columns
+    dilation: int
     is_swept: int  # each patch then counts its slabs from its own first column
     row_step: int  # tokens between neighbouring rows of a dilation group
     column_step: int  # the same for columns
@@ -78,6 +88,8 @@ class TileClass(Record, namespace=_NAMESPACE):
     until: int
     tiles: int
     tiles_at: int  # (first row's token, first column's token)[tiles]
+    is_edge: int  # this and the next are for items with lengths of their own; see edges.py
+    places_at: int  # (first window, state)[tiles]
     windows_at: int  # (first column, end)[row]
     spans_at: int  # (first column, end)[patch]
     kinds_at: int  # [slab][patch]: this axis's term of the stencil's index
@@ -106,6 +118,7 @@ class Course(Record, namespace=_NAMESPACE):
 class Job(Record, namespace=_NAMESPACE):
     """One block's work for one head: items first, first + stride, ... of [batch, *tiles].
 
+    Past the last item they count from the first again.
     In a sweep, the swept axis counts as one tile, and each of those items stands for a course.
     """
 
@@ -122,6 +135,12 @@ class Schedule(Record, namespace=_NAMESPACE):
     plan: Plan
     words: ConstInts
     stencils: Floats  # a workspace [heads of the rpb, plan.stencils, plan.most_steps, 16 x 16]
+    # For items with lengths of their own: the rows' windows in their tiles' halos, and the tiles'
+    # states. Then how many of either an item has.
+    item_windows: Annotated[Address | None, pointer("const int2")]
+    tile_states: ConstInts
+    windows_of_item: Uint32
+    states_of_item: Uint32
 
 
 class SlabSource(Record, namespace=_NAMESPACE):

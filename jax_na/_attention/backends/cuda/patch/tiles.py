@@ -5,6 +5,7 @@ import functools
 
 import numpy as np
 
+from jax_na._attention.backends.cuda.problem import Problem
 from jax_na._attention.patterns.axes import AnyAxis, Indices, row_windows
 
 
@@ -19,6 +20,7 @@ class TileClass:
     windows: Indices  # [patches, patch, 2]; empty for rows past the grid
     origins: Indices  # [tiles, 2]: the positions of the first row and the first column
     is_swept: bool = False  # each patch then counts its slabs from its own first column
+    is_edge: bool = False  # as in edges.py
 
     @functools.cached_property
     def spans(self) -> Indices:
@@ -45,8 +47,15 @@ class TileClass:
         return begin, np.maximum(np.minimum(self.spans[:, 1], origin + slab) - begin, 0)
 
 
+def classes_along(
+    problem: Problem, axis: AnyAxis, patch: int, patches: int, is_swept: bool
+) -> list[TileClass]:
+    needs_lead = problem.has_rpb or problem.has_slots
+    return _tile_classes(axis, problem.rows_are_keys, patch, patches, needs_lead, is_swept)
+
+
 @functools.lru_cache(maxsize=256)
-def tile_classes(
+def _tile_classes(
     axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, needs_lead: bool, is_swept: bool
 ) -> list[TileClass]:
     """The classes of one axis. A lead that is not needed is left at zero."""

@@ -14,7 +14,6 @@ from jax_na._attention.backends.cuda.patch.cost import MICROSECONDS, estimate, e
 from jax_na._attention.backends.cuda.patch.counts import Counts, count, stack
 from jax_na._attention.backends.cuda.patch.plan import has_stencils
 from jax_na._attention.backends.cuda.patch.problem import (
-    JOB_STATE_BYTES,
     MAX_COPIED_EXTENT,
     MAX_SLAB_EXTENT,
     SLAB_RING_BYTES,
@@ -69,7 +68,9 @@ def _best(problem: Problem) -> tuple[float, Tiling]:
 
 
 def sweep_candidates(problem: Problem) -> Iterator[Tiling]:
-    for summed_steps in problem.summed_step_options * problem.suits_tma:
+    for summed_steps in problem.summed_step_options * (
+        problem.suits_tma and not problem.sized_axes
+    ):
         for patch in _compact_patches(problem):
             yield from sweeps.candidates(problem, patch, summed_steps)
 
@@ -114,7 +115,9 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
                 if buffers == 1 and 2 * warps > resident_warps and problem.vector_bytes <= 64:
                     continue  # one block with one buffer overlaps nothing, and here two fit
                 room = (
-                    problem.card.shared_bytes_for(blocks) - JOB_STATE_BYTES - SLAB_RING_BYTES * ring
+                    problem.card.shared_bytes_for(blocks)
+                    - problem.job_state_bytes
+                    - SLAB_RING_BYTES * ring
                 )
                 for slab in _slabs(problem, tile, room, buffers, summed_steps, ring):
                     if (slab, buffers, ring) not in seen:
