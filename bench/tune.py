@@ -63,7 +63,9 @@ _TILINGS = 20, 20  # of each problem
 class _Tiled(CudaLauncher):
     tiling: Tiling
 
-    def _on_patches(self, kind: Pass, name: str | None = None) -> PatchCall:
+    def _on_patches(
+        self, kind: Pass, name: str | None = None, is_unfused: bool = False
+    ) -> PatchCall:
         problem = self.problem(kind)
         return PatchCall(name or kind.name.lower(), self, problem, make_plan(problem, self.tiling))
 

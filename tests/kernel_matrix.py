@@ -18,6 +18,7 @@ import numpy as np
 
 import jax_na
 from jax_na._attention.machine import force_kernel
+from jax_na._layers import query_key_norm
 from jax_na._runtime import device
 from jax_na._runtime.cards import A100, B200, H100, RTX_3090, RTX_5090
 from jax_na._runtime.cuda import compiler, nvrtc
@@ -51,6 +52,12 @@ def paged(dtype, shape, **options):
     return samples.Sample(lambda query, *_: paged_step(query, dtype, **options), shape)
 
 
+def normed(query, key, value, scales):
+    qkv, angles = jnp.concatenate([query, key, value], -2), jnp.arange(8.0).reshape(1, 1, 1, 8)
+    norms = [query_key_norm.Norm(scale, 1e-6, True) for scale in scales]
+    return query_key_norm.on_projection(qkv, key.shape[-2], norms, angles, False)
+
+
 OWN = {
     "paged decoding": paged(jnp.float8_e4m3fn, (3, 1, 4, 128)),
     "paged prefill": paged(jnp.bfloat16, (3, 99, 4, 256)),
@@ -58,6 +65,7 @@ OWN = {
     "dense, heads of 512": samples.Sample(jax_na.dot_product_attention, (1, 512, 2, 512)),
     "combined": samples.Sample(combined, (2, 32, 32, 2, 64), dtype=jnp.float16),
     "forked step": samples.Sample(forked_step, (3, 2, 64), ((3, 2), (3, 2, 64, 64))),
+    "norms and angles": samples.Sample(normed, (2, 9, 2, 32), ((2, 32),)),
     "many images": samples.TIMED["neighborhood 7 x 7"],
 }
 EVERY_SAMPLE = samples.QUICK | samples.THOROUGH | OWN

@@ -15,6 +15,7 @@ from jax_na._runtime import device
 from jax_na._runtime.cards import A100
 from tests import test_tangents, trained
 from tests.dense import cases as dense
+from tests.indexed import cases as indexed
 from tests.neighborhood import cases as neighborhood
 from tests.neighborhood.test_flash import for_flash
 from tests.neighborhood.test_sharding import mesh_for
@@ -64,6 +65,12 @@ def check(case, route, dtype, kernel):
     with force_kernel(kernel):
         found = jax.jit(lambda *x: case.results(*x, route))(*given)
     trained.assert_accurate(found, case.expected(*given).values, dtype)
+
+
+@pytest.mark.parametrize(("route", "dtype", "kernel"), ON_A_CPU + ON_A_GPU[::3])
+@pytest.mark.parametrize("name", ["bias", "everything", "mesh"])
+def test_lists(name, route, dtype, kernel):
+    check((indexed.GATHERED | indexed.ON_TILES)[name], route, dtype, kernel)
 
 
 @every_way

@@ -162,9 +162,9 @@ class Attention(Operation):
             name: jax.ShapeDtypeStruct((1,) * (name in PARAMETERS) + x.shape, x.dtype)
             for name, x in operands.items()
         }
-        # A function's table may be too large for its gradient, which few calls need.
+        # A table or a bias may be too large for its gradient, which few calls need.
         floats = [n for n, x in operands.items() if jnp.issubdtype(x.dtype, jnp.floating)]
-        floats = [name for name in floats if name not in OWNERS]
+        floats = [name for name in floats if name not in OWNERS and name != "slot_bias"]
         for wanted in ([], floats) if route == "fused" else ([],):
             found = self.first_to_accept(kinds, "cpu" if on_cpu else "cuda", shapes, wanted)
             if isinstance(found, str):

@@ -1,6 +1,7 @@
 """Brings queries on another grid than the keys into a window that the engine takes."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +14,17 @@ from jax_na._attention.functions.names import HEAD_VALUES, OWNERS
 from jax_na._attention.patterns import crops, folds, long_windows
 from jax_na._attention.patterns.axes import Axis, FineAxis, wraps
 from jax_na._attention.patterns.window import OF_EACH_QUERY, ON_THE_KEYS_GRID, PER_SLOT, Window
+from jax_na._runtime import device
+from jax_na._runtime.cuda.vectors import WIDEST_SUMS
 from jax_na._transform import automatic
 from jax_na._transform.operation import Operands, among
 from jax_na._transform.packing import without_packed
 
 Array = jax.Array
 Results = tuple[Array, Array | None]
+
+_LARGEST_FINE_WINDOW = 2**15  # keys times channels
+_HIGHEST_RATIO = 2**15
 
 
 class Place(NamedTuple):
@@ -43,6 +49,7 @@ def attend_placed(
     mesh_axes: Sequence[tuple[Any, ...]],
     places: Sequence[Place],
     draw_seeds: Callable[..., Operands] | None,
+    has_functions: bool,
     operands: Operands,
 ) -> Results:
     """With dropout, `draw_seeds` is `dropout.draw_seeds` with its random key."""
@@ -51,7 +58,11 @@ def attend_placed(
         attend = functools.partial(_with_an_rpb_for_each_item, attend, rpbs)
     grid, ratios = operands["query"].shape[1:-2], [place.ratio for place in places]
     is_folded = max(ratios) > 1 and (
-        bool(operands.keys() & {"rpb", *PER_SLOT})
+        bool(operands.keys() & PER_SLOT)
+        or (
+            "rpb" in operands
+            and (has_functions or not _suits_patches(axes, ratios, operands["query"]))
+        )
         or any(
             r > 1 and (x.dilation > 1 or m) for r, x, m in zip(ratios, axes, mesh_axes, strict=True)
         )
@@ -106,6 +117,13 @@ def attend_placed(
         if offset is not None and axis.stride > 1:
             found = {n: _nan_unless(axis.starts_block(offset), x) for n, x in found.items()}
     return found["out"], found.get("lse")
+
+
+def _suits_patches(axes: Sequence[Axis], ratios: Sequence[int], query: Array) -> bool:
+    """No other kernels read an rpb on a fine axis."""
+    keys, dim = math.prod(x.kernel_size for x in axes), query.shape[-1]
+    is_small = keys * max(dim, 32) <= _LARGEST_FINE_WINDOW and dim <= WIDEST_SUMS
+    return is_small and max(ratios) <= _HIGHEST_RATIO and not device.expects_cpu(query)
 
 
 def _nan_unless(is_right: Array, x: Array) -> Array:

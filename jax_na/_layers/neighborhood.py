@@ -15,6 +15,7 @@ from jax_na._arrays.symbolic import check_known
 from jax_na._layers.neighborhood_cache import Cache, Stream
 from jax_na._layers.neighborhood_first import attend_beside_first
 from jax_na._layers.neighborhood_masks import Masks, padding, prepared, resized
+from jax_na._layers.query_key_norm import Norm, on_projection
 from jax_na._ops.grid_arguments import (
     checked_token_mask,
     positive_integers,
@@ -80,6 +81,13 @@ def rank_of_input(x: Array, expected: int | None) -> int:
     return rank
 
 
+def norm_centers(normalize_qk: Any) -> bool:
+    """Whether the option asks for layer norms, and not for RMS norms."""
+    if isinstance(normalize_qk, str) and normalize_qk != "rms":
+        raise ValueError(f"normalize_qk is {normalize_qk!r}; pass False, True or 'rms'.")
+    return not isinstance(normalize_qk, str)
+
+
 def rpb_shape(num_heads: int, kernel_size: Any, rank: int) -> tuple[int, ...]:
     return (num_heads, *(2 * k - 1 for k in positive_integers("kernel_size", kernel_size, rank)))
 
@@ -93,6 +101,7 @@ class Learned(NamedTuple):
     context_kv: Callable[[Array], Array] | None
     query_ln: Callable[[Array], Array] | None
     key_ln: Callable[[Array], Array] | None
+    norms: Sequence[Norm] | None  # what those two do, unless the user has replaced them
     rpb: Array | None
     sinks: Array | None
 
@@ -160,6 +169,17 @@ def _transformed(
     return found[0], found[1], value
 
 
+def _still_packed(layer: Any, learned: Learned, qkv: Array, angles: Array | None) -> Array | None:
+    """The same as one array, unless that would cost more than its parts."""
+    if layer.qk_transform is not None or learned.norms is None:
+        return None
+    if not learned.norms and angles is None:
+        return qkv
+    if layer.implementation == "xla":
+        return None
+    return on_projection(qkv, learned.sizes[1], learned.norms, angles, layer.interleaved)
+
+
 def attend(
     layer: Any,
     learned: Learned,
@@ -183,12 +203,12 @@ def attend(
     options = _options(layer, learned, dropout_rng)
     if cache or layer.keep_first:
         out, cache = _in_a_stream(layer, learned, qkv, angles, masks, additional, options, cache)
-    elif learned.query_ln or angles is not None or layer.qk_transform is not None:
+    elif (packed := _still_packed(layer, learned, qkv, angles)) is None:
         vectors = _transformed(layer, learned, qkv, angles)
         out = neighborhood_attention(*vectors, **options, **masks._asdict(), **additional)
     else:
         options |= masks._asdict() | additional
-        out = packed_neighborhood_attention(qkv, num_kv_heads=kv_heads, **options)
+        out = packed_neighborhood_attention(packed, num_kv_heads=kv_heads, **options)
     y = learned.out(out[(slice(None), *map(slice, grid))].reshape(batch, *grid, heads * dim))
     return y if inside is None else jnp.where(inside[..., None], y, 0), cache
 

@@ -155,7 +155,8 @@ def _for_rank(name: str, rank: int | None):  # type: ignore[no-untyped-def]  # n
         def in_window(window: Window, operands: Operands) -> Any:
             return engine.attend(name, window, score, operands, bool(return_lse), implementation)
 
-        placed = functools.partial(attend_placed, in_window, axes, mesh_axes, places, draw_seeds)
+        given = in_window, axes, mesh_axes, places, draw_seeds, bool(functions.arguments)
+        placed = functools.partial(attend_placed, *given)
         out, lse = with_nothing_outside(placed, operands, places, mesh_axes)
         return (out, lse) if return_lse else out
 

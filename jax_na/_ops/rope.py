@@ -112,19 +112,26 @@ def checked_angles(angles: Any, shape: Sequence[int]) -> Array:
 
 
 def rotated(x: Array, angles: Array, interleaved: bool) -> Array:
-    """Takes `checked_angles`. Each channel meets its partner in place, so XLA needs one pass."""
-    dtype, pairs = compute_dtype(x), angles.shape[-1]
-    wide, angles = x[..., : 2 * pairs].astype(dtype), angles.astype(dtype)
-    sides = -1 if interleaved else -2
-    in_pairs = wide.reshape(*x.shape[:-1], *(pairs, 2)[:: 1 if interleaved else -1])
-    partners = jnp.flip(in_pairs, sides).reshape(wide.shape)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    own, other = (
-        jnp.stack(both, sides).reshape(*angles.shape[:-1], 2 * pairs)
-        for both in ((cos, cos), (-sin, sin))
+    """Takes `checked_angles`."""
+    return turned(x, turn_factors(angles.astype(compute_dtype(x)), interleaved), interleaved)
+
+
+def turn_factors(angles: Array, interleaved: bool) -> list[Array]:
+    """What each turned channel is multiplied by, and what its partner is."""
+    cos, sin, channels = jnp.cos(angles), jnp.sin(angles), 2 * angles.shape[-1]
+    both = (jnp.stack(x, -1 if interleaved else -2) for x in ((cos, cos), (-sin, sin)))
+    return [x.reshape(*angles.shape[:-1], channels) for x in both]
+
+
+def turned(x: Array, factors: Sequence[Array], interleaved: bool) -> Array:
+    """Each channel meets its partner in place, so XLA needs one pass."""
+    (own, other), pairs = factors, factors[0].shape[-1] // 2
+    wide = x[..., : 2 * pairs].astype(own.dtype)
+    in_pairs = wide.reshape(*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs)))
+    partners = jnp.flip(in_pairs, -1 if interleaved else -2).reshape(wide.shape)
+    return jnp.concatenate(
+        [(wide * own + partners * other).astype(x.dtype), x[..., 2 * pairs :]], -1
     )
-    turned = (wide * own + partners * other).astype(x.dtype)
-    return jnp.concatenate([turned, x[..., 2 * pairs :]], -1)
 
 
 def _checked_vectors(x: Any) -> Array:

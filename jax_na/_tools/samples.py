@@ -14,6 +14,7 @@ from jax_na._delta.conv.api import causal_conv1d
 from jax_na._delta.norm import l2norm
 from jax_na._ops.block_sparse import block_sparse_attention
 from jax_na._ops.dense import dot_product_attention
+from jax_na._ops.indexed import indexed_attention
 from jax_na._ops.neighborhood import neighborhood_attention, packed_neighborhood_attention
 from jax_na._ops.triangle import triangle_attention
 from jax_na._ops.unfused import neighborhood_apply, neighborhood_logits
@@ -106,8 +107,28 @@ def _with_registers(query: Array, key: Array, value: Array) -> Any:
     )
 
 
-def _upsampling(query: Array, key: Array, value: Array) -> Any:
-    return neighborhood_attention(query, key[:, ::4, ::4], value[:, ::4, ::4], 3, queries_per_key=4)
+def _upsampling(query: Array, key: Array, value: Array, rpb: Array) -> Any:
+    coarse = key[:, ::4, ::4], value[:, ::4, ::4]
+    return neighborhood_attention(query, *coarse, 3, queries_per_key=4, rpb=rpb)
+
+
+def _mixed_sizes(query: Array, key: Array, value: Array, rpb: Array) -> Any:
+    lengths = jnp.array([[26, 35], [13, 21]])
+    return neighborhood_attention(query, key, value, 5, rpb=rpb, grid_lengths=lengths)
+
+
+def _atoms(query: Array, key: Array, value: Array, bias: Array) -> Any:
+    return neighborhood_attention(query, key, value, 32, stride=8, bias=bias)
+
+
+def _points(query: Array, key: Array, value: Array, bias: Array) -> Any:
+    lists = np.random.default_rng(0).integers(-9, 150, (2, 150, 12))
+    return indexed_attention(query, key, value, jnp.asarray(lists), bias=bias)
+
+
+def _mesh(query: Array, key: Array, value: Array) -> Any:
+    lists = (np.arange(600)[:, None] + np.arange(0, 200, 2)) % 600
+    return indexed_attention(query, key, value, lists[None])
 
 
 def _tangent(*vectors: Array) -> Any:
@@ -210,7 +231,9 @@ THOROUGH = {
         _masked, (2, 9, 11, 2, 32), ((2, 9, 11, 2, 3, 3), (2, 9, 11))
     ),
     "neighborhood, packed with registers": Sample(_with_registers, (2, 12, 14, 2, 64)),
-    "neighborhood, upsampling": Sample(_upsampling, (2, 24, 28, 2, 64)),
+    "neighborhood, upsampling": Sample(_upsampling, (2, 24, 28, 2, 64), ((2, 5, 5),)),
+    "neighborhood, mixed sizes": Sample(_mixed_sizes, (2, 26, 35, 2, 32), ((2, 9, 9),)),
+    "neighborhood, a bias of all items": Sample(_atoms, (5, 96, 2, 32), ((1, 96, 2, 32),)),
     "neighborhood, tangent": Sample(_tangent, (2, 12, 14, 2, 32)),
     "neighborhood, unfused": Sample(_unfused, (2, 12, 14, 2, 32)),
     "dense, long with a soft cap": _dense((1, 2100, 2, 128), is_causal=True, logits_soft_cap=5.0),
@@ -227,6 +250,8 @@ THOROUGH = {
         _buckets, (2, 200, 2, 64), ((2, 16),), is_trained=True
     ),
     "block-sparse, cubes": Sample(_cubes, (1, 5, 8, 11, 2, 64), is_trained=True),
+    "indexed, points": Sample(_points, (2, 150, 2, 32), ((2, 150, 2, 12),), is_trained=True),
+    "indexed, a mesh": Sample(_mesh, (1, 600, 2, 64), is_trained=True),
     "delta rule, a gate for each channel": _delta((2, 150, 2, 64), True),
     "delta rule, long with one head": _delta((1, 5200, 1, 128)),
     "delta rule, packed and batch invariant": _delta(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,13 @@ from flax import linen
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_na._arrays.dtypes import apply_norm
 from jax_na._layers import neighborhood as layer
 from jax_na._layers import neighborhood_weights as weights
 from jax_na._layers.neighborhood_cache import Cache
 from jax_na._layers.neighborhood_masks import Masks
 from jax_na._layers.projection import product_for
+from jax_na._layers.query_key_norm import Norm
 from jax_na._ops.function_arguments import MaskMod, ScoreMod
 from jax_na._ops.neighborhood_arguments import BoundaryPerAxis, CausalityPerAxis, IntPerAxis
 from jax_na._runtime.router import Implementation
@@ -60,7 +62,7 @@ class NeighborhoodAttention(linen.Module):
     logits_soft_cap: float | None = None
     use_sinks: bool = False
     sinks_init: Initializer = jax.nn.initializers.zeros
-    normalize_qk: bool = False
+    normalize_qk: bool | Literal["rms"] = False
     qk_transform: layer.QkTransform | None = None
     context_features: int | None = None
     decode: bool = False
@@ -119,7 +121,7 @@ class NeighborhoodAttention(linen.Module):
         out = dense(out_features, kernel_init=self.out_kernel_init or self.kernel_init, name="out")
         drops = self.attention_dropout_rate and not deterministic
         rng = self.make_rng("dropout") if drops else None
-        learned = layer.Learned(sizes, qkv, out, context_kv, *self._norms(), rpb, sinks)
+        learned = layer.Learned(sizes, qkv, out, context_kv, *self._norms(sizes[2]), rpb, sinks)
         additional = layer.context_arguments(self, learned, x, context, context_mask)
         masks = Masks(key_mask, mask, bias, mask_mod, score_mod, grid_lengths)
         y, cache = layer.attend(self, learned, x, masks, angles, additional, rng, self._cache())
@@ -142,13 +144,20 @@ class NeighborhoodAttention(linen.Module):
         return Cache._make(self.get_variable("cache", name) for name in Cache._fields)
 
     @linen.nowrap
-    def _norms(self) -> tuple[Any, Any]:
+    def _norms(self, dim: int) -> tuple[Any, Any, list[Norm]]:
         if not self.normalize_qk:
-            return None, None
-        norm = functools.partial(
-            linen.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
+            return None, None, []
+        centers, described = layer.norm_centers(self.normalize_qk), []
+        kind: Any = functools.partial(linen.LayerNorm, use_bias=False) if centers else linen.RMSNorm
+        query_ln, key_ln = (
+            kind(dtype=self.dtype, param_dtype=self.param_dtype, name=name)
+            for name in ("query_ln", "key_ln")
         )
-        return norm(name="query_ln"), norm(name="key_ln")
+        for norm in query_ln, key_ln:
+            apply_norm(norm, jnp.zeros((1, dim), self.param_dtype))  # which makes its parameter
+            scale = linen.meta.unbox(norm.variables["params"]["scale"])
+            described.append(Norm(scale, norm.epsilon, centers))
+        return query_ln, key_ln, described
 
     @staticmethod
     def load_weights(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax_na._layers import neighborhood_weights as weights
 from jax_na._layers.neighborhood_cache import Cache
 from jax_na._layers.neighborhood_masks import Masks
 from jax_na._layers.projection import product_for
+from jax_na._layers.query_key_norm import Norm
 from jax_na._ops.function_arguments import MaskMod, ScoreMod
 from jax_na._ops.grid_arguments import per_axis
 from jax_na._ops.neighborhood_arguments import BoundaryPerAxis, CausalityPerAxis, IntPerAxis
@@ -39,7 +40,8 @@ class NeighborhoodAttention(nnx.Module):
       use_rpb: Learn a relative position bias. It stays in `param_dtype`.
       use_sinks: Learn a sink for each head, the parameter `sinks`.
       use_bias: Add a bias in the projections.
-      normalize_qk: Put each head of the queries and keys through a layer norm, as Flax does.
+      normalize_qk: Put each head of the queries and keys through a layer norm, as Flax does,
+        or with "rms" through an RMS norm.
       interleaved: How a call's `angles` pair the channels, as in `jax_na.rope`.
       qk_transform: A function from query and key to query and key. It follows the norms and the
         `angles`, and takes `[batch, *grid, heads, dim]`. A context's keys skip it. When
@@ -78,7 +80,7 @@ class NeighborhoodAttention(nnx.Module):
         use_rpb: bool = True,
         use_sinks: bool = False,
         use_bias: bool = True,
-        normalize_qk: bool = False,
+        normalize_qk: bool | Literal["rms"] = False,
         interleaved: bool = True,
         qk_transform: layer.QkTransform | None = None,
         context_features: int | None = None,
@@ -170,9 +172,9 @@ class NeighborhoodAttention(nnx.Module):
             if context_features is not None
             else None
         )
-        norm = functools.partial(
-            nnx.LayerNorm, use_bias=False, dtype=dtype, param_dtype=param_dtype, rngs=rngs
-        )
+        centers = layer.norm_centers(normalize_qk)
+        kind: Any = functools.partial(nnx.LayerNorm, use_bias=False) if centers else nnx.RMSNorm
+        norm = functools.partial(kind, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
         self.query_ln = nnx.data(norm(self.sizes[2]) if normalize_qk else None)
         self.key_ln = nnx.data(norm(self.sizes[2]) if normalize_qk else None)
         self.dropout = nnx.Dropout(
@@ -216,7 +218,7 @@ class NeighborhoodAttention(nnx.Module):
         masks = Masks(key_mask, mask, bias, mask_mod, score_mod, grid_lengths)
         rng = self._dropout_rng(deterministic, rngs)
         functions = self.qkv, self.out, self.context_kv, self.query_ln, self.key_ln
-        learned = layer.Learned(self.sizes, *functions, rpb, sinks)
+        learned = layer.Learned(self.sizes, *functions, self._norms(), rpb, sinks)
         additional = layer.context_arguments(self, learned, x, context, context_mask)
         y, cache = layer.attend(self, learned, x, masks, angles, additional, rng, cache)
         for name, value in zip(Cache._fields, cache or (), strict=False):
@@ -242,6 +244,19 @@ class NeighborhoodAttention(nnx.Module):
         if variables[0] is None:
             raise ValueError("decode is set, but there is no cache; call init_cache first.")
         return Cache._make(x[...] for x in variables)
+
+    def _norms(self) -> list[Norm] | None:
+        norms = [x for x in (self.query_ln, self.key_ln) if x is not None]
+        are_plain = len(norms) != 1 and all(
+            type(x) in (nnx.LayerNorm, nnx.RMSNorm)
+            and x.scale is not None
+            and getattr(x, "bias", None) is None
+            and (x.reduction_axes, x.feature_axes, x.axis_name) == (-1, -1, None)
+            for x in norms
+        )
+        if not are_plain:
+            return None
+        return [Norm(x.scale[...], x.epsilon, type(x) is nnx.LayerNorm) for x in norms]
 
     def _check_input(self, x: Any) -> None:
         layer.rank_of_input(x, self.rank)

@@ -33,7 +33,8 @@ def test_against_the_oracle(name, backend, dtype):
 @pytest.mark.parametrize("name", SIZED)
 def test_any_tiling(name, seed, monkeypatch):
     dtype = "float16" if seed else "bfloat16"
-    check_tiled(SIZED[name], dtype, lambda p: random_tiling(p, seed), f"sized {seed}", monkeypatch)
+    case = dataclasses.replace(SIZED[name], table=True)
+    check_tiled(case, dtype, lambda p: random_tiling(p, seed), f"sized {seed}", monkeypatch)
 
 
 @st.composite

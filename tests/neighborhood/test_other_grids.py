@@ -1,6 +1,7 @@
 """Queries that are a block of the keys' grid, or finer than it, against the whole call."""
 
 import dataclasses
+import functools
 import math
 import re
 
@@ -103,6 +104,9 @@ CASES = {
         (2, 4, 10),
         ((3, 0, 7), 2, 0),
     ),
+    "chunks": Placed(
+        Case((12, 7), (6, 3), (3, 1), is_causal=("block", False), batch=2), (3, 7), ((9, 3), 0)
+    ),
     "decoding": Placed(
         Case((300,), 130, is_causal=True, batch=2, key_mask="random", sinks=True), (1,), ((299, 4),)
     ),
@@ -130,6 +134,7 @@ CASES = {
         (3, 2),
     ),
     "upsampling_with_an_rpb": Placed(Case((6, 7), 3, heads=1, sinks=True), (48, 56), None, (8, 8)),
+    "odd_upsampling_with_an_rpb": Placed(Case((9, 7), 5, batch=2), (27, 35), None, (3, 5)),
     "dilated_upsampling": Placed(Case((20,), 3, dilation=3, bias="GS"), (60,), None, (3,)),
     "upsampled_crop": Placed(Case((6, 9), 3, table=False), (7, 20), (2, 5), (2, 4)),
     "upsampled_frames": Placed(VIDEO, (2, 12, 30), ((7, 0, 3), 0, 0), (1, 2, 3)),
@@ -289,6 +294,14 @@ def test_positions_outside_the_cache_hold_no_key(implementation):
     np.testing.assert_allclose(found[..., 0, 0], [[0, 1], [5, 5.5], [6, 0], [0, 0]], 1e-6)
 
 
+@pytest.mark.cpu
+def test_an_offset_inside_a_block_gives_its_item_nan():
+    x = np.ones((2, 12, 1, 4), "float32")
+    call = functools.partial(jax_na.na1d, x[:, :3], x, x, 6, 3, is_causal="block")
+    found = jax.jit(lambda at: call(query_offset=at))(np.int32([3, 4]))
+    np.testing.assert_allclose(found[:, 0, 0, 0], [1, np.nan], 1e-6)
+
+
 def test_the_kernels_get_the_block_and_its_halo_or_the_coarse_keys():
     def keys_of(queries, keys, **options):
         query, key = (jax.ShapeDtypeStruct((1, *n, 2, 32), "bfloat16") for n in (queries, keys))
@@ -374,6 +387,7 @@ def test_the_other_axes_may_stay_split(mode):
         ),
         ({"query_offset": (np.int32([1, 2, 3]), 0), "is_causal": True}, ValueError, r"here \(2,\)"),
         ({"queries_per_key": (2, 1)}, ValueError, "axis 0 has 4 queries and 8 keys.*needs 16"),
+        ({"query_offset": 0, "stride": 2, "block_offset": 2}, ValueError, "block_offset.*2"),
         ({"queries_per_key": 0}, ValueError, "at least 1"),
         ({"query_offset": 0, "key_mask": np.ones((2, 4, 9), bool)}, ValueError, r"\(2, 8, 9\)"),
     ],
@@ -384,8 +398,8 @@ def test_wrong_arguments(options, error, message):
         jax_na.na2d(query, key, key, 3, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"is_causal": True, "stride": 2}])
-def test_a_traced_offset_needs_a_causal_axis_of_stride_1(options):
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "stride": 3}])
+def test_a_traced_offset_needs_a_causal_axis_and_whole_blocks(options):
     query, key = jnp.ones((2, 4, 1, 4)), jnp.ones((2, 8, 1, 4))
     with pytest.raises(
         ValueError, match="axis 0 has 4 queries and 8 keys, and its query_offset is"

@@ -44,7 +44,12 @@ def test_every_type_and_size_is_fused(card, dtype):
         (H100, Case((9,), 3), "float8_e5m2", "float32, and the inputs are float8_e5m2"),
         (H100, Case((9,), 3, dim=520), "bfloat16", "query's head size is 520"),
         (H100, Case((9,), 3, value_dim=1032), "bfloat16", "value's head size is 1032"),
-        (H100, Case((2048, 2048), 33, bias="S"), "bfloat16", r"slots, and the kernels index 2\^32"),
+        (
+            H100,
+            Case((2048, 2048), 33, bias="GS"),
+            "bfloat16",
+            r"slots, and the kernels index 2\^32",
+        ),
         (H100, Case((64,), 3, batch=2**24, dim=8), "bfloat16", r"2\^31 vectors"),
         (T4, Case((9,), 3), "float16", "compute capability 7.5"),
     ],

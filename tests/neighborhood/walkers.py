@@ -124,7 +124,7 @@ class SweepWalker(Walker):
         return np.concatenate([x for job in self.jobs for x in self.pairs_of_job(job)])
 
     def pairs_of_job(self, job):
-        (first, stride, length, skipped), course = job[3:7], Course(*job[8:])
+        (first, stride, length, skipped), course = job[3:7], Course(*job[-size_of(Course) // 4 :])
         classes = [self.tile_class(a, job[a]) for a in range(3)]
         laps, places = np.divmod(skipped + np.arange(length), course.tiles)
         origins = self.origins(classes, first, stride, laps[-1] + 1)[laps]

@@ -26,7 +26,7 @@ class KeySums {
     uint32_t ahead[kEntries];
     const auto read_ahead = [&](uint32_t first) {
 #pragma unroll
-      for (int i = 0; i < kEntries; ++i) ahead[i] = first + i < count ? order(first + i) : -1;
+      for (int i = 0; i < kEntries; ++i) ahead[i] = first + i < count ? order(first + i) : ~0u;
     };
     read_ahead(0);
 #pragma unroll 1

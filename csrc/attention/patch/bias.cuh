@@ -73,8 +73,9 @@ class LookedUpBias {
       entry_[half] = rpb_head(plan, head) * plan.rpb_size + plan.rpb_size / 2;
 #pragma unroll
       for (int a = 0; a < kAxes; ++a) {
-        const int row = row_coordinate(plan, half, a);
-        entry_[half] += (patch.axis[a].lead + footprint.begin[a] - row) * plan.axis[a].rpb_step;
+        const int offset = patch.axis[a].lead - row_position(plan, patch, half, a);
+        entry_[half] += (offset + (kFine ? 0 : footprint.begin[a])) * plan.axis[a].rpb_step;
+        begin_[a] = footprint.begin[a];
       }
     }
   }
@@ -85,7 +86,9 @@ class LookedUpBias {
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       const int2 coordinates = mask_.read(schedule, schedule.plan.coordinates_at, step, n);
-      const int2 entries = mask_.read(schedule, schedule.plan.entries_at, step, n);
+      const int2 entries = kFine ? make_int2(fine_entry(schedule.plan, coordinates.x),
+                                             fine_entry(schedule.plan, coordinates.y))
+                                 : mask_.read(schedule, schedule.plan.entries_at, step, n);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const bool visible = mask_.is_visible(coordinates, i);
@@ -101,15 +104,29 @@ class LookedUpBias {
   }
 
  private:
+  // A column's term of the rpb index, where several columns may stand at one position.
+  __device__ __forceinline__ int fine_entry(const Plan& plan, uint32_t packed) const {
+    int entry = 0;
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      const AxisPlan& axis = plan.axis[a];
+      entry += int(quotient(begin_[a] + unpack_coordinate(packed, a), axis.column_ratio)) *
+               axis.rpb_step;
+    }
+    return entry;
+  }
+
   WindowMask mask_;
-  int entry_[2];  // each row's rpb index at the footprint's corner
+  int begin_[kAxes];  // of the footprint; used only if kFine
+  int entry_[2];      // each row's rpb index at the footprint's corner
 };
 
 // This lane's first four terms of a stencil. Those of each next 8 columns lie 32 float4 later.
 __device__ __forceinline__ float4* stencil_terms(const Schedule& schedule, int head, int stencil) {
   const Plan& plan = schedule.plan;
   const int first_step =
-      ((plan.rpb_size ? rpb_head(plan, head) : 0) * plan.stencils + stencil) * plan.most_steps;
+      ((plan.heads_have_stencils ? rpb_head(plan, head) : 0) * plan.stencils + stencil) *
+      plan.most_steps;
   return reinterpret_cast<float4*>(schedule.stencils) + (64 * first_step + lane_index());
 }
 

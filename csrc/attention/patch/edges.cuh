@@ -35,7 +35,7 @@ __device__ __forceinline__ ItemPlace locate_item(const Schedule& schedule, uint3
   int2 along[kAxes];
 #pragma unroll
   for (int a = kAxes - 1; a >= 0; index /= tile[a].tiles, --a)
-    along[a] = read_pair(schedule, tile[a].places_at + 2 * (index % tile[a].tiles));
+    along[a] = read_pair(schedule, tile[a].tiles_at + 2 * (tile[a].tiles + index % tile[a].tiles));
   index += blockIdx.y * plan.batch;
   ItemPlace place = {};
 #pragma unroll
@@ -74,7 +74,7 @@ class Edges {
   __device__ __forceinline__ explicit Edges(EdgeState* state) : state_(state) {}
 
   __device__ __forceinline__ void open(const Plan& plan, const Patch& patch, uint32_t edges) {
-    is_edge = uniform(edges != 0);
+    edges_ = uniform(edges);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       after_row_[half] = kOnes;
@@ -85,6 +85,8 @@ class Edges {
       }
     }
   }
+
+  __device__ __forceinline__ bool is_edge() const { return edges_; }
 
   __device__ __forceinline__ bool is_outside(int item) const {
     return state_->places[item].is_outside();
@@ -97,7 +99,7 @@ class Edges {
   // Starts to copy the windows of this warp's rows. Those that the item lacks are empty.
   __device__ __forceinline__ void fetch(const Schedule& schedule, const Patch& patch,
                                         int item) const {
-    if (!is_edge) return;
+    if (!is_edge()) return;
     const ItemPlace place = state_->places[item];
     int row = lane_index();
 #pragma unroll
@@ -113,9 +115,10 @@ class Edges {
     }
   }
 
-  // Once those have arrived.
+  // Once those have arrived. Along its other axes, the class has the right windows.
   __device__ __forceinline__ WindowMask mask(const Plan& plan, const Footprint& footprint) const {
     return WindowMask(footprint, [&](int half, int a) {
+      if (!(edges_ >> coordinate_shift(a) + kCoordinateBits - 1 & 1)) return make_int2(0, 1 << 30);
       int at = row_coordinate(plan, half, a);
 #pragma unroll
       for (int outer = 0; outer < a; ++outer) at += 1 << plan.axis[outer].log_patch;
@@ -123,10 +126,9 @@ class Edges {
     });
   }
 
-  bool is_edge;
-
  private:
   EdgeState* const state_;
+  uint32_t edges_;         // as in the Job
   uint32_t after_row_[2];  // the packed coordinates of this lane's rows in the tile, plus one
 };
 

@@ -5,7 +5,8 @@ namespace jax_na::attention::patch {
 
 // In bfloat16 the softmax subtracts nothing. But masks leave many rows without a key, and a sum of
 // zero would send each of those round again.
-constexpr bool kUnshifted = std::is_same_v<Element, Bfloat16> && !(kHidesKeys || kHasSlots);
+constexpr bool kUnshifted =
+    std::is_same_v<Element, Bfloat16> && !(kHidesKeys || kHasSlots || kBakesSlots);
 
 template <bool kCareful>
 class ForwardPass {

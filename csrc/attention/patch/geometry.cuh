@@ -1,6 +1,7 @@
 // Reads the plan: where a patch lies in its tile, and which columns of a slab it visits.
 #pragma once
 
+#include "common/divisor.cuh"
 #include "common/ptx.cuh"
 
 namespace jax_na::attention::patch {
@@ -58,8 +59,9 @@ struct alignas(8) PatchAxis {
   int begin, end;  // the columns of the halo that some row sees
   int kinds_at;
   int windows_at;
-  int lead;       // the halo's first column minus the patch's first row
-  int first_row;  // in the tile
+  int lead;  // the halo's first column minus the patch's first row, in positions of the keys
+  int16_t first_row;  // in the tile
+  uint16_t phase;     // as in the TileClass, for the patch
 };
 
 struct Patch {
@@ -70,12 +72,22 @@ __device__ __forceinline__ PatchAxis read_patch(const Schedule& schedule, int ax
                                                 const TileClass& tile, int index) {
   const int2 span = read_pair(schedule, tile.spans_at + 2 * index);
   const int first_row = index << schedule.plan.axis[axis].log_patch;
+  uint32_t position = first_row + kFine * tile.phase;
+  const uint32_t phase = kFine ? divide(position, schedule.plan.axis[axis].row_ratio) : 0;
   return {span.x,
           span.y,
           tile.kinds_at + index,
           tile.windows_at + 2 * first_row,
-          tile.lead - first_row,
-          first_row};
+          tile.lead - int(position),
+          int16_t(first_row),
+          uint16_t(phase)};
+}
+
+// How many positions of the keys this lane's row lies after its patch's first.
+__device__ __forceinline__ int row_position(const Plan& plan, const Patch& patch, int half,
+                                            int axis) {
+  const int row = row_coordinate(plan, half, axis);
+  return kFine ? quotient(patch.axis[axis].phase + row, plan.axis[axis].row_ratio) : row;
 }
 
 // Reads a footprint's (class, slab, patch) along an axis.
@@ -116,6 +128,20 @@ __device__ __forceinline__ Footprint locate_footprint(const Schedule& schedule, 
   footprint.first_step = columns.x;
   footprint.steps = columns.y;
   return footprint;
+}
+
+// Tokens from the halo's first column to the one with these packed coordinates in a footprint.
+__device__ __forceinline__ int column_offset(const Plan& plan, const TileClass (&tile)[kAxes],
+                                             const Footprint& footprint, uint32_t packed) {
+  int offset = 0;
+#pragma unroll
+  for (int a = 0; a < kAxes; ++a) {
+    const int at = footprint.begin[a] + unpack_coordinate(packed, a);
+    offset += at * plan.axis[a].column_step;
+    if (at < tile[a].before) offset += plan.axis[a].period;
+    if (at >= tile[a].until) offset -= plan.axis[a].period;
+  }
+  return offset;
 }
 
 }  // namespace jax_na::attention::patch

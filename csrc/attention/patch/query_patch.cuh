@@ -102,7 +102,8 @@ class QueryPatch {
       using Stored = std::conditional_t<std::is_same_v<Slot, float>, float, T>;
       if (arrays_.d_slots) write_slots<Stored>(arrays_.d_slots, terms, gradient);
     }
-    clear_hidden<kHasSlots>(gradient, terms.bias);  // a mask may hide a NaN from every query
+    // A mask or an item's end may hide a NaN from every query.
+    if (kHasSlots || kBakesSlots || w_.is_at_edge()) clear_hidden<true>(gradient, terms.bias);
     if (kCareful)
       gradient.for_each([&](float& x, int, int i) { x = isnan(shifts_.of[i / 2]) ? x : 0; });
     return gradient;

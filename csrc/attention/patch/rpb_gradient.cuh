@@ -1,4 +1,5 @@
-// The first backward pass when the rpb is differentiated: dQ, the statistics, and dRpb.
+// The first backward pass when the rpb or baked slots are differentiated: dQ, the statistics, and
+// their gradients.
 //
 // All tiles of a job have the same geometry, so a warp sums the gradient of its logits over them in
 // registers. To make that possible for a halo of several slabs, this pass takes one slab at a time
@@ -31,8 +32,9 @@ class RpbPass {
     for (int slab = 0; slab < w_.job.slabs; ++slab) {
       begin_slab(slab);
       run_stages<kCareful>(w_, w_.job.length, Stage{0, 0, slab}, *this);
+      if constexpr (kBakesSlots) add_to_slots(slab);
       __syncthreads();
-      end_slab(slab, reinterpret_cast<float*>(memory));
+      if (!kBakesSlots || rpb_.sums.counters) end_slab(slab, reinterpret_cast<float*>(memory));
     }
   }
 
@@ -141,7 +143,7 @@ class RpbPass {
       int corner = 0;
 #pragma unroll
       for (int a = 0; a < kAxes; ++a) {
-        corner = corner * extent[a] + reach[a] - row_coordinate(plan, half, a);
+        corner = corner * extent[a] + reach[a] - row_position(plan, patch, half, a);
       }
       rows[half] = lines + lane_index() / 4 * pitch + corner;
     }
@@ -168,6 +170,32 @@ class RpbPass {
   }
 
  private:
+  // The job has one tile of some batch items, and sums of its own for that tile's slots.
+  template <typename Own = W>
+  __device__ __forceinline__ void add_to_slots(int slab) const {
+    const Own& w = w_;
+    if (!rpb_.d_slots) return;
+    float* sums = rpb_.d_slots + uint64_t{rpb_.slots} * w.job.part();
+    const RowTokens rows = w.job.rows(0);
+    uint32_t origins[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t row = rows.token[half] % w.schedule.plan.rows * w.inputs.heads + w.head;
+      origins[half] = rows.inside[half] ? __ldg(w.inputs.score.slot_origins + row) : 0;
+    }
+    SlotIndex index;
+    index.visit(w.schedule.plan, w.job.patch(), w.job.footprint(slab));
+#pragma unroll 1
+    for (int step = 0; step < w.visit.steps; ++step) {
+      StepTerms terms = {w.bias(step)};
+      index.find(w.schedule, step, terms, [&](int, int i) { return origins[i / 2]; });
+      read_sum(step, w.visit.steps - 1).for_each([&](float sum, int n, int i) {
+        if (!terms.is_visible(4 * n + i)) return;
+        sums[terms.slot[n][i]] = kCareful ? sums[terms.slot[n][i]] + sum : sum;
+      });
+    }
+  }
+
   // Of word i in unit k, which comes after dQ. The mean key may end within a unit.
   __device__ __forceinline__ static bool is_of_mean(int k, int i) {
     return kMeanKeys && 4 * (k - kOfGradient) + i < kDim / 8;
@@ -256,8 +284,7 @@ class RpbPass {
 #pragma unroll
       for (int n = 0; n < 2; ++n)
         ahead[n] = read_pair(w_.schedule, first + 16 * min(step + 1, last) + 8 * n);
-      const bool is_left_over = !kLoops && step == last && step % 2 == 0;
-      const Scores sum = read_sum(is_left_over ? kSummedSteps - 1 : step);
+      const Scores sum = read_sum(step, last);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         __syncwarp();  // a quad's two rows meet on the same diagonals
@@ -274,7 +301,9 @@ class RpbPass {
     }
   }
 
-  __device__ __forceinline__ Scores read_sum(int index) const {
+  __device__ __forceinline__ Scores read_sum(int step, int last) const {
+    const bool is_left_over = !kLoops && step == last && step % 2 == 0;
+    const int index = is_left_over ? kSummedSteps - 1 : step;
     Scores found = sums_[0];
 #pragma unroll
     for (int i = 8; i < 8 * kSummedSteps; ++i) {

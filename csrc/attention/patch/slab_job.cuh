@@ -57,12 +57,8 @@ class SlabJob : public BlockJob {
     }
     __syncthreads();
     if constexpr (kSized) {
-      uint32_t of_class = 0;
-#pragma unroll
-      for (int a = 0; a < kAxes; ++a)
-        of_class += tile[a].is_edge << coordinate_shift(a) + kCoordinateBits - 1;
-      if (warp_index() == 0) keep_own_items(state, state.origins, length, of_class);
-      edges.open(schedule.plan, patch, of_class);
+      if (warp_index() == 0) keep_own_items(state, state.origins, length, job.edges);
+      edges.open(schedule.plan, patch, job.edges);
       __syncthreads();
       length = uniform(state.length);
     }
@@ -93,6 +89,9 @@ class SlabJob : public BlockJob {
     }
   }
 
+  // With baked slots: its number among the jobs of its tile.
+  __device__ __forceinline__ int part() const { return state_.first; }
+
   // Only with stencils.
   __device__ __forceinline__ int stencil(const Stage& stage) const {
     return state_.listed_visits[StencilCache::number(stage.slab)].stencil;
@@ -112,15 +111,7 @@ class SlabJob : public BlockJob {
     const int first_step =
         kListed ? state_.listed_visits[StencilCache::number(slab)].first_step : own.first_step;
     const uint32_t packed = read_word(schedule_, plan.coordinates_at + 16 * first_step + column);
-    uint32_t token = state_.origins[item].y;
-#pragma unroll
-    for (int a = 0; a < kAxes; ++a) {
-      const int at = own.begin[a] + unpack_coordinate(packed, a);
-      token += at * plan.axis[a].column_step;
-      if (at < state_.tile[a].before) token += plan.axis[a].period;
-      if (at >= state_.tile[a].until) token -= plan.axis[a].period;
-    }
-    return token;
+    return state_.origins[item].y + column_offset(plan, state_.tile, own, packed);
   }
 
   // With the first token counted from the array's.

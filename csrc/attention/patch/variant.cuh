@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/patch/slab_job.cuh"
+#include "attention/patch/slots.cuh"
 #include "attention/patch/sweep_job.cuh"
 
 namespace jax_na::attention::patch {
@@ -17,8 +18,7 @@ struct Variant {
 static_assert(sizeof(Variant::Job::State) <= kJobStateBytes);
 
 constexpr bool kVisitsMove = kSweeps || kSized;  // from one item to the next
-constexpr bool kHasSlots = !std::is_same_v<Slot, void>;
-constexpr bool kPairs = kHasSlots || kDrops;  // some terms depend on both the query and the key
+constexpr bool kPairs = kHasSlots || kDrops;     // some terms depend on both the query and the key
 constexpr bool kHasKeyCodes = kHidesKeys || kDrops;
 // Whether the registers have room to unroll the steps.
 constexpr bool kTuned = kVector <= 256 && !std::is_same_v<Element, Float32>;

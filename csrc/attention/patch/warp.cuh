@@ -58,6 +58,11 @@ struct Warp {
     }
   }
 
+  __device__ __forceinline__ bool is_at_edge() const {
+    if constexpr (kSized) return job.edges.is_edge();
+    return false;
+  }
+
   // Leaves out the rows outside their batch item, which only get zeros.
   __device__ __forceinline__ RowTokens rows_to_read(int item) const {
     RowTokens own = job.rows(item);
@@ -81,16 +86,14 @@ struct Warp {
     if constexpr (kSized) {
       const RowTokens own = rows_to_read(stage.item);
       if (!__any_sync(kAllLanes, own.inside[0] || own.inside[1])) visit.steps = 0;
-      if (job.edges.is_edge) edge_mask = job.edges.mask(schedule.plan, job.footprint(stage.slab));
+      if (is_at_edge()) edge_mask = job.edges.mask(schedule.plan, job.footprint(stage.slab));
     }
     if (kHasSlots) pairs.slots.visit(schedule.plan, job.patch(), job.footprint(stage.slab));
   }
 
   __device__ __forceinline__ Scores bias(int step) const {
     Scores terms = visit.bias.read(schedule, inputs.rpb, step);
-    if constexpr (kSized) {
-      if (job.edges.is_edge) edge_mask.apply(schedule, step, terms);
-    }
+    if (is_at_edge()) edge_mask.apply(schedule, step, terms);
     return terms;
   }
 

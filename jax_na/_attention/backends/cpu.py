@@ -18,6 +18,7 @@ from jax_na._attention.patterns.axes import PATCH_SHAPES, AnyAxis, spans, window
 from jax_na._attention.patterns.band import PER_PAIR
 from jax_na._attention.patterns.rows import mean_in_empty_rows
 from jax_na._attention.patterns.slots import slot_steps
+from jax_na._attention.patterns.window import Window
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS, RowSums
 from jax_na._attention.score import VECTORS
@@ -215,6 +216,8 @@ class Cpu(NativeBackend):
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
         if reason := super().why_not(operands, wanted):
             return reason
+        if "rpb" in operands and isinstance(self.pattern, Window) and self.pattern.ratios:
+            return "the CPU kernels take no rpb on a call that was traced for a GPU's finer queries"
         if (dtype := operands["query"].dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
             return f"the CPU kernels take float32, bfloat16 or float16, and the inputs are {dtype}"
         for name, x in operands.items():

@@ -1,6 +1,7 @@
 """Brings a window, a band or lists into the form that a `Launcher` takes, and its results back."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from jax_na._arrays.symbolic import why_symbolic
 from jax_na._attention.backend import Backend
 from jax_na._attention.functions.names import ORIGINS, OWNERS
-from jax_na._attention.native import few_queries, ranges
+from jax_na._attention.native import few_queries, ranges, shared_slots
 from jax_na._attention.native.launcher import Given, Heads, Inputs, Launcher
 from jax_na._attention.patterns import slots
 from jax_na._attention.patterns.axes import Axis, BandAxis, DenseAxis, RangeAxis
@@ -40,7 +41,7 @@ class NativeBackend(Backend[Window | Band | Lists]):
     launcher_type: ClassVar[type[Launcher]]
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
-        return why_symbolic(operands) or _why_too_many_slots(operands)
+        return why_symbolic(operands) or _why_too_many_slots(operands, wanted)
 
     def forward(self, operands: Operands, results: Collection[str]) -> Results:
         may_fold = isinstance(self.pattern, Band) and not self.score.functions.arguments
@@ -67,8 +68,14 @@ class NativeBackend(Backend[Window | Band | Lists]):
     ) -> Operands:
         own = dict(operands)
         if "slot_bias" in wanted:  # whose gradient the kernels write for each query
+            batch = 1 if self.sums_shared_slots(operands) else len(lse)
+            if (items := shared_slots.items_at_once(operands)) < batch:
+                backward = functools.partial(NativeBackend.backward, self, wanted=wanted)
+                return shared_slots.in_turns(backward, operands, (out, lse, d_out, d_lse), items)
             sizes = operands["slot_bias"].shape[lse.ndim :]
-            own["slot_bias"] = jnp.broadcast_to(operands["slot_bias"], (*lse.shape, *sizes))
+            own["slot_bias"] = jnp.broadcast_to(
+                operands["slot_bias"], (batch, *lse.shape[1:], *sizes)
+            )
         window = dataclasses.replace(self.launcher(own).varying(wanted), heavy_keys=own.get(HINT))
         d_lse = None if d_lse is None else jax.lax.collapse(d_lse, 0, -1)
         given = Given.of(self.flat_results(operands, out, lse), self.flatten(d_out), d_lse)
@@ -87,6 +94,10 @@ class NativeBackend(Backend[Window | Band | Lists]):
             each = flat.pop("slots").reshape(own["slot_bias"].shape)
             found["slot_bias"] = sum_to(operands["slot_bias"].shape, each)
         return found | {name: restore(x, operands[name].shape) for name, x in flat.items()}
+
+    def sums_shared_slots(self, operands: Operands) -> bool:
+        """Whether its kernels sum a bias's gradient over a batch that shares the bias."""
+        return False
 
     @property
     def tiles_at_once(self) -> int:
@@ -169,10 +180,17 @@ def restore(x: Array, shape: Sequence[int]) -> Array:
     return (x[..., : shape[-1]] if x.ndim > 1 else x).reshape(shape)
 
 
-def _why_too_many_slots(operands: Operands) -> str | None:
-    """A bias counts with an entry for each query and slot, which its gradient has at first."""
+def _why_too_many_slots(operands: Operands, wanted: Sequence[str]) -> str | None:
+    """A bias's gradient has an entry for each query and slot of some batch items at first."""
     if (terms := slots.terms_of(operands)) is None:
         return None
-    rows = operands["query"].shape[:-1]
-    count = math.prod((*rows, *terms.shape[len(rows) :])) if "slot_bias" in operands else terms.size
-    return f"there are {count} slots, and the kernels index 2^32" if count >= 2**32 - 1 else None
+    count = terms.size
+    if "slot_bias" in wanted:
+        count = max(
+            count, shared_slots.items_at_once(operands) * shared_slots.slots_of_an_item(operands)
+        )
+    return (
+        f"there are {count} slots, and the kernels index 2^32"
+        if count > shared_slots.MOST_SLOTS
+        else None
+    )

@@ -169,7 +169,7 @@ class ShardAxis:
 
 @dataclasses.dataclass(frozen=True)
 class FineAxis:
-    """`ratio` queries for each of those of `coarse`, all with its window and no position bias.
+    """`ratio` queries for each of those of `coarse`, all with its window and its rpb entries.
 
     `coarse` has no dilation and does not wrap. With a dilation, which divides the ratio, each key
     comes so many times, and each repeat serves a share of its queries.
@@ -178,12 +178,18 @@ class FineAxis:
     coarse: Axis | ShardAxis
     ratio: int
     dilation: int = 1
-    rpb_size: ClassVar[int] = 1
-    rpb_origin: ClassVar[int] = 0
 
     @property
     def whole(self) -> Axis:
         return self.coarse.whole
+
+    @property
+    def rpb_size(self) -> int:
+        return self.coarse.rpb_size
+
+    @property
+    def rpb_origin(self) -> int:
+        return self.coarse.rpb_origin
 
     @property
     def length(self) -> int:
@@ -253,6 +259,11 @@ class BandAxis:
 
 WindowAxis = Axis | ShardAxis
 AnyAxis = WindowAxis | FineAxis | DenseAxis | BandAxis
+
+
+def queries_of_a_key(axis: AnyAxis) -> int:
+    """How many queries of a dilation group stand at the position of one key."""
+    return axis.ratio // axis.dilation if isinstance(axis, FineAxis) else 1
 
 
 def wraps(axis: AnyAxis) -> bool:

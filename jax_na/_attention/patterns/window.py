@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_na._attention.functions.names import KEY_VALUES, OWNERS, QUERY_VALUES
 from jax_na._attention.patterns import halo
-from jax_na._attention.patterns.axes import Axis, three_axes, wraps
+from jax_na._attention.patterns.axes import Axis, queries_of_a_key, three_axes, wraps
 from jax_na._attention.patterns.pattern import Pattern
 from jax_na._transform.operation import Labels, Operands, Split
 from jax_na._transform.packing import PACKED
@@ -95,6 +95,12 @@ class Window(Pattern):
                 own = own * len(kinds) + numbers[jax.lax.axis_index(mesh_axes)]
             options.append(kinds)
         return [dataclasses.replace(self, axes=axes) for axes in itertools.product(*options)], own
+
+    @property
+    def ratios(self) -> list[int]:
+        """The queries for each key along each grid axis. It is empty unless some axis is fine."""
+        ratios = [queries_of_a_key(x) for x in self.axes[-self.rank :]]
+        return ratios if max(ratios) > 1 else []
 
     @property
     def is_whole(self) -> bool:

@@ -169,6 +169,8 @@ class PassCall(abc.ABC):
         call, given, problem, score = self.call, self.given, self.problem, self.launcher.score
         slots, additional = or_empty(given.slots), self.launcher.additional_keys
         rows, columns = (self.queries, self.keys)[:: -1 if problem.rows_are_keys else 1]
+        sharing = self.launcher.batch if problem.bakes_slots else 1  # items with equal origins
+        origins = jax.tree.map(lambda x: x[: len(x) // sharing], given.slot_origins)
         terms = records.ScoreInputs(
             Dropout.at(score.dropout_rate),
             score.soft_cap or 0,
@@ -177,7 +179,7 @@ class PassCall(abc.ABC):
             call.read(given.sinks, jnp.float32, problem.copies * problem.heads),
             call.read(given.key_codes, jnp.uint32, self.keys),
             call.read(given.query_seeds, jnp.uint32, self.query_rows),
-            call.read(given.slot_origins, jnp.uint32, self.query_rows),
+            call.read(origins, jnp.uint32, self.query_rows // sharing),
             written.get("slots") or call.read(slots, slots.dtype),
             slots.size * slots.dtype.itemsize // self.query_rows,
         )

@@ -10,7 +10,7 @@ from jax_na._attention.backends.cuda.flash import functions
 from jax_na._attention.backends.cuda.flash.plan import choose_plan
 from jax_na._attention.backends.cuda.flash.sources import can_reach_groups
 from jax_na._attention.backends.cuda.flash.step import StepCall
-from jax_na._attention.backends.cuda.launcher import CudaLauncher
+from jax_na._attention.backends.cuda.launcher import BACKWARD_PASSES, CudaLauncher
 from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.backends.cuda.wide_values import first_slice, in_slices, tangent_in_slices
 from jax_na._attention.float16 import with_amplified_cotangents
@@ -148,6 +148,12 @@ class Cuda(NativeBackend):
         launcher = super().launcher(operands, with_ranges)
         assert isinstance(launcher, CudaLauncher)
         return launcher
+
+    def sums_shared_slots(self, operands: Operands) -> bool:
+        return (
+            isinstance(self.pattern, Window)
+            and self.launcher(operands).baking(*BACKWARD_PASSES).bakes_slots
+        )
 
     def flatten(self, x: Array) -> Array:
         """Pads a head to whole units, unless the patch kernels may take its last half of one."""

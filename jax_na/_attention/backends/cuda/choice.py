@@ -20,7 +20,7 @@ def flash_plan(problem: Problem, forced: str | None, sums_rpb: bool = False) -> 
     """Returns the plan of a pass if the flash kernels should take it."""
     if problem.needs_flash:
         return choose_plan(problem, sums_rpb) or choose_plan(problem)
-    if forced == "patch" or problem.has_slots or not can_reach_groups(problem):
+    if forced == "patch" or problem.needs_patches or not can_reach_groups(problem):
         return None
     plan = choose_plan(problem, sums_rpb)
     if not plan or forced == "flash" or _is_clearly_large(problem, plan):

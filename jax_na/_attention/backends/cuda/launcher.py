@@ -5,6 +5,7 @@ kernels, or from the key pass of the flash kernels.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from jax_na._attention.backends.cuda.flash.sources import narrower_value
 from jax_na._attention.backends.cuda.patch.call import PatchCall
 from jax_na._attention.backends.cuda.patch.plan import make_plan
 from jax_na._attention.backends.cuda.patch.problem import Problem
-from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
+from jax_na._attention.backends.cuda.patch.tiling import choose_tiling, estimated_time
 from jax_na._attention.backends.cuda.problem import Element, Pass
 from jax_na._attention.native.launcher import ADDITIONAL, Given, Launcher, Unfused
 from jax_na._attention.patterns.sized import at_full_length
@@ -34,7 +35,22 @@ from jax_na._transform.operation import HINT, Operands, among
 Array = jax.Array
 
 
+_LEAST_SHARING_ITEMS = 4
+BACKWARD_PASSES = Pass.QUERY_GRADIENT, Pass.RPB_GRADIENT, Pass.KEY_GRADIENT
+
+
+@dataclasses.dataclass(frozen=True)
 class CudaLauncher(Launcher):
+    bakes_slots: bool = dataclasses.field(default=False, kw_only=True)
+
+    def baking(self, *passes: Pass) -> Self:
+        """The same call, with shared slots in the stencils of these passes if they fit there."""
+        slots, baked = self.inputs.slots, dataclasses.replace(self, bakes_slots=True)
+        is_shared = slots is not None and len(slots) == 1 and self.batch >= _LEAST_SHARING_ITEMS
+        if not is_shared or self.lengths is not None or len(self.inputs.scale) > 1:
+            return self
+        return baked if all(estimated_time(baked.problem(x)) < math.inf for x in passes) else self
+
     @property
     def card(self) -> Card:
         assert isinstance(self.machine.card, Card)
@@ -54,7 +70,11 @@ class CudaLauncher(Launcher):
         plan = self._flash_plan(Pass.FORWARD)
         if not (plan and one_pass.suits(self.problem(Pass.QUERY_GRADIENT))):
             results = set(results) - {HINT}
-        call = self._on_flash(Pass.FORWARD, plan) if plan else self._on_patches(Pass.FORWARD)
+        call = (
+            self._on_flash(Pass.FORWARD, plan)
+            if plan
+            else self.baking(Pass.FORWARD)._on_patches(Pass.FORWARD)
+        )
         found = call.forward(results)
         return found.with_vectors(self._narrowing("value"))
 
@@ -73,11 +93,12 @@ class CudaLauncher(Launcher):
             if plan := one_pass.choose_one_pass(problem, is_forced):
                 call = self._on_flash(Pass.KEY_GRADIENT, plan, one_pass.OnePassCall)
                 return self._narrowed(call.backward(call.padded(given), self.heavy_keys))
-        return super().backward(given, wanted)
+        return Launcher.backward(self.baking(*BACKWARD_PASSES), given, wanted)
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
         wanted = set(wanted) - ({"rpb"} if "rpb" in wanted and self.flash_sums_rpb else set())
-        kind = Pass.RPB_GRADIENT if "rpb" in wanted else Pass.QUERY_GRADIENT
+        sums_steps = "rpb" in wanted or (self.bakes_slots and "slots" in wanted)
+        kind = Pass.RPB_GRADIENT if sums_steps else Pass.QUERY_GRADIENT
         problem = self.problem(kind)
         has_mean_keys = problem.mean_channels > 0 and not problem.needs_flash
         # Without a remainder, the flash kernels would have to repeat the forward pass.
@@ -108,12 +129,12 @@ class CudaLauncher(Launcher):
 
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
         kind = Pass.KEY_GRADIENT if which is Unfused.SUM_FOR_KEYS else Pass.FORWARD
-        return self._on_patches(kind, which.name.lower()).unfused(which, keep_empty_slots)
+        return self._on_patches(kind, which.name.lower(), True).unfused(which, keep_empty_slots)
 
     def of_additional_keys(self, shares: int = 1) -> Self:
-        alone = super().of_additional_keys(shares)
+        alone = dataclasses.replace(super().of_additional_keys(shares), bakes_slots=False)
         inputs = alone.inputs
-        if self.inputs.slots is None or inputs.query_seeds is not None:
+        if self.inputs.slots is None or self.bakes_slots or inputs.query_seeds is not None:
             return alone
         # Slots change the form of the statistics as dropout does, here at a rate of zero.
         seeds = jnp.zeros((len(inputs.query), self.heads.heads), jnp.uint32)
@@ -140,7 +161,8 @@ class CudaLauncher(Launcher):
             copies=len(inputs.scale),
             element=Element(element_type(dtype, self.machine.exact_float32)),
             hides_keys=self.hides_keys,
-            has_slots=inputs.slots is not None,
+            has_slots=inputs.slots is not None and not self.bakes_slots,
+            bakes_slots=self.bakes_slots,
             is_capped=bool(self.score.soft_cap),
             other_heads=inputs.query.shape[1] - self.heads.heads,
             has_dropout=inputs.query_seeds is not None,
@@ -159,8 +181,13 @@ class CudaLauncher(Launcher):
     def _flash_plan(self, kind: Pass) -> Plan | None:
         return flash_plan(self.problem(kind), self.machine.forced)
 
-    def _on_patches(self, kind: Pass, name: str | None = None) -> PatchCall:
-        problem, vectors = self.problem(kind), self.inputs[:3]
+    def _on_patches(
+        self, kind: Pass, name: str | None = None, is_unfused: bool = False
+    ) -> PatchCall:
+        problem, vectors = (
+            dataclasses.replace(self.problem(kind), is_unfused=is_unfused),
+            self.inputs[:3],
+        )
         if kind is not Pass.TANGENT and problem.mean_channels and not self.additional_keys:
             halves = any(x.shape[2] % 8 for x in vectors) and all(x.size < 2**34 for x in vectors)
             problem = dataclasses.replace(problem, has_half_units=halves)

@@ -112,6 +112,7 @@ class ListCall(PassCall):
         self.prelude = records.ATTENTION.plus(
             Rows,
             Lists,
+            Statistics,
             Gradients,
             Sorted,
             Element=self.problem.element.value,

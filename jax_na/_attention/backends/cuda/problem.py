@@ -5,7 +5,7 @@ import enum
 import math
 
 from jax_na._attention.functions.remains import Functions
-from jax_na._attention.patterns.axes import AnyAxis, RangeAxis, spans
+from jax_na._attention.patterns.axes import AnyAxis, FineAxis, RangeAxis, spans
 from jax_na._runtime.cuda.vectors import WIDEST_SUMS
 from jax_na._runtime.device import Card
 
@@ -48,6 +48,8 @@ class Problem:
     element: Element = Element.BFLOAT16
     hides_keys: bool = False
     has_slots: bool = False
+    bakes_slots: bool = False  # in place of that: the batch shares them, and stencils hold them
+    is_unfused: bool = False
     has_dropout: bool = False
     is_capped: bool = False
     other_heads: int = 0  # that a packed array has beside the query's
@@ -117,6 +119,11 @@ class Problem:
         """Whether it has something that the patch kernels do not take."""
         has_terms = self.has_ranges or self.has_pair_arrays or bool(self.functions.arguments)
         return has_terms or self.kernel_dim > WIDEST_SUMS
+
+    @property
+    def needs_patches(self) -> bool:
+        has_fine_rpb = self.has_rpb and any(isinstance(x, FineAxis) for x in self.axes)
+        return self.has_slots or self.bakes_slots or has_fine_rpb
 
     def visible_share(self, pairs: float) -> float | None:
         """Returns how much of so many pairs the windows fill, unless arrays hide some too."""

@@ -5,6 +5,7 @@ the halo of keys that covers all their windows in one matrix product, and blocks
 rematerialized chunks, so memory stays a small multiple of the inputs.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -28,7 +29,7 @@ from jax_na._attention.backends.decomposed.blocks import (
 from jax_na._attention.backends.decomposed.isolation import quarantined
 from jax_na._attention.backends.decomposed.products import Products
 from jax_na._attention.functions.names import HEAD_VALUES, KEY_VALUES, OWNERS, QUERY_VALUES
-from jax_na._attention.patterns import sized, slots
+from jax_na._attention.patterns import folds, sized, slots
 from jax_na._attention.patterns.axes import FineAxis, WindowAxis
 from jax_na._attention.patterns.window import Window
 from jax_na._attention.score import Pairs, Score
@@ -123,6 +124,12 @@ def _per_key(operands: Operands, dtype: jnp.dtype) -> Operands:
 @functools.partial(jax.jit, static_argnames=("window", "score"))
 def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Array]:
     """The output and the log-sum-exp."""
+    if "rpb" in operands and (ratios := window.ratios):
+        coarse = tuple(x.coarse if isinstance(x, FineAxis) else x for x in window.axes)
+        out, lse = attend(
+            folds.folded(operands, ratios), dataclasses.replace(window, axes=coarse), score
+        )
+        return folds.unfolded(out, ratios), folds.unfolded(lse, ratios)
     operands = quarantined(operands)
     query, axes = operands["query"], window.axes
     batch, *_, heads, _ = query.shape

@@ -33,7 +33,9 @@ def suits(problem: Problem) -> bool:
     Narrower heads gain nothing, because their key pass would lose a warpgroup.
     """
     axis = problem.axes[2]
-    has_terms = problem.needs_flash or problem.hides_keys or problem.has_rpb or problem.has_slots
+    has_terms = (
+        problem.needs_flash or problem.hides_keys or problem.has_rpb or problem.needs_patches
+    )
     if has_terms or problem.is_capped or problem.additional_keys or axis.dilation > 1:
         return False
     if not blocks.uses_wgmma(problem) or blocks.dim_class(problem) != 128:

@@ -20,7 +20,7 @@ from jax_na._attention.row_sums import ROW_SUMS
 from jax_na._runtime.cuda.records import Record, TensorMap
 from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.cuda.vectors import UNIT, Divisor, ForwardArrays, Vectors
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import Operands, among
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -35,24 +35,36 @@ class PatchCall(PassCall):
         super().__init__(
             name, launcher, problem, 16 * 16 * work.steps / work.tokens * launcher.queries
         )
+        assert plan.record.stencils or not problem.bakes_slots
         self.plan = plan
         slots = self.given.slots
-        slot = "void" if slots is None else element_type(slots.dtype)
-        self.prelude = kernels.prelude(problem, plan, slot)
+        self.slot = "void" if slots is None else element_type(slots.dtype)
+        self.prelude = kernels.prelude(problem, plan, self.slot)
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
         problem, additional = self.problem, self._terms_of_additional(wanted)
-        arrays = self.query_gradient_arrays(given, wanted, problem.mean_channels, additional)
+        of_pairs = set(wanted) - ({"slots"} if problem.bakes_slots else set())
+        arrays = self.query_gradient_arrays(given, of_pairs, problem.mean_channels, additional)
         if problem.kind is Pass.RPB_GRADIENT:
             rows = self.query_rows * (self.plan.record.most_slabs > 1)
             parked = self.call.workspace(Shape((rows, problem.parked_words), jnp.float32))
-            sums = self.exact_sums(self.rpb_entries)
-            self.launch(self.inputs(given), arrays, records.RpbGradientArrays(sums, parked))
+            sums = self.exact_sums(self.rpb_entries) if "rpb" in wanted else None
+            baked = self.launcher.flat_gradient("slots", set(wanted) - of_pairs)
+            parts = self.call.write(Shape((self.plan.parts, baked.size), jnp.float32), zeroed=True)
+            self.launch(
+                self.inputs(given),
+                arrays,
+                records.RpbGradientArrays(sums, parked, parts, baked.size),
+            )
         else:
             self.launch(self.inputs(given), arrays)
-        d_query, statistics, summaries, d_slots, terms, *d_rpb = self.run()
-        named = zip((ROW_SUMS, "slots", "rpb"), (summaries, d_slots, *d_rpb), strict=False)
-        found = {name: x for name, x in named if name in wanted} | {"query": d_query}
+            sums = parts = None
+        d_query, statistics, summaries, d_slots, terms, *_ = self.run()
+        d_slots = self.result(parts).sum(0).astype(baked.dtype) if parts else d_slots
+        named = {ROW_SUMS: summaries, "slots": d_slots} | (
+            {"rpb": self.result(sums)} if sums else {}
+        )
+        found = among(named, wanted) | {"query": d_query}
         return found | (self._sum_additional(terms) if additional else {}), statistics
 
     def key_pass(
@@ -116,8 +128,10 @@ class PatchCall(PassCall):
         return schedule
 
     def _write_stencils(self, schedule: records.Schedule, inputs: Inputs) -> None:
-        heads, copies = (inputs.heads, inputs.copies) if inputs.rpb else (1, 1)
-        kernel = kernels.PATCH.kernel("attention/patch/stencils")
+        heads, copies = (
+            (inputs.heads, inputs.copies) if self.problem.heads_have_stencils else (1, 1)
+        )
+        kernel = kernels.stencil_kernel(self.problem, self.slot)
         self.call.launch(kernel, (schedule.plan.stencils * heads, copies), schedule, inputs)
 
     def _codes_as_vectors(self) -> Vectors:

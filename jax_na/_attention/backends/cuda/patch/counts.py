@@ -130,6 +130,8 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         stages *= staged.stages
         footprints *= staged.footprints
         longest *= staged.longest
+    if problem.bakes_slots:  # each tile is a class, and each footprint a kind
+        classes, kinds = int(items), footprints / items
     # A launch too small to fill the card takes as long as one block does.
     busy = min(problem.card.processors, items * problem.batch * problem.row_heads)
     share = problem.batch * problem.copies * problem.heads / busy

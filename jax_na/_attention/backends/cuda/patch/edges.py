@@ -12,12 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_na._attention.backends.cuda.patch.columns import COORDINATE_WEIGHTS
-from jax_na._attention.backends.cuda.patch.problem import MAX_JOB_LENGTH, Problem, Tiling
+from jax_na._attention.backends.cuda.patch.problem import (
+    MAX_JOB_LENGTH,
+    MAX_SLAB_EXTENT,
+    Problem,
+    Tiling,
+)
 from jax_na._attention.backends.cuda.patch.tiles import TileClass
 from jax_na._attention.patterns.axes import Indices, spans, window_table
 
 Array = jax.Array
 
+_GUARD = MAX_SLAB_EXTENT + 1
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -34,6 +40,12 @@ def places(problem: Problem, tiling: Tiling, a: int, first_rows: Indices) -> Ind
     states = sum(len(_tile_rows(problem, tiling, b)) for b in range(a))
     numbers = np.searchsorted(_tile_rows(problem, tiling, a)[:, 0], first_rows)
     return np.stack([windows + first_rows, states + numbers], 1)
+
+
+def guard_bits(classes: list[list[TileClass]]) -> Indices:
+    """Indexed by the class along each axis: the bits that its tiles' states have."""
+    along = np.ix_(*([_GUARD * tile.is_edge for tile in axis] for axis in classes))
+    return np.asarray(sum(x * n for x, n in zip(along, COORDINATE_WEIGHTS, strict=True)))
 
 
 def windows_in_halos(problem: Problem, tiling: Tiling, tables: Sequence[Array]) -> Array:
@@ -64,7 +76,9 @@ def tile_states(problem: Problem, tiling: Tiling, tables: Sequence[Array]) -> Ar
         rows, edge = jnp.where(
             flags, 1 + jax.lax.broadcasted_iota(jnp.int32, flags.shape, 3), 0
         ).max(3)
-        states.append((rows + 512 * jnp.sign(edge)).reshape(-1, count) * int(COORDINATE_WEIGHTS[a]))
+        states.append(
+            (rows + _GUARD * jnp.sign(edge)).reshape(-1, count) * int(COORDINATE_WEIGHTS[a])
+        )
     return jnp.concatenate(states, 1).astype(jnp.int32)
 
 

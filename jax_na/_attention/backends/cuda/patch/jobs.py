@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from jax_na._attention.backends.cuda.patch.courses import courses_of
-from jax_na._attention.backends.cuda.patch.edges import edge_jobs
+from jax_na._attention.backends.cuda.patch.edges import edge_jobs, guard_bits
 from jax_na._attention.backends.cuda.patch.problem import MAX_JOB_LENGTH, Problem, Tiling
 from jax_na._attention.backends.cuda.patch.tiles import TileClass
 from jax_na._attention.backends.cuda.problem import Pass
@@ -37,12 +37,14 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
         footprints = _outer(widths)
         costs += _SHARE_OF_STEPS * (footprints / max(np.average(footprints, weights=items), 1) - 1)
 
-    is_regular = _outer([[not tile.is_edge for tile in axis] for axis in classes]) > 0
+    regular = items * (guard_bits(classes) == 0) if problem.sized_axes else items
 
     def deal(length: int) -> Indices:
         if tiling.sweeps:
             return deal_sweeps(items // along, along, costs, length)
-        return np.pad(deal_jobs(items * is_regular, costs, length, concurrent), ((0, 0), (0, 1)))
+        if problem.bakes_slots:
+            return deal_batch(items.shape, problem.batch, length)
+        return np.pad(deal_jobs(regular, costs, length, concurrent), ((0, 0), (0, 1)))
 
     def with_edges(jobs: Indices) -> Indices:
         if not problem.sized_axes:
@@ -60,7 +62,7 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
         durations = jobs[:, 5] * costs[tuple(jobs[:, :3].T)] + overhead
         return _finish_time(durations, problem.row_heads, slots)
 
-    share = items[is_regular].sum() / concurrent
+    share = regular.sum() / concurrent
     lengths = {
         min(math.ceil(share * slack / rounds), MAX_JOB_LENGTH)
         for rounds in (1, 2, 3, 4, 6, 10)
@@ -115,6 +117,13 @@ def deal_jobs(items: Indices, costs: "np.ndarray", length: int, concurrent: floa
     progress = (begin / items[owner])[in_round]
     time = count * costs.ravel()[owner[in_round]]
     return table[np.lexsort((-time, np.where(2 * time > time.max(), progress, 1)))]
+
+
+def deal_batch(classes: tuple[int, ...], batch: int, length: int) -> Indices:
+    """The same where each class is one tile. A job's first item is its number among the tile's."""
+    parts = -(-batch // length)
+    first, *numbers = np.indices((parts, *classes)).reshape(4, -1)
+    return np.stack(np.broadcast_arrays(*numbers, first, parts, -(-(batch - first) // parts), 0), 1)
 
 
 def deal_sweeps(courses: Indices, tiles: Indices, costs: "np.ndarray", length: int) -> Indices:

@@ -6,7 +6,8 @@ from jax_na._attention.backends.cuda.patch.plan import Plan
 from jax_na._attention.backends.cuda.patch.problem import Problem
 from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.backends.cuda.records import ATTENTION
-from jax_na._runtime.cuda.source import Prelude
+from jax_na._attention.patterns.axes import queries_of_a_key
+from jax_na._runtime.cuda.source import Kernel, Prelude
 
 PATCH = ATTENTION.plus(
     records.TileClass,
@@ -24,6 +25,19 @@ PATCH = ATTENTION.plus(
 )
 
 
+def is_fine(problem: Problem) -> bool:
+    return problem.has_rpb and any(queries_of_a_key(x) > 1 for x in problem.axes)
+
+
+def stencil_kernel(problem: Problem, slot: str) -> Kernel:
+    own = PATCH.plus(
+        Slot=slot if problem.bakes_slots else "void",
+        kFine=is_fine(problem),
+        kRowsAreKeys=problem.bakes_slots and problem.rows_are_keys,
+    )
+    return own.kernel("attention/patch/stencils")
+
+
 def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
     """`slot` is the type of the slots' entries, or "void" if there are none."""
     summed_steps, uses_tma = plan.tiling.summed_steps, plan.tiling.uses_tma
@@ -37,7 +51,9 @@ def prelude(problem: Problem, plan: Plan, slot: str) -> Prelude:
         kSummedSteps=summed_steps,
         kMeanKeys=problem.mean_channels > 0,
         # The terms.
-        Slot=slot,
+        Slot="void" if problem.bakes_slots else slot,
+        kBakesSlots=problem.bakes_slots,
+        kFine=is_fine(problem),
         kHidesKeys=problem.hides_columns,
         kDrops=problem.has_dropout,
         kCapped=problem.is_capped,

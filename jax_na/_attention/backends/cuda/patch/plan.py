@@ -30,6 +30,7 @@ from jax_na._attention.patterns.axes import Indices, wraps
 from jax_na._attention.patterns.sized import is_sized
 from jax_na._attention.patterns.slots import slot_steps
 from jax_na._runtime.cuda.records import as_words
+from jax_na._runtime.cuda.vectors import Divisor
 from jax_na._runtime.custom_call import round_up
 
 _MOST_FOOTPRINTS_FOR_STENCILS = 2048  # along one axis; bounds the planning time
@@ -44,6 +45,7 @@ class Plan:
     words: npt.NDArray[np.int32]
     stencil_floats: int
     shared_bytes: int  # dynamic ones
+    parts: int  # with baked slots: the jobs of each tile
 
 
 class _Words:
@@ -62,11 +64,11 @@ class _Words:
 
 @functools.lru_cache(maxsize=256)
 def make_plan(problem: Problem, tiling: Tiling) -> Plan:
-    axes, slab = problem.axes, tiling.slab
+    axes, slab, has_slots = problem.axes, tiling.slab, problem.has_slots or problem.bakes_slots
     row_lengths, column_lengths = [x.length for x in axes], [x.key_length for x in axes]
     rpb_sizes = [x.rpb_size for x in axes]
     rpb_steps = np.array(strides(rpb_sizes)) * problem.has_rpb
-    steps_of_slots = np.array(slot_steps(axes)) * problem.has_slots
+    steps_of_slots = np.array(slot_steps(axes)) * has_slots
     if problem.rows_are_keys:
         row_lengths, column_lengths = column_lengths, row_lengths
         rpb_steps, steps_of_slots = -rpb_steps, -steps_of_slots
@@ -78,7 +80,9 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     widest = [int(extent[-1]) for extent in extents]
     most_steps = -(-math.prod(widest) // 16)
     rpb_heads = problem.sources * problem.copies * problem.heads
-    stencil_floats = STENCIL_FLOATS_PER_STEP * most_steps * (rpb_heads if problem.has_rpb else 1)
+    stencil_floats = (
+        STENCIL_FLOATS_PER_STEP * most_steps * (rpb_heads if problem.heads_have_stencils else 1)
+    )
     every_extent = itertools.product(*(e.tolist() for e in extents))
     shapes = [footprint_columns(extent, cell_steps) for extent in every_extent]
     steps = np.array([len(shape) // 16 for shape in shapes])
@@ -95,18 +99,15 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         class_records = [
             records.TileClass(
                 rows=tile.rows,
+                phase=tile.phase,
                 halo=tile.halo,
                 slabs=tile.slabs(slab[a]),
                 lead=tile.lead,
                 before=tile.before,
                 until=tile.until,
                 tiles=1 if is_swept else len(tile.origins),
-                tiles_at=words.add([0, 0] if is_swept else tile.origins * token_strides[a]),
-                is_edge=tile.is_edge,
-                places_at=words.add(
-                    edges.places(problem, tiling, a, tile.origins[:, 0])
-                    if problem.sized_axes
-                    else []
+                tiles_at=words.add(
+                    [0, 0] if is_swept else _tiles_of(problem, tiling, a, tile, token_strides[a])
                 ),
                 windows_at=words.add(tile.windows),
                 spans_at=words.add(tile.spans),
@@ -123,6 +124,8 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
                 patches=tiling.patches[a],
                 slab=slab[a],
                 dilation=axes[a].dilation,
+                row_ratio=Divisor.of(classes[a][0].ratios[0]),
+                column_ratio=Divisor.of(classes[a][0].ratios[1]),
                 is_swept=is_swept,
                 row_step=token_steps[a, 0],
                 column_step=token_steps[a, 1],
@@ -141,15 +144,16 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
 
     jobs, tile_counts = choose_jobs(problem, tiling, classes), tiles_by_class(classes)
     first_tiles = tile_counts.cumsum().reshape(tile_counts.shape) - tile_counts
-    of_jobs = np.zeros((len(jobs), 1 + len(dataclasses.fields(records.Course))), np.int64)
+    of_jobs = np.zeros((len(jobs), 2 + len(dataclasses.fields(records.Course))), np.int64)
     of_jobs[:, 0] = first_tiles[tuple(jobs[:, :3].T)]
+    of_jobs[:, 1] = edges.guard_bits(classes)[tuple(jobs[:, :3].T)]
     if tiling.sweeps:
         a = problem.swept_axis
         courses = [
             _write_course(words, problem, tiling, course, classes[a], token_strides[a])
             for course in courses_of(problem, tiling)
         ]
-        of_jobs[:, 1:] = np.array([*map(as_words, courses)])[jobs[:, a]]
+        of_jobs[:, 2:] = np.array([*map(as_words, courses)])[jobs[:, a]]
     of_line = line_floats(widest, tiling.patch)
     memory = tiling.slab_memory(problem)
     list_at = memory.buffers + tiling.warps * problem.patch_bytes
@@ -174,9 +178,10 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         ),
         coordinates_at=words.add(columns[:, 1]),
         entries_at=words.add(columns[:, 2:] @ rpb_steps),
-        slots_at=words.add(columns[:, 2:] @ steps_of_slots if problem.has_slots else []),
+        slots_at=words.add(columns[:, 2:] @ steps_of_slots if has_slots else []),
         most_steps=most_steps,
         stencils=math.prod(kind_counts),
+        heads_have_stencils=problem.heads_have_stencils,
         rpb_size=problem.rpb_size,
         line_floats=of_line,
         additional_chunk=problem.additional_chunk,
@@ -194,11 +199,11 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
         cache_bytes=_cache_bytes(problem, tiling, kinds, most_steps, lines) if kinds else 0,
     )
     sizes = record.stencils * stencil_floats, round_up(used, 16) + record.cache_bytes
-    return Plan(tiling, record, np.concatenate(words.parts), *sizes)
+    return Plan(tiling, record, np.concatenate(words.parts), *sizes, int(jobs[0, 4]))
 
 
 def has_stencils(problem: Problem, tiling: Tiling) -> bool:
-    """A tiling that uses TMA is of no use without them."""
+    """TMA and baked slots need them."""
     return make_plan(problem, tiling).record.stencils > 0
 
 
@@ -214,6 +219,13 @@ def tile_classes(problem: Problem, tiling: Tiling) -> list[list[tiles.TileClass]
             at_edges = tiles.classes_along(problem, axis, *sizes, False)
             found[a] = found[a] + [dataclasses.replace(x, is_edge=True) for x in at_edges]
     return found
+
+
+def _tiles_of(
+    problem: Problem, tiling: Tiling, a: int, tile: tiles.TileClass, token_strides: Indices
+) -> Indices:
+    places = [edges.places(problem, tiling, a, tile.origins[:, 0])] if problem.sized_axes else []
+    return np.concatenate([tile.origins * token_strides, *places])
 
 
 def _write_course(
@@ -262,16 +274,16 @@ def _stencil_kinds(
     """Each axis's kinds of footprint, or None if the kernel should look its biases up instead."""
     if tiling.stencils is False:
         return None
-    visits = problem.batch * tiling.warps * (1 if problem.has_rpb else problem.heads)
+    visits = problem.batch * tiling.warps * (1 if problem.heads_have_stencils else problem.heads)
     kinds = []
     for axis, slab, patches in zip(classes, tiling.slab, tiling.patches, strict=True):
         if sum(tile.slabs(slab) for tile in axis) * patches > _MOST_FOOTPRINTS_FOR_STENCILS:
             return None
         visits *= sum(tile.slabs(slab) * len(tile.origins) for tile in axis)
         slabs = max(tile.slabs(slab) for tile in axis) * axis[0].is_swept
-        kinds.append(tiles.footprint_kinds(axis, slab, problem.has_rpb, slabs))
+        kinds.append(tiles.footprint_kinds(axis, slab, problem.has_rpb, slabs, problem.bakes_slots))
     stencils = math.prod(len(k.examples) for k in kinds)
     if stencils * stencil_bytes > _MOST_STENCIL_BYTES:
         return None
-    is_forced = tiling.stencils or tiling.sweeps
+    is_forced = tiling.stencils or tiling.sweeps or problem.bakes_slots
     return kinds if is_forced or visits >= _LEAST_USES_OF_A_STENCIL * stencils else None

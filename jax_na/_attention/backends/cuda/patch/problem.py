@@ -21,7 +21,7 @@ MAX_SLAB_EXTENT = 511
 MAX_COPIED_EXTENT = 256  # with TMA
 ALIGNED_CELLS = 8  # take a multiple of 128 bytes
 # With stencils, a block lists its slabs and its warps' visits to them in shared memory.
-MAX_LISTED_SLABS = 29
+MAX_LISTED_SLABS = 28
 _JOB_STATE_BYTES = 3840
 _EDGE_STATE_BYTES = 4480
 _SWEEP_STATE_BYTES = 7040
@@ -82,7 +82,9 @@ class Problem(general.Problem):
     @property
     def has_quick_lookups(self) -> bool:
         """Whether looking terms up can cost less than launching the kernel that writes stencils."""
-        return self.kind is not Pass.QUERY_GRADIENT and not self.has_terms_in_slabs
+        return self.kind is not Pass.QUERY_GRADIENT and not (
+            self.has_terms_in_slabs or self.bakes_slots
+        )
 
     @functools.cached_property
     def swept_axis(self) -> int:
@@ -112,11 +114,20 @@ class Problem(general.Problem):
             self.card.is_hopper
             and self.element.bytes == 2
             and not self.has_half_units
-            and not (self.rows_stay_in_shared_memory or self.has_slots or self.hides_columns)
+            and not (self.rows_stay_in_shared_memory or self.is_unfused or self.hides_columns)
             and not (self.has_dropout and self.kind is Pass.TANGENT)
             and not any(wraps(x) or n % x.dilation for x, n in zip(self.axes, lengths, strict=True))
             and not (self.additional_keys and self.kind in (Pass.QUERY_GRADIENT, Pass.RPB_GRADIENT))
         )
+
+    @property
+    def can_sweep(self) -> bool:
+        return self.suits_tma and not (self.sized_axes or self.needs_patches)
+
+    @property
+    def heads_have_stencils(self) -> bool:
+        """Whether each has its own."""
+        return self.has_rpb or self.bakes_slots
 
     def slab_pitch(self, uses_tma: bool) -> int:
         """Bytes from one column of a slab to the next.
@@ -297,7 +308,11 @@ class Tiling:
 
     def room_for_stencils(self, problem: Problem, at_least: int = 0) -> int:
         """Shared memory that is left over, if a block needs `at_least` bytes besides."""
-        if problem.rows_are_keys and problem.has_rpb and problem.heads != problem.kv_heads:
+        if (
+            problem.rows_are_keys
+            and problem.heads_have_stencils
+            and problem.heads != problem.kv_heads
+        ):
             return 0  # a block goes through several heads' stencils
         room = problem.card.shared_bytes_for(max(self.resident_blocks(problem), 1))
         return max(room - max(self.shared_bytes(problem), at_least), 0) // 128 * 128

@@ -28,6 +28,9 @@ class AxisPlan(Record, namespace=_NAMESPACE):
     patches: int  # in a tile
     slab: int  # columns
     dilation: int
+    # On a fine axis with an rpb: the rows and the columns for each position of the keys.
+    row_ratio: Divisor
+    column_ratio: Divisor
     is_swept: int  # each patch then counts its slabs from its own first column
     row_step: int  # tokens between neighbouring rows of a dilation group
     column_step: int  # the same for columns
@@ -58,6 +61,7 @@ class Plan(Record, namespace=_NAMESPACE):
     slots_at: int  # the same for the slots
     most_steps: int  # of any footprint
     stencils: int  # for each head; 0 if biases are looked up instead
+    heads_have_stencils: int  # their own
     rpb_size: int  # for each head; 0 without an rpb
     line_floats: int  # in which each of a warp's 8 quads adds up the rpb's gradient by diagonal
     additional_chunk: int  # additional keys that are copied at a time; 0 without any
@@ -81,15 +85,14 @@ class TileClass(Record, namespace=_NAMESPACE):
     """Along one axis, the tiles whose rows have the same windows, from the start of the halo."""
 
     rows: int  # that lie in the grid
+    phase: int  # the queries of the first row's key that come before it
     halo: int  # columns
     slabs: int
-    lead: int  # first column minus first row
+    lead: int  # first column minus first row, in positions of the keys
     before: int  # the halo's columns outside this range wrap around
     until: int
     tiles: int
-    tiles_at: int  # (first row's token, first column's token)[tiles]
-    is_edge: int  # this and the next are for items with lengths of their own; see edges.py
-    places_at: int  # (first window, state)[tiles]
+    tiles_at: int  # (first row's token, first column's token)[tiles], then any `edges.places`
     windows_at: int  # (first column, end)[row]
     spans_at: int  # (first column, end)[patch]
     kinds_at: int  # [slab][patch]: this axis's term of the stencil's index
@@ -128,6 +131,7 @@ class Job(Record, namespace=_NAMESPACE):
     length: int
     skipped: int  # tiles of its first course
     first_tile: int  # the tiles of earlier classes, in one batch item
+    edges: Uint32  # the guard bits of the axes along which its class lies at an item's edge
     course: Course
 
 
@@ -179,7 +183,9 @@ class SweepSchedule(RingSchedule, namespace=_NAMESPACE):
 
 
 class RpbGradientArrays(Record, namespace=_NAMESPACE):
-    sums: ExactSums
+    sums: ExactSums | None
     # If a halo has many slabs, a workspace: the unfinished dQ and any mean key for each of
     # [tokens, heads], and then a RowSummary for each of [heads, tokens].
     partial_d_query: Floats
+    d_slots: Floats  # or null: [the jobs of a tile, slots], from zero
+    slots: Uint32

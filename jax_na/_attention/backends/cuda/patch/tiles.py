@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from jax_na._attention.backends.cuda.problem import Problem
-from jax_na._attention.patterns.axes import AnyAxis, Indices, row_windows
+from jax_na._attention.patterns.axes import AnyAxis, Indices, queries_of_a_key, row_windows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -14,7 +14,9 @@ class TileClass:
     """Tiles whose rows have the same windows, counted from the start of the halo."""
 
     rows: int  # that lie in the grid
-    lead: int  # first column minus first row
+    lead: int  # first column minus first row, in positions of the keys
+    phase: int  # on a fine axis: the queries of the first one's key that come before it
+    ratios: tuple[int, int]  # the rows and the columns for each of those positions
     before: int  # columns of the halo that wrap around from the other end
     until: int  # the first that wraps around from the start, or the halo's size
     windows: Indices  # [patches, patch, 2]; empty for rows past the grid
@@ -50,8 +52,11 @@ class TileClass:
 def classes_along(
     problem: Problem, axis: AnyAxis, patch: int, patches: int, is_swept: bool
 ) -> list[TileClass]:
-    needs_lead = problem.has_rpb or problem.has_slots
-    return _tile_classes(axis, problem.rows_are_keys, patch, patches, needs_lead, is_swept)
+    needs_lead = problem.has_rpb or problem.needs_patches
+    classes = _tile_classes(axis, problem.rows_are_keys, patch, patches, needs_lead, is_swept)
+    if not problem.bakes_slots:
+        return classes
+    return [dataclasses.replace(x, origins=origin[None]) for x in classes for origin in x.origins]
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,6 +67,7 @@ def _tile_classes(
     size, dilation = patch * patches, axis.dilation
     # The kernels count from the rpb's middle, where a shard's first query does not lie.
     shift = (axis.rpb_origin - axis.rpb_size // 2) * (-1 if rows_are_keys else 1)
+    ratios = (queries_of_a_key(axis) if needs_lead else 1, 1)[:: -1 if rows_are_keys else 1]
     found: dict[bytes, tuple[Indices, list[Indices]]] = {}
     for groups in row_windows(axis, rows_are_keys):
         length = len(groups.start)
@@ -70,10 +76,12 @@ def _tile_classes(
         bounds = np.full((len(first_row) * size, 2), groups.start[0])
         bounds[:length, 0], bounds[:length, 1] = groups.start, groups.end
         last_column = groups.end[np.minimum(first_row + size, length) - 1]
+        phases = first_row % ratios[0]
         signatures = np.column_stack(
             [
                 np.minimum(length - first_row, size),
-                (first_column - first_row + shift) * needs_lead,
+                (first_column // ratios[1] - first_row // ratios[0] + shift) * needs_lead,
+                np.where(phases + size > ratios[0], phases, 0),  # which matters only then
                 np.maximum(-first_column, 0),
                 np.minimum(last_column, groups.keys) - first_column,
                 np.maximum(bounds.reshape(len(first_row), -1) - first_column[:, None], 0),
@@ -90,8 +98,10 @@ def _tile_classes(
             int(s[0]),
             int(s[1]),
             int(s[2]),
+            (ratios[0], ratios[1]),
             int(s[3]),
-            s[4:].reshape(patches, patch, 2),
+            int(s[4]),
+            s[5:].reshape(patches, patch, 2),
             np.concatenate(members),
             is_swept,
         )
@@ -118,7 +128,7 @@ class FootprintKinds:
 
 
 def footprint_kinds(
-    classes: list[TileClass], slab: int, has_rpb: bool, slabs: int = 0
+    classes: list[TileClass], slab: int, has_rpb: bool, slabs: int = 0, are_distinct: bool = False
 ) -> FootprintKinds:
     """Each class has its own number of slabs, unless `slabs` says how many."""
     kinds: dict[bytes, int] = {}
@@ -128,8 +138,14 @@ def footprint_kinds(
         patches, patch, _ = tile.windows.shape
         begin, extent = tile.footprints(slab, slabs)
         inside = np.clip(tile.windows - begin[..., None, None], 0, extent[..., None, None])
-        lead = (tile.lead + begin - np.arange(patches) * patch) * (has_rpb & (extent > 0))
-        signatures = np.concatenate([inside.reshape(*begin.shape, -1), lead[..., None]], -1)
+        rows = np.divmod(tile.phase + np.arange(patches) * patch, tile.ratios[0])
+        columns = np.divmod(begin, tile.ratios[1])
+        phases = np.maximum(rows[1] + patch, tile.ratios[0]) + columns[1]  # if they matter
+        own = (np.arange(begin.size).reshape(begin.shape) * len(classes) + number) * are_distinct
+        places = np.stack([(tile.lead + columns[0] - rows[0]) * has_rpb, phases * has_rpb, own], -1)
+        signatures = np.concatenate(
+            [inside.reshape(*begin.shape, -1), places * (extent > 0)[..., None]], -1
+        )
         kind = np.empty_like(begin)
         for footprint in np.ndindex(begin.shape):
             kind[footprint] = kinds.setdefault(signatures[footprint].tobytes(), len(kinds))

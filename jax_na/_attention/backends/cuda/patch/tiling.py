@@ -43,7 +43,7 @@ def choose_tiling(problem: Problem) -> Tiling:
 
 
 def estimated_time(problem: Problem) -> float:
-    """Of the chosen tiling, in microseconds on an H100."""
+    """Of the chosen tiling, in microseconds on an H100. It is infinite if slots fit no stencils."""
     return MICROSECONDS * _best(problem)[0]
 
 
@@ -57,9 +57,11 @@ def _best(problem: Problem) -> tuple[float, Tiling]:
     checked: dict[Tiling, float] = {}
     for tiling in sorted(times, key=times.__getitem__):
         best = min(checked.values(), default=math.inf)
-        if times[tiling] >= best or (len(checked) >= _MOST_PLANS and best < math.inf):
+        if times[tiling] >= best or (
+            len(checked) >= _MOST_PLANS and (best < math.inf or problem.bakes_slots)
+        ):
             break
-        if tiling.uses_tma:
+        if tiling.uses_tma or problem.bakes_slots:
             checked[tiling] = times[tiling] if has_stencils(problem, tiling) else math.inf
         else:
             checked[tiling] = estimate(as_planned(problem, tiling, counts[tiling]))
@@ -68,9 +70,7 @@ def _best(problem: Problem) -> tuple[float, Tiling]:
 
 
 def sweep_candidates(problem: Problem) -> Iterator[Tiling]:
-    for summed_steps in problem.summed_step_options * (
-        problem.suits_tma and not problem.sized_axes
-    ):
+    for summed_steps in problem.summed_step_options * problem.can_sweep:
         for patch in _compact_patches(problem):
             yield from sweeps.candidates(problem, patch, summed_steps)
 
