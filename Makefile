@@ -73,7 +73,7 @@ bench-cpu: .venv/installed
 	$(BIN)/python -m bench.pages
 
 bench: .venv/installed
-	for name in neighborhood calls grids features shapes volumes sweep dense language biased functions triangle delta accuracy model pages; do \
+	for name in neighborhood calls grids irregular features shapes volumes sweep dense language biased functions triangle delta accuracy model pages; do \
 	  $(BIN)/python -m bench.$$name || exit; \
 	done
 
