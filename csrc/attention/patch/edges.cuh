@@ -47,22 +47,28 @@ __device__ __forceinline__ ItemPlace locate_item(const Schedule& schedule, uint3
 }
 
 // For one warp. Moves the job's own tiles to the front. `edges` has the guard bits of its class.
+// Those outside go last, because their stages are too short to hide the next tile's copies.
 __device__ __forceinline__ void keep_own_items(EdgeState& state, int2* origins, int candidates,
                                                uint32_t edges) {
+  constexpr int kEach = kMaxJobLength / 32;
+  ItemPlace places[kEach];
+  int2 firsts[kEach];
+#pragma unroll
+  for (int n = 0; n < kEach; ++n) {
+    const int item = min(32 * n + lane_index(), candidates - 1);
+    places[n] = state.places[item], firsts[n] = origins[item];
+  }
+  __syncwarp();
   int kept = 0;
-#pragma unroll 1
-  for (int first = 0; first < candidates; first += 32) {
-    const int item = min(first + lane_index(), candidates - 1);
-    const ItemPlace place = state.places[item];
-    const int2 origin = origins[item];
-    const uint32_t own = place.is_outside() ? 0 : place.state & kGuards;
-    const bool keeps = first + lane_index() < candidates && own == edges;
+#pragma unroll
+  for (int i = 0; i < 2 * kEach; ++i) {
+    const int n = i % kEach;
+    const bool outside = places[n].is_outside();
+    const bool keeps = 32 * n + lane_index() < candidates && outside == (i >= kEach) &&
+                       (outside ? 0 : places[n].state & kGuards) == edges;
     const uint32_t lanes = __ballot_sync(kAllLanes, keeps);
     const int to = kept + __popc(lanes & (1u << lane_index()) - 1);
-    __syncwarp();
-    // TMA copies a slab for a tile outside too, and the array's first is likely to be in L2.
-    if (keeps)
-      state.places[to] = place, origins[to] = {origin.x, place.is_outside() ? 0 : origin.y};
+    if (keeps) state.places[to] = places[n], origins[to] = firsts[n];
     kept += __popc(lanes);
   }
   if (lane_index() == 0) state.length = kept;

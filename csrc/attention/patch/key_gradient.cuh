@@ -33,7 +33,7 @@ class KeyPass {
       if (in.score.key_codes && (half ? rows.inside[1] : rows.inside[0]))
         touch(in.score.key_codes + (half ? rows.token[1] : rows.token[0]));
     }
-    if (kTensorCopies) return;
+    if (kTensorCopies || w_.is_outside(stage.item)) return;
     w_.follow_seams(stage.slab);
     const uint32_t head = query_head(stage);
     w_.slabs.template fetch<3>(0, w_.runs(), w_.extent(stage), buffer, in.query, arrays_.d_out,

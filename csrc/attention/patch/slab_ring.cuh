@@ -22,9 +22,14 @@ class SlabRing {
   __device__ __forceinline__ void fill(const RingSchedule& schedule, int ahead,
                                        uint32_t first_column, int head) const {
     const Plan& plan = schedule.plan;
-    const int slot = slot_ + ahead - (slot_ + ahead >= plan.buffers ? plan.buffers : 0);
+    const int slot = slot_at(plan, ahead);
     copy_columns(schedule, locate_corner(schedule, first_column), head, buffer(plan, slot), 0,
                  full(slot));
+  }
+
+  // The same for a stage that reads no column.
+  __device__ __forceinline__ void skip(const Plan& plan, int ahead) const {
+    full(slot_at(plan, ahead)).arrive_expecting(0);
   }
 
   // Returns the present buffer's address.
@@ -53,6 +58,10 @@ class SlabRing {
   __device__ __forceinline__ static State& state() {
     __shared__ State shared;
     return shared;
+  }
+
+  __device__ __forceinline__ int slot_at(const Plan& plan, int ahead) const {
+    return slot_ + ahead - (slot_ + ahead >= plan.buffers ? plan.buffers : 0);
   }
 
   __device__ __forceinline__ static Barrier full(int slot) {

@@ -57,6 +57,7 @@ __device__ __forceinline__ void run_stages_from_slabs(W& warp, int length, Stage
 #pragma unroll 1
     for (int n = 0; n < stages_ahead; ++n) coming = pass.next(coming);
     if (coming.item >= length) return;
+    if (warp.is_outside(coming.item)) return warp.ring.skip(plan, buffer);
     warp.ring.fill(warp.schedule, buffer, warp.extent(coming).first_token,
                    warp.first_column_head() + coming.member);
   };

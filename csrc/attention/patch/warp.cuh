@@ -63,6 +63,11 @@ struct Warp {
     return false;
   }
 
+  __device__ __forceinline__ bool is_outside(int item) const {
+    if constexpr (kSized) return job.edges.is_outside(item);
+    return false;
+  }
+
   // Leaves out the rows outside their batch item, which only get zeros.
   __device__ __forceinline__ RowTokens rows_to_read(int item) const {
     RowTokens own = job.rows(item);
@@ -128,7 +133,7 @@ struct Warp {
   template <typename Source>
   __device__ __forceinline__ void fetch_keys(const Source& from, const Stage& stage,
                                              uint32_t buffer, int kv_head, int runs) const {
-    if (kTensorCopies) return;
+    if (kTensorCopies || is_outside(stage.item)) return;
     const SlabExtent slab = extent(stage);
     slabs.fetch(0, runs, slab, buffer, from.key, from.value, kv_head);
     if (kHasKeyCodes) slabs.fetch_words(slab, buffer, inputs.score.key_codes, 1);
