@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_na
-from jax_na._attention import dropout
+from jax_na._attention import dropout, placed
 from jax_na._attention.machine import force_kernel
 from jax_na._runtime import device
 from jax_na._runtime.cards import H100
@@ -210,7 +210,8 @@ def test_an_eager_loop_over_offsets_compiles_once(attend, caplog):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*CASES, *LONG_WINDOWS])
-def test_on_the_flash_kernels(name, hopper):
+def test_on_the_flash_kernels(name, hopper, monkeypatch):
+    monkeypatch.setattr(placed, "_LARGEST_FINE_WINDOW", 0)
     case = (CASES | LONG_WINDOWS)[name]
     plain = {"mask": None, "bias": None, "dropout": 0.0}  # which only the patch kernels take
     if isinstance(case, Placed):

@@ -236,11 +236,13 @@ class QueryPatch {
     }
   }
 
-  // For scalars, a quad's four lanes split up its two rows and two words of each.
+  // For scalars, a quad's four lanes split up its two rows and two words of each. The lane is
+  // opaque, or else the compiler keeps all of this from item to item, and spills it.
   struct OwnRow {
-    __device__ __forceinline__ explicit OwnRow(const RowTokens& rows)
-        : half(lane_index() / 2 % 2),
-          word(lane_index() % 2),
+    __device__ __forceinline__ explicit OwnRow(const RowTokens& rows,
+                                               uint32_t lane = opaque(lane_index()))
+        : half(lane / 2 % 2),
+          word(lane % 2),
           token(half ? rows.token[1] : rows.token[0]),
           inside(half ? rows.inside[1] : rows.inside[0]) {}
 

@@ -39,7 +39,6 @@ Shape = jax.ShapeDtypeStruct
 
 _NAMESPACE = "jax_na::attention::lists"
 _THREADS = 256
-_UNITS_OF_A_LANE = 1
 _RESIDENT = {"forward": 3, "query_gradient": 2, "key_gradient": 2}
 _SHORTEST_CHUNK, _CHUNKS_TO_FILL = 128, 4096
 
@@ -106,7 +105,7 @@ class ListCall(PassCall):
             Divisor.of(launcher.batch_of_copy),
         )
         units = [x.shape[2] * self.dtype.itemsize // UNIT for x in self.given[1:3]]
-        self.lanes = min(next_power_of_two(-(-max(units) // _UNITS_OF_A_LANE)), 32)
+        self.lanes = min(next_power_of_two(max(units)), 32)
         self.units = [-(-n // self.lanes) for n in units]  # of a lane: of a key, and of a value
         slots = self.given.slots
         self.prelude = records.ATTENTION.plus(

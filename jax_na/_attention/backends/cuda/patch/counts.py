@@ -14,6 +14,7 @@ from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.patterns.axes import AnyAxis, row_windows, spans
 
 _SAMPLED_TILES = 24
+_COST_IN_L2 = 6  # of stencils with baked slots, which are too many for L1
 _SCHEDULERS = 4  # of a multiprocessor; a block's warps are dealt out to them in turn
 
 # For each kind of tile along one axis: its patches' columns, times the number of such tiles.
@@ -93,7 +94,7 @@ class Counts(NamedTuple):
     blocks: float  # at once
     rounds: float  # of blocks, at least: no job mixes tile classes
     unfilled: float  # what the last items leave of the resident blocks' time, for each item
-    uncached: float  # the share of a tile's stencils that shared memory has no room for
+    uncached: float  # a step's loads of terms from global memory, where a stencil's count as 1
     looks_up: bool  # for certain; a plan may find more reasons to have no stencils
     slab_ring: bool
     uneven: float  # the busiest scheduler's steps beyond an even share, for a block alone
@@ -108,6 +109,12 @@ def stack(counts: Sequence[Any]) -> Any:
 
 def products_of_a_step(problem: Problem) -> int:
     return {Pass.FORWARD: 2, Pass.KEY_GRADIENT: 4, Pass.TANGENT: 5}.get(problem.kind, 3)
+
+
+def _loads_of_terms(problem: Problem, tiling: Tiling, uncached_share: float) -> float:
+    if problem.has_slots:  # which wait behind the next slab's copies, unless TMA brings those
+        return uncached_share + (tiling.buffers == 2 and not tiling.slab_ring)
+    return uncached_share * (_COST_IN_L2 if problem.bakes_slots else 1)
 
 
 def count(problem: Problem, tiling: Tiling) -> Counts:
@@ -161,7 +168,7 @@ def count(problem: Problem, tiling: Tiling) -> Counts:
         blocks=blocks,
         rounds=1 + classes * problem.row_heads / (busy * blocks),
         unfilled=math.ceil(items / blocks) * blocks / items - 1,
-        uncached=max(1 - room / cached_bytes, 0),
+        uncached=_loads_of_terms(problem, tiling, max(1 - room / cached_bytes, 0)),
         looks_up=slabs > tiling.most_listed_slabs or tiling.stencils is False,
         slab_ring=tiling.slab_ring,
         uneven=unevenness(tuple(loads)),

@@ -85,7 +85,7 @@ def tile_states(problem: Problem, tiling: Tiling, tables: Sequence[Array]) -> Ar
 def edge_jobs(
     problem: Problem, tiling: Tiling, classes: list[list[TileClass]], length: int
 ) -> Indices:
-    """Returns the jobs of the classes at an edge. Each keeps about half of `length`."""
+    """Returns the jobs of the classes at an edge. At no lengths does one keep over `length`."""
     found = []
     for numbers in np.ndindex(*map(len, classes)):
         own = [axis[n] for axis, n in zip(classes, numbers, strict=True)]
@@ -95,8 +95,8 @@ def edge_jobs(
         for a in (a for a, tile in enumerate(own) if tile.is_edge):
             size = tiling.patch[a] * tiling.patches[a]
             reach = spans(problem.axes[a], problem.rows_are_keys, 1).widest
-            share *= min((size + reach) * problem.axes[a].dilation / problem.lengths(a)[0], 1)
-        count = -(-items // int(np.clip(length / 2 / share, 1, MAX_JOB_LENGTH)))
+            share *= min((1 + reach / size) * problem.axes[a].dilation / len(own[a].origins), 1)
+        count = -(-items // int(np.clip(length / 1.5 / share, 1, MAX_JOB_LENGTH)))
         # Edges lie along lines, and this stride gives each job about the same share of any line.
         strides = range(int(_GOLDEN_RATIO * items), items + 1)
         stride = next(n for n in strides if math.gcd(n, items) == 1)
