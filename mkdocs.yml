@@ -31,12 +31,13 @@ nav:
       - recipes/backbone.md
       - recipes/diffusion.md
       - recipes/weather.md
+      - recipes/points.md
       - recipes/language.md
       - recipes/biases.md
       - recipes/pairformer.md
       - recipes/frameworks.md
       - recipes/slow.md
-  - Operations: [neighborhood.md, grids.md, maps.md, dense.md, paged.md, functions.md, sparse.md, triangle.md, delta.md]
+  - Operations: [neighborhood.md, grids.md, indexed.md, maps.md, dense.md, paged.md, functions.md, sparse.md, triangle.md, delta.md]
   - Using them: [routes.md, accuracy.md, transformations.md, sharding.md, natten.md, limits.md]
   - Performance:
       - performance.md
@@ -44,6 +45,7 @@ nav:
       - benchmarks/neighborhood.md
       - benchmarks/calls.md
       - benchmarks/grids.md
+      - benchmarks/irregular.md
       - benchmarks/profile.md
       - benchmarks/model.md
       - benchmarks/shapes.md

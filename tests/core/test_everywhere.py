@@ -45,6 +45,15 @@ def packed(x):
     return jax_na.packed_neighborhood_attention(jnp.concatenate([x, -x, x * x], 2), 3, **options)
 
 
+def sized(x):
+    turned = jax_na.rope(x, x[..., :2], interleaved=False)
+    return jax_na.na1d(turned, x, x, 3, rpb=TABLE, grid_lengths=(x[..., 0, :1] > 0).sum(1))
+
+
+def indexed(x):
+    return jax_na.indexed_attention(x, x, x, (3 * x[:, :, 0, :3]).astype(int), bias=x[..., :3])
+
+
 def with_context(layer, x):
     return layer(x, context=x[:, 0], context_mask=x[:, 0, :, 0] < 0)
 
@@ -112,6 +121,8 @@ CALLS = {
     "na2d": (PAIRS, lambda x: jax_na.na2d(x, x, x, 3, boundary="circular", return_lse=True)),
     "na3d": ((2, *PAIRS), lambda x: jax_na.na3d(x, x, x, 2)),
     "packed": (TOKENS, packed),
+    "sized": (TOKENS, sized),
+    "indexed": (TOKENS, indexed),
     "logits": (TOKENS, lambda x: jax_na.neighborhood_logits(x, x, 3, rpb=TABLE)),
     "apply": (TOKENS, lambda x: jax_na.neighborhood_apply(x[..., :3], x, 3)),
     "merge": (TOKENS, lambda x: jax_na.merge_attentions([x, x * x], [x[..., 0], x[..., 1]])),
