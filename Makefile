@@ -44,7 +44,7 @@ sanitize: .venv/installed
 	  -n auto --maxprocesses 8 --capture sys -m cpu tests/neighborhood tests/test_isolation.py \
 	  tests/dense/test_cpu.py tests/indexed \
 	  -k "test_cpu or test_case or test_faults or test_masks or test_isolation or pieces \
-	    or (fused and (gathered or against_the_oracle))" $(ARGS)
+	    or gathered or against_the_oracle" $(ARGS)
 
 # The sdist, and from it a manylinux wheel that brings its own C++ runtime.
 dist: pure-wheel | $(TOOLCHAIN)
