@@ -13,9 +13,12 @@ class SlabRing {
  public:
   // Before a barrier for the block.
   __device__ __forceinline__ static void prepare() {
-    if (threadIdx.x >= kMostSlabs) return;
-    full(threadIdx.x).initialize(1);
-    state().finished[threadIdx.x] = 0;
+    if (threadIdx.x > 0) return;
+#pragma unroll
+    for (int slot = 0; slot < kMostSlabs; ++slot) {
+      full(slot).initialize(1);
+      state().finished[slot] = 0;
+    }
   }
 
   // For one thread. Fills the buffer that is `ahead` of the present one.

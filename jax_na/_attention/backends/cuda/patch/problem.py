@@ -118,6 +118,7 @@ class Problem(general.Problem):
             and not (self.has_dropout and self.kind is Pass.TANGENT)
             and not any(wraps(x) or n % x.dilation for x, n in zip(self.axes, lengths, strict=True))
             and not (self.additional_keys and self.kind in (Pass.QUERY_GRADIENT, Pass.RPB_GRADIENT))
+            and not (self.has_slots and self.kind is Pass.RPB_GRADIENT)  # which is slower with it
         )
 
     @property
