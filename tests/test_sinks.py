@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jax_na
 import jax_na.linen
 import jax_na.nnx
-from jax_na._attention.backends.cpu import Cpu
+from jax_na._attention.backends.cpu.backend import Cpu
 from jax_na._attention.machine import force_kernel
 from tests.closeness import assert_close, check
 from tests.dense import cases as dense

@@ -94,9 +94,8 @@ inline Ranges read_ranges(Checks& checks, const Arguments& given, bool is_a_line
                                      column_tokens)};
   checks.require(ranges.of_rows || !ranges.column_segments, "segments need ranges");
   checks.require(
-      !ranges.of_rows || (is_a_line && !given.rpb.element_count() && !given.slots.element_count() &&
-                          !given.additional_key.element_count()),
-      "ranges go with one axis, and with no rpb, slots or additional keys");
+      !ranges.of_rows || (is_a_line && !given.rpb.element_count() && !given.slots.element_count()),
+      "ranges go with one axis, and with no rpb or slots");
   return ranges;
 }
 

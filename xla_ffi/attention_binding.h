@@ -1,5 +1,5 @@
 // What crosses the FFI to the CPU kernels, and how their handlers are bound to it.
-// jax_na/_attention/backends/cpu.py is the other side.
+// jax_na/_attention/backends/cpu/launcher.py is the other side.
 #pragma once
 
 #include <type_traits>
@@ -19,6 +19,8 @@ struct Operands {
   Array additional_key, additional_value, additional_codes;
   Array ranges, column_segments;
   Array bias, mask, keep;  // each broadcasts to [batch, heads, queries, keys]
+  Array listed_blocks, first_positions;
+  Array page_table;
 };
 
 // Where the heads lie in their arrays. The query's come first in its own. Query, key and value may

@@ -18,17 +18,13 @@ class CpuCall : public Call {
  public:
   CpuCall(Pass which, const Arguments& given) : Call{}, type_(given.query.element_type()) {
     pass = which;
-    is_bfloat16 = type_ == ffi::BF16;
     copies = given.scale.dimensions().size() == 2 ? given.scale.dimensions()[0] : 0;
-    checks.require(is_bfloat16 || type_ == ffi::F32, "query is not float32 or bfloat16");
+    checks.require(type_ == ffi::BF16 || type_ == ffi::F32, "query is not float32 or bfloat16");
     checks.require(copies >= 1, "scale is empty, or is not [copies, scales]");
-    checks.require(!given.additional_key.element_count(),
-                   "the CPU kernels take no additional keys");
     layout = read_layout(checks, given);
     if (!checks.record(given.plan, plan) || !check_plan()) return;
-    query = vectors("query", given.query, queries_, layout.query);
-    key = vectors("key", given.key, keys_, layout.key);
-    value = vectors("value", given.value, keys_, layout.value);
+    query = vectors("query", given.query, queries_, layout.query, type_);
+    read_keys(given);
     checks.require(plan.heads >= 1 && row_heads() % plan.heads == 0, "the plan's heads do not fit");
     rpb = checks.optional_array<float>("rpb", given.rpb, ffi::F32, rpb_entries());
     score = read_score(checks, given, copies, queries_, query.heads, keys_);
@@ -37,11 +33,14 @@ class CpuCall : public Call {
     const bool is_a_line = queries_ + keys_ == batch * (int64_t{last.rows} + last.columns) &&
                            last.dilation == 1 && 1 << last.log_patch == kLanes;
     ranges = read_ranges(checks, given, is_a_line, batch * last.rows, batch * last.columns);
+    read_additional(given);
+    read_blocks(given);
     bias = per_pair<const float>("the bias", given.bias, ffi::F32);
     mask = per_pair<const uint8_t>("the mask", given.mask, ffi::PRED);
     keep = per_pair<const uint8_t>("dropout's mask", given.keep, ffi::PRED);
-    checks.require(!(bias.data || mask.data || keep.data) || (is_a_line && !rpb && !score.slots),
-                   "an array of pairs goes with one axis, and with no rpb or slots");
+    checks.require(!(bias.data || mask.data || keep.data) ||
+                       (is_a_line && !rpb && !score.slots && !additional.count && !pages.table),
+                   "an array of pairs goes with one axis, and with no other terms or keys");
     const int64_t of_item = int64_t{last.first_window} + (ranges.of_rows ? 0 : last.rows);
     const int64_t tables = plan.windows_of_item ? batch : 1;
     checks.require(!plan.windows_of_item || plan.windows_of_item == of_item,
@@ -58,11 +57,11 @@ class CpuCall : public Call {
   int64_t query_rows() const { return queries_ * query.heads; }
 
   Vectors per_query(const char* name, Array array, const HeadRange& heads) {
-    return vectors(name, array, queries_, heads);
+    return vectors(name, array, queries_, heads, type_);
   }
 
   Vectors per_key(const char* name, Array array, const HeadRange& heads) {
-    return vectors(name, array, keys_, heads);
+    return vectors(name, array, keys_, heads, type_);
   }
 
   // An array [tokens, heads], or null if it is empty.
@@ -73,6 +72,12 @@ class CpuCall : public Call {
   void read_output(Array rounded, Array rest) {
     out = per_query("out", rounded, layout.out());
     if (rest.element_count()) remainder = per_query("the remainder", rest, layout.out());
+  }
+
+  // The values in pages may be the first channels of their array.
+  void narrow_values(Array result) {
+    if (const auto shape = result.dimensions(); shape.size() == 3 && shape[2] >= 1)
+      layout.value.dim = value.dim = std::min<int64_t>(value.dim, shape[2]);
   }
 
   void read_bias_gradient(Array array) {
@@ -88,8 +93,8 @@ class CpuCall : public Call {
   void read_lists(Array array) {
     const auto shape = array.dimensions();
     checks.require(
-        shape.size() == 3 && !is_bfloat16 && !layout.is_packed() && plan.heads == 1 &&
-            score.slot_type == SlotType::kFloat32,
+        shape.size() == 3 && type_ == ffi::F32 && !pages.table && !layout.is_packed() &&
+            plan.heads == 1 && score.slot_type == SlotType::kFloat32,
         "lists have rank 3, and go with separate float32 arrays and one head for each job");
     if (!checks.ok()) return;
     const int64_t batch = int64_t{copies} * plan.batch, queries = queries_ / batch;
@@ -125,6 +130,66 @@ class CpuCall : public Call {
     return checks.ok();
   }
 
+  void read_keys(const Arguments& given) {
+    const int64_t entries = given.page_table.element_count();
+    const int64_t tokens = entries ? given.key.dimensions()[0] : keys_;
+    const ffi::DataType type = entries ? given.key.element_type() : type_;
+    key = vectors("key", given.key, tokens, layout.key, type);
+    value = vectors("value", given.value, tokens, layout.value, type);
+    if (!entries) return;
+    const int64_t size = keys_ / entries;
+    checks.require(
+        pass == Pass::kForward && !given.slots.element_count() && !given.key_codes.element_count(),
+        "pages go with a forward pass that has no masks");
+    checks.require(size * entries == keys_ && keys_ < int64_t{1} << 31 && tokens % size == 0,
+                   "the page table does not fit the keys");
+    if (!checks.ok()) return;
+    pages = {checks.array<int32_t>("the page table", given.page_table, ffi::S32, entries),
+             int(size), int(std::min<int64_t>(tokens / size, std::numeric_limits<int>::max()))};
+  }
+
+  void read_additional(const Arguments& given) {
+    if (!given.additional_key.element_count() || !checks.ok()) return;
+    const int64_t batch = int64_t{copies} * plan.batch;
+    const int64_t count = given.additional_key.element_count() / batch / key.heads / key.dim;
+    checks.require(pass != Pass::kKeyGradient && count < 1 << 30,
+                   "the key pass takes no additional keys, and no pass takes 2^30");
+    const auto read = [&](const char* name, Array array, int dim) {
+      return vectors(name, array, batch * count, {0, key.heads, key.heads, dim}, type_);
+    };
+    additional = {read("the additional keys", given.additional_key, key.dim),
+                  read("the additional values", given.additional_value, value.dim),
+                  checks.optional_array<uint32_t>("the additional keys' codes",
+                                                  given.additional_codes, ffi::U32, batch * count),
+                  int(count)};
+    checks.require(!score.query_seeds || additional.codes, "dropout needs key codes");
+  }
+
+  void read_blocks(const Arguments& given) {
+    const auto shape = given.listed_blocks.dimensions();
+    if (!given.listed_blocks.element_count() || !checks.ok()) return;
+    const auto* first =
+        checks.array<int32_t>("the first positions", given.first_positions, ffi::S32, 2 * kAxes);
+    checks.require(shape.size() == 4, "the listed blocks must have rank 4");
+    if (!checks.ok()) return;
+    const bool by_keys = pass == Pass::kKeyGradient;
+    std::copy_n(first + kAxes * by_keys, kAxes, blocks.first_row);
+    std::copy_n(first + kAxes * !by_keys, kAxes, blocks.first_column);
+    blocks.listed = broadcast<const uint8_t>("the listed blocks", given.listed_blocks, ffi::U8,
+                                             shape[2], shape[3]);
+    for (const bool of_row : {true, false}) {
+      int64_t last = 0;
+      for (int a = kAxes - 1; a >= 0; --a) {
+        const AxisPlan& axis = plan.axis[a];
+        const int32_t start = (of_row ? blocks.first_row : blocks.first_column)[a];
+        checks.require(axis.block >= 1 && axis.dilation == 1 && start >= 0 && start < 1 << 30,
+                       "the blocks do not fit the plan");
+        if (checks.ok()) last += block_term(a, (of_row ? axis.rows : axis.columns) - 1, of_row);
+      }
+      checks.require(last < shape[2 + (of_row == by_keys)], "a token lies past the last block");
+    }
+  }
+
   void check_windows(const AxisPlan& axis, const Window* own) {
     bool right = true;
     for (int row = 0; row < axis.rows; ++row) {
@@ -141,7 +206,7 @@ class CpuCall : public Call {
 
   void check_ranges(int64_t rows, int columns) {
     const auto fits = [&](const RowRange& range) {
-      return range.start >= 0 && range.end <= columns;
+      return range.start >= 0 && range.end >= 0 && range.end <= columns;
     };
     checks.require(std::all_of(ranges.of_rows, ranges.of_rows + rows, fits),
                    "a range leaves the columns");
@@ -149,10 +214,17 @@ class CpuCall : public Call {
 
   template <typename Entry>
   PairArray<Entry> per_pair(const char* name, Array array, ffi::DataType type) {
+    const int64_t batch = int64_t{copies} * plan.batch;
+    return broadcast<Entry>(name, array, type, queries_ / batch, keys_ / batch);
+  }
+
+  template <typename Entry>
+  PairArray<Entry> broadcast(const char* name, Array array, ffi::DataType type, int64_t queries,
+                             int64_t keys) {
     if (!array.element_count() || !checks.ok()) return {};
     const auto shape = array.dimensions();
     const int64_t batch = int64_t{copies} * plan.batch;
-    const int64_t whole[] = {batch, query.heads, queries_ / batch, keys_ / batch};
+    const int64_t whole[] = {batch, query.heads, queries, keys};
     int64_t steps[4] = {}, size = 1;
     bool fits = shape.size() == 4 && batch % shape[0] == 0;
     for (int a = 3; a >= 0 && fits; size *= shape[a--]) {
@@ -165,11 +237,15 @@ class CpuCall : public Call {
     return {data, batch / shape[0], steps[0], steps[1], steps[2], steps[3]};
   }
 
-  Vectors vectors(const char* name, Array array, int64_t tokens, const HeadRange& heads) {
+  Vectors vectors(const char* name, Array array, int64_t tokens, const HeadRange& heads,
+                  ffi::DataType type) {
+    constexpr ffi::DataType kStored[] = {ffi::F32, ffi::BF16, ffi::F16, ffi::F8E4M3FN};
+    const auto* stored = std::find(std::begin(kStored), std::end(kStored), type);
+    checks.require(stored != std::end(kStored), "the kernels cannot read the pages' dtype");
     const int pitch = heads.all * heads.dim;
-    char* data = checks.array<char>(name, array, type_, tokens * pitch);
-    if (data) data += int64_t{heads.first} * heads.dim * (is_bfloat16 ? 2 : 4);
-    return {data, heads.count, heads.dim, pitch};
+    char* data = checks.array<char>(name, array, type, tokens * pitch);
+    if (data) data += int64_t{heads.first} * heads.dim * ffi::ByteWidth(type);
+    return {data, Stored(stored - kStored), heads.count, heads.dim, pitch, heads.dim};
   }
 
   ffi::DataType type_;
@@ -237,6 +313,7 @@ ffi::Future forward(ffi::ThreadPool pool, const Arguments& given, Result out, Re
                     Result lse_remainder, Result remainder) {
   CpuCall call(Pass::kForward, given);
   ask_for_huge_pages(*out);
+  if (call.pages.table) call.narrow_values(*out);
   call.read_output(*out, *remainder);
   call.lse = call.of_queries("lse", *lse);
   call.lse_remainder = call.of_queries("the lse's remainder", *lse_remainder);
@@ -259,6 +336,7 @@ ffi::Future query_gradient(ffi::ThreadPool pool, const Arguments& given, Array o
   call.read_statistics(*statistics);
   call.summaries = checks.optional_array<RowSummary>("the summaries", *summaries, ffi::S32,
                                                      4 * call.query_rows());
+  checks.require(!call.summaries || !call.additional.count, "a summary names no additional key");
   call.d_slots = static_cast<float*>(read_slot_gradient(checks, given, *d_slots));
   if (call.d_slots) std::fill_n(call.d_slots, call.score.slot_count, 0.f);
   call.d_rpb = checks.optional_array<float>("d_rpb", *d_rpb, ffi::F32, call.rpb_entries());

@@ -1,4 +1,4 @@
-"""Routes paged attention. It has a forward pass alone, on the flash kernels or in jnp."""
+"""Routes paged attention. It has a forward pass alone, on the flash or CPU kernels or in jnp."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.symbolic import why_symbolic
+from jax_na._attention.backends.cpu import pages as cpu
 from jax_na._attention.backends.cuda.flash import functions
 from jax_na._attention.backends.cuda.flash.step import StepCall
 from jax_na._attention.backends.decomposed import pages as decomposed
@@ -88,17 +89,21 @@ class Paged(Operation):
             name: jax.ShapeDtypeStruct((1,) * self._has_copies(name) + x.shape, x.dtype)
             for name, x in operands.items()
         }
-        return self._why_no_kernels(shapes) or device.why_not_on_gpu(*operands.values())
+        if device.expects_cpu(*operands.values()):
+            return self._why_no_kernels("cpu", shapes)
+        return self._why_no_kernels("cuda", shapes) or device.why_not_on_gpu(*operands.values())
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
         def forward(operands: Operands, results: Collection[str]) -> Any:
             wide = among(operands, ("scale", "sinks"))
             own = operands | {name: x.astype(jnp.float32) for name, x in wide.items()}
+            if platform == "cpu":
+                return cpu.attend(self.pages, self.score, self.machine, own)
             return self._call(own).forward(results)
 
-        if platform != "cuda":
-            return "the kernels need an NVIDIA GPU"
-        return self._why_no_kernels(operands) or KernelPair(forward, _refuse_derivative)
+        if platform not in ("cuda", "cpu"):
+            return "the kernels need a CPU or an NVIDIA GPU"
+        return self._why_no_kernels(platform, operands) or KernelPair(forward, _refuse_derivative)
 
     def _has_copies(self, name: str) -> bool:
         return self.labels(name)[:1] != ("batch",)
@@ -106,8 +111,8 @@ class Paged(Operation):
     def _call(self, operands: Operands) -> StepCall:
         return StepCall(self.pages, self.score, self.machine, operands)
 
-    def _why_no_kernels(self, operands: Operands) -> str | None:
-        if isinstance(self.machine.card, str):
+    def _why_no_kernels(self, platform: str, operands: Operands) -> str | None:
+        if platform == "cuda" and isinstance(self.machine.card, str):
             return self.machine.card
         query, value_dim = operands["query"], self.out_size(operands)
         if reason := why_symbolic(operands) or why_not_dtype(query):
@@ -115,6 +120,8 @@ class Paged(Operation):
         single = (x for n, x in operands.items() if self._has_copies(n) or n == "first_queries")
         if any(len(x) > 1 for x in single):
             return "one launch takes one pool and one packed row"
+        if platform == "cpu":
+            return cpu.why_not(self.score, operands)
         step = UNIT // operands["key"].dtype.itemsize
         if query.shape[-1] % step or value_dim % step:
             return (

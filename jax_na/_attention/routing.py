@@ -9,7 +9,8 @@ import jax
 
 from jax_na._arrays.symbolic import why_symbolic
 from jax_na._attention.backend import Backend
-from jax_na._attention.backends.cpu import Cpu, CpuLists, CpuRows
+from jax_na._attention.backends.cpu.backend import Cpu, CpuRows
+from jax_na._attention.backends.cpu.lists import CpuLists
 from jax_na._attention.backends.cuda.backend import Cuda
 from jax_na._attention.backends.cuda.flash.one_pass import LEAST_KEYS
 from jax_na._attention.backends.cuda.lists import CudaLists

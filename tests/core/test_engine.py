@@ -3,7 +3,7 @@
 import pytest
 
 from jax_na._attention import routing
-from jax_na._attention.backends.cpu import Cpu
+from jax_na._attention.backends.cpu.backend import Cpu
 from jax_na._attention.backends.cuda.backend import Cuda
 from jax_na._attention.backends.cudnn.window import Cudnn
 from jax_na._attention.patterns.window import Window

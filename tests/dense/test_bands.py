@@ -9,7 +9,7 @@ import pytest
 
 import jax_na
 from jax_na._attention import ring
-from jax_na._attention.backends.cpu import Cpu
+from jax_na._attention.backends.cpu.backend import Cpu
 from jax_na._attention.backends.cuda.backend import Cuda
 from jax_na._attention.machine import force_kernel, present_machine
 from jax_na._attention.native import ranges, scattered

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_na
-from jax_na._attention.backends.cpu import CpuLauncher
+from jax_na._attention.backends.cpu.launcher import CpuLauncher
 from tests import backends
 from tests.dense.cases import Case
 

@@ -59,6 +59,10 @@ class Case:
     def is_dense(self):
         return not (self.window or self.block_size)
 
+    @property
+    def has_only_lists(self):
+        return bool(self.block_size) and not (self.mask or self.score)
+
     def inputs(self, dtype, seed=0):
         """The floats, all of which get gradients."""
         rng, kv = np.random.default_rng(seed), (self.kv_heads or self.heads, self.dim)
@@ -258,6 +262,8 @@ def check(case, backend, dtype, with_tangents=True):
         assert {f"jax_na_{case.kernels}_{x}" for x in passes} <= set(
             custom_calls(run, inputs, changes)
         )
+    if backend == "cpu":
+        assert "jax_na_cpu_key_gradient" in custom_calls(run, inputs, changes, platform="cpu")
     assert_close(
         jax.jit(run)(inputs, changes), *expected(case, inputs, changes, with_tangents), dtype
     )

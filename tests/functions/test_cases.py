@@ -10,7 +10,12 @@ from tests.functions.reference import check
 def runs():
     """The cases take a backend's dtypes in turn."""
     for number, (label, case) in enumerate(CASES.items()):
-        for name in ("xla", "sm90", "sm80", *["cpu"] * (case.kernels is None)):
+        for name in (
+            "xla",
+            "sm90",
+            "sm80",
+            *["cpu"] * (case.kernels is None or case.has_only_lists),
+        ):
             dtypes, marks = BACKENDS[name][2:]
             dtype = dtypes[number % len(dtypes)]
             yield pytest.param(case, name, dtype, id=f"{label}-{name}-{dtype}", marks=marks)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_na
-from jax_na._attention.backends import cpu
+from jax_na._attention.backends.cpu import launcher as cpu
 from jax_na._attention.machine import force_kernel, present_machine
 from jax_na._attention.native.launcher import Inputs
 from jax_na._attention.patterns.axes import Axis

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_na
+from jax_na._runtime import device
 from tests import closeness, oracle, trained
 from tests.programs import custom_calls
 
@@ -123,7 +124,8 @@ class Case:
         inputs = self.inputs(dtype)
         attend = functools.partial(self.attend, implementation=implementation)
         if implementation == "fused":
-            assert custom_calls(attend, inputs) == ["jax_na_flash_step"]
+            on = ("cpu", "cpu_forward") if device.expects_cpu() else ("cuda", "flash_step")
+            assert custom_calls(attend, inputs, platform=on[0]) == [f"jax_na_{on[1]}"]
         closeness.poison_free_memory()
         sequences, found = [*self.sequences(dtype), ((), (), ())], self.each(run(attend)(inputs))
         for number, (sequence, own) in enumerate(zip(sequences, found, strict=True)):

@@ -16,13 +16,20 @@ from tests.dense.cases import SM80, SM90, XLA
 from tests.paged.cases import CASES, FLOAT8, Case
 from tests.programs import collectives, launches, lowered_text
 
-ROUTES = [XLA, SM90[0], SM80[0]]
+CPU = pytest.param("fused", "float32", id="cpu-float32", marks=pytest.mark.cpu)
+ROUTES = [XLA, CPU, SM90[0], SM80[0]]
 
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("route", "dtype"), ROUTES)
 def test_cases(name, route, dtype):
-    CASES[name].check(route, dtype)
+    refuses = CASES[name].mask and route == "fused" and device.expects_cpu()
+    with (
+        pytest.raises(NotImplementedError, match="mask_mod")
+        if refuses
+        else contextlib.nullcontext()
+    ):
+        CASES[name].check(route, dtype)
 
 
 @pytest.mark.parametrize(("route", "dtype"), [*SM90, *SM80])
@@ -56,7 +63,18 @@ def test_random_cases(seed, route, dtype):
 
 
 @pytest.mark.parametrize("name", ["one_long", "float8_mixed"])
-@pytest.mark.parametrize(("route", "dtype"), [("xla", "bfloat16"), SM90[1], SM80[2]])
+@pytest.mark.parametrize(
+    ("route", "dtype"),
+    [
+        ("xla", "bfloat16"),
+        *(
+            pytest.param("fused", x, id=f"cpu-{x}", marks=pytest.mark.cpu)
+            for x in ("bfloat16", "float16")
+        ),
+        SM90[1],
+        SM80[2],
+    ],
+)
 def test_other_dtypes(name, route, dtype):
     CASES[name].check(route, dtype)
 
@@ -116,7 +134,7 @@ def test_batch_invariant_bits_depend_neither_on_the_batch_nor_on_the_pages(route
         jax.tree.map(np.testing.assert_array_equal, of_first(other, **layout), alone)
 
 
-@pytest.mark.parametrize(("route", "dtype"), [XLA, SM90[0]])
+@pytest.mark.parametrize(("route", "dtype"), [XLA, CPU, SM90[0]])
 def test_a_traced_window_a_scale_for_each_head_and_vmap(route, dtype):
     case, scales = Case((600, 70), 3, window=90), np.float32([[1, 1, 1, 1], [1, 0.5, 2, 0]]) / 8
     inputs = case.inputs(dtype)
@@ -152,6 +170,27 @@ def test_heads_shard_without_moving_the_pool(name, kind):
         return sharded
 
     CASES[name].check("xla", "float32", run)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", FLOAT8])
+def test_a_cpu_reads_the_pool_in_place(dtype):
+    query, pool, _, *table = _step(2, 8, 4000)
+    query, pool = (x.update(dtype=to) for x, to in [(query, "float16"), (pool, dtype)])
+    query = query.update(dtype=dtype) if dtype != FLOAT8 else query
+    compiled = jax.jit(jax_na.paged_attention).lower(query, pool, pool, *table).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < pool.size / 50
+
+
+@pytest.mark.cpu
+def test_a_cpu_reads_every_float16_number_exactly():
+    numbers = np.arange(2**16, dtype="uint16").view("float16")
+    values = np.broadcast_to(numbers.reshape(1, 1, 1024, 64), (1, 16, 1024, 64))
+    query = np.zeros((1, 1, 1024, 64), "float16")
+    out = jax_na.paged_attention(
+        query, 0 * query.repeat(16, 1), values, [[0]], [1], implementation="fused"
+    )
+    np.testing.assert_array_equal(np.ravel(out), numbers)
 
 
 def test_kernels_get_their_own_heads_of_the_pool():

@@ -12,6 +12,7 @@ constexpr int kChunk = 64;  // columns; their vectors and scores stay in the L1 
 
 struct Chunk {
   int count;
+  bool is_additional;  // its tokens are additional keys, which have no diagonal or slot
   int64_t token[kChunk];
   int64_t diagonal[kChunk];  // in a SpreadRpb
   int32_t slot[kChunk];      // from the origin, for the patch's first row
@@ -96,6 +97,7 @@ class Patch {
       inside_ &= along_[a].inside;
     }
     shown_ = inside_;
+    if (call_.blocks.listed.data) find_row_blocks();
     if (call_.pass != Pass::kKeyGradient || !call_.score.key_codes) return;
     for (int lane = 0; lane < kLanes; ++lane) {
       if (has_row(lane) && !call_.score.key_codes[row_token(lane)]) shown_ ^= 1u << lane;
@@ -110,49 +112,76 @@ class Patch {
   int64_t new_column_token(int lane) const {
     int64_t token = item_;
     for (int a = 0; a < kAxes; ++a) {
-      const std::vector<Column>& columns = along_[a].columns;
+      const std::vector<Columns>& columns = along_[a].columns;
       if (coordinate_[a][lane] >= columns.size()) return -1;
       token = token * call_.plan.axis[a].columns + columns.rbegin()[coordinate_[a][lane]].position;
     }
-    return token;
+    return call_.pages.table ? -1 : token;
   }
 
-  // Leaves out the keys that the mask hides.
+  // Leaves out the keys that the key mask hides, and the blocks that no row lists for this head.
   template <typename Action>
-  void for_each_chunk(Action act) const {
+  void for_each_chunk(int head, Action act) const {
     const auto& [z, y, x] = along_;
     const AxisPlan* axis = call_.plan.axis;
     const uint32_t* codes = call_.pass == Pass::kKeyGradient ? nullptr : call_.score.key_codes;
+    const bool has_blocks = call_.blocks.listed.data, has_pages = call_.pages.table;
     Chunk chunk;
     int count = 0;
-    for (const Column& plane : z.columns) {
-      for (const Column& line : y.columns) {
+    const auto flush = [&] {
+      chunk.count = std::exchange(count, 0), chunk.is_additional = false;
+      if (has_pages) look_up_pages(chunk);
+      if (chunk.count) act(chunk);
+    };
+    for (const Columns& plane : z.columns) {
+      for (const Columns& line : y.columns) {
         const int64_t first_token =
             ((item_ * axis[0].columns + plane.position) * axis[1].columns + line.position) *
             axis[2].columns;
         const int64_t first_diagonal =
             (int64_t{plane.diagonal} * diagonal_count(axis[1]) + line.diagonal) *
             diagonal_count(axis[2]);
-        for (const Column& column : x.columns) {
-          chunk.token[count] = first_token + column.position;
-          if (codes && !codes[chunk.token[count]]) continue;
-          chunk.slot[count] = plane.slot + line.slot + column.slot;
-          chunk.diagonal[count] = first_diagonal + column.diagonal;
-          chunk.seen_by[count] = shown_ & plane.seen_by & line.seen_by & column.seen_by;
-          if (++count < kChunk) continue;
-          chunk.count = count;
-          act(chunk);
-          count = 0;
+        const uint32_t sees_line = shown_ & plane.seen_by & line.seen_by;
+        for (const Columns& run : x.columns) {
+          uint32_t seen_by = sees_line & run.seen_by;
+          if (has_blocks) seen_by &= listing(head, plane.block + line.block + run.block);
+          if (!seen_by) continue;
+          int64_t token = first_token + run.position;
+          for (const int64_t end = token + run.count; token < end; ++token) {
+            if (codes && !codes[token]) continue;
+            // Chunks of pages are aligned, so that no row's bits depend on the other rows.
+            if (has_pages && count && token / kChunk != chunk.token[0] / kChunk) flush();
+            chunk.token[count] = token;
+            chunk.slot[count] = plane.slot + line.slot + run.slot;
+            chunk.diagonal[count] = first_diagonal + run.diagonal;
+            chunk.seen_by[count] = seen_by;
+            if (++count == kChunk) flush();
+          }
         }
       }
     }
-    chunk.count = count;
-    if (count) act(chunk);
+    flush();
+  }
+
+  template <typename Action>
+  void for_each_additional_chunk(Action act) const {
+    const Additional& keys = call_.additional;
+    Chunk chunk;
+    chunk.count = 0, chunk.is_additional = true;
+    for (int64_t token = item_ * keys.count, end = token + keys.count; token < end; ++token) {
+      chunk.token[chunk.count] = token, chunk.seen_by[chunk.count] = inside_;
+      chunk.count += !keys.codes || keys.codes[token];
+      if (chunk.count < kChunk && (token + 1 < end || !chunk.count)) continue;
+      act(chunk);
+      chunk.count = 0;
+    }
   }
 
  private:
-  struct Column {
-    int position, diagonal, slot;
+  // A run of columns along one axis. With an rpb or slots, and on the outer axes, it has just one.
+  struct Columns {
+    int position, count, diagonal, slot;
+    int64_t block;  // this axis's term of its number
     uint32_t seen_by;
   };
 
@@ -161,11 +190,35 @@ class Patch {
     int64_t number = -1;
     int first_row;    // as a position
     uint32_t inside;  // lanes
-    std::vector<Column> columns;
+    std::vector<Columns> columns;
+  };
+
+  // Where the windows of some lanes start or end.
+  struct Bound {
+    int member;
+    uint32_t lanes;
+  };
+
+  // The lanes whose rows lie in one block.
+  struct RowBlock {
+    const uint8_t* listed;  // for the first head and the first block of columns
+    uint32_t lanes;
   };
 
   int slot_step(int a) const {
     return (call_.pass == Pass::kKeyGradient ? -1 : 1) * call_.plan.axis[a].slot_step;
+  }
+
+  // Calls act(first member, end, lanes) for each stretch that the same lanes see.
+  template <typename Action>
+  static void for_each_stretch(Bound* bounds, int count, Action act) {
+    std::sort(bounds, bounds + count, [](Bound a, Bound b) { return a.member < b.member; });
+    uint32_t seen_by = 0;
+    for (int n = 0; n + 1 < count; ++n) {
+      seen_by ^= bounds[n].lanes;
+      if (seen_by && bounds[n].member < bounds[n + 1].member)
+        act(bounds[n].member, bounds[n + 1].member, seen_by);
+    }
   }
 
   void place(int a, int64_t number) {
@@ -180,32 +233,32 @@ class Patch {
 
     const int rows =
         std::min(1 << axis.log_patch, (axis.rows - 1 - along.first_row) / axis.dilation + 1);
-    const Window* windows = windows_ + axis.first_window + along.first_row;
-    const int start = windows[0].start, end = windows[(rows - 1) * axis.dilation].end;
-    along.columns.resize(end - start + 1);
+    Bound bounds[2 * kLanes];
     for (int row = 0; row < rows; ++row) {
-      const Window window = windows[row * axis.dilation];
+      const Window window = windows_[axis.first_window + along.first_row + row * axis.dilation];
       along.inside |= along.lanes[row];
-      along.columns[window.start - start].seen_by ^= along.lanes[row];
-      along.columns[window.end - start].seen_by ^= along.lanes[row];
+      bounds[row] = {window.start, along.lanes[row]};
+      bounds[rows + row] = {window.end, along.lanes[row]};
     }
-    along.columns.pop_back();
 
     // The key pass reads the rpb backwards.
     const int origin =
         call_.pass == Pass::kKeyGradient ? axis.rpb_size - 1 - axis.rpb_origin : axis.rpb_origin;
-    uint32_t seen_by = 0;
-    for (int member = start; member < end; ++member) {
-      Column& column = along.columns[member - start];
-      seen_by ^= column.seen_by;
-      const int position = member * axis.dilation + group, entry = member - first + origin;
-      column = {position + axis.columns * ((position < 0) - (position >= axis.columns)),
-                std::clamp(entry, 0, diagonal_count(axis) - 1),
-                (entry - axis.rpb_size / 2) * slot_step(a), seen_by};
-    }
+    const bool has_runs = a == kAxes - 1 && axis.dilation == 1 && !call_.rpb && !call_.score.slots;
+    for_each_stretch(bounds, 2 * rows, [&](int start, int end, uint32_t seen_by) {
+      if (has_runs && start >= 0 && end <= axis.columns) return add_runs(start, end, seen_by);
+      for (int member = start; member < end; ++member) {
+        const int unwrapped = member * axis.dilation + group, entry = member - first + origin;
+        const int position =
+            unwrapped + axis.columns * ((unwrapped < 0) - (unwrapped >= axis.columns));
+        along.columns.push_back({position, 1, std::clamp(entry, 0, diagonal_count(axis) - 1),
+                                 (entry - axis.rpb_size / 2) * slot_step(a),
+                                 call_.block_term(a, position, false), seen_by});
+      }
+    });
   }
 
-  // The patch lies along the only axis. Leaves out the columns that no row sees.
+  // The patch lies along the only axis.
   void place_in_ranges(int64_t item, int number) {
     const AxisPlan& axis = call_.plan.axis[kAxes - 1];
     Along& along = along_[kAxes - 1];
@@ -213,34 +266,78 @@ class Patch {
     const int rows = std::min(kLanes, axis.rows - along.first_row);
     const RowRange* ranges = call_.ranges.of_rows + item * axis.rows + along.first_row;
     along.inside = (1u << rows) - 1;
-    int start = axis.columns, end = 0;
+    along.columns.clear();
+    Bound bounds[2 * kLanes];
     uint32_t mixed = 0;
     for (int row = 0; row < rows; ++row) {
-      start = std::min(start, ranges[row].start), end = std::max(end, ranges[row].end);
+      bounds[row] = {std::min(ranges[row].start, ranges[row].end), 1u << row};
+      bounds[rows + row] = {ranges[row].end, 1u << row};
       mixed |= uint32_t{call_.ranges.column_segments && ranges[row].is_mixed} << row;
     }
-    along.columns.assign(std::max(end - start, 0) + 1, {});
-    for (int row = 0; row < rows; ++row) {
-      if (ranges[row].start >= ranges[row].end) continue;
-      along.columns[ranges[row].start - start].seen_by ^= 1u << row;
-      along.columns[ranges[row].end - start].seen_by ^= 1u << row;
-    }
-    uint32_t in_range = 0, kept = 0;
-    for (int column = start; column < end; ++column) {
-      uint32_t seen_by = in_range ^= along.columns[column - start].seen_by;
-      for (uint32_t lanes = in_range & mixed; lanes; lanes &= lanes - 1) {
-        const int row = __builtin_ctz(lanes);
-        if (call_.ranges.column_segments[item * axis.columns + column] != ranges[row].segment)
-          seen_by ^= 1u << row;
+    for_each_stretch(bounds, 2 * rows, [&](int start, int end, uint32_t in_range) {
+      if (!(in_range & mixed)) return add_runs(start, end, in_range);
+      for (int column = start; column < end; ++column) {
+        uint32_t seen_by = in_range;
+        for (uint32_t lanes = in_range & mixed; lanes; lanes &= lanes - 1) {
+          const int row = __builtin_ctz(lanes);
+          if (call_.ranges.column_segments[item * axis.columns + column] != ranges[row].segment)
+            seen_by ^= 1u << row;
+        }
+        if (seen_by) add_runs(column, column + 1, seen_by);
       }
-      if (seen_by) along.columns[kept++] = {column, 0, 0, seen_by};
+    });
+  }
+
+  // Along the last axis. No run crosses into another block.
+  void add_runs(int start, int end, uint32_t seen_by) {
+    constexpr int a = kAxes - 1;
+    for (int count; start < end; start += count) {
+      count = end - start;
+      if (const int size = call_.plan.axis[a].block; call_.blocks.listed.data)
+        count = std::min(count, size - (call_.blocks.first_column[a] + start) % size);
+      along_[a].columns.push_back({start, count, 0, 0, call_.block_term(a, start, false), seen_by});
     }
-    along.columns.resize(kept);
+  }
+
+  void find_row_blocks() {
+    const PairArray<const uint8_t>& listed = call_.blocks.listed;
+    const int64_t step = call_.pass == Pass::kKeyGradient ? listed.key_step : listed.query_step;
+    row_blocks_.clear();
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (!has_row(lane)) continue;
+      const uint8_t* own = listed.data + item_ / listed.run * listed.item_step;
+      for (int a = 0; a < kAxes; ++a)
+        own += step * call_.block_term(a, along_[a].first_row + coordinate_[a][lane], true);
+      if (row_blocks_.empty() || row_blocks_.back().listed != own) row_blocks_.push_back({own, 0});
+      row_blocks_.back().lanes |= 1u << lane;
+    }
+  }
+
+  // The lanes that list this block of columns.
+  uint32_t listing(int head, int64_t block) const {
+    const PairArray<const uint8_t>& listed = call_.blocks.listed;
+    const int64_t step = call_.pass == Pass::kKeyGradient ? listed.query_step : listed.key_step;
+    uint32_t lanes = 0;
+    for (const RowBlock& rows : row_blocks_)
+      lanes |= rows.listed[head * listed.head_step + block * step] ? rows.lanes : 0;
+    return lanes;
+  }
+
+  // A token that no page holds becomes -1.
+  void look_up_pages(Chunk& chunk) const {
+    const Pages& pages = call_.pages;
+    for (int n = 0; n < chunk.count; ++n) {
+      const uint32_t column = chunk.token[n];
+      const int64_t page = pages.table[column / pages.size];
+      chunk.token[n] =
+          page >= 0 && page < pages.count ? page * pages.size + column % pages.size : -1;
+    }
   }
 
   const Call& call_;
   const Window* windows_ = nullptr;  // of the present batch item
   Along along_[kAxes];
+  std::vector<RowBlock> row_blocks_;
   uint32_t coordinate_[kAxes][kLanes];
   int64_t row_offset_[kLanes] = {};
   int64_t item_, first_row_;

@@ -27,6 +27,7 @@ class PairTerms {
   void add(const Patch& patch, const Chunk& chunk, int head, Lanes* logits) {
     const ScoreInputs& in = call_.score;
     if (in.query_seeds) choose_kept(patch, chunk, head);
+    if (chunk.is_additional) return;
     if (call_.keep.data) {
       const PairMatrix keep(call_.keep, call_, patch, head);
       for (int n = 0; n < chunk.count; ++n) kept_[n] = keep.load_bits(chunk, n);
@@ -83,8 +84,9 @@ class PairTerms {
 
   void choose_kept(const Patch& patch, const Chunk& chunk, int head) {
     const ScoreInputs& in = call_.score;
+    const uint32_t* codes = chunk.is_additional ? call_.additional.codes : in.key_codes;
     const auto seed = [&](bool of_key, int64_t token) {
-      return of_key ? in.key_codes[token] : of_query(in.query_seeds, token, head);
+      return of_key ? codes[token] : of_query(in.query_seeds, token, head);
     };
     uint32_t rows[kLanes];
     for (int lane = 0; lane < kLanes; ++lane)

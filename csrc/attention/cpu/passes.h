@@ -108,8 +108,7 @@ class Passes {
     std::fill_n(top.at, kLanes, start[0]);
     std::fill_n(total.at, kLanes, start[1]);
     for_each_chunk(head, [&](const Chunk& chunk) {
-      columns_.fetch(call_.key, head / members_, chunk);
-      column_values_.fetch(call_.value, head / members_, chunk);
+      fetch_keys(chunk, head);
       find_logits(chunk, head, rpb);
       for (int part = 0; part < kParts; ++part) {
         Floats high = load(top, part);
@@ -157,10 +156,9 @@ class Passes {
     RowSums row_sums;
     sums_.clear();
     for_each_chunk(head, [&](const Chunk& chunk) {
-      columns_.fetch(call_.key, head / members_, chunk);
-      column_values_.fetch(call_.value, head / members_, chunk);
+      fetch_keys(chunk, head);
       find_logits(chunk, head, rpb);
-      column_values_.dot(gradient_, row_values_);
+      column_values_.dot(gradient_, row_values_.data());
       pairs_.apply_dropout(chunk, gradient_);
       for (int n = 0; n < chunk.count; ++n) {
         for (int part = 0; part < kParts; ++part)
@@ -168,8 +166,9 @@ class Passes {
                         load(own.delta, part));
       }
       row_sums.add(chunk, weights_, gradient_, score_);
-      if (call_.d_slots) pairs_.store_slots(*patch_, chunk, head, gradient_);
-      for (int n = 0; call_.d_rpb && !is_retry_ && n < chunk.count; ++n) {
+      if (call_.d_slots && !chunk.is_additional)
+        pairs_.store_slots(*patch_, chunk, head, gradient_);
+      for (int n = 0; call_.d_rpb && !is_retry_ && !chunk.is_additional && n < chunk.count; ++n) {
         Lanes& sum = rpb_sums_[rpb][chunk.diagonal[n]];
         for (int part = 0; part < kParts; ++part)
           store(sum, part, load(sum, part) + load(gradient_[n], part));
@@ -201,8 +200,11 @@ class Passes {
       factor.at[lane] = excess * (summary.saturation - 1);
       query.delta += excess;
     }
-    rows_.fetch(call_.key, head / members_, row_sums);
-    sums_.add(rows_, factor);
+    for (const Vectors* keys : {&call_.key, &call_.additional.key}) {
+      if (!keys->data) continue;
+      rows_.fetch(*keys, head / members_, RowSums::Keys{row_sums, keys != &call_.key});
+      sums_.add(rows_, factor);
+    }
   }
 
   void key_gradient(int kv_head, int first_rpb) {
@@ -219,7 +221,7 @@ class Passes {
         for (int n = 0; n < chunk.count; ++n)
           terms[n] = call_.statistics[chunk.token[n] * call_.query.heads + head];
         find_logits(chunk, head, first_rpb + member);
-        column_values_.dot(gradient_, row_values_);
+        column_values_.dot(gradient_, row_values_.data());
         pairs_.apply_dropout(chunk, gradient_);
         for (int n = 0; n < chunk.count; ++n) {
           for (int part = 0; part < kParts; ++part)
@@ -243,9 +245,9 @@ class Passes {
     Lanes scale;
     std::fill_n(scale.at, kLanes, score_.scale());
     rows_.scale(scale);
-    patch_->for_each_chunk([&](const Chunk& chunk) {
+    patch_->for_each_chunk(head, [&](const Chunk& chunk) {
       columns_.fetch(call_.key, head / members_, chunk);
-      columns_.dot(weights_, rows_);
+      columns_.dot(weights_, rows_.data());
       pairs_.store_slots(*patch_, chunk, head, weights_);
     });
   }
@@ -255,7 +257,7 @@ class Passes {
     sums_.clear();
     for (int member = 0; member < (by_keys ? members_ : 1); ++member) {
       const int head = by_keys ? row_head * members_ + member : row_head;
-      patch_->for_each_chunk([&](const Chunk& chunk) {
+      patch_->for_each_chunk(head, [&](const Chunk& chunk) {
         columns_.fetch(by_keys ? call_.query : call_.key, by_keys ? head : head / members_, chunk);
         pairs_.load_slots(*patch_, chunk, head, weights_);
         add_weighted(sums_, columns_, weights_, chunk.seen_by);
@@ -266,27 +268,34 @@ class Passes {
 
   template <typename Action>
   void for_each_chunk(int head, Action act) const {
-    patch_->for_each_chunk([&](const Chunk& whole) {
+    patch_->for_each_chunk(head, [&](const Chunk& whole) {
       Chunk masked;
       if (call_.mask.data) masked = pairs_.masked(*patch_, whole, head);
       if (const Chunk& chunk = call_.mask.data ? masked : whole; chunk.count) act(chunk);
     });
+    patch_->for_each_additional_chunk(act);
+  }
+
+  void fetch_keys(const Chunk& chunk, int head) {
+    const Additional& more = call_.additional;
+    columns_.fetch(chunk.is_additional ? more.key : call_.key, head / members_, chunk);
+    column_values_.fetch(chunk.is_additional ? more.value : call_.value, head / members_, chunk);
   }
 
   int64_t row_index(int lane, int head) const {
     return patch_->row_token(lane) * call_.query.heads + head;
   }
 
-  void add_weighted(RowVectors<T>& sums, ColumnVectors<T>& columns, const Lanes* weights,
+  void add_weighted(RowVectors<T>& sums, ColumnVectors& columns, const Lanes* weights,
                     const uint32_t* seen_by) const {
-    if (is_retry_) columns.move_non_finite(sums, weights, seen_by);
-    columns.add_weighted(sums, weights);
+    if (is_retry_) columns.move_non_finite(sums.data(), weights, seen_by);
+    columns.add_weighted(sums.data(), weights);
   }
 
   // Into weights_, with -inf for the hidden pairs. A retry also notes the others in visible_.
   void find_logits(const Chunk& chunk, int head, int index) {
-    columns_.dot(weights_, rows_);
-    Lanes* rpb = rpbs_.empty() ? nullptr : &rpbs_[index][0];
+    columns_.dot(weights_, rows_.data());
+    Lanes* rpb = rpbs_.empty() || chunk.is_additional ? nullptr : &rpbs_[index][0];
     score_.to_logits(weights_, chunk.count, [&](int n, int part, Floats term) {
       const Floats bias = rpb ? load(rpb[chunk.diagonal[n]], part) : Floats{};
       return where(chunk.seen_by[n], part, with_bias(term, bias), -INFINITY);
@@ -335,7 +344,7 @@ class Passes {
   std::vector<SpreadRpb> rpbs_, rpb_sums_;  // for each query head of the job
   // The first of each pair has the query's head size, and the second the value's.
   RowVectors<T> rows_, row_values_, sums_, value_sums_;
-  ColumnVectors<T> columns_, column_values_;
+  ColumnVectors columns_, column_values_;
   Lanes weights_[kChunk], gradient_[kChunk];
   bool is_retry_ = false;
   uint32_t visible_[kChunk];  // a bit for each lane
@@ -351,7 +360,8 @@ void work(const Call& call, std::atomic<int64_t>& next) {
 
 void JAX_NA_WORKER(const Call& call, std::atomic<int64_t>& next) {
   if (call.lists.neighbors) return work<ListPasses>(call, next);
-  call.is_bfloat16 ? work<Passes<Bfloat16>>(call, next) : work<Passes<float>>(call, next);
+  if (call.query.type == Stored::kBfloat16) return work<Passes<Bfloat16>>(call, next);
+  work<Passes<float>>(call, next);
 }
 
 }  // namespace jax_na::attention::cpu

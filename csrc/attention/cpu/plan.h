@@ -1,4 +1,4 @@
-// What the CPU kernels are given. jax_na/_attention/backends/cpu.py writes the plan.
+// What the CPU kernels are given. jax_na/_attention/backends/cpu/launcher.py writes the plan.
 //
 // Rows are queries and columns are keys, except in the key pass, where they swap.
 #pragma once
@@ -25,6 +25,7 @@ struct AxisPlan {
   int32_t rpb_size;
   int32_t rpb_origin;  // the entry of the first query and the first key
   int32_t slot_step;   // change of the slot from one key to the next
+  int32_t block;       // tokens, with lists of blocks
 };
 
 enum class Instructions : int32_t { kPortable, kAvx2, kAvx512 };
@@ -43,11 +44,28 @@ struct Window {
   int32_t start, end;
 };
 
-// A [tokens, heads, dim] array of float32 or bfloat16.
+// The last two are only for pages.
+enum class Stored { kFloat32, kBfloat16, kFloat16, kFloat8 };
+
+// A [tokens, heads, dim] array.
 struct Vectors {
   void* data;
+  Stored type;
   int heads, dim;
-  int pitch;  // elements from one token to the next
+  int pitch, head_step;  // elements from one token to the next, and from one head
+};
+
+// The keys that every query sees after those of its window.
+struct Additional {
+  Vectors key, value;
+  const uint32_t* codes;  // like ScoreInputs::key_codes
+  int count;              // of each batch item
+};
+
+// With a table, columns count through its pages. One that is not in the pool holds zeros.
+struct Pages {
+  const int32_t* table;  // or null
+  int size, count;       // the tokens of a page, and the pages of the pool
 };
 
 // An array that broadcasts to [batch, heads, queries, keys]. An axis of size 1 has the step 0.
@@ -56,6 +74,13 @@ struct PairArray {
   Entry* data;  // or null
   int64_t run;  // batch items in a row that share its entries
   int64_t item_step, head_step, query_step, key_step;
+};
+
+// Which blocks of keys each block of queries sees. Blocks are numbered row by row.
+struct Blocks {
+  PairArray<const uint8_t> listed;
+  // Where the call's tokens start on a grid of which it has a shard.
+  int32_t first_row[kAxes], first_column[kAxes];
 };
 
 // Each query's own keys. They replace the windows.
@@ -80,7 +105,9 @@ struct Call {
   const Window* windows;  // axis after axis
   Ranges ranges;          // if there are any, they replace the last axis's windows
   Lists lists;
-  bool is_bfloat16;
+  Blocks blocks;
+  Pages pages;
+  Additional additional;
   int copies;
   Vectors query, key, value, out, d_out, d_query, d_key, d_value;
   Vectors remainder;            // what rounding takes from `out`; its data may be null
@@ -101,6 +128,15 @@ struct Call {
 
   int row_heads() const { return pass == Pass::kKeyGradient ? key.heads : query.heads; }
   int64_t job_count() const { return int64_t{copies} * (row_heads() / plan.heads) * plan.jobs; }
+  // What a row's or a column's position along an axis adds to the number of its block.
+  int64_t block_term(int a, int position, bool of_row) const {
+    if (!blocks.listed.data) return 0;
+    int64_t term = (int64_t{position} + (of_row ? blocks.first_row : blocks.first_column)[a]) /
+                   plan.axis[a].block;
+    while (++a < kAxes)
+      term *= ((of_row ? plan.axis[a].rows : plan.axis[a].columns) - 1) / plan.axis[a].block + 1;
+    return term;
+  }
   int64_t rpb_size() const {
     return int64_t{plan.axis[0].rpb_size} * plan.axis[1].rpb_size * plan.axis[2].rpb_size;
   }

@@ -26,13 +26,24 @@ class RowSums {
       store(column, part, found);
     }
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (column.at[lane] >= 0) key_[lane] = chunk.token[static_cast<int>(column.at[lane])];
+      if (column.at[lane] < 0) continue;
+      key_[lane] = chunk.token[static_cast<int>(column.at[lane])];
+      is_additional_[lane] = chunk.is_additional;
     }
   }
 
-  // With these two, RowVectors fetches the heaviest keys as it does a patch's rows.
   bool has_row(int lane) const { return weight_.at[lane] > 0 && weight_.at[lane] < INFINITY; }
-  int64_t row_token(int lane) const { return key_[lane]; }
+
+  // The heaviest keys that are additional, or the others. RowVectors fetches them like a patch.
+  struct Keys {
+    const RowSums& sums;
+    bool are_additional;
+
+    bool has_row(int lane) const {
+      return sums.has_row(lane) && sums.is_additional_[lane] == are_additional;
+    }
+    int64_t row_token(int lane) const { return sums.key_[lane]; }
+  };
 
   RowSummary summary(int lane) const {
     if (!has_row(lane)) return {};
@@ -43,6 +54,7 @@ class RowSums {
  private:
   Lanes sum_ = {}, saturation_ = {}, weight_ = {};
   int64_t key_[kLanes];
+  bool is_additional_[kLanes];
 };
 
 }  // namespace

@@ -7,6 +7,8 @@ namespace jax_na::attention::cpu {
 namespace {
 
 using Bfloat16 = uint16_t;
+enum class Float16 : uint16_t {};
+enum class Float8 : uint8_t {};  // e4m3fn
 
 // kCount elements, at any address that one of them may have.
 template <typename T, int kCount>
@@ -29,6 +31,33 @@ Wide<kCount> read(const Bfloat16* from) {
   typename Packed<uint32_t, kCount>::Value bits;
   for (int i = 0; i < kCount; ++i) bits[i] = from[i];
   return (Wide<kCount>)(bits << 16);
+}
+
+// For a type with so many bits of exponent and of fraction. Its sizes from `kSpecial` on are not
+// finite.
+template <int kExponent, int kFraction, uint32_t kSpecial, int kCount, typename T>
+Wide<kCount> widen(const T* from) {
+  using Words = typename Packed<uint32_t, kCount>::Value;
+  constexpr uint32_t kSign = 1 << (kExponent + kFraction), kBias = (1 << (kExponent - 1)) - 1;
+  Words bits;
+  for (int i = 0; i < kCount; ++i) bits[i] = static_cast<uint32_t>(from[i]);
+  const Words size = bits & (kSign - 1), moved = size << (23 - kFraction);
+  // XLA's threads flush subnormal numbers, so those are made from the least normal exponent.
+  const Wide<kCount> small =
+      (Wide<kCount>)(moved + ((128 - kBias) << 23)) - 1.f / (1 << (kBias - 1));
+  const Words finite = size >> kFraction == 0 ? (Words)small : moved + ((127 - kBias) << 23);
+  return (Wide<kCount>)((size >= kSpecial ? moved | 0x7f800000 : finite) |
+                        (bits & kSign) << (31 - kExponent - kFraction));
+}
+
+template <int kCount>
+Wide<kCount> read(const Float16* from) {
+  return widen<5, 10, 0x7c00, kCount>(from);
+}
+
+template <int kCount>
+Wide<kCount> read(const Float8* from) {
+  return widen<4, 3, 0x7f, kCount>(from);
 }
 
 template <int kCount>
@@ -64,7 +93,7 @@ inline void transpose(Four (&x)[4]) {
 
 template <typename T>
 T* vector_at(const Vectors& array, int64_t token, int head) {
-  return static_cast<T*>(array.data) + token * array.pitch + head * array.dim;
+  return static_cast<T*>(array.data) + token * array.pitch + head * array.head_step;
 }
 
 // Asks for some heads of one token to be brought into the L2 cache.
@@ -180,34 +209,42 @@ class RowVectors {
 
 // A vector for each column of a chunk. Copying them side by side also keeps tokens that lie a
 // power of two apart from evicting each other.
-template <typename T>
 class ColumnVectors {
  public:
-  explicit ColumnVectors(int dim) : dim_(dim), values_(int64_t{kChunk} * dim) {}
+  explicit ColumnVectors(int dim) : dim_(dim), values_(int64_t{kChunk} * dim), zeros_(dim) {}
 
   void fetch(const Vectors& from, int head, const Chunk& chunk) {
     count_ = chunk.count;
-    copy_channels<kLanes>(vector_at<T>(from, 0, head), from.pitch, chunk, 0);
+    switch (from.type) {
+      case Stored::kFloat32:
+        return copy<float>(from, head, chunk);
+      case Stored::kBfloat16:
+        return copy<Bfloat16>(from, head, chunk);
+      case Stored::kFloat16:
+        return copy<Float16>(from, head, chunk);
+      case Stored::kFloat8:
+        return copy<Float8>(from, head, chunk);
+    }
   }
 
   // scores[n] = each row's dot product with column n.
-  void dot(Lanes* scores, RowVectors<T>& rows) const {
-    multiply<false>(scores, count_, rows.data(), dim_, {values_.data(), dim_, 1});
+  void dot(Lanes* scores, const Lanes* rows) const {
+    multiply<false>(scores, count_, rows, dim_, {values_.data(), dim_, 1});
   }
 
   // rows += each row's weighted sum of the columns.
-  void add_weighted(RowVectors<T>& rows, const Lanes* weights) const {
-    multiply<true>(rows.data(), dim_, weights, count_, {values_.data(), 1, dim_});
+  void add_weighted(Lanes* rows, const Lanes* weights) const {
+    multiply<true>(rows, dim_, weights, count_, {values_.data(), 1, dim_});
   }
 
   // Adds the terms of each NaN and infinity to the rows that see its column, and then zeroes it.
   // `seen_by` has a bit for each lane.
-  void move_non_finite(RowVectors<T>& rows, const Lanes* weights, const uint32_t* seen_by) {
+  void move_non_finite(Lanes* rows, const Lanes* weights, const uint32_t* seen_by) {
     for (int n = 0; n < count_; ++n) {
       for (int i = 0; i < dim_; ++i) {
         float& x = values_[int64_t{n} * dim_ + i];
         if (std::isfinite(x)) continue;
-        Lanes& sum = rows.data()[i];
+        Lanes& sum = rows[i];
         for (int part = 0; part < kParts; ++part)
           store(sum, part,
                 load(sum, part) + where(seen_by[n], part, load(weights[n], part) * x, 0));
@@ -217,25 +254,34 @@ class ColumnVectors {
   }
 
  private:
+  template <typename T>
+  void copy(const Vectors& from, int head, const Chunk& chunk) {
+    const T* columns[kChunk];
+    for (int n = 0; n < count_; ++n) {
+      columns[n] = chunk.token[n] < 0 ? reinterpret_cast<const T*>(zeros_.data())
+                                      : vector_at<T>(from, chunk.token[n], head);
+    }
+    copy_channels<2 * kLanes>(columns, 0);
+  }
+
   // kBlock channels of all columns at a time, so that their cache misses overlap.
-  template <int kBlock>
-  void copy_channels(const T* first, int64_t pitch, const Chunk& chunk, int channel) {
+  template <int kBlock, typename T>
+  void copy_channels(const T* const* columns, int channel) {
     constexpr int kStep = std::min(kBlock, kWidth);
-    const int dim = dim_, count = chunk.count;
+    const int dim = dim_, count = count_;
     for (; channel + kBlock <= dim; channel += kBlock) {
       float* to = values_.data() + channel;
       for (int n = 0; n < count; ++n, to += dim) {
-        const T* from = first + chunk.token[n] * pitch + channel;
+        const T* from = columns[n] + channel;
         for (int i = 0; i < kBlock; i += kStep) write<kStep>(to + i, read<kStep>(from + i));
       }
     }
-    if constexpr (kBlock > 1)
-      copy_channels<kBlock == 4 ? 1 : kBlock / 2>(first, pitch, chunk, channel);
+    if constexpr (kBlock > 1) copy_channels<kBlock == 4 ? 1 : kBlock / 2>(columns, channel);
   }
 
   const int dim_;
   int count_ = 0;
-  std::vector<float> values_;
+  std::vector<float> values_, zeros_;
 };
 
 }  // namespace

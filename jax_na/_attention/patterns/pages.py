@@ -46,6 +46,13 @@ class Pages:
     def out_size(self, operands: Mapping[str, Any]) -> int:
         return self.value_dim or int(operands["value"].shape[-1])
 
+    def sides(self, operands: Operands, sequence: Array) -> list[Array | int]:
+        """How far these sequences' tokens see to the left and to the right."""
+        return [
+            operands[name].ravel()[sequence] if name in operands else FAR if side is None else side
+            for name, side in zip(SIDES, (self.left, self.right), strict=True)
+        ]
+
 
 class Runs(NamedTuple):
     """For each sequence: where its new tokens lie among all, and where in the sequence."""

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.symbolic import with_known_batch
-from jax_na._attention.backends.cpu import Cpu
+from jax_na._attention.backends.cpu.backend import Cpu
 from jax_na._attention.backends.cuda.backend import Cuda
 from jax_na._attention.engine import Attention
 from jax_na._attention.machine import present_machine

@@ -10,7 +10,7 @@ from jax_na._attention import parts
 from jax_na._attention.backends.decomposed import band
 from jax_na._attention.backends.decomposed.isolation import with_nan_where_spoiled
 from jax_na._attention.functions.names import OWNERS
-from jax_na._attention.patterns.band import FAR, Band
+from jax_na._attention.patterns.band import Band
 from jax_na._attention.patterns.pages import SCALES, Pages, Runs, places
 from jax_na._attention.patterns.sequence import SIDES
 from jax_na._attention.results import Results
@@ -64,10 +64,7 @@ def _attend_to_chunk(
     """`tokens` counts the chunk's queries over the whole batch."""
     query, table = operands["query"], jax.lax.collapse(operands["page_table"], 0, 2)
     dtype, (item, row) = compute_dtype(query), jnp.divmod(tokens, query.shape[1])
-    left, right = (
-        operands[name].ravel()[sequence] if name in operands else FAR if side is None else side
-        for name, side in zip(SIDES, (pages.left, pages.right), strict=True)
-    )
+    left, right = pages.sides(operands, sequence)
     capacity = table.shape[1] * operands["key"].shape[1]
     end = jnp.minimum(run.position + run.tokens + right, jnp.where(run.tokens > 0, capacity, 0))
 

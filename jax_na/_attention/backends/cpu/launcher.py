@@ -1,7 +1,6 @@
-"""The backend and the plans of the CPU kernels. xla_ffi/attention_binding.h is the other side."""
+"""Plans and calls the CPU kernels. xla_ffi/attention_binding.h is the other side."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,21 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._attention import parts
-from jax_na._attention.native.backend import NativeBackend
-from jax_na._attention.native.launcher import ADDITIONAL, Given, Inputs, Launcher, Unfused
-from jax_na._attention.native.rows import RowsAsBand
+from jax_na._attention.functions.blocks import Blocks
+from jax_na._attention.functions.names import ORIGINS
+from jax_na._attention.native.launcher import Given, Inputs, Launcher, Unfused
 from jax_na._attention.patterns.axes import PATCH_SHAPES, AnyAxis, spans, window_table
-from jax_na._attention.patterns.band import PER_PAIR
-from jax_na._attention.patterns.rows import mean_in_empty_rows
 from jax_na._attention.patterns.slots import slot_steps
-from jax_na._attention.patterns.window import Window
 from jax_na._attention.results import Results
-from jax_na._attention.row_sums import ROW_SUMS, RowSums
-from jax_na._attention.score import VECTORS
-from jax_na._runtime import extension
+from jax_na._attention.row_sums import ROW_SUMS
 from jax_na._runtime.custom_call import call_kernel, or_empty
-from jax_na._transform.operation import REMAINDER, RESULTS, Operands
+from jax_na._transform.operation import REMAINDER, Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -33,11 +26,11 @@ Reuse = int | None  # the operand, counted from the query, whose buffer the firs
 INSTRUCTIONS = ("portable", "avx2", "avx512")  # `enum class Instructions`
 
 # The jobs depend on the shapes alone, so that the rpb's gradient does not depend on the threads.
-_MOST_JOBS = 256
-_COLUMNS_OF_A_JOB = 2048  # at least; less would not pay for waking a thread
+MOST_JOBS = 256
+COLUMNS_OF_A_JOB = 2048  # at least; less would not pay for waking a thread
 _CHANNELS_OF_A_JOB, _ENTRIES_OF_A_JOB = 256, 1024  # at most, to stay in the L2 cache
 _START_OF_A_PATCH = 16  # in columns
-_LINE = 1, 1, 16
+LINE = 1, 1, 16
 
 
 def _columns(axes: Sequence[AnyAxis], rows_are_keys: bool, patch: Sequence[int]) -> int:
@@ -47,18 +40,12 @@ def _columns(axes: Sequence[AnyAxis], rows_are_keys: bool, patch: Sequence[int])
 
 
 class CpuLauncher(Launcher):
-    """The kernels take one set of keys, so additional keys get calls of their own."""
-
     @property
     def patches_at_once(self) -> int:
         return 32
 
     def forward(self, results: Collection[str]) -> Results:
         dtype = self.inputs.query.dtype
-        if self.additional_keys:
-            halves = self.of_windows(), self.of_additional_keys()
-            near, far = (x.forward({*results, *RESULTS[:3]}).widened() for x in halves)
-            return parts.with_part(near, far).rounded(dtype)
         if _held_as(dtype) == dtype:
             return Results(*self._call("forward", self.forward_results(results)))
         wide = dataclasses.replace(self, inputs=self._held_inputs())
@@ -66,8 +53,6 @@ class CpuLauncher(Launcher):
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
         given = self.with_remainder(given)
-        if self.additional_keys:
-            return self._query_pass_in_halves(given, wanted)
         query, d_rpb = self.inputs.query, self.flat_gradient("rpb", wanted)
         results = [
             Shape(query.shape, query.dtype),
@@ -108,37 +93,13 @@ class CpuLauncher(Launcher):
         (found,) = self._call_handler(which.name.lower(), plan, results, inputs, reuse=reuse)
         return found.astype(self.inputs.query.dtype)
 
-    def _query_pass_in_halves(
-        self, given: Given, wanted: Collection[str]
-    ) -> tuple[Operands, Array]:
-        """In float32, since the halves' gradients may be far larger than their sum."""
-        inputs, (heads, kv_heads, first_key, _) = self.inputs, self.heads
-        if given.remainder is not None:
-            vectors = (*VECTORS, *ADDITIONAL)
-            wide: Any = {name: getattr(inputs, name).astype(jnp.float32) for name in vectors}
-            given = Given.of(given.found.widened(), given.d_out.astype(jnp.float32), given.d_lse)
-            own = dataclasses.replace(self, inputs=inputs._replace(**wide))
-            found, statistics = own.query_pass(given, wanted)
-            return found | {"query": found["query"].astype(inputs.query.dtype)}, statistics
-        assert inputs.additional_key is not None
-        near, statistics = self.of_windows().query_pass(given, {*wanted, ROW_SUMS})
-        far = self.of_additional_keys().query_pass(given, {ROW_SUMS})[0]
-        keys = inputs.key[:, first_key : first_key + kv_heads], inputs.additional_key
-        halves = (
-            RowSums.of(x.pop(ROW_SUMS), own, given.lse.shape)
-            for x, own in zip((near, far), keys, strict=True)
-        )
-        sums = jax.tree.map(jnp.add, *halves)
-        excess = sums.excess(inputs.sinks, given.out, given.lse, given.d_out, given.d_lse)
-        both: Any = sum(x["query"][:, :heads] for x in (near, far))
-        d_query = sums.corrected(both, excess, inputs.scale)
-        near["query"] = near["query"].at[:, :heads].set(d_query)
-        return near, statistics.at[..., 2].add(excess)
-
     def _shapes(self, rows_are_keys: bool) -> tuple[tuple[int, ...], int, int]:
         """The patch, the heads of a job, and the jobs for each copy and each such set of heads."""
         cost = {patch: _columns(self.axes, rows_are_keys, patch) for patch in PATCH_SHAPES}
-        patch = _LINE if self.pairs else min(PATCH_SHAPES, key=cost.__getitem__)
+        is_a_line = self.pairs or self.inputs.ranges is not None
+        patch = (
+            LINE if is_a_line else min(PATCH_SHAPES, key=lambda x: cost[x] * self._blocks_met(x))
+        )
         heads = self.heads.kv_heads if rows_are_keys else self.heads.heads
         dim, copies = self.inputs.query.shape[2], len(self.inputs.scale)
         entries = or_empty(self.inputs.rpb).size // (copies * heads)
@@ -147,20 +108,45 @@ class CpuLauncher(Launcher):
         if rows_are_keys and "bias" in self.pairs and self.pairs["bias"].shape[1] == 1:
             together = heads  # which all add to the same entries of its gradient
         # A job also goes through its own sums of the rpb once.
-        least = max(_COLUMNS_OF_A_JOB // together, 4 * entries)
+        least = max(COLUMNS_OF_A_JOB // together, 4 * entries)
         sets = copies * heads // together
-        jobs = min(-(-_MOST_JOBS // sets), self.batch_of_copy * cost[patch] // least)
+        jobs = min(-(-MOST_JOBS // sets), self.batch_of_copy * cost[patch] // least)
         return patch, together, max(jobs, 1)
+
+    @property
+    def _blocks(self) -> Blocks | None:
+        return self.score.functions.blocks if self.score.functions.list else None
+
+    @property
+    def _block(self) -> tuple[int, ...]:
+        """Its size along each axis, or zeros without lists of blocks."""
+        return (1, 1, *self._blocks.size)[-3:] if self._blocks else (0, 0, 0)
+
+    def _blocks_met(self, patch: Sequence[int]) -> float:
+        """By a patch, on average. Each has a list of its own."""
+        sizes = zip(patch, self._block, strict=True)
+        return math.prod(1 + (n - math.gcd(n, size)) / size for n, size in sizes if size)
+
+    def _schedule(self) -> list[Array | None]:
+        """The listed blocks, the positions of a shard's first query and key, and a page table."""
+        if not (blocks := self._blocks):
+            return [None] * 3
+        first = jnp.zeros((2, 3), jnp.int32)
+        for side, (name, plane) in enumerate(zip(ORIGINS, blocks.planes, strict=True)):
+            if name in self.values:
+                first = first.at[side, 2 - len(plane)].set(self.values[name][0] // math.prod(plane))
+        return [self.values["blocks"], first, None]
 
     def _plan(self, rows_are_keys: bool) -> tuple[Any, Any]:
         """The words of `struct Plan`, and each row's window."""
         patch, heads, jobs = self._shapes(rows_are_keys)
         windows = [window_table(axis, rows_are_keys) for axis in self.axes]
         plan, first = [], 0
-        for axis, extent, step in zip(self.axes, patch, slot_steps(self.axes), strict=True):
+        along = self.axes, patch, slot_steps(self.axes), self._block
+        for axis, extent, step, block in zip(*along, strict=True):
             rows, columns = (axis.length, axis.key_length)[:: -1 if rows_are_keys else 1]
             rpb = axis.rpb_size, axis.rpb_origin, step
-            plan += [rows, columns, axis.dilation, extent.bit_length() - 1, first, *rpb]
+            plan += [rows, columns, axis.dilation, extent.bit_length() - 1, first, *rpb, block]
             first += rows
         forced = self.machine.forced if self.machine.forced in INSTRUCTIONS else INSTRUCTIONS[-1]
         plan += [self.batch_of_copy, heads, jobs, INSTRUCTIONS.index(forced)]
@@ -199,101 +185,12 @@ class CpuLauncher(Launcher):
         record, words = plan
         bias, *masks = map(self.pairs.get, ("bias", "mask", "keep"))
         bias = None if bias is None else bias.astype(jnp.float32)
-        given = [or_empty(x) for x in (words, *inputs, bias, *masks, *more)]
+        given = [or_empty(x) for x in (words, *inputs, bias, *masks, *self._schedule(), *more)]
         aliases = {} if reuse is None else {range(1, len(given))[reuse]: 0}
         heads = np.array(self.heads, np.int32)
         attributes = {"plan": record, "heads": heads, "constants": self.score.constants()}
         options = {"input_output_aliases": aliases}
         return call_kernel(f"jax_na_cpu_{name}", results, *given, options=options, **attributes)
-
-
-class Cpu(NativeBackend):
-    platform = "cpu"
-    launcher_type = CpuLauncher
-    terms = NativeBackend.terms | PER_PAIR
-    refusal = "the CPU kernels take no {}"
-
-    def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
-        if reason := super().why_not(operands, wanted):
-            return reason
-        if "rpb" in operands and isinstance(self.pattern, Window) and self.pattern.ratios:
-            return "the CPU kernels take no rpb on a call that was traced for a GPU's finer queries"
-        if (dtype := operands["query"].dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
-            return f"the CPU kernels take float32, bfloat16 or float16, and the inputs are {dtype}"
-        for name, x in operands.items():
-            if max(x.shape, default=0) >= 2**30:
-                return (
-                    f"{name} has shape {x.shape}, and the CPU kernels take axes shorter than 2^30"
-                )
-        return extension.why_not_loaded()
-
-
-class CpuRows(RowsAsBand):
-    platform, terms, refusal, band_type = Cpu.platform, Cpu.terms, Cpu.refusal, Cpu
-
-    def forward(self, operands: Operands, results: Collection[str]) -> Results:
-        found = super().forward(operands, results)
-        return found._replace(out=_with_means(operands, operands["value"], found.out))
-
-    def backward(self, operands: Operands, *given: Any) -> Operands:  # type: ignore[override]
-        found, (_, _, d_out, *_) = super().backward(operands, *given), given
-        if "value" in found:
-            found["value"] = _with_means(operands, d_out, found["value"])
-        return found
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _ListLauncher(CpuLauncher):
-    """Its kernels take float32, and the backward is one pass."""
-
-    neighbors: Array
-
-    def forward(self, results: Collection[str]) -> Results:
-        out, *lse, _ = self.forward_results(results)
-        found = Results(*self._call_on_lists("forward", [Shape(out.shape, jnp.float32), *lse]))
-        return found.rounded(out.dtype) if out.dtype != jnp.float32 else found
-
-    def backward(self, given: Given, wanted: Collection[str]) -> Operands:
-        like: Any = dict(
-            zip(VECTORS, self.inputs, strict=False), slots=self.flat_gradient("slots", wanted)
-        )
-        results = [Shape(x.shape, jnp.float32) for x in like.values()]
-        found = self._call_on_lists("backward", results, given.d_out, given.d_lse)
-        return {n: x.astype(like[n].dtype) for n, x in zip(like, found, strict=True) if n in wanted}
-
-    def _shapes(self, rows_are_keys: bool) -> tuple[tuple[int, ...], int, int]:
-        pairs = self.batch_of_copy * self.queries * self.neighbors.shape[2]
-        of_queries = min(max(pairs // _COLUMNS_OF_A_JOB, 1), _MOST_JOBS)
-        return _LINE, 1, self.batch_of_copy if rows_are_keys else of_queries
-
-    def _call_on_lists(
-        self, name: str, results: Sequence[Shape], *more: Array | None
-    ) -> list[Array]:
-        def widened(x: Array) -> Array:
-            return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-        inputs, more = jax.tree.map(widened, (self.inputs, more))
-        plan = self._plan(name == "backward")
-        return self._call_handler(
-            f"lists_{name}", plan, results, inputs, self.neighbors, *more, reuse=None
-        )
-
-
-class CpuLists(Cpu):
-    pattern: Any
-    terms = Cpu.terms | {"neighbors"}
-
-    def launcher(self, operands: Operands, with_ranges: bool = False) -> Launcher:
-        fields = vars(super().launcher(operands, with_ranges))
-        return _ListLauncher(**fields, neighbors=self.pattern.neighbors(operands))
-
-
-def _with_means(operands: Operands, source: Array, found: Array) -> Array:
-    """Few calls have a row that is masked whole, and the others skip this."""
-    if (mask := operands.get("key_mask")) is None:
-        return found
-    with_means = functools.partial(mean_in_empty_rows, mask, source)
-    return jnp.asarray(jax.lax.cond(mask.any(-1).all(), lambda x: x, with_means, found))
 
 
 def _held_as(dtype: jnp.dtype, in_slots: bool = False) -> jnp.dtype:
