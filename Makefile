@@ -71,6 +71,7 @@ docs: .venv/installed
 
 bench-cpu: .venv/installed
 	$(BIN)/python -m bench.cpu
+	$(BIN)/python -m bench.cpu_calls
 	$(BIN)/python -m bench.pages
 
 bench: .venv/installed

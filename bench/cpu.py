@@ -24,6 +24,14 @@ PARTS = ("forward", "training")
 DILATIONS = (1, 4, 16, 64, 256, 1024, 2048)
 # Matrix products over the pairs inside the windows: two forward, and five more backward.
 PRODUCTS = {"forward": 2, "training": 7}
+METHOD = (
+    "Milliseconds of wall time in float32: the median of at least 3 calls, after a warm-up. "
+    "Training is forward plus backward."
+)
+
+
+def machine() -> str:
+    return f"{report.processor()} ({os.cpu_count()} cores, {extension.cpu_instructions()})"
 
 
 def all_workloads() -> list[Workload]:
@@ -91,12 +99,7 @@ def main() -> None:
     square = jnp.ones((2048, 2048))
     matmul = 2 * 2048**3 / timer.wall_time(jax.jit(jnp.matmul), square, square) / 1e6
     rows["ceilings"] = {"matmul": round(matmul)}
-    machine = f"{report.processor()} ({os.cpu_count()} cores, {extension.cpu_instructions()})"
-    method = (
-        "Milliseconds of wall time in float32: the median of at least 3 calls, after a warm-up. "
-        + "Training is forward plus backward."
-    )
-    report.publish("cpu", rows, tables, not names, method, machine)
+    report.publish("cpu", rows, tables, not names, METHOD, machine())
 
 
 if __name__ == "__main__":

@@ -1,23 +1,10 @@
-// A patch of 16 rows, and the columns that some of them see, a chunk at a time.
+// A patch of 16 rows, and the columns that some of them see.
 #pragma once
 
-#include <utility>
-
-#include "attention/cpu/lanes.h"
+#include "attention/cpu/chunks.h"
 
 namespace jax_na::attention::cpu {
 namespace {
-
-constexpr int kChunk = 64;  // columns; their vectors and scores stay in the L1 cache
-
-struct Chunk {
-  int count;
-  bool is_additional;  // its tokens are additional keys, which have no diagonal or slot
-  int64_t token[kChunk];
-  int64_t diagonal[kChunk];  // in a SpreadRpb
-  int32_t slot[kChunk];      // from the origin, for the patch's first row
-  uint32_t seen_by[kChunk];  // a bit for each lane
-};
 
 inline int lane_coordinate(const Plan& plan, int lane, int axis) {
   for (int inner = axis + 1; inner < kAxes; ++inner) lane >>= plan.axis[inner].log_patch;
@@ -116,23 +103,18 @@ class Patch {
       if (coordinate_[a][lane] >= columns.size()) return -1;
       token = token * call_.plan.axis[a].columns + columns.rbegin()[coordinate_[a][lane]].position;
     }
-    return call_.pages.table ? -1 : token;
+    return token;
   }
 
   // Leaves out the keys that the key mask hides, and the blocks that no row lists for this head.
-  template <typename Action>
-  void for_each_chunk(int head, Action act) const {
+  void list_chunks(int head, Chunks& chunks) const {
     const auto& [z, y, x] = along_;
     const AxisPlan* axis = call_.plan.axis;
     const uint32_t* codes = call_.pass == Pass::kKeyGradient ? nullptr : call_.score.key_codes;
     const bool has_blocks = call_.blocks.listed.data, has_pages = call_.pages.table;
-    Chunk chunk;
+    chunks.clear();
+    Chunk* chunk = chunks.open();
     int count = 0;
-    const auto flush = [&] {
-      chunk.count = std::exchange(count, 0), chunk.is_additional = false;
-      if (has_pages) look_up_pages(chunk);
-      if (chunk.count) act(chunk);
-    };
     for (const Columns& plane : z.columns) {
       for (const Columns& line : y.columns) {
         const int64_t first_token =
@@ -141,6 +123,7 @@ class Patch {
         const int64_t first_diagonal =
             (int64_t{plane.diagonal} * diagonal_count(axis[1]) + line.diagonal) *
             diagonal_count(axis[2]);
+        const int32_t first_slot = plane.slot + line.slot;
         const uint32_t sees_line = shown_ & plane.seen_by & line.seen_by;
         for (const Columns& run : x.columns) {
           uint32_t seen_by = sees_line & run.seen_by;
@@ -150,31 +133,21 @@ class Patch {
           for (const int64_t end = token + run.count; token < end; ++token) {
             if (codes && !codes[token]) continue;
             // Chunks of pages are aligned, so that no row's bits depend on the other rows.
-            if (has_pages && count && token / kChunk != chunk.token[0] / kChunk) flush();
-            chunk.token[count] = token;
-            chunk.slot[count] = plane.slot + line.slot + run.slot;
-            chunk.diagonal[count] = first_diagonal + run.diagonal;
-            chunk.seen_by[count] = seen_by;
-            if (++count == kChunk) flush();
+            if (count == kChunk || (has_pages && count && (token ^ chunk->token[0]) >= kChunk)) {
+              chunk->count = std::exchange(count, 0);
+              chunk = chunks.open();
+            }
+            chunk->token[count] = token;
+            chunk->slot[count] = first_slot + run.slot;
+            chunk->diagonal[count] = first_diagonal + run.diagonal;
+            chunk->seen_by[count++] = seen_by;
           }
         }
       }
     }
-    flush();
-  }
-
-  template <typename Action>
-  void for_each_additional_chunk(Action act) const {
-    const Additional& keys = call_.additional;
-    Chunk chunk;
-    chunk.count = 0, chunk.is_additional = true;
-    for (int64_t token = item_ * keys.count, end = token + keys.count; token < end; ++token) {
-      chunk.token[chunk.count] = token, chunk.seen_by[chunk.count] = inside_;
-      chunk.count += !keys.codes || keys.codes[token];
-      if (chunk.count < kChunk && (token + 1 < end || !chunk.count)) continue;
-      act(chunk);
-      chunk.count = 0;
-    }
+    chunk->count = count;
+    if (has_pages) chunks.look_up(call_.pages);
+    chunks.add(call_.additional, item_, inside_);
   }
 
  private:
@@ -321,17 +294,6 @@ class Patch {
     for (const RowBlock& rows : row_blocks_)
       lanes |= rows.listed[head * listed.head_step + block * step] ? rows.lanes : 0;
     return lanes;
-  }
-
-  // A token that no page holds becomes -1.
-  void look_up_pages(Chunk& chunk) const {
-    const Pages& pages = call_.pages;
-    for (int n = 0; n < chunk.count; ++n) {
-      const uint32_t column = chunk.token[n];
-      const int64_t page = pages.table[column / pages.size];
-      chunk.token[n] =
-          page >= 0 && page < pages.count ? page * pages.size + column % pages.size : -1;
-    }
   }
 
   const Call& call_;

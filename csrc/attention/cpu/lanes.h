@@ -55,7 +55,7 @@ inline Floats with_bias(Floats logit, Floats bias) {
 }
 
 // Within two roundings, up to x = 88. Zero below -87; NaN stays NaN.
-inline Floats exponential(Floats x) {
+[[gnu::always_inline]] inline Floats exponential(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
   const Floats shifted = x * 1.44269504f + kRounder, whole = shifted - kRounder;
   const Floats rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;
@@ -68,37 +68,30 @@ inline Floats exponential(Floats x) {
   return x < -87.f ? Floats{} : series * (Floats)((Bits)shifted << 23);
 }
 
-// A matrix of scalars. Its element (i, k) is data[i * step + k * depth_step].
-struct Factors {
-  const float* data;
-  int64_t step, depth_step;
-};
-
-// sums[i] (+)= the sum over k < depth of terms[k] * factors(i, k), for i < count.
-template <bool kAdd, int kTogether = kSumRegisters / kParts>
-void multiply(Lanes* sums, int count, const Lanes* terms, int depth, Factors factors) {
-  for (; count >= kTogether; count -= kTogether) {
+// For the sums from `first` to `end`, kTogether at a time from each i on:
+// sums[i + j] (+)= the sum over k < depth of terms[k] * factors(i)(k)(j).
+template <bool kAdd, int kTogether, typename Factors>
+void multiply(Lanes* sums, int first, int end, const Lanes* terms, int depth, Factors factors) {
+  for (; first + kTogether <= end; first += kTogether) {
     Floats partial[kTogether][kParts];
 #pragma GCC unroll 16
     for (int i = 0; i < kTogether * kParts; ++i) {
-      partial[i / kParts][i % kParts] = kAdd ? load(sums[i / kParts], i % kParts) : Floats{};
+      partial[i / kParts][i % kParts] =
+          kAdd ? load(sums[first + i / kParts], i % kParts) : Floats{};
     }
-    const float* column = factors.data;
-    for (int k = 0; k < depth; ++k, column += factors.depth_step) {
+    const auto at_depth = factors(first);
+    for (int64_t k = 0; k < depth; ++k) {
+      const auto factor = at_depth(k);
 #pragma GCC unroll 16
-      for (int i = 0; i < kTogether * kParts; ++i) {
-        partial[i / kParts][i % kParts] +=
-            load(terms[k], i % kParts) * column[i / kParts * factors.step];
-      }
+      for (int i = 0; i < kTogether * kParts; ++i)
+        partial[i / kParts][i % kParts] += load(terms[k], i % kParts) * factor(i / kParts);
     }
 #pragma GCC unroll 16
-    for (int i = 0; i < kTogether * kParts; ++i) {
-      store(sums[i / kParts], i % kParts, partial[i / kParts][i % kParts]);
-    }
-    sums += kTogether;
-    factors.data += kTogether * factors.step;
+    for (int i = 0; i < kTogether * kParts; ++i)
+      store(sums[first + i / kParts], i % kParts, partial[i / kParts][i % kParts]);
   }
-  if constexpr (kTogether > 1) multiply<kAdd, kTogether / 2>(sums, count, terms, depth, factors);
+  if constexpr (kTogether > 1)
+    multiply<kAdd, kTogether / 2>(sums, first, end, terms, depth, factors);
 }
 
 }  // namespace

@@ -71,7 +71,7 @@ class PairMatrix {
     for (int lane = 0; lane < kLanes; lane += 4) {
       Four x[4];
       for (int j = 0; j < 4; ++j) x[j] = read<4>(first + row_at(lane + j));
-      transpose(x);
+      transpose<4>(x);
       for (int j = 0; j < 4; ++j) write<4>(to[j].at + lane, x[j]);
     }
   }

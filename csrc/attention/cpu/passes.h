@@ -20,13 +20,14 @@ class Passes {
       : call_(call),
         members_(call.query.heads / call.key.heads),
         pairs_(call),
+        prefetcher_(call),
         patches_{Patch(call), Patch(call)},
         rows_(call.query.dim),
         row_values_(call.value.dim),
         sums_(call.query.dim),
         value_sums_(call.value.dim),
-        columns_(call.query.dim),
-        column_values_(call.value.dim) {
+        columns_(call.query.dim, prefetcher_),
+        column_values_(call.value.dim, prefetcher_) {
     const int tables = call.plan.heads * (call.pass == Pass::kKeyGradient ? members_ : 1);
     for (int i = 0; call.rpb && i < tables; ++i) rpbs_.emplace_back(call);
     for (int i = 0; call.d_rpb && i < tables; ++i) rpb_sums_.emplace_back(call);
@@ -48,10 +49,11 @@ class Passes {
     if (begin < end) patches_[begin % 2].move_to(order.patch(begin));
     for (int64_t n = begin; n < end; ++n) {
       patch_ = &patches_[n % 2];
+      if (!call_.blocks.listed.data) patch_->list_chunks(first_head, chunks_);  // for all heads
       Patch& next = patches_[(n + 1) % 2];
-      if (n + 1 < end) next.move_to(order.patch(n + 1));
+      if (n + 1 < end) next.move_to(order.patch(n + 1)), prefetcher_.aim_at(next);
       for (int i = 0; i < plan.heads; ++i) {
-        if (n + 1 < end) prefetch_for(next, first_head + i);
+        if (n + 1 < end) prefetcher_.queue(first_head + i);
         // A weight of zero does not cancel a hidden NaN. So a patch whose sums are not finite runs
         // again, and then keeps such values from the rows that do not see them.
         for (const bool is_retry : {false, true}) {
@@ -81,23 +83,6 @@ class Passes {
     if (call_.pass == Pass::kForward) return forward(head, index);
     if (call_.pass == Pass::kQueryGradient) return query_gradient(head, index);
     key_gradient(head, index * members_);
-  }
-
-  void prefetch_for(const Patch& patch, int head) const {
-    const bool by_keys = call_.pass == Pass::kKeyGradient;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const int64_t row = patch.has_row(lane) ? patch.row_token(lane) : -1;
-      const int64_t column = patch.new_column_token(lane);
-      const int64_t query = by_keys ? column : row, key = by_keys ? row : column;
-      for (const Vectors* array :
-           {&call_.query, &call_.out, &call_.remainder, &call_.d_out, &call_.d_query}) {
-        if (!array->data || query < 0) continue;
-        prefetch<T>(*array, query, by_keys ? head * members_ : head, by_keys ? members_ : 1);
-      }
-      for (const Vectors* array : {&call_.key, &call_.value, &call_.d_key, &call_.d_value}) {
-        if (array->data && key >= 0) prefetch<T>(*array, key, by_keys ? head : head / members_, 1);
-      }
-    }
   }
 
   void forward(int head, int rpb) {
@@ -215,8 +200,8 @@ class Passes {
     for (int member = 0; member < members_; ++member) {
       const int head = kv_head * members_ + member;
       for_each_chunk(head, [&](const Chunk& chunk) {
-        columns_.fetch(call_.query, head, chunk);
-        column_values_.fetch(call_.d_out, head, chunk);
+        columns_.fetch(call_.query, head, chunk, is_retry_);
+        column_values_.fetch(call_.d_out, head, chunk, is_retry_);
         QueryStatistics terms[kChunk];
         for (int n = 0; n < chunk.count; ++n)
           terms[n] = call_.statistics[chunk.token[n] * call_.query.heads + head];
@@ -245,8 +230,8 @@ class Passes {
     Lanes scale;
     std::fill_n(scale.at, kLanes, score_.scale());
     rows_.scale(scale);
-    patch_->for_each_chunk(head, [&](const Chunk& chunk) {
-      columns_.fetch(call_.key, head / members_, chunk);
+    for_each_chunk(head, [&](const Chunk& chunk) {
+      columns_.fetch(call_.key, head / members_, chunk, is_retry_);
       columns_.dot(weights_, rows_.data());
       pairs_.store_slots(*patch_, chunk, head, weights_);
     });
@@ -257,8 +242,9 @@ class Passes {
     sums_.clear();
     for (int member = 0; member < (by_keys ? members_ : 1); ++member) {
       const int head = by_keys ? row_head * members_ + member : row_head;
-      patch_->for_each_chunk(head, [&](const Chunk& chunk) {
-        columns_.fetch(by_keys ? call_.query : call_.key, by_keys ? head : head / members_, chunk);
+      for_each_chunk(head, [&](const Chunk& chunk) {
+        columns_.fetch(by_keys ? call_.query : call_.key, by_keys ? head : head / members_, chunk,
+                       is_retry_);
         pairs_.load_slots(*patch_, chunk, head, weights_);
         add_weighted(sums_, columns_, weights_, chunk.seen_by);
       });
@@ -267,19 +253,20 @@ class Passes {
   }
 
   template <typename Action>
-  void for_each_chunk(int head, Action act) const {
-    patch_->for_each_chunk(head, [&](const Chunk& whole) {
+  void for_each_chunk(int head, Action act) {
+    if (call_.blocks.listed.data) patch_->list_chunks(head, chunks_);
+    for (const Chunk& whole : chunks_) {
       Chunk masked;
       if (call_.mask.data) masked = pairs_.masked(*patch_, whole, head);
       if (const Chunk& chunk = call_.mask.data ? masked : whole; chunk.count) act(chunk);
-    });
-    patch_->for_each_additional_chunk(act);
+    }
   }
 
   void fetch_keys(const Chunk& chunk, int head) {
     const Additional& more = call_.additional;
-    columns_.fetch(chunk.is_additional ? more.key : call_.key, head / members_, chunk);
-    column_values_.fetch(chunk.is_additional ? more.value : call_.value, head / members_, chunk);
+    columns_.fetch(chunk.is_additional ? more.key : call_.key, head / members_, chunk, is_retry_);
+    column_values_.fetch(chunk.is_additional ? more.value : call_.value, head / members_, chunk,
+                         is_retry_);
   }
 
   int64_t row_index(int lane, int head) const {
@@ -337,10 +324,12 @@ class Passes {
   const Call& call_;
   const int members_;  // query heads for each key head
   PairTerms pairs_;
+  Prefetcher prefetcher_;
   int64_t copy_ = 0;
   Score score_;
   Patch patches_[2];  // the present one and the next
   const Patch* patch_ = nullptr;
+  Chunks chunks_;
   std::vector<SpreadRpb> rpbs_, rpb_sums_;  // for each query head of the job
   // The first of each pair has the query's head size, and the second the value's.
   RowVectors<T> rows_, row_values_, sums_, value_sums_;

@@ -1,7 +1,7 @@
 // Moves vectors between the caller's arrays and a thread's float32 buffers.
 #pragma once
 
-#include "attention/cpu/geometry.h"
+#include "attention/cpu/prefetch.h"
 
 namespace jax_na::attention::cpu {
 namespace {
@@ -75,32 +75,38 @@ void write(Bfloat16* to, Wide<kCount> x) {
       __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, typename Halves::Value);
 }
 
-template <int... kPicks>
-Four pick(Four a, Four b) {
+// Of two rows of a matrix that lie kStep apart: one of them, with the two swapping every other
+// block of kStep entries.
+template <int kStep, bool kSecond, int... kIndices, int kCount = sizeof...(kIndices)>
+Wide<kCount> swapped(Wide<kCount> a, Wide<kCount> b, std::integer_sequence<int, kIndices...>) {
+  constexpr auto pick = [](int i) {
+    return (i & kStep ? kCount + i - kStep : i) + kSecond * kStep;
+  };
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, kPicks...);
+  return __builtin_shufflevector(a, b, pick(kIndices)...);
 #else
-  return __builtin_shuffle(a, b, Packed<int, 4>::Value{kPicks...});
+  return __builtin_shuffle(a, b, typename Packed<int, kCount>::Value{pick(kIndices)...});
 #endif
 }
 
-inline void transpose(Four (&x)[4]) {
-  const Four a = pick<0, 4, 1, 5>(x[0], x[2]), b = pick<0, 4, 1, 5>(x[1], x[3]);
-  const Four c = pick<2, 6, 3, 7>(x[0], x[2]), d = pick<2, 6, 3, 7>(x[1], x[3]);
-  x[0] = pick<0, 4, 1, 5>(a, b), x[1] = pick<2, 6, 3, 7>(a, b);
-  x[2] = pick<0, 4, 1, 5>(c, d), x[3] = pick<2, 6, 3, 7>(c, d);
+template <int kCount, int kStep = kCount / 2>
+[[gnu::always_inline]] inline void transpose(Wide<kCount> (&x)[kCount]) {
+  if constexpr (kStep > 0) {
+    constexpr auto kIndices = std::make_integer_sequence<int, kCount>{};
+#pragma GCC unroll 16
+    for (int i = 0; i < kCount; ++i) {
+      if (i & kStep) continue;
+      const Wide<kCount> a = x[i], b = x[i + kStep];
+      x[i] = swapped<kStep, false>(a, b, kIndices);
+      x[i + kStep] = swapped<kStep, true>(a, b, kIndices);
+    }
+    transpose<kCount, kStep / 2>(x);
+  }
 }
 
 template <typename T>
 T* vector_at(const Vectors& array, int64_t token, int head) {
   return static_cast<T*>(array.data) + token * array.pitch + head * array.head_step;
-}
-
-// Asks for some heads of one token to be brought into the L2 cache.
-template <typename T>
-void prefetch(const Vectors& array, int64_t token, int head, int heads) {
-  const T* first = vector_at<T>(array, token, head);
-  for (int i = 0; i < heads * array.dim; i += 64 / sizeof(T)) __builtin_prefetch(first + i, 0, 2);
 }
 
 // A vector for each row of a patch, as one Lanes for each channel.
@@ -153,51 +159,52 @@ class RowVectors {
   // `patch` says which lanes have a row, and its token.
   template <typename Rows>
   void fetch(const Vectors& from, int head, const Rows& patch) {
-    const int dim = dim_;
+    const std::array<T*, kLanes> rows = rows_of(from, head, patch, zeros_);
     Lanes* channels = channels_.data();
-    for (int lane = 0; lane < kLanes; lane += 4) {
-      const auto [a, b, c, d] = four_rows(from, head, patch, lane, zeros_);
-      int i = 0;
-      for (; i + 4 <= dim; i += 4) {
-        Four x[4] = {read<4>(a + i), read<4>(b + i), read<4>(c + i), read<4>(d + i)};
-        transpose(x);
-        for (int j = 0; j < 4; ++j) write<4>(channels[i + j].at + lane, x[j]);
-      }
-      for (; i < dim; ++i) {
-        const Four x = {read<1>(a + i)[0], read<1>(b + i)[0], read<1>(c + i)[0], read<1>(d + i)[0]};
-        write<4>(channels[i].at + lane, x);
-      }
-    }
+    for_each_square([&](auto size, int lane, int channel) {
+      constexpr int kSize = size;
+      Wide<kSize> x[kSize];
+#pragma GCC unroll 16
+      for (int i = 0; i < kSize; ++i) x[i] = read<kSize>(rows[lane + i] + channel);
+      transpose<kSize>(x);
+#pragma GCC unroll 16
+      for (int i = 0; i < kSize; ++i) write<kSize>(channels[channel + i].at + lane, x[i]);
+    });
   }
 
   void put(const Vectors& to, int head, const Patch& patch, float factor = 1) {
-    const int dim = dim_;
+    const std::array<T*, kLanes> rows = rows_of(to, head, patch, discarded_);
     const Lanes* channels = channels_.data();
-    for (int lane = 0; lane < kLanes; lane += 4) {
-      const std::array<T*, 4> rows = four_rows(to, head, patch, lane, discarded_);
-      int i = 0;
-      for (; i + 4 <= dim; i += 4) {
-        Four x[4];
-        for (int j = 0; j < 4; ++j) x[j] = read<4>(channels[i + j].at + lane) * factor;
-        transpose(x);
-        for (int j = 0; j < 4; ++j) write<4>(rows[j] + i, x[j]);
-      }
-      for (; i < dim; ++i) {
-        for (int j = 0; j < 4; ++j)
-          write<1>(rows[j] + i, read<1>(channels[i].at + lane + j) * factor);
-      }
-    }
+    for_each_square([&](auto size, int lane, int channel) {
+      constexpr int kSize = size;
+      Wide<kSize> x[kSize];
+#pragma GCC unroll 16
+      for (int i = 0; i < kSize; ++i) x[i] = read<kSize>(channels[channel + i].at + lane) * factor;
+      transpose<kSize>(x);
+#pragma GCC unroll 16
+      for (int i = 0; i < kSize; ++i) write<kSize>(rows[lane + i] + channel, x[i]);
+    });
   }
 
  private:
+  // Covers the lanes and the channels with squares, as large as a register holds.
+  template <int kSize = kWidth, typename Action>
+  void for_each_square(Action act, int channel = 0) const {
+    for (const int dim = dim_; channel + kSize <= dim; channel += kSize) {
+      for (int lane = 0; lane < kLanes; lane += kSize)
+        act(std::integral_constant<int, kSize>{}, lane, channel);
+    }
+    if constexpr (kSize > 1) for_each_square<kSize == 4 ? 1 : 4>(act, channel);
+  }
+
   // Rows past the grid get the spare vector.
   template <typename Rows>
-  static std::array<T*, 4> four_rows(const Vectors& array, int head, const Rows& patch, int lane,
-                                     std::vector<T>& spare) {
-    std::array<T*, 4> rows;
-    for (T*& row : rows) {
-      row = patch.has_row(lane) ? vector_at<T>(array, patch.row_token(lane), head) : spare.data();
-      ++lane;
+  static std::array<T*, kLanes> rows_of(const Vectors& array, int head, const Rows& patch,
+                                        std::vector<T>& spare) {
+    std::array<T*, kLanes> rows;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      rows[lane] =
+          patch.has_row(lane) ? vector_at<T>(array, patch.row_token(lane), head) : spare.data();
     }
     return rows;
   }
@@ -207,17 +214,19 @@ class RowVectors {
   std::vector<T> zeros_, discarded_;
 };
 
-// A vector for each column of a chunk. Copying them side by side also keeps tokens that lie a
-// power of two apart from evicting each other.
+// A float32 vector for each column of a chunk, in the caller's array or else in a copy.
 class ColumnVectors {
  public:
-  explicit ColumnVectors(int dim) : dim_(dim), values_(int64_t{kChunk} * dim), zeros_(dim) {}
+  ColumnVectors(int dim, Prefetcher& prefetcher)
+      : dim_(dim), copies_(int64_t{kChunk} * dim / kLanes), zeros_(dim), prefetcher_(prefetcher) {}
 
-  void fetch(const Vectors& from, int head, const Chunk& chunk) {
+  void fetch(const Vectors& from, int head, const Chunk& chunk, bool must_copy) {
     count_ = chunk.count;
     switch (from.type) {
       case Stored::kFloat32:
-        return copy<float>(from, head, chunk);
+        // Tokens that lie a large power of two apart would evict each other from the L1 cache.
+        if (must_copy || from.pitch % 1024 == 0) return copy<float>(from, head, chunk);
+        return locate(columns_, from, head, chunk);
       case Stored::kBfloat16:
         return copy<Bfloat16>(from, head, chunk);
       case Stored::kFloat16:
@@ -229,20 +238,33 @@ class ColumnVectors {
 
   // scores[n] = each row's dot product with column n.
   void dot(Lanes* scores, const Lanes* rows) const {
-    multiply<false>(scores, count_, rows, dim_, {values_.data(), dim_, 1});
+    constexpr int kTogether = std::min(kSumRegisters / kParts, 8);  // each needs a pointer
+    multiply<false, kTogether>(scores, 0, count_, rows, dim_, [this](int first) {
+      prefetcher_.ask_for_some();
+      return [columns = columns_ + first](int64_t channel) {
+        return [=](int n) { return columns[n][channel]; };
+      };
+    });
   }
 
   // rows += each row's weighted sum of the columns.
   void add_weighted(Lanes* rows, const Lanes* weights) const {
-    multiply<true>(rows, dim_, weights, count_, {values_.data(), 1, dim_});
+    multiply<true, kSumRegisters / kParts>(rows, 0, dim_, weights, count_, [this](int first) {
+      prefetcher_.ask_for_some();
+      return [this, first](int64_t n) {
+        const float* channels = columns_[n] + first;
+        asm("" : "+r"(channels));  // or else GCC keeps each channel's offset in a register
+        return [=](int channel) { return channels[channel]; };
+      };
+    });
   }
 
   // Adds the terms of each NaN and infinity to the rows that see its column, and then zeroes it.
-  // `seen_by` has a bit for each lane.
+  // `seen_by` has a bit for each lane. The columns must be copies.
   void move_non_finite(Lanes* rows, const Lanes* weights, const uint32_t* seen_by) {
     for (int n = 0; n < count_; ++n) {
       for (int i = 0; i < dim_; ++i) {
-        float& x = values_[int64_t{n} * dim_ + i];
+        float& x = copy_of(n)[i];
         if (std::isfinite(x)) continue;
         Lanes& sum = rows[i];
         for (int part = 0; part < kParts; ++part)
@@ -254,14 +276,23 @@ class ColumnVectors {
   }
 
  private:
+  float* copy_of(int64_t n) { return reinterpret_cast<float*>(copies_.data()) + n * dim_; }
+
+  template <typename T>
+  void locate(const T** columns, const Vectors& from, int head, const Chunk& chunk) const {
+    const T *first = vector_at<T>(from, 0, head),
+            *zeros = reinterpret_cast<const T*>(zeros_.data());
+    const int64_t pitch = from.pitch, count = count_;
+    for (int64_t n = 0; n < count; ++n)
+      columns[n] = chunk.token[n] < 0 ? zeros : first + chunk.token[n] * pitch;
+  }
+
   template <typename T>
   void copy(const Vectors& from, int head, const Chunk& chunk) {
     const T* columns[kChunk];
-    for (int n = 0; n < count_; ++n) {
-      columns[n] = chunk.token[n] < 0 ? reinterpret_cast<const T*>(zeros_.data())
-                                      : vector_at<T>(from, chunk.token[n], head);
-    }
+    locate(columns, from, head, chunk);
     copy_channels<2 * kLanes>(columns, 0);
+    for (int n = 0; n < count_; ++n) columns_[n] = copy_of(n);
   }
 
   // kBlock channels of all columns at a time, so that their cache misses overlap.
@@ -270,7 +301,7 @@ class ColumnVectors {
     constexpr int kStep = std::min(kBlock, kWidth);
     const int dim = dim_, count = count_;
     for (; channel + kBlock <= dim; channel += kBlock) {
-      float* to = values_.data() + channel;
+      float* to = copy_of(0) + channel;
       for (int n = 0; n < count; ++n, to += dim) {
         const T* from = columns[n] + channel;
         for (int i = 0; i < kBlock; i += kStep) write<kStep>(to + i, read<kStep>(from + i));
@@ -281,7 +312,10 @@ class ColumnVectors {
 
   const int dim_;
   int count_ = 0;
-  std::vector<float> values_, zeros_;
+  const float* columns_[kChunk];
+  std::vector<Lanes> copies_;  // whose type only aligns them
+  std::vector<float> zeros_;
+  Prefetcher& prefetcher_;
 };
 
 }  // namespace
