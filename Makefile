@@ -42,9 +42,9 @@ sanitize: .venv/installed
 	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu OPENBLAS_NUM_THREADS=1 \
 	  $(BIN)/python -m pytest -p tests.sanitized \
 	  -n auto --maxprocesses 8 --capture sys -m cpu tests/neighborhood tests/test_isolation.py \
-	  tests/dense/test_cpu.py tests/indexed \
+	  tests/dense/test_cpu.py tests/indexed tests/paged/test_attention.py tests/functions/test_cases.py \
 	  -k "test_cpu or test_case or test_faults or test_masks or test_isolation or pieces \
-	    or gathered or against_the_oracle" $(ARGS)
+	    or gathered or against_the_oracle or bounds" $(ARGS)
 
 # The sdist, and from it a manylinux wheel that brings its own C++ runtime.
 dist: pure-wheel | $(TOOLCHAIN)

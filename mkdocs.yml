@@ -60,6 +60,7 @@ nav:
       - benchmarks/delta.md
       - benchmarks/accuracy.md
       - benchmarks/cpu.md
+      - benchmarks/cpu_calls.md
   - Internals: [developing.md, architecture.md, compiling.md, kernels.md, flash.md]
   - api.md
   - changelog.md

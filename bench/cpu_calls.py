@@ -88,7 +88,8 @@ def dense_calls(n: int) -> Iterator[tuple[str, Function, Function, list[Any]]]:
         "dense": ((2, 50 * n, 3, 48), (2, 50 * n, 3, 48), {}),
         "dense, 7 tokens": ((9 * n * n, 7, 4, 32), (9 * n * n, 7, 4, 32), {}),
         "causal, shared heads": ((1, 45 * n, 8, 96), (1, 45 * n, 2, 96), {"is_causal": True}),
-        "one query": ((3, 1, 6, 128), (3, 150 * n, 6, 128), {}),
+        f"{150 * n} keys": ((3, 1, 6, 128), (3, 150 * n, 6, 128), {}),
+        "dense, 2 tokens": ((30 * n, 2, 2, 4), (30 * n, 2, 2, 4), {}),
         "three keys": ((2, 200 * n, 4, 40), (2, 3, 4, 40), {}),
     }
     for name, (query, key, options) in calls.items():
@@ -111,14 +112,14 @@ def other_calls(n: int) -> Iterator[tuple[str, Function, list[Any]]]:
     def unfused(query: Any, key: Any, value: Any) -> Any:
         return jax_na.neighborhood_apply(jax_na.neighborhood_logits(query, key, 5), value, 5)
 
-    def paged(*x: Any) -> Any:
-        return jax_na.paged_attention(*x, *table)
+    paged = functools.partial(jax_na.paged_attention, page_table=table[0], lengths=table[1])
+    sparse = functools.partial(jax_na.block_sparse_attention, block_indices=blocks, block_size=32)
 
     yield "`na2d`, additional keys", with_text, images
     yield "`na2d`, `grid_lengths`", functools.partial(window, grid_lengths=sizes), images
     yield "logits and apply", unfused, images
-    yield "block-sparse", lambda *x: jax_na.block_sparse_attention(*x, blocks, 32), lines
-    yield "paged", paged, normal((3, 1, 8, 64), pool, pool)
+    yield "block-sparse", sparse, lines
+    yield f"paged, {pool[0]} pages", paged, normal((3, 1, 8, 64), pool, pool)
     pairs = (1, 6 * n, 6 * n, 2, 16)
     yield "triangle", jax_na.triangle_attention, normal(*[pairs] * 3, (1, 1, 2, 6 * n, 6 * n))
     layer = jax_na.nnx.NeighborhoodAttention(3, 72, (5, 5), rngs=nnx.Rngs(0))
@@ -150,7 +151,7 @@ def survey() -> dict[str, Row]:
         calls.append(("indexed", next(both), next(both), normal(*[(2, 200 * n, 3, 40)] * 3)))
         for name, own, peer, arrays in calls:
             shape = ",".join(map(str, arrays[0].shape))
-            rows[f"{name}, [{shape}]"] = beside_a_peer(own, peer, arrays, name != "paged")
+            rows[f"{name}, [{shape}]"] = beside_a_peer(own, peer, arrays, "paged" not in name)
     return rows
 
 

@@ -19,7 +19,8 @@ class CpuCall : public Call {
   CpuCall(Pass which, const Arguments& given) : Call{}, type_(given.query.element_type()) {
     pass = which;
     copies = given.scale.dimensions().size() == 2 ? given.scale.dimensions()[0] : 0;
-    checks.require(type_ == ffi::BF16 || type_ == ffi::F32, "query is not float32 or bfloat16");
+    checks.require(type_ == ffi::F32 || type_ == ffi::BF16 || type_ == ffi::F16,
+                   "query is not float32, bfloat16 or float16");
     checks.require(copies >= 1, "scale is empty, or is not [copies, scales]");
     layout = read_layout(checks, given);
     if (!checks.record(given.plan, plan) || !check_plan()) return;

@@ -1,5 +1,6 @@
 """The dtypes and precisions in which arrays are combined."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,12 @@ def broadcast(x: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 def needs_exact_float32(precision: Any) -> bool:
     """Whether `precision`, or JAX's default in its place, rules out TF32."""
+    own = tuple(precision) if isinstance(precision, list) else precision
+    return _needs_exact_float32(own, jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _needs_exact_float32(precision: Any, _default: Any) -> bool:
     vector = jax.ShapeDtypeStruct((1,), jnp.float32)
     program = jax.make_jaxpr(lambda x: jax.lax.dot(x, x, precision=precision))(vector)
     chosen = program.eqns[-1].params["precision"]

@@ -82,6 +82,11 @@ def test_bfloat16_keeps_nan_in_its_own_batch_item():
     assert np.isfinite(np.float32(found["d_key"][1])).all()
 
 
+class TooFar(Axis):
+    def bounds(self, size):
+        return tuple(x + 2 * size for x in super().bounds(size))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -90,9 +95,10 @@ def test_bfloat16_keeps_nan_in_its_own_batch_item():
         ({"rpb": np.ones((1, 2, 3), "float32")}, "rpb has 6 elements, not 10"),
         ({"key": np.ones((40, 3, 4), "float32")}, "key heads do not divide"),
         ({"value": np.ones((40, 1, 4), "float32")}, "heads lie outside their array"),
-        ({"query": np.ones((40, 2, 4), "int32")}, "not float32 or bfloat16"),
+        ({"query": np.ones((40, 2, 4), "int32")}, "not float32, bfloat16 or float16"),
+        ({"additional_key": np.ones((3, 2, 4), "float32")}, "additional values"),
         ({"scale": np.ones((1, 3), "float32")}, "scale"),
-        ({"axes": (Axis(), Axis(), Axis(40, 90)), "rpb": None}, "outside the grid"),
+        ({"axes": (Axis(), Axis(), TooFar(40, 3)), "rpb": None}, "outside the grid"),
     ],
 )
 def test_handler_checks_its_buffers(change, message):
@@ -104,3 +110,29 @@ def test_handler_checks_its_buffers(change, message):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         jax.block_until_ready(bad.forward(["aux"]))
     np.testing.assert_allclose(good.forward([])[0], 1, rtol=1e-6)
+
+
+def test_float16_results_are_rounded_as_numpy_rounds():
+    """The mean of two neighbouring numbers is a tie, and that of others is not."""
+    numbers = np.arange(2**16, dtype="uint16").view("float16")
+    value = np.stack([numbers, np.roll(numbers, 1), numbers, np.roll(numbers, 1029)])
+    value = np.where(np.isfinite(value), value, 0).reshape(2, 2, 1024, 64)
+    found = jax_na.na1d(0 * value, 0 * value, value, 2, implementation="fused")
+    np.testing.assert_array_equal(found[:, 0], np.float32(value).mean(1).astype("float16"))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ([np.ones((1, 1, 3, 2), "uint8"), np.zeros((2, 3), "int32"), None], "past the last block"),
+        ([np.ones((1, 1, 3, 3), "uint8"), np.full((2, 3), -1, "int32"), None], "blocks do not fit"),
+        ([None, None, np.zeros(7, "int32")], "page table does not fit"),
+    ],
+)
+def test_handler_checks_blocks_and_pages(schedule, message, monkeypatch):
+    monkeypatch.setattr(cpu.CpuLauncher, "_schedule", lambda _: schedule)
+    monkeypatch.setattr(cpu.CpuLauncher, "_block", (1, 1, 16))
+    x, axes = jnp.ones((40, 2, 4)), (Axis(), Axis(), Axis(40, 3))
+    bad = cpu.CpuLauncher(axes, Score(None), present_machine(), Inputs(x, x, x, jnp.ones((1, 1))))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(bad.forward([]))

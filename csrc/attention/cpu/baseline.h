@@ -11,4 +11,8 @@
 #include <utility>
 #include <vector>
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include "attention/cpu/plan.h"

@@ -7,6 +7,7 @@ Worker work_portable, work_avx2, work_avx512;
 
 Instructions widest_instructions() {
 #ifdef __x86_64__
+  // Every processor with these two has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return __builtin_cpu_supports("avx512f") ? Instructions::kAvx512 : Instructions::kAvx2;
   }

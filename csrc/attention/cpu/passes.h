@@ -13,7 +13,6 @@ namespace jax_na::attention::cpu {
 namespace {
 
 // One thread's buffers, and its work on one patch after another.
-template <typename T>
 class Passes {
  public:
   explicit Passes(const Call& call)
@@ -273,7 +272,7 @@ class Passes {
     return patch_->row_token(lane) * call_.query.heads + head;
   }
 
-  void add_weighted(RowVectors<T>& sums, ColumnVectors& columns, const Lanes* weights,
+  void add_weighted(RowVectors& sums, ColumnVectors& columns, const Lanes* weights,
                     const uint32_t* seen_by) const {
     if (is_retry_) columns.move_non_finite(sums.data(), weights, seen_by);
     columns.add_weighted(sums.data(), weights);
@@ -332,7 +331,7 @@ class Passes {
   Chunks chunks_;
   std::vector<SpreadRpb> rpbs_, rpb_sums_;  // for each query head of the job
   // The first of each pair has the query's head size, and the second the value's.
-  RowVectors<T> rows_, row_values_, sums_, value_sums_;
+  RowVectors rows_, row_values_, sums_, value_sums_;
   ColumnVectors columns_, column_values_;
   Lanes weights_[kChunk], gradient_[kChunk];
   bool is_retry_ = false;
@@ -349,8 +348,7 @@ void work(const Call& call, std::atomic<int64_t>& next) {
 
 void JAX_NA_WORKER(const Call& call, std::atomic<int64_t>& next) {
   if (call.lists.neighbors) return work<ListPasses>(call, next);
-  if (call.query.type == Stored::kBfloat16) return work<Passes<Bfloat16>>(call, next);
-  work<Passes<float>>(call, next);
+  work<Passes>(call, next);
 }
 
 }  // namespace jax_na::attention::cpu

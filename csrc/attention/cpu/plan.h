@@ -44,7 +44,7 @@ struct Window {
   int32_t start, end;
 };
 
-// The last two are only for pages.
+// The last is only for pages.
 enum class Stored { kFloat32, kBfloat16, kFloat16, kFloat8 };
 
 // A [tokens, heads, dim] array.

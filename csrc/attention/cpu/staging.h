@@ -1,79 +1,11 @@
 // Moves vectors between the caller's arrays and a thread's float32 buffers.
 #pragma once
 
+#include "attention/cpu/elements.h"
 #include "attention/cpu/prefetch.h"
 
 namespace jax_na::attention::cpu {
 namespace {
-
-using Bfloat16 = uint16_t;
-enum class Float16 : uint16_t {};
-enum class Float8 : uint8_t {};  // e4m3fn
-
-// kCount elements, at any address that one of them may have.
-template <typename T, int kCount>
-struct Packed {
-  typedef T Value __attribute__((vector_size(sizeof(T) * kCount)));
-  typedef Value Stored __attribute__((aligned(sizeof(T)), may_alias));
-};
-
-template <int kCount>
-using Wide = typename Packed<float, kCount>::Value;
-using Four = Wide<4>;
-
-template <int kCount>
-Wide<kCount> read(const float* from) {
-  return *reinterpret_cast<const typename Packed<float, kCount>::Stored*>(from);
-}
-
-template <int kCount>
-Wide<kCount> read(const Bfloat16* from) {
-  typename Packed<uint32_t, kCount>::Value bits;
-  for (int i = 0; i < kCount; ++i) bits[i] = from[i];
-  return (Wide<kCount>)(bits << 16);
-}
-
-// For a type with so many bits of exponent and of fraction. Its sizes from `kSpecial` on are not
-// finite.
-template <int kExponent, int kFraction, uint32_t kSpecial, int kCount, typename T>
-Wide<kCount> widen(const T* from) {
-  using Words = typename Packed<uint32_t, kCount>::Value;
-  constexpr uint32_t kSign = 1 << (kExponent + kFraction), kBias = (1 << (kExponent - 1)) - 1;
-  Words bits;
-  for (int i = 0; i < kCount; ++i) bits[i] = static_cast<uint32_t>(from[i]);
-  const Words size = bits & (kSign - 1), moved = size << (23 - kFraction);
-  // XLA's threads flush subnormal numbers, so those are made from the least normal exponent.
-  const Wide<kCount> small =
-      (Wide<kCount>)(moved + ((128 - kBias) << 23)) - 1.f / (1 << (kBias - 1));
-  const Words finite = size >> kFraction == 0 ? (Words)small : moved + ((127 - kBias) << 23);
-  return (Wide<kCount>)((size >= kSpecial ? moved | 0x7f800000 : finite) |
-                        (bits & kSign) << (31 - kExponent - kFraction));
-}
-
-template <int kCount>
-Wide<kCount> read(const Float16* from) {
-  return widen<5, 10, 0x7c00, kCount>(from);
-}
-
-template <int kCount>
-Wide<kCount> read(const Float8* from) {
-  return widen<4, 3, 0x7f, kCount>(from);
-}
-
-template <int kCount>
-void write(float* to, Wide<kCount> x) {
-  *reinterpret_cast<typename Packed<float, kCount>::Stored*>(to) = x;
-}
-
-// Rounds to nearest, ties to even.
-template <int kCount>
-void write(Bfloat16* to, Wide<kCount> x) {
-  using Words = typename Packed<uint32_t, kCount>::Value;
-  using Halves = Packed<Bfloat16, kCount>;
-  const Words bits = (Words)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  *reinterpret_cast<typename Halves::Stored*>(to) =
-      __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, typename Halves::Value);
-}
 
 // Of two rows of a matrix that lie kStep apart: one of them, with the two swapping every other
 // block of kStep entries.
@@ -110,7 +42,6 @@ T* vector_at(const Vectors& array, int64_t token, int head) {
 }
 
 // A vector for each row of a patch, as one Lanes for each channel.
-template <typename T>
 class RowVectors {
  public:
   explicit RowVectors(int dim) : dim_(dim), channels_(dim), zeros_(dim), discarded_(dim) {}
@@ -159,7 +90,19 @@ class RowVectors {
   // `patch` says which lanes have a row, and its token.
   template <typename Rows>
   void fetch(const Vectors& from, int head, const Rows& patch) {
-    const std::array<T*, kLanes> rows = rows_of(from, head, patch, zeros_);
+    with_element(from.type,
+                 [&](auto x) { read_rows(rows_of<decltype(x)>(from, head, patch, zeros_)); });
+  }
+
+  void put(const Vectors& to, int head, const Patch& patch, float factor = 1) {
+    with_element(to.type, [&](auto x) {
+      write_rows(rows_of<decltype(x)>(to, head, patch, discarded_), factor);
+    });
+  }
+
+ private:
+  template <typename T>
+  void read_rows(const std::array<T*, kLanes> rows) {
     Lanes* channels = channels_.data();
     for_each_square([&](auto size, int lane, int channel) {
       constexpr int kSize = size;
@@ -172,8 +115,8 @@ class RowVectors {
     });
   }
 
-  void put(const Vectors& to, int head, const Patch& patch, float factor = 1) {
-    const std::array<T*, kLanes> rows = rows_of(to, head, patch, discarded_);
+  template <typename T>
+  void write_rows(const std::array<T*, kLanes> rows, float factor) const {
     const Lanes* channels = channels_.data();
     for_each_square([&](auto size, int lane, int channel) {
       constexpr int kSize = size;
@@ -186,7 +129,6 @@ class RowVectors {
     });
   }
 
- private:
   // Covers the lanes and the channels with squares, as large as a register holds.
   template <int kSize = kWidth, typename Action>
   void for_each_square(Action act, int channel = 0) const {
@@ -198,20 +140,20 @@ class RowVectors {
   }
 
   // Rows past the grid get the spare vector.
-  template <typename Rows>
+  template <typename T, typename Rows>
   static std::array<T*, kLanes> rows_of(const Vectors& array, int head, const Rows& patch,
-                                        std::vector<T>& spare) {
+                                        std::vector<float>& spare) {
     std::array<T*, kLanes> rows;
     for (int lane = 0; lane < kLanes; ++lane) {
-      rows[lane] =
-          patch.has_row(lane) ? vector_at<T>(array, patch.row_token(lane), head) : spare.data();
+      rows[lane] = patch.has_row(lane) ? vector_at<T>(array, patch.row_token(lane), head)
+                                       : reinterpret_cast<T*>(spare.data());
     }
     return rows;
   }
 
   const int dim_;
   std::vector<Lanes> channels_;
-  std::vector<T> zeros_, discarded_;
+  std::vector<float> zeros_, discarded_;
 };
 
 // A float32 vector for each column of a chunk, in the caller's array or else in a copy.
@@ -222,18 +164,11 @@ class ColumnVectors {
 
   void fetch(const Vectors& from, int head, const Chunk& chunk, bool must_copy) {
     count_ = chunk.count;
-    switch (from.type) {
-      case Stored::kFloat32:
-        // Tokens that lie a large power of two apart would evict each other from the L1 cache.
-        if (must_copy || from.pitch % 1024 == 0) return copy<float>(from, head, chunk);
-        return locate(columns_, from, head, chunk);
-      case Stored::kBfloat16:
-        return copy<Bfloat16>(from, head, chunk);
-      case Stored::kFloat16:
-        return copy<Float16>(from, head, chunk);
-      case Stored::kFloat8:
-        return copy<Float8>(from, head, chunk);
-    }
+    // Tokens that lie a large power of two apart would evict each other from the L1 cache.
+    if (from.type == Stored::kFloat32 && !must_copy && from.pitch % 1024)
+      return locate(columns_, from, head, chunk);
+    if (from.type == Stored::kFloat8) return copy<Float8>(from, head, chunk);
+    with_element(from.type, [&](auto x) { copy<decltype(x)>(from, head, chunk); });
   }
 
   // scores[n] = each row's dot product with column n.

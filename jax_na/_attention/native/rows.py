@@ -23,10 +23,10 @@ class RowsAsBand(Backend[Rows]):
     band_type: ClassVar[type[NativeBackend]]
 
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
-        return self._band.why_not(jax.eval_shape(_as_band, shapes_of(operands)), wanted)
+        return self._band.why_not(_shapes_as_band(shapes_of(operands)), wanted)
 
     def why_no_tangent(self, operands: Operands, varied: Sequence[str]) -> str | None:
-        return self._band.why_no_tangent(jax.eval_shape(_as_band, shapes_of(operands)), varied)
+        return self._band.why_no_tangent(_shapes_as_band(shapes_of(operands)), varied)
 
     def forward(self, operands: Operands, results: Collection[str]) -> Results:
         return Results(*_in_rows(self._band.forward(_as_band(operands), results), operands))
@@ -62,6 +62,9 @@ def _flat(arrays: Any) -> Any:
 
 def _as_band(operands: Operands) -> Operands:
     return {name: x if name in PARAMETERS else _flat(x) for name, x in operands.items()}
+
+
+_shapes_as_band = jax.jit(_as_band).eval_shape  # whose cache spares an eager call the tracing
 
 
 def _in_rows(arrays: Any, operands: Operands) -> Any:

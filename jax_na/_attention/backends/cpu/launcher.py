@@ -1,6 +1,5 @@
 """Plans and calls the CPU kernels. xla_ffi/attention_binding.h is the other side."""
 
-import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from jax_na._attention.patterns.slots import slot_steps
 from jax_na._attention.results import Results
 from jax_na._attention.row_sums import ROW_SUMS
 from jax_na._runtime.custom_call import call_kernel, or_empty
-from jax_na._transform.operation import REMAINDER, Operands
+from jax_na._transform.operation import Operands
 
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
@@ -27,7 +26,7 @@ INSTRUCTIONS = ("portable", "avx2", "avx512")  # `enum class Instructions`
 
 # The jobs depend on the shapes alone, so that the rpb's gradient does not depend on the threads.
 MOST_JOBS = 256
-COLUMNS_OF_A_JOB = 2048  # at least; less would not pay for waking a thread
+COLUMNS_OF_A_JOB = 2048  # at least, of 32 channels; less would not pay for waking a thread
 _CHANNELS_OF_A_JOB, _ENTRIES_OF_A_JOB = 256, 1024  # at most, to stay in the L2 cache
 _START_OF_A_PATCH = 16  # in columns
 LINE = 1, 1, 16
@@ -45,26 +44,25 @@ class CpuLauncher(Launcher):
         return 32
 
     def forward(self, results: Collection[str]) -> Results:
-        dtype = self.inputs.query.dtype
-        if _held_as(dtype) == dtype:
-            return Results(*self._call("forward", self.forward_results(results)))
-        wide = dataclasses.replace(self, inputs=self._held_inputs())
-        return wide.forward(set(results) - {REMAINDER}).rounded(dtype)
+        return Results(*self._call("forward", self.forward_results(results)))
 
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
         given = self.with_remainder(given)
         query, d_rpb = self.inputs.query, self.flat_gradient("rpb", wanted)
+        d_slots = self.flat_gradient("slots", wanted)
         results = [
             Shape(query.shape, query.dtype),
             Shape((len(query), self.heads.heads, 3), jnp.float32),
             self.summaries(wanted),
-            self.flat_gradient("slots", wanted),
+            d_slots.update(dtype=jnp.float32),
             d_rpb,
             Shape((d_rpb.size * self._shapes(False)[2],), jnp.float32),
         ]
         d_query, statistics, *more = self._call("query_gradient", results, *given)
         named = zip((ROW_SUMS, "slots", "rpb"), more, strict=False)
         found = {name: x for name, x in named if name in wanted}
+        if "slots" in found:
+            found["slots"] = found["slots"].astype(d_slots.dtype)
         return found | {"query": d_query}, statistics
 
     def key_pass(
@@ -108,7 +106,7 @@ class CpuLauncher(Launcher):
         if rows_are_keys and "bias" in self.pairs and self.pairs["bias"].shape[1] == 1:
             together = heads  # which all add to the same entries of its gradient
         # A job also goes through its own sums of the rpb once.
-        least = max(COLUMNS_OF_A_JOB // together, 4 * entries)
+        least = max(32 * COLUMNS_OF_A_JOB // (together * max(dim, 32)), 4 * entries, 1)
         sets = copies * heads // together
         jobs = min(-(-MOST_JOBS // sets), self.batch_of_copy * cost[patch] // least)
         return patch, together, max(jobs, 1)
@@ -155,22 +153,16 @@ class CpuLauncher(Launcher):
         return np.array([*plan, 0], np.int32), np.concatenate(windows)
 
     def _held_inputs(self) -> Inputs:
-        held = jax.tree.map(lambda x: x.astype(_held_as(x.dtype)), self.inputs)
-        slots = jax.tree.map(lambda x: x.astype(_held_as(x.dtype, True)), self.inputs.slots)
-        return Inputs(*held)._replace(slots=slots)
+        """The kernels take slots in bool or float32."""
+        slots = self.inputs.slots
+        is_held = slots is None or slots.dtype == bool
+        return self.inputs if is_held else self.inputs._replace(slots=jnp.float32(slots))
 
     def _call(
         self, name: str, results: Sequence[Shape], *more: Array | None, reuse: Reuse = None
     ) -> list[Array]:
-        found = self._call_handler(
-            name,
-            self._plan(name == "key_gradient"),
-            [Shape(x.shape, _held_as(x.dtype, x.ndim == 1)) for x in results],
-            self._held_inputs(),
-            *jax.tree.map(lambda x: x.astype(_held_as(x.dtype)), more),
-            reuse=reuse,
-        )
-        return [x.astype(like.dtype) for x, like in zip(found, results, strict=True)]
+        plan = self._plan(name == "key_gradient")
+        return self._call_handler(name, plan, results, self._held_inputs(), *more, reuse=reuse)
 
     def _call_handler(
         self,
@@ -191,9 +183,3 @@ class CpuLauncher(Launcher):
         attributes = {"plan": record, "heads": heads, "constants": self.score.constants()}
         options = {"input_output_aliases": aliases}
         return call_kernel(f"jax_na_cpu_{name}", results, *given, options=options, **attributes)
-
-
-def _held_as(dtype: jnp.dtype, in_slots: bool = False) -> jnp.dtype:
-    """The kernels read no float16, and bfloat16 only in vectors."""
-    widened = dtype == jnp.float16 or (in_slots and dtype == jnp.bfloat16)
-    return jnp.dtype(jnp.float32) if widened else dtype

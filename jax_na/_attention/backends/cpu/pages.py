@@ -37,8 +37,7 @@ class _PageLauncher(CpuLauncher):
     def forward(self, results: Collection[str]) -> Results:
         out, *lse, _ = self.forward_results(results)
         shapes = [out.update(shape=(*out.shape[:2], self.value_dim)), *lse, out.update(shape=(0,))]
-        plan = self._plan(False)
-        return Results(*self._call_handler("forward", plan, shapes, self.inputs, reuse=None)[:3])
+        return Results(*self._call("forward", shapes)[:3])
 
     def _schedule(self) -> list[Array | None]:
         return [None, None, self.table]
