@@ -20,6 +20,11 @@ class Backend(NamedTuple):
 
 
 _GPU = pytest.mark.gpu
+_FOR_FEW_QUERIES = {
+    "jax_na_flash_step": "jax_na_flash_forward",
+    "jax_na_cpu_lists_forward": "jax_na_cpu_forward",
+    "jax_na_cpu_lists_backward": "jax_na_cpu_key_gradient",
+}
 BACKENDS = {
     "xla": Backend("xla", None, ("float32",)),
     "cpu": Backend("fused", "cpu", ("float32", "bfloat16"), (pytest.mark.cpu,)),
@@ -61,6 +66,6 @@ def check(case, name, dtype):
             given = case.inputs(dtype), (case.cotangent if is_triangle else case.cotangents)(dtype)
             platform = "cpu" if kernels == "cpu" else "cuda"
             calls = custom_calls(lambda *x: case.results(*x, route), *given, platform=platform)
-            calls = [name.replace("flash_step", "flash_forward") for name in calls]
+            calls = [_FOR_FEW_QUERIES.get(name, name) for name in calls]
             assert {f"jax_na_{kernels}_forward", f"jax_na_{kernels}_key_gradient"} <= set(calls)
         return (triangle if is_triangle else closeness).check(case, route, dtype)

@@ -10,7 +10,7 @@ import jax
 from jax_na._arrays.symbolic import why_symbolic
 from jax_na._attention.backend import Backend
 from jax_na._attention.backends.cpu.backend import Cpu, CpuRows
-from jax_na._attention.backends.cpu.lists import CpuLists
+from jax_na._attention.backends.cpu.lists import CpuFewQueries, CpuLists
 from jax_na._attention.backends.cuda.backend import Cuda
 from jax_na._attention.backends.cuda.flash.one_pass import LEAST_KEYS
 from jax_na._attention.backends.cuda.lists import CudaLists
@@ -44,13 +44,14 @@ class Rank(NamedTuple):
 
 _CUDA = Rank("fused", {Window: Cuda, Band: Cuda, Rows: CudaRows, Lists: CudaLists})
 _CPU = Rank("fused", {Window: Cpu, Band: Cpu, Rows: CpuRows, Lists: CpuLists})
+_FEW_ON_A_CPU = Rank("fused", {Band: CpuFewQueries}, CpuFewQueries.suits)
 _CUDNN = Rank("cudnn", {Window: cudnn_window.Cudnn, Band: cudnn_band.Cudnn, Rows: cudnn_rows.Cudnn})
 
 # cuDNN's query gradient is wrong for keys with a common part, so a call that is differentiated
 # takes that route only by name. A tangent kernel can follow the forward of any route.
 RANKING: Mapping[Direction, tuple[Rank, ...]] = {
-    "forward": (_CUDNN._replace(only_if=is_faster_and_right), _CUDA, _CPU, _CUDNN),
-    "backward": (_CUDA, _CPU, _CUDNN),
+    "forward": (_CUDNN._replace(only_if=is_faster_and_right), _CUDA, _FEW_ON_A_CPU, _CPU, _CUDNN),
+    "backward": (_CUDA, _FEW_ON_A_CPU, _CPU, _CUDNN),
     "tangent": (_CUDA,),
 }
 # The route "xla", which takes every call: (operands, pattern, score) to the output and the lse.

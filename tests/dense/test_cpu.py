@@ -12,6 +12,7 @@ import jax_na
 from jax_na._attention.backends.cpu.launcher import CpuLauncher
 from tests import backends
 from tests.dense.cases import Case
+from tests.programs import custom_calls
 
 pytestmark = pytest.mark.cpu
 
@@ -68,3 +69,18 @@ def test_the_handler_refuses_wrong_arrays(name, spoil, message, monkeypatch):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jax_na.*{message}"):
         jax.block_until_ready(case.attend(case.inputs("float32"), "fused"))
     jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(3, 1, 5000, 2, dim=40, value_dim=24, sinks=True, with_lse=True, cap=3.0),
+        Case(2, 1, 300, 4, 2, scale=(0.1, 0.2, 0.3, -0.1)),
+        Case(9, 2, 2, 3, dim=4),
+    ],
+)
+def test_few_queries_take_the_kernels_of_lists(case):
+    given = case.inputs("float32"), case.cotangents("float32")
+    calls = custom_calls(lambda *x: case.results(*x, "fused"), *given, platform="cpu")
+    assert set(calls) == {"jax_na_cpu_lists_forward", "jax_na_cpu_lists_backward"}
+    backends.check(case, "cpu", "float32")
