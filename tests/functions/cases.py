@@ -263,6 +263,7 @@ BLOCKS = {
     "of_128_causal": Case(
         grid=(1100,), batch=1, block_size=128, listed=(1, 2, 5), options=CAUSAL, dim=64
     ),
+    "causal": Case(grid=(100,), block_size=12, options=CAUSAL, dim=8),
     "of_7": Case(block_size=7, keys=(350,), listed=(1, 1, 4)),
     "of_key_heads": Case(
         grid=(330,), heads=4, kv_heads=2, block_size=32, additional=5, arrays={"sinks": (4,)}

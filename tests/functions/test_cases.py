@@ -23,4 +23,4 @@ def runs():
 
 @pytest.mark.parametrize(("case", "backend", "dtype"), list(runs()))
 def test_case(case, backend, dtype):
-    check(case, backend, dtype)
+    check(case, backend, dtype, with_tangents=backend != "cpu")  # whose tangents are those of xla

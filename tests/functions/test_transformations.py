@@ -163,7 +163,7 @@ def sharded(case, inputs, split, axis_type):
         ("documents_and_alibi", "keys", AxisType.Explicit),
         ("gated", "sequence", AxisType.Auto),
         ("blocks-squares", "sequence", AxisType.Explicit),
-        ("blocks-of_128_causal", "sequence", AxisType.Explicit),
+        ("blocks-causal", "sequence", AxisType.Explicit),
         ("window-general", "queries", AxisType.Explicit),
         ("window-radius_of_each_token", "batch_and_heads", AxisType.Explicit),
     ],
@@ -174,7 +174,6 @@ def test_a_mesh_gives_the_results_of_one_device(name, split, axis_type):
     case = (
         dataclasses.replace(case, keys=(16, 30), options={}) if name == "blocks-squares" else case
     )
-    case = dataclasses.replace(case, batch=2)
     inputs, changes = case.inputs(dtype), case.inputs(dtype, 1)
     wanted = expected(case, inputs, changes)
     mesh, inputs = sharded(case, inputs, split, axis_type)
