@@ -56,7 +56,7 @@ def test_the_checks_reach_every_family_of_kernels():
             out = jax.eval_shape(sample.function, *arrays)
             called |= {*custom_calls(timing.training_step(sample.function), out, arrays)}
     families = {name.split("_")[2] for name in called}
-    assert families == {"patch", "flash", "delta", "convolution", "norm"}
+    assert families == {"patch", "flash", "lists", "delta", "convolution", "norm"}
     assert "jax_na_delta_maps" in called  # a sequence is split
 
 
