@@ -14,6 +14,7 @@ from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.patterns.axes import AnyAxis, row_windows, spans
 
 _SAMPLED_TILES = 24
+_COUNTED_SLABS = 256  # for their kinds of footprint; far fewer already rule out stencils
 _COST_IN_L2 = 6  # of stencils with baked slots, which are too many for L1
 _SCHEDULERS = 4  # of a multiprocessor; a block's warps are dealt out to them in turn
 
@@ -54,7 +55,7 @@ def stages_along(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, s
     )
     kinds = sum(
         len({tuple(footprint) for footprint in own if footprint[0]})
-        for own in footprints.reshape(sampled, -1, 3).tolist()
+        for own in footprints[:, :_COUNTED_SLABS].reshape(sampled, -1, 3).tolist()
     )
     stages, visited, waited = (float(value) * weight for value in sums)
     sizes, often = np.unique(extent[extent > 0], return_counts=True)
