@@ -32,7 +32,7 @@ test: .venv/installed
 
 # Compiles every kind of CUDA kernel for five generations of cards. Needs no GPU.
 kernels: .venv/installed
-	JAX_PLATFORMS=cpu $(BIN)/python -m tests.kernel_matrix
+	JAX_PLATFORMS=cpu $(BIN)/python -m tests.kernel_matrix $(ARGS)
 
 # The CPU kernels' tests, on a second build with AddressSanitizer and UBSan. Needs GCC on Linux.
 sanitize: .venv/installed

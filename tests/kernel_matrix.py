@@ -1,9 +1,10 @@
 """Compiles every kind of CUDA kernel for five generations of cards, with no GPU.
 
-    python -m tests.kernel_matrix
+    python -m tests.kernel_matrix [--fewer]
 
 It fails if the compiler refuses a kernel or warns, if a launch's arguments are not its kernel's, or
 if it needs more shared memory or threads than it may have. It prints the registers that spill.
+With --fewer, only Hopper gets every sample.
 """
 
 import functools
@@ -118,7 +119,8 @@ def complaints(card, launch):
 def main():
     if reason := nvrtc.why_not([card.capability for card in CARDS]):
         return reason
-    work = [(card, x) for card, names in CARDS.items() for x in launches_on(card, names).values()]
+    cards = CARDS | ({RTX_3090: FEWER_SAMPLES} if "--fewer" in sys.argv else {})
+    work = [(card, x) for card, names in cards.items() for x in launches_on(card, names).values()]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         found = [text for each in pool.map(complaints, *zip(*work, strict=True)) for text in each]
     headers = "".join(path.read_text() for path in compiler.HEADERS.rglob("*.cuh"))

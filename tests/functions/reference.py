@@ -232,12 +232,12 @@ def expected(case, inputs, changes, with_tangents=True):
     signs = np.float32(np.random.default_rng(2).choice([-1, 1], (3, *shape)))
     signs[0] = 1
 
-    def run(signs):
+    def run(signs, wide):
         return derivatives(functools.partial(case.reference, signs=signs), *wide, with_tangents)
 
     with jax.default_device(jax.devices("cpu")[0]):
         run = jax.jit(run)
-        found = [jax.device_get(run(x)) for x in signs]
+        found = [jax.device_get(run(x, wide)) for x in signs]
     return found[0], {name: max(np.abs(x[name]).max() for x in found) for name in found[0]}
 
 
