@@ -41,10 +41,6 @@ class ListPasses {
     float kept;  // what dropout multiplies its weight by
   };
 
-  static float* vector_of(const Vectors& array, int64_t token, int head) {
-    return static_cast<float*>(array.data) + token * array.pitch + int64_t{head} * array.dim;
-  }
-
   static float dot(const float* x, const float* y, int dim) {
     Floats sums = {};
     int i = 0;
@@ -79,7 +75,7 @@ class ListPasses {
     const int64_t item = token / lists_.queries, row = token * call_.query.heads + head;
     const int32_t* list =
         lists_.neighbors + (lists_.is_shared ? token % lists_.queries : token) * lists_.length;
-    const float* query = vector_of(call_.query, token, head);
+    const float* query = vector_at<float>(call_.query, token, head);
     count_ = 0;
     for (int n = 0; n < lists_.length; ++n) {
       const uint32_t slot = in.slots ? in.slot_origins[row] + n : 0;
@@ -88,7 +84,8 @@ class ListPasses {
       const int64_t key = item * lists_.keys + list[n];
       const bool drops =
           in.query_seeds && !keeps(in.query_seeds[row], in.key_codes[key], in.least_kept);
-      at(weights_, count_) = dot(query, vector_of(call_.key, key, head / members_), call_.key.dim);
+      at(weights_, count_) =
+          dot(query, vector_at<float>(call_.key, key, head / members_), call_.key.dim);
       at(gradient_, count_) = bias;
       entries_[count_++] = {key, slot, drops ? 0 : in.kept_factor};
     }
@@ -115,10 +112,10 @@ class ListPasses {
 
   void forward(int64_t token, int head) {
     const auto [top, total] = weigh(token, head);
-    float* out = vector_of(call_.out, token, head);
+    float* out = vector_at<float>(call_.out, token, head);
     std::fill_n(out, call_.out.dim, 0.f);
     for (int n = 0; n < count_; ++n) {
-      const float* value = vector_of(call_.value, entries_[n].key, head / members_);
+      const float* value = vector_at<float>(call_.value, entries_[n].key, head / members_);
       add(out, at(weights_, n) * entries_[n].kept, value, call_.out.dim);
     }
     const float rest = std::log(total), lse = top + rest;
@@ -131,13 +128,13 @@ class ListPasses {
   void backward(int64_t token, int head) {
     weigh(token, head);
     const int kv_head = head / members_, dim = call_.key.dim, value_dim = call_.value.dim;
-    const float* d_out = vector_of(call_.d_out, token, head);
+    const float* d_out = vector_at<float>(call_.d_out, token, head);
     float delta = call_.d_lse ? -call_.d_lse[token * call_.query.heads + head] : 0;
     for (int n = 0; n < count_; ++n) {
       const auto [key, slot, kept] = entries_[n];
-      at(gradient_, n) = kept * dot(d_out, vector_of(call_.value, key, kv_head), value_dim);
+      at(gradient_, n) = kept * dot(d_out, vector_at<float>(call_.value, key, kv_head), value_dim);
       delta += at(weights_, n) * at(gradient_, n);
-      add(vector_of(call_.d_value, key, kv_head), at(weights_, n) * kept, d_out, value_dim);
+      add(vector_at<float>(call_.d_value, key, kv_head), at(weights_, n) * kept, d_out, value_dim);
     }
     for (int n = 0; n < count_; ++n) {
       at(gradient_, n) = at(weights_, n) * (at(gradient_, n) - delta);
@@ -149,10 +146,10 @@ class ListPasses {
     });
     for (int n = 0; n < count_; ++n) {
       const float factor = at(gradient_, n) * scores_[0].scale();
-      add(vector_of(call_.d_query, token, head), factor,
-          vector_of(call_.key, entries_[n].key, kv_head), dim);
-      add(vector_of(call_.d_key, entries_[n].key, kv_head), factor,
-          vector_of(call_.query, token, head), dim);
+      add(vector_at<float>(call_.d_query, token, head), factor,
+          vector_at<float>(call_.key, entries_[n].key, kv_head), dim);
+      add(vector_at<float>(call_.d_key, entries_[n].key, kv_head), factor,
+          vector_at<float>(call_.query, token, head), dim);
     }
   }
 

@@ -79,10 +79,6 @@ class Given(NamedTuple):
     def of(cls, found: Results, d_out: Array, d_lse: Array | None = None) -> Self:
         return cls(found.out, found.lse, found.lse_remainder, found.remainder, d_out, d_lse)
 
-    @property
-    def found(self) -> Results:
-        return Results(self.out, self.lse, self.lse_remainder, self.remainder)
-
 
 class Unfused(enum.Enum):
     """Each unfused operation, and the input that it writes from the other two."""

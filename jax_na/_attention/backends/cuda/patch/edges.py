@@ -85,7 +85,7 @@ def tile_states(problem: Problem, tiling: Tiling, tables: Sequence[Array]) -> Ar
 def edge_jobs(
     problem: Problem, tiling: Tiling, classes: list[list[TileClass]], length: int
 ) -> Indices:
-    """Returns the jobs of the classes at an edge. At no lengths does one keep over `length`."""
+    """Returns the jobs of the classes at an edge, sized to keep about `length` tiles at most."""
     found = []
     for numbers in np.ndindex(*map(len, classes)):
         own = [axis[n] for axis, n in zip(classes, numbers, strict=True)]
