@@ -69,15 +69,13 @@ pure-wheel: .venv/packagers
 docs: .venv/installed
 	$(BIN)/mkdocs build --strict
 
-bench-cpu: .venv/installed
-	$(BIN)/python -m bench.cpu
-	$(BIN)/python -m bench.cpu_calls
+bench: .venv/installed
+	$(BIN)/python -m bench $(ARGS)
 	$(BIN)/python -m bench.pages
 
-bench: .venv/installed
-	for name in neighborhood calls grids irregular features shapes volumes sweep dense language biased functions triangle delta accuracy model pages; do \
-	  $(BIN)/python -m bench.$$name || exit; \
-	done
+bench-cpu: .venv/installed
+	$(BIN)/python -m bench cpu cpu_calls compiling $(ARGS)
+	$(BIN)/python -m bench.pages
 
 lint: .venv/installed .venv/linters
 	$(BIN)/ruff check .

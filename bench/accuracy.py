@@ -1,12 +1,7 @@
-"""Measures the error of the query's gradient in bfloat16, on values as trained models have them.
-
-    python -m bench.accuracy
-
-Rewrites bench/results/accuracy.json.
-"""
+"""Measures the error of the query's gradient in bfloat16, on values as trained models have them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,12 +10,14 @@ import numpy as np
 
 import jax_na
 from bench import report
+from bench.jobs import Job, job
 from jax_na._tools.samples import Sample
 
+TITLE = "Accuracy on a trained model's values"
 FIGURES = (
-    "The error of the query's gradient in bfloat16, as a percentage of its norm. The reference is "
-    "the `xla` route in float32. Keys share a vector of 30 times their spread, and values one of 3 "
-    "times theirs."
+    "Each figure is the error of the query's gradient in bfloat16, as a percentage of its norm. "
+    "The reference is the `xla` route in float32. Keys share a vector of 30 times their spread, "
+    "and values one of 3 times theirs."
 )
 DENSE = {
     f"Dense, {tokens} tokens{', causal' * is_causal}": ((1, tokens, 4, 64), is_causal)
@@ -51,19 +48,19 @@ def tables(rows: dict[str, Any]) -> str:
     return report.table("Percent", "Call | Default route | jax.nn on XLA | cuDNN", lines)
 
 
-def main() -> None:
-    rows = {}
-    for name, (shape, is_causal) in DENSE.items():
-        ours = functools.partial(jax_na.dot_product_attention, is_causal=is_causal)
-        theirs = functools.partial(jax.nn.dot_product_attention, is_causal=is_causal)
-        on_cudnn = functools.partial(theirs, implementation="cudnn")
-        contenders = {"ours": ours, "jax": theirs, "cudnn": on_cudnn}
-        rows[name] = {who: error(attend, ours, shape) for who, attend in contenders.items()}
-    for name, size in WINDOWS.items():
-        ours = functools.partial(jax_na.na2d, kernel_size=size)
-        rows[name] = {"ours": error(ours, ours, (1, 48, 48, 4, 64))}
-    report.publish("accuracy", rows, tables, save=True, figures=FIGURES)
+def measure_dense(shape: tuple[int, ...], is_causal: bool) -> dict[str, float]:
+    ours = functools.partial(jax_na.dot_product_attention, is_causal=is_causal)
+    theirs = functools.partial(jax.nn.dot_product_attention, is_causal=is_causal)
+    on_cudnn = functools.partial(theirs, implementation="cudnn")
+    contenders = {"ours": ours, "jax": theirs, "cudnn": on_cudnn}
+    return {who: error(attend, ours, shape) for who, attend in contenders.items()}
 
 
-if __name__ == "__main__":
-    main()
+def measure_window(size: int) -> dict[str, float]:
+    ours = functools.partial(jax_na.na2d, kernel_size=size)
+    return {"ours": error(ours, ours, (1, 48, 48, 4, 64))}
+
+
+def jobs() -> Iterator[Job]:
+    yield from (job(name, measure_dense, *x) for name, x in DENSE.items())
+    yield from (job(name, measure_window, size) for name, size in WINDOWS.items())

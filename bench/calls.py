@@ -1,12 +1,7 @@
-"""Times neighborhood attention as models call it, beside the bare call.
-
-    python -m bench.calls
-
-Needs the `flax` extra. Rewrites bench/results/calls.json.
-"""
+"""Times neighborhood attention as models call it, beside the bare call."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,14 +11,19 @@ from flax import nnx
 import jax_na
 import jax_na.nnx
 from bench import report, timer, workloads
+from bench.jobs import Job, job
+from bench.timer import Call, Times
 from bench.workloads import Workload
 
 # Each workload's additional keys: registers beside a small window, and text beside a large one.
 ADDITIONAL = {"nat_stage1": 4, "hourglass": 4, "flux2k": 512}
 FLUX_2K = Workload("flux2k", "large", 1, (128, 128), 24, 128, (48, 48), stride=16)
 BARE = "Bare"
-
-Call = tuple[Callable[..., Any], Sequence[Any]]
+TITLE = "Neighborhood attention as models call it"
+FIGURES = (
+    f"{report.KERNEL_TIME} The two small windows learn a position bias. `flux2k` is "
+    f"`{list(FLUX_2K.shape)}` with a window of 48 and a stride of 16."
+)
 
 
 def whole_layer(w: Workload, x: jax.Array) -> Call:
@@ -36,12 +36,13 @@ def whole_layer(w: Workload, x: jax.Array) -> Call:
         rngs=nnx.Rngs(0),
     )
     graph, parameters = nnx.split(layer)
-    return lambda state, x: nnx.merge(graph, state)(x), [parameters, x.reshape(*x.shape[:-2], -1)]
+    return Call(
+        lambda state, x: nnx.merge(graph, state)(x), [parameters, x.reshape(*x.shape[:-2], -1)]
+    )
 
 
 def calls(w: Workload) -> dict[str, Call]:
-    """Each function, with the arguments by which training differentiates it."""
-    query, key, value, _, bias = w.random_arrays()
+    query, key, value, bias = w.random_arrays()
     rpb = bias if w.regime == "small" else None
     qkv = jnp.concatenate([query, key, value], -2)
     more = [x.reshape(w.batch, -1, *w.shape[-2:])[:, : ADDITIONAL[w.name]] for x in (value, key)]
@@ -57,25 +58,27 @@ def calls(w: Workload) -> dict[str, Call]:
         return w.attend(*bare, additional_keys=keys, additional_values=values)
 
     return {
-        BARE: (w.attend, [query, key, value, rpb]),
-        "Sliced from one projection": (sliced, [qkv, rpb]),
-        "Packed": (packed, [qkv, rpb]),
-        f"With {ADDITIONAL[w.name]} additional keys": (with_more, [*more, query, key, value, rpb]),
+        BARE: Call(w.attend, [query, key, value, rpb]),
+        "Sliced from one projection": Call(sliced, [qkv, rpb]),
+        "Packed": Call(packed, [qkv, rpb]),
+        f"With {ADDITIONAL[w.name]} additional keys": Call(
+            with_more, [*more, query, key, value, rpb]
+        ),
         "The whole nnx layer": whole_layer(w, query),
     }
 
 
-def measure(w: Workload) -> dict[str, dict[str, float]]:
+def measure(w: Workload) -> dict[str, Times]:
     each = calls(w)
     rows = {name: timer.both_passes(*call) for name, call in each.items()}
-    attend, inputs = each[BARE]
-    tangent = jax.jit(functools.partial(jax.jvp, attend))
-    rows["`jax.jvp`"] = {"forward": round(timer.total_time(tangent, inputs, inputs, repeats=3), 4)}
+    attend, inputs, _ = each[BARE]
+    tangent = functools.partial(jax.jvp, attend)
+    rows["`jax.jvp`"] = {"forward": timer.kernel_time(tangent, inputs, inputs, repeats=3)}
     return rows
 
 
-def tables(rows: dict[str, dict[str, dict[str, float]]]) -> str:
-    def cells(row: dict[str, float], bare: dict[str, float]) -> list[str]:
+def tables(rows: dict[str, dict[str, Times]]) -> str:
+    def cells(row: Times, bare: Times) -> list[str]:
         return [
             f"{row[part]:.3g} | {row[part] / bare[part]:.2f}x" if part in row else " | "
             for part in timer.PASSES
@@ -91,14 +94,6 @@ def tables(rows: dict[str, dict[str, dict[str, float]]]) -> str:
     )
 
 
-def main() -> None:
-    measured = {w.name: measure(w) for w in [*workloads.load(["nat_stage1", "hourglass"]), FLUX_2K]}
-    figures = (
-        f"{report.KERNEL_TIME} The two small windows learn a position bias. `flux2k` is "
-        f"{list(FLUX_2K.shape)} with a window of 48 and a stride of 16."
-    )
-    report.publish("calls", measured, tables, True, figures)
-
-
-if __name__ == "__main__":
-    main()
+def jobs() -> Iterator[Job]:
+    for w in [*workloads.load(["nat_stage1", "hourglass"]), FLUX_2K]:
+        yield job(w.name, measure, w)

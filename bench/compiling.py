@@ -1,18 +1,10 @@
-"""Times what compiling the CUDA kernels adds to a first training step. Needs no GPU.
+"""Times what compiling the CUDA kernels adds to a first call. Needs no GPU."""
 
-    python -m bench.compiling
-
-Each figure is the median of three new processes, which lower the step for an H100. Needs the
-`examples` extra, and saves nothing.
-"""
-
-import contextlib
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 from unittest import mock
@@ -21,65 +13,69 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-import jax_na
-from bench import model, report
+from bench import model, report, timer
+from bench.jobs import Job, job
+from bench.public_calls import FUNCTIONS, LAYERS
 from jax_na._runtime import device
 from jax_na._runtime.cards import H100
 from jax_na._runtime.cuda import compiler, nvrtc
 
-Step = tuple[Callable[..., Any], tuple[Any, ...]]  # a function and its arguments
+TITLE = "The first call"
+FIGURES = "Times are seconds of wall time."
+
+_MODEL = "NAT-Tiny of `examples/nat.py`"
 
 
-def one_call() -> Step:
-    def loss(query: Any, key: Any, value: Any, rpb: Any) -> Any:
-        return jnp.sin(jax_na.na2d(query, key, value, 7, rpb=rpb)).sum()
+def _step(name: str) -> tuple[Any, ...]:
+    """Returns a training step, or the forward call where there is none, and its arguments."""
+    if name == _MODEL:
+        nat = model.nat
+        options = {"dtype": jnp.bfloat16, "rngs": nnx.Rngs(0)}
+        step, state = nat.trainer(
+            nat.NAT(nat.SIZES["tiny"], model.SIDE, 1000, False, **options), None
+        )
+        images = jax.ShapeDtypeStruct((model.BATCH, model.SIDE, model.SIDE, 3), jnp.float32)
+        return step, state, images, jax.ShapeDtypeStruct((model.BATCH,), jnp.int32)
+    function, varied, fixed = (FUNCTIONS | LAYERS)[name](False).call
+    if not varied:
+        return function, *fixed
+    return timer.training_step(function), jax.eval_shape(function, *varied, *fixed), varied, fixed
 
-    x = jax.ShapeDtypeStruct((64, 56, 56, 4, 32), jnp.bfloat16)
-    rpb = jax.ShapeDtypeStruct((4, 13, 13), jnp.float32)
-    return jax.value_and_grad(loss, (0, 1, 2, 3)), (x, x, x, rpb)
 
-
-def whole_model() -> Step:
-    nat = model.nat
-    tiny = nat.NAT(nat.SIZES["tiny"], model.SIDE, 1000, False, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    step, state = nat.trainer(tiny, "fused")
-    images = jax.ShapeDtypeStruct((model.BATCH, model.SIDE, model.SIDE, 3), jnp.float32)
-    return step, (state, images, jax.ShapeDtypeStruct((model.BATCH,), jnp.int32))
-
-
-def seconds_to_lower(make: Callable[[], Step], cache: str | None) -> float:
-    """Without a cache folder, each kernel gets an empty binary at once."""
-    function, arguments = make()
-    with contextlib.ExitStack() as stack:
-        if cache:
-            os.environ["JAX_NA_CACHE_DIR"] = cache
-        else:
-            stack.enter_context(mock.patch.object(compiler, "_find", _no_binary))
-        stack.enter_context(device.assume_card(H100))
+def _seconds_to_lower(name: str, cache: str) -> dict[str, float]:
+    os.environ |= {"JAX_NA_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}  # NVRTC has its own too
+    function, *arguments = _step(name)
+    with (
+        device.assume_card(H100),
+        mock.patch.object(compiler, "_find", wraps=compiler._find) as find,
+    ):
         start = time.perf_counter()
         jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
-        return time.perf_counter() - start
+        return {"seconds": round(time.perf_counter() - start, 2), "kernels": find.call_count}
 
 
-def _no_binary(*_: Any) -> compiler.Binary:
-    return compiler.Binary(b"", 0, 0)
+def measure(name: str) -> dict[str, Any]:
+    """Lowers the call in one new process with an empty cache, and then in another."""
+    with (
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as new,
+        tempfile.TemporaryDirectory() as cache,
+    ):
+        empty, filled = new.map(_seconds_to_lower, [name] * 2, [cache] * 2)
+    return empty | {"cached": filled["seconds"], "nvrtc": nvrtc.build()}
 
 
-def measure(make: Callable[[], Step]) -> list[float]:
-    """Returns the seconds without compiling, and what an empty and a filled cache add."""
-    runs = []
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as new:
-        for _ in range(3):
-            with tempfile.TemporaryDirectory() as cache:
-                runs.append(list(new.map(seconds_to_lower, [make] * 3, [None, cache, cache])))
-    alone, empty, filled = map(statistics.median, zip(*runs, strict=True))
-    return [alone, empty - alone, filled - alone]
+def jobs() -> Iterator[Job]:
+    return (job(name, measure, name, process="cpu") for name in [*FUNCTIONS, *LAYERS, _MODEL])
 
 
-if __name__ == "__main__":
-    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC may keep a cache of its own
-    steps = {"na2d with an rpb": one_call, "NAT-Tiny": whole_model}
-    lines = [[name, *(f"{x:.2f}" for x in measure(make))] for name, make in steps.items()]
-    title = f"Seconds with NVRTC {nvrtc.build()} on {os.cpu_count()} cores of {report.processor()}"
-    header = "Training step | Tracing and lowering | Compiling adds | From the cache"
-    print(report.table(title, header, lines))
+def tables(rows: dict[str, Any]) -> str:
+    lines = [
+        [name, str(row["kernels"]), f"{row['seconds']:.1f}", f"{row['cached']:.1f}"]
+        for name, row in rows.items()
+    ]
+    return (
+        "Each row traces a training step, or a forward call where there is none, and lowers it for "
+        f"an H100. That includes compiling its kernels with NVRTC {rows[_MODEL]['nvrtc']}, but not "
+        "XLA's own compiling, which follows. The calls are [the small ones](public.md).\n\n"
+        + report.table("Tracing and lowering", "Call | Kernels | Empty cache | Filled cache", lines)
+    )

@@ -1,15 +1,9 @@
-"""Times the CPU kernels beside the decomposed route and a matrix product, on this machine's cores.
+"""Times the CPU kernels on windows, beside the decomposed route and a matrix product."""
 
-    python -m bench.cpu [workload ...]
-
-Without names it times everything and rewrites bench/results/cpu.json.
-"""
-
-import argparse
 import dataclasses
 import math
-import os
 import statistics
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -17,21 +11,14 @@ import jax.numpy as jnp
 
 import jax_na
 from bench import report, timer, workloads
+from bench.jobs import Job, job
 from bench.workloads import Workload
-from jax_na._runtime import extension
 
-PARTS = ("forward", "training")
 DILATIONS = (1, 4, 16, 64, 256, 1024, 2048)
 # Matrix products over the pairs inside the windows: two forward, and five more backward.
 PRODUCTS = {"forward": 2, "training": 7}
-METHOD = (
-    "Milliseconds of wall time in float32: the median of at least 3 calls, after a warm-up. "
-    "Training is forward plus backward."
-)
-
-
-def machine() -> str:
-    return f"{report.processor()} ({os.cpu_count()} cores, {extension.cpu_instructions()})"
+TITLE = "Windows on a CPU"
+FIGURES = "Times are milliseconds of wall time in float32. Training is forward plus backward."
 
 
 def all_workloads() -> list[Workload]:
@@ -41,11 +28,10 @@ def all_workloads() -> list[Workload]:
 
 
 def measure(workload: Workload) -> dict[str, float]:
-    query, key, value, d_out, rpb = (x.astype(jnp.float32) for x in workload.random_arrays())
-
+    inputs = [x.astype(jnp.float32) for x in workload.random_arrays()]
+    (d_out,) = timer.normal(workload.shape, dtype=jnp.float32, seed=9)
     forward, training = workload.attend, timer.training_step(workload.attend)
     row = {}
-    inputs = query, key, value, rpb
     for route in ("fused", "xla"):
         with jax_na.use_implementation(route):
             step = jax.jit(training).lower(d_out, inputs).compile()
@@ -53,7 +39,7 @@ def measure(workload: Workload) -> dict[str, float]:
             row[f"training_{route}"] = timer.wall_time(step, d_out, inputs)
         memory: Any = step.memory_analysis()
         row[f"megabytes_{route}"] = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
-    row["pair_operations"] = 2 * query.size * math.prod(workload.kernel_size)
+    row["pair_operations"] = 2 * d_out.size * math.prod(workload.kernel_size)
     return row
 
 
@@ -70,10 +56,12 @@ def tables(rows: dict[str, dict[str, float]]) -> str:
         return f"{own:.1f} | {row[f'{part}_xla']:.1f} | {speed_up(row, part):.1f}x | {rate:.0f}"
 
     lines = [
-        [name, *(cells(row, part) for part in PARTS), f"{row['megabytes_fused']:.0f}"]
+        [name, *(cells(row, part) for part in timer.PASSES), f"{row['megabytes_fused']:.0f}"]
         for name, row in rows.items()
     ]
-    means = (statistics.geometric_mean(speed_up(row, p) for row in rows.values()) for p in PARTS)
+    means = (
+        statistics.geometric_mean(speed_up(row, p) for row in rows.values()) for p in timer.PASSES
+    )
     lines.append(["geometric mean", *(f"| | **{mean:.1f}x** |" for mean in means), ""])
     columns = "Decomposed | Speed-up | GFLOP/s"
     header = f"Workload | Forward | {columns} | Training | {columns} | MB"
@@ -86,21 +74,13 @@ def tables(rows: dict[str, dict[str, float]]) -> str:
     return f"{note}\n\n{report.table('With a learned rpb, at batch 2 or less', header, lines)}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("names", nargs="*")
-    names, known = parser.parse_args().names, {w.name: w for w in all_workloads()}
-    if unknown := set(names) - known.keys():
-        raise SystemExit(f"Unknown workload {sorted(unknown)}; choose from {list(known)}.")
-    jax.config.update("jax_platforms", "cpu")
-    rows = {name: measure(known[name]) for name in names or known}
+def measure_ceilings() -> dict[str, float]:
     square = jnp.ones((2048, 2048))
-    matmul = 2 * 2048**3 / timer.wall_time(jax.jit(jnp.matmul), square, square) / 1e6
-    rows["ceilings"] = {"matmul": round(matmul)}
-    report.publish("cpu", rows, tables, not names, METHOD, machine())
+    return {
+        "matmul": round(2 * 2048**3 / timer.wall_time(jax.jit(jnp.matmul), square, square) / 1e6)
+    }
 
 
-if __name__ == "__main__":
-    main()
+def jobs() -> Iterator[Job]:
+    yield from (job(w.name, measure, w, process="cpu") for w in all_workloads())
+    yield job("ceilings", measure_ceilings, process="cpu")

@@ -1,9 +1,4 @@
-"""Times each kind of call on this machine's cores, beside its plain form and beside PyTorch.
-
-    python -m bench.cpu_calls
-
-Rewrites bench/results/cpu_calls.json. The first table needs PyTorch, and is left out without it.
-"""
+"""Times each kind of call on a CPU, beside its plain form and, if it is installed, PyTorch."""
 
 import functools
 import importlib.metadata
@@ -19,10 +14,13 @@ from flax import nnx
 import jax_na
 import jax_na.nnx
 from bench import cpu, irregular, report, timer
+from bench.jobs import Job, job
 
 Shape = tuple[int, ...]
 Row = dict[str, float]
 Function = Callable[..., Any]
+
+TITLE, FIGURES = "Other calls on a CPU", cpu.FIGURES
 
 # For each call: its shape and its kind.
 BESIDE_PYTORCH: list[tuple[Shape, str]] = [
@@ -178,15 +176,9 @@ def tables(rows: dict[str, dict[str, Row]]) -> str:
     return "\n\n".join([note, *found])
 
 
-def main() -> None:
-    jax.config.update("jax_platforms", "cpu")
-    rows = {"Beside the plain form": survey()}
+def jobs() -> Iterator[Job]:
     if importlib.util.find_spec("torch"):
         title = f"Beside PyTorch {importlib.metadata.version('torch')}"
-        calls = {f"{kind}, {list(shape)}": (shape, kind) for shape, kind in BESIDE_PYTORCH}
-        rows = {title: {name: beside_pytorch(*x) for name, x in calls.items()}} | rows
-    report.publish("cpu_calls", rows, tables, True, cpu.METHOD, cpu.machine())
-
-
-if __name__ == "__main__":
-    main()
+        for shape, kind in BESIDE_PYTORCH:
+            yield job((title, f"{kind}, {list(shape)}"), beside_pytorch, shape, kind, process="cpu")
+    yield job("Beside the plain form", survey, process="cpu")

@@ -1,16 +1,9 @@
-"""Times each optional argument of neighborhood attention against the same call without it.
+"""Times each optional argument of neighborhood attention against the same call without it."""
 
-    python -m bench.features [workload or regime ...]
-
-Without names it times the small workloads and two large ones, and rewrites
-bench/results/features.json.
-"""
-
-import argparse
 import math
 import statistics
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -19,16 +12,18 @@ import numpy as np
 
 import jax_na
 from bench import report, timer, workloads
+from bench.jobs import Job, job
 
 Row = dict[str, float]
 
+TITLE = "The cost of each argument"
 _WORKLOADS = ("small", "long_1d", "flux")
 _OF_LARGE_WINDOWS = ("plain", "circular", "key_mask", "float16", "cap", "float16+key_mask+cap")
 _COMBINATIONS = ("float16+key_mask+cap", "key_mask+dropout", "truncate+bias+cap")
 
 
 def variants(workload: workloads.Workload) -> dict[str, tuple[dict, dict]]:
-    """For each: the static arguments, and the arrays besides query, key and value."""
+    """Returns each variant's static arguments, and its arrays besides query, key and value."""
     rng = np.random.default_rng(0)
     padded = np.zeros(workload.shape[:-2], bool)
     for item in padded:
@@ -48,9 +43,7 @@ def variants(workload: workloads.Workload) -> dict[str, tuple[dict, dict]]:
 
     if workload.regime == "large":
         return {name: combined(name) for name in _OF_LARGE_WINDOWS}
-    slots = jax.random.normal(
-        jax.random.key(0, impl="rbg"), (*workload.shape[:-1], *workload.kernel_size), jnp.bfloat16
-    )
+    (slots,) = timer.normal((*workload.shape[:-1], *workload.kernel_size))
     found |= {
         "float32": ({}, {}),
         "dropout": ({"dropout_rate": 0.1}, {"dropout_rng": jax.random.key(0)}),
@@ -61,7 +54,7 @@ def variants(workload: workloads.Workload) -> dict[str, tuple[dict, dict]]:
 
 
 def measure(workload: workloads.Workload) -> Row:
-    query, key, value, _, rpb = workload.random_arrays()
+    query, key, value, rpb = workload.random_arrays()
     row = {}
     for name, (static, arrays) in variants(workload).items():
         dtype = next((part for part in name.split("+") if "float" in part), "bfloat16")
@@ -82,15 +75,15 @@ def measure(workload: workloads.Workload) -> Row:
 
 
 def measure_parts(workload: workloads.Workload, query: Any, key: Any, value: Any) -> Row:
-    """Also the time that a copy takes for the bytes of the vectors, and of the slots."""
+    """Times the unfused operations, and a copy of as many bytes as a vector and the slots have."""
     logits = jax.jit(lambda q, k: jax_na.neighborhood_logits(q, k, **workload.window))
     apply = jax.jit(lambda w, v: jax_na.neighborhood_apply(w, v, **workload.window))
     large = jnp.ones(1 << 28, jnp.bfloat16)
-    per_byte = timer.total_time(jax.jit(jnp.negative), large, repeats=7) / (2 * large.nbytes)
+    per_byte = timer.kernel_time(jnp.negative, large) / (2 * large.nbytes)
     slot_bytes = 2 * math.prod((*workload.shape[:-1], *workload.kernel_size))
     found = {
-        "logits": timer.total_time(logits, query, key, repeats=7),
-        "apply": timer.total_time(apply, logits(query, key), value, repeats=7),
+        "logits": timer.kernel_time(logits, query, key),
+        "apply": timer.kernel_time(apply, logits(query, key), value),
         "vector_traffic": per_byte * query.nbytes,
         "slot_traffic": per_byte * slot_bytes,
     }
@@ -113,7 +106,7 @@ def _ratios(
 
 
 def _over_plain(name: str, traffic: tuple[float, float] = (0, 0)) -> Callable[[Row], list[float]]:
-    """`traffic`: how often the slots are read or written, forward and in training."""
+    """`traffic` says how often the slots are read or written, forward and in training."""
     return lambda row: [
         row[name + part] / (row["plain" + part] + times * row.get("slot_traffic", 0))
         for part, times in zip(("", "_training"), traffic, strict=True)
@@ -134,7 +127,7 @@ def tables(rows: dict[str, Row]) -> str:
     small = {name: row for name, row in rows.items() if "logits" in row}
     large = {name: row for name, row in rows.items() if name not in small}
     sections = [
-        "Each cell is a ratio of times, forward / training; bench/results has the milliseconds. "
+        "Each cell is a ratio of times, forward / training; `bench/results` has the milliseconds. "
         "The key mask hides up to a quarter of each axis. `mask` and `bias` have an entry for "
         "each query and slot, and the bias is differentiated. Traffic counts at a copy's rate."
     ]
@@ -153,7 +146,9 @@ def tables(rows: dict[str, Row]) -> str:
                 (r["logits"] + r["apply"]) / (4 * r["vector_traffic"] + 2 * r["slot_traffic"])
             ],
         }
-        sections.append(_ratios("The parts, forward, over their memory floor", small, columns))
+        sections.append(
+            _ratios("The unfused operations, forward, over their memory floor", small, columns)
+        )
     if large:
         columns = {name: _over_plain(name) for name in ("circular", "key_mask")}
         sections.append(
@@ -167,15 +162,5 @@ def tables(rows: dict[str, Row]) -> str:
     return "\n\n".join(sections)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("names", nargs="*")
-    names = parser.parse_args().names
-    rows = {workload.name: measure(workload) for workload in workloads.load(names or _WORKLOADS)}
-    report.publish("features", rows, tables, save=not names)
-
-
-if __name__ == "__main__":
-    main()
+def jobs() -> Iterator[Job]:
+    return (job(workload.name, measure, workload) for workload in workloads.load(_WORKLOADS))

@@ -1,34 +1,24 @@
-"""Times mask functions, score functions and block-sparse attention on the GPU.
+"""Times mask functions, score functions and block-sparse attention beside FlexAttention."""
 
-    python -m bench.functions [start of a name ...]
-
-FlexAttention runs beside them if PyTorch is installed. Without names, it rewrites
-bench/results/functions.json.
-"""
-
-import argparse
 import functools
-import importlib.util
-import multiprocessing
-from collections.abc import Callable
+import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import jax_na
-from bench import report, timer
+from bench import peers, report, timer
 from bench.function_workloads import WORKLOADS, Workload
-from bench.timer import PASSES
+from bench.jobs import Job, job
+from bench.timer import OURS, Call, Race
 from jax_na._runtime import device
 
-Rows = dict[str, dict[str, dict[str, float]]]  # by workload, way and pass
-
-WAYS = {"jax_na": "jax_na", "flex": "FlexAttention", "sm80": "Our sm80 kernels"}
+TITLE = "Functions and lists of blocks"
 
 
-def prepare(workload: Workload) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
-    """Returns the call, the types of the arrays that it differentiates, and its other arrays."""
+def call(workload: Workload) -> Call:
     fixed: dict[str, Any] = jax.tree.map(jnp.asarray, workload.fixed)
     if workload.block_size:
         fixed["lists"] = jnp.asarray(workload.lists())
@@ -48,64 +38,40 @@ def prepare(workload: Workload) -> tuple[Callable[..., Any], list[Any], dict[str
             query, key, value, is_causal=workload.is_causal, score_mod=score, **masks
         )
 
-    kinds = [(workload.shape, "bfloat16")] * 3 + [*workload.learned.values()]
-    return attend, [jax.ShapeDtypeStruct(*kind) for kind in kinds], fixed
+    learned = [timer.normal(x, dtype=dtype, seed=3)[0] for x, dtype in workload.learned.values()]
+    return Call(attend, timer.normal(*[workload.shape] * 3) + learned, [fixed])
 
 
-def measure(workload: Workload) -> dict[str, dict[str, float]]:
-    attend, types, fixed = prepare(workload)
-    keys = jax.random.split(jax.random.key(0, impl="rbg"), len(types))
-    inputs = [jax.random.normal(key, x.shape, x.dtype) for key, x in zip(keys, types, strict=True)]
-    row = {"jax_na": timer.both_passes(attend, inputs, [fixed])}
+def measure(workload: Workload) -> Race:
+    own = call(workload)
+    row = {OURS: timer.both_passes(*own)}
     with device.as_if_sm80(), jax_na.use_implementation("fused"):
-        return row | {"sm80": timer.both_passes(attend, inputs, [fixed])}
+        return row | {report.SM80: timer.both_passes(*own)}
 
 
-def measure_flex(workload: Workload) -> dict[str, Any]:
-    """Runs in a process of its own, because PyTorch and JAX cannot share the profiler."""
-    from bench import flex
-
-    return {"flex": flex.measure(workload), "torch": str(flex.VERSION)}
+def measure_flex(workload: Workload) -> Any:
+    return importlib.import_module("bench.peers.flex").measure(workload)
 
 
-def tables(rows: Rows) -> str:
-    def cells(name: str, row: Any) -> list[str]:
-        times = (
-            " / ".join(f"{x[part]:.3g}" for part in PASSES if part in x)
-            for x in (row.get(way, {}) for way in WAYS)
-        )
-        return [name, f"`{list(WORKLOADS[name].shape)}`", *times]
+def jobs() -> Iterator[Job]:
+    for name, w in WORKLOADS.items():
+        yield job(name, measure, w)
+        if peers.is_installed("FlexAttention") and len(w.shape) == 4 and not w.makes_mask:
+            yield job((name, "FlexAttention"), measure_flex, w, process="torch")
 
-    version = next((row["torch"] for row in rows.values() if "torch" in row), "")
+
+def races(rows: dict[str, Race]) -> dict[str, Race]:
+    return rows
+
+
+def tables(rows: dict[str, Race]) -> str:
+    named = {f"{name}, `{list(WORKLOADS[name].shape)}`": race for name, race in rows.items()}
     return "\n\n".join(
         [
-            "Each cell is forward / training, and bench/function_workloads.py has the functions. "
-            "Block masks are made beforehand unless a row says otherwise. Our time includes "
-            "turning lists into one, which FlexAttention's does not. "
-            "The sm80 kernels are those that cards other than Hopper run."
-            + f" FlexAttention is the Triton backend of PyTorch {version}, in the same run. A "
-            "pass that it cannot take is left out." * bool(version),
-            report.table(
-                "Calls",
-                " | ".join(["Call", "Query", *WAYS.values()]),
-                [*map(cells, rows, rows.values())],
-            ),
+            "Each call shows its query's shape, and `bench/function_workloads.py` has the "
+            "functions. Block masks are made beforehand unless a row says otherwise. Our time "
+            "includes turning lists into one, which FlexAttention's does not. FlexAttention is "
+            "PyTorch's Triton backend, and a pass that it cannot take is left out.",
+            report.race_table("Calls", named),
         ]
     )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*")
-    starts = tuple(parser.parse_args().names)
-    chosen = {name: x for name, x in WORKLOADS.items() if name.startswith(starts or "")}
-    theirs: list[Any] = [{}] * len(chosen)
-    if importlib.util.find_spec("torch"):  # before JAX takes the card's memory
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            theirs = pool.map(measure_flex, chosen.values())
-    rows = {name: measure(x) | own for (name, x), own in zip(chosen.items(), theirs, strict=True)}
-    report.publish("functions", rows, tables, save=not starts)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,30 +1,22 @@
-"""Times queries on another grid than the keys, beside the call that one would otherwise make.
+"""Times queries on another grid than the keys, beside the call that one would otherwise make."""
 
-    python -m bench.grids
-
-Rewrites bench/results/grids.json.
-"""
-
+from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 import jax_na
 from bench import report, timer
+from bench.jobs import Job, job
 
 Row = dict[str, float]
 
+TITLE = "Upsampling and streaming"
 RATIO, FRAMES = 16, 3
 
 
-def normal(*shapes: tuple[int, ...]) -> list[jax.Array]:
-    keys = jax.random.split(jax.random.key(0, impl="rbg"), len(shapes))
-    return [jax.random.normal(k, s, jnp.bfloat16) for k, s in zip(keys, shapes, strict=True)]
-
-
 def upsampling() -> dict[str, Row]:
-    *vectors, rpb = normal((1, 448, 448, 4, 64), *[(1, 28, 28, 4, 64)] * 2, (4, 17, 17))
+    *vectors, rpb = timer.normal((1, 448, 448, 4, 64), *[(1, 28, 28, 4, 64)] * 2, (4, 17, 17))
 
     def in_place(query: Any, key: Any, value: Any, rpb: Any = None) -> Any:
         return jax_na.na2d(query, key, value, 9, queries_per_key=RATIO, rpb=rpb)
@@ -41,9 +33,8 @@ def upsampling() -> dict[str, Row]:
 
 
 def streaming() -> dict[str, Row]:
-    query, key, value = normal(*[(1, 24, 30, 52, 12, 128)] * 3)
+    query, key, value = timer.normal(*[(1, 24, 30, 52, 12, 128)] * 3)
 
-    @jax.jit
     def attend(query: Any, key: Any, value: Any, offset: Any = None) -> Any:
         window: Any = {"kernel_size": (6, 16, 24), "is_causal": (True, False, False)}
         place = None if offset is None else (offset, 0, 0)
@@ -53,9 +44,7 @@ def streaming() -> dict[str, Row]:
     calls |= {
         f"{FRAMES} frames at {n}": (query[:, :FRAMES], key, value, jnp.int32(n)) for n in (0, 21)
     }
-    return {
-        n: {"forward": round(timer.total_time(attend, *x, repeats=7), 4)} for n, x in calls.items()
-    }
+    return {n: {"forward": timer.kernel_time(attend, *x)} for n, x in calls.items()}
 
 
 def tables(rows: dict[str, dict[str, Row]]) -> str:
@@ -78,9 +67,6 @@ def tables(rows: dict[str, dict[str, Row]]) -> str:
     )
 
 
-def main() -> None:
-    report.publish("grids", {"upsampling": upsampling(), "streaming": streaming()}, tables, True)
-
-
-if __name__ == "__main__":
-    main()
+def jobs() -> Iterator[Job]:
+    yield job("upsampling", upsampling)
+    yield job("streaming", streaming)

@@ -1,12 +1,7 @@
-"""Times neighborhoods that are no full grid, each beside the call that it should resemble.
-
-    python -m bench.irregular
-
-Rewrites bench/results/irregular.json.
-"""
+"""Times neighborhoods that are no full grid, each beside the call that it should resemble."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,11 +13,13 @@ from scipy import spatial
 import jax_na
 import jax_na.nnx
 from bench import report, timer
-from bench.grids import normal
+from bench.jobs import Job, job
+from bench.timer import Times, normal
 
 Shape = tuple[int, ...]
-Row = dict[str, float]
-Pair = tuple[Row, Row]
+Pair = tuple[Times, Times]
+
+TITLE = "Mixed sizes, lists and shared biases"
 
 
 def mixed_sizes(shape: Shape, window: Shape, has_rpb: bool) -> Pair:
@@ -75,7 +72,7 @@ def shared_bias(shape: Shape, window: Shape, stride: int) -> Pair:
 
 
 def layer(shape: Shape, heads: int) -> Pair:
-    def measure(angles: Any, **options: Any) -> Row:
+    def measure(angles: Any, **options: Any) -> Times:
         options |= {"use_rpb": False, "dtype": jnp.bfloat16, "rngs": nnx.Rngs(0)}
         graph, state = nnx.split(jax_na.nnx.NeighborhoodAttention(heads, shape[-1], 7, **options))
 
@@ -130,31 +127,23 @@ GROUPS: dict[str, tuple[Callable[..., Pair], dict[str, Any]]] = {
 }
 
 
-def measure(function: Callable[..., Pair], arguments: Any) -> Pair:
-    return function(*arguments)
+def measure(function: Callable[..., Pair], arguments: Any) -> dict[str, Times]:
+    return dict(zip(("own", "other"), function(*arguments), strict=True))
 
 
-def tables(rows: dict[str, dict[str, Pair]]) -> str:
-    def cells(own: Row, other: Row) -> list[str]:
+def jobs() -> Iterator[Job]:
+    for title, (function, calls) in GROUPS.items():
+        yield from (job((title, name), measure, function, x) for name, x in calls.items())
+
+
+def tables(rows: dict[str, Any]) -> str:
+    def cells(own: Times, other: Times) -> list[str]:
         ratio = {part: own[part] / other[part] for part in timer.PASSES}
-        return [" / ".join(f"{x[part]:.3g}" for part in timer.PASSES) for x in (own, other, ratio)]
+        return [report.cell(x) for x in (own, other, ratio)]
 
-    found = [
+    return "\n\n".join(
         report.table(
-            title, "Call | Time | Beside it | Ratio", [[n, *cells(*x)] for n, x in pairs.items()]
+            title, "Call | Time | Beside it | Ratio", [[n, *cells(**x)] for n, x in pairs.items()]
         )
         for title, pairs in rows.items()
-    ]
-    return "\n\n".join(["Each cell is forward / training.", *found])
-
-
-def main() -> None:
-    rows = {
-        title: {name: measure(function, arguments) for name, arguments in calls.items()}
-        for title, (function, calls) in GROUPS.items()
-    }
-    report.publish("irregular", rows, tables, True)
-
-
-if __name__ == "__main__":
-    main()
+    )

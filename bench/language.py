@@ -1,16 +1,9 @@
-"""Times wide heads, steps on a paged cache, and the shards of a causal ring on the GPU.
-
-    python -m bench.language
-
-FlashAttention-3 runs beside the steps if `flash-attn3-jax` is installed. Rewrites
-bench/results/language.json.
-"""
+"""Times wide heads, steps on a paged cache, and the shards of a causal ring."""
 
 import dataclasses
 import functools
-import importlib
-import importlib.util
 import statistics
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -20,9 +13,12 @@ import numpy as np
 import jax_na
 from bench import report, timer
 from bench.function_workloads import WORKLOADS, window_and_images
-from bench.timer import PASSES
+from bench.jobs import Job, job
+from bench.peers import in_jax
+from bench.timer import OURS, Call, Race, Times
 from jax_na._attention import zigzag
 
+TITLE = "Wide heads, paged steps and rings"
 _WIDE, _LATENT = (1, 8192, 16, 256), (1, 8192, 32, 192)
 _DOCUMENTS = np.arange(8192)[None] // 1000
 _CAUSAL: dict[str, Any] = {"is_causal": True}
@@ -30,9 +26,8 @@ _CAP = {"logits_soft_cap": 50.0}
 
 # The query's shape, the key heads, the values' head size, and the options.
 WIDE: dict[str, tuple[tuple[int, ...], int, int, dict[str, Any]]] = {
-    "Causal": (_WIDE, 8, 256, _CAUSAL),
-    "With a soft cap": (_WIDE, 8, 256, _CAUSAL | _CAP),
-    "With documents of 1,000": (_WIDE, 8, 256, _CAUSAL | {"segment_ids": _DOCUMENTS}),
+    "Causal, with a soft cap": (_WIDE, 8, 256, _CAUSAL | _CAP),
+    "Causal, with documents of 1,000": (_WIDE, 8, 256, _CAUSAL | {"segment_ids": _DOCUMENTS}),
     "Gemma's window, images and cap": (_WIDE, 8, 256, _CAP | {"block_mask": None}),
     "Values of 128, causal": (_LATENT, 32, 128, _CAUSAL),
     "The same with documents": (_LATENT, 32, 128, _CAUSAL | {"segment_ids": _DOCUMENTS}),
@@ -67,7 +62,7 @@ class Step:
         rows = (len(used), self.new) if isinstance(self.new, int) else (1, sum(self.new))
         if not isinstance(self.new, int):
             where["cu_seqlens"] = np.cumsum([0, *self.new], dtype=np.int32)
-        query, *pools = _normal(
+        query, *pools = timer.normal(
             (*rows, self.heads, self.dim), *[(pages, self.page, self.kv_heads, self.dim)] * 2
         )
         return query, [x.astype(self.dtype) for x in pools], jax.device_put(where)
@@ -92,12 +87,7 @@ STEPS = {
 SHARDS, RING = 8, (1, 65536, 16, 128)
 
 
-def _normal(*shapes: tuple[int, ...]) -> list[jax.Array]:
-    keys = (jax.random.key(seed, impl="rbg") for seed in range(len(shapes)))
-    return [jax.random.normal(key, x, jnp.bfloat16) for key, x in zip(keys, shapes, strict=True)]
-
-
-def measure_wide(name: str) -> dict[str, float]:
+def measure_wide(name: str) -> Times:
     shape, kv_heads, value_dim, options = WIDE[name]
     fixed = jax.device_put({n: x for n, x in options.items() if isinstance(x, np.ndarray)})
     if "block_mask" in options:
@@ -108,30 +98,21 @@ def measure_wide(name: str) -> dict[str, float]:
     def attend(query: Any, key: Any, value: Any, fixed: Any) -> Any:
         return jax_na.dot_product_attention(query, key, value, **options | fixed)
 
-    inputs = _normal(shape, *((*shape[:2], kv_heads, dim) for dim in (shape[3], value_dim)))
+    inputs = timer.normal(shape, *((*shape[:2], kv_heads, dim) for dim in (shape[3], value_dim)))
     return timer.both_passes(attend, inputs, [fixed])
 
 
-def measure_step(step: Step) -> dict[str, float]:
+def measure_step(step: Step) -> Race:
     def ours(query: Any, pools: Any, where: Any) -> Any:
         values = None if step.value_dim else pools[1]
         return jax_na.paged_attention(query, pools[0], values, value_dim=step.value_dim, **where)
 
-    def theirs(query: Any, pools: Any, where: Any, splits: int) -> Any:
-        attend = importlib.import_module("flash_attn3_jax").flash_mha_with_kvcache
+    query, pools, where = step.inputs()
+    contenders = [(OURS, Call(ours, (), (query, pools, where)))]
+    if step.has_peer:
         tables = {"cache_seqlens": where["lengths"], "page_table": where["page_table"]}
-        return attend(query, *pools, **tables, is_causal=step.new != 1, num_splits=splits)
-
-    def time(function: Any) -> float:
-        return round(timer.total_time(jax.jit(function), *inputs, repeats=9), 4)
-
-    inputs = step.inputs()
-    if not (step.has_peer and importlib.util.find_spec("flash_attn3_jax")):
-        return {"jax_na": time(ours)}
-    return {
-        "jax_na": time(ours),
-        "fa3": min(time(functools.partial(theirs, splits=n)) for n in (1, 4, 16)),
-    }
+        contenders += in_jax.flash_attention_step([query, *pools], step.new != 1, **tables)
+    return timer.race(contenders, rounds=2)
 
 
 def measure_shards() -> dict[str, list[float]]:
@@ -145,13 +126,13 @@ def measure_shards() -> dict[str, list[float]]:
 
     def time(meetings: list[tuple[Any, Any]], pieces: int) -> float:
         length = RING[1] // pieces
-        vectors = _normal(*[(RING[0], length, *RING[2:])] * 3)
+        vectors = timer.normal(*[(RING[0], length, *RING[2:])] * 3)
 
         def in_turn(offsets: Any, *vectors: Any) -> Any:
             return [attend(offset, *vectors) for offset in offsets]
 
         offsets = [jnp.int32((queries - keys) * length) for queries, keys in meetings]
-        return timer.own_and_total_time(jax.jit(in_turn), offsets, *vectors, repeats=3)[0]
+        return timer.Program.of(in_turn, offsets, *vectors).time(3, named="jax_na")
 
     def balanced(own: int) -> list[tuple[Any, Any]]:
         met = (x for owner in range(SHARDS) for x in zigzag.meetings(SHARDS, own, owner))
@@ -164,41 +145,31 @@ def measure_shards() -> dict[str, list[float]]:
     }
 
 
+def jobs() -> Iterator[Job]:
+    yield job("shards", measure_shards)
+    yield from (job(("wide", name), measure_wide, name) for name in WIDE)
+    yield from (job(("steps", name), measure_step, step) for name, step in STEPS.items())
+
+
+def races(rows: dict[str, Any]) -> dict[str, Race]:
+    return dict(rows["steps"])
+
+
 def tables(rows: dict[str, Any]) -> str:
-    wide = [
-        [name, f"`{list(WIDE[name][0])}`", *(f"{row[part]:.3g}" for part in PASSES)]
-        for name, row in rows["wide"].items()
-    ]
-    steps = [
-        [name, *(f"{row[way]:.3g}" if way in row else "" for way in ("jax_na", "fa3"))]
-        for name, row in rows["steps"].items()
-    ]
+    wide = [[name, f"`{list(WIDE[name][0])}`", report.cell(x)] for name, x in rows["wide"].items()]
     shards = [
         [name, *(f"{x:.3g}" for x in (max(times), statistics.mean(times)))]
         for name, times in rows["shards"].items()
     ]
     return "\n\n".join(
         [
-            report.table("Wide heads", "Call | Query | Forward | Training", wide),
-            report.table("Steps on a paged cache", "Step | jax_na | FlashAttention-3", steps),
+            report.table("Wide heads", "Call | Query | Time", wide),
+            report.race_table("Steps on a paged cache", rows["steps"]),
             "Unless a row says otherwise, each sequence has one new token, 32 heads share 8 of 128 "
-            "channels, and pages hold 16 tokens. FlashAttention-3 is `flash-attn3-jax` in the same "
-            "run, with the fastest of 1, 4 and 16 splits, on the calls that its wheel takes.",
+            "channels, and pages hold 16 tokens. FlashAttention-3 gets the fastest of 1, 4 and 16 "
+            "splits, on the calls that its wheel takes.",
             report.table("The shards of a causal ring", "Each shard | Busiest | Mean", shards),
             f"These are the forward kernels of {SHARDS} shards of `{list(RING)}`, run in turn on "
             "one card. They leave out the exchanges and the sums between the steps.",
         ]
     )
-
-
-def main() -> None:
-    rows = {
-        "wide": {name: measure_wide(name) for name in WIDE},
-        "steps": {name: measure_step(step) for name, step in STEPS.items()},
-        "shards": measure_shards(),
-    }
-    report.publish("language", rows, tables, save=True)
-
-
-if __name__ == "__main__":
-    main()

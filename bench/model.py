@@ -1,15 +1,10 @@
-"""Times NAT-Tiny and DiNAT-Tiny of examples/nat.py, and compares the routes' loss curves.
-
-    python -m bench.model
-
-Needs the `examples` extra. Rewrites bench/results/model.json.
-"""
+"""Times NAT-Tiny and DiNAT-Tiny of examples/nat.py, and compares the routes' loss curves."""
 
 import importlib
 import itertools
 import pathlib
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -17,7 +12,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jax_na
-from bench import report, timer
+from bench import report, timer, turns
+from bench.jobs import Job, job
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 nat: Any = importlib.import_module("nat")
@@ -25,42 +21,35 @@ nat: Any = importlib.import_module("nat")
 SIDE, BATCH, STEPS = 224, 128, 40
 MODELS = {"NAT": False, "DiNAT": True}
 ROUTES: tuple[Any, ...] = ("fused", "xla")
+TITLE = "A whole model"
+FIGURES = f"Times are wall times of the Tiny size in bfloat16, on {BATCH} crops of {SIDE} x {SIDE}."
 
 
-def programs() -> dict[tuple[str, str, str], tuple[Any, Any]]:
-    """Each model's passes on each route, compiled, with their arguments."""
+def measure(dilated: bool, part: str, route: Any) -> dict[str, Any]:
     images, labels = jax.device_put(next(nat.batches(BATCH, SIDE)))
-    found: dict[Any, Any] = {}
-    with ThreadPoolExecutor() as pool:
-        for name, dilated in MODELS.items():
-            model = nat.NAT(
-                nat.SIZES["tiny"], SIDE, 1000, dilated, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)
-            )
-            for route in ROUTES:
-                step, state = nat.trainer(model, route)
-                with jax_na.use_implementation(route):
-                    infer = jax.jit(lambda model, x: model(x)).lower(model, images)
-                train = jax.jit(step).lower(state, images, labels)
-                found[name, "inference", route] = pool.submit(infer.compile), (model, images)
-                found[name, "training", route] = pool.submit(train.compile), (state, images, labels)
-    return {key: (compiled.result(), given) for key, (compiled, given) in found.items()}
-
-
-def measure() -> dict[str, dict[str, Any]]:
-    rows = {}
-    for key, (compiled, given) in programs().items():
-        attention, total = timer.own_and_total_time(compiled, *given, repeats=3)
-        row: dict[str, Any] = {"kernels": total, "own_kernels": attention}
-        row |= {
-            "wall": timer.wall_time(compiled, *given, seconds=0.3),
-            "mb": timer.peak_megabytes(compiled),
+    model = nat.NAT(nat.SIZES["tiny"], SIDE, 1000, dilated, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    step, state = nat.trainer(model, route)
+    if part == "training":
+        program = timer.Program.of(step, state, images, labels)
+    else:
+        with jax_na.use_implementation(route):
+            program = timer.Program.of(lambda model, x: model(x), model, images)
+    with turns.alone():  # the model needs much of the card's memory
+        row: dict[str, Any] = {
+            "kernels": program.time(3),
+            "own_kernels": program.time(3, named="jax_na"),
+            "wall": timer.wall_time(program.compiled, *program.arguments, seconds=0.3),
+            "mb": program.megabytes(),
         }
-        if key[1] == "training":
-            row["losses"] = [
-                round(x, 4) for x in nat.losses(compiled, given[0], STEPS, BATCH, SIDE)
-            ]
-        rows[", ".join(key)] = row
-    return rows
+        if part == "training":
+            losses = nat.losses(program.compiled, state, STEPS, BATCH, SIDE)
+            row["losses"] = [round(x, 4) for x in losses]
+    return row
+
+
+def jobs() -> Iterator[Job]:
+    for name, part, route in itertools.product(MODELS, ("training", "inference"), ROUTES):
+        yield job(f"{name}, {part}, {route}", measure, MODELS[name], part, route, process="wall")
 
 
 def tables(rows: dict[str, dict[str, Any]]) -> str:
@@ -83,12 +72,3 @@ def tables(rows: dict[str, dict[str, Any]]) -> str:
             f"Over all {STEPS} steps, the routes' losses differ by at most {gap:.3f}.",
         ]
     )
-
-
-def main() -> None:
-    figures = f"Wall time of the Tiny size in bfloat16, on {BATCH} crops of {SIDE} x {SIDE}."
-    report.publish("model", measure(), tables, True, figures)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,153 +1,102 @@
-"""Times neighborhood attention on the GPU, beside NATTEN and the floor.
+"""Times neighborhood attention beside NATTEN and the floor."""
 
-    python -m bench.neighborhood [workload or regime ...]
-
-NATTEN is timed too if it is installed; otherwise its recorded times stand in. Without names this
-times everything and saves the results.
-"""
-
-import argparse
-import json
-import pathlib
+import importlib
 import statistics
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import jax
+from collections.abc import Iterator
+from typing import Any
 
 import jax_na
-from bench import floors, peer, report, timer, workloads
-from bench.timer import PASSES
+from bench import floors, peers, report, timer, workloads
+from bench.jobs import Job, job
+from bench.timer import OURS, PASSES, Race, Times
+from bench.workloads import Workload
 from jax_na._runtime import device
 
-Row = dict[str, Any]
-
-RECORDED = json.loads(pathlib.Path(__file__).with_name("natten_h100.json").read_text())
+TITLE = "Neighborhood attention"
 
 
-def measure(workload: workloads.Workload) -> Row:
-    """Milliseconds forward and in training, with a learned float32 rpb and without one."""
-    query, key, value, d_out, rpb = workload.random_arrays()
-    forward, training = workload.attend, timer.training_step(workload.attend)
-
-    def time(function: Callable[..., Any], *args: Any) -> float:
-        repeats = 3 if workload.regime == "large" else 15
-        return round(timer.total_time(jax.jit(function), *args, repeats=repeats), 4)
-
-    (call,) = jax_na.explain(forward, query, key, value, rpb)
-    if call.route == "xla":
-        raise SystemExit(f"There is no kernel to time: {call.refusals['fused']}.")
-    # Shortest first: a long run reaches the card's power limit, which slows what follows it.
-    row = {
-        "regime": workload.regime,
-        "forward_no_rpb": time(forward, query, key, value, None),
-        "forward": time(forward, query, key, value, rpb),
-        "training_no_rpb": time(training, d_out, (query, key, value, None)),
-        "training": time(training, d_out, (query, key, value, rpb)),
-    }
-    if workload.regime == "large":
-        with jax_na.use_implementation("fused"), device.as_if_sm80():
-            row["forward_sm80"] = time(forward, query, key, value, None)
-            row["training_sm80"] = time(training, d_out, (query, key, value, None))
-    return row
+def measure(workload: Workload, has_rpb: bool) -> Times:
+    *vectors, rpb = workload.random_arrays()
+    repeats = 3 if workload.regime == "large" else 15
+    return timer.both_passes(workload.attend, [*vectors, rpb if has_rpb else None], (), repeats)
 
 
-class Race(NamedTuple):
-    ours: float
-    natten: float
-    floor: float
+def measure_sm80(workload: Workload) -> Times:
+    with jax_na.use_implementation("fused"), device.as_if_sm80():
+        return measure(workload, False)
 
 
-def races(rows: dict[str, Row], regime: str) -> dict[str, list[Race]]:
-    """For each workload and pass. jax_na has an rpb on the small windows, and NATTEN never."""
+def measure_natten(workload: Workload) -> Any:
+    return importlib.import_module("bench.peers.natten").measure(workload)
+
+
+def jobs() -> Iterator[Job]:
+    yield job("ceilings", floors.measure_ceilings)
+    for w in workloads.load():
+        yield job((w.name, "rpb"), measure, w, True)
+        yield job((w.name, "plain"), measure, w, False)
+        if w.regime == "large":
+            yield job((w.name, "sm80"), measure_sm80, w)
+        if w.regime in workloads.AGAINST_NATTEN and peers.is_installed("NATTEN"):
+            yield job((w.name, "NATTEN"), measure_natten, w, process="torch")
+
+
+def races(rows: dict[str, Any]) -> dict[str, Race]:
+    """jax_na has an rpb on the small windows, and NATTEN never has one."""
     found = {}
-    for workload in (w for w in workloads.load([regime]) if w.name in rows):
-        row = rows[workload.name]
-        theirs = row.get("natten", RECORDED["milliseconds"][workload.name])
-        found[workload.name] = [
-            Race(
-                row[part + "_no_rpb" * (regime == "large")],
-                theirs[part],
-                floors.floor(workload, part, rows["ceilings"]),
-            )
-            for part in PASSES
+    for w in workloads.load(workloads.AGAINST_NATTEN):
+        row = rows[w.name]
+        found[w.name] = {OURS: row["rpb" if w.regime == "small" else "plain"]}
+        found[w.name] |= {"NATTEN": row["NATTEN"]} if "NATTEN" in row else {}
+    return peers.with_recorded("neighborhood", found)
+
+
+def times_and_floors(rows: dict[str, Any], regime: str, part: str) -> dict[str, list[float]]:
+    """Returns each workload's milliseconds: ours, NATTEN's and the floor."""
+    found = races(rows)
+    return {
+        w.name: [
+            *(times[part] for times in found[w.name].values()),
+            floors.floor([floors.neighborhood(w)], part, rows["ceilings"]),
         ]
-    return found
+        for w in workloads.load([regime])
+    }
 
 
-def _against_natten(rows: dict[str, Row], regime: str, title: str) -> str:
-    found = races(rows, regime)
+def _against_natten(rows: dict[str, Any], regime: str, title: str) -> str:
+    by_pass = [times_and_floors(rows, regime, part) for part in PASSES]
     lines = [
         [name, *(f"{a:.3g} | {b:.3g} | {b / a:.2f}x | {floor:.3g}" for a, b, floor in both)]
-        for name, both in found.items()
+        for name, *both in zip(by_pass[0], *(x.values() for x in by_pass), strict=True)
     ]
-    by_pass = zip(*found.values(), strict=True)
-    means = [statistics.geometric_mean(r.natten / r.ours for r in each) for each in by_pass]
+    means = [statistics.geometric_mean(b / a for a, b, _ in x.values()) for x in by_pass]
     lines.append(["geometric mean", *(f"| | **{mean:.2f}x** |" for mean in means)])
-    header = "Workload | Forward | NATTEN | Speed-up | Floor | Training | NATTEN | Speed-up | Floor"
-    lost = [name for name, both in found.items() if any(r.ours >= r.natten for r in both)]
-    source = "NATTEN was timed in the same run, at its best configuration."
-    if not all("natten" in rows[name] for name in found):
-        source = f"NATTEN's times were recorded on another {RECORDED['card']}: "
-        source += f"{RECORDED['peer']}."
-    verdict = f"jax_na loses on {', '.join(lost) or 'none of these'}."
-    return f"{report.table(title, header, lines)}\n\n{verdict} {source}" if found else ""
+    _, natten = races(rows)[lines[0][0]]
+    columns = (f"{part.capitalize()} | {natten} | Speed-up | Floor" for part in PASSES)
+    return report.table(title, " | ".join(["Workload", *columns]), lines)
 
 
-def tables(rows: dict[str, Row]) -> str:
-    def of(*regimes: str) -> list[tuple[str, Row]]:
-        return [(name, row) for name, row in rows.items() if row.get("regime") in regimes]
-
-    cards = {"This run": rows["ceilings"], "NATTEN's recorded times": RECORDED["ceilings"]}
-    ceilings = [[name, *(f"{rate:g}" for rate in own.values())] for name, own in cards.items()]
+def tables(rows: dict[str, Any]) -> str:
     with_rpb = [
-        [name, *(f"{row[part]:.3g}" for part in PASSES), _rpb_cost(row)]
-        for name, row in of("large", "other")
+        [w.name, report.cell(own["rpb"]), f"{own['rpb'][part] / own['plain'][part] - 1:.0%}"]
+        for w in workloads.load(["large", "other"])
+        for own, part in [(rows[w.name], "training")]
     ]
-    streamed = [[name, *(f"{row[f'{p}_sm80']:.3g}" for p in PASSES)] for name, row in of("large")]
+    sm80 = [[w.name, report.cell(rows[w.name]["sm80"])] for w in workloads.load(["large"])]
     return "\n\n".join(
         [
-            _against_natten(
-                rows,
-                "small",
-                "Small windows: jax_na with a learned position bias (rpb), NATTEN without",
-            ),
+            f"`bench/workloads.json` has the shapes. The card copied {rows['ceilings']['copy']} "
+            f"TB/s and multiplied at {rows['ceilings']['matmul']} TFLOP/s, which gives the floors. "
+            f"{report.RECORDED}",
+            _against_natten(rows, "small", "Small windows, where only jax_na learns an rpb"),
             _against_natten(rows, "large", "Large windows, neither with an rpb"),
             report.table(
-                "The cards' ceilings", "Card of | Copy, TB/s | Matrix product, TFLOP/s", ceilings
-            ),
-            report.table(
-                "Large windows and other shapes, with a learned position bias (rpb)",
-                "Workload | Forward | Training | The rpb adds",
+                "Large windows and other shapes, with a learned rpb",
+                "Workload | Time | The rpb adds to training",
                 with_rpb,
             ),
             report.table(
-                "Large windows on the kernels of cards other than Hopper",
-                "Workload | Forward | Training",
-                streamed,
+                "Large windows on the kernels of cards other than Hopper", "Workload | Time", sm80
             ),
         ]
     )
-
-
-def _rpb_cost(row: Row) -> str:
-    return f"{row['training'] / row['training_no_rpb'] - 1:.0%}"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("names", nargs="*")
-    names = parser.parse_args().names
-    chosen = workloads.load(names)
-    theirs = peer.measure_if_installed(names)  # before JAX takes the card's memory
-    rows: dict[str, Row] = {"ceilings": floors.measure_ceilings()}
-    rows |= {workload.name: measure(workload) for workload in chosen}
-    for name, times in theirs.items():
-        rows[name]["natten"] = times
-    report.publish("neighborhood", rows, tables, save=not names)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,23 +1,19 @@
 """Names what limits each pass of each workload, from Nsight Compute's counters.
 
-    python -m bench.profile
+    python -m bench.profile [workload or regime ...]
 
-Needs `ncu` and the right to read counters. Rewrites bench/results/profile.json.
+Needs `ncu` and the right to read counters.
 """
 
 import csv
-import functools
 import os
 import subprocess
 import sys
 import tempfile
-from typing import Any
 
 import jax
 
 from bench import report, timer, workloads
-
-Row = dict[str, float]
 
 _OF_PEAK = ".avg.pct_of_peak_sustained_elapsed"
 UNITS = {
@@ -29,57 +25,46 @@ UNITS = {
     "instruction issue": "sm__issue_active" + _OF_PEAK,
 }
 _WARPS = "sm__warps_active.avg.per_cycle_active"
-_PASSES = ("forward", "query", "key")
 _BUSY = 60  # percent; below it in every unit, too few warps are there to hide latencies
 
 
-def run_workloads() -> None:
-    """One training step of each, on this library's kernels, for the profiler to watch."""
-    for workload in workloads.load(workloads.AGAINST_NATTEN):
-        query, key, value, d_out, rpb = workload.random_arrays()
-        inputs = query, key, value, rpb if workload.regime == "small" else None
-        attend = functools.partial(workload.attend, implementation="fused")
-        step = jax.jit(timer.training_step(attend)).lower(d_out, inputs).compile()
-        jax.block_until_ready(step(d_out, inputs))
+def run_workload(name: str) -> None:
+    """Runs one training step for the profiler to watch. Small windows learn an rpb."""
+    (workload,) = workloads.load([name])
+    *vectors, rpb = workload.random_arrays()
+    call = timer.Call(workload.attend, [*vectors, None if workload.regime == "large" else rpb])
+    program = timer.program(call, "training")
+    jax.block_until_ready(program.compiled(*program.arguments))
 
 
-def _pass_of(kernel: str) -> str:
-    return "forward" if "forward" in kernel else "key" if "key_gradient" in kernel else "query"
-
-
-def measure() -> dict[str, Row]:
+def measure(name: str) -> list[dict[str, str]]:
     with tempfile.NamedTemporaryFile("r") as log:
         command = ["ncu", "--csv", "--page=raw", "--clock-control=none", f"--log-file={log.name}"]
         command += ["--kernel-name=regex:^jax_na_(patch|flash)_(forward|.*_gradient)"]
         command += ["--metrics", ",".join([*UNITS.values(), _WARPS])]
-        command += [sys.executable, "-m", "bench.profile", "--watched"]
+        command += [sys.executable, "-m", "bench.profile", "--watched", name]
         # To replay a kernel, ncu first saves all the memory that the process holds.
         frugal = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         subprocess.run(command, check=True, env=frugal)
         _units, *kernels = csv.DictReader(line for line in log if line.startswith('"'))
-    names = [w.name for w in workloads.load(workloads.AGAINST_NATTEN) for _ in _PASSES]
-    return {
-        f"{name}, {_pass_of(kernel['Kernel Name'])}": {
-            unit: round(float(kernel[metric]), 1)
-            for unit, metric in (UNITS | {"warps": _WARPS}).items()
-        }
-        for name, kernel in zip(names, kernels, strict=True)
-    }
+    return kernels
 
 
-def tables(rows: dict[str, Row]) -> str:
-    lines: list[Any] = []
-    for name, row in rows.items():
-        busiest = max(UNITS, key=row.__getitem__)
-        limit = busiest if row[busiest] >= _BUSY else "occupancy"
-        lines.append([name, *(f"{x:.0f}" for x in row.values()), limit])
-    header = " | ".join(["Workload, pass", *UNITS, "Warps", "Limit"])
-    return report.table("Each unit's load, and the warps on a multiprocessor", header, lines)
+def table(name: str) -> str:
+    lines = []
+    for kernel in measure(name):
+        loads = {unit: float(kernel[metric]) for unit, metric in UNITS.items()}
+        busiest = max(loads, key=loads.__getitem__)
+        limit = busiest if loads[busiest] >= _BUSY else "occupancy"
+        figures = (f"{x:.0f}" for x in (*loads.values(), float(kernel[_WARPS])))
+        lines.append([kernel["Kernel Name"], *figures, limit])
+    header = " | ".join(["Kernel", *UNITS, "Warps", "Limit"])
+    return report.table(f"{name}: percent of each unit's peak rate", header, lines)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--watched"]:
-        run_workloads()
+    if sys.argv[1:2] == ["--watched"]:
+        run_workload(sys.argv[2])
     else:
-        found = measure()
-        report.publish("profile", found, tables, True, "Percent of each unit's peak rate.")
+        for chosen in workloads.load(sys.argv[1:] or workloads.AGAINST_NATTEN):
+            print(table(chosen.name), end="\n\n", flush=True)

@@ -1,21 +1,19 @@
-"""Times shapes that are in no workload, to show that neither rank nor an odd size decides speed.
-
-    python -m bench.shapes
-
-Rewrites bench/results/shapes.json.
-"""
+"""Times shapes that are in no workload, to show what rank and odd sizes cost."""
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from bench import report, timer, workloads
+from bench.jobs import Job, job
 from bench.workloads import Workload
 
 Row = dict[str, float]
 
+TITLE = "Other shapes of neighborhood attention"
 BASE = Workload("base", "other", 0, (64, 64), 4, 32, (7, 7))
 _ELEMENTS = 1 << 25  # of each array, about; the batch follows
 CHANGES: list[dict[str, Any]] = [
@@ -50,16 +48,14 @@ def swept() -> list[Workload]:
 
 
 def measure(workload: Workload) -> Row:
-    query, key, value, _, rpb = workload.random_arrays()
-    return timer.both_passes(workload.attend, [query, key, value, rpb])
+    return timer.both_passes(workload.attend, workload.random_arrays())
 
 
 def measure_wall_time(workload: Workload) -> Row:
-    query, key, value, d_out, rpb = workload.random_arrays()
-    inputs = query, key, value, rpb
+    inputs = workload.random_arrays()
     calls: dict[str, Any] = {
         "forward": (workload.attend, *inputs),
-        "training": (timer.training_step(workload.attend), d_out, inputs),
+        "training": (timer.training_step(workload.attend), inputs[0], inputs),
         "xla": (lambda *x: workload.attend(*x, implementation="xla"), *inputs),
         "negation": (lambda *x: -x[0], *inputs),
     }
@@ -80,7 +76,7 @@ def tables(rows: dict[str, Row]) -> str:
     single = [[w.name, *(f"{x:.3f}" for x in rows[w.name].values())] for w in SINGLE]
     return "\n\n".join(
         [
-            "All with a learned rpb. The base is 64 x 64 with 4 heads of 32 and a 7 x 7 window; "
+            "All calls learn an rpb. The base is 64 x 64 with 4 heads of 32 and a 7 x 7 window; "
             "the batch keeps each array near 64 MB, and ratios are for each element.",
             report.table("Two axes against one", header, ranks),
             report.table(
@@ -95,11 +91,6 @@ def tables(rows: dict[str, Row]) -> str:
     )
 
 
-def main() -> None:
-    rows = {workload.name: measure_wall_time(workload) for workload in SINGLE}
-    rows |= {workload.name: measure(workload) for workload in RANKS + swept()}
-    report.publish("shapes", rows, tables, save=True)
-
-
-if __name__ == "__main__":
-    main()
+def jobs() -> Iterator[Job]:
+    yield from (job(w.name, measure_wall_time, w, process="wall") for w in SINGLE)
+    yield from (job(w.name, measure, w) for w in RANKS + swept())

@@ -1,23 +1,32 @@
 """Sets each operation beside its fastest peer, from the saved results of the other benchmarks."""
 
-import math
+import importlib
+import statistics
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from bench import biased, neighborhood, report, triangle, workloads
-from bench.timer import PASSES
+from bench import peers, report
+from bench.timer import OURS, PASSES, Race
 
-Times = dict[str, float]  # by pass
-
-# Forward, and perhaps in training, on an H100 80GB HBM3. Those of the delta rule are by its rows.
-SOFT_CAP = {"Tokamax": (1.81, 9.09)}
-FLASH_PAIRFORMER = {768: (0.95,), 2048: (15.2,)}  # as it publishes them, without a mask
-DELTA: dict[str, dict[str, tuple[float, ...]]] = {
-    "1 x 8192, fused": {"FlashQLA": (0.300,), "FlashQLA on an H200": (math.inf, 1.07)},
-    "4 x 4096, fused": {"FlashQLA": (0.338,), "fla": (1.04, 4.27)},
-    "KDA, 1 x 8192, fast decay": {"cuDNN": (0.218, 1.59), "fla": (1.10,)},
-    "KDA, 1 x 8192, slow decay": {"cuDNN": (1.65, 3.02), "fla": (1.10,)},
-    "KDA, 4 x 4096, fast decay": {"cuDNN": (0.408, 3.32), "fla": (2.17,)},
+# For each benchmark with peers: its operation, and the calls that are shown even if we win them.
+TYPICAL = {
+    "neighborhood": ("Neighborhood", ["nat_stage1", "map128_1d", "flux", "hunyuan_strided"]),
+    "dense": (
+        "Dense",
+        [
+            "[2,8192,32,128], 8 key heads, causal",
+            "[1,16384,16,128], causal, soft cap 30",
+            "[32,1,32,128], 8 key heads, 4096 keys",
+        ],
+    ),
+    "biased": ("Learned bias", ["2,048 tokens", "T5", "Swin"]),
+    "functions": (
+        "Functions",
+        ["Window and images", "ALiBi", "Learned forgetting", "An eighth of the blocks of 128"],
+    ),
+    "language": ("Paged", ["32 sequences of 2,048", "The last 2,048 of two prompts of 8,192"]),
+    "triangle": ("Triangle", ["384 tokens", "768 tokens"]),
+    "delta": ("Delta rule", ["1 x 8192", "4 x 4096", "KDA, 1 x 8192, slow decay"]),
 }
 
 
@@ -31,102 +40,105 @@ class Result(NamedTuple):
         return round(self.theirs / self.ours, 2)
 
 
-Standing = tuple[str, dict[str, Result]]  # a call, and each pass for which a peer has a time
+class Standing(NamedTuple):
+    benchmark: str
+    call: str
+    results: dict[str, Result]  # for each pass in which a peer has a time
+
+    @property
+    def label(self) -> str:
+        return f"{TYPICAL[self.benchmark][0]}: {self.call}"
+
+    @property
+    def is_shown(self) -> bool:
+        is_lost = any(result.speed_up < 1 for result in self.results.values())
+        return is_lost or self.call in TYPICAL[self.benchmark][1]
 
 
-def _standing(call: str, ours: Times, peers: dict[str, Any]) -> Standing:
-    results = {}
-    for n, part in enumerate(PASSES):
-        if timed := [(times[n], peer) for peer, times in peers.items() if len(times) > n]:
+def _beside_the_fastest(race: Race) -> Iterator[tuple[str, Result]]:
+    for part in PASSES:
+        if timed := [
+            (x[part], name) for name, x in race.items() if peers.is_peer(name) and part in x
+        ]:
             theirs, peer = min(timed)
-            results[part] = Result(ours[part], peer, theirs)
-    return call, results
+            yield part, Result(race[OURS][part], peer, theirs)
 
 
-def _of_neighborhoods() -> Iterator[Standing]:
-    rows, packed = report.saved("neighborhood")["rows"], report.saved("calls")["rows"]
-    for regime, typical in zip(workloads.AGAINST_NATTEN, ("nat_stage1", "flux"), strict=True):
-        races = neighborhood.races(rows, regime)
-        closest = min(races, key=lambda name: min(r.natten / r.ours for r in races[name]))
-        for name in dict.fromkeys([typical, closest]):
-            ours = {part: race.ours for part, race in zip(PASSES, races[name], strict=True)}
-            call = f"Neighborhood, {regime} window: {name}"
-            if name in packed:
-                call, ours = f"{call}, packed", packed[name]["Packed"]
-            yield _standing(call, ours, {"NATTEN": [race.natten for race in races[name]]})
-
-
-def _of_dense_calls() -> Iterator[Standing]:
-    rows = report.saved("dense")["rows"]
-    for call, name in [
-        ("Dense, causal, 8,192 tokens", "[2,8192,32,128], 8 key heads, causal"),
-        ("Dense, one query and a cache", "[32,1,32,128], 8 key heads, 4096 keys"),
-    ]:
-        row = rows["peer"][name]
-        ours, theirs = (
-            {part: row[f"{side}_{part}"] for part in PASSES if f"{side}_{part}" in row}
-            for side in ("ours", "jax")
-        )
-        yield _standing(call, ours, {"cuDNN": [*theirs.values()]})
-    capped = rows["alone"]["[1,16384,16,128], causal, soft cap 30"]
-    yield _standing("Dense, 16,384 tokens with a soft cap", capped, SOFT_CAP)
-
-
-def _of_biases() -> Iterator[Standing]:
-    rows = report.saved("biased")["rows"]
-    for name in ("2,048 tokens", "T5", "Swin"):
-        peers: dict[str, Any] = {"cuDNN": [rows[name]["cudnn"][part] for part in PASSES]}
-        peers["Tokamax"] = biased.MODELS[name].tokamax or ()
-        yield _standing(f"Dense with a learned bias, {name}", rows[name]["automatic"], peers)
-
-
-def _of_triangles() -> Iterator[Standing]:
-    rows = report.saved("triangle")["rows"]
-    recorded: dict[str, Any] = {
-        "cuEquivariance": triangle.CUEQUIVARIANCE,
-        "Tokamax": triangle.TOKAMAX,
-        "FlashPairformer": FLASH_PAIRFORMER,
-    }
-    for tokens in triangle.SIZES:
-        peers = {peer: times[tokens] for peer, times in recorded.items() if tokens in times}
-        if cudnn := rows.get(f"{tokens}, cuDNN"):
-            peers["cuDNN"] = [cudnn[part] for part in PASSES]
-        yield _standing(f"Triangle, {tokens:,} tokens", rows[str(tokens)], peers)
+def _races(benchmark: str) -> dict[str, Race]:
+    rows = report.saved(benchmark)["rows"]
+    return dict(importlib.import_module(f"bench.{benchmark}").races(rows))
 
 
 def standings() -> list[Standing]:
-    rows = report.saved("delta")["rows"]
-    of_the_delta_rule = [
-        _standing(f"Delta rule, {name.removesuffix(', fused')}", rows[name], peers)
-        for name, peers in DELTA.items()
+    """Returns every call that has a peer."""
+    return [
+        Standing(name, call, results)
+        for name in TYPICAL
+        for call, race in _races(name).items()
+        if (results := dict(_beside_the_fastest(race)))
     ]
-    of_attention = *_of_neighborhoods(), *_of_dense_calls(), *_of_biases(), *_of_triangles()
-    return [*of_attention, *of_the_delta_rule]
 
 
-def page() -> str:
+def _summary(found: list[Standing]) -> str:
+    def cell(benchmark: str, part: str) -> str:
+        own = [
+            x.results[part].speed_up
+            for x in found
+            if x.benchmark == benchmark and part in x.results
+        ]
+        if not own:
+            return "|"
+        return f"{statistics.geometric_mean(own):.2f}x | {sum(x < 1 for x in own)} of {len(own)}"
+
+    lines = [
+        [f"[{operation}]({name}.md)", *(cell(name, part) for part in PASSES)]
+        for name, (operation, _) in TYPICAL.items()
+    ]
+    return report.table("Geometric means", "Operation | Forward | Lost | Training | Lost", lines)
+
+
+def _calls(found: list[Standing]) -> str:
     def cell(r: Result | None) -> str:
         if r is None:
             return "| |"
         mark = "**" * (r.speed_up < 1)
         return f"{r.ours:.3g} | {r.peer} {r.theirs:.3g} | {mark}{r.speed_up:.2f}x{mark}"
 
-    lines = [[call, *(cell(found.get(part)) for part in PASSES)] for call, found in standings()]
+    lines = [
+        [x.label, *(cell(x.results.get(part)) for part in PASSES)] for x in found if x.is_shown
+    ]
     header = "Call | Forward | Peer | Speed-up | Training | Peer | Speed-up"
-    return (
-        "# Beside the fastest peers\n\n"
-        "`python -m bench.pages` gathers these rows from the [neighborhood](neighborhood.md), "
-        "[calls](calls.md), [dense](dense.md), [biased](biased.md), [triangle](triangle.md) and "
-        "[delta](delta.md) benchmarks, which name their shapes and cards. "
-        f"{report.KERNEL_TIME} For each size of "
-        "window there is a typical workload, and the one on which NATTEN comes closest. Bold marks "
-        f"a loss.\n\n{report.table('Milliseconds', header, lines)}\n\n"
-        "The attention of cuDNN is timed in the same run as ours. With a learned bias it goes "
-        "through our `cudnn` route, which first copies the bias; T5 and Swin have no other peer's "
-        "time. NATTEN 0.21.7, Tokamax 0.0.17, "
-        "cuEquivariance 0.13, FlashQLA 0.1.3, flash-linear-attention 0.6.0 (fla) and the KDA of "
-        "cuDNN's frontend 1.32 were recorded on other H100 80GB HBM3 cards. FlashPairformer's "
-        "times are those that it publishes, without a mask; the one for 768 tokens is "
-        "interpolated. FlashQLA's only training time is the one that it publishes for an H200, "
-        "which is a faster card.\n"
+    return report.table("Typical calls, and every call that we lose", header, lines)
+
+
+def _peers() -> str:
+    timed, recorded = {}, set()
+    for name in TYPICAL:
+        record = report.saved(name)
+        for peer in {peer for race in _races(name).values() for peer in race}:
+            if peers.is_recorded(peer):
+                recorded.add(peer)
+            elif peers.is_peer(peer):
+                timed[peer] = [peer, record["peers"].get(peer, ""), record["card"], "The same run"]
+    lines = [timed[peer] for peer in sorted(timed)]
+    for entry in peers.RECORDED:
+        if (peer := entry["peer"] + peers.STAR) in recorded:
+            lines.append([peer, entry["version"], entry["card"], entry["note"]])
+    return report.table("The peers", "Peer | Version | Card | Times", lines)
+
+
+def page() -> str:
+    found = standings()
+    return "\n\n".join(
+        [
+            "# Beside the fastest peers",
+            "`python -m bench.pages` gathers these rows from the benchmarks that the first table "
+            "links to, which give their shapes and every peer's time. A speed-up is the fastest "
+            f"peer's time over ours, and bold marks a loss. {report.KERNEL_TIME}",
+            _summary(found),
+            _calls(found),
+            _peers(),
+            "`make bench` times each peer that is installed. For the others, the times in "
+            "`bench/peers/recorded.json` stand in, and carry a star.\n",
+        ]
     )

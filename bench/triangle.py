@@ -1,87 +1,80 @@
-"""Times triangle attention on the GPU, beside cuDNN and other peers' recorded times.
-
-    python -m bench.triangle
-
-Rewrites bench/results/triangle.json.
-"""
+"""Times triangle attention beside cuEquivariance, Tokamax and cuDNN."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 import jax_na
-from bench import report, timer
-from bench.timer import PASSES
+from bench import peers, report, timer
+from bench.jobs import Job, job
+from bench.peers import in_jax
+from bench.timer import OURS, PASSES, Call, Race, Times
 from jax_na._runtime import device
 
-Row = dict[str, float]
-
-# With a key mask on an H100 80GB HBM3, forward and in training.
-CUEQUIVARIANCE = {384: (0.375, 2.14), 768: (2.84, 15.8)}
-TOKAMAX = {384: (0.228, 1.34), 768: (1.25, 9.39)}
+TITLE = "Triangle attention"
 SIZES = (384, 768, 2048)
-OTHERS = {
-    "head size 16": (16, "bfloat16"),
-    "head size 64": (64, "bfloat16"),
-    "float32": (32, "float32"),
+OTHERS: dict[str, dict[str, Any]] = {
+    "head size 16": {"dim": 16},
+    "head size 64": {"dim": 64},
+    "float32": {"dtype": "float32"},
+    'route "cudnn"': {"route": "cudnn"},
+    'route "xla"': {"route": "xla"},
 }
 
 
-def cudnn_without_mask(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> Any:
-    given = (x[0] for x in (query, key, value, bias))
-    return jax.nn.dot_product_attention(*given, implementation="cudnn")[None]
-
-
-def measure(attend: Callable[..., Any], tokens: int, dim: int = 32, dtype: str = "bfloat16") -> Row:
-    """Milliseconds, and megabytes of all arrays at the peak, with 4 heads."""
-    keys = jax.random.split(jax.random.key(0, impl="rbg"), 6)
+def call(tokens: int, dim: int = 32, dtype: str = "bfloat16", route: Any = "fused") -> Call:
     shapes = [(1, tokens, tokens, 4, dim)] * 3 + [(1, 1, 4, tokens, tokens)]
-    inputs = [jax.random.normal(k, s, dtype) for k, s in zip(keys, shapes, strict=False)]
-    mask = jax.random.bernoulli(keys[-1], 0.9, (1, tokens, tokens))
-    return timer.both_passes(attend, inputs, [mask])
+    mask = jax.random.bernoulli(jax.random.key(0, impl="rbg"), 0.9, (1, tokens, tokens))
+    attend = functools.partial(jax_na.triangle_attention, implementation=route)
+    return Call(attend, timer.normal(*shapes, dtype=dtype), [mask])
 
 
-def tables(rows: dict[str, Row]) -> str:
-    against = []
-    for tokens, recorded in CUEQUIVARIANCE.items():
-        for part, *theirs in zip(PASSES, recorded, TOKAMAX[tokens], strict=True):
-            ours, cudnn = rows[str(tokens)][part], rows[f"{tokens}, cuDNN"][part]
-            times = (f"{x:.3g}" for x in (ours, cudnn, *theirs))
-            against.append([f"{tokens}, {part}", *times, f"{min(cudnn, *theirs) / ours:.2f}x"])
-    every = [
-        [name, *(f"{row[part]:.3g} | {row[f'{part}_mb']}" for part in PASSES)]
-        for name, row in rows.items()
-    ]
+def measure(tokens: int) -> Race:
+    ours = call(tokens)
+    (*vectors, bias), (mask,) = ours.varied, ours.fixed
+    contenders = [(OURS, ours), *in_jax.cuequivariance(vectors, bias, mask)]
+    contenders += in_jax.tokamax(ours.varied, [mask[:, :, None, None]])
+    if tokens**3 * 4 < 2**31:  # beyond this, cuDNN's workspace overflows its indices
+        contenders += in_jax.cudnn([x[0] for x in ours.varied])
+    return timer.race(contenders, rounds=2)
+
+
+def measure_sm80(tokens: int) -> Times:
+    with device.as_if_sm80():
+        return timer.both_passes(*call(tokens), repeats=3)
+
+
+def measure_other(options: dict[str, Any]) -> Times:
+    return timer.both_passes(*call(384, **options))
+
+
+def jobs() -> Iterator[Job]:
+    for tokens in SIZES:
+        yield job(("races", f"{tokens:,} tokens"), measure, tokens)
+        yield job(("others", f"{tokens:,} tokens, kernels for other cards"), measure_sm80, tokens)
+    for name, options in OTHERS.items():
+        yield job(("others", f"384 tokens, {name}"), measure_other, options)
+
+
+def races(rows: dict[str, Any]) -> dict[str, Race]:
+    return peers.with_recorded("triangle", rows["races"])
+
+
+def tables(rows: dict[str, Any]) -> str:
+    def megabytes(row: Times) -> str:
+        return " / ".join(str(row[f"{part}_mb"]) for part in PASSES)
+
+    memory = [[name, megabytes(race[OURS])] for name, race in rows["races"].items()]
+    others = [[name, report.cell(row), megabytes(row)] for name, row in rows["others"].items()]
     return "\n\n".join(
         [
-            "As many rows as tokens, and 4 heads of 32 unless stated. A random tenth of keys is "
-            "hidden, except from cuDNN, which is `jax.nn.dot_product_attention`. cuEquivariance "
-            "0.13 and the faster backend of Tokamax 0.0.17 were recorded on an H100 80GB HBM3. MB "
-            "counts inputs, results and workspace.",
-            report.table(
-                "Against the peers",
-                "Tokens | jax_na | cuDNN | cuEquivariance | Tokamax | Over the fastest",
-                against,
-            ),
-            report.table("Time and memory", "Tokens | Forward | MB | Training | MB", every),
+            "There are as many rows as tokens, and 4 heads of 32 unless stated. A random tenth of "
+            "the keys is hidden, except from cuDNN, which is `jax.nn.dot_product_attention`. "
+            "Tokamax gets the faster of its two backends. MB counts inputs, results and workspace.",
+            report.race_table("Beside the peers", races(rows)),
+            report.table("Our memory", "Call | MB", memory),
+            report.table("Other calls", "Call | Time | MB", others),
         ]
     )
-
-
-def main() -> None:
-    def on(route: Any) -> Callable[..., Any]:
-        return functools.partial(jax_na.triangle_attention, implementation=route)
-
-    rows = {str(tokens): measure(on("fused"), tokens) for tokens in SIZES}
-    with device.as_if_sm80():
-        rows |= {f"{tokens}, sm80 kernels": measure(on("fused"), tokens) for tokens in SIZES}
-    rows |= {f"{n}, cuDNN": measure(cudnn_without_mask, n) for n in CUEQUIVARIANCE}
-    rows |= {f"384, {name}": measure(on("fused"), 384, *other) for name, other in OTHERS.items()}
-    rows |= {f'384, route "{route}"': measure(on(route), 384) for route in ("cudnn", "xla")}
-    report.publish("triangle", rows, tables, save=True)
-
-
-if __name__ == "__main__":
-    main()

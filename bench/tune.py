@@ -100,6 +100,7 @@ def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dty
     axes = three_axes(window_axes(workload.grid, **workload.window, boundary="shift"))
     settings = axes, Score(None), Machine(card, (card.capability,), "patch")
     *arrays, rpb = workload.random_arrays()
+    arrays += timer.normal(workload.shape, seed=9)
     query, key, value, d_out = (x.reshape(-1, *x.shape[-2:]).astype(dtype) for x in arrays)
     scale = jnp.full((1, 1), workload.head_dim**-0.5, jnp.float32)
     inputs = Inputs(query, key, value, scale, rpb[None] if has_rpb else None)
@@ -132,8 +133,9 @@ def _measure(card: device.Card, workload: workloads.Workload, has_rpb: bool, dty
     times: Times = {}
     for kind, function in zip(passes, compiled, strict=True):
         each, so_far = [], 0.0
-        launches = timer.kernel_times(function.result(), inputs, saved, repeats=3)[1]
-        for name, milliseconds in launches:
+        runs = timer.Program(function.result(), (inputs, saved)).kernel_times(repeats=3)
+        for same in zip(*runs, strict=True):
+            name, milliseconds = same[0][0], float(np.median([ms for _, ms in same]))
             so_far += milliseconds * ("jax_na" in name)
             if f"patch_{kind.name.lower()}" in name:
                 each.append(so_far)

@@ -1,15 +1,13 @@
-"""Times 3D windows from 3 x 3 x 3 to 13 x 13 x 13 beside their floors.
+"""Times 3D windows from 3 x 3 x 3 to 13 x 13 x 13 beside their floors."""
 
-    python -m bench.volumes
-
-Rewrites bench/results/volumes.json.
-"""
-
+from collections.abc import Iterator
 from typing import Any
 
 from bench import floors, report, timer
+from bench.jobs import Job, job
 from bench.workloads import Workload
 
+TITLE = "Volumes"
 GRID, CHANNELS = (24, 40, 40), 512
 VOLUMES = [
     Workload(f"window {size}, head size {dim}", "", 1, GRID, CHANNELS // dim, dim, (size,) * 3)
@@ -24,7 +22,8 @@ def measure(workload: Workload) -> dict[str, float]:
 
 def tables(rows: dict[str, Any]) -> str:
     def cells(workload: Workload, part: str) -> str:
-        time, floor = rows[workload.name][part], floors.floor(workload, part, rows["ceilings"])
+        time = rows[workload.name][part]
+        floor = floors.floor([floors.neighborhood(workload)], part, rows["ceilings"])
         return f"{time:.3g} | {floor:.3g} | {time / floor:.1f}"
 
     return report.table(
@@ -34,10 +33,6 @@ def tables(rows: dict[str, Any]) -> str:
     )
 
 
-def main() -> None:
-    rows = {"ceilings": floors.measure_ceilings()} | {w.name: measure(w) for w in VOLUMES}
-    report.publish("volumes", rows, tables, save=True)
-
-
-if __name__ == "__main__":
-    main()
+def jobs() -> Iterator[Job]:
+    yield job("ceilings", floors.measure_ceilings)
+    yield from (job(w.name, measure, w) for w in VOLUMES)

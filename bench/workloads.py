@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_na
+from bench import timer
 
 AGAINST_NATTEN = ("small", "large")
 
@@ -45,14 +46,13 @@ class Workload:
         return jax_na.neighborhood_attention(query, key, value, **self.window, rpb=rpb, **options)
 
     def random_arrays(self) -> list[jax.Array]:
-        """Query, key, value and the output's gradient in bfloat16, and a float32 rpb."""
-        keys = jax.random.split(jax.random.key(0, impl="rbg"), 5)
-        arrays = [jax.random.normal(key, self.shape, jnp.bfloat16) for key in keys[:4]]
-        return [*arrays, jax.random.normal(keys[4], self.rpb_shape)]
+        """Returns query, key and value in bfloat16, and a float32 rpb."""
+        rpb = timer.normal(self.rpb_shape, dtype=jnp.float32, seed=4)
+        return timer.normal(*[self.shape] * 3) + rpb
 
 
 def load(names: Sequence[str] = ()) -> list[Workload]:
-    """The workloads with these names or regimes; all if none is given."""
+    """Returns the workloads with these names or regimes, or all if none is given."""
     listed = json.loads(pathlib.Path(__file__).with_name("workloads.json").read_text())
     workloads = [Workload(**fields) for fields in listed]
     known = {label for w in workloads for label in (w.name, w.regime)}
@@ -62,7 +62,7 @@ def load(names: Sequence[str] = ()) -> list[Workload]:
 
 
 def at_random(seed: int) -> Workload:
-    """A window of a size that the patch kernels take, on up to about 50 million channels."""
+    """Returns a window that suits the patch kernels, on up to about 50 million channels."""
     rng = random.Random(seed)
     rank, dim = rng.choice([1, 2, 2, 2, 3, 3]), rng.choice([32, 32, 32, 64, 64, 128])
     widest, longest = {1: (129, 20000), 2: (15, 260), 3: (7, 70)}[rank]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from bench import workloads
+from bench import timer, workloads
 from jax_na._attention.backends.cuda import launcher
 from jax_na._attention.backends.cuda.flash import blocks, plan, rpb, schedule
 from jax_na._attention.backends.cuda.flash.extents import Extents
@@ -193,7 +193,8 @@ def patch_gradients_after_a_flash_forward(case, inputs, cotangents, card, monkey
 @pytest.mark.parametrize("workload", workloads.load(["large"]), ids=lambda w: w.name)
 def test_full_size_has_right_rows_and_repeats_its_bits(workload, table, hopper, monkeypatch):
     case = case_of(workload, table)
-    query, key, value, d_out, table_entries = workload.random_arrays()
+    query, key, value, table_entries = workload.random_arrays()
+    (d_out,) = timer.normal(workload.shape, seed=9)
     inputs = {"query": query, "key": key, "value": value} | (
         {"rpb": table_entries} if table else {}
     )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bench import workloads
+from bench import timer, workloads
 from jax_na._attention.backends.cuda import launcher
 from jax_na._attention.backends.cuda.patch.tiling import choose_tiling
 from jax_na._attention.backends.cuda.problem import Pass
@@ -98,7 +98,8 @@ def test_plans_for_a_card_with_99_kb(name):
 def test_full_size_matches_the_decomposed_route_and_repeats_its_bits(workload):
     window = {n: tuple(x) if isinstance(x, list) else x for n, x in workload.window.items()}
     case = Case(tuple(workload.grid), **window)
-    query, key, value, d_out, table = workload.random_arrays()
+    query, key, value, table = workload.random_arrays()
+    (d_out,) = timer.normal(workload.shape, seed=9)
     inputs = {"query": query, "key": key, "value": value, "rpb": table}
     cotangents = d_out, d_out[..., 0].astype("float32")
     run = jax.jit(case.results, static_argnums=2)

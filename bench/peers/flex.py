@@ -1,32 +1,14 @@
 """Times PyTorch's FlexAttention, with its Triton backend, on the calls of bench.functions."""
 
 import functools
-import statistics
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
-from torch.profiler import ProfilerActivity, profile
 
 from bench.function_workloads import Workload
-
-VERSION = torch.__version__
-
-
-def kernel_time(call: Callable[[], Any], repeats: int = 5) -> float:
-    """The median milliseconds of all of a call's kernels. It must have run before."""
-    times = []
-    for _ in range(repeats):
-        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-            call()
-            torch.cuda.synchronize()
-        times.append(sum(x.self_device_time_total for x in recorded.key_averages()) / 1e3)
-    return round(statistics.median(times), 4)
-
-
-def _draw(shape: Any, dtype: str = "bfloat16") -> Any:
-    return torch.randn(shape, device="cuda", dtype=getattr(torch, dtype), requires_grad=True)
+from bench.peers import pytorch
+from bench.timer import Times
 
 
 def _blocks(workload: Workload, arrays: dict[str, Any]) -> Any:
@@ -48,14 +30,11 @@ def _blocks(workload: Workload, arrays: dict[str, Any]) -> Any:
     return create(mask, workload.mask_batch, None, tokens, tokens)
 
 
-def measure(workload: Workload) -> dict[str, float]:
-    """Leaves out a pass that FlexAttention cannot compile. It has no grids."""
-    if len(workload.shape) > 4 or workload.makes_mask:
-        return {}
+def measure(workload: Workload) -> Times:
     torch.compiler.reset()
     batch, tokens, heads, dim = workload.shape
-    vectors = [_draw((batch, heads, tokens, dim)) for _ in range(3)]
-    learned = {name: _draw(*kind) for name, kind in workload.learned.items()}
+    vectors = [pytorch.normal((batch, heads, tokens, dim)) for _ in range(3)]
+    learned = {name: pytorch.normal(*kind) for name, kind in workload.learned.items()}
     arrays = learned | {name: torch.tensor(x, device="cuda") for name, x in workload.fixed.items()}
 
     def score(s: Any, b: Any, h: Any, q: Any, k: Any) -> Any:
@@ -69,16 +48,4 @@ def measure(workload: Workload) -> dict[str, float]:
         _blocks(workload, arrays),
         kernel_options=small if workload.block_size == (64,) else None,
     )
-    varied, row = [*vectors, *learned.values()], {}
-    calls: dict[str, Callable[[], Any]] = {
-        "forward": forward,
-        "training": lambda: torch.autograd.grad(forward(), varied, vectors[0]),
-    }
-    for name, call in calls.items():
-        try:
-            call()
-        except RuntimeError as error:
-            print(f"FlexAttention's {name} pass fails: {str(error)[:200]}")
-            break
-        row[name] = kernel_time(call)
-    return row
+    return pytorch.both_passes(forward, [*vectors, *learned.values()], vectors[0])
