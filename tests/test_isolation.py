@@ -71,7 +71,7 @@ _OF_WINDOWS = ["local", "grid", "rpb", "additional", "causal", "key_mask"]
 ON_BACKEND = {
     "xla": [*CALLS],
     "cpu": [*_OF_WINDOWS, "slot_mask", "slot_bias", "documents", "mask", "bias", "unfused"],
-    "patch": [*_OF_WINDOWS, "slot_mask", "slot_bias"],
+    "patch": [*_OF_WINDOWS, "slot_mask", "slot_bias", *["unfused"] * 3],  # in each dtype
     "sm90": [*_OF_WINDOWS, "documents", "mask", "bias"],
     "sm80": [*_OF_WINDOWS, "documents", "mask", "bias"],
 }
@@ -108,13 +108,13 @@ def test_outputs_and_gradients(name, backend, dtype):
         return out, *pull_back(d_out)
 
     clean, nothing = run(*draw(4, dtype)), np.zeros(TOKENS, bool)
-    for token, spoiled in itertools.product((4, 45), range(3 if route == "xla" else 4)):
+    for token, spoiled in itertools.product((4, 45), range(4)):
         queries = visible[:, token] if spoiled in (1, 2) else np.arange(TOKENS) == token
         keys = visible[queries].any(0)
         # A cotangent changes no output, and the value's gradient does not depend on the value.
         outputs, values = nothing if spoiled == 3 else queries, nothing if spoiled == 2 else keys
         may_reach, must_reach = (outputs, queries, keys, keys), (outputs, queries, keys, values)
-        if route == "xla":  # which shows a NaN in the output and the query's gradient alone
+        if route == "xla" and spoiled < 3:  # which shows in the output and dQ alone
             must_reach = outputs, queries, nothing, nothing
         # An infinity need not arrive: a cap bounds it, and a logit of -inf hides its pair.
         for fill, reached in ((np.nan, must_reach), (np.inf, [nothing] * 4)):
@@ -122,6 +122,24 @@ def test_outputs_and_gradients(name, backend, dtype):
             arrays[spoiled][0, token, :, 1] = fill
             for results in zip(run(*arrays), clean, reached, may_reach, strict=True):
                 assert_reaches(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.sm80
+@pytest.mark.parametrize("window", [None, 140])
+def test_a_causal_call_that_cudnn_takes_by_default(window):
+    options = {"is_causal": True, "local_window_size": window and (window, 0)}
+    attend = jax.jit(lambda q, k, v: dense(**options)(q, k[:, :, :2], v[:, :, :2]))
+    arrays = np.random.default_rng(0).standard_normal((3, 1, 400, 4, 16)).astype(jnp.bfloat16)
+    assert [call.route for call in jax_na.explain(attend, *arrays)] == ["cudnn"]
+    clean, behind = attend(*arrays), np.arange(400) - 200
+    sees = (behind >= 0) & (behind <= (window or 400))
+    for spoiled in 1, 2:
+        own = arrays.copy()
+        own[spoiled, 0, 200, 1, 3] = np.nan
+        found = attend(*own)
+        assert_reaches(found[:, :, 2:], clean[:, :, 2:], sees, sees)
+        np.testing.assert_array_equal(found[:, :, :2], clean[:, :, :2])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """The rule of every function: an axis of the batch or the heads may have size 1."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_na._arrays.checks import check_shape
 from jax_na._arrays.dtypes import broadcast
@@ -22,7 +24,9 @@ def broadcast_if_shared(x: Array, shape: tuple[int, ...], shared: Sequence[int])
 def broadcast_checked(
     name: str, x: Array, axes: str, shape: tuple[int, ...], shared: Sequence[int] = (0,)
 ) -> Array:
-    """The same, but any other difference is an error, in which `axes` spells out the shape."""
+    """Like `broadcast_if_shared`, but any other difference is an error, in which `axes` spells out
+    the shape.
+    """
     x = broadcast_if_shared(x, shape, shared)
     check_shape(name, x, axes, shape)
     return x
@@ -44,10 +48,15 @@ def broadcast_together(arrays: dict[str, Array], axis: int) -> dict[str, Array]:
 
 
 def broadcast_vectors(arrays: dict[str, Array], lead: str = "query") -> dict[str, Array]:
-    """For "query", "key" and "value", which are [batch, ..., heads, dim].
+    """Broadcasts the batch and heads of "query", "key" and "value", each [batch, ..., heads, dim].
 
     Each head of the others serves a group of the `lead`'s heads, so if both have one, it stays one.
     """
     arrays = broadcast_together(arrays, 0)
     arrays = arrays | broadcast_together({n: x for n, x in arrays.items() if n != lead}, -2)
     return broadcast_together(arrays, -2) if arrays[lead].shape[-2:-1] == (1,) else arrays
+
+
+def where_rows(condition: Array, x: Array, otherwise: Any) -> Array:
+    """Like `jnp.where`, with a `condition` on the leading axes of `x`."""
+    return jnp.where(jnp.expand_dims(condition, range(condition.ndim, x.ndim)), x, otherwise)

@@ -57,13 +57,13 @@ def is_traced(value: Any) -> bool:
 
 
 def clipped_to_int32(x: Any, most: int) -> jax.Array:
-    """An array of any integer dtype, held between `-most` and `most`."""
+    """Returns an array of any integer dtype, held between `-most` and `most`."""
     limits = jnp.iinfo(x.dtype)
     return jnp.asarray(x.clip(max(limits.min, -most), min(limits.max, most)), jnp.int32)
 
 
 def id_array(name: str, value: Any) -> jax.Array:
-    """Integers that must stay distinct."""
+    """Checks integer ids, which must stay distinct when JAX narrows their dtype."""
     array = integer_array(name, value)
     if isinstance(value, np.ndarray) and (value.astype(array.dtype) != value).any():
         raise ValueError(
@@ -74,7 +74,7 @@ def id_array(name: str, value: Any) -> jax.Array:
 
 
 def random_key(name: str, value: Any) -> jax.Array:
-    """A typed key or a raw one."""
+    """Checks that the value is one random key, typed or raw."""
     dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", ())
     is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
     if not (is_typed or (dtype == jnp.uint32 and len(shape) == 1)):
@@ -115,7 +115,9 @@ def check_heads(query: Sequence[int], key: Sequence[int], value: Sequence[int]) 
 
 
 def scale_or_default(scale: Any, dim: int) -> float | jax.Array:
-    """A Python float, unless the scale is a JAX array, which may be traced or differentiated."""
+    """Returns a Python float, unless the scale is a JAX array, which may be traced or
+    differentiated.
+    """
     if scale is None:
         return float(dim**-0.5)
     is_array = isinstance(scale, jax.Array | np.ndarray | np.generic)
@@ -136,7 +138,7 @@ def scale_or_default(scale: Any, dim: int) -> float | jax.Array:
 
 
 def checked_precision(precision: Any) -> Any:
-    """`precision`, hashable, if `jnp.dot` accepts it."""
+    """Returns `precision` in a hashable form, and raises unless `jnp.dot` accepts it."""
     if precision is None:
         return None
     if isinstance(precision, list):

@@ -16,7 +16,7 @@ def largest_finite(x: Array, axes: Sequence[int] | None = None) -> Array:
 
 
 def gain_for(largest: Array, log_target: int) -> Array:
-    """The power of two that brings `largest` just below `2 ** log_target`."""
+    """Returns the power of two that brings `largest` just below `2 ** log_target`."""
     exponent = jnp.clip(log_target - jnp.frexp(largest)[1], -100, 100)
     return jnp.ldexp(jnp.ones_like(largest), exponent)
 

@@ -11,7 +11,10 @@ from jax_na._arrays.symbolic import check_known
 
 
 def checked_offsets(cu_seqlens: Any, batch: int, length: int) -> jax.Array | None:
-    """Offsets in order, inside the array. Traced ones cannot be refused, so they are clamped."""
+    """Returns offsets in order and inside the array.
+
+    Traced ones cannot be refused, so they are clamped.
+    """
     if cu_seqlens is None:
         return None
     offsets = integer_array("cu_seqlens", cu_seqlens)

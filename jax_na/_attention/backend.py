@@ -40,7 +40,8 @@ class Backend(abc.ABC, Generic[AnyPattern]):
 
     @abc.abstractmethod
     def why_not(self, operands: Operands, wanted: Sequence[str]) -> str | None:
-        """Why it cannot give the gradients in `wanted`, or with none of those the forward.
+        """Returns why it cannot give the gradients in `wanted`, or the forward pass if that is
+        empty.
 
         Only the shapes and dtypes of the operands may be read.
         """
@@ -59,7 +60,7 @@ class Backend(abc.ABC, Generic[AnyPattern]):
         d_lse: Array | None,
         wanted: Sequence[str],
     ) -> Operands:
-        """A gradient for each name in `wanted`, and perhaps for others."""
+        """Returns a gradient for each name in `wanted`, and perhaps for others."""
 
     def why_no_tangent(self, operands: Operands, varied: Sequence[str]) -> str | None:
         """Like `why_not`, for tangents of the operands in `varied`. A backend may have none."""
@@ -68,5 +69,5 @@ class Backend(abc.ABC, Generic[AnyPattern]):
     def tangent(
         self, operands: Operands, out: Array, lse: Array, tangents: Operands
     ) -> tuple[Array, Array]:
-        """The tangents of the output and the log-sum-exp, except for the sinks' share."""
+        """Returns the tangents of the output and the log-sum-exp, except for the sinks' share."""
         raise NotImplementedError

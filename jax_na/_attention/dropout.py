@@ -87,7 +87,7 @@ def _bits_at(rng: Array, numbers: Array) -> Array:
 
 
 def least_kept(rate: float) -> np.uint32:
-    """The lowest hash of a pair that is kept."""
+    """Returns the lowest hash of a pair that is kept."""
     return np.uint32(min(int(rate * 2**32), 2**32 - 1))
 
 
@@ -96,7 +96,7 @@ def kept_factor(rate: float) -> float:
 
 
 def keeps(query_seeds: Array, key_seeds: Array, rate: float) -> Array:
-    """The same as `keeps` in csrc/attention/dropout.h."""
+    """Whether each pair is kept, by the hash of `keeps` in csrc/attention/dropout.h."""
     mixed = (query_seeds ^ key_seeds) * np.uint32(0x21F0AAAD)
     mixed = (mixed ^ mixed >> 15) * np.uint32(0x735A2D97)
     return mixed >= least_kept(rate)

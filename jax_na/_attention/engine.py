@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax_na._arrays.symbolic import with_known_batch
 from jax_na._attention import parts, ring, routing
 from jax_na._attention.backend import Backend
-from jax_na._attention.backends.decomposed.isolation import with_nan_where_spoiled
+from jax_na._attention.backends.cudnn.defaults import why_not_by_default
+from jax_na._attention.backends.decomposed.isolation import with_isolated_gradients
 from jax_na._attention.functions.names import OWNERS
 from jax_na._attention.machine import Machine, present_machine
 from jax_na._attention.native.scattered import with_sorted_segments
@@ -56,7 +57,8 @@ def attend(
     with_lse: bool,
     implementation: Implementation | None,
 ) -> tuple[Array, Array | None]:
-    """The output and perhaps the log-sum-exp, from checked arguments of the function `name`.
+    """Returns the output and perhaps the log-sum-exp, from checked arguments of the function
+    `name`.
 
     If query, key and value are the parts of one array, that may be given too, as `PACKED`.
     """
@@ -66,6 +68,9 @@ def attend(
         call = Attention("xla", False, pattern, score, machine, may_mix=not router.is_trial())
         ranked = routing.ranked("forward", pattern, operands, machine).values()
         routes: Any = {x: functools.partial(call.why_not, x, operands) for x in (*ranked, "xla")}
+        if "cudnn" in routes and router.is_automatic(implementation):
+            accepts = routes["cudnn"]
+            routes["cudnn"] = lambda: accepts() or why_not_by_default(pattern, operands)
         details = ", ".join([*pattern.describe(operands), *score.functions.arguments])
         decision = router.choose_route(name, operands["query"], details, routes, implementation)
         if any(operands[name].size == 0 for name in VECTORS):
@@ -78,7 +83,8 @@ def attend(
         call = dataclasses.replace(call, route=decision.route, named=decision.named, pattern=own)
         call = dataclasses.replace(call, kept=routing.kept_results(own, operands, score, machine))
         out, lse = execute(call, operands, with_lse, pattern.manual_split)
-        # Moving the keys instead would excuse large errors where they have a large common part.
+        # `compare` perturbs the output to learn what rounding does. Perturbing the keys instead
+        # would excuse large errors where they have a large common part.
         return router.jittered({"out": out}, ["out"])["out"], lse
 
     out, lse = with_known_batch(with_batch, operands)
@@ -145,9 +151,10 @@ class Attention(Operation):
         def attend(operands: Operands) -> tuple[Array, Array]:
             return routing.DECOMPOSED[type(self.pattern)](operands, self.pattern, self.score)
 
-        own = self.pattern.ring
-        found = ring.reference_round(own.mesh_axes, attend, operands) if own else attend(operands)
-        return with_nan_where_spoiled(operands["query"], *found)
+        if own := self.pattern.ring:
+            in_a_ring = functools.partial(ring.reference_round, own.mesh_axes, attend)
+            return with_isolated_gradients(in_a_ring, operands)
+        return with_isolated_gradients(attend, operands)
 
     def why_not(self, route: str, operands: Operands) -> str | None:
         """Why the route cannot take the call, on the platform that tracing expects.
@@ -172,7 +179,10 @@ class Attention(Operation):
         return None if on_cpu else device.why_not_on_gpu(*operands.values())
 
     def for_derivatives(self) -> "Attention":
-        """cuDNN's query gradient is wrong for keys with a common part, so it is no default."""
+        """Returns the call to differentiate.
+
+        It leaves cuDNN, whose dQ is wrong for keys with a common part.
+        """
         leaves_cudnn = self.route == "cudnn" and self.may_mix and not self.named
         return dataclasses.replace(self, route="fused") if leaves_cudnn else self
 
@@ -244,7 +254,9 @@ class Attention(Operation):
         wanted: Sequence[str],
         for_tangent: bool = False,
     ) -> Backend | str:
-        """If none of these backends accepts, the reason of the first one."""
+        """Returns the first of these backends that accepts the call, or else the first one's
+        reason.
+        """
         reasons = []
         for kind in (kind for kind in kinds if kind.platform == platform):
             backend = kind(self.pattern, self.score, self.machine)

@@ -34,7 +34,7 @@ def attend(
     with_lse: bool,
     implementation: Implementation | None,
 ) -> tuple[Array, Array | None]:
-    """The output and perhaps the log-sum-exp, from checked arguments."""
+    """Returns the output and perhaps the log-sum-exp, from checked arguments."""
     call = Paged("xla", False, pages, score, present_machine(score.precision))
     pool = operands["key"]
     details = [f"{len(pool)} {pool.dtype} pages of {pool.shape[1]}", *score.functions.arguments]

@@ -15,7 +15,7 @@ Array = jax.Array
 
 
 def weight_of(lse: Array, top: Array, remainder: Array | int = 0) -> Array:
-    """A part's sum of weights beside the shift `top`. Both may be `-inf`."""
+    """Returns a part's sum of weights, relative to the shift `top`. Both may be `-inf`."""
     return jnp.exp(lse - jnp.where(top == -jnp.inf, 0, top) + remainder)
 
 
@@ -25,13 +25,13 @@ def weighted(out: Array, weight: Array) -> Array:
 
 
 def beside(part: Results, top: Array) -> tuple[Array, Array]:
-    """Returns the sum of a widened part's weighted values, and that of its weights."""
+    """Returns a widened part's weighted output and its weight, relative to the shift `top`."""
     weight = weight_of(part.lse, top, part.lse_remainder)
     return weighted(part.out, weight), weight
 
 
 def normalized(out: Array, total: Array, top: Array) -> Results:
-    """Returns the wide results of the whole, from the sums of what `beside` gives for its parts."""
+    """Returns the whole's wide results, from the sums of `shifted_sums` over its parts."""
     is_empty = top == -jnp.inf
     total = jnp.where(is_empty, 1, total)
     lse = top + (rest := jnp.log(total))
@@ -43,14 +43,14 @@ def of_no_keys(rows: tuple[int, ...], dim: int, dtype: Any) -> Results:
 
 
 def with_part(whole: Results, part: Results) -> Results:
-    """Both are widened."""
+    """Merges two widened results."""
     top = jnp.maximum(whole.lse, part.lse)
     out, total = jax.tree.map(jnp.add, beside(whole, top), beside(part, top))
     return normalized(out, total, top)
 
 
 def merged(parts: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
-    """The differentiable output and log-sum-exp of the whole, from those of its parts."""
+    """Returns the differentiable output and log-sum-exp of the whole, from those of its parts."""
     dtype = promoted_dtype(*parts)
     wide = compute_dtype(parts[0].astype(dtype))
     weights, total, lse = softmax_parts([x.astype(wide)[..., None] for x in lses])
@@ -61,7 +61,7 @@ def merged(parts: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]
 
 
 def joined(part: Operands, mesh_axes: tuple[Any, ...]) -> Operands:
-    """The results over all keys, from each device's `RESULTS` over its own."""
+    """Returns the results over all keys, from each device's `RESULTS` over its own."""
     own = Results(part["out"], part["aux"], part.get(AUX_REMAINDER)).widened()
     top = jax.lax.pmax(jax.lax.stop_gradient(own.lse), mesh_axes)
     out, total = jax.lax.psum(beside(own, top), mesh_axes)

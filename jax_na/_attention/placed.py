@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._arrays.broadcasting import where_rows
 from jax_na._attention.dropout import Block
 from jax_na._attention.functions.names import HEAD_VALUES, OWNERS
 from jax_na._attention.patterns import crops, folds, long_windows
@@ -115,20 +116,15 @@ def attend_placed(
     found = _on_any_mesh(finish, changed, {"out": out} | ({} if lse is None else {"lse": lse}))
     for axis, offset in zip(axes, traced, strict=True):
         if offset is not None and axis.stride > 1:
-            found = {n: _nan_unless(axis.starts_block(offset), x) for n, x in found.items()}
+            found = {n: where_rows(axis.starts_block(offset), x, jnp.nan) for n, x in found.items()}
     return found["out"], found.get("lse")
 
 
 def _suits_patches(axes: Sequence[Axis], ratios: Sequence[int], query: Array) -> bool:
-    """No other kernels read an rpb on a fine axis."""
+    """Whether the patch kernels would take the call. No others read an rpb on a fine axis."""
     keys, dim = math.prod(x.kernel_size for x in axes), query.shape[-1]
     is_small = keys * max(dim, 32) <= _LARGEST_FINE_WINDOW and dim <= WIDEST_SUMS
     return is_small and max(ratios) <= _HIGHEST_RATIO and not device.expects_cpu(query)
-
-
-def _nan_unless(is_right: Array, x: Array) -> Array:
-    """`is_right` is a scalar or `[batch]`."""
-    return jnp.where(is_right.reshape(-1, *[1] * (x.ndim - 1)), x, jnp.nan)
 
 
 def _with_short_windows(
@@ -172,7 +168,7 @@ def _with_an_rpb_for_each_item(
 def _blocks(
     axes: Sequence[Axis], places: Sequence[Place], runs: Sequence[_Run], operands: Operands
 ) -> tuple[Block, Block]:
-    """The queries and the keys that `_block` leaves."""
+    """Returns the queries and the keys that `_block` leaves."""
     keys = operands["key"].shape[1:-2]
     whole = (
         Block.whole([n * place.ratio for n, place in zip(keys, places, strict=True)]),

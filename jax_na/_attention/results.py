@@ -12,7 +12,9 @@ Array = jax.Array
 
 
 class Results(NamedTuple):
-    """In the order of `RESULTS`. One that was not asked for may be None or empty.
+    """The forward pass's results, in the order of `RESULTS`.
+
+    Any but the first may be None or empty.
 
     Each remainder is what rounding took from a result. The backward starts from `out . d_out`, and
     values with a common part make that product far larger than the gradients. And beside a huge
@@ -45,7 +47,7 @@ class Results(NamedTuple):
         return self._replace(out=change(self.out), remainder=remainder)
 
     def with_scalars(self, change: Callable[[Array], Array]) -> Self:
-        """The same for the results that have one number for each query."""
+        """Applies `change` to the results that have one number for each query."""
         own = {name: getattr(self, name) for name in ("lse", "lse_remainder", "heavy_keys")}
         changed: Any = {name: change(x) if _is_given(x) else None for name, x in own.items()}
         return self._replace(**changed)

@@ -108,7 +108,7 @@ def tangent_round(ring: Ring, forward: Callable[..., Results], kernel: Tangent) 
 def reference_round(
     mesh_axes: MeshAxes, attend: Callable[[Operands], tuple[Array, Array]], operands: Operands
 ) -> tuple[Array, Array]:
-    """The same in a form that JAX can differentiate without keeping any step's keys or output.
+    """Ring attention that JAX can differentiate without keeping any step's keys or output.
 
     Each step fetches its keys straight from their owner, and the sums are linear in its results.
     """
@@ -139,7 +139,10 @@ def reference_round(
 def _go_round(
     ring: Ring, operands: Operands, visit: Callable[[Sums, Operands], Sums], sums: Sums
 ) -> Sums:
-    """The next keys are on their way during each visit. `sums` start alike for all tokens."""
+    """Calls `visit` on each shard's keys, while the next are on their way.
+
+    `sums` must start equal for all tokens.
+    """
     mesh_axes, share = ring.mesh_axes, operands["key"].shape[1]
     count, device = jax.lax.axis_size(mesh_axes), jax.lax.axis_index(mesh_axes)
     in_pieces = ring.is_causal and share % 2 == 0 and count > 1
@@ -176,7 +179,10 @@ def _visit_pieces(
     queries: Array,
     keys: Array,
 ) -> Sums:
-    """Takes the numbers of two pieces. The operands count from the device's own first query."""
+    """Calls `visit` on one piece of queries and one of keys.
+
+    The operands count from the device's own first query.
+    """
     half = operands["key"].shape[1] // 2
 
     def changed(change: Callable[..., Array], *arrays: Sums) -> Sums:

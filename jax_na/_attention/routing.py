@@ -19,7 +19,7 @@ from jax_na._attention.backends.cuda.rows import CudaRows
 from jax_na._attention.backends.cudnn import band as cudnn_band
 from jax_na._attention.backends.cudnn import rows as cudnn_rows
 from jax_na._attention.backends.cudnn import window as cudnn_window
-from jax_na._attention.backends.cudnn.speed import is_faster_and_right
+from jax_na._attention.backends.cudnn.defaults import goes_first
 from jax_na._attention.backends.decomposed import band, lists, rows, window
 from jax_na._attention.machine import Machine
 from jax_na._attention.patterns.band import Band
@@ -50,7 +50,7 @@ _CUDNN = Rank("cudnn", {Window: cudnn_window.Cudnn, Band: cudnn_band.Cudnn, Rows
 # cuDNN's query gradient is wrong for keys with a common part, so a call that is differentiated
 # takes that route only by name. A tangent kernel can follow the forward of any route.
 RANKING: Mapping[Direction, tuple[Rank, ...]] = {
-    "forward": (_CUDNN._replace(only_if=is_faster_and_right), _CUDA, _FEW_ON_A_CPU, _CPU, _CUDNN),
+    "forward": (_CUDNN._replace(only_if=goes_first), _CUDA, _FEW_ON_A_CPU, _CPU, _CUDNN),
     "backward": (_CUDA, _FEW_ON_A_CPU, _CPU, _CUDNN),
     "tangent": (_CUDA,),
 }

@@ -14,7 +14,7 @@ Array = jax.Array
 
 
 def positive_part(scale: float | None, dim: int) -> float:
-    """The constant that `with_positive_scale` gives its kernels."""
+    """Returns the constant that `with_positive_scale` gives its kernels."""
     return (abs(scale) or 1.0) if isinstance(scale, float) else dim**-0.5
 
 

@@ -40,7 +40,7 @@ KERNEL_TERMS |= {
 
 
 def labels(name: str, tokens: Labels, keys: Labels) -> Labels:
-    """The axes of each operand, given those of query and key between their batch and heads."""
+    """Returns the axes of each operand, given the token axes of the query and the key."""
     whole = (None,) * len(tokens)
     per_slot = ("batch", *tokens, "heads", *whole)
     per_pair = ("batch", *whole[1:], "heads", tokens[-1], None)
@@ -103,7 +103,7 @@ class Score:
     functions: Functions = Functions()  # noqa: RUF009
 
     def constants(self) -> np.ndarray:
-        """The words of `struct ScoreConstants` in csrc/attention/cpu/score_inputs.h."""
+        """Returns the words of `struct ScoreConstants` in csrc/attention/cpu/score_inputs.h."""
         floats = np.array([dropout.kept_factor(self.dropout_rate), self.soft_cap or 0], np.float32)
         return np.append(
             dropout.least_kept(self.dropout_rate).view(np.int32), floats.view(np.int32)
@@ -118,7 +118,9 @@ class Score:
         return self.scales_heads or any(x.shape[-2] > 1 for x in of_keys)
 
     def terms(self, operands: Operands) -> set[str]:
-        """What a backend must know besides the vectors and a scale, if it is to take the call."""
+        """Returns what a backend must know besides the vectors and a scale, if it is to take the
+        call.
+        """
         static = {"logits_soft_cap"} if self.soft_cap else set()
         known = {*VECTORS, PACKED, "scale", "blocks", *ORIGINS}
         found = {name for name in operands if name not in known and name not in OWNERS}
@@ -139,7 +141,9 @@ class Score:
                 found = apply_to_pairs(function, values, logits.ndim, logits)
                 logits = jnp.broadcast_to(found, logits.shape)
         if pairs.spoiled is not None:
-            logits = jnp.where(pairs.spoiled & (logits > -jnp.inf), SPOILED, logits)
+            is_hidden = logits == -jnp.inf
+            visible += [~is_hidden] * bool(pairs.biases or self.functions.score)
+            logits = jnp.where(pairs.spoiled & ~is_hidden, SPOILED, logits)
         if not visible:
             return logits
         return jnp.where(functools.reduce(jnp.logical_and, visible), logits, -jnp.inf)

@@ -7,7 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_na._arrays.broadcasting import broadcast_checked, broadcast_if_shared, broadcast_vectors
+from jax_na._arrays.broadcasting import (
+    broadcast_checked,
+    broadcast_if_shared,
+    broadcast_vectors,
+    where_rows,
+)
 from jax_na._arrays.checks import check_shape, float_array, scale_or_default
 from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._arrays.offsets import checked_offsets
@@ -16,7 +21,7 @@ from jax_na._delta import cuda, decomposed
 from jax_na._delta.batch_invariant import as_float32
 from jax_na._delta.cuda import Mode
 from jax_na._delta.operation import DeltaRule
-from jax_na._delta.packing import sequence_count, where_rows, without_padding
+from jax_na._delta.packing import sequence_count, without_padding
 from jax_na._delta.pool import checked_paging, step_axes
 from jax_na._delta.segments import checked_reach
 from jax_na._runtime import device, router

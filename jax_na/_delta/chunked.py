@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._arrays.broadcasting import where_rows
 from jax_na._delta import packing
-from jax_na._delta.packing import CHUNK, take_rows, where_rows
+from jax_na._delta.packing import CHUNK, take_rows
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
@@ -84,9 +85,22 @@ def _advance(state: Array, chunk: Operands) -> tuple[Array, Array]:
     return from_start[..., -1:, :].mT * state + _matmul((to_end * key).mT, updates), out
 
 
+def _advance_causally(state: Array, chunk: Operands) -> tuple[Array, Array]:
+    """Like `_advance`, whose products would carry a token's NaN to the tokens before it."""
+    usable = {name: jnp.isfinite(chunk[name]) for name in ("key", "value", "beta")}
+    usable["g"] = chunk["g"] < jnp.inf
+    cleared = {name: jnp.where(x, chunk[name], 0) for name, x in usable.items()}
+    is_usable = usable["beta"] & usable["key"].all(-1) & usable["value"].all(-1)
+    is_spoiled = (~(is_usable & usable["g"].all(-1))[..., None, :] & (_COLUMN <= _ROW)).any(-1)
+    # A product, unlike a selection, lets the NaN show in the gradients too.
+    factor = jnp.where(is_spoiled, jnp.nan, 1).astype(state.dtype)[..., None]
+    state, out = _advance(state, chunk | cleared)
+    return state * factor[..., -1:, :], out * factor
+
+
 def run(tokens: Operands, initial: Array, offsets: Array | None) -> tuple[Array, Array]:
     """The outputs [batch, length, heads, value_dim] and the final states."""
-    advance = jax.checkpoint(_advance, prevent_cse=False)
+    advance = jax.checkpoint(_advance_causally, prevent_cse=False)
     if offsets is not None:
         return _run_packed(advance, {name: x[0] for name, x in tokens.items()}, initial, offsets)
     batch, length = tokens["g"].shape[:2]

@@ -94,6 +94,7 @@ class Launcher:
         if self.mode is Mode.CHUNKED:
             terms = call.read_terms(self.with_terms(operands)["terms"])
             scans.launch(call, call.prelude, call.problem, terms, outputs)
+            _launch_repair(call, outputs)
         else:
             paging = self._paging(call, operands) if self.mode is Mode.STEP else records.Paging()
             _launch_recurrence(call, paging, outputs)
@@ -240,6 +241,14 @@ def _launch_recurrence(call: _RuleCall, paging: records.Paging, outputs: records
     ).kernel("delta/recurrence")
     blocks = -(-states * tiles // warps)
     call.launch(kernel, blocks, problem, paging, outputs, tiles, threads=32 * warps)
+
+
+def _launch_repair(call: _RuleCall, outputs: records.Outputs) -> None:
+    problem, own_channels, warps = call.problem, 4, _DECODING_WARPS
+    tiles = -(-problem.value_dim // (4 * own_channels))
+    kernel = call.prelude.plus(kOwnChannels=own_channels, kWarps=warps).kernel("delta/repair")
+    blocks = -(-problem.batch * problem.sequences * problem.heads * tiles // warps)
+    call.launch(kernel, blocks, problem, outputs, tiles)
 
 
 def _gates_channels(operands: Operands) -> bool:

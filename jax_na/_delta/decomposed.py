@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_na._arrays.broadcasting import where_rows
 from jax_na._arrays.dtypes import compute_dtype
 from jax_na._delta import chunked, recurrent
 from jax_na._delta.batch_invariant import normalized, product, widened
-from jax_na._delta.packing import where_rows, without_padding
+from jax_na._delta.packing import without_padding
 from jax_na._delta.pool import Paging, token_by_token
 from jax_na._transform.operation import Operands
 

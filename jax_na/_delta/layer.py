@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn import initializers
 
+from jax_na._arrays.broadcasting import where_rows
 from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._arrays.offsets import checked_offsets
 from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
@@ -18,7 +19,6 @@ from jax_na._delta.packing import (
     each_to_its_length,
     owners,
     sequence_count,
-    where_rows,
     without_padding,
 )
 from jax_na._delta.pool import Paging, Slots, checked_paging

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.broadcasting import broadcast_checked
+from jax_na._arrays.broadcasting import broadcast_checked, where_rows
 from jax_na._arrays.checks import integer_array, is_traced
 from jax_na._transform.automatic import axes_of, call_partitioned
 
@@ -70,11 +70,6 @@ def owners(offsets: Array, count: int) -> Owners:
     sequence = jnp.searchsorted(offsets[1:-1], number, side="right")
     place = number - offsets[sequence]
     return Owners(sequence, place, (place >= 0) & (number < offsets[-1]))
-
-
-def where_rows(condition: Array, x: Array, otherwise: Any) -> Array:
-    """`condition` belongs to the leading axes of `x`."""
-    return jnp.where(jnp.expand_dims(condition, range(condition.ndim, x.ndim)), x, otherwise)
 
 
 def without_padding(arrays: Any, offsets: Array | None) -> Any:

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.broadcasting import broadcast_checked
+from jax_na._arrays.broadcasting import broadcast_checked, where_rows
 from jax_na._arrays.checks import bool_array, check_shape, integer_array, is_traced
 from jax_na._arrays.symbolic import is_symbolic
-from jax_na._delta.packing import take_rows, where_rows
+from jax_na._delta.packing import take_rows
 from jax_na._runtime.custom_call import varying_like
 
 Array = jax.Array

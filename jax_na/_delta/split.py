@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_na._arrays.broadcasting import where_rows
 from jax_na._delta.cuda import Launcher, Mode
-from jax_na._delta.packing import CHUNK, where_rows
+from jax_na._delta.packing import CHUNK
 from jax_na._delta.records import SCAN_CHANNELS
 from jax_na._transform.operation import Operands, Parts
 

@@ -62,6 +62,11 @@ def is_trial() -> bool:
     return _trial.value is not None
 
 
+def is_automatic(implementation: Implementation | None) -> bool:
+    """Whether nothing asks for a route: neither this argument, nor a default, nor a trial."""
+    return not (implementation or _default.value or _trial.value)
+
+
 def jittered(operands: dict[str, jax.Array], names: Sequence[str]) -> dict[str, jax.Array]:
     """In a trial with jitter, moves a quarter of the named arrays' entries by one rounding.
 

@@ -12,10 +12,13 @@ from jax_na._attention.machine import force_kernel
 from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
 from jax_na._delta.conv.api import causal_conv1d
 from jax_na._delta.norm import l2norm
+from jax_na._layers import query_key_norm
 from jax_na._ops.block_sparse import block_sparse_attention
 from jax_na._ops.dense import dot_product_attention
 from jax_na._ops.indexed import indexed_attention
 from jax_na._ops.neighborhood import neighborhood_attention, packed_neighborhood_attention
+from jax_na._ops.paged import paged_attention
+from jax_na._ops.rope import rope
 from jax_na._ops.triangle import triangle_attention
 from jax_na._ops.unfused import neighborhood_apply, neighborhood_logits
 
@@ -193,9 +196,48 @@ def _combined(query: Array, key: Array, value: Array, hidden: Array) -> Any:
     return out, jax.lax.stop_gradient(tangent)
 
 
-def _delta_step(query: Array, key: Array, value: Array, g: Array, beta: Array, pool: Array) -> Any:
-    slots = jnp.array([2, -1, 0])
-    return gated_delta_rule_step(query, key, value, *_gates(g, beta), pool, slots, qk_l2norm=True)
+def _large_window(query: Array, key: Array, value: Array, hidden: Array) -> Any:
+    call = functools.partial(
+        neighborhood_attention, kernel_size=15, key_mask=hidden < 1, logits_soft_cap=5.0
+    )
+    with force_kernel("flash"):
+        out, tangent = jax.jvp(call, (query, key, value), (value, query, key))
+    return out, jax.lax.stop_gradient(tangent)
+
+
+def _paged(dim: int, queries: int = 1, is_float8: bool = False, **options: Any) -> Sample:
+    def call(*vectors: Array) -> Any:
+        query, *tokens = jax.lax.stop_gradient(vectors)  # pages are for inference
+        keys, values = (x[:, :, :1].reshape(-1, 16, 1, dim) for x in tokens)
+        if is_float8:
+            keys, values = (x.astype(jnp.float8_e4m3fn) for x in (keys, values))
+        table, lengths = jnp.arange(len(keys))[::-1].reshape(3, -1), jnp.array([640, 100, 333])
+        pools = keys, None if "value_dim" in options else values
+        return paged_attention(query[:, :queries], *pools, table, lengths, **options)
+
+    return Sample(call, (3, 640, 4, dim))
+
+
+def _normed(query: Array, key: Array, value: Array, scales: Array) -> Any:
+    """What a layer does between its projection and attention."""
+    qkv, angles = jnp.concatenate([query, key, value], -2), jnp.arange(8.0).reshape(1, 1, 1, 8)
+    norms = [query_key_norm.Norm(scale, 1e-6, True) for scale in scales]
+    if (
+        found := query_key_norm.on_projection(qkv, key.shape[-2], norms, angles, False)
+    ) is not None:
+        return found
+    normed = (jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-6) for x in (query, key))
+    scaled = (x * scale[None, None, None] for x, scale in zip(normed, scales, strict=True))
+    rotated = (rope(x, angles, interleaved=False) for x in scaled)
+    return jnp.concatenate([*rotated, value], -2, dtype=qkv.dtype)
+
+
+def _delta_step(**options: Any) -> Sample:
+    def call(query: Array, key: Array, value: Array, g: Array, beta: Array, pool: Array) -> Any:
+        given = query, key, value, *_gates(g, beta), pool, jnp.array([2, -1, 0])
+        return gated_delta_rule_step(*given, qk_l2norm=True, **options)
+
+    return Sample(call, (3, 2, 128), ((3, 2), (3, 2), (4, 2, 128, 128)))
 
 
 def _convolution(x: Array, state: Array, _: Array, weight: Array) -> Any:
@@ -211,7 +253,7 @@ QUICK = {
     "gated delta rule": _delta((2, 75, 2, 32)),
 }
 
-# With QUICK, these reach every family of kernels, but not every variant of each.
+# With QUICK, these reach every kernel, but not every variant of each.
 THOROUGH = {
     **{
         f"{name}, {jnp.dtype(dtype)}": QUICK[name]._replace(dtype=dtype)
@@ -234,11 +276,16 @@ THOROUGH = {
     "neighborhood, upsampling": Sample(_upsampling, (2, 24, 28, 2, 64), ((2, 5, 5),)),
     "neighborhood, mixed sizes": Sample(_mixed_sizes, (2, 26, 35, 2, 32), ((2, 9, 9),)),
     "neighborhood, a bias of all items": Sample(_atoms, (5, 96, 2, 32), ((1, 96, 2, 32),)),
+    "neighborhood, many images": _neighborhood((24, 56, 56, 2, 32), (7, 7)),
+    "neighborhood, mask, cap and tangent": Sample(
+        _large_window, (2, 32, 32, 2, 64), ((2, 32, 32),), jnp.float16
+    ),
     "neighborhood, tangent": Sample(_tangent, (2, 12, 14, 2, 32)),
     "neighborhood, unfused": Sample(_unfused, (2, 12, 14, 2, 32)),
     "dense, long with a soft cap": _dense((1, 2100, 2, 128), is_causal=True, logits_soft_cap=5.0),
     "dense, dQ in the key pass": Sample(_in_one_pass, (1, 300, 2, 128), is_trained=True),
     "dense, heads of 256": _dense((1, 150, 2, 256), is_causal=True),
+    "dense, heads of 512": _dense((1, 512, 2, 512)),
     "dense, documents and sinks": Sample(_documents, (2, 300, 4, 64), ((4,),), is_trained=True),
     "dense, a cache": Sample(_cache, (2, 2100, 2, 128)),
     "dense, bias, mask and dropout": Sample(
@@ -249,6 +296,9 @@ THOROUGH = {
     "dense, a learned bias by distance": Sample(
         _buckets, (2, 200, 2, 64), ((2, 16),), is_trained=True
     ),
+    "paged, decoding from float8": _paged(128, is_float8=True),
+    "paged, prefill": _paged(256, 99),
+    "paged, latent": _paged(576, value_dim=512),
     "block-sparse, cubes": Sample(_cubes, (1, 5, 8, 11, 2, 64), is_trained=True),
     "indexed, points": Sample(_points, (2, 150, 2, 32), ((2, 150, 2, 12),), is_trained=True),
     "indexed, a mesh": Sample(_mesh, (1, 600, 2, 64), is_trained=True),
@@ -257,8 +307,10 @@ THOROUGH = {
     "delta rule, packed and batch invariant": _delta(
         (1, 150, 2, 128), cu_seqlens=(0, 70, 71, 150), batch_invariant=True
     ),
-    "delta rule, a step": Sample(_delta_step, (3, 2, 128), ((3, 2), (3, 2), (4, 2, 128, 128))),
+    "delta rule, a step": _delta_step(),
+    "delta rule, a step that forks": _delta_step(initial_slots=np.array([0, 1, 2])),
     "convolution and norm": Sample(_convolution, (2, 150, 256), ((256, 4),)),
+    "norms and rotary positions": Sample(_normed, (2, 9, 2, 32), ((2, 32),)),
 }
 
 # These fit a card of 8 GB on every route.

@@ -57,9 +57,10 @@ def test_lists_the_kernels_of_each_direction():
 
     shapes = (2, 512, 4, 64), (1, 4, 512, 512)
     backward = "flash_query_gradient", "flash_bias_gradient", "flash_key_gradient"
-    for card, forward in (("H100", "flash_forward"), ("A100", "cudnn$fmhaScaleBiasSoftmax")):
-        found = [(x.direction, x.kernels) for x in passes(attend, *shapes, card=card)]
-        assert found == [("forward", (forward,)), ("backward", backward)]
+    found = [(x.direction, x.kernels) for x in passes(attend, *shapes)]
+    assert found == [("forward", ("flash_forward",)), ("backward", backward)]
+    plain, _ = passes(lambda x: attend(x, None), shapes[0], card="A100")
+    assert plain.kernels == ("cudnn$fmhaSoftmax",)
     _, only_the_bias = passes(jax.grad(lambda *x: attend(*x).sum(), 1), *shapes)
     assert only_the_bias.kernels == backward[:2]
 

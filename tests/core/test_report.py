@@ -1,5 +1,6 @@
 """`python -m jax_na`."""
 
+import re
 import subprocess
 import sys
 
@@ -10,9 +11,10 @@ import jax_na
 from jax_na import __main__ as command
 from jax_na._runtime import device
 from jax_na._runtime.cards import A100, B200, H100, RTX_4090
+from jax_na._runtime.cuda import compiler
 from jax_na._runtime.router import try_route
 from jax_na._tools import samples, timing
-from tests.programs import custom_calls
+from tests.kernel_matrix import launches_on
 
 CHECKED = samples.QUICK | samples.THOROUGH
 SMALL = {"small": samples.QUICK["dense, local window"]}
@@ -48,16 +50,10 @@ def test_timings_name_each_route_that_takes_the_call():
     assert [route for route, *_ in rows] == ["automatic: fused", "fused", "xla"]
 
 
-def test_the_checks_reach_every_family_of_kernels():
-    called = set()
-    with device.assume_card(H100), try_route("fused"):
-        for sample in CHECKED.values():
-            arrays = sample.types()
-            out = jax.eval_shape(sample.function, *arrays)
-            called |= {*custom_calls(timing.training_step(sample.function), out, arrays)}
-    families = {name.split("_")[2] for name in called}
-    assert families == {"patch", "flash", "lists", "delta", "convolution", "norm"}
-    assert "jax_na_delta_maps" in called  # a sequence is split
+def test_the_checks_reach_every_kernel():
+    called = {kernel.name for card in (H100, RTX_4090) for kernel in launches_on(card, CHECKED)}
+    headers = "".join(path.read_text() for path in compiler.HEADERS.rglob("*.cuh"))
+    assert called >= set(re.findall(r"\b(jax_na_\w+)\(", headers))
 
 
 @pytest.mark.parametrize("card", [A100, RTX_4090, B200], ids=lambda card: card.name)
@@ -65,7 +61,9 @@ def test_other_cards_run_every_call_on_the_kernels(card):
     with device.assume_card(card), try_route("fused"):
         for name, sample in [*CHECKED.items(), *samples.TIMED.items()]:
             found = jax_na.explain(sample.function, *sample.types())
-            assert {call.route for call in (*found, *found.helpers)} == {"fused"}, name
+            is_too_wide = sample.vectors[-1] >= 512 and card.shared_bytes < H100.shared_bytes
+            routes = {call.route for call in (*found, *found.helpers)}
+            assert routes == {"fused"} or is_too_wide, name
 
 
 @pytest.mark.gpu

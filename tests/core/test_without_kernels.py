@@ -94,5 +94,5 @@ def test_every_call_has_a_route_that_needs_no_module(name, capability, monkeypat
     found = jax_na.explain(sample.function, *sample.types())
     routes = {call.route for call in (*found, *found.helpers)}
     assert routes and "fused" not in routes
-    if name == "dense, causal with a bias":
+    if name == "dense, local window":
         assert routes == {"xla" if isinstance(capability, str) else "cudnn"}

@@ -51,6 +51,24 @@ def test_a_nan_or_an_overflow_stays_in_its_document(packing, batch_invariant, ro
         assert_close({"last": found["final"][-1]}, {"last": clean["final"][-1]}, dtype, 2)
 
 
+@pytest.mark.parametrize(
+    ("route", "dtype"), [*ROUTES, pytest.param("fused", "float16", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(
+    "case", [Case(150), Case(150, offsets=(0, 20, 150), channels=True)], ids=["plain", "packed"]
+)
+def test_a_nan_reaches_no_earlier_output(case, route, dtype):
+    inputs = case.inputs(dtype)
+    run = jax.jit(lambda x: case.run(x, implementation=route)[0].astype("float32"))
+    clean = run(inputs)
+    for name in "key", "value", "g", "beta":
+        changed = inputs[name].copy()
+        changed[:, 100] = np.nan
+        found = run(inputs | {name: changed})
+        assert_close({"out": found[:, :100]}, {"out": clean[:, :100]}, dtype, 2)
+        assert np.isnan(found[:, 100:]).all()
+
+
 def test_a_nan_stays_out_of_another_documents_tangent():
     case = PACKINGS["segments"]
     inputs = case.inputs()

@@ -1,10 +1,11 @@
 // The unfused operations: dot products into an array of slots, and sums weighted by such an array.
 #include "attention/patch/warp.cuh"
+#include "attention/retry.cuh"
 
 namespace jax_na::attention::patch {
 
-// Unless it kWritesSlots, it writes its rows' vectors. Of a slab's two vectors, only the first is
-// in use.
+// With kWritesSlots it writes dot products into the slots, and otherwise its rows' weighted sums.
+// Of a slab's two vectors, only the first is in use.
 template <typename T>
 class UnfusedPass {
  public:
@@ -46,29 +47,66 @@ class UnfusedPass {
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
     const float scale = __ldg(w_.inputs.score.scale);
-    take_steps(buffer, scale);
-    if (kWritesSlots || !next(stage).opens_item()) return;
+    if constexpr (kWritesSlots) return write_products(buffer, scale);
+    Accumulator<kDim> of_slab = weighted_sums<false>(buffer);
+    if (!__all_sync(kAllLanes, is_finite<kDim>(of_slab, 0) && is_finite<kDim>(of_slab, 1)))
+      of_slab = weighted_sums<true>(buffer);
+    sums_.for_each([&](float& sum, int n, int i) { sum += of_slab.at[n][i]; });
+    if (!next(stage).opens_item()) return;
     store_rows<T>(sums_, {scale, scale}, kRowsAreKeys ? w_.inputs.key : w_.inputs.query, w_.head,
                   w_.job.rows(stage.item));
   }
 
  private:
-  __device__ __forceinline__ void take_steps(uint32_t buffer, float scale) {
+  __device__ __forceinline__ void write_products(uint32_t buffer, float scale) {
     w_.template for_each_step<2>(buffer, [&](int step, const StepColumns& at, const Scores& bias) {
       const StepTerms terms = find_slots(step, at, bias);
       Scores x = {};
-      if constexpr (kWritesSlots) {
-        add_dot_products(x, queries_, at.for_products);
-        x.scale({scale, scale});
-        write_slots<T>(w_.inputs.score.slots, terms, x);
-      } else {
+      add_dot_products(x, queries_, at.for_products);
+      x.scale({scale, scale});
+      write_slots<T>(w_.inputs.score.slots, terms, x);
+    });
+  }
+
+  // With kIsolates, a column that is not finite reaches only the rows that see it.
+  template <bool kIsolates>
+  __device__ __forceinline__ Accumulator<kDim> weighted_sums(uint32_t buffer) const {
+    Accumulator<kDim> sums = {};
+    const auto add_step = [&](int step, const StepColumns& at, const Scores& bias) {
+      const StepTerms terms = find_slots(step, at, bias);
+      Scores weights = {}, seen = {};
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const uint32_t slot = terms.slot[i / 4][i % 4];
-          if (terms.is_visible(i)) x.at[i / 4][i % 4] = read_slot<T>(w_.inputs.score.slots, slot);
-        }
-        add_weighted(sums_, round_to<T>(x), at.for_sums);
+      for (int i = 0; i < 8; ++i) {
+        if (!terms.is_visible(i)) continue;
+        weights.at[i / 4][i % 4] = read_slot<T>(w_.inputs.score.slots, terms.slot[i / 4][i % 4]);
+        seen.at[i / 4][i % 4] = 1;
       }
+      if constexpr (kIsolates) {
+        add_isolated(sums, round_to<T>(weights), round_to<T>(seen), at.for_sums);
+      } else {
+        add_weighted(sums, round_to<T>(weights), at.for_sums);
+      }
+    };
+    w_.template for_each_step<kIsolates ? 1 : 2>(buffer, add_step);
+    return sums;
+  }
+
+  // Sums the finite entries, and counts in a second product how many others each row sees.
+  __device__ __forceinline__ static void add_isolated(Accumulator<kDim>& sums,
+                                                      const Operand<T, 16>& weights,
+                                                      const Operand<T, 16>& seen,
+                                                      uint32_t vectors) {
+    const auto bad_bits = [](uint32_t word) {
+      const uint32_t marks = mark_unless_finite<T>(word);
+      return sizeof(T) == 4 ? -(marks >> 31) : (marks >> 15) * 0xffff;
+    };
+    for_each_factor<T, kDim>(vectors, [&](int depth, int n, uint32_t b0, uint32_t b1) {
+      constexpr uint32_t kPositive = 0x3c003c00;  // in every type
+      float counts[4] = {};
+      multiply<T>(counts, seen.at[depth], bad_bits(b0) & kPositive, bad_bits(b1) & kPositive);
+      multiply<T>(sums.at[n], weights.at[depth], b0 & ~bad_bits(b0), b1 & ~bad_bits(b1));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums.at[n][i] = counts[i] > 0 ? NAN : sums.at[n][i];
     });
   }
 

@@ -33,7 +33,7 @@ class Blocks(NamedTuple):
     listed: int = 0  # blocks for each block of queries, if they come from lists and not a function
 
     def grids(self, operands: Operands) -> list[tuple[int, ...]]:
-        """Of the queries and the keys that one device has."""
+        """Returns the grids of the queries and of the keys that one device has."""
         lengths = (operands[name].shape[1] for name in ("query", "key"))
         return [(n // math.prod(x), *x) for n, x in zip(lengths, self.planes, strict=True)]
 
@@ -84,7 +84,10 @@ def classify(mask: Node, values: Operands, queries: int, keys: int) -> Array:
     batch, heads = jnp.broadcast_shapes((1, 1), *shapes)
 
     def in_blocks(name: str, x: Array) -> Array:
-        """[query blocks, batch, heads, key blocks, queries, keys, n]; spare tokens repeat."""
+        """Returns [query blocks, batch, heads, key blocks, queries, keys, n].
+
+        Spare tokens repeat.
+        """
         if OWNERS[name] == "head":
             return jnp.expand_dims(x, (0, 3, 4, 5))
         x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % MASK_BLOCK), (0, 0), (0, 0)], "edge")

@@ -102,7 +102,7 @@ class Node:
 
     @property
     def value(self) -> Any:
-        """That of a literal, or else None."""
+        """The value of a literal, or None for any other node."""
         if self.op != LITERAL:
             return None
         return np.frombuffer(self.params["bytes"], self.dtype).reshape(self.shape)[()]
@@ -133,7 +133,7 @@ class Node:
 
     @property
     def difference(self) -> Affine | None:
-        """Of its two inputs."""
+        """The first input less the second, if that is affine."""
         return _combined("sub", [x.affine for x in self.inputs])
 
     def with_inputs(self, inputs: Iterable["Node"], shape: Sequence[int] | None = None) -> "Node":
@@ -180,7 +180,7 @@ def index(name: str, size: int | None = None) -> Node:
 
 
 def given(name: str, like: Any, *needs: str) -> Node:
-    """Any other input. `like` has its shape and dtype."""
+    """Returns an input that is no index. `like` has its shape and dtype."""
     return make(INPUT, (), like.shape, like.dtype, {"name": name, "needs": needs})
 
 

@@ -32,7 +32,7 @@ class Functions(NamedTuple):
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        """The names under which the caller has passed them."""
+        """The names of the arguments in which the caller has passed the functions."""
         roles = {*self.by_role, *self.in_rpb}
         return tuple(name for role, name in ARGUMENTS.items() if role in roles)
 

@@ -147,7 +147,7 @@ def _clamped(index: Node, length: int) -> Node:
 
 
 def _own_side(table: Node, indices: Mapping[int, Node]) -> set[str]:
-    """The token whose indices are applied first: that which leaves the smaller table."""
+    """Returns the token whose indices are applied first, which leaves the smaller table."""
 
     def entries(side: str) -> int:
         return math.prod(table.shape[a] for a, x in indices.items() if x.sides == {side})

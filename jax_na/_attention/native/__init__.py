@@ -1,1 +1,1 @@
-"""What the CPU and CUDA backends share: the FFI, and a forward and backward over it."""
+"""What the CPU and CUDA backends share: flat operands, and the order of the passes."""

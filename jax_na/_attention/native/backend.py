@@ -140,7 +140,7 @@ class NativeBackend(Backend[Window | Band | Lists]):
         )
 
     def flat_vectors(self, arrays: Operands, additional_key_mask: Array | None) -> Operands:
-        """The vectors among the operands or their tangents, by the names of `Inputs`."""
+        """Returns the vectors among the operands or their tangents, by the names of `Inputs`."""
         found = {name: arrays.get(PACKED, arrays[name]) for name in VECTORS}
         for full in filter(arrays.__contains__, _ADDITIONAL):
             x, visible = arrays[full], additional_key_mask

@@ -38,7 +38,7 @@ def are_few(operands: Operands) -> bool:
 
 
 def choose_fold(operands: Operands, tiles_at_once: int) -> Fold | None:
-    """None if the call is better left as it is."""
+    """Returns None if the call is better left as it is."""
     batch, queries, heads, _ = operands["query"].shape
     _, keys, kv_heads, _ = operands["key"].shape
     differs_by_head = heads > kv_heads and "scale" in operands and operands["scale"].size > 1
@@ -57,19 +57,19 @@ def choose_fold(operands: Operands, tiles_at_once: int) -> Fold | None:
 
 
 def forward(launcher: Launcher, fold: Fold, results: Collection[str]) -> Results:
-    """`launcher` has ranges."""
+    """Runs the forward pass of a launcher that has ranges, with its queries folded."""
     inputs, batch, queries = launcher.inputs, launcher.batch, launcher.queries
     (heads, kv_heads), keys = launcher.heads[:2], launcher.axes[2].key_length
     members = heads // kv_heads
     assert inputs.ranges is not None
 
     def for_each_share(x: Array) -> Array:
-        """From [batch, queries * members, ...]. Spare rows repeat the last, to stay ordinary."""
+        """Repeats [batch, queries * members, ...]. Spare rows repeat the last, to stay finite."""
         spare = [(0, 0), (0, fold.rows - x.shape[1])] + [(0, 0)] * (x.ndim - 2)
         return jnp.repeat(jnp.pad(x, spare, "edge")[:, None], fold.shares, 1)
 
     def of_each_head(x: Array) -> Array:
-        """From the folded results to [batch, shares, queries, heads, ...]."""
+        """Turns the folded results into [batch, shares, queries, heads, ...]."""
         x = x.reshape(batch, fold.shares, fold.rows, *x.shape[1:])[:, :, : queries * members]
         x = x.reshape(batch, fold.shares, queries, members, *x.shape[3:]).swapaxes(3, 4)
         return x.reshape(batch, fold.shares, queries, heads, *x.shape[5:])

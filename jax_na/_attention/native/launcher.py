@@ -94,10 +94,10 @@ def sum_over(axes: int | tuple[int, ...], x: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Launcher(abc.ABC):
-    """The queries against the keys of their windows, and perhaps against additional keys.
+    """One call on a device's kernels: queries against their windows and any additional keys.
 
-    The backward is a query pass and then a key pass, which get no further than this class and its
-    subclasses. The query pass gives what it can of the wanted gradients, and the key pass the rest.
+    The backward is a query pass and then a key pass. The query pass gives what it can of the wanted
+    gradients, and the key pass the rest.
     """
 
     axes: tuple[AnyAxis, ...]
@@ -129,10 +129,13 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def forward(self, results: Collection[str]) -> Results:
-        """Those of `RESULTS` that are not named may be empty."""
+        """Returns the forward pass's results.
+
+        Those of `RESULTS` that are not named may be empty.
+        """
 
     def backward(self, given: Given, wanted: Collection[str]) -> Operands:
-        """Gradients by the names of `Inputs`. For "slots", no two queries may share theirs.
+        """Returns gradients by the names of `Inputs`. For "slots", no two queries may share theirs.
 
         If the inputs are packed, "query" has the gradient of the whole array. `ROW_SUMS` gives the
         query pass's summaries.
@@ -155,17 +158,20 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
-        """New slots, or a new query or key, from the other two, times the scale."""
+        """Computes the slots, the query or the key from the other two, times the scale."""
 
     @abc.abstractmethod
     def query_pass(self, given: Given, wanted: Collection[str]) -> tuple[Operands, Array]:
-        """Some gradients, and the statistics of each query that the key pass needs."""
+        """Returns some gradients, and the statistics of each query that the key pass needs."""
 
     @abc.abstractmethod
     def key_pass(
         self, given: Given, statistics: Array, wanted: Collection[str], d_query: Array | None = None
     ) -> Operands:
-        """The gradients that the query pass has left. A packed `d_query` is completed as "key"."""
+        """Returns the gradients that the query pass has left.
+
+        A packed `d_query` is completed as "key".
+        """
 
     @property
     @abc.abstractmethod
@@ -174,12 +180,12 @@ class Launcher(abc.ABC):
 
     @property
     def queries(self) -> int:
-        """How many each batch item has."""
+        """The queries of each batch item."""
         return math.prod(x.length for x in self.axes)
 
     @property
     def batch(self) -> int:
-        """Over all copies."""
+        """The batch items of all copies together."""
         return len(self.inputs.query) // self.queries
 
     @property
@@ -188,26 +194,29 @@ class Launcher(abc.ABC):
 
     @property
     def additional_keys(self) -> int:
-        """How many each batch item has."""
+        """The additional keys of each batch item."""
         return len(or_empty(self.inputs.additional_key)) // self.batch
 
     def item_windows(self, rows_are_keys: bool) -> list[Array] | None:
-        """For each axis, the rows' windows in each batch item, unless all items are alike."""
+        """Returns each axis's windows in each batch item, or None if all items are alike."""
         if self.lengths is None:
             return None
         return sized.window_tables(self.axes, self.lengths, rows_are_keys)
 
     def varying(self, names: Collection[str]) -> Self:
-        """The same call, for the gradients or the tangents of these operands."""
+        """Returns the same call, for the gradients or the tangents of these operands."""
         return dataclasses.replace(self, varied=frozenset(self.values.keys() & set(names)))
 
     def of_windows(self) -> Self:
-        """The same call without its additional keys."""
+        """Returns the same call without its additional keys."""
         none: Any = dict.fromkeys((*ADDITIONAL, "additional_codes"))
         return dataclasses.replace(self, inputs=self.inputs._replace(**none))
 
     def of_additional_keys(self, shares: int = 1) -> Self:
-        """The additional keys alone, as one window. Each share of the queries has its own copy."""
+        """Returns the additional keys alone, as one window.
+
+        Each share of the queries has its own copy.
+        """
         own = self.inputs
         key, value, codes = jax.tree.map(
             lambda x: jnp.repeat(x, shares, 0),
@@ -226,9 +235,10 @@ class Launcher(abc.ABC):
         )
 
     def _additional_gradients(self, given: Given, statistics: Array) -> Operands:
-        """Keys that every query sees would leave most of the machine idle, unless it is shared out.
+        """Returns the additional keys' gradients, from a key pass over shares of the queries.
 
-        Shares of one size are quicker.
+        A few keys would leave most of the machine idle, so each share gets a copy of them. Shares
+        of one size are quicker.
         """
         patches = self.batch * self.heads.kv_heads * -(-self.additional_keys // 16)
         most = max(min(self.patches_at_once // patches, self.queries // 256), 1)
@@ -271,7 +281,7 @@ class Launcher(abc.ABC):
         return found | {n: summed(found[n], getattr(self.inputs, n)) for n in ("key", "value")}
 
     def _shares(self) -> tuple[int, ...]:
-        """How often to repeat each key along the three axes and along the heads."""
+        """Returns how often to repeat each key along the three axes and along the heads."""
         members = self.heads.heads // self.heads.kv_heads
         counts = [x.ratio if isinstance(x, FineAxis) else 1 for x in self.axes]
         options = [[n for n in range(1, count + 1) if count % n == 0] for count in counts]
@@ -303,7 +313,7 @@ class Launcher(abc.ABC):
         return Given.of(self.forward(WITHOUT_HINT), given.d_out, given.d_lse)
 
     def summaries(self, wanted: Collection[str], mean_channels: int = 0) -> Shape:
-        """The query pass's result for `ROW_SUMS`, which is empty unless they are wanted."""
+        """Returns the query pass's result for `ROW_SUMS`, which is empty unless they are wanted."""
         tokens = len(self.inputs.query) * (ROW_SUMS in wanted)
         return Shape((tokens * self.heads.heads * (SUMMARY_WORDS + mean_channels),), jnp.int32)
 
@@ -313,6 +323,8 @@ class Launcher(abc.ABC):
         return [Shape(key.shape, key.dtype), Shape(d_value, value.dtype)]
 
     def flat_gradient(self, name: str, wanted: Collection[str]) -> Shape:
-        """The result for the gradient of "slots" or "rpb", which is empty unless it is wanted."""
+        """Returns the result for the gradient of "slots" or "rpb", which is empty unless it is
+        wanted.
+        """
         x = or_empty(getattr(self.inputs, name))
         return Shape((x.size * (name in wanted),), x.dtype)

@@ -15,7 +15,7 @@ _SLOTS_FOR_A_COLUMN = 2
 
 
 def needs_ranges(operands: Operands, band: Band) -> bool:
-    """Otherwise the band is planned while tracing, like a window."""
+    """Whether the band is known only at run time. Otherwise it is planned like a window."""
     if operands.keys() & BAND_TERMS:
         return True
     is_square = operands["query"].shape[1] == operands["key"].shape[1]
@@ -23,7 +23,7 @@ def needs_ranges(operands: Operands, band: Band) -> bool:
 
 
 def of_rows(operands: Operands, band: Band, rows_are_keys: bool) -> Operands:
-    """The fields "ranges" and "column_segments" of `Inputs`."""
+    """Returns the fields "ranges" and "column_segments" of `Inputs`."""
     order = -1 if rows_are_keys else 1
     own, other = ("query", "key")[::order]
     left, right = band.sides(operands)[::order]
@@ -47,7 +47,7 @@ def of_rows(operands: Operands, band: Band, rows_are_keys: bool) -> Operands:
 
 
 def tidied(start: Array, end: Array, columns: int) -> tuple[Array, Array]:
-    """Gives empty ranges their agreed form."""
+    """Writes each empty range as (columns, 0), the form that the kernels expect."""
     return jnp.where(start < end, start, columns), jnp.where(start < end, end, 0)
 
 
@@ -60,7 +60,7 @@ def longest_detours(of_queries: Array, of_keys: Array) -> Array:
 
 
 def _hulls(of_rows: Array, of_columns: Array) -> tuple[Array, Array, Array]:
-    """For each row: a range with all the columns of its segment, and whether it may hold others.
+    """Returns for each row a range with its segment's columns, and whether that may hold others.
 
     Each run of columns enters two hash tables under its id, which is far cheaper than sorting. A
     slot with one run is exact. Several runs, of one id or of ids that collide, share their hull.

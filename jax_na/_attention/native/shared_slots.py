@@ -24,7 +24,7 @@ def slots_of_an_item(operands: Operands) -> int:
 
 
 def items_at_once(operands: Operands) -> int:
-    """A divisor of the batch. Parameters that differ within the batch keep it whole."""
+    """Returns a divisor of the batch. Parameters that differ within the batch keep it whole."""
     query, bias, slots = operands["query"], operands["slot_bias"], slots_of_an_item(operands)
     room = (_QUERIES * query.size * query.dtype.itemsize + _BYTES) // bias.dtype.itemsize
     most = max(min(max(room, bias.size), MOST_SLOTS) // slots, 1)

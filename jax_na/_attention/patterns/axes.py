@@ -33,12 +33,12 @@ class Groups(NamedTuple):
     wraps: bool = False
 
     def of_runs(self, rows: int) -> tuple[Indices, Indices]:
-        """The start and the end of the keys that each run of `rows` queries sees."""
+        """Returns the start and the end of the keys that each run of `rows` queries sees."""
         start = self.start[::rows]
         return start, np.append(self.end[rows - 1 :: rows], self.end[-1])[: len(start)]
 
     def transposed(self) -> "Groups":
-        """The same pairs with the roles swapped: for each key, the queries that see it."""
+        """Returns the same pairs with the roles swapped: for each key, the queries that see it."""
         key = np.arange(self.keys)
         start, end, skipped = self.start, self.end, 0
         if self.wraps:
@@ -86,18 +86,21 @@ class Axis:
         ]
 
     def block_of(self, member: Any) -> Any:
-        """The first member of its block, which may lie before the group."""
+        """Returns the first member of this member's block, which may lie before the group."""
         return member - (member + self.block_offset) % self.stride
 
     def starts_block(self, position: Any) -> Any:
         return (position + self.block_offset * self.dilation) % (self.stride * self.dilation) == 0
 
     def last_visible(self, member: Any) -> Any:
-        """On a causal axis. It may lie past the group's end."""
+        """Returns the last key that a member sees on a causal axis.
+
+        It may lie past the group's end.
+        """
         return self.block_of(member) + self.stride - 1 if self.is_causal == "block" else member
 
     def first_key(self, member: Any, size: Any, xp: Any = np) -> Any:
-        """What slot 0 stands for, in a group of `size`. `xp` is NumPy or `jnp`."""
+        """Returns the key of slot 0, in a group of `size`. `xp` is NumPy or `jnp`."""
         block = self.block_of(member)
         if self.is_causal:
             return xp.maximum(xp.minimum(block + self.stride, size) - self.kernel_size, 0)
@@ -106,7 +109,10 @@ class Axis:
         return xp.clip(first, 0, last) if self.boundary == "shift" else first
 
     def window_of(self, member: Any, size: Any, xp: Any = np) -> tuple[Any, Any]:
-        """The first key and the end. A window that is longer than its group is cut to it."""
+        """Returns the first key and the end.
+
+        A window that is longer than its group is cut to it.
+        """
         start = self.first_key(member, size, xp)
         if wraps(self):
             width = xp.minimum(size, self.kernel_size)
@@ -267,18 +273,21 @@ def queries_of_a_key(axis: AnyAxis) -> int:
 
 
 def wraps(axis: AnyAxis) -> bool:
-    """A shard of a circular axis does not: its halo has come around already."""
+    """Whether windows wrap around. Those of a shard do not, since its halo has already."""
     return isinstance(axis, Axis) and axis.boundary == "circular"
 
 
 @functools.lru_cache(maxsize=16)
 def row_windows(axis: AnyAxis, rows_are_keys: bool) -> list[Groups]:
-    """The columns that each row visits."""
+    """Returns the columns that each row visits."""
     return [groups.transposed() if rows_are_keys else groups for groups in axis.groups()]
 
 
 def window_table(axis: AnyAxis, rows_are_keys: bool) -> npt.NDArray[np.int32]:
-    """[position, 2]: each row's first column and end, in its group. Ranges need no table."""
+    """Returns [position, 2]: each row's first column and end, in its group.
+
+    Ranges need no table.
+    """
     if isinstance(axis, RangeAxis):
         return np.empty((0, 2), np.int32)
     table = np.empty((axis.key_length if rows_are_keys else axis.length, 2), np.int32)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from jax_na._arrays.broadcasting import where_rows
 from jax_na._arrays.symbolic import is_symbolic
 from jax_na._attention.functions.names import OWNERS
 from jax_na._attention.patterns import sequence
@@ -59,7 +60,7 @@ class Band(Pattern):
 
     @property
     def may_be_empty(self) -> bool:
-        """A negative side leaves out the query's own position."""
+        """Whether a query may see no key, because a negative side leaves out its own position."""
         return min(self.left or 0, self.right or 0) < 0
 
     def is_narrow(self, keys: int) -> bool:
@@ -69,7 +70,7 @@ class Band(Pattern):
         return 16 * (self.left + self.right) < keys
 
     def sides(self, operands: Operands) -> tuple[Any, Any]:
-        """Left and right: each is None, an integer, or an array `[batch, 1]`."""
+        """Returns the left and right sides: each is None, an integer, or an array `[batch, 1]`."""
         left, right = (
             operands[name][:, None] if name in operands else side
             for name, side in zip(SIDES, (self.left, self.right), strict=True)
@@ -96,7 +97,7 @@ class Band(Pattern):
         return name in PAIR_TERMS or name in OWNERS or name == "blocks"
 
     def to_be_split(self, operands: Operands) -> Self:
-        """The same band, for a call whose sequence may stay sharded."""
+        """Returns the same band, for a call whose sequence may stay sharded."""
         queries, keys = whole_lengths(operands, self.mesh_axes)
         is_causal = self.right is not None and self.right <= 0 and queries == keys
         reach = None
@@ -140,7 +141,7 @@ class Band(Pattern):
 
 
 def whole_lengths(operands: Operands, mesh_axes: tuple[Any, ...]) -> tuple[int, int]:
-    """The queries and the keys of all shards in the caller's shard_map."""
+    """Returns the queries and the keys of all shards in the caller's shard_map."""
     shards = jax.lax.axis_size(mesh_axes) if mesh_axes else 1
     return operands["query"].shape[1] * shards, operands["key"].shape[1] * shards
 
@@ -171,7 +172,7 @@ class Keys(NamedTuple):
         return jnp.take_along_axis(x, self.positions, 3, mode="fill", fill_value=0)
 
     def of_tokens(self, x: Array) -> Array:
-        """The same for an array [batch, keys, heads, ...]."""
+        """Picks their entries from an array [batch, keys, heads, ...]."""
         if self.length is None:
             return x
         index = jnp.expand_dims(self.positions[:, :, 0].swapaxes(1, 2), range(3, x.ndim))
@@ -181,7 +182,7 @@ class Keys(NamedTuple):
 def visible(
     operands: Operands, band: Band, positions: Array, keys: Keys | None = None
 ) -> Array | None:
-    """Broadcastable to [batch, heads, queries at `positions`, keys]; None if all are visible."""
+    """Returns a mask that broadcasts to [batch, heads, queries at `positions`, keys], or None."""
     keys = keys or Keys.all(operands["key"].shape[1])
     query, key = positions.reshape(1, 1, -1, 1), keys.positions.astype(positions.dtype)
 
@@ -206,7 +207,7 @@ def visible(
 
 
 def in_use(operands: Operands, band: Band) -> dict[str, Array]:
-    """For "query", "key" and "value", False where a token is padding.
+    """Returns masks for "query", "key" and "value" that are False where a token is padding.
 
     Lengths and masks make it so, and keys are padding past the last that a query can see. Each
     array is broadcastable to [batch, tokens, heads]. One without such tokens is left out.
@@ -249,6 +250,6 @@ def without_padding(
 
 
 def unless_padding(operands: Operands, band: Band, name: str, x: Array, fill: Any = 0) -> Array:
-    """`x` [batch, tokens of `name`, heads, ...], with `fill` where the band marks padding."""
+    """Returns `x` [batch, tokens of `name`, heads, ...] with `fill` in place of padding."""
     used = in_use({n: array for n, array in operands.items() if n not in MASKS}, band).get(name)
-    return x if used is None else jnp.where(jnp.expand_dims(used, range(3, x.ndim)), x, fill)
+    return x if used is None else where_rows(used, x, fill)

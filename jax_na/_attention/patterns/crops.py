@@ -45,7 +45,10 @@ def block_axis(whole: Axis, first: int | Array, length: int) -> ShardAxis:
 def cropped(
     operands: Operands, a: int, whole: Axis, first: int | Array, length: int, roll: Roll | None
 ) -> Operands:
-    """The operands for `block_axis` on grid axis `a`. A traced `first` is a scalar or `[batch]`."""
+    """Returns the operands for `block_axis` on grid axis `a`.
+
+    A traced `first` is a scalar or `[batch]`.
+    """
     ends = operands["grid_lengths"][:, a] if whole.is_sized else None
     positions = key_positions(whole, first, length, ends)
     if roll and not isinstance(first, int):
@@ -69,7 +72,7 @@ def cropped(
 
 
 def key_positions(whole: Axis, first: int | Array, length: int, ends: Array | None) -> Any:
-    """Where the keys of `block_axis` lie on the whole axis, as `moved` gives them.
+    """Returns where the keys of `block_axis` lie on the whole axis, as `moved` gives them.
 
     `ends` has each item's length, if the axis is sized.
     """
@@ -80,7 +83,7 @@ def key_positions(whole: Axis, first: int | Array, length: int, ends: Array | No
 
 
 def _periods(whole: Axis, positions: Any, ends: Array) -> Array:
-    """[batch, positions]: each dilation group of an item wraps at its own end."""
+    """Returns [batch, positions]: the length at which each item's dilation group wraps."""
     last = (ends[:, None] - 1 - jnp.atleast_2d(positions) % whole.dilation) // whole.dilation
     return (jnp.maximum(last, 0) + 1) * whole.dilation
 
@@ -102,7 +105,7 @@ def _take_in_laps(x: Array, axis: int, positions: Array, laps: Array) -> Array:
 
 
 def moved(positions: np.ndarray, first: int | Array) -> Any:
-    """Static positions stay so. Traced ones are [batch or 1, positions]."""
+    """Adds `first` to the positions. If it is traced, the result is [batch or 1, positions]."""
     if isinstance(first, int):
         return positions + first
     return first.reshape(-1, 1) + jnp.asarray(positions, jnp.int32)[None]

@@ -33,7 +33,7 @@ def folded(operands: Operands, ratios: Sequence[int]) -> Operands:
 
 
 def unfolded(x: Array, ratios: Sequence[int]) -> Array:
-    """From [batch, *coarse grid, heads * queries of a key, ...] to the queries' own grid."""
+    """Turns [batch, *coarse grid, heads * queries of a key, ...] into the queries' own grid."""
     rank = len(ratios)
     batch, *grid, heads = x.shape[: rank + 2]
     rest, heads = x.shape[rank + 2 :], heads // math.prod(ratios)

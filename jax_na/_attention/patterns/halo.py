@@ -17,7 +17,7 @@ Array = jax.Array
 
 
 def with_one_halo(whole: Axis, firsts: Iterable[int], length: int) -> list[ShardAxis]:
-    """Runs of queries from each of these positions, with the least halo that serves them all."""
+    """Returns runs of queries from these positions, with the least halo that serves them all."""
     bare = [ShardAxis(whole, first, length, 0, 0) for first in firsts]
     groups = [g for shard in bare for g in shard.groups()]
     before = max(0, *(-int(g.start[0]) for g in groups))
@@ -26,14 +26,17 @@ def with_one_halo(whole: Axis, firsts: Iterable[int], length: int) -> list[Shard
 
 
 def key_positions(run: ShardAxis) -> Indices:
-    """Where each of its keys lies on the whole axis, counted from its first query."""
+    """Returns where each of its keys lies on the whole axis, counted from its first query."""
     member, group = np.divmod(np.arange(run.key_length), run.dilation)
     return (member - run.before) * run.whole.dilation + group
 
 
 @functools.lru_cache(maxsize=64)
 def shard_axes(whole: Axis, count: int) -> tuple[ShardAxis, ...]:
-    """One for each shard. On an axis that is not sized, those with equal windows are equal."""
+    """Returns an axis for each shard.
+
+    Unless the axis is sized, shards with equal windows share one.
+    """
     length = whole.length // count
     shards = with_one_halo(whole, range(0, whole.length, length), length)
     if whole.is_sized:
@@ -43,7 +46,10 @@ def shard_axes(whole: Axis, count: int) -> tuple[ShardAxis, ...]:
 
 
 def with_halo(x: Array, axis: int, whole: Axis, mesh_axes: tuple[Any, ...]) -> Array:
-    """This shard's tokens between its neighbours'. Past an end that does not wrap are zeros."""
+    """Returns this shard's tokens between its neighbours'.
+
+    Past an end that does not wrap are zeros.
+    """
     count = jax.lax.axis_size(mesh_axes)
     shard = shard_axes(whole, count)[0]
     hops, places = np.divmod(key_positions(shard), shard.length)

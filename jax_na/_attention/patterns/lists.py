@@ -43,7 +43,7 @@ class KnownLists:
 
 @functools.lru_cache(maxsize=4)
 def as_squares(lists: KnownLists) -> tuple[Squares, Squares] | None:
-    """For rows that are queries and rows that are keys. Returns None unless tiles suit the lists.
+    """Returns the lists as a mask by queries and as one by keys, or None unless tiles suit them.
 
     A mask cannot count a key twice.
     """
@@ -74,7 +74,7 @@ def _packed(mask: npt.NDArray[np.bool_]) -> npt.NDArray[np.uint32]:
 
 @dataclasses.dataclass(frozen=True)
 class Lists(Pattern):
-    """Unless they are `known`, they are the operand "neighbors", int32 [batch or 1, queries, n].
+    """Each query's own keys. Unless they are `known`, they are the operand "neighbors".
 
     An entry outside the keys is no key. "slot_bias" has a term for each entry.
     """

@@ -36,7 +36,7 @@ LABELS: Mapping[str, Labels] = {
 
 @dataclasses.dataclass(frozen=True)
 class Pages:
-    """The sides are as in a `Band`."""
+    """The static part of a paged call. The sides are as in a `Band`."""
 
     left: int | None = None
     right: int | None = 0
@@ -47,7 +47,7 @@ class Pages:
         return self.value_dim or int(operands["value"].shape[-1])
 
     def sides(self, operands: Operands, sequence: Array) -> list[Array | int]:
-        """How far these sequences' tokens see to the left and to the right."""
+        """Returns how far these sequences' tokens see to the left and to the right."""
         return [
             operands[name].ravel()[sequence] if name in operands else FAR if side is None else side
             for name, side in zip(SIDES, (self.left, self.right), strict=True)

@@ -20,12 +20,12 @@ class Pattern(abc.ABC):
 
     @property
     def key_labels(self) -> Labels:
-        """The same for the key."""
+        """Names the key's axes between the batch and the heads."""
         return self.token_labels
 
     @abc.abstractmethod
     def describe(self, operands: Operands) -> list[str]:
-        """Phrases about the call, for `jax_na.explain`."""
+        """Returns phrases about the call, for `jax_na.explain`."""
 
     @property
     def manual_split(self) -> Split:
@@ -34,7 +34,7 @@ class Pattern(abc.ABC):
 
     @property
     def ring(self) -> Ring | None:
-        """If this shard must pass its keys round, to see all the others'."""
+        """The ring round which this shard passes its keys, if it must see all the other shards'."""
         return None
 
     def can_share(self, name: str) -> bool:
@@ -46,9 +46,9 @@ class Pattern(abc.ABC):
         return operands
 
     def on_shards(self, split: Split) -> tuple[Sequence[Self], jax.Array | int]:
-        """The distinct patterns that the shards have, and the index of this shard's own."""
+        """Returns the distinct patterns that the shards have, and the index of this shard's own."""
         return [self], 0
 
     def partial_over(self, split: Split) -> tuple[Any, ...]:
-        """The mesh axes whose shards have the same queries and each a part of the keys."""
+        """Returns the mesh axes whose shards have the same queries and each a part of the keys."""
         return ()

@@ -32,7 +32,7 @@ class Rows(Pattern):
 
 
 def chunk_count(query: Array, bytes_of_a_pair: int) -> int:
-    """How many chunks of rows keep the pairs small. `query` is [..., rows, tokens, heads, dim]."""
+    """Returns how many chunks keep the pairs small. `query` is [..., rows, tokens, heads, dim]."""
     rows, tokens, _, dim = query.shape[-4:]
     row_bytes = query.size // (rows * dim) * tokens * bytes_of_a_pair
     fit = (_CHUNK_QUERIES * query.nbytes + _CHUNK_BYTES) // max(row_bytes, 1)
@@ -40,7 +40,7 @@ def chunk_count(query: Array, bytes_of_a_pair: int) -> int:
 
 
 def to_chunks(x: Array, chunks: int) -> Array:
-    """[rows, ...] to [chunks, rows of a chunk, ...], padded with zeros."""
+    """Turns [rows, ...] into [chunks, rows of a chunk, ...], padded with zeros."""
     padded = jnp.pad(x, [(0, -len(x) % chunks)] + [(0, 0)] * (x.ndim - 1))
     return padded.reshape(chunks, -1, *x.shape[1:])
 
@@ -50,7 +50,7 @@ def from_chunks(x: Array, rows: int) -> Array:
 
 
 def mean_in_empty_rows(mask: Array | None, source: Array, otherwise: Array) -> Array:
-    """The mean of `source` [..., tokens, heads, dim] in the rows that `mask` hides whole."""
+    """Returns the mean of `source` [..., tokens, heads, dim] in wholly masked rows."""
     if mask is None:
         return otherwise
     mean = source.mean(-3, compute_dtype(source), keepdims=True).astype(otherwise.dtype)

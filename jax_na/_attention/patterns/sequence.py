@@ -88,12 +88,12 @@ def is_split(split: Split) -> bool:
 
 
 def of_keys_alone(split: Split) -> tuple[Any, ...]:
-    """The mesh axes that split the keys and not the queries."""
+    """Returns the mesh axes that split the keys and not the queries."""
     return () if split.get(QUERIES) == split.get(KEYS) else split.get(KEYS, ())
 
 
 def moved(operands: Operands, first_query: Any, first_key: Any) -> Operands:
-    """The same band, with positions counted from this query and this key."""
+    """Returns the same band, with positions counted from this query and this key."""
     lead = first_query - first_key
     changes = {SIDES[0]: -lead, SIDES[1]: lead}
     changes |= {"query_lengths": -first_query, "key_lengths": -first_key}

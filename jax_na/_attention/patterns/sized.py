@@ -30,7 +30,7 @@ def is_sized(axis: AnyAxis) -> bool:
 
 
 def at_full_length(axis: Any) -> Any:
-    """The same tokens, with the windows of an item that fills the array."""
+    """Returns the same tokens, with the windows of an item that fills the array."""
     if not is_sized(axis):
         return axis
     if isinstance(axis, Axis):
@@ -40,7 +40,7 @@ def at_full_length(axis: Any) -> Any:
 
 
 def window_tables(axes: Sequence[AnyAxis], lengths: Array, rows_are_keys: bool) -> list[Array]:
-    """For each of the three axes, a `window_table` for each batch item.
+    """Returns, for each of the three axes, a `window_table` for each batch item.
 
     The rows outside an item have one empty window, which lies after all the others.
     """
@@ -85,5 +85,5 @@ def _of_keys(axis: Any, length: Array) -> Array:
 
 
 def _count(positions: Any, group: Array, dilation: int) -> Array:
-    """How many of the first positions belong to each group."""
+    """Returns how many of the first positions belong to each group."""
     return jnp.asarray((positions - 1 - group) // dilation + 1)

@@ -17,19 +17,20 @@ Array = jax.Array
 
 
 def terms_of(operands: Operands) -> Array | None:
-    """The call's bias or mask for each slot. It has at most one of them."""
+    """Returns the call's bias or mask for each slot. It has at most one of them."""
     return operands.get("slot_bias", operands.get("slot_mask"))
 
 
 def slot_steps(axes: Sequence[AnyAxis]) -> list[int]:
-    """The change of a flat slot from one key to the next, along each axis."""
+    """Returns the change of a flat slot from one key to the next, along each axis."""
     sizes = [(x.rpb_size + 1) // 2 for x in axes]
     return [math.prod(sizes[a + 1 :]) for a in range(len(axes))]
 
 
 def members(axis: WindowAxis, length: Any = None) -> tuple[Array, Array]:
-    """Each query's index in its dilation group, and that group's size. An item may have
-    a `length` of its own, here and below.
+    """Returns each query's index in its dilation group, and that group's size.
+
+    Here and below, `length` is that of one item, if it has its own.
     """
     whole = axis.whole
     position = jnp.arange(axis.length) + (axis.first if isinstance(axis, ShardAxis) else 0)
@@ -38,14 +39,14 @@ def members(axis: WindowAxis, length: Any = None) -> tuple[Array, Array]:
 
 
 def own_slot(axis: WindowAxis, length: Any = None) -> Array:
-    """[length]: the slot in which each query finds its own token."""
+    """Returns [length]: the slot in which each query finds its own token."""
     member, size = members(axis, length)
     first: Array = axis.whole.first_key(member, size, jnp)
     return member - first
 
 
 def own_slots(axes: Sequence[WindowAxis], lengths: Array | None) -> Array:
-    """The same over a grid, as flat slots [batch or 1, *grid]."""
+    """Returns `own_slot` over a grid, as flat slots [batch or 1, *grid]."""
 
     def of_item(lengths: Any) -> Array:
         along = jnp.meshgrid(*map(own_slot, axes, lengths), indexing="ij", sparse=True)
@@ -64,7 +65,7 @@ def for_each_item(
 
 
 def key_in_slot(axis: WindowAxis, slot: Any, length: Any = None) -> tuple[Array, Array]:
-    """[..., length]: each query's key as a position, and whether the slot holds one."""
+    """Returns [..., length]: each query's key as a position, and whether the slot holds one."""
     slot = jnp.atleast_1d(slot)
     rest = own_slot(axis, length), *members(axis, length), jnp.arange(axis.length)
     own, member, size, position = (jnp.expand_dims(x, range(slot.ndim - 1)) for x in rest)
@@ -84,7 +85,7 @@ def has_empty_slots(axes: Sequence[WindowAxis]) -> bool:
 
 
 def spread(per_axis: Sequence[Array]) -> list[Array]:
-    """Arrays [kernel_size, length], one for each axis, broadcastable to [*grid, *kernel_size]."""
+    """Makes arrays [kernel_size, length], one for each axis, broadcast to [*grid, *kernel_size]."""
     rank = len(per_axis)
     return [
         jnp.expand_dims(x.T, [i for i in range(2 * rank) if i % rank != a])
@@ -101,7 +102,7 @@ def row_numbers(slots: Array, rank: int) -> Array:
 def slot_origins(
     slots: Array, rows: Sequence[int], axes: Sequence[Any], lengths: Array | None
 ) -> Array:
-    """uint32 `rows`, which is [batch, *grid, heads]: each query's own entry of the flat `slots`."""
+    """Returns uint32 [batch, *grid, heads]: each query's own entry of the flat `slots`."""
     rank = len(rows) - 2
     origins = row_numbers(slots, rank) * jnp.uint32(math.prod(slots.shape[-rank:]))
     if not isinstance(axes[2], DenseAxis):  # whose slots are those of a list

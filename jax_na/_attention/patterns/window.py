@@ -108,7 +108,7 @@ class Window(Pattern):
         return not self.manual_split and all(isinstance(x, Axis) for x in self.axes)
 
     def unwrapped(self, operands: Operands) -> tuple[Self, Operands]:
-        """The same call, in which no window that goes all the way round its axis wraps.
+        """Returns the same call, in which no window that goes all the way round its axis wraps.
 
         Every query sees its whole dilation group either way, and only the rpb's index differs. A
         wrapped halo would hold each key nearly twice along that axis.

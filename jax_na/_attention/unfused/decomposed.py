@@ -16,7 +16,7 @@ Array = jax.Array
 def _in_slot(
     key: Array, heads: int, axes: Sequence[WindowAxis], number: Array
 ) -> tuple[Array, Array]:
-    """Each query's key [batch, tokens, heads, dim] or zeros, and whether it has one."""
+    """Returns each query's key [batch, tokens, heads, dim] or zeros, and whether it has one."""
     slot = jnp.unravel_index(number, [x.whole.kernel_size for x in axes])
     holds = jnp.ones(1, bool)
     for a, axis in enumerate(axes):
@@ -36,7 +36,7 @@ def _flat(x: Array) -> Array:
 def logits(
     query: Array, key: Array, axes: tuple[WindowAxis, ...], slots: int, scale: float
 ) -> Array:
-    """[batch, *grid, heads, slots]."""
+    """Returns [batch, *grid, heads, slots]."""
     queries, keys = _flat(query) * scale, key.astype(compute_dtype(key))
 
     @jax.checkpoint

@@ -107,7 +107,9 @@ class UnfusedOperation(Attention):
         return "the unfused operations have no tangent kernel"
 
     def _backend(self, platform: str, operands: Operands) -> Any:
-        """The backend that would take attention with a bias for each slot, or why there is none."""
+        """Returns the backend that would take attention with a bias for each slot, or why there is
+        none.
+        """
         key, rows = operands["key"], operands["query"].shape[:-1]
         if platform == "cuda" and key.shape[-1] > _WIDEST_ON_A_GPU:
             return (

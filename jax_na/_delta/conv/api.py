@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_na._arrays.broadcasting import broadcast_checked
+from jax_na._arrays.broadcasting import broadcast_checked, where_rows
 from jax_na._arrays.checks import check_shape, float_array
 from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._arrays.offsets import checked_offsets
@@ -15,7 +15,6 @@ from jax_na._arrays.symbolic import check_known
 from jax_na._delta import packing
 from jax_na._delta.batch_invariant import as_float32
 from jax_na._delta.conv import decomposed, operation
-from jax_na._delta.packing import where_rows
 from jax_na._delta.pool import Paging, checked_paging, step_axes, token_by_token
 from jax_na._delta.segments import checked_reach
 from jax_na._runtime import device, router

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_na._arrays.broadcasting import where_rows
 from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._delta import packing
 from jax_na._delta.batch_invariant import product, widened
-from jax_na._delta.packing import take_rows, where_rows
+from jax_na._delta.packing import take_rows
 from jax_na._transform.operation import Operands
 
 Array = jax.Array

@@ -33,7 +33,7 @@ LINE = 1, 1, 16
 
 
 def _columns(axes: Sequence[AnyAxis], rows_are_keys: bool, patch: Sequence[int]) -> int:
-    """What one head of one batch item costs."""
+    """Returns the columns that one head of one batch item visits, with a charge for each patch."""
     along = [spans(x, rows_are_keys, p) for x, p in zip(axes, patch, strict=True)]
     return math.prod(s.total for s in along) + _START_OF_A_PATCH * math.prod(s.runs for s in along)
 
@@ -92,7 +92,9 @@ class CpuLauncher(Launcher):
         return found.astype(self.inputs.query.dtype)
 
     def _shapes(self, rows_are_keys: bool) -> tuple[tuple[int, ...], int, int]:
-        """The patch, the heads of a job, and the jobs for each copy and each such set of heads."""
+        """Returns the patch, the heads of a job, and the jobs for each copy and each such set of
+        heads.
+        """
         cost = {patch: _columns(self.axes, rows_are_keys, patch) for patch in PATCH_SHAPES}
         is_a_line = self.pairs or self.inputs.ranges is not None
         patch = (
@@ -117,16 +119,21 @@ class CpuLauncher(Launcher):
 
     @property
     def _block(self) -> tuple[int, ...]:
-        """Its size along each axis, or zeros without lists of blocks."""
+        """The size of a listed block along each axis, or zeros without lists of blocks."""
         return (1, 1, *self._blocks.size)[-3:] if self._blocks else (0, 0, 0)
 
     def _blocks_met(self, patch: Sequence[int]) -> float:
-        """By a patch, on average. Each has a list of its own."""
+        """Returns how many listed blocks a patch overlaps on average.
+
+        Each has a list of its own.
+        """
         sizes = zip(patch, self._block, strict=True)
         return math.prod(1 + (n - math.gcd(n, size)) / size for n, size in sizes if size)
 
     def _schedule(self) -> list[Array | None]:
-        """The listed blocks, the positions of a shard's first query and key, and a page table."""
+        """Returns the listed blocks, the positions of a shard's first query and key, and a page
+        table.
+        """
         if not (blocks := self._blocks):
             return [None] * 3
         first = jnp.zeros((2, 3), jnp.int32)
@@ -136,7 +143,7 @@ class CpuLauncher(Launcher):
         return [self.values["blocks"], first, None]
 
     def _plan(self, rows_are_keys: bool) -> tuple[Any, Any]:
-        """The words of `struct Plan`, and each row's window."""
+        """Returns the words of `struct Plan`, and each row's window."""
         patch, heads, jobs = self._shapes(rows_are_keys)
         windows = [window_table(axis, rows_are_keys) for axis in self.axes]
         plan, first = [], 0

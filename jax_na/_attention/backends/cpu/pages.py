@@ -63,7 +63,7 @@ def attend(pages: Pages, score: Score, machine: Machine, operands: Operands) -> 
     ranges = _ranges(pages, operands, table.shape[1] * size, table.size * size)
 
     def scaled(x: Array, factors: Collection[Array]) -> Array:
-        """From [tokens, kv heads, members, dim]. A factor is a scalar, or has either's heads."""
+        """Multiplies [tokens, kv heads, members, dim] by scalars, or by factors for each head."""
         each = (f.reshape(1, min(f.size, kv_heads), -1, 1) for f in factors)
         return functools.reduce(jnp.multiply, (f.astype(jnp.float32) for f in each), x)
 

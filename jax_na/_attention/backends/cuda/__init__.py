@@ -1,1 +1,1 @@
-"""The backend of the patch and box kernels, which take windows and bands on a GPU."""
+"""The backend of the patch, flash and list kernels."""

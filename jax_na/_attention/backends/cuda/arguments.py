@@ -62,7 +62,7 @@ class PassCall(abc.ABC):
         return 4 if self.problem.has_half_units else 8
 
     def padded(self, arrays: Any) -> Any:
-        """Brings the vectors in a tree to such a size."""
+        """Pads the vectors in a tree of arrays to a multiple of `channel_step`."""
 
         def pad(x: Array) -> Array:
             missing = -x.shape[-1] % self.channel_step if x.ndim == 3 else 0
@@ -159,7 +159,7 @@ class PassCall(abc.ABC):
         return self.call.run()
 
     def result(self, place: Address | records.ExactSums) -> Array:
-        """Returns one of those."""
+        """Returns the array that `run` has left at this place."""
         address = self._rounded[place] if isinstance(place, records.ExactSums) else place
         assert address
         return self.call.results[address.buffer]
@@ -206,7 +206,7 @@ class PassCall(abc.ABC):
         return Shape((self.heads.heads, self.queries, floats), jnp.float32)
 
     def _vectors(self, arrays: dict[str, Any]) -> tuple[Vectors, Vectors, Vectors]:
-        """Of the query, the key and the value, or of their tangents."""
+        """Describes the query, the key and the value, or their tangents."""
 
         def describe(name: str, tokens: int, first_head: int) -> Vectors:
             like = Shape((tokens, *getattr(self.given, name).shape[1:]), self.dtype)

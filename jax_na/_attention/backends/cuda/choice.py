@@ -11,8 +11,8 @@ from jax_na._attention.backends.cuda.patch.tiling import estimated_time
 from jax_na._attention.backends.cuda.problem import Pass
 from jax_na._attention.patterns.axes import PATCH_SHAPES, spans
 
-# No tiling of the patch kernels computes a pair in less than so many times the flash kernels' time,
-# by head size: with wgmma, and with mma.sync.
+# By head size: the least time that the patch kernels take for a pair, over the flash kernels' time.
+# The first figure is with wgmma, and the second with mma.sync.
 _LEAST_RATIO = {32: (1.1, 0.9), 64: (1.6, 1.1), 128: (2.2, 1.3), 256: (2.2, 1.3)}
 
 
@@ -47,7 +47,10 @@ def flash_sums_rpb(of_queries: Problem, of_keys: Problem, forced: str | None) ->
 
 
 def _is_clearly_large(problem: Problem, plan: Plan) -> bool:
-    """Spares the planning of the patch kernels, which is slow for large windows."""
+    """Whether the flash kernels must win.
+
+    This spares planning the patch kernels, which is slow for large windows.
+    """
     patch_pairs = 16 * min(
         math.prod(
             spans(axis, problem.rows_are_keys, rows).total

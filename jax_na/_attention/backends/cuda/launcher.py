@@ -44,7 +44,7 @@ class CudaLauncher(Launcher):
     bakes_slots: bool = dataclasses.field(default=False, kw_only=True)
 
     def baking(self, *passes: Pass) -> Self:
-        """The same call, with shared slots in the stencils of these passes if they fit there."""
+        """Returns the same call with shared slots in these passes' stencils, if they fit there."""
         slots, baked = self.inputs.slots, dataclasses.replace(self, bakes_slots=True)
         is_shared = slots is not None and len(slots) == 1 and self.batch >= _LEAST_SHARING_ITEMS
         if not is_shared or self.lengths is not None or len(self.inputs.scale) > 1:

@@ -89,7 +89,7 @@ class Problem:
 
     @property
     def rpb_size(self) -> int:
-        """For each head."""
+        """The entries of one head's rpb."""
         return math.prod(self.rpb_sizes) * self.has_rpb
 
     @property
@@ -98,7 +98,7 @@ class Problem:
 
     @property
     def row_heads(self) -> int:
-        """Over all copies."""
+        """The heads of the rows, summed over all copies."""
         return self.copies * (self.kv_heads if self.rows_are_keys else self.heads)
 
     @property

@@ -12,7 +12,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jax_na._arrays.broadcasting import where_rows
 from jax_na._arrays.symbolic import is_symbolic, why_symbolic
 from jax_na._attention.backend import Backend
 from jax_na._attention.backends.cudnn import pieces, versions
@@ -30,6 +32,7 @@ from jax_na._attention.patterns.band import (
     without_padding,
 )
 from jax_na._attention.results import Results
+from jax_na._attention.score import VECTORS
 from jax_na._attention.softmax import LOWEST_BIAS, at_least
 from jax_na._runtime.custom_call import pad_head_size
 from jax_na._runtime.device import Capability
@@ -119,7 +122,7 @@ def has_native_band(operands: Operands, band: Band) -> bool:
 
 
 def bias_shape(operands: Operands, band: Band) -> tuple[int, ...] | None:
-    """Of the one array that cuDNN adds to the logits, if it needs one."""
+    """Returns the shape of the one array that cuDNN adds to the logits, if it needs one."""
     shapes = [x.shape for x in among(operands, ("bias", "mask")).values()]
     shapes += [(len(x), 1, 1, 1) for x in among(operands, {"key_mask", *_ONLY_IN_A_BIAS}).values()]
     if not shapes and has_native_band(operands, band):
@@ -131,7 +134,7 @@ def bias_shape(operands: Operands, band: Band) -> tuple[int, ...] | None:
 
 
 def _merged_bias(operands: Operands, band: Band) -> Array | None:
-    """The bias, with -inf for whatever else hides a pair and cuDNN does not take by itself."""
+    """Returns the bias, with -inf for each hidden pair that cuDNN does not hide by itself."""
     if not (shape := bias_shape(operands, band)):
         return None
     query = operands["query"]
@@ -168,14 +171,32 @@ def _problem(operands: Operands, scale: float, band: Band, always_lengths: bool 
 def _forward(scale: float, band: Band, operands: Operands, results: Collection[str]) -> Results:
     # cuDNN replaces the logits past the lengths, but adds a mask to them.
     masks = operands.keys() & {*MASKS, *_ONLY_IN_A_BIAS} or not has_native_band(operands, band)
-    cleared = ("query", "key", "value") if masks else ("value",)
-    out, lse = _problem(without_padding(operands, band, cleared), scale, band).forward(
-        "aux" in results
-    )
-    out = unless_padding(operands, band, "query", out[..., : operands["value"].shape[3]])
-    if lse is None:
-        return Results(out)
-    return Results(out, unless_padding(operands, band, "query", lse.swapaxes(1, 2), -jnp.inf))
+    isolates = not (masks or band.is_full or "bias" in operands)
+    own = without_padding(operands, band, VECTORS if masks else VECTORS[2 - isolates :])
+    if isolates:
+        own, is_spoiled = _quarantined(own, band)
+    out, lse = _problem(own, scale, band).forward("aux" in results)
+    found = Results(out[..., : operands["value"].shape[3]], lse if lse is None else lse.mT)
+    if isolates:
+        found = jax.tree.map(lambda x: where_rows(~is_spoiled, x, jnp.nan), found)
+    found = found.with_vectors(lambda x: unless_padding(operands, band, "query", x))
+    return found.with_scalars(lambda x: unless_padding(operands, band, "query", x, -jnp.inf))
+
+
+def _quarantined(operands: Operands, band: Band) -> tuple[Operands, Array]:
+    """Zeroes what is not finite in a causal call's keys and values, which cuDNN would spread.
+
+    Also returns bool [batch, queries, heads]: whether a query sees such a key.
+    """
+    _, queries, heads, _ = operands["query"].shape
+    finite = {name: jnp.isfinite(operands[name]) for name in ("key", "value")}
+    is_bad = ~(finite["key"].all(-1) & finite["value"].all(-1))
+    before = jnp.cumulative_sum(is_bad, axis=1, dtype=jnp.int32, include_initial=True)
+    ends = np.arange(queries) + 1
+    starts = 0 * ends if band.left is None else ends - 1 - band.left
+    first, last = (before[:, x.clip(0, is_bad.shape[1])] for x in (starts, ends))
+    cleared = {name: jnp.where(x, operands[name], 0) for name, x in finite.items()}
+    return operands | cleared, (last > first).repeat(heads // is_bad.shape[2], 2)
 
 
 def _backward(

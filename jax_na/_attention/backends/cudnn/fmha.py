@@ -61,7 +61,7 @@ class Fmha:
     def backward_on_even_lengths(
         self, out: Array, lse: Array, d_out: Array, with_bias: bool
     ) -> list[Array]:
-        """The same for a problem with a bias, which hides one more query or key if need be."""
+        """Like `backward`, but pads odd lengths with a query or key that the bias hides."""
 
         def pad(x: Array, *axes: int, fill: float = 0) -> Array:
             widths = [(0, size % 2 * (axis in axes)) for axis, size in enumerate(x.shape)]

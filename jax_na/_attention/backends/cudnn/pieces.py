@@ -30,7 +30,7 @@ def stores_pairs(wanted: Collection[str]) -> bool:
 
 
 def elements_of_a_head(operands: Operands, with_pairs: bool) -> int:
-    """In the backward's largest array. Its workspaces hold whole tiles, for each query head."""
+    """Returns one head's elements in the backward's largest array, which holds whole tiles."""
     queries, keys = (round_up(operands[name].shape[1], 128) for name in ("query", "key"))
     dim = round_up(max(operands[name].shape[3] for name in ("query", "value")), 64)
     return max(max(queries, keys) * dim, queries * keys * with_pairs)
@@ -84,7 +84,7 @@ def _in_halves(
     units = batch if batch > 1 else kv_heads if kv_heads > 1 else heads
 
     def axis_of(name: str) -> Any:
-        """None if both halves share the array."""
+        """Returns the axis along which the array is halved, or None if both halves share it."""
         axis = _AXES.get(name, (0, 2))[batch == 1]
         return None if axis is None or arrays.get(name, arrays["query"]).shape[axis] == 1 else axis
 

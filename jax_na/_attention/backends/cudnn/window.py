@@ -1,4 +1,4 @@
-"""The cuDNN backend for windows that are dense attention in disguise.
+"""The cuDNN backend for windows that amount to dense attention.
 
 Those are windows that cover the whole grid, and causal windows in one dimension.
 """
@@ -23,7 +23,7 @@ Array = jax.Array
 
 
 def as_band(operands: Operands, axes: Sequence[Axis]) -> Band | None:
-    """The band that this call amounts to, if there is one."""
+    """Returns the band that this call amounts to, if there is one."""
     axes = [x for x in axes if x.length > 1]
     if operands.keys() & {"key_mask", "slot_mask", "slot_bias", "query_seeds"}:
         return None
@@ -109,5 +109,5 @@ class Cudnn(Backend[Window]):
 
 
 def _of_dense(wanted: Sequence[str]) -> list[str]:
-    """The gradients of the dense call from which those in `wanted` follow."""
+    """Returns the gradients of the dense call from which those in `wanted` follow."""
     return ["query", "key", "value"] + ["bias"] * ("rpb" in wanted)

@@ -66,7 +66,9 @@ def _diagonals(operands: Operands, positions: Array, keys: Keys) -> Array:
 def _softmax(
     operands: Operands, positions: Array, keys: Keys, band: Band, score: Score
 ) -> tuple[list[Array], Array]:
-    """The weights [batch, heads, queries, keys], then any additional keys', and the log-sum-exp."""
+    """Returns the weights [batch, heads, queries, keys], then any additional keys', and the log-
+    sum-exp.
+    """
     biases = [keys.of_pairs(operands["bias"])] if "bias" in operands else []
     biases += [_diagonals(operands, positions, keys)] if "rpb" in operands else []
     values = {}
@@ -113,7 +115,7 @@ def _attend_to_rows(
 
 @functools.partial(jax.jit, static_argnames=("band", "score"))
 def attend(operands: Operands, band: Band, score: Score) -> tuple[Array, Array]:
-    """The output and the log-sum-exp. Dropout follows `keep`, or else the seeds."""
+    """Returns the output and the log-sum-exp. Dropout follows `keep`, or else the seeds."""
     if not band.is_full or operands.keys() & (BAND_TERMS | PAIR_TERMS) or score.functions.arguments:
         operands = quarantined(without_padding(operands, band))
     query, keys = operands["query"], Keys.all(operands["key"].shape[1])
@@ -166,6 +168,6 @@ def _is_float(x: Array) -> bool:
 
 
 def attention_weights(operands: Operands, band: Band, score: Score) -> Array:
-    """[batch, heads, queries, keys], before dropout and before any rounding to 16 bits."""
+    """Returns [batch, heads, queries, keys], before dropout and before any rounding to 16 bits."""
     positions, keys = jnp.arange(operands["query"].shape[1]), Keys.all(operands["key"].shape[1])
     return _softmax(without_padding(operands, band), positions, keys, band, score)[0][0]

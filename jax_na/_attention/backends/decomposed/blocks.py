@@ -52,7 +52,7 @@ def pad_ends(x: Array, amounts: Sequence[int]) -> Array:
 
 
 def to_blocks(x: Array, axes: Sequence[WindowAxis], blocks: Sequence[Blocks]) -> Array:
-    """[batch, *grid, heads, dim] to [blocks, batch, heads, rows, dim]."""
+    """Turns [batch, *grid, heads, dim] into [blocks, batch, heads, rows, dim]."""
     batch, *_, heads, dim = x.shape
     split = _split_grid(axes, blocks)
     padding = [math.prod(parts) - a.length for a, parts in zip(axes, split, strict=True)]
@@ -72,17 +72,17 @@ def from_blocks(x: Array, axes: Sequence[WindowAxis], blocks: Sequence[Blocks]) 
 
 
 def _coordinates(extents: Sequence[int]) -> Indices:
-    """[1, 3, n]: every point of a halo, in row-major order."""
+    """Returns [1, 3, n]: every point of a halo, in row-major order."""
     return np.indices(extents).reshape(1, 3, -1)
 
 
 def _column(values: Iterable[int]) -> Indices:
-    """[1, 3, 1]: a value for each axis, beside arrays [blocks, 3, points]."""
+    """Returns [1, 3, 1]: a value for each axis, to stand beside arrays [blocks, 3, points]."""
     return np.array(list(values))[None, :, None]
 
 
 def _flat(coordinates: Any, sizes: Sequence[int]) -> Any:
-    """[..., 3, n] to the row-major index [..., n]."""
+    """Turns coordinates [..., 3, n] into the row-major index [..., n]."""
     return (coordinates * _column([sizes[1] * sizes[2], sizes[2], 1])).sum(-2)
 
 
@@ -104,11 +104,14 @@ class Chunk:
         self.keys = _coordinates([b.halo for b in blocks])
 
     def _look_up(self, tables: Iterable[Indices]) -> Array:
-        """[blocks, 3, ..., 1] from a table for each axis."""
+        """Returns [blocks, 3, ..., 1], from a table for each axis."""
         return take(np.concatenate(list(tables))[..., None], self.at)
 
     def key_tokens(self) -> Array:
-        """[blocks, keys]. Keys past a group's end are masked, and repeat the halo's first."""
+        """Returns [blocks, keys].
+
+        Keys past a group's end are masked, and repeat the halo's first.
+        """
         first = self._look_up(
             b.origin * x.dilation + np.arange(len(b.origin)) % x.dilation
             for x, b in zip(self.axes, self.blocks, strict=True)
@@ -122,11 +125,11 @@ class Chunk:
         return tokens
 
     def key_members(self) -> Array:
-        """[blocks, 3, keys]: each key's index in its dilation group."""
+        """Returns [blocks, 3, keys]: each key's index in its dilation group."""
         return self._look_up(b.origin for b in self.blocks) + self.keys
 
     def visible(self) -> Array:
-        """[blocks, rows, keys]."""
+        """Returns bool [blocks, rows, keys]."""
         start, end = (
             self._look_up(
                 b.window[:, r, side] for b, r in zip(self.blocks, self.rows[0], strict=True)
@@ -136,14 +139,14 @@ class Chunk:
         return ((start <= self.keys[:, :, None]) & (end > self.keys[:, :, None])).all(1)
 
     def slot_offsets(self) -> Array:
-        """[blocks, rows, keys]: a pair's flat slot, counted from the query's own."""
+        """Returns [blocks, rows, keys]: a pair's flat slot, counted from the query's own."""
         middle = _column(x.rpb_origin - x.rpb_size // 2 for x in self.axes)
         steps = _column(slot_steps(self.axes))
         keys = ((self._look_up(b.lead for b in self.blocks) + middle + self.keys) * steps).sum(1)
         return keys[:, None] - (self.rows * steps).sum(1)[..., None]
 
     def bias(self, rpb: Array) -> Array:
-        """[blocks, heads, rows, keys] from the flat rpb [entries, heads].
+        """Returns [blocks, heads, rows, keys], from the flat rpb [entries, heads].
 
         Two gathers, because the second is the same for every block: its gradient adds whole rows
         of blocks and heads, where a single gather's would add one score at a time.

@@ -25,7 +25,7 @@ _CHUNK_KEYS, _CHUNK_BYTES = 2, 16 << 20
 
 @functools.partial(jax.jit, static_argnames=("lists", "score"))
 def attend(operands: Operands, lists: Lists, score: Score) -> tuple[Array, Array]:
-    """The output and the log-sum-exp."""
+    """Returns the output and the log-sum-exp."""
     query, neighbors, keys = operands["query"], lists.neighbors(operands), operands["key"].shape[1]
     (batch, queries, heads, _), length = query.shape, neighbors.shape[2]
     # Widened here rather than in the loop, so that their gradients add up in full precision.

@@ -27,7 +27,7 @@ _MOST_QUERIES, _INVARIANT_QUERIES = 128, 4
 
 @functools.partial(jax.jit, static_argnames=("pages", "score"))
 def attend(operands: Operands, pages: Pages, score: Score) -> tuple[Array, Array]:
-    """The output and the log-sum-exp."""
+    """Returns the output and the log-sum-exp."""
     query = operands["query"]
     (batch, queries), runs = query.shape[:2], Runs.of(operands, query.shape[1])
     total, sequences = batch * queries, len(runs.first)

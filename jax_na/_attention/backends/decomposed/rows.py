@@ -16,7 +16,7 @@ Array = jax.Array
 
 @functools.partial(jax.jit, static_argnames=("pattern", "score"))
 def attend(operands: Operands, pattern: rows.Rows, score: Score) -> tuple[Array, Array]:
-    """The output and the log-sum-exp."""
+    """Returns the output and the log-sum-exp."""
     query = operands["query"]
     dtype = compute_dtype(query)
     chunks = rows.chunk_count(query, dtype.itemsize)

@@ -42,7 +42,7 @@ class Plan:
         return operands | {name: x.repeat(members, 2) for name, x in shared.items()}
 
     def chunks(self, operands: Operands) -> tuple[Array, Array]:
-        """For each block of queries: its positions, and [batch, heads, blocks] that it sees."""
+        """Returns each block of queries' positions, and the [batch, heads, blocks] that it sees."""
         kinds = self.blocks.regrouped(operands, self.grids, self.extents)
         positions = self._tokens(0)
         seen = kinds.reshape(*kinds.shape[:2], len(positions), -1) != EMPTY
@@ -82,7 +82,10 @@ class Plan:
         return switch(needed, operands, positions, seen)
 
     def _tokens(self, side: int) -> Array:
-        """[blocks, tokens of a block]. One outside the grid is past the last token."""
+        """Returns [blocks, tokens of a block].
+
+        A place outside the grid gets a number past the last.
+        """
         grid, extents = self.grids[side], self.extents[side]
         tokens = jnp.arange(math.prod(grid), dtype=jnp.int32).reshape(grid)
         spare = [(0, -n % extent) for n, extent in zip(grid, extents, strict=True)]

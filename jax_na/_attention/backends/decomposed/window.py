@@ -43,7 +43,7 @@ _CHUNK_QUERIES, _CHUNK_BYTES = 3, 64 << 20
 
 
 def _block_bytes(operands: Operands, size: int, halo: int, itemsize: int) -> int:
-    """Roughly the working memory of one block, forward plus backward."""
+    """Returns roughly the working memory of one block, forward plus backward."""
     batch, *_, heads, dim = operands["query"].shape
     *_, kv_heads, value_dim = operands["value"].shape
     keys = halo + (operands["additional_keys"].shape[1] if "additional_keys" in operands else 0)
@@ -54,7 +54,7 @@ def _block_bytes(operands: Operands, size: int, halo: int, itemsize: int) -> int
 def _plan(
     operands: Operands, axes: Sequence[WindowAxis], itemsize: int
 ) -> tuple[list[Blocks], int]:
-    """Blocks that waste the least work, and how many chunks they need."""
+    """Returns the blocks that waste the least work, and how many chunks they need."""
     budget = _CHUNK_QUERIES * operands["query"].nbytes + _CHUNK_BYTES
     groups = [-(-x.length // x.dilation) for x in axes]
     wholes = [x.whole for x in axes]
@@ -87,7 +87,7 @@ def _plan(
 
 
 def _per_query(operands: Operands, axes: Sequence[WindowAxis]) -> Operands:
-    """What the chunks take a share of, each [batch, *grid, heads, n]."""
+    """Returns what the chunks take a share of, each [batch, *grid, heads, n]."""
     query, lengths = operands["query"], operands.get("grid_lengths")
     rank = query.ndim - 3
     found = {"query": query, "spoiled": operands["spoiled_queries"][..., None]}
@@ -107,7 +107,7 @@ def _per_query(operands: Operands, axes: Sequence[WindowAxis]) -> Operands:
 
 
 def _per_key(operands: Operands, dtype: jnp.dtype) -> Operands:
-    """What the chunks gather from, each [tokens, batch, ...].
+    """Returns what the chunks gather from, each [tokens, batch, ...].
 
     Widened here rather than in the loop, so that their gradients add up in full precision.
     """
@@ -123,7 +123,7 @@ def _per_key(operands: Operands, dtype: jnp.dtype) -> Operands:
 
 @functools.partial(jax.jit, static_argnames=("window", "score"))
 def attend(operands: Operands, window: Window, score: Score) -> tuple[Array, Array]:
-    """The output and the log-sum-exp."""
+    """Returns the output and the log-sum-exp."""
     if "rpb" in operands and (ratios := window.ratios):
         coarse = tuple(x.coarse if isinstance(x, FineAxis) else x for x in window.axes)
         out, lse = attend(
@@ -233,12 +233,12 @@ def _of_pairs(arrays: Operands, kv_heads: int) -> Operands:
 
 
 def _as_columns(x: Array) -> Array:
-    """[blocks, keys, batch] to the axes of the logits."""
+    """Lays [blocks, keys, batch] out on the axes of the logits."""
     return jnp.expand_dims(x.swapaxes(1, 2), (2, 3, 4))
 
 
 def _of_key_heads(x: Array) -> Array:
-    """The same for [blocks, keys, batch, key heads]."""
+    """Lays [blocks, keys, batch, key heads] out on the axes of the logits."""
     return jnp.expand_dims(jnp.moveaxis(x, 1, -1), (3, 4))
 
 

@@ -62,7 +62,7 @@ def row_arrays(problem: Problem) -> int:
 
 
 def token_bytes(problem: Problem, arrays: int) -> int:
-    """The shared memory for a token's key, and with two arrays for its value too."""
+    """Returns the shared memory for a token's key, and with two arrays for its value too."""
     if not uses_wgmma(problem):
         return arrays * (problem.vector_bytes + 16)
     panel = min(dim_class(problem), PANEL_CHANNELS)
@@ -78,7 +78,10 @@ def gives_both_gradients(problem: Problem, block: Block) -> bool:
 
 
 def bias_pitch(problem: Problem) -> int:
-    """The shared memory for one query's 64 entries of a pair bias. It avoids bank conflicts."""
+    """Returns the shared memory for one query's 64 entries of a pair bias.
+
+    It avoids bank conflicts.
+    """
     return 128 if problem.bias_bytes == 2 else 4 * (68 if problem.rows_are_keys else 72)
 
 
@@ -98,7 +101,7 @@ def stage_bytes(problem: Problem, block: Block) -> int:
 
 
 def bytes_of_ones(problem: Problem, block: Block) -> int:
-    """For a pass that sums its rows by a product with ones.
+    """Returns the shared memory for a matrix of ones, whose product with a tile sums its rows.
 
     That reads the same 128 bytes twice, but compute-sanitizer expects room for both.
     """
@@ -107,7 +110,7 @@ def bytes_of_ones(problem: Problem, block: Block) -> int:
 
 
 def stages_that_fit(problem: Problem, block: Block, sums_rpb: bool = False) -> int:
-    """A lower bound. `Layout` in csrc/attention/flash/stage.cuh works out the exact number."""
+    """Returns a lower bound. `Layout` in csrc/attention/flash/stage.cuh has the exact number."""
     words = (
         problem.hides_keys + problem.has_dropout + problem.has_ranges + 3 * problem.rows_are_keys
     )
@@ -178,7 +181,7 @@ def _for_step(problem: Problem, is_decoding: bool) -> Iterator[tuple[Block, int]
 
 
 def _for_wide(problem: Problem) -> Iterator[Block]:
-    """On Hopper, for heads of up to 256. The best shape comes first."""
+    """Yields Hopper's shapes for heads of 129 to 256, best first."""
     if problem.kind is Pass.FORWARD:
         if problem.value_dim <= 128:
             yield Block(128, 128, overlaps=not problem.bias)
@@ -195,7 +198,10 @@ def _for_wide(problem: Problem) -> Iterator[Block]:
 
 
 def _for_widest(problem: Problem) -> Iterator[Block]:
-    """On any card. The tangent pass has no slices, and the bias pass needs none."""
+    """Yields shapes for heads over 256.
+
+    The tangent pass has no slices, and the bias pass needs none.
+    """
     slices = 1 if problem.kind is Pass.BIAS_GRADIENT else 2
     if problem.kind is Pass.TANGENT:
         return

@@ -166,7 +166,10 @@ class _Text:
         return f"op::{_RENAMED.get(name, name)}{arguments.get(name, '')}({', '.join(own)})"
 
     def _quick(self, node: Node, own: Sequence[str]) -> str | None:
-        """Only what depends on the score is inexact, since a position may decide a step."""
+        """Returns a faster, inexact form of a node that depends on the score.
+
+        What depends only on positions stays exact, since it may decide a comparison.
+        """
         if SCORE not in node.needs:
             return None
         if node.name == "add":

@@ -34,7 +34,7 @@ def choose_extents(
     columns: int,
     may_spare: bool,
 ) -> Extents:
-    """A tile has up to `rows` tokens and a box up to `columns`, or exactly so many."""
+    """Returns a tile of `rows` tokens and a box of `columns`, or with `may_spare` perhaps fewer."""
     if isinstance(line := axes[2], RangeAxis):
         own, others = (line.length, line.keys)[:: -1 if rows_are_keys else 1]
         rows = min(rows, line.run or rows)
@@ -77,7 +77,7 @@ def extents_for_lists(problem: Problem, lists: Blocks, rows: int, columns: int) 
     density = min(lists.listed / (-(-lengths[int(not problem.rows_are_keys)] // size)).prod(), 1)
 
     def met(extents: Indices, grid: Indices) -> Any:
-        """The blocks that each has a part of, on average, and how many of them cover the grid."""
+        """Returns the blocks that each shape overlaps on average, and how many cover the grid."""
         along = np.minimum((extents + size - np.gcd(extents, size)) / size, -(-grid // size))
         return along.prod(1), (-(-grid // extents)).prod(1)
 
@@ -102,7 +102,7 @@ def pieces(axes: tuple[AnyAxis, ...], boxes: npt.ArrayLike) -> Indices:
 
 
 def _extents(axes: tuple[AnyAxis, ...], tokens: int, may_spare: bool) -> Indices:
-    """[shape, axis]: those that fill all the tokens, or with `may_spare` three quarters."""
+    """Returns [shape, axis]: extents that hold all the tokens, or 3/4 of them if `may_spare`."""
     least = tokens * 3 // 4 if may_spare else tokens
     planes, lines = (1 if max(x.length, x.key_length) == 1 else tokens for x in axes[:2])
     return np.array(
@@ -118,7 +118,7 @@ def _extents(axes: tuple[AnyAxis, ...], tokens: int, may_spare: bool) -> Indices
 def _count(
     axes: tuple[AnyAxis, ...], rows_are_keys: bool, tiles: Indices, boxes: Indices
 ) -> tuple[Any, Any]:
-    """For each tile shape the number of tiles, and for each box shape too that of their boxes."""
+    """Returns the number of tiles of each shape, and of their boxes for each pair of shapes."""
     starts, visits = np.ones(len(tiles)), np.ones((len(tiles), len(boxes)))
     for axis, tile, box, piece in zip(axes, tiles.T, boxes.T, pieces(axes, boxes).T, strict=True):
         groups = row_windows(axis, rows_are_keys)[0]  # the longest, which the others follow
@@ -130,7 +130,7 @@ def _count(
 
 
 def _boxes_along(groups: Groups, tile: int, box: Indices, piece: Indices) -> Any:
-    """Over all tiles, as `WindowWalk` in walk.cuh places them."""
+    """Counts the boxes of all tiles along one axis, as `WindowWalk` in walk.cuh places them."""
     (start, end), keys = groups.of_runs(tile), groups.keys
     at_seam = (start < 0) | (end > keys)
     widths, counts = np.unique((end - start)[~at_seam], return_counts=True)
@@ -143,7 +143,7 @@ def _boxes_along(groups: Groups, tile: int, box: Indices, piece: Indices) -> Any
 def _without_unneeded(
     axes: tuple[AnyAxis, ...], tiles: Indices, boxes: Indices, visits: Any
 ) -> Any:
-    """A box that only one warpgroup needs costs about three quarters."""
+    """Discounts the boxes that only one of two warpgroups needs to about three quarters."""
     split = next((a for a, axis in enumerate(axes) if axis.length > 1), 2)
     halves = tiles.copy()
     halves[:, split] = -(-tiles[:, split] // 2)

@@ -30,7 +30,7 @@ _VALUES_OF_A_COUNTER = 24  # in base 2
 
 
 def why_not(problem: Problem, values: Operands) -> str | None:
-    """Why the kernels cannot take the functions in this pass."""
+    """Returns why the kernels cannot take the functions in this pass."""
     for role, function in problem.functions.by_role.items():
         reason = expressions.why_not(expressions.program_of(function))
         if not reason and role == "score":
@@ -51,7 +51,7 @@ def why_not(problem: Problem, values: Operands) -> str | None:
 
 
 def _noted(problem: Problem) -> dict[str, str]:
-    """The values whose slopes the pass needs, each with the type under which it gets them."""
+    """Returns the values whose slopes the pass needs, each with the type that delivers them."""
     if problem.kind is Pass.TANGENT:
         return {name: f"t_{name}" for name in placements(problem) if name in problem.varied}
     return {name: name for name, x in placements(problem).items() if x.summing is not Summing.NONE}

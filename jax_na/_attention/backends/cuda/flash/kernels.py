@@ -92,7 +92,7 @@ def prelude(
 
 
 def kernel_of_boxes(problem: Problem, name: str) -> Kernel:
-    """One of the two kernels around a key pass that forms dQ."""
+    """Returns one of the two kernels around a key pass that forms dQ."""
     own = ATTENTION.plus(records.QuerySums, Element=problem.element.value, kDim=problem.kernel_dim)
     return own.kernel(f"attention/flash/{name}")
 

@@ -46,7 +46,7 @@ def kinds_of_array(mask: Array, extents: Extents) -> Array:
 
 
 def kinds_of_blocks(problem: Problem, extents: Extents, operands: Operands) -> Array:
-    """The same from the operand "blocks". On a grid, the groups come tile by tile."""
+    """Like `kinds_of_array`, from the operand "blocks". On a grid, the groups come tile by tile."""
     blocks, order = problem.functions.blocks, -1 if problem.rows_are_keys else 1
     assert blocks
     rank = len(blocks.size)

@@ -21,13 +21,15 @@ Array = jax.Array
 Shape = jax.ShapeDtypeStruct
 
 _BLOCK = Block(finds_queries=True)
-# The mean keys of a query from which the saved products outweigh two more kernels and the sums.
+# From this many keys for the mean query, the saved products outweigh two more kernels and the
+# float32 sums.
 LEAST_KEYS = 2000
 _STAGES_FOR_EACH_WAIT = 4
 
 
 def suits(problem: Problem) -> bool:
-    """The tiles that visit a box must follow each other, and be known while tracing.
+    """Whether the key pass can form dQ: the tiles that visit a box must be consecutive, and known
+    while tracing.
 
     Only a query pass sums the slopes of a soft cap or a function, which dQ's correction needs.
     Narrower heads gain nothing, because their key pass would lose a warpgroup.

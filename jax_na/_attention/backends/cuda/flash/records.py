@@ -1,4 +1,4 @@
-"""The arguments of the flash kernels. docs/kernels.md defines the terms."""
+"""The arguments of the flash kernels. docs/flash.md defines the terms."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -109,7 +109,7 @@ class Step(Record, namespace=NAMESPACE):
 
 
 class QuerySums(Record, namespace=NAMESPACE):
-    """For a key pass that forms dQ. The first two arrays are [batch, heads, boxes]."""
+    """The workspace of a key pass that forms dQ. The first two arrays are [batch, heads, boxes]."""
 
     sums: Annotated[Address | None, pointer("void")]  # BoxSums
     turns: Annotated[Address | None, pointer("uint32_t")]  # the tile that may add next
@@ -175,7 +175,7 @@ class BiasMatrix(Record, namespace=NAMESPACE):
 
 
 class BiasGradient(Record, namespace=NAMESPACE):
-    """Like the bias, with its keys padded to a multiple of 8."""
+    """The bias's gradient, which has its shape but for keys padded to a multiple of 8."""
 
     data: Annotated[Address | None, pointer("void")]
     queries: int

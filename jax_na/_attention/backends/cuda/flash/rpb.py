@@ -42,7 +42,7 @@ def _in_lines(extents: Sequence[int]) -> list[int]:
 
 
 def count_shifts(tile_extents: Sequence[int], box_extents: Sequence[int]) -> int | None:
-    """None if the kernels cannot read an rpb with these shapes.
+    """Returns the number of shifts, or None if the kernels cannot read an rpb with these shapes.
 
     They need two lines of rows and four lines of columns that follow each other along one axis.
     """

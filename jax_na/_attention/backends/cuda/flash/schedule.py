@@ -1,4 +1,4 @@
-"""Numbers a pass's tiles, and deals them out to thread blocks."""
+"""The tile scheduler's plan: numbers a pass's tiles, and assigns them to thread blocks."""
 
 import itertools
 import math
@@ -41,7 +41,10 @@ def goes_backwards(problem: Problem) -> bool:
 
 
 def takes_turns(problem: Problem, plan: Plan) -> bool:
-    """Keys near a grid's border are seen by more or fewer queries, so shares of them are uneven.
+    """Whether a block takes several tiles.
+
+    That needs tiles of even work, which rules out a grid's key pass and items with lengths of their
+    own.
 
     So are those of items with lengths of their own.
     """
@@ -51,7 +54,7 @@ def takes_turns(problem: Problem, plan: Plan) -> bool:
 
 
 def heads_in_turns(problem: Problem) -> int:
-    """Tiles that add to dQ start one after another, so several heads share the card."""
+    """Returns how many heads share the card, since one head's tiles add to dQ one after another."""
     most = _HEADS_IN_TURNS * (1 + is_causal(problem))
     return max(n for n in range(1, most + 1) if problem.kv_heads % n == 0)
 
@@ -101,7 +104,7 @@ def schedules(
 def _axis_plans(
     problem: Problem, plan: Plan, a: int, tiles: int | None
 ) -> Sequence[records.AxisPlan]:
-    """For the longer dilation groups, and then for the shorter ones if there are any."""
+    """Returns a plan for the longer dilation groups, and one for any shorter ones."""
     axis, (rows, columns), (tile, box) = problem.axes[a], problem.lengths(a), plan.extents[:2]
     longer = max(rows % axis.dilation, columns % axis.dilation)
 
@@ -133,7 +136,10 @@ def is_causal(problem: Problem) -> bool:
 
 
 def _together(problem: Problem, heads: int, tiles_of_head: int) -> int:
-    """Neighbouring heads share cache lines, but each brings its own columns and bias to L2."""
+    """Returns how many heads run side by side.
+
+    They share cache lines, but each brings its own columns and bias to L2.
+    """
     most = problem.card.processors / tiles_of_head
     if problem.functions.list:  # whose tiles take any of their head's columns
         return 1

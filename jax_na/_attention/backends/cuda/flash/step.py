@@ -63,7 +63,7 @@ class StepCall:
 
     @property
     def keys(self) -> int:
-        """The most that a sequence can have."""
+        """The most keys that a sequence can have."""
         pages = self.operands["page_table"].shape[-1] if isinstance(self.pattern, Pages) else 1
         return int(pages * self.operands["key"].shape[-3])
 
@@ -201,7 +201,10 @@ class StepCall:
         return step, sets * (tiles + most_parts)
 
     def _bounds(self) -> dict[str, Array | None]:
-        """By the fields of `Step`. A key mask narrows the keys to the hull of the visible ones."""
+        """Returns each sequence's bounds, by the fields of `Step`.
+
+        A key mask narrows the keys to the hull of the visible ones.
+        """
         names = zip((*LENGTHS, "lefts", "rights"), (*LENGTHS, *SIDES), strict=True)
         found = {field: self.operands.get(name) for field, name in names}
         if (visible := self._visible_keys()) is None:

@@ -122,7 +122,7 @@ class Terms:
         return records.BiasMatrix(maps, arrays, heads, queries, round_up(keys, 8), *shared)
 
     def _key_bounds(self, dtype: Any) -> records.Planes:
-        """The key mask as `PairBias` takes it, in whole boxes."""
+        """Returns the key mask as `PairBias` takes it, in whole boxes."""
         visible = self._visible_keys
         visible = jnp.pad(
             visible, [(0, 0)] * 3 + [(0, -visible.shape[3] % self.plan.block.columns)]

@@ -93,7 +93,7 @@ def _summing(problem: Problem, node: nodes.Node, length: int, most: dict[Summing
 
 
 def bytes_of_a_token(problem: Problem, side: str) -> int:
-    """The shared memory for one of the "rows" or the "columns"."""
+    """Returns the shared memory for one of the "rows" or the "columns"."""
     own = [x for x in placements(problem).values() if side_of(problem, x.name) == side]
     tangents = 4 * sum(x.name in problem.varied for x in own) * (problem.kind is Pass.TANGENT)
     return (
@@ -104,5 +104,5 @@ def bytes_of_a_token(problem: Problem, side: str) -> int:
 
 
 def entries(problem: Problem, summing: Summing) -> int:
-    """How many each row sums in this way."""
+    """Returns how many entries each row sums in this way."""
     return sum(x.length for x in placements(problem).values() if x.summing is summing)

@@ -180,7 +180,9 @@ class PatchCall(PassCall):
         )
 
     def _terms_of_additional(self, wanted: Collection[str]) -> Shape | None:
-        """The type of `QueryGradientArrays.d_additional`, or None if a key pass gives those."""
+        """Returns the type of `QueryGradientArrays.d_additional`, or None if a key pass gives
+        those.
+        """
         problem, (heads, kv_heads) = self.problem, self.heads[:2]
         count, suits = problem.additional_keys, self.dtype.itemsize == 2 and not problem.sized_axes
         if not set(ADDITIONAL) & set(wanted) or count > FEW_ADDITIONAL_KEYS or not suits:

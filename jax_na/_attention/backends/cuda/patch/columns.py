@@ -16,7 +16,7 @@ Extents = tuple[tuple[int, float], ...]
 
 
 def lane_addresses(cells: Indices, pitch: int) -> Indices:
-    """[steps, 32]: what each lane gives `ldmatrix`, in 16 bytes from a footprint's corner.
+    """Returns [steps, 32]: each lane's `ldmatrix` address, in 16 bytes from a footprint's corner.
 
     The low half of a word is for dot products and the high half for weighted sums.
     """
@@ -28,7 +28,7 @@ def lane_addresses(cells: Indices, pitch: int) -> Indices:
 
 @functools.lru_cache(maxsize=1024)
 def footprint_columns(extent: Triple, cell_steps: Triple) -> Indices:
-    """[columns, 5]: cell in the slab, packed coordinates, and the three coordinates.
+    """Returns [columns, 5]: the cell in the slab, packed coordinates, and the three coordinates.
 
     Whole steps of 16 are filled with masked copies of real columns. `ldmatrix` reads 8 columns at
     once, without a bank conflict if their cells differ modulo 8, so each residue gets its own
@@ -60,7 +60,7 @@ def footprint_columns(extent: Triple, cell_steps: Triple) -> Indices:
 
 
 def count_steps(extents: tuple[Extents, ...], cell_steps: Triple) -> tuple[float, float]:
-    """A footprint's mean steps, and the share of its reads that bank conflicts repeat."""
+    """Returns a footprint's mean steps, and the share of its reads that bank conflicts repeat."""
     return _count_steps(extents, tuple(step % 8 for step in cell_steps))
 
 
@@ -77,7 +77,9 @@ def _count_steps(extents: tuple[Extents, ...], strides: Triple) -> tuple[float, 
 
 @functools.lru_cache(maxsize=4096)
 def _spectra(extents: Extents, stride: int) -> tuple[Any, Any]:
-    """For each extent: the Fourier transform of its count of cells by residue, and its share."""
+    """Returns for each extent: the Fourier transform of its count of cells by residue, and its
+    share.
+    """
     sizes, shares = np.reshape(extents, (-1, 2)).T
     cells = [np.bincount(np.arange(int(size)) * stride % 8, minlength=8) for size in sizes]
     return np.fft.fft(np.reshape(cells, (-1, 8))), shares

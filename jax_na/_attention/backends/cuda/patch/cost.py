@@ -54,7 +54,7 @@ class Weights(NamedTuple):
 
 
 def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B008
-    """A smooth maximum of the work and the floor, plus what starts cost.
+    """Returns a smooth maximum of the work and the floor, plus the cost of starting blocks.
 
     The counts may be arrays, as `stack` makes them. `xp` is NumPy or `jnp`.
     """
@@ -96,7 +96,7 @@ def estimate(c: Counts, w: Weights = Weights(), xp: Any = np) -> Any:  # noqa: B
 
 
 class SweepWeights(NamedTuple):
-    """The same for blocks that sweep. In each pass, they share the mean error of `Weights`."""
+    """The weights for blocks that sweep. In each pass, they share the mean error of `Weights`."""
 
     step: float = 1.92
     product: float = 1.83
@@ -122,7 +122,7 @@ class SweepWeights(NamedTuple):
 
 
 def estimate_sweep(c: SweepCounts, w: SweepWeights = SweepWeights(), xp: Any = np) -> Any:  # noqa: B008
-    """A smooth maximum of the instructions, one warp's latency, and the traffic."""
+    """Returns a smooth maximum of the instructions, one warp's latency, and the traffic."""
     step = w.step + w.product * c.products * c.size * (1 + w.conflict * c.conflicts)
     step += w.rpb_sums * (c.summed_steps > 0) + w.uncached * c.uncached
     work = c.steps * step + c.visits * w.visit

@@ -67,7 +67,7 @@ def stages_along(axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, s
 
 @functools.lru_cache(maxsize=4096)
 def unevenness(loads: tuple[Loads, ...]) -> float:
-    """How much more than an even share of a tile's steps its busiest scheduler has."""
+    """Returns how much more than an even share of a tile's steps its busiest scheduler has."""
     patches = [len(along[0]) for along in loads]
     warps = np.einsum("ai,bj,ck->abcijk", *map(np.array, loads)).reshape(-1, math.prod(patches))
     each = warps @ np.eye(_SCHEDULERS)[np.arange(warps.shape[1]) % _SCHEDULERS]

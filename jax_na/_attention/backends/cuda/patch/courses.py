@@ -150,6 +150,6 @@ def _course(
 
 
 def _longest_jump(kept: Indices, counts: Indices, of_member: int) -> int:
-    """A bound on the buffers that a warp leaves at once, wherever its job starts and ends."""
+    """Bounds the buffers that a warp leaves at once, wherever its job starts and ends."""
     to_end = (of_member or counts[:, None]) - kept[:, -1]
     return int(to_end.max(initial=0) + kept[:, 0].max() + np.diff(kept, axis=1).max(initial=0))

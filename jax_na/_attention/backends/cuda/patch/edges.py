@@ -28,14 +28,14 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 def _tile_rows(problem: Problem, tiling: Tiling, a: int) -> Indices:
-    """[tiles, rows]: the positions along an axis. Some may lie past its end."""
+    """Returns [tiles, rows]: the positions along an axis. Some may lie past its end."""
     size, dilation = tiling.patch[a] * tiling.patches[a], problem.axes[a].dilation
     count = -(-problem.lengths(a)[0] // (size * dilation))
     return np.arange(count * size * dilation).reshape(count, size, -1).mT.reshape(-1, size)
 
 
 def places(problem: Problem, tiling: Tiling, a: int, first_rows: Indices) -> Indices:
-    """[tiles, 2]: where these tiles of axis `a` start in an item's windows, and in its states."""
+    """Returns [tiles, 2]: where these tiles start in an item's windows, and in its states."""
     windows = sum(problem.lengths(b)[0] for b in range(a))
     states = sum(len(_tile_rows(problem, tiling, b)) for b in range(a))
     numbers = np.searchsorted(_tile_rows(problem, tiling, a)[:, 0], first_rows)
@@ -43,7 +43,7 @@ def places(problem: Problem, tiling: Tiling, a: int, first_rows: Indices) -> Ind
 
 
 def guard_bits(classes: list[list[TileClass]]) -> Indices:
-    """Indexed by the class along each axis: the bits that its tiles' states have."""
+    """Returns the guard bits of each class's tile states, indexed by the class along each axis."""
     along = np.ix_(*([_GUARD * tile.is_edge for tile in axis] for axis in classes))
     return np.asarray(sum(x * n for x, n in zip(along, COORDINATE_WEIGHTS, strict=True)))
 

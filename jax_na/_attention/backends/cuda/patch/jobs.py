@@ -1,4 +1,4 @@
-"""Deals a launch's tiles out to blocks."""
+"""The tile scheduler's plan: assigns a launch's tiles to thread blocks."""
 
 import heapq
 import math
@@ -72,7 +72,7 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
 
 
 def tiles_by_class(classes: list[list[TileClass]]) -> Indices:
-    """In one batch item, indexed by the class along each axis."""
+    """Returns the number of tiles in one batch item, indexed by the class along each axis."""
     return _outer([[len(tile.origins) for tile in axis] for axis in classes])
 
 
@@ -81,7 +81,7 @@ def _outer(along_axes: list[list[int]]) -> Indices:
 
 
 def _finish_time(durations: "np.ndarray", heads: int, slots: int) -> float:
-    """When the last block ends, if each starts in the first slot to come free."""
+    """Returns when the last block ends, if each starts on the first processor with room for it."""
     if len(durations) * heads > _MOST_SIMULATED_BLOCKS:
         return float(durations.sum() * heads / slots + durations.max() / 2)
     free = [0.0] * slots
@@ -91,12 +91,13 @@ def _finish_time(durations: "np.ndarray", heads: int, slots: int) -> float:
 
 
 def deal_jobs(items: Indices, costs: "np.ndarray", length: int, concurrent: float) -> Indices:
-    """[jobs, 6]: the tile class along each axis, first item, stride and length.
+    """Returns [jobs, 6]: the tile class along each axis, the first item, a stride and a length.
 
-    `items` and their `costs` are indexed by class. A job holds at most `length` items, all of
-    one class, and about `concurrent` jobs run at a time. Neighbouring tiles share their halos, so
-    they should be read at about the same moment, while the L2 cache still has them. The items are
-    therefore cut into rounds that fill the card once, and each round is dealt out like cards.
+    `items` and their `costs` are indexed by class. A job holds at most `length` items, all of one
+    class, and about `concurrent` jobs run at a time. Neighbouring tiles share their halos, so they
+    should be read at about the same moment, while the L2 cache still has them. The items are
+    therefore cut into rounds that fill the card once, and a round's jobs take its items
+    round-robin.
     """
     classes, items = np.indices(items.shape).reshape(3, -1).T, items.ravel()
     jobs = -(-items // length)
@@ -120,17 +121,20 @@ def deal_jobs(items: Indices, costs: "np.ndarray", length: int, concurrent: floa
 
 
 def deal_batch(classes: tuple[int, ...], batch: int, length: int) -> Indices:
-    """The same where each class is one tile. A job's first item is its number among the tile's."""
+    """Like `assign_tiles`, where each class is one tile.
+
+    A job's first item is its number among the tile's.
+    """
     parts = -(-batch // length)
     first, *numbers = np.indices((parts, *classes)).reshape(4, -1)
     return np.stack(np.broadcast_arrays(*numbers, first, parts, -(-(batch - first) // parts), 0), 1)
 
 
 def deal_sweeps(courses: Indices, tiles: Indices, costs: "np.ndarray", length: int) -> Indices:
-    """The same for so many courses of so many tiles, and with the tiles that each job skips.
+    """Like `assign_tiles` for courses, with one more field: the tiles that each job skips.
 
-    As many hands as keep the jobs even take neighbouring courses. Each hand's tiles are then cut
-    into equal shares.
+    The courses go round-robin to as many strands as keep the jobs even, so that neighbours run side
+    by side. Each strand's tiles are then cut into jobs of equal length.
     """
     found = []
     for classes in np.ndindex(courses.shape):
@@ -151,6 +155,6 @@ def deal_sweeps(courses: Indices, tiles: Indices, costs: "np.ndarray", length: i
 
 
 def _repeat(counts: Indices) -> tuple[Indices, Indices]:
-    """For each of `counts.sum()` children: its parent, and its number among the parent's."""
+    """Returns the parent of each of `counts.sum()` children, and its number among siblings."""
     parent = np.repeat(np.arange(len(counts)), counts)
     return parent, np.arange(len(parent)) - (np.cumsum(counts) - counts)[parent]

@@ -203,7 +203,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
 
 
 def has_stencils(problem: Problem, tiling: Tiling) -> bool:
-    """TMA and baked slots need them."""
+    """Whether the plan has stencils, which TMA and baked slots need."""
     return make_plan(problem, tiling).record.stencils > 0
 
 
@@ -256,7 +256,7 @@ def _write_course(
 def _cache_bytes(
     problem: Problem, tiling: Tiling, kinds: list[tiles.FootprintKinds], steps: int, lines: int
 ) -> int:
-    """Enough for the tile with the most stencils, or whatever is left."""
+    """Returns enough for the tile with the most stencils, or whatever is left."""
     counts = [max(len(np.unique(tile)) for tile in axis.of_footprint) for axis in kinds]
     if tiling.sweeps:
         counts[problem.swept_axis] = tiling.kinds
@@ -271,7 +271,9 @@ def _stencil_kinds(
     classes: list[list[tiles.TileClass]],
     stencil_bytes: int,
 ) -> list[tiles.FootprintKinds] | None:
-    """Each axis's kinds of footprint, or None if the kernel should look its biases up instead."""
+    """Returns each axis's kinds of footprint, or None if the kernel should look its biases up
+    instead.
+    """
     if tiling.stencils is False:
         return None
     visits = problem.batch * tiling.warps * (1 if problem.heads_have_stencils else problem.heads)

@@ -45,7 +45,7 @@ def strides(sizes: Sequence[int]) -> Triple:
 
 
 def line_floats(footprint: Iterable[int], patch: Triple) -> int:
-    """Of a line in which the rpb pass adds up a footprint's diagonals.
+    """Returns the floats of a line in which the rpb pass adds up a footprint's diagonals.
 
     It is odd, so that the quads' lines start in different banks.
     """
@@ -63,11 +63,14 @@ class SlabMemory(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Problem(general.Problem):
-    """Adds what the patch kernels need for it."""
+    """A problem, with the sizes and limits that follow from it for the patch kernels."""
 
     @property
     def rows_stay_in_shared_memory(self) -> bool:
-        """They are too wide for the registers, so no second buffer may bring the next rows."""
+        """Whether rows are too wide for the registers.
+
+        No second buffer may then bring the next rows.
+        """
         return self.vector_bytes > WIDEST_VECTOR_IN_REGISTERS
 
     @property
@@ -98,7 +101,7 @@ class Problem(general.Problem):
 
     @property
     def job_state_bytes(self) -> int:
-        """Unless the blocks sweep."""
+        """The shared memory for a job's state, in a block that does not sweep."""
         return _JOB_STATE_BYTES + _EDGE_STATE_BYTES * bool(self.sized_axes)
 
     @property
@@ -127,7 +130,7 @@ class Problem(general.Problem):
 
     @property
     def heads_have_stencils(self) -> bool:
-        """Whether each has its own."""
+        """Whether each head has stencils of its own."""
         return self.has_rpb or self.bakes_slots
 
     def slab_pitch(self, uses_tma: bool) -> int:
@@ -160,7 +163,7 @@ class Problem(general.Problem):
 
     @property
     def additional_chunk(self) -> int:
-        """How many come at once. A power of two wastes no part of a step."""
+        """The additional keys that are copied at once. A power of two wastes no part of a step."""
         return min(self.additional_keys, _BYTES_OF_A_CHUNK // self._vector_class)
 
     @property
@@ -188,7 +191,7 @@ class Problem(general.Problem):
 
     @property
     def mean_channels(self) -> int:
-        """Of the mean key that a query pass finds, as in csrc/attention/patch/mean_keys.cuh."""
+        """The channels of the mean key that a query pass finds; see patch/mean_keys.cuh."""
         return self.kernel_dim * (self.element.bytes == 2 and self.kernel_dim <= WIDEST_MEAN_KEY)
 
     @property

@@ -1,4 +1,4 @@
-"""Lists the tilings whose blocks sweep, and counts their work."""
+"""Lists the tilings whose blocks sweep."""
 
 import dataclasses
 import functools
@@ -77,7 +77,7 @@ def candidates(problem: Problem, patch: Triple, summed_steps: int) -> Iterator[T
 
 @functools.lru_cache(maxsize=256)
 def _tiles(problem: Problem, patch: Triple, most_warps: int, shares: bool) -> list[Triple]:
-    """Those that copy the fewest columns and leave the fewest warps idle come first."""
+    """Returns the patches of each tile worth trying, by fewest copied columns and idle warps."""
     a, counts = problem.swept_axis, [x.in_a_group for x in problem.spans(patch)]
     even = [{-(-count // -(-count // n)) for n in range(1, most_warps + 1)} for count in counts]
     tiles = []
@@ -102,7 +102,7 @@ def _tiles(problem: Problem, patch: Triple, most_warps: int, shares: bool) -> li
 
 
 def _rings(problem: Problem, bare: Tiling, blocks: int) -> Iterator[Tiling]:
-    """For a few sizes of slab and of buffer, the longest ring that fits and is of use."""
+    """Yields, for a few sizes of slab and of buffer, the longest ring that fits and is of use."""
     patch, patches, summed_steps = bare.patch, bare.patches, bare.summed_steps
     a, span = problem.swept_axis, tuple(x.widest for x in problem.spans(patch))
     halo = tuple(x.widest for x in problem.spans(patch, patches))
@@ -169,7 +169,7 @@ def _padded(problem: Problem, tiling: Tiling, span: Triple) -> Tiling:
 
 
 def _lines_in_use(problem: Problem, tiling: Tiling) -> int:
-    """By all warps together, if none waits for another."""
+    """Returns the lines that all warps together read at a time, if none waits for another."""
     a = problem.swept_axis
     span, halo = tiling.cut_extents(problem)[a], tiling.halo(problem)[a]
     if tiling.summed_steps or not tiling.shares_lines:
@@ -179,7 +179,7 @@ def _lines_in_use(problem: Problem, tiling: Tiling) -> int:
 
 
 def _stencil_bytes(problem: Problem, tiling: Tiling) -> int:
-    """Of the kinds that a usual job takes for most of its visits."""
+    """Returns the bytes of the stencils that a usual job takes for most of its visits."""
     a = problem.swept_axis
     span = [x.widest for x in problem.spans(tiling.patch)]
     steps = -(-math.prod(map(min, tiling.slab, span)) // 16)

@@ -63,7 +63,7 @@ def classes_along(
 def _tile_classes(
     axis: AnyAxis, rows_are_keys: bool, patch: int, patches: int, needs_lead: bool, is_swept: bool
 ) -> list[TileClass]:
-    """The classes of one axis. A lead that is not needed is left at zero."""
+    """Returns the classes of one axis. A lead that is not needed is left at zero."""
     size, dilation = patch * patches, axis.dilation
     # The kernels count from the rpb's middle, where a shard's first query does not lie.
     shift = (axis.rpb_origin - axis.rpb_size // 2) * (-1 if rows_are_keys else 1)

@@ -43,7 +43,7 @@ def choose_tiling(problem: Problem) -> Tiling:
 
 
 def estimated_time(problem: Problem) -> float:
-    """Of the chosen tiling, in microseconds on an H100. It is infinite if slots fit no stencils."""
+    """Returns the chosen tiling's microseconds on an H100, or infinity if slots fit no stencils."""
     return MICROSECONDS * _best(problem)[0]
 
 
@@ -76,7 +76,7 @@ def sweep_candidates(problem: Problem) -> Iterator[Tiling]:
 
 
 def counted_candidates(problem: Problem) -> dict[Tiling, Counts]:
-    """The candidates, and each again without stencils where that may be quicker."""
+    """Returns the candidates, and each again without stencils where that may be quicker."""
     counts = {tiling: count(problem, tiling) for tiling in candidates(problem)}
     counts = {x: counted for x, counted in counts.items() if not (x.slab_ring and counted.looks_up)}
     if not problem.has_quick_lookups:
@@ -96,7 +96,7 @@ def as_planned(problem: Problem, tiling: Tiling, counts: Counts) -> Counts:
 
 
 def candidates(problem: Problem) -> Iterator[Tiling]:
-    """Tilings that fit the card and are worth comparing, besides those that sweep."""
+    """Yields the tilings that fit the card and are worth comparing, besides those that sweep."""
     longest_sums = max(problem.summed_step_options)
     for summed_steps in problem.summed_step_options:
         resident_warps = problem.resident_warps(summed_steps)
@@ -127,7 +127,7 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
 
 
 def _compact_patches(problem: Problem) -> list[Triple]:
-    """Those with the fewest steps."""
+    """Returns the shapes of patch that need the fewest steps."""
 
     def steps(patch: Triple) -> float:
         count = math.prod(s.runs for s in problem.spans(patch))
@@ -138,7 +138,7 @@ def _compact_patches(problem: Problem) -> list[Triple]:
 
 
 def _compact_tiles(problem: Problem, most_warps: int) -> Iterator[_Tile]:
-    """For each of those patches and each size of block, the smallest halos."""
+    """Yields the tiles with the smallest halos, for each compact patch and each size of block."""
     for patch in _compact_patches(problem):
         footprints = problem.spans(patch)
         options = [
@@ -166,7 +166,7 @@ def _compact_tiles(problem: Problem, most_warps: int) -> Iterator[_Tile]:
 def _slabs(
     problem: Problem, tile: _Tile, room: int, buffers: int, summed_steps: int, uses_tma: bool
 ) -> Iterator[Triple]:
-    """The largest slab that fits, if any, and the same with fewer bank conflicts."""
+    """Yields the largest slab that fits, if any, and the same with fewer bank conflicts."""
     warps = math.prod(tile.patches)
     left = room - warps * problem.patch_bytes - problem.additional_bytes
     longest = MAX_COPIED_EXTENT if uses_tma else MAX_SLAB_EXTENT
@@ -189,7 +189,7 @@ def _slabs(
 
 @functools.lru_cache(maxsize=1024)
 def _padded(slab: Triple, span: Triple) -> list[Triple]:
-    """The least longer lines and planes that spread the widest footprint evenly over the banks."""
+    """Lengthens lines and planes just enough to spread the widest footprint over the banks."""
 
     def conflicts(slab: Triple) -> float:
         only_the_widest = tuple(((size, 1),) for size in map(min, slab, span))
@@ -205,7 +205,7 @@ def _padded(slab: Triple, span: Triple) -> list[Triple]:
 def _largest_slab(
     whole: Triple, longest: int, fits: Callable[[Sequence[int]], bool]
 ) -> Triple | None:
-    """Outer axes are cut first, to keep lines whole."""
+    """Returns the largest slab that fits. Outer axes are cut first, to keep lines whole."""
     slab = list(whole)
     if fits(slab):
         return whole
