@@ -1,5 +1,6 @@
 """GPU kernel time from CUPTI, which leaves out launch overhead on the host; and wall time."""
 
+import functools
 import statistics
 import sys
 import time
@@ -28,6 +29,14 @@ class Call(NamedTuple):
     fixed: Sequence[Any] = ()
 
 
+@functools.cache
+def _profiler() -> Any:
+    """Starts CUPTI and cuBLAS, which takes seconds, while the other workers still run."""
+    cupti = profiler.Cupti(finalize=False)
+    cupti.measure(jnp.matmul)(*[jnp.ones((64, 64))] * 2)
+    return cupti
+
+
 class Program(NamedTuple):
     compiled: Any
     arguments: Sequence[Any]
@@ -39,8 +48,7 @@ class Program(NamedTuple):
 
     def kernel_times(self, repeats: int) -> list[list[tuple[str, float]]]:
         """Returns each kernel's name and milliseconds, for each of some calls after a warm-up."""
-        cupti = profiler.Cupti(finalize=False)
-        measure = cupti.measure(self.compiled, aggregate=False, iterations=repeats)
+        measure = _profiler().measure(self.compiled, aggregate=False, iterations=repeats)
         with turns.alone():
             runs: Any = measure(*self.arguments)[1]
         return list(runs)

@@ -5,8 +5,7 @@ namespace jax_na::delta {
 
 extern "C" __global__ __launch_bounds__(kThreads) void jax_na_delta_convolution(
     const __grid_constant__ Convolution problem, void* y) {
-  using Token = Slider<Element>::Token;
-  Slider<Element> s(problem);
+  Slider s(problem);
   if (s.chunk.tokens <= 0 || s.channel >= problem.channels) return;
   s.start();
 #pragma unroll 1
@@ -22,10 +21,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void jax_na_delta_convolution(
     for (int n = 0; n < kTogether; ++n) {
       s.inputs.push(x[n]);
       if (kHasReach) s.inputs.forget(reach[n]);
-      const Token out = Token::of([&](int c) {
-        const float z = s.mixed(c);
-        return problem.activates ? z * sigmoid(z) : z;
-      });
+      const Token out = s.filter.output(s.inputs);
       if (first + n < s.chunk.tokens) s.write(y, first + n, out);
     }
   }

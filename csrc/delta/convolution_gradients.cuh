@@ -6,10 +6,9 @@ namespace jax_na::delta {
 // An input's gradient is complete kTaps - 1 tokens later, so this runs so far past the chunk.
 extern "C" __global__ __launch_bounds__(kThreads, 4) void jax_na_delta_convolution_gradients(
     const __grid_constant__ Convolution problem, const ConvolutionGradients arrays) {
-  using Token = Slider<Element>::Token;
-  using Floats = Slider<Element>::Floats;
+  using Floats = Slider::Floats;
   constexpr int kGroup = kTogether / 2;
-  Slider<Element> s(problem);
+  Slider s(problem);
   if (s.channel >= problem.channels) return;
   float sums[kTaps + 1][kFilterChannels] = {};
   Window d_mixed;
@@ -33,8 +32,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 4) void jax_na_delta_convoluti
       s.inputs.push(x[n]);
       if (kHasReach) s.inputs.forget(reach[n]);
       d_mixed.push(Floats::of([&](int c) {
-        const float z = s.mixed(c), gate = sigmoid(z);
-        const float slope = problem.activates ? gate * fmaf(z, 1 - gate, 1) : 1;
+        const float z = s.filter.mixed(s.inputs, c), gate = sigmoid(z);
+        const float slope = kActivates ? gate * fmaf(z, 1 - gate, 1) : 1;
         return token < left ? d_y[n][c] * slope : 0;
       }));
 #pragma unroll
@@ -54,22 +53,21 @@ extern "C" __global__ __launch_bounds__(kThreads, 4) void jax_na_delta_convoluti
 #pragma unroll
         for (int j = 0; j < kTaps; ++j) {
           const int later = kTaps - 1 - j;
-          if ((j >= kTaps - 2 || j >= s.skipped) && (!kHasReach || later <= reaches[later]))
-            sum += s.weight[j][c] * d_mixed.at[later][c];
+          if (!kHasReach || later <= reaches[later])
+            sum += s.filter.weight[j][c] * d_mixed.at[later][c];
         }
         return sum;
       });
       if (finished >= 0 && finished < s.chunk.tokens) {
         s.write(arrays.d_x, finished, Token::of([&](int c) { return d_input[c]; }));
-      } else if (finished < 0 && finished > -problem.width && s.opens_sequence()) {
+      } else if (finished < 0 && s.opens_sequence()) {
         *reinterpret_cast<Floats*>(arrays.d_state + s.state_index(finished)) = d_input;
       }
     }
   }
 #pragma unroll
   for (int j = 0; j <= kTaps; ++j) {
-    if (j < s.skipped) continue;
-    const size_t row = size_t{s.chunk_number} * (problem.width + 1) + j - s.skipped;
+    const size_t row = size_t{s.chunk_number} * (kTaps + 1) + j;
     *reinterpret_cast<Floats*>(arrays.sums + row * problem.channels + s.channel) =
         Floats::of([&](int c) { return sums[j][c]; });
   }

@@ -64,5 +64,7 @@ def attend(layer: Any, part: Callable[[str], Any], pair: Array, mask: Any) -> Ar
     query, key, value = (a.reshape(*x.shape[:-1], layer.num_heads, dim) for a in flat)
     options = {"precision": layer.precision, "implementation": layer.implementation}
     out = triangle_attention(query, key, value, bias, mask, **options)
-    y: Array = part("out")(out.reshape(gate.shape) * jax.nn.sigmoid(gate))
-    return (y.swapaxes(1, 2) if is_ending else y).reshape(shape)
+    gated = out.reshape(gate.shape) * jax.nn.sigmoid(gate)
+    # XLA can fuse a transpose with the gate, but not with the projection.
+    y: Array = part("out")(gated.swapaxes(1, 2) if is_ending else gated)
+    return y.reshape(shape)

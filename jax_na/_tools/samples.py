@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_na._attention.machine import force_kernel
 from jax_na._delta.api import gated_delta_rule, gated_delta_rule_step
-from jax_na._delta.conv.api import causal_conv1d
+from jax_na._delta.conv.api import causal_conv1d, causal_conv1d_step
 from jax_na._delta.norm import l2norm
 from jax_na._layers import query_key_norm
 from jax_na._ops.block_sparse import block_sparse_attention
@@ -245,6 +245,11 @@ def _convolution(x: Array, state: Array, _: Array, weight: Array) -> Any:
     return causal_conv1d(l2norm(x), weight, activation="silu", initial_state=state[:, :3])
 
 
+def _convolution_step(x: Array, pool: Array, _: Array, weight: Array) -> Any:
+    slots = jnp.array([2, -1, 0])
+    return causal_conv1d_step(x[0], weight.astype(x.dtype), pool, slots, activation="silu")
+
+
 QUICK = {
     "neighborhood, with an rpb": _neighborhood((2, 13, 18, 2, 32), (5, 5)),
     "dense, causal with a bias": _dense((2, 75, 2, 32), True, is_causal=True),
@@ -310,6 +315,7 @@ THOROUGH = {
     "delta rule, a step": _delta_step(),
     "delta rule, a step that forks": _delta_step(initial_slots=np.array([0, 1, 2])),
     "convolution and norm": Sample(_convolution, (2, 150, 256), ((256, 4),)),
+    "convolution, a step": Sample(_convolution_step, (4, 3, 256), ((256, 4),)),
     "norms and rotary positions": Sample(_normed, (2, 9, 2, 32), ((2, 32),)),
 }
 

@@ -1,5 +1,7 @@
 """The kernels of the convolution and the norm, against their decomposed routes in float32."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,13 +74,36 @@ def test_mapped_convolution(axes):
     check(lambda x: mapped(x["x"], x["weight"]), inputs, "float32", "jax_na_convolution")
 
 
+ONE_TOKEN = {"slots": np.array([3, -1, 0, 7]), "has_initial_state": np.array([1, 1, 0, 1], bool)}
+FORKS = {"slots": np.array([[0, 1], [-1, 2], [3, 9], [4, 4]]), "initial_slots": [4, 0, -1, 0]}
+
+
 @pytest.mark.gpu
-def test_convolution_step():
+@pytest.mark.parametrize(
+    ("paging", "width", "dtype"),
+    [(ONE_TOKEN, 4, "bfloat16"), (FORKS, 3, "float16"), (FORKS, 2, "float32")],
+)
+def test_convolution_step(paging, width, dtype):
+    shapes = {"weight": (516, width), "bias": (516,), "pool": (5, width - 1, 516)}
+    inputs = normal(dtype, x=(*paging["slots"].shape, 516), **shapes)
+    step = functools.partial(jax_na.causal_conv1d_step, **paging, activation="silu")
+    check(lambda x: step(**x), inputs, dtype, "jax_na_convolution_step")
+
+
+@pytest.mark.gpu
+def test_mapped_convolution_step():
+    inputs = normal("float32", x=(2, 4, 8), weight=(2, 8, 4), pool=(2, 5, 3, 8))
+    step = jax.vmap(lambda x: jax_na.causal_conv1d_step(**x, **ONE_TOKEN))
+    check(step, inputs, "float32", "jax_na_convolution_step")
+
+
+@pytest.mark.gpu
+def test_a_step_has_the_same_bits_with_a_wider_pool():
     inputs = normal("bfloat16", x=(4, 16), weight=(16, 4), pool=(5, 3, 16))
-    paging = {"slots": np.array([3, -1, 0, 7]), "has_initial_state": np.array([1, 1, 0, 1], bool)}
-    check(
-        lambda x: jax_na.causal_conv1d_step(**x, **paging), inputs, "bfloat16", "jax_na_convolution"
-    )
+    step = functools.partial(jax_na.causal_conv1d_step, **ONE_TOKEN, activation="silu")
+    wide = inputs | {"pool": np.float32(inputs["pool"])}
+    for found, expected in zip(step(**wide), step(**inputs), strict=True):
+        np.testing.assert_array_equal(np.float32(found), np.float32(expected))
 
 
 @pytest.mark.gpu

@@ -7,20 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_na._arrays.broadcasting import broadcast_checked, where_rows
+from jax_na._arrays.broadcasting import broadcast_checked
 from jax_na._arrays.checks import check_shape, float_array
 from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._arrays.offsets import checked_offsets
-from jax_na._arrays.symbolic import check_known
+from jax_na._arrays.symbolic import check_known, is_symbolic
 from jax_na._delta import packing
 from jax_na._delta.batch_invariant import as_float32
-from jax_na._delta.conv import decomposed, operation
-from jax_na._delta.pool import Paging, checked_paging, step_axes, token_by_token
+from jax_na._delta.conv import cuda, decomposed, operation
+from jax_na._delta.conv.step import ConvolutionStep
+from jax_na._delta.pool import Paging, checked_paging, step_axes
 from jax_na._delta.segments import checked_reach
 from jax_na._runtime import device, router
 from jax_na._transform.automatic import axes_of, call_partitioned, placed
 from jax_na._transform.execution import execute
-from jax_na._transform.operation import Operands
+from jax_na._transform.operation import Operands, among
 
 Array = jax.Array
 Activation = Literal["silu", "swish"] | None
@@ -99,7 +100,12 @@ def causal_conv1d_step(
     check_shape("pool", pool, "[slots, width - 1, channels]", shape)
     own = checked_paging(slots, initial_slots, has_initial_state, x.shape[:-1], pool)
     fused = _takes_kernel("causal_conv1d_step", x, filters)
-    step = functools.partial(_step, activates=activation is not None, fused=fused)
+    is_uniform = x.dtype == pool.dtype == filters["weight"].dtype
+    if fused and is_uniform and not is_symbolic(pool.shape[0]):
+        options = activation is not None, initial_slots is not None
+        kernel = ConvolutionStep("fused", False, device.kernel_card(), *options)
+        return _fused_step(kernel, x, filters, pool, own)
+    step = functools.partial(_step_in_parts, activates=activation is not None, fused=fused)
     y, updated = call_partitioned(step, (axes_of(x), axes_of(pool)), x, filters, pool, own)
     return y, updated
 
@@ -130,7 +136,7 @@ def _takes_kernel(name: str, x: Array, filters: Operands) -> bool:
             return reason
         if promoted_dtype(x, weight) != x.dtype:
             return f"the weight's dtype, {weight.dtype}, promotes the result"
-        return operation.why_not(x, weight.shape[1]) if x.size != 0 else "x is empty"
+        return cuda.why_not(x, weight.shape[1]) if x.size != 0 else "x is empty"
 
     return router.helper_takes_kernel(name, x, f"width {weight.shape[1]}", why_not)
 
@@ -152,8 +158,7 @@ def _outputs(
         return y
     operands = filters | {"state": initial[:, None] if offsets is None else initial[None]}
     if fused:
-        wide = {"bias": jnp.zeros(x.shape[-1], jnp.float32), **operands}
-        operands = {name: as_float32(array) for name, array in wide.items()}
+        operands = {name: as_float32(array) for name, array in operands.items()}
     operands = {"x": x} | operands
     operands |= {} if offsets is None else {"offsets": offsets[None]}
     operands |= {} if reach is None else {"reach": reach}
@@ -163,18 +168,24 @@ def _outputs(
 
 
 @functools.partial(jax.jit, static_argnames=("activates", "fused"))
-def _step(
+def _step_in_parts(
     x: Array, filters: Operands, pool: Array, paging: Paging, activates: bool, fused: bool
 ) -> tuple[Array, Array]:
-    """Every token is a sequence of its own, which starts from the inputs before it."""
+    options: Any = {"offsets": None, "reach": None, "activates": activates, "fused": fused}
+    return decomposed.step(functools.partial(_outputs, **options), x, filters, pool, paging)
 
-    def advance(state: Array, token: Array) -> tuple[Array, Array]:
-        return jnp.concatenate([state, token[:, None].astype(state.dtype)], 1)[:, 1:], state
 
-    states, pool = token_by_token(advance, pool, paging, x)
-    is_live = paging.after.is_live
-    tokens, states = (
-        jax.lax.collapse(a, 0, is_live.ndim) for a in (where_rows(is_live, x, 0), states)
+def _fused_step(
+    step: ConvolutionStep, x: Array, filters: Operands, pool: Array, paging: Paging
+) -> tuple[Array, Array]:
+    operands = {"x": x, "slots": paging.after.number}
+    if x.ndim == 2:
+        operands = {name: array[:, None] for name, array in operands.items()}
+    operands |= filters | {"pool": pool, "initial_slots": paging.initial.number}
+    operands |= {name: as_float32(bias) for name, bias in among(filters, ["bias"]).items()}
+    y, updated = execute(step, {name: array[None] for name, array in operands.items()}, True)
+    assert updated is not None
+    y, updated = placed(
+        (y[0] if x.ndim == 3 else y[0, :, 0], updated[0]), (axes_of(x), axes_of(pool))
     )
-    y = _outputs(tokens[:, None], filters, states, None, None, activates, fused)
-    return where_rows(is_live, y.reshape(x.shape), 0), pool
+    return y, updated

@@ -1,7 +1,7 @@
 """The convolution in plain jnp, and the states that every route leaves."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax_na._arrays.dtypes import compute_dtype, promoted_dtype
 from jax_na._delta import packing
 from jax_na._delta.batch_invariant import product, widened
 from jax_na._delta.packing import take_rows
+from jax_na._delta.pool import Paging, token_by_token
 from jax_na._transform.operation import Operands
 
 Array = jax.Array
@@ -82,3 +83,24 @@ def final_states(
     sequences, tail = jnp.arange(len(initial))[:, None], jnp.arange(kept, dtype=offsets.dtype)[None]
     last = take_rows(x[0], offsets[1:, None] + tail - kept)
     return (_from_state_where_early(initial, sequences, jnp.diff(offsets)[:, None] + tail, last),)
+
+
+def step(
+    convolve: Callable[[Array, Operands, Array], Array],
+    x: Array,
+    filters: Operands,
+    pool: Array,
+    paging: Paging,
+) -> tuple[Array, Array]:
+    """Gives each token to `convolve` as a sequence of its own, with the inputs before it."""
+
+    def advance(state: Array, token: Array) -> tuple[Array, Array]:
+        return jnp.concatenate([state, token[:, None].astype(state.dtype)], 1)[:, 1:], state
+
+    states, pool = token_by_token(advance, pool, paging, x)
+    is_live = paging.after.is_live
+    tokens, states = (
+        jax.lax.collapse(a, 0, is_live.ndim) for a in (where_rows(is_live, x, 0), states)
+    )
+    y = convolve(tokens[:, None], filters, states)
+    return where_rows(is_live, y.reshape(x.shape), 0), pool

@@ -8,11 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._arrays.dtypes import promoted_dtype
-from jax_na._arrays.symbolic import why_symbolic
 from jax_na._delta.conv import decomposed
-from jax_na._delta.conv.cuda import CHANNELS_OF_A_THREAD, WIDEST_FILTER, ConvolutionCall
+from jax_na._delta.conv.cuda import ConvolutionCall, why_not
 from jax_na._runtime.device import Card
-from jax_na._runtime.limits import why_not_dtype
 from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, Split, no_aux
 from jax_na._transform.shards import borrow
 
@@ -26,15 +24,6 @@ _LABELS: dict[str, Labels] = {
     "offsets": ("batch", None),
     "reach": ("batch", "length"),
 }
-
-
-def why_not(x: Array, width: int) -> str | None:
-    if not 2 <= width <= WIDEST_FILTER or x.shape[-1] % CHANNELS_OF_A_THREAD:
-        return (
-            f"there are {width} taps and {x.shape[-1]} channels; the kernels take 2 to 4 taps and "
-            "a multiple of 4 channels"
-        )
-    return why_not_dtype(x) or why_symbolic({"x": x})
 
 
 @dataclasses.dataclass(frozen=True)
