@@ -64,7 +64,7 @@ class _Tiled(CudaLauncher):
     tiling: Tiling
 
     def _on_patches(
-        self, kind: Pass, name: str | None = None, is_unfused: bool = False
+        self, kind: Pass, name: str | None = None, is_unfused: int = 0
     ) -> PatchCall:
         problem = self.problem(kind)
         return PatchCall(name or kind.name.lower(), self, problem, make_plan(problem, self.tiling))

@@ -56,6 +56,11 @@ __device__ __forceinline__ void copy_async(uint32_t to, const float* from, bool 
                "r"(read ? 4 : 0));
 }
 
+// Reads the first `bytes` of a unit, and writes zeros for the rest.
+__device__ __forceinline__ void copy_bytes_async(uint32_t to, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+}
+
 // One 16-byte store; the compiler would split a plain assignment into four.
 __device__ __forceinline__ void store_if(bool write, uint4* to, const uint32_t (&words)[4]) {
   asm volatile(

@@ -169,7 +169,8 @@ def _written(pool: Array, new: Array, scale: Array | None, operands: Operands) -
 
 
 def _scattered(pool: Array, tokens: Array, page: Array, place: Array) -> Array:
-    return pool.at[page, place].set(tokens, mode="drop")
+    # Without the promise of unique places, XLA writes each element atomically, five times slower.
+    return pool.at[page, place].set(tokens, mode="drop", unique_indices=True)
 
 
 def _in_turn(pool: Array, tokens: Array, page: Array, place: Array) -> Array:

@@ -1,4 +1,5 @@
 // The unfused operations: dot products into an array of slots, and sums weighted by such an array.
+#include "attention/patch/staged_slots.cuh"
 #include "attention/patch/warp.cuh"
 #include "attention/retry.cuh"
 
@@ -10,10 +11,12 @@ template <typename T>
 class UnfusedPass {
  public:
   using W = Warp<1>;
+  using Slots = StagedSlots<T>;
 
   __device__ __forceinline__ explicit UnfusedPass(W& warp)
       : w_(warp), members_(warp.inputs.heads / warp.inputs.kv_heads) {
     w_.go_to({}, 0);
+    fetch_slots(0);
   }
 
   __device__ __forceinline__ Stage next(const Stage& stage) const {
@@ -47,30 +50,56 @@ class UnfusedPass {
 
   __device__ __forceinline__ void compute(const Stage& stage, uint32_t buffer) {
     const float scale = __ldg(w_.inputs.score.scale);
-    if constexpr (kWritesSlots) return write_products(buffer, scale);
-    Accumulator<kDim> of_slab = weighted_sums<false>(buffer);
-    if (!__all_sync(kAllLanes, is_finite<kDim>(of_slab, 0) && is_finite<kDim>(of_slab, 1)))
-      of_slab = weighted_sums<true>(buffer);
-    sums_.for_each([&](float& sum, int n, int i) { sum += of_slab.at[n][i]; });
+    const Slots staged(w_, stage.item);
+    if constexpr (kWritesSlots) {
+      write_products(buffer, scale, staged);
+    } else {
+      add_slab(buffer, staged);
+    }
     if (!next(stage).opens_item()) return;
-    store_rows<T>(sums_, {scale, scale}, kRowsAreKeys ? w_.inputs.key : w_.inputs.query, w_.head,
-                  w_.job.rows(stage.item));
+    if constexpr (!kWritesSlots) {
+      store_rows<T>(sums_, {scale, scale}, kRowsAreKeys ? w_.inputs.key : w_.inputs.query, w_.head,
+                    w_.job.rows(stage.item));
+    } else if constexpr (kStagesSlots) {
+      __syncwarp();
+      staged.store();
+    }
+    fetch_slots(stage.item + 1);
   }
 
  private:
-  __device__ __forceinline__ void write_products(uint32_t buffer, float scale) {
+  // Dot products need the old entries only if some slots are empty, and so must keep theirs.
+  __device__ __forceinline__ void fetch_slots(int item) const {
+    if (!kStagesSlots || (kWritesSlots && !kKeepsSlots) || item >= w_.job.length) return;
+    __syncwarp();
+    Slots(w_, item).fetch();
+  }
+
+  __device__ __forceinline__ void add_slab(uint32_t buffer, const Slots& staged) {
+    Accumulator<kDim> of_slab = weighted_sums<false>(buffer, staged);
+    if (!__all_sync(kAllLanes, is_finite<kDim>(of_slab, 0) && is_finite<kDim>(of_slab, 1)))
+      of_slab = weighted_sums<true>(buffer, staged);
+    sums_.for_each([&](float& sum, int n, int i) { sum += of_slab.at[n][i]; });
+  }
+
+  __device__ __forceinline__ void write_products(uint32_t buffer, float scale,
+                                                 const Slots& staged) {
     w_.template for_each_step<2>(buffer, [&](int step, const StepColumns& at, const Scores& bias) {
       const StepTerms terms = find_slots(step, at, bias);
       Scores x = {};
       add_dot_products(x, queries_, at.for_products);
       x.scale({scale, scale});
-      write_slots<T>(w_.inputs.score.slots, terms, x);
+      if constexpr (!kStagesSlots) return write_slots<T>(w_.inputs.score.slots, terms, x);
+      x.for_each([&](float& product, int n, int i) {
+        if (terms.is_visible(4 * n + i)) staged.write(terms.slot[n][i], i / 2, product);
+      });
     });
   }
 
   // With kIsolates, a column that is not finite reaches only the rows that see it.
   template <bool kIsolates>
-  __device__ __forceinline__ Accumulator<kDim> weighted_sums(uint32_t buffer) const {
+  __device__ __forceinline__ Accumulator<kDim> weighted_sums(uint32_t buffer,
+                                                             const Slots& staged) const {
     Accumulator<kDim> sums = {};
     const auto add_step = [&](int step, const StepColumns& at, const Scores& bias) {
       const StepTerms terms = find_slots(step, at, bias);
@@ -78,7 +107,9 @@ class UnfusedPass {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         if (!terms.is_visible(i)) continue;
-        weights.at[i / 4][i % 4] = read_slot<T>(w_.inputs.score.slots, terms.slot[i / 4][i % 4]);
+        const uint32_t slot = terms.slot[i / 4][i % 4];
+        weights.at[i / 4][i % 4] =
+            kStagesSlots ? staged.read(slot, i % 4 / 2) : read_slot<T>(w_.inputs.score.slots, slot);
         seen.at[i / 4][i % 4] = 1;
       }
       if constexpr (kIsolates) {

@@ -129,7 +129,11 @@ class CudaLauncher(Launcher):
 
     def unfused(self, which: Unfused, keep_empty_slots: bool) -> Array:
         kind = Pass.KEY_GRADIENT if which is Unfused.SUM_FOR_KEYS else Pass.FORWARD
-        return self._on_patches(kind, which.name.lower(), True).unfused(which, keep_empty_slots)
+        slots = self.inputs.slots
+        assert slots is not None
+        own_bytes = slots.size * slots.dtype.itemsize // math.prod(self.inputs.query.shape[:2])
+        call = self._on_patches(kind, which.name.lower(), own_bytes)
+        return call.unfused(which, keep_empty_slots)
 
     def of_additional_keys(self, shares: int = 1) -> Self:
         alone = dataclasses.replace(super().of_additional_keys(shares), bakes_slots=False)
@@ -182,10 +186,10 @@ class CudaLauncher(Launcher):
         return flash_plan(self.problem(kind), self.machine.forced)
 
     def _on_patches(
-        self, kind: Pass, name: str | None = None, is_unfused: bool = False
+        self, kind: Pass, name: str | None = None, unfused_slot_bytes: int = 0
     ) -> PatchCall:
         problem, vectors = (
-            dataclasses.replace(self.problem(kind), is_unfused=is_unfused),
+            dataclasses.replace(self.problem(kind), unfused_slot_bytes=unfused_slot_bytes),
             self.inputs[:3],
         )
         if kind is not Pass.TANGENT and problem.mean_channels and not self.additional_keys:

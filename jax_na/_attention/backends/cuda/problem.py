@@ -49,7 +49,7 @@ class Problem:
     hides_keys: bool = False
     has_slots: bool = False
     bakes_slots: bool = False  # in place of that: the batch shares them, and stencils hold them
-    is_unfused: bool = False
+    unfused_slot_bytes: int = 0  # of each query, if this is one of the unfused operations
     has_dropout: bool = False
     is_capped: bool = False
     other_heads: int = 0  # that a packed array has beside the query's

@@ -34,7 +34,7 @@ class ScoreInputs(Record, namespace=_NAMESPACE):
     # times the key's index in its dilation group minus the query's.
     slot_origins: ConstWords = None  # [query tokens, heads]
     slots: Annotated[Address | None, pointer("void")] = None
-    own_slot_bytes: Uint32 = 0  # the array's share for each query, to prefetch
+    own_slot_bytes: Uint32 = 0  # the array's share for each query
 
 
 class AdditionalKeys(Record, namespace=_NAMESPACE):

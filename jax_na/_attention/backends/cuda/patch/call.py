@@ -79,7 +79,11 @@ class PatchCall(PassCall):
         result = self.call.write(like, start=like if keep_empty_slots else None)
         written = {"value": result} if which is Unfused.SUM_FOR_KEYS else {}
         inputs = self.inputs(None, **written, **{which.value: result})
-        prelude = self.prelude.plus(kWritesSlots=which is Unfused.PRODUCTS)
+        prelude = self.prelude.plus(
+            kWritesSlots=which is Unfused.PRODUCTS,
+            kKeepsSlots=keep_empty_slots,
+            kStagesSlots=self.problem.stages_slots,
+        )
         self._launch_jobs(prelude.kernel("attention/patch/unfused"), self._schedule(inputs), inputs)
         return self.call.run()[0]
 

@@ -33,6 +33,7 @@ STENCIL_FLOATS_PER_STEP = 16 * 16
 CACHED_STEP_BYTES = 4 * (STENCIL_FLOATS_PER_STEP + 32)  # with an address for each lane
 FEW_ADDITIONAL_KEYS = 8  # whose gradients the query pass can give, in 16-bit types
 
+_MOST_STAGED_BYTES = 512
 _BYTES_OF_A_CHUNK = 4096  # of additional keys, without their values
 
 WIDEST_MEAN_KEY = 64
@@ -117,7 +118,8 @@ class Problem(general.Problem):
             self.card.is_hopper
             and self.element.bytes == 2
             and not self.has_half_units
-            and not (self.rows_stay_in_shared_memory or self.is_unfused or self.hides_columns)
+            and not (self.rows_stay_in_shared_memory or self.hides_columns)
+            and not self.unfused_slot_bytes
             and not (self.has_dropout and self.kind is Pass.TANGENT)
             and not any(wraps(x) or n % x.dilation for x, n in zip(self.axes, lengths, strict=True))
             and not (self.additional_keys and self.kind in (Pass.QUERY_GRADIENT, Pass.RPB_GRADIENT))
@@ -181,8 +183,15 @@ class Problem(general.Problem):
         return {Pass.FORWARD: 1, Pass.KEY_GRADIENT: 2, Pass.TANGENT: 2}.get(self.kind, 3)
 
     @property
+    def stages_slots(self) -> bool:
+        """Whether a query's slots pass through its row's buffer; see patch/staged_slots.cuh."""
+        return 0 < self.unfused_slot_bytes <= _MOST_STAGED_BYTES and not self.rows_are_keys
+
+    @property
     def row_pitch(self) -> int:
-        return self.vector_bytes * self.row_vectors + 16
+        """An odd number of 16-byte units, like `column_pitch`."""
+        slots = round_up(self.unfused_slot_bytes, 32) * self.stages_slots
+        return self.vector_bytes * self.row_vectors + slots + 16
 
     @property
     def patch_bytes(self) -> int:
