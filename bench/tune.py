@@ -24,7 +24,7 @@ from scipy import optimize
 
 from bench import timer, workloads
 from jax_na._attention.backends.cuda.launcher import CudaLauncher
-from jax_na._attention.backends.cuda.patch import cost, sweeps
+from jax_na._attention.backends.cuda.patch import cost, sweep_counts
 from jax_na._attention.backends.cuda.patch.call import PatchCall
 from jax_na._attention.backends.cuda.patch.counts import count, stack
 from jax_na._attention.backends.cuda.patch.plan import has_stencils, make_plan
@@ -64,7 +64,7 @@ class _Tiled(CudaLauncher):
     tiling: Tiling
 
     def _on_patches(
-        self, kind: Pass, name: str | None = None, is_unfused: int = 0
+        self, kind: Pass, name: str | None = None, unfused_slot_bytes: int = 0
     ) -> PatchCall:
         problem = self.problem(kind)
         return PatchCall(name or kind.name.lower(), self, problem, make_plan(problem, self.tiling))
@@ -85,7 +85,7 @@ def _near_choices(counted: dict[Tiling, Any], model: _Model, most: int) -> list[
 
 def _tilings(problem: Problem) -> list[Tiling]:
     """The chosen one comes first."""
-    swept = {x: sweeps.count(problem, x) for x in sweep_candidates(problem)}
+    swept = {x: sweep_counts.count(problem, x) for x in sweep_candidates(problem)}
     others = _near_choices(counted_candidates(problem), _MODELS[False], _TILINGS[False])
     others += _near_choices(swept, _MODELS[True], _TILINGS[True])
     others = [x for x in others if not x.uses_tma or has_stencils(problem, x)]
@@ -159,7 +159,9 @@ def _fit(times: Times, of_sweeps: bool) -> None:
     lost = measured - measured.min(1, keepdims=True)
     seeds = np.array([int(name) if name.isdigit() else -1 for name, _ in times])
     fitted = (seeds >= 0) & (seeds % 3 > 0)
-    counted = [sweeps.count(p, t) if t.sweeps else as_planned(p, t, count(p, t)) for p, t in tried]
+    counted = [
+        sweep_counts.count(p, t) if t.sweeps else as_planned(p, t, count(p, t)) for p, t in tried
+    ]
     is_own = np.reshape([t.sweeps == of_sweeps for _, t in tried], lost.shape)
     model = _MODELS[of_sweeps]
     held = np.array(

@@ -123,7 +123,11 @@ def test_halves_turn_as_in_qwen_vl():
     np.testing.assert_allclose(jax_na.rope(x, angles, interleaved=False), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("shape", [(), (5,), (3, 1, 4), (1, 1, 4, 5, 2, 4)])
-def test_wrong_angles(shape):
-    with pytest.raises(ValueError, match=r"here \(1, 4, 5, 2\) and at most 4 pairs"):
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [(x, "at most 4 pairs") for x in [(), (5,)]]
+    + [(x, r"must broadcast .* here \(1, 4, 5, 2, 4\)") for x in [(3, 1, 4), (1, 1, 4, 5, 2, 4)]],
+)
+def test_wrong_angles(shape, cause):
+    with pytest.raises(ValueError, match=cause):
         jax_na.rope(normal(1, 4, 5, 2, 8), np.zeros(shape, np.float32))

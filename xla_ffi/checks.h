@@ -36,7 +36,7 @@ class Checks {
     return ok() && elements ? static_cast<T*>(buffer.untyped_data()) : nullptr;
   }
 
-  // The same for an array that the caller may leave empty, which gives null.
+  // Like array(), for one that the caller may leave empty, which gives null.
   template <typename T = void>
   T* optional_array(const char* name, const Array& buffer, ffi::DataType type, int64_t elements) {
     return buffer.element_count() ? array<T>(name, buffer, type, elements) : nullptr;

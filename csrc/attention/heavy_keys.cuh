@@ -24,8 +24,8 @@ class HeavyKeys {
     for (int half = 0; half < 2; ++half) search(weights, first, half);
   }
 
-  // The same at a third of the cost, but the key may have as little as 1/16 of the largest weight.
-  // name(column) gives the number for one of these columns.
+  // Like find_heaviest() at a third of the cost, but the key may have as little as 1/16 of the
+  // largest weight. name(column) gives the number for one of these columns.
   template <int kColumns, typename Name>
   __device__ __forceinline__ void find(const Accumulator<kColumns>& weights, Name name) {
     constexpr uint32_t kTimes16 = 4 << 23;  // added to a float's bits
@@ -43,8 +43,8 @@ class HeavyKeys {
     }
   }
 
-  // The same for next to nothing, if this lane's sums of the weights are known. The key may have as
-  // little as 1/64 of the largest weight.
+  // Costs next to nothing, given this lane's sums of the weights. The key may have as little as
+  // 1/64 of the largest weight.
   template <int kColumns>
   __device__ __forceinline__ void find(const Accumulator<kColumns>& weights, uint32_t first,
                                        const float (&sums)[2]) {
@@ -55,7 +55,7 @@ class HeavyKeys {
     }
   }
 
-  // When the weights that it has seen are multiplied by these factors.
+  // Call this when the weights that it has seen are multiplied by these factors.
   __device__ __forceinline__ void scale(const float (&by_half)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -74,7 +74,7 @@ class HeavyKeys {
   }
 
  private:
-  // Of the heaviest key that this lane has found, in its fragment.
+  // Returns the column, in its fragment, of the heaviest key that this lane has found.
   __device__ __forceinline__ uint32_t own_column(int half) const {
     const uint32_t place = heaviest_[half] & kPlaceBits;
     return place / 2 * 8 + lane_index() % 4 * 2 + place % 2;

@@ -7,41 +7,27 @@ namespace jax_na::attention {
 
 constexpr int kChannels = 16 / sizeof(Element);  // of a unit
 using Unit = Run<Element, kChannels>;
+using Channels = Run<float, kChannels>;
 
-struct alignas(16) Channels {
-  float at[kChannels];
-
-  template <typename Make>
-  __device__ __forceinline__ static Channels of(Make make) {
-    Channels x;
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) x.at[i] = make(i);
-    return x;
-  }
-
-  __device__ __forceinline__ float operator[](int i) const { return at[i]; }
-};
-
-// Of term(i) over all channels of the head.
+// Returns the mean of term(i) over all channels of the head.
 template <typename Term>
 __device__ __forceinline__ float mean_of(const Norms& norms, Term term) {
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < kChannels; ++i) sum += term(i);
-#pragma unroll
-  for (int lanes = 1; lanes < kLanes; lanes *= 2) sum += __shfl_xor_sync(kAllLanes, sum, lanes);
-  return sum * norms.over_dim;
+  return sum_over_lanes<kLanes>(sum) * norms.over_dim;
 }
 
-// `table` has each channel's cosine, and then the factor of its partner. A `sign` of -1 turns back.
+// `table` has each channel's cosine, and then the factor of its partner. A `sign` of -1 rotates
+// back.
 __device__ __forceinline__ Channels rotated(const Norms& norms, const Channels& x,
                                             const Channels* table, int unit, float sign) {
-  const int half = norms.turned_units / 2, partner = unit < half ? unit + half : unit - half;
+  const int half = norms.rotated_units / 2, partner = unit < half ? unit + half : unit - half;
   const Channels partners = Channels::of([&](int i) {
     return kInterleaved ? x[i ^ 1] : __shfl_sync(kAllLanes, x[i], partner, kLanes);
   });
-  if (unit >= norms.turned_units) return x;
-  const Channels own = table[unit], other = table[norms.turned_units + unit];
+  if (unit >= norms.rotated_units) return x;
+  const Channels own = table[unit], other = table[norms.rotated_units + unit];
   return Channels::of([&](int i) { return fmaf(sign * other[i], partners[i], own[i] * x[i]); });
 }
 
@@ -74,12 +60,12 @@ extern "C" __global__ __launch_bounds__(kThreads) void jax_na_query_key_norm(
 #pragma unroll
     for (int n = 0; n < kTogether; ++n) {
       const auto widened = [](const uint4& x) {
-        return Channels::of([own = Unit{{x.x, x.y, x.z, x.w}}](int i) { return own[i]; });
+        return Channels::of([own = elements_of<Element>(x)](int i) { return own[i]; });
       };
       const uint32_t position =
           (blockIdx.y * norms.tokens + min(token(n), norms.tokens - 1)) % norms.positions;
-      const Channels* table = reinterpret_cast<const Channels*>(norms.turns) +
-                              uint64_t{position} * 2 * norms.turned_units;
+      const Channels* table = reinterpret_cast<const Channels*>(norms.factors) +
+                              uint64_t{position} * 2 * norms.rotated_units;
       Channels y = widened(given[n]);
       if (kBackward && kRotates) y = rotated(norms, y, table, unit, -1);
       if (kNormalizes) {
@@ -99,7 +85,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void jax_na_query_key_norm(
         }
       }
       if (!kBackward && kRotates) y = rotated(norms, y, table, unit, 1);
-      const Unit same = {{given[n].x, given[n].y, given[n].z, given[n].w}};
+      const Unit same = elements_of<Element>(given[n]);
       const Unit found = changes ? Unit::of([&](int i) { return y[i]; }) : same;
       store_if(has_unit && token(n) < norms.tokens, to + place(n), found.words);
     }

@@ -24,8 +24,8 @@ __device__ __forceinline__ bool is_finite(const Accumulator<kColumns>& x, int ha
   return zeros[0] == zeros[1];
 }
 
-// Returns whether this lane finds a wrong row. A later attempt must not store those, so it loses
-// them from `rows`. All lanes must call.
+// Returns whether this lane finds a wrong row. A later attempt must not store those, so this
+// removes them from `rows`. All lanes must call.
 template <typename IsRight>
 __device__ __forceinline__ bool screen(RowTokens& rows, Attempt attempt, IsRight is_right) {
   bool fails = false;

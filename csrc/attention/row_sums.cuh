@@ -45,7 +45,7 @@ class RowSums {
     sums_.template add<kOnTensorCores>(of_products);
   }
 
-  // The same for sums of those over the whole of each row.
+  // Like add(), given the sum over the whole of each row.
   __device__ __forceinline__ void add_totals(const Accumulator<8>& totals) {
     sums_.at[0] += totals.at[0][0] / 4, sums_.at[2] += totals.at[0][2] / 4;
   }
@@ -63,7 +63,7 @@ class RowSums {
     });
   }
 
-  // The same with the slopes of a score function, which count if there is one.
+  // Also takes the slopes of a score function, which count if there is one.
   template <int kColumns>
   __device__ __forceinline__ void add_saturated(const Accumulator<kColumns>& weights,
                                                 Accumulator<kColumns>& gradient,

@@ -33,7 +33,7 @@ __device__ __forceinline__ float find_delta(const Inputs& inputs, const QueryGra
       uint4 x = {};
       if (rows.inside[half] && unit < array.head_units)
         x = __ldg(array.data + unit_index(array, rows.token[half], head, unit));
-      return Unit{{x.x, x.y, x.z, x.w}};
+      return elements_of<T>(x);
     };
     const Unit out = read(arrays.out), d_out = read(arrays.d_out);
     const Unit remainder = sizeof(T) == 2 ? read(arrays.remainder) : Unit{};

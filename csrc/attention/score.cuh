@@ -14,7 +14,7 @@ struct Derivative {
   // The slopes of tanh. Beside 16-bit vectors they are float16, which halves their registers.
   std::conditional_t<sizeof(T) == 2, uint32_t, float2> slopes[kColumns / 4];
 
-  // Of entry [n][i], if there is a cap.
+  // Returns the slope of entry [n][i], if there is a cap.
   __device__ __forceinline__ float slope(int n, int i) const {
     float2 pair;
     if constexpr (sizeof(T) == 2) {
@@ -65,10 +65,10 @@ class Score {
   // The multiplier after the optional tanh: the cap, or else the scale.
   __device__ __forceinline__ float unit() const { return factor() * kLn2; }
 
-  // The same for logits in base 2.
+  // Like unit(), for logits in base 2.
   __device__ __forceinline__ float factor() const { return kCapped ? cap_ : factor_; }
 
-  // Whether a kernel may find a row's maximum before it multiplies by that.
+  // Whether a kernel may find a row's maximum before it multiplies by unit().
   __device__ __forceinline__ bool has_usual_unit() const {
     return factor() > 1e-20f && factor() < 1e6f;
   }
@@ -97,7 +97,7 @@ class Score {
     x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, unit(), bias(n, i)); });
   }
 
-  // The same for logits and a bias in base 2.
+  // Like to_natural_logits(), for logits and a bias in base 2.
   __device__ __forceinline__ void to_logits_in_base_2(Scores& x, const Scores& bias) const {
     x.for_each([&](float& entry, int n, int i) { entry = fmaf(entry, factor(), bias.at[n][i]); });
   }

@@ -173,7 +173,7 @@ __device__ __forceinline__ void add_weighted(Accumulator<kDim>& sum, const Opera
   });
 }
 
-// Two such sums, which read the vectors once.
+// Adds two weighted sums, and reads the vectors once.
 template <typename T, int kDim>
 __device__ __forceinline__ void add_weighted(Accumulator<kDim>& first,
                                              const Operand<T, 16>& of_first,
@@ -222,11 +222,8 @@ __device__ __forceinline__ void dot_rows(float (&by_half)[2], const SharedOperan
   }
 }
 
-// Over the four lanes that share a row.
-__device__ __forceinline__ float sum_of_quad(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, 1);
-  return x + __shfl_xor_sync(kAllLanes, x, 2);
-}
+// These two reduce over the four lanes that share a row.
+__device__ __forceinline__ float sum_of_quad(float x) { return sum_over_lanes<4>(x); }
 
 __device__ __forceinline__ float max_of_quad(float x) {
   x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));

@@ -17,7 +17,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at) : "memory");
   }
 
-  // Once, after all lanes have come here.
+  // Arrives once, after all lanes have come here.
   __device__ __forceinline__ void arrive_for_warp() const {
     __syncwarp();
     asm volatile(
@@ -71,7 +71,7 @@ class Cursor {
   __device__ __forceinline__ void wait_until_full() const { full().wait(parity_); }
   __device__ __forceinline__ void wait_for_room() const { vacant().wait(parity_ ^ 1); }
 
-  // For a consumer's warp, once its loads and products that read the slot have finished.
+  // A consumer warp calls this once its loads and products that read the slot have finished.
   __device__ __forceinline__ void release() const { vacant().arrive_for_warp(); }
 
   __device__ __forceinline__ void advance(int slots) {
@@ -173,7 +173,7 @@ __device__ __forceinline__ uint64_t describe_panels(uint32_t at) {
 // A second factor whose blocks of 8 x 8 are all the same 128 bytes.
 __device__ __forceinline__ uint64_t describe_ones(uint32_t at) { return at >> 4; }
 
-// Until at most `kPending` of the most recent groups of products are unfinished.
+// Waits until at most `kPending` of the most recent groups of products are unfinished.
 template <int kPending>
 __device__ __forceinline__ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
@@ -269,7 +269,7 @@ __device__ __forceinline__ void load_panels(Operand<T, kDim>& to, uint32_t rows)
   }
 }
 
-// The same products for rows in registers, which spares shared memory a third of its reads.
+// Starts dot products for rows in registers, which spares shared memory a third of its reads.
 template <int kPitch = kPanelPitch, typename T, int kDim, int kColumns>
 __device__ __forceinline__ void start_dot_products(Accumulator<kColumns>& scores,
                                                    const Operand<T, kDim>& rows, uint32_t columns,
@@ -309,8 +309,8 @@ __device__ __forceinline__ void start_totals(Accumulator<8>& totals,
   close_products();
 }
 
-// Both of those from zero, for weights that lie in a panel in shared memory, as one vector for each
-// column. `totals` gets their own sums, from `ones`.
+// Starts a weighted sum and its totals from zero, for weights that lie in a panel in shared memory,
+// as one vector for each column. `totals` gets the weights' own sums, from `ones`.
 template <typename T, int kColumns, int kDim>
 __device__ __forceinline__ void start_transposed_sums(Accumulator<kDim>& sum,
                                                       Accumulator<8>& totals, uint32_t weights,

@@ -22,6 +22,14 @@ __device__ __forceinline__ Record& in_shared(uint32_t at) {
 // The same value, marked as equal in all lanes so that branches on it need no reconvergence.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Returns the sum of x over the lanes that differ only in their bits from kFirst up to kEnd.
+template <int kEnd, int kFirst = 1>
+__device__ __forceinline__ float sum_over_lanes(float x) {
+#pragma unroll
+  for (int bit = kFirst; bit < kEnd; bit *= 2) x += __shfl_xor_sync(kAllLanes, x, bit);
+  return x;
+}
+
 // The same value, which the compiler must now keep in a register. It otherwise derives addresses
 // from the thread's index anew in every stage, at about a quarter of a stage's instructions.
 __device__ __forceinline__ uint32_t keep(uint32_t value) {
@@ -84,7 +92,7 @@ __device__ __forceinline__ void wait_for_copies() {
 
 __device__ __forceinline__ void close_group_of_copies() { asm volatile("cp.async.commit_group;"); }
 
-// Until at most `kPending` of the most recent groups are unfinished.
+// Waits until at most `kPending` of the most recent groups are unfinished.
 template <int kPending>
 __device__ __forceinline__ void wait_for_groups_of_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
@@ -148,7 +156,7 @@ __device__ __forceinline__ void store_matrices(uint32_t at, const uint32_t (&r)[
 #endif
 }
 
-// Of 8 x 8 entries of 16 bits.
+// Transposes 8 x 8 entries of 16 bits.
 __device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
@@ -179,7 +187,7 @@ __device__ __forceinline__ void mma_tf32(float (&c)[4], float a, uint32_t b) {
       : "r"(__float_as_uint(a)), "r"(b));
 }
 
-// The same with any a of 16 x 8, and b 8 x 8.
+// c += a b in TF32, with any a of 16 x 8, and b 8 x 8.
 __device__ __forceinline__ void mma_tf32(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
                                          uint32_t b1) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "

@@ -93,7 +93,7 @@ __device__ __forceinline__ void add_vector(Accumulator<kDim>& fragment, int half
   }
 }
 
-// The same for this warp's rows of an array.
+// Like add_vector(), for this warp's rows of an array.
 template <typename T, int kDim>
 __device__ __forceinline__ void add_rows(Accumulator<kDim>& fragment, const float (&factor)[2],
                                          const Vectors& from, int head, const RowTokens& rows) {

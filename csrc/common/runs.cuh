@@ -6,7 +6,7 @@
 namespace jax_na {
 
 template <typename T, int kCount>
-struct alignas(kCount * sizeof(T)) Run {
+struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Run {
   uint32_t words[kCount * sizeof(T) / 4];
 
   __device__ __forceinline__ float operator[](int i) const {
@@ -33,5 +33,11 @@ struct alignas(kCount * sizeof(T)) Run {
     return run;
   }
 };
+
+// The elements of a unit of 16 bytes.
+template <typename T>
+__device__ __forceinline__ Run<T, 16 / sizeof(T)> elements_of(const uint4& unit) {
+  return {{unit.x, unit.y, unit.z, unit.w}};
+}
 
 }  // namespace jax_na

@@ -52,7 +52,7 @@ struct Softmax {
     });
   }
 
-  // The same without a factor or a shift, which the compiler would not drop.
+  // Turns each x into 2^x. The compiler would not drop a factor of 1 or a shift of 0.
   template <int kColumns>
   __device__ __forceinline__ void weigh(Accumulator<kColumns>& x) {
     x.for_each([&](float& entry, int, int i) { sum[i / 2] += entry = fast_exp2(entry); });

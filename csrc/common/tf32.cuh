@@ -25,7 +25,7 @@ __device__ __forceinline__ float as_factor(float x) {
   return __uint_as_float(nudge(__float_as_uint(x)) & 0xffffe000u);
 }
 
-// Of a left factor, once for all its products.
+// Prepares a left factor, once for all its products.
 template <typename T>
 __device__ __forceinline__ uint32_t prepare_factor(uint32_t bits) {
   return std::is_same_v<T, Tf32> ? nudge(bits) : bits;
@@ -49,7 +49,7 @@ __device__ __forceinline__ void mma_float(float (&c)[4], const uint32_t (&a)[4],
   }
 }
 
-// Given in the first 16 lanes something of each column, this lane's for column 8 n + 2 t + i.
+// The first 16 lanes each hold a word of one column. Returns that of column 8 n + 2 t + i.
 __device__ __forceinline__ uint32_t of_own_column(uint32_t by_lane, int n, int i) {
   return __shfl_sync(kAllLanes, by_lane, 8 * n + lane_index() % 4 * 2 + i);
 }

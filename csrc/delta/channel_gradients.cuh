@@ -11,8 +11,8 @@ struct ChannelShared : SharedChunk<kDim> {
   ChannelLogs<kDim> logs;           // and at the end of a head, the terms of the gates' gradient
   float diagonal[kChunk];           // of d_query_key
   float to_end[kTokenTiles][kDim];  // terms whose decay lasts to the chunk's end, by tile of rows
-  float states[kDim];  // the entering state times the leaving gradient, and then all terms that
-                       // span the chunk
+  // The entering state times the leaving gradient, and then all terms that span the chunk.
+  float states[kDim];
 };
 
 static_assert(sizeof(ChannelShared<kDim>) + sizeof(Slab<kDim>) <= kChannelGradientsBytes);
@@ -23,7 +23,7 @@ struct TileSum {
   __device__ __forceinline__ void add(const Scores& tile) { sum = sum + tile; }
 };
 
-// Of two tiles that have no element in common.
+// Joins two tiles that have no element in common.
 template <typename T>
 __device__ __forceinline__ Tile<T> operator|(Tile<T> a, const Tile<T>& b) {
 #pragma unroll
@@ -89,8 +89,9 @@ class ChannelPass : public ChunkPass<T, kDim, TileSum, Products> {
   }
 
  private:
-  // Of one tile of tokens and channels. A pair's term enters `ending` at its later token and leaves
-  // it at the earlier one, from the same rounded factors, so that the two cancel outside its span.
+  // The sums for one tile of tokens and channels. A pair's term enters `ending` at its later token
+  // and leaves it at the earlier one, from the same rounded factors, so that the two cancel outside
+  // its span.
   struct Sums {
     Scores query, key, d_query, d_key, ending;
 

@@ -53,7 +53,7 @@ class TermsPass {
     keep(found, i, i);
   }
 
-  // Of tile i with the kCount tiles from `first` on.
+  // Works out the products of tile i with the kCount tiles from `first` on.
   template <int kCount>
   __device__ __forceinline__ void pairs_before(int i, int first) const {
     Products found[kCount] = {};
@@ -88,7 +88,7 @@ class TermsPass {
     });
   }
 
-  // For one of so many warps. A lane takes eight channels of a token.
+  // Writes the share of one of so many warps. A lane takes eight channels of a token.
   __device__ __forceinline__ void write_vectors(int warp, int warps) const {
     constexpr int kUnits = kDim / 8;
     using Unit = Run<T, 8>;

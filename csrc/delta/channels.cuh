@@ -48,7 +48,8 @@ struct alignas(16) ChannelLogs {
     }
   }
 
-  // For the whole block of kLogWarps, whose copies have arrived. The block must meet afterwards.
+  // Turns the gates into their running sums. The whole block of kLogWarps calls this once its
+  // copies have arrived, and must pass a barrier afterwards.
   __device__ __forceinline__ void accumulate() {
     Four sum = {};
     for_own_tokens(
@@ -59,8 +60,8 @@ struct alignas(16) ChannelLogs {
     for_own_tokens([&](Four& x, int) { x = before + x; });
   }
 
-  // The same for the sums over each token and the later ones, which start from a vector. Calls
-  // found(token, first channel, four sums).
+  // Like accumulate(), for the sums over each token and the later ones, which start from a vector.
+  // Calls found(token, first channel, four sums).
   template <typename Found>
   __device__ __forceinline__ void sum_backwards(const float* start, Found found) {
     Four sum = {};
@@ -74,7 +75,7 @@ struct alignas(16) ChannelLogs {
     return fast_exp2(at[kChunk - 1][channel]);
   }
 
-  // For tile i of the tokens and tile k of the channels:
+  // These return decays for tile i of the tokens and tile k of the channels.
   __device__ __forceinline__ Scores from_start(int i, int k) const { return exp2(own(i, k)); }
 
   __device__ __forceinline__ Scores from(int token, int i, int k) const {
@@ -111,7 +112,7 @@ struct alignas(16) ChannelLogs {
     }
   }
 
-  // Of one token in each of these warps' runs.
+  // Adds up one token of each of these warps' runs.
   __device__ __forceinline__ Four sum_of_warps(int first, int end, int token) const {
     Four sum = {};
 #pragma unroll

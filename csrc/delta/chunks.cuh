@@ -38,7 +38,8 @@ struct Copiers {
   }
 };
 
-// The lowest result has the power 0 already, and a lower one would swamp the gates added to it.
+// Converts a gate to base 2. At -128 the decay is 0 already, and a lower value would swamp the
+// gates that are added to it.
 __device__ __forceinline__ float in_base_2(float gate) {
   constexpr float kLeast = -128;
   return gate * kLog2E < kLeast ? kLeast : gate * kLog2E;

@@ -25,7 +25,7 @@ __device__ __forceinline__ void add_product(Scores& c, const FineTile& a, const 
   add_product(c, a.high, b.high);
 }
 
-// Of 1 - `negated`, by doubling the inverted blocks. Unlike a series in powers of L, this forms
+// Inverts 1 - `negated` by doubling the inverted blocks. Unlike a series in powers of L, this forms
 // nothing but parts of the result, so equal keys cannot make it cancel.
 __device__ __forceinline__ Scores invert_tile(const Scores& negated) {
   Scores inverse = of_level(negated, 0) + tabulate([](int i, int j, int) { return i == j; });

@@ -16,8 +16,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void jax_na_delta_norm(const N
   const uint32_t row = blockIdx.x * (kThreads >> log_lanes) + (threadIdx.x >> log_lanes);
   const uint32_t units = row < norm.rows ? norm.units : 0, first = row * norm.units;
   const auto read = [&](const uint4* array, uint32_t n) {
-    const uint4 unit = __ldg(array + first + n);
-    return Unit{{unit.x, unit.y, unit.z, unit.w}};
+    return elements_of<T>(__ldg(array + first + n));
   };
   float squares = 0, along = 0;
 #pragma unroll 1

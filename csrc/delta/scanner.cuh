@@ -153,7 +153,7 @@ class Scanner {
   // Calls act(register, element of the array) for each that exists.
   template <typename Float, typename Action>
   __device__ __forceinline__ void visit(Float* states, Action act) {
-    // Or the compiler holds every address of the first visit for the last.
+    // Without keep(), the compiler holds every address of the first visit for the last.
     const int columns = keep(route_.columns), keys = keep(problem_.key_dim);
     const size_t state = size_t{place_.sequence.number} * problem_.heads + place_.head;
     Float* own = states + state * keys * columns + 16 * tile_;
@@ -264,8 +264,8 @@ class Scanner {
   Scores state_[kKeyTiles];
 };
 
-// Each of these calls scan(route, step) for the block's route. That is to call
-// step(scanner, stage, chunk) for each chunk.
+// Each of these calls scan(route, step) for the block's route. `scan` must call step(scanner,
+// stage, chunk) for each chunk.
 template <typename Scan>
 __device__ __forceinline__ void take_route(const Problem& problem, const Outputs& to, Scan scan) {
   scan(Route{problem.value_dim, true, false, problem.initial, to.final},

@@ -35,7 +35,7 @@ struct Sequence {
   }
 };
 
-// The last that starts at or before this chunk.
+// Returns the last sequence that starts at or before this chunk.
 __device__ __forceinline__ Sequence find_sequence(const Packing& packing, uint32_t number) {
   const int item = number / packing.chunks;
   int low = 0;
@@ -55,7 +55,8 @@ __device__ __forceinline__ Chunk find_chunk(const Packing& packing, uint32_t num
   return sequence.chunk(static_cast<int>(number - sequence.first_chunk));
 }
 
-// In an order that ends with each item's first chunks, so that a scan finds their terms in L2.
+// Numbers the chunks in an order that ends with each item's first ones, so that a scan finds their
+// terms in L2.
 __device__ __forceinline__ Chunk find_chunk_from_last(const Packing& packing, uint32_t place) {
   return find_chunk(packing,
                     (place % packing.batch + 1) * packing.chunks - 1 - place / packing.batch);

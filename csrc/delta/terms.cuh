@@ -14,7 +14,7 @@ struct Shared {
   TokenFactors factors[kWarps / 2];
 };
 
-// Of tokens lane and lane + 32.
+// The gates of tokens lane and lane + 32.
 struct Gates {
   float g[2], beta[2];
 

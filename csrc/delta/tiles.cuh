@@ -78,7 +78,7 @@ __device__ __forceinline__ Scores of_level(const Scores& tile, int level) {
   });
 }
 
-// The same for a rounded tile, or with kTransposed for the elements above its diagonal.
+// Like of_level() for a rounded tile. With kTransposed it keeps elements above the diagonal.
 template <bool kTransposed, typename T>
 __device__ __forceinline__ Tile<T> of_level(const Tile<T>& tile, int level) {
   const auto keeps = [&](int column) {
@@ -101,12 +101,12 @@ struct RowSums {
     for (int i = 0; i < 8; ++i) at[i / 2 % 2] += element(tile, i);
   }
 
-  // Other sums, each times its row's factor.
+  // Adds other sums, each times its row's factor.
   __device__ __forceinline__ void add(const Scores& by_row, const RowSums& sums) {
     at[0] += element(by_row, 0) * sums.at[0], at[1] += element(by_row, 2) * sums.at[1];
   }
 
-  // To part `number` of a vector.
+  // Stores the sums in part `number` of a vector.
   __device__ __forceinline__ void store(float* vector, int number) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -119,9 +119,7 @@ struct RowSums {
 __device__ __forceinline__ void store_column_sums(const Scores& tile, float* vector, int number) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    float sum = tile.at[i / 2][i % 2] + tile.at[i / 2][2 + i % 2];
-#pragma unroll
-    for (int bit = 4; bit < 32; bit *= 2) sum += __shfl_xor_sync(kAllLanes, sum, bit);
+    const float sum = sum_over_lanes<32, 4>(tile.at[i / 2][i % 2] + tile.at[i / 2][2 + i % 2]);
     if (lane_index() < 4) vector[16 * number + i / 2 * 8 + 2 * lane_index() + i % 2] = sum;
   }
 }
@@ -192,7 +190,7 @@ struct SharedMatrix {
     return {{{w[0], w[2], w[1], w[3]}}};
   }
 
-  // The same two without those moves.
+  // These two return the tile and its transpose without those moves.
   __device__ __forceinline__ Tile<T> right(int i, int j) const {
     uint32_t w[4];
     load_matrices(w, swapped + Layout::offset(i, j));

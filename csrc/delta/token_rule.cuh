@@ -219,9 +219,7 @@ class Recurrence {
   }
 
   __device__ __forceinline__ static float sum_over_rows(float x) {
-#pragma unroll
-    for (int bit = 4; bit < 32; bit *= 2) x += __shfl_xor_sync(kAllLanes, x, bit);
-    return x;
+    return sum_over_lanes<32, 4>(x);
   }
 
   // Gives the vector's norm, as TokenFactors has it.

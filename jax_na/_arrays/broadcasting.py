@@ -32,6 +32,14 @@ def broadcast_checked(
     return x
 
 
+def with_all_axes(name: str, x: Array, axes: str, full: tuple[int, ...]) -> Array:
+    """Returns `x` with as many axes as `full`, to which it must broadcast as in NumPy."""
+    shape = (1,) * (len(full) - x.ndim) + x.shape
+    if len(shape) > len(full) or any(a not in (1, b) for a, b in zip(shape, full, strict=True)):
+        raise ValueError(f"{name} has shape {x.shape}; it must broadcast to {axes}, here {full}.")
+    return jnp.expand_dims(x, range(len(full) - x.ndim))
+
+
 def broadcast_together(arrays: dict[str, Array], axis: int) -> dict[str, Array]:
     """Where this axis has size 1, it gets the size that the other arrays agree on, if they do."""
     if not all(-x.ndim <= axis < x.ndim for x in arrays.values()):

@@ -24,7 +24,7 @@ def weighted(out: Array, weight: Array) -> Array:
     return out.astype(dtype) * weight[..., None].astype(dtype)
 
 
-def beside(part: Results, top: Array) -> tuple[Array, Array]:
+def shifted_sums(part: Results, top: Array) -> tuple[Array, Array]:
     """Returns a widened part's weighted output and its weight, relative to the shift `top`."""
     weight = weight_of(part.lse, top, part.lse_remainder)
     return weighted(part.out, weight), weight
@@ -45,7 +45,7 @@ def of_no_keys(rows: tuple[int, ...], dim: int, dtype: Any) -> Results:
 def with_part(whole: Results, part: Results) -> Results:
     """Merges two widened results."""
     top = jnp.maximum(whole.lse, part.lse)
-    out, total = jax.tree.map(jnp.add, beside(whole, top), beside(part, top))
+    out, total = jax.tree.map(jnp.add, shifted_sums(whole, top), shifted_sums(part, top))
     return normalized(out, total, top)
 
 
@@ -64,7 +64,7 @@ def joined(part: Operands, mesh_axes: tuple[Any, ...]) -> Operands:
     """Returns the results over all keys, from each device's `RESULTS` over its own."""
     own = Results(part["out"], part["aux"], part.get(AUX_REMAINDER)).widened()
     top = jax.lax.pmax(jax.lax.stop_gradient(own.lse), mesh_axes)
-    out, total = jax.lax.psum(beside(own, top), mesh_axes)
+    out, total = jax.lax.psum(shifted_sums(own, top), mesh_axes)
     whole = normalized(out, total, top).rounded(part["out"].dtype)
     return dict(zip(RESULTS, whole._replace(heavy_keys=jnp.zeros_like(top)), strict=True))
 

@@ -19,6 +19,8 @@ from jax_na._transform.operation import (
     AUX_REMAINDER,
     REMAINDER,
     RESULTS,
+    WITH_EXACT_AUX,
+    WITHOUT_HINT,
     KernelPair,
     Operands,
     Tangent,
@@ -45,7 +47,7 @@ def kernels_round(ring: Ring, kernels: KernelPair) -> KernelPair:
 
     def forward(operands: Operands, results: Collection[str]) -> Results:
         def visit(sums: Sums, own: Operands) -> Sums:
-            part = kernels.forward(own, {*results, *RESULTS[:3]}).widened()
+            part = kernels.forward(own, {*results, *WITH_EXACT_AUX}).widened()
             return {"out": parts.with_part(sums["out"], part)}
 
         whole: Results = _go_round(ring, operands, visit, {"out": _no_keys(operands)})["out"]
@@ -80,7 +82,7 @@ def tangent_round(ring: Ring, forward: Callable[..., Results], kernel: Tangent) 
     def tangent(
         operands: Operands, out: Array, lse: Array, tangents: Operands
     ) -> tuple[Array, Array]:
-        results = RESULTS[: 3 + (REMAINDER in operands)]
+        results = WITHOUT_HINT if REMAINDER in operands else WITH_EXACT_AUX
 
         def visit(sums: Sums, own: Operands) -> Sums:
             present = without_sinks({name: own[name] for name in operands if name not in RESULTS})

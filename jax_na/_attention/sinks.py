@@ -8,7 +8,12 @@ import jax.numpy as jnp
 
 from jax_na._attention import parts
 from jax_na._attention.results import Results
-from jax_na._transform.operation import RESULTS, KernelPair, Operands, Tangent
+from jax_na._transform.operation import (
+    WITH_EXACT_AUX,
+    KernelPair,
+    Operands,
+    Tangent,
+)
 
 Array = jax.Array
 
@@ -22,7 +27,7 @@ def with_sinks(kernels: KernelPair, takes_sinks: bool) -> KernelPair:
     def forward(operands: Operands, results: Collection[str]) -> Any:
         if takes_sinks:
             return kernels.forward(operands, results)
-        found = kernels.forward(without_sinks(operands), {*results, *RESULTS[:3]}).widened()
+        found = kernels.forward(without_sinks(operands), {*results, *WITH_EXACT_AUX}).widened()
         return with_sink_part(found, operands["sinks"]).rounded(operands["query"].dtype)
 
     def backward(operands: Operands, *given: Any) -> Operands:

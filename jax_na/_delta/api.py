@@ -140,7 +140,7 @@ def gated_delta_rule_step(
     qk_l2norm: bool = False,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
-    """The next tokens of some sequences, against a pool of states. Donate it to save a copy.
+    """Runs the next tokens of some sequences from a pool of states. Donate it to save a copy.
 
     The arguments are those of `gated_delta_rule`, with the shape of `slots` for `[batch, length]`,
     and:
@@ -188,7 +188,7 @@ def _forgetting(g: Array, reach: Array) -> tuple[Array]:
 
 
 def _splits_length(mode: Mode, offsets: Array | None) -> bool:
-    """A split would change a batch-invariant call's bits."""
+    """Whether shards may split the length, which would change a batch-invariant call's bits."""
     return mode is Mode.CHUNKED and offsets is None
 
 
@@ -243,7 +243,10 @@ def _execute(
 
 
 def _tokens(leading: tuple[str, ...], **given: Any) -> Operands:
-    """Query, key and value in one dtype. The gates keep their own, and `g` gets a last axis."""
+    """Returns query, key and value in one dtype.
+
+    The gates keep theirs, and `g` gets a last axis.
+    """
     tokens = {name: float_array(name, x) for name, x in given.items()}
     vectors = broadcast_vectors(among(tokens, ("query", "key", "value")), lead="value")
     tokens |= vectors

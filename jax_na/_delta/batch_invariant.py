@@ -25,12 +25,12 @@ def widened(x: Array, dtype: jnp.dtype) -> Array:
 
 
 def as_float32(x: Array) -> Array:
-    """For a kernel's operand."""
+    """Widens a kernel's operand, and keeps the rounding that a narrower dtype has given it."""
     return widened(x, jnp.dtype("float32")) if x.dtype.itemsize < 4 else x.astype(jnp.float32)
 
 
 def product(a: Array, b: Array) -> Array:
-    """`b` broadcasts as in NumPy, even where JAX has been told to refuse that."""
+    """Multiplies with a rounding that XLA keeps. `b` may have fewer axes than `a`."""
     x = a * jnp.expand_dims(b, range(a.ndim - b.ndim))
     return _rounded(x, jnp.finfo(x.dtype).nmant)
 

@@ -23,7 +23,7 @@ _NO_MEMORY = -1e4  # a gate that is as good as -inf, but gives 0 in a product wi
 
 @jax.custom_jvp
 def _inverse(lower: Array) -> Array:
-    """Of 1 + `lower`, which is strictly lower triangular, by doubling the inverted blocks."""
+    """Inverts 1 + `lower`, which is strictly lower triangular, by doubling the inverted blocks."""
     inverse = (_ROW == _COLUMN).astype(lower.dtype) - jnp.where(_ROW ^ _COLUMN == 1, lower, 0)
     for level in range(1, CHUNK.bit_length() - 1):
         between = jnp.where((_ROW ^ _COLUMN) >> level == 1, lower, 0)
@@ -38,8 +38,11 @@ def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 
 
 class _Decays(NamedTuple):
-    """Of a chunk. None is a difference of running sums of gates, which would lose weak gates that
-    come after strong ones, and be NaN after -inf."""
+    """The decays between a chunk's tokens.
+
+    None is a difference of running sums of gates, which would lose weak gates that come after
+    strong ones, and be NaN after -inf.
+    """
 
     with_keys: Callable[[Array], Array]  # a token's products with the keys up to it, decayed
     from_start: Array  # through each token
@@ -99,7 +102,7 @@ def _advance_causally(state: Array, chunk: Operands) -> tuple[Array, Array]:
 
 
 def run(tokens: Operands, initial: Array, offsets: Array | None) -> tuple[Array, Array]:
-    """The outputs [batch, length, heads, value_dim] and the final states."""
+    """Returns the outputs [batch, length, heads, value_dim] and the final states."""
     advance = jax.checkpoint(_advance_causally, prevent_cse=False)
     if offsets is not None:
         return _run_packed(advance, {name: x[0] for name, x in tokens.items()}, initial, offsets)

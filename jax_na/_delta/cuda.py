@@ -33,7 +33,7 @@ _FLOATS = ("query", "key", "value", "g", "beta", "state")
 
 
 class Mode(enum.Enum):
-    """Of the forward pass, by its custom call's name."""
+    """How the forward pass runs. Each value is the name of its custom call."""
 
     CHUNKED = "forward"
     TOKEN_BY_TOKEN = "recurrence"
@@ -134,7 +134,10 @@ class Launcher:
         return dict(zip(_FLOATS, call.run(), strict=True))
 
     def maps(self, operands: Operands, d_out: Array | None = None) -> list[Array]:
-        """The `A`, `B` and `C` of split.py for each sequence. `C` is empty without `d_out`."""
+        """Returns the `A`, `B` and `C` of split.py for each sequence.
+
+        `C` is empty without `d_out`.
+        """
         call, b = _RuleCall("maps", self, operands), operands["state"]
         terms = call.read_terms(operands["terms"])
         arrays = records.Maps(
@@ -207,7 +210,7 @@ class _RuleCall(PackedCall):
         self.terms_type = self.for_chunks(size_of(records.ChunkTerms) + more)
 
     def for_chunks(self, size: int) -> Shape:
-        """So many bytes for each chunk and head."""
+        """Returns the type of a buffer with `size` bytes for each chunk and head."""
         problem = self.problem
         return Shape((problem.batch, problem.chunks, problem.heads, size), jnp.uint8)
 

@@ -18,7 +18,7 @@ Array = jax.Array
 
 
 def _prepared(tokens: Operands, scale: Any, qk_l2norm: bool) -> Operands:
-    """Widened, with a query and a key for each value head, and the scale in the query."""
+    """Widens the tokens, repeats query and key for each value head, and scales the query."""
     dtype = compute_dtype(tokens["value"])
     wide = {name: widened(x, dtype) for name, x in tokens.items()}
     for name in ("query", "key"):

@@ -140,7 +140,7 @@ def _of_documents(
 
 
 def _largest_by_id(x: Array, ids: Array, count: int) -> Array:
-    """From `[batch, n, key heads]` to `[batch, count, key heads]`. The ids never decrease."""
+    """Reduces `[batch, n, key heads]` to `[batch, count, key heads]`. The ids never decrease."""
     of_item = functools.partial(jax.ops.segment_max, num_segments=count, indices_are_sorted=True)
     return jnp.maximum(jax.vmap(of_item)(x, ids), 0)
 

@@ -102,7 +102,7 @@ class Sizes:
         return shapes | {"out": (self.values, features)}
 
     def arrays(self) -> dict[str, tuple[Any, tuple[int, ...]]]:
-        """The other parameters' initializers and shapes."""
+        """Returns the other parameters' initializers and shapes."""
         first_bias = _inverse_softplus_of_a_step if self.variant == "kimi" else initializers.ones
         return {
             "conv": (initializers.lecun_normal(1, 0), (self.channels, self.conv_width)),
@@ -137,7 +137,7 @@ def _pool(cache: Any) -> Array:
 
 
 def _state_axes(x: Array, pool: Array) -> tuple[Any, ...]:
-    """The mesh axes of the states that a batch reads from a pool."""
+    """Returns the mesh axes of the states that a batch reads from a pool."""
     batch = axes_of(x)[0]
     return (batch, *(None if axis == batch else axis for axis in axes_of(pool)[1:]))
 
@@ -145,7 +145,7 @@ def _state_axes(x: Array, pool: Array) -> tuple[Any, ...]:
 def _read(
     x: Array, cache: GatedDeltaCache, own: Paging, offsets: Array | None, lengths: Array | None
 ) -> tuple[Array, ...]:
-    """The input with zeros for its padding, and the initial states."""
+    """Returns the input with zeros for its padding, and the initial states."""
     is_live = own.after.is_live
     if offsets is not None:
         is_live = is_live[owners(offsets, x.shape[1]).sequence][None]
@@ -255,7 +255,7 @@ class Bound:
         return bool(self.layer.variant == "kimi")
 
     def _beside(self, name: str, x: Array) -> Array:
-        """A parameter for the last axis of `x`, with its rank and dtype."""
+        """Returns a parameter for the last axis of `x`, with its rank and dtype."""
         return jnp.expand_dims(self.arrays[name].astype(x.dtype), range(x.ndim - 1))
 
     def _conv_inputs(self, x: Array) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_na._arrays.checks import float_array
 from jax_na._arrays.dtypes import compute_dtype
-from jax_na._arrays.symbolic import check_known, why_symbolic
+from jax_na._arrays.symbolic import check_known
 from jax_na._delta.batch_invariant import NORM_EPSILON, normalized, widened
 from jax_na._delta.records import NAMESPACE
 from jax_na._runtime import device, router
@@ -20,7 +20,7 @@ from jax_na._runtime.cuda.launch import Call
 from jax_na._runtime.cuda.records import Address, Record, Uint32, pointer
 from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.cuda.vectors import COMMON, UNIT
-from jax_na._runtime.limits import why_not_dtype, why_too_large
+from jax_na._runtime.limits import why_not_vectors
 from jax_na._transform.automatic import axes_of
 from jax_na._transform.execution import execute
 from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, no_aux
@@ -74,11 +74,7 @@ def _decomposed(x: Array, eps: float) -> Array:
 def _why_not(x: Array) -> str | None:
     if x.shape[-1] % 8:
         return f"the last axis has size {x.shape[-1]}, and the kernel takes multiples of 8"
-    return (
-        why_not_dtype(x)
-        or why_symbolic({"x": x})
-        or why_too_large("x", x.shape, x.shape[-1], x.dtype.itemsize)
-    )
+    return why_not_vectors("x", x)
 
 
 @dataclasses.dataclass(frozen=True)

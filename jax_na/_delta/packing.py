@@ -17,7 +17,7 @@ CHUNK = 64  # tokens
 
 
 def checked_lengths(lengths: Any, cu_seqlens: Any, x: Array) -> Array | None:
-    """Of the rows of `x`, and sharded like them. Traced ones are clamped."""
+    """Returns the lengths of the rows of `x`, sharded like them. Traced ones are clamped."""
     if lengths is None:
         return None
     if cu_seqlens is not None:
@@ -53,12 +53,12 @@ def sequence_count(offsets: Array | None, batch: int) -> int:
 
 
 def chunk_count(length: int, offsets: Array | None) -> int:
-    """Of each batch item, with those that packed sequences leave unused."""
+    """Counts a batch item's chunks, with those that packed sequences leave unused."""
     return -(-length // CHUNK) if offsets is None else length // CHUNK + offsets.shape[-1] - 1
 
 
 class Owners(NamedTuple):
-    """Of each of some numbers: the range between offsets in which it lies."""
+    """For each of some numbers, the range between two offsets in which it lies."""
 
     sequence: Array  # a valid index even where `exists` is False
     place: Array  # within that range
@@ -90,6 +90,9 @@ def without_padding(arrays: Any, offsets: Array | None) -> Any:
 
 
 def take_rows(x: Array, *indices: Array) -> Array:
-    """`x[indices]`, with each index clamped. The clamp is written out so that checkify sees it."""
+    """Returns `x[indices]`, with each index clamped.
+
+    The clamp is explicit, so that checkify sees it.
+    """
     clamped = (jnp.clip(i, 0, size - 1) for i, size in zip(indices, x.shape, strict=False))
     return x[tuple(jnp.broadcast_arrays(*clamped))]

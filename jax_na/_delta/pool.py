@@ -40,7 +40,7 @@ class Paging(NamedTuple):
 
 
 def step_axes(slots: Any) -> tuple[str, ...]:
-    """The names of the leading axes of a step's arrays, which are those of its slots."""
+    """Returns the names of the leading axes of a step's arrays, which are those of its slots."""
     return ("sequences", "tokens")[: 1 + (integer_array("slots", slots).ndim > 1)]
 
 
@@ -87,7 +87,7 @@ def in_pool(number: Array, pool: Array, is_wanted: Any = True) -> Slots:
 
 
 def token_by_token(advance: Any, pool: Array, paging: Paging, tokens: Any) -> tuple[Any, Array]:
-    """The results of `advance(states, token)`, which also gives the states to keep, and the pool.
+    """Returns the results of `advance(states, token)`, and the pool with the states it gives.
 
     The arrays of `tokens` start with the axes of the slots. Padding leaves a state as it was.
     """

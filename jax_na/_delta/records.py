@@ -162,7 +162,7 @@ class Paging(Record, namespace=NAMESPACE):
 
 
 class Schedule(Record, namespace=NAMESPACE):
-    """Of the scans on Hopper."""
+    """The tensor maps of the scans on Hopper."""
 
     runs: int  # of blocks along the state's columns
     vectors: Annotated[Sequence[TensorMap], Length(3)]  # by `enum Array` of channels.cuh

@@ -13,7 +13,10 @@ Array = jax.Array
 
 
 def advance(state: Array, token: Operands) -> tuple[Array, Array]:
-    """The next state [..., key_dim, value_dim] and the output. The query is scaled already."""
+    """Returns the next state [..., key_dim, value_dim] and the output.
+
+    The query is scaled already.
+    """
     key = token["key"][..., None]
     decay = jnp.exp(token["g"])[..., None]
     decayed = product(jnp.where(decay == 0, 0, state), decay)  # since zero times NaN is NaN
@@ -23,7 +26,7 @@ def advance(state: Array, token: Operands) -> tuple[Array, Array]:
 
 
 def run(tokens: Operands, initial: Array, offsets: Array | None) -> tuple[Array, Array]:
-    """The outputs [batch, length, heads, value_dim] and the final states."""
+    """Returns the outputs [batch, length, heads, value_dim] and the final states."""
     tokens = {name: x.swapaxes(0, 1) for name, x in tokens.items()}
     if offsets is None:
         final, out = jax.lax.scan(advance, initial, tokens)
@@ -43,7 +46,7 @@ def run(tokens: Operands, initial: Array, offsets: Array | None) -> tuple[Array,
 
 
 def run_in_pieces(tokens: Operands, initial: Array) -> tuple[Array, Array]:
-    """`run` for JAX to differentiate. It then keeps twice the root of the length in states."""
+    """Like `run`, for JAX to differentiate. It keeps twice the root of the length in states."""
     length = tokens["g"].shape[1]
     size = math.isqrt(length)
 

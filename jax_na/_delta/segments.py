@@ -14,7 +14,7 @@ Array = jax.Array
 
 
 def checked_reach(segment_ids: Any, cu_seqlens: Any, tokens: Array, most: int) -> Array | None:
-    """How many of the tokens before each one, up to `most`, belong to its document.
+    """Counts the tokens before each one, up to `most`, that belong to its document.
 
     A row's first document goes on before the row. `tokens` is an array [batch, length, ...].
     """

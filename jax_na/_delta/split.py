@@ -29,7 +29,7 @@ _FEWEST_CHUNKS_SAVED = 64  # which take as long as the scan over the maps
 
 
 def entering(maps: Maps, first: Array, mesh_axes: MeshAxes, reverse: bool = False) -> Array:
-    """What enters each of this shard's runs, given what enters the whole sequence."""
+    """Returns the state that enters each of this shard's runs, given the sequence's first."""
 
     def compose(earlier: Maps, later: Maps) -> Maps:
         return later[0] @ earlier[0], later[0] @ earlier[1] + later[1]
@@ -45,7 +45,7 @@ def entering(maps: Maps, first: Array, mesh_axes: MeshAxes, reverse: bool = Fals
 
 
 def _entering_in_turn(maps: Maps, forgets: Array, first: Array, mesh_axes: MeshAxes) -> Array:
-    """`entering` for one run on each shard, in which no NaN passes a shard that `forgets`."""
+    """Like `entering` with one run on each shard. No NaN passes a shard that `forgets`."""
     own = jax.lax.axis_index(mesh_axes)
     is_own = jnp.arange(jax.lax.axis_size(mesh_axes), dtype=own.dtype) == own
 
@@ -63,7 +63,7 @@ def _entering_in_turn(maps: Maps, forgets: Array, first: Array, mesh_axes: MeshA
 
 
 def _on_shard(x: Array, number: int, mesh_axes: MeshAxes) -> Array:
-    """Zeros on the other shards, so that their sum is this one's."""
+    """Returns `x` on one shard and zeros on the others, so that their sum is that shard's."""
     if not mesh_axes:
         return x
     return jnp.where(jax.lax.axis_index(mesh_axes) == number % jax.lax.axis_size(mesh_axes), x, 0)
@@ -77,7 +77,7 @@ def parts(mesh_axes: MeshAxes) -> Parts:
 def reference(
     rule: Callable[[Operands], tuple[Array, Array]], operands: Operands, mesh_axes: MeshAxes
 ) -> tuple[Array, Array]:
-    """A shard's part, from a `rule` in plain jnp. `A` is what it makes of more state columns."""
+    """Computes a shard's part with a `rule` in plain jnp. More state columns give its `A`."""
     value, state = operands["value"], operands["state"]
     key_dim = state.shape[-2]
     identity = jnp.broadcast_to(jnp.eye(key_dim, dtype=state.dtype), (*state.shape[:-1], key_dim))
@@ -126,7 +126,7 @@ class SplitLauncher(Launcher):
         return found | {"state": _on_shard(found["state"][:, :1], 0, self.mesh_axes)}
 
     def _in_runs(self, operands: Operands) -> Operands | None:
-        """The operands with each run as a packed sequence, or None if nothing is split."""
+        """Returns the operands with each run as a packed sequence, or None if nothing is split."""
         batch, length, heads, value_dim = operands["value"].shape
         chunks, blocks = -(-length // CHUNK), batch * heads * -(-value_dim // SCAN_CHANNELS)
         count = min(self.card.processors // blocks, chunks // _FEWEST_CHUNKS_IN_A_RUN)

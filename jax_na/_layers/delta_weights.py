@@ -13,7 +13,7 @@ from jax_na._layers.pytorch import StateReader, in_place_of
 def convert(
     params: Mapping[str, Any], sizes: Sizes, state: Mapping[str, Any], prefix: str
 ) -> dict[str, Any]:
-    """Arrays like `params`, and sharded like them, from the names that start with `prefix`."""
+    """Returns arrays like `params`, sharded like them, from the names that start with `prefix`."""
     reader, features = StateReader(state, prefix), len(params["qkv"]["kernel"])
     weights = (_of_kimi if sizes.variant == "kimi" else _of_qwen)(reader, sizes, features)
     reader.finish()

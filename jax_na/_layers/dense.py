@@ -24,7 +24,7 @@ Array = jax.Array
 
 
 def attention_fn_sowing_to(collection: Any, module_name: str) -> Callable[..., Array]:
-    """The function for one library, which differs only in where it sows the weights."""
+    """Makes the function for nnx or linen, which differ only in where they sow the weights."""
 
     # Linen passes only the keywords that this signature names.
     def attention_fn(

@@ -35,7 +35,7 @@ default_rpb_init = jax.nn.initializers.truncated_normal(0.02)
 def projection_sizes(
     num_heads: int, num_kv_heads: int | None, qkv_features: int
 ) -> tuple[int, int, int]:
-    """Query heads, key and value heads, and the size of each."""
+    """Returns query heads, key and value heads, and the size of each."""
     kv_heads = num_heads if num_kv_heads is None else num_kv_heads
     if num_heads < 1 or qkv_features < 1 or qkv_features % num_heads:
         raise ValueError(
@@ -53,7 +53,7 @@ def fused_features(sizes: tuple[int, int, int]) -> int:
 
 
 def context_projection(features: int, sizes: tuple[int, int, int]) -> tuple[int, int]:
-    """The inputs and outputs of a context's own projection, which gives keys, then values."""
+    """Returns the inputs and outputs of a context's projection, which gives keys, then values."""
     if features < 1:
         raise ValueError(f"context_features is {features}; it must be at least 1, or None.")
     _, kv_heads, dim = sizes
@@ -66,7 +66,7 @@ def check_dropout_rates(after_projection: float, of_weights: float) -> None:
 
 
 def rank_of_window(*window: Any) -> int | None:
-    """The number of grid axes, if some argument has a value for each."""
+    """Returns the number of grid axes, if some argument has a value for each."""
     return next((len(value) for value in window if np.ndim(value) == 1), None)
 
 
@@ -109,7 +109,7 @@ class Learned(NamedTuple):
 def context_arguments(
     layer: Any, learned: Learned, x: Array, context: Any, context_mask: Any
 ) -> dict[str, Any]:
-    """The additional keys, values and mask for `neighborhood_attention`."""
+    """Returns the additional keys, values and mask for `neighborhood_attention`."""
     if context is None:
         if context_mask is not None:
             raise ValueError("context_mask is given, but there is no context.")
@@ -170,7 +170,7 @@ def _transformed(
 
 
 def _still_packed(layer: Any, learned: Learned, qkv: Array, angles: Array | None) -> Array | None:
-    """The same as one array, unless that would cost more than its parts."""
+    """Returns the normed and rotated vectors as one array, or None if that would cost more."""
     if layer.qk_transform is not None or learned.norms is None:
         return None
     if not learned.norms and angles is None:
@@ -190,7 +190,7 @@ def attend(
     dropout_rng: Array | None,
     cache: Cache | None,
 ) -> tuple[Array, Cache | None]:
-    """Everything before the last dropout, and the next cache if there is one.
+    """Returns the layer's output before the last dropout, and the next cache if there is one.
 
     `additional` is from `context_arguments`.
     """
@@ -214,7 +214,7 @@ def attend(
 
 
 def _options(layer: Any, learned: Learned, dropout_rng: Array | None) -> dict[str, Any]:
-    """Those arguments of `neighborhood_attention` that the layer itself has."""
+    """Returns those arguments of `neighborhood_attention` that the layer itself has."""
     window = "kernel_size", "stride", "dilation", "is_causal", "boundary", "block_offset"
     others = "scale", "logits_soft_cap", "precision", "implementation"
     return {name: getattr(layer, name) for name in (*window, *others)} | {

@@ -27,7 +27,9 @@ class Masks(NamedTuple):
     grid_lengths: Any
 
     def resized(self, grid: Sequence[int], amounts: Sequence[int]) -> "Masks":
-        """For queries with so many more positions at the end of each axis, or fewer."""
+        """Returns the masks for queries with so many more positions at the end of each axis, or
+        fewer.
+        """
         first = -2 * len(grid) - 1
         mask, bias = (
             resized(x, first, grid, amounts, n) for x, n in ((self.mask, 1), (self.bias, 0))
@@ -48,7 +50,10 @@ def resized(x: Any, first_axis: int, grid: Sequence[int], amounts: Sequence[int]
 
 
 def least_lengths(layer: Any, rank: int, decodes: bool) -> list[int]:
-    """To which `pad_input` pads each axis. No query would see that on the axis that is decoded."""
+    """Returns the length to which `pad_input` pads each axis.
+
+    An axis that is decoded needs none.
+    """
     window = (positive_integers(n, getattr(layer, n), rank) for n in ("kernel_size", "dilation"))
     both = enumerate(zip(*window, strict=True))
     return [k * d * (layer.pad_input and (a > 0 or not decodes)) for a, (k, d) in both]

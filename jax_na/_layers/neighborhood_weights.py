@@ -38,7 +38,7 @@ _ONLY_OURS = ("sinks", "query_ln", "key_ln", "context_kv")
 def convert(
     params: Mapping[str, Any], state: Mapping[str, Any], prefix: str, qkv_bias: bool
 ) -> dict[str, Any]:
-    """Arrays like `params`, and sharded like them, from the names that start with `prefix`."""
+    """Returns arrays like `params`, sharded like them, from the names that start with `prefix`."""
     reader = StateReader(state, prefix)
     sources = _DINAT if reader.has("self.", "output.") else _NATTEN
 

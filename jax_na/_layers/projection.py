@@ -19,7 +19,7 @@ Array = jax.Array
 
 
 def product_for(use_bias: bool) -> Callable[..., Array]:
-    """The `dot_general` argument of Flax's `Linear` and `Dense`."""
+    """Returns the `dot_general` argument of Flax's `Linear` and `Dense`."""
     return _before_a_bias if use_bias else jax.lax.dot_general
 
 
@@ -42,7 +42,7 @@ def _before_a_bias(
 
 @jax.custom_jvp
 def _pointwise(x: Array, kernel: Array) -> Array:
-    """Always on two grid axes, since XLA transposes a convolution on three."""
+    """Multiplies by a convolution on two grid axes, since XLA would transpose one on three."""
     plane = x.reshape(*x.shape[:2], -1, x.shape[-1])
     found = jax.lax.conv_general_dilated(
         plane, kernel[None, None], (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")

@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.symbolic import why_symbolic
-from jax_na._ops.rope import turn_factors, turned
+from jax_na._ops.rope import apply_rotation, rotation_factors
 from jax_na._runtime import device, router
 from jax_na._runtime.cuda.launch import Call
 from jax_na._runtime.cuda.records import Address, ConstFloats, Record, Uint32, pointer
 from jax_na._runtime.cuda.source import element_type
 from jax_na._runtime.cuda.vectors import COMMON, UNIT
 from jax_na._runtime.custom_call import next_power_of_two
-from jax_na._runtime.limits import why_not_dtype, why_too_large
+from jax_na._runtime.limits import why_not_vectors
 from jax_na._transform.automatic import axes_of
 from jax_na._transform.execution import execute
 from jax_na._transform.operation import KernelPair, Labels, Operands, Operation, no_aux
@@ -39,16 +38,16 @@ class Norm(NamedTuple):
 class Norms(Record, namespace="jax_na::attention"):
     x: Annotated[Address | None, pointer("const uint4")]  # [copies, tokens, all heads, units]
     scales: ConstFloats  # [copies, 2, dim]
-    turns: ConstFloats  # [positions, 2, turned channels]
+    factors: ConstFloats  # [positions, 2, rotated channels]
     tokens: Uint32
     positions: Uint32
-    stripes: Uint32  # into which the tokens are dealt out
+    stripes: Uint32  # of tokens, each of which a thread goes through
     all_heads: Uint32
     heads: Uint32  # that it writes
     query_heads: Uint32
     key_heads: Uint32
     units: Uint32
-    turned_units: Uint32
+    rotated_units: Uint32
     over_dim: float
     epsilon: float
 
@@ -78,11 +77,11 @@ def on_projection(
         operands["scales"] = jnp.stack([norm.scale.astype(jnp.float32) for norm in norms])
     if angles is not None and pairs:
         whole_units = [(0, 0)] * (qkv.ndim - 1) + [(0, -pairs % (channels // 2))]
-        turns = jnp.concatenate(
-            turn_factors(jnp.pad(angles.astype(jnp.float32), whole_units), interleaved), -2
+        factors = jnp.concatenate(
+            rotation_factors(jnp.pad(angles.astype(jnp.float32), whole_units), interleaved), -2
         )
-        operands["turns"] = jnp.broadcast_to(
-            turns, (len(turns), *qkv.shape[1:-2], *turns.shape[-2:])
+        operands["factors"] = jnp.broadcast_to(
+            factors, (len(factors), *qkv.shape[1:-2], *factors.shape[-2:])
         )
     settings: Any = kv_heads, qkv.ndim - 3, interleaved, *(norms[0][1:] if norms else (0, False))
     return execute(_QueryKeyNorm("fused", False, device.kernel_card(), *settings), operands, False)[
@@ -94,11 +93,7 @@ def _why_not(x: Array) -> str | None:
     units, rest = divmod(x.shape[-1] * x.dtype.itemsize, UNIT)
     if rest or units > 32:
         return f"the kernel takes heads of a multiple of {UNIT} bytes, up to {32 * UNIT}"
-    return (
-        why_not_dtype(x)
-        or why_symbolic({"x": x})
-        or why_too_large("qkv", x.shape, x.shape[-1], x.dtype.itemsize)
-    )
+    return why_not_vectors("qkv", x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +112,7 @@ class _QueryKeyNorm(Operation):
         return (None, None) if name == "scales" else ("batch", *grid, None, None)
 
     def can_share(self, name: str) -> bool:
-        return name == "turns"
+        return name == "factors"
 
     def reference(self, operands: Operands) -> tuple[Array, Array]:
         given = operands["x"]
@@ -130,12 +125,12 @@ class _QueryKeyNorm(Operation):
                 np.array([x.shape[-2] - self.kv_heads, self.kv_heads]), 0
             )
             x *= jnp.expand_dims(scales, range(x.ndim - 2))
-        if "turns" in operands:
-            x = turned(x, jnp.split(operands["turns"], 2, -2), self.interleaved)
+        if "factors" in operands:
+            x = apply_rotation(x, jnp.split(operands["factors"], 2, -2), self.interleaved)
         return no_aux(jnp.concatenate([x, value], -2).astype(given.dtype))
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
-        if platform != "cuda" or "turns" in wanted:
+        if platform != "cuda" or "factors" in wanted:
             return "the kernel needs an NVIDIA GPU, and gives the angles no gradient"
         return _why_not(operands["x"]) or KernelPair(self._forward, self._backward)
 
@@ -152,9 +147,9 @@ class _QueryKeyNorm(Operation):
     def _call(self, operands: Operands, d_y: Array | None, in_place: bool) -> list[Array]:
         assert isinstance(self.card, device.Card)
         call, x = Call("jax_na_query_key_norm", self.card), operands["x"]
-        scales, turns, given = (
+        scales, factors, given = (
             operands.get("scales"),
-            operands.get("turns"),
+            operands.get("factors"),
             x if d_y is None else d_y,
         )
         (all_heads, dim), copies = x.shape[-2:], 1 if scales is None else len(scales)
@@ -168,16 +163,16 @@ class _QueryKeyNorm(Operation):
         norms = Norms(
             x=call.read(x if sums_scales else None, x.dtype),
             scales=call.read(scales, jnp.float32, 2 * copies * dim),
-            turns=call.read(turns, jnp.float32),
+            factors=call.read(factors, jnp.float32),
             tokens=tokens,
-            positions=1 if turns is None else math.prod(turns.shape[:-2]),
+            positions=1 if factors is None else math.prod(factors.shape[:-2]),
             stripes=stripes,
             all_heads=all_heads,
             heads=heads,
             query_heads=all_heads - 2 * self.kv_heads,
             key_heads=self.kv_heads,
             units=units,
-            turned_units=0 if turns is None else turns.shape[-1] * units // dim,
+            rotated_units=0 if factors is None else factors.shape[-1] * units // dim,
             over_dim=1 / dim,
             epsilon=self.epsilon,
         )
@@ -191,7 +186,7 @@ class _QueryKeyNorm(Operation):
             kBackward=d_y is not None,
             kNormalizes=scales is not None,
             kCenters=self.centers,
-            kRotates=turns is not None,
+            kRotates=factors is not None,
             kInterleaved=self.interleaved,
             kLanes=lanes,
             kThreads=_THREADS,

@@ -20,7 +20,7 @@ default_kernel_init = jax.nn.initializers.lecun_normal()
 
 
 def projection_sizes(layer: Any, features: int) -> dict[str, tuple[int, int]]:
-    """The inputs and outputs of each projection. Checks the layer's settings."""
+    """Returns the inputs and outputs of each projection. Checks the layer's settings."""
     for name, kind in (("node", Node), ("bias_orientation", BiasOrientation)):
         if getattr(layer, name) not in get_args(kind):
             raise ValueError(f"{name} is {getattr(layer, name)!r}; pass one of {get_args(kind)}.")
@@ -44,7 +44,7 @@ def check_input(pair: Array, features: int | None = None) -> None:
 
 
 def attend(layer: Any, part: Callable[[str], Any], pair: Array, mask: Any) -> Array:
-    """The whole layer. `part` gives the norm and the projections by name."""
+    """Runs the whole layer. `part` gives the norm and the projections by name."""
     shape, is_ending = pair.shape, layer.node == "ending"
     pair = pair.reshape(math.prod(shape[:-3]), *shape[-3:])
     if mask is not None:

@@ -36,7 +36,7 @@ class BlockMask:
 
     @property
     def density(self) -> jax.Array:
-        """The share of the blocks that attention must visit."""
+        """Returns the share of the blocks that attention must visit."""
         return (self.blocks != EMPTY).mean()
 
     def __repr__(self) -> str:

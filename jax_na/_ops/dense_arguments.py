@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.broadcasting import broadcast_checked, broadcast_vectors
+from jax_na._arrays.broadcasting import broadcast_checked, broadcast_vectors, with_all_axes
 from jax_na._arrays.checks import (
     any_array,
     bool_array,
@@ -25,13 +25,14 @@ from jax_na._arrays.dtypes import promoted_dtype
 from jax_na._arrays.symbolic import is_symbolic
 from jax_na._attention.patterns.band import FAR, PER_PAIR, SEGMENTS, Band, whole_lengths
 from jax_na._attention.patterns.sequence import SIDES
+from jax_na._transform.automatic import check_manual_axes
 from jax_na._transform.operation import Operands
 
 _MOST = 2**31 - 1
 
 
 def vectors(query: Any, key: Any, value: Any) -> Operands:
-    """Query, key and value as [batch, length, heads, dim], in one dtype."""
+    """Returns query, key and value as [batch, length, heads, dim], in one dtype."""
     given = {"query": query, "key": key, "value": value}
     arrays = {name: float_array(name, x) for name, x in given.items()}
     for name, x in arrays.items():
@@ -55,14 +56,7 @@ def vectors(query: Any, key: Any, value: Any) -> Operands:
 
 
 def per_pair(name: str, x: jax.Array, full: tuple[int, ...]) -> jax.Array:
-    """`x` with as many axes as `full`, to which it must broadcast."""
-    shape = (1,) * (len(full) - x.ndim) + x.shape
-    if len(shape) > len(full) or any(a not in (1, b) for a, b in zip(shape, full, strict=True)):
-        raise ValueError(
-            f"{name} has shape {x.shape}; it must broadcast to [batch, heads, query length, key "
-            f"length], here {full}."
-        )
-    return x.reshape(shape)
+    return with_all_axes(name, x, "[batch, heads, query length, key length]", full)
 
 
 def bias_and_mask(operands: Operands, bias: Any, mask: Any) -> Operands:
@@ -135,14 +129,10 @@ def segments(
 
 
 def mesh_axes(sequence_axis_name: Any, operands: Operands) -> tuple[Any, ...]:
-    """The axes of the caller's shard_map that split the sequence."""
-    given, manual = sequence_axis_name, jax.sharding.get_abstract_mesh().manual_axes
+    """Returns the axes of the caller's shard_map that split the sequence."""
+    given = sequence_axis_name
     names = tuple(given) if isinstance(given, tuple | list) else () if given is None else (given,)
-    if len(set(names)) < len(names) or not set(names) <= set(manual):
-        raise ValueError(
-            f"sequence_axis_name is {given!r}; it takes different axes of an enclosing shard_map, "
-            f"here {manual}. Under plain jit, a sharded sequence needs no argument."
-        )
+    check_manual_axes("sequence_axis_name", given, names)
     if names and (arrays := operands.keys() & PER_PAIR):
         raise ValueError(
             f"sequence_axis_name and {min(arrays)} are both given, but a shard's {min(arrays)} has "
@@ -160,7 +150,7 @@ def band(
     batch: tuple[int, ...],
     split: tuple[Any, ...] = (),
 ) -> tuple[Band, Operands]:
-    """The band's static sides, and as operands those that are known only at run time.
+    """Returns the band's static sides, and as operands those that are known only at run time.
 
     `split` is the result of `mesh_axes`.
     """
@@ -214,7 +204,7 @@ def _window(window: Any) -> tuple[Any, Any]:
 
 
 def checked_offset(offset: Any, batch: tuple[int, ...]) -> Any:
-    """An integer, or an array."""
+    """Returns a known value as an integer, and a traced one as an array."""
     if offset is None:
         return 0
     if isinstance(offset, list | tuple):

@@ -42,7 +42,7 @@ def with_functions(
         mask = checked_block_mask(block_mask, (items, heads, queries, keys), has_offset)
     if not (mask or score) or 0 in (query.size, keys):
         return Functions(), operands
-    # Or an eager loop would compile at every position.
+    # The offset is static only under jit, or an eager loop would compile at every position.
     is_static = (
         isinstance(offset, int) and abs(offset) < FAR and (is_traced(operands) or not offset)
     )

@@ -69,7 +69,7 @@ def attention_operands(
     rank: int | None,
     grids_may_differ: bool = False,
 ) -> Operands:
-    """The arrays by name, with consistent shapes and one dtype."""
+    """Returns the arrays by name, with consistent shapes and one dtype."""
     if (additional_keys is None) != (additional_values is None):
         raise ValueError("additional_keys and additional_values go together; pass both or neither.")
     if additional_keys is None and additional_key_mask is not None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_na._arrays.broadcasting import with_all_axes
 from jax_na._arrays.checks import clipped_to_int32, float_array, integer_array, is_traced
 from jax_na._arrays.dtypes import broadcast
 from jax_na._arrays.symbolic import is_symbolic
@@ -130,14 +131,7 @@ def _with_lists(operands: Operands, neighbors: Any, bias: Any) -> tuple[Lists, O
 
 
 def _checked_bias(bias: Any, full: tuple[int, ...]) -> Array:
-    array = float_array("bias", bias)
-    sizes = zip(array.shape[::-1], full[::-1], strict=False)
-    if array.ndim > 4 or any(n not in (1, own) for n, own in sizes):
-        raise ValueError(
-            f"bias has shape {array.shape}; it must broadcast to [batch, queries, heads, n], "
-            f"here {full}."
-        )
-    array = jnp.expand_dims(array, range(4 - array.ndim))
+    array = with_all_axes("bias", float_array("bias", bias), "[batch, queries, heads, n]", full)
     return broadcast(array, (*array.shape[:3], full[3]))
 
 

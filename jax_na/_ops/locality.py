@@ -9,7 +9,7 @@ _TILE, _LEAF = 128, 16  # tokens
 
 
 def locality_order(points: npt.ArrayLike) -> npt.NDArray[np.int32]:
-    """A permutation that puts near points into the same tiles, for `indexed_attention`.
+    """Returns a permutation that puts near points into the same tiles, for `indexed_attention`.
 
     Token `i` of the new order is token `order[i]` of the old. It runs on the host, once for a mesh.
 

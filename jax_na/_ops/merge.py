@@ -13,7 +13,7 @@ from jax_na._attention.parts import merged
 def merge_attentions(
     outputs: Sequence[ArrayLike], lses: Sequence[ArrayLike]
 ) -> tuple[jax.Array, jax.Array]:
-    """The output and the log-sum-exp of one softmax over the keys of all parts.
+    """Returns the output and the log-sum-exp of one softmax over the keys of all parts.
 
     Gradients are exact. A query with no visible key in any part gets 0 and `-inf`.
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_na._arrays.broadcasting import broadcast_checked
+from jax_na._arrays.broadcasting import broadcast_checked, with_all_axes
 from jax_na._arrays.checks import bool_array, check_on_a_grid, float_array
 from jax_na._arrays.dtypes import broadcast, compute_dtype
 from jax_na._arrays.symbolic import check_known
@@ -104,13 +104,13 @@ def window_axes(
 
 
 def _in_one_form(x: Axis) -> Axis:
-    """A causal axis has no boundary, and its blocks of one member are no blocks."""
+    """Drops what has no effect on a causal axis: its boundary, and blocks of one query."""
     is_causal = x.is_causal if x.stride > 1 else True
     return dataclasses.replace(x, is_causal=is_causal, boundary="shift") if x.is_causal else x
 
 
 def mesh_axes(grid_axis_names: Any, rank: int) -> list[tuple[Any, ...]]:
-    """For each grid axis, the axes of the caller's shard_map that split it."""
+    """Returns, for each grid axis, the axes of the caller's shard_map that split it."""
     if grid_axis_names is None:
         return [()] * rank
     if not isinstance(grid_axis_names, tuple | list) or len(grid_axis_names) != rank:
@@ -119,17 +119,12 @@ def mesh_axes(grid_axis_names: Any, rank: int) -> list[tuple[Any, ...]]:
             f"{rank} grid axes."
         )
     names = [x if isinstance(x, tuple) else () if x is None else (x,) for x in grid_axis_names]
-    every, manual = list(itertools.chain(*names)), jax.sharding.get_abstract_mesh().manual_axes
-    if len(set(every)) < len(every) or not set(every) <= set(manual):
-        raise ValueError(
-            f"grid_axis_names is {grid_axis_names!r}; it takes different axes of an enclosing "
-            f"shard_map, here {manual}. Under plain jit, sharded grids need no argument."
-        )
+    automatic.check_manual_axes("grid_axis_names", grid_axis_names, [*itertools.chain(*names)])
     return names
 
 
 def unpack(qkv: Any, num_kv_heads: Any) -> tuple[PackedQuery, jax.Array, jax.Array]:
-    """Query, key and value. XLA drops these slices if the kernels read `qkv` in place."""
+    """Returns query, key and value. XLA drops these slices if the kernels read `qkv` in place."""
     qkv = float_array("qkv", qkv)
     check_on_a_grid("qkv", qkv.shape, "heads + 2 * num_kv_heads")
     check_known("qkv", qkv.shape)
@@ -163,7 +158,7 @@ def _packed_heads(shape: tuple[int, ...], num_kv_heads: Any) -> tuple[int, int]:
 def masks_and_bias(
     operands: Operands, axes: Sequence[Axis], key_mask: Any, mask: Any, bias: Any
 ) -> Operands:
-    """The key mask, and a mask or a bias for the slots, with all its axes and every slot."""
+    """Returns the key mask, and the slots' mask or bias with all its axes and every slot."""
     found = {}
     if key_mask is not None:
         found["key_mask"] = checked_key_mask(key_mask, operands["key"].shape[:-2])
@@ -183,20 +178,9 @@ def slot_terms(query: jax.Array, axes: Sequence[Axis], mask: Any, bias: Any) -> 
     return found
 
 
-def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
-    return len(shape) <= len(to) and all(
-        size in (1, full) for size, full in zip(shape[::-1], to[::-1], strict=False)
-    )
-
-
 def _per_slot(name: str, x: jax.Array, query: jax.Array, window: tuple[int, ...]) -> jax.Array:
     full = (*query.shape[:-1], *window)
-    if not _broadcasts(x.shape, full):
-        raise ValueError(
-            f"{name} has shape {x.shape}; it must broadcast to "
-            f"[batch, *grid, heads, *kernel_size], here {full}."
-        )
-    x = jnp.expand_dims(x, range(len(full) - x.ndim))
+    x = with_all_axes(name, x, "[batch, *grid, heads, *kernel_size]", full)
     return broadcast(x, (*x.shape[: -len(window)], *window))
 
 

@@ -35,7 +35,7 @@ def checked_places(
     query_offset: Any,
     queries_per_key: Any,
 ) -> list[Place]:
-    """One for each grid axis."""
+    """Returns one offset for each grid axis."""
     query, key, rank, found = operands["query"], operands["key"], len(axes), []
     ratios = positive_integers(
         "queries_per_key", 1 if queries_per_key is None else queries_per_key, rank

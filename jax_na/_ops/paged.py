@@ -174,7 +174,7 @@ def _scattered(pool: Array, tokens: Array, page: Array, place: Array) -> Array:
 
 
 def _in_turn(pool: Array, tokens: Array, page: Array, place: Array) -> Array:
-    """On a CPU, a scatter would widen a whole pool of float8 first."""
+    """Writes token by token, because a CPU's scatter would widen a whole float8 pool first."""
 
     is_kept = page < len(pool)
     (kept,) = jnp.nonzero(is_kept, size=len(page))

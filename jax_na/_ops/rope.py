@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_na._arrays.broadcasting import with_all_axes
 from jax_na._arrays.checks import check_on_a_grid, float_array, integer_array
 from jax_na._arrays.dtypes import compute_dtype
 from jax_na._arrays.symbolic import check_known
@@ -45,15 +46,16 @@ def axial_angles(
     base: float = 10000.0,
     offset: ArrayLike | Sequence[ArrayLike] = 0,
 ) -> Array:
-    """The float32 angles `[batch or 1, *grid, 1, all pairs]` of a grid's tokens, for `rope`.
+    """Returns the float32 angles `[batch or 1, *grid, 1, all pairs]` of a grid's tokens, for
+    `rope`.
 
-    Each axis gets `n` consecutive pairs, the first axis first, and turns its pair `i` by
+    Each axis gets `n` consecutive pairs, the first axis first, and rotates its pair `i` by
     `position * base ** (-i / n)` radians.
 
     Args:
       grid: The lengths of 1 to 3 axes.
       pairs: One `n` for all axes, or one for each.
-      base: The slowest pair of an axis turns by about `1 / base` for each token.
+      base: The slowest pair of an axis rotates by about `1 / base` for each token.
       offset: The position of the first token: one integer, or one for each axis. Each may be
         traced, and may be `[batch]`.
     """
@@ -86,7 +88,7 @@ def axial_rope(
     batch, *grid, _, dim = x.shape
     fraction = _number("fraction", fraction)
     if pairs is not None and fraction != 1:
-        raise ValueError("fraction and pairs both say how many channels turn; pass one of them.")
+        raise ValueError("fraction and pairs both say how many channels rotate; pass one of them.")
     if pairs is None and (fraction > 1 or not (pairs := int(fraction * dim) // (2 * len(grid)))):
         raise ValueError(
             f"fraction is {fraction} and x has shape {x.shape}; it must be at most 1, and leave "
@@ -101,30 +103,34 @@ def axial_rope(
 def checked_angles(angles: Any, shape: Sequence[int]) -> Array:
     """Gives the angles as many axes as the vectors of this shape."""
     array = float_array("angles", angles)
-    sizes = zip(array.shape[-2::-1], shape[-2::-1], strict=False)
-    fits = 1 <= array.ndim <= len(shape) and all(n in (1, full) for n, full in sizes)
-    if not fits or 2 * array.shape[-1] > shape[-1]:
+    if not array.ndim or 2 * array.shape[-1] > shape[-1]:
         raise ValueError(
-            f"angles has shape {array.shape}; it must broadcast to [batch, *grid, heads, pairs], "
-            f"here {tuple(shape[:-1])} and at most {shape[-1] // 2} pairs."
+            f"angles has shape {array.shape}; its last axis must hold at most {shape[-1] // 2} "
+            "pairs."
         )
-    return jnp.expand_dims(array, range(len(shape) - array.ndim))
+    full = (*shape[:-1], array.shape[-1])
+    return with_all_axes("angles", array, "[batch, *grid, heads, pairs]", full)
 
 
 def rotated(x: Array, angles: Array, interleaved: bool) -> Array:
-    """Takes `checked_angles`."""
-    return turned(x, turn_factors(angles.astype(compute_dtype(x)), interleaved), interleaved)
+    """Rotates `x` by angles that come from `checked_angles`."""
+    return apply_rotation(
+        x, rotation_factors(angles.astype(compute_dtype(x)), interleaved), interleaved
+    )
 
 
-def turn_factors(angles: Array, interleaved: bool) -> list[Array]:
-    """What each turned channel is multiplied by, and what its partner is."""
+def rotation_factors(angles: Array, interleaved: bool) -> list[Array]:
+    """Returns what each rotated channel is multiplied by, and what its partner is."""
     cos, sin, channels = jnp.cos(angles), jnp.sin(angles), 2 * angles.shape[-1]
     both = (jnp.stack(x, -1 if interleaved else -2) for x in ((cos, cos), (-sin, sin)))
     return [x.reshape(*angles.shape[:-1], channels) for x in both]
 
 
-def turned(x: Array, factors: Sequence[Array], interleaved: bool) -> Array:
-    """Each channel meets its partner in place, so XLA needs one pass."""
+def apply_rotation(x: Array, factors: Sequence[Array], interleaved: bool) -> Array:
+    """Applies the `rotation_factors`.
+
+    Each channel meets its partner in place, so XLA needs one pass.
+    """
     (own, other), pairs = factors, factors[0].shape[-1] // 2
     wide = x[..., : 2 * pairs].astype(own.dtype)
     in_pairs = wide.reshape(*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs)))
@@ -146,7 +152,7 @@ def _axial_angles(
 ) -> Array:
     rank, base = len(grid), _number("base", base)
     counts, starts = integers_from(0, "pairs", pairs, rank), _starts(offset, rank, batch)
-    # For each axis, the radians by which each pair turns from one token to the next.
+    # For each axis, the radians by which each pair rotates from one token to the next.
     rates = np.concatenate([base ** (-np.arange(n) / max(n, 1)) for n in counts])
     rates = rates * np.eye(rank).repeat(counts, 1)
     angles: Any = sum(
@@ -166,7 +172,7 @@ def _number(name: str, value: Any) -> float:
 
 
 def _starts(offset: Any, rank: int, batch: Any) -> list[Array]:
-    """For each axis, a scalar or `[batch]`. The forms are those of `query_offset`."""
+    """Returns a scalar or `[batch]` for each axis. The forms are those of `query_offset`."""
     starts = [integer_array("offset", [x])[0] for x in offsets_by_axis("offset", offset, rank)]
     batch = next((x.size for x in starts if x.size != 1), 1) if batch is None else batch
     if wrong := [x.shape for x in starts if x.shape not in ((), (1,), (batch,))]:

@@ -24,7 +24,7 @@ def checked_score(
     sinks: Any = None,
     functions: Functions = Functions(),  # noqa: B008
 ) -> tuple[Score, Operands]:
-    """The score's static terms, and the operands with its arrays added."""
+    """Returns the score's static terms, and the operands with its arrays added."""
     *_, heads, dim = operands["query"].shape
     scales_heads = np.ndim(scale) > 0
     if scales_heads:

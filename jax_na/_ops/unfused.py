@@ -37,7 +37,8 @@ def neighborhood_logits(
     block_offset: IntPerAxis = 0,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Each query's logits `[batch, *grid, heads, *kernel_size]`; `-inf` in slots with no key.
+    """Returns each query's logits `[batch, *grid, heads, *kernel_size]`; `-inf` in slots with no
+    key.
 
     The arguments are those of `neighborhood_attention`. The result has the inputs' dtype.
     """
@@ -72,7 +73,7 @@ def neighborhood_apply(
     block_offset: IntPerAxis = 0,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Each query's sum of the values in its window, `[batch, *grid, heads, value_dim]`.
+    """Returns each query's sum of the values in its window, `[batch, *grid, heads, value_dim]`.
 
     `weights` is `[batch, *grid, heads, *kernel_size]`, and its slots with no key are ignored. The
     other arguments are those of `neighborhood_attention`.
@@ -109,7 +110,9 @@ def neighbor_indices(
     boundary: BoundaryPerAxis = "shift",
     block_offset: IntPerAxis = 0,
 ) -> Array:
-    """int32 `[*grid, *kernel_size]`: each slot's key as a row-major index, or -1 if it has none."""
+    """Returns int32 `[*grid, *kernel_size]`: each slot's key as a row-major index, or -1 if it has
+    none.
+    """
     lengths = checked_grid(grid, 1)
     if math.prod(lengths) >= 2**31:
         raise ValueError(f"grid is {grid!r}; int32 indices reach fewer than 2^31 tokens.")
@@ -122,14 +125,17 @@ def neighbor_indices(
 
 
 def _keys_by_slot(axes: Sequence[Axis]) -> tuple[list[Array], Array]:
-    """Broadcastable to [*grid, *kernel_size]: the key's position on each axis, and if it exists."""
+    """Returns each slot's key as a position on each axis, and whether it exists.
+
+    All broadcast to [*grid, *kernel_size].
+    """
     found = [slots.key_in_slot(x, jnp.arange(x.kernel_size)[:, None]) for x in axes]
     positions, holds = (slots.spread(arrays) for arrays in zip(*found, strict=True))
     return positions, jnp.stack(jnp.broadcast_arrays(*holds)).all(0)
 
 
 def _rpb_by_slot(rpb: Array, axes: Sequence[Axis]) -> Array:
-    """[1, *grid, heads, *kernel_size], with zeros in the empty slots."""
+    """Returns the rpb as [1, *grid, heads, *kernel_size], with zeros in the empty slots."""
     rank = len(axes)
     for a, x in reversed(list(enumerate(axes))):
         entry = jnp.arange(x.kernel_size)[None] - slots.own_slot(x)[:, None] + x.rpb_origin

@@ -10,7 +10,7 @@ Array = jax.Array
 
 
 def varying_axes(x: Array) -> frozenset[Any]:
-    """The mesh axes over which `x` differs, inside shard_map."""
+    """Returns the mesh axes over which `x` differs, inside shard_map."""
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 

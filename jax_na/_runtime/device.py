@@ -32,7 +32,7 @@ class Card:
         return self.compiled_for or (self.capability,)
 
     def as_sm80(self) -> "Card":
-        """The same card, on the kernels that serve all but Hopper."""
+        """Returns the same card, planned with the kernels that serve all but Hopper."""
         return dataclasses.replace(self, capability=_OLDEST_CAPABILITY, compiled_for=self.targets)
 
     @property
@@ -40,7 +40,7 @@ class Card:
         return self.capability == (9, 0)
 
     def shared_bytes_for(self, blocks: int) -> int:
-        """What each of `blocks` blocks may have if they are to share a multiprocessor."""
+        """Returns what each of `blocks` blocks may have if they are to share a multiprocessor."""
         each = (self.shared_bytes + _RESERVED_SHARED_BYTES) // blocks // 128 * 128
         return each - _RESERVED_SHARED_BYTES
 
@@ -71,12 +71,12 @@ def as_if_sm80() -> contextlib.AbstractContextManager[None]:
 
 
 def cuda_devices() -> list[jax.Device]:
-    """This process's NVIDIA GPUs, if JAX's default backend has them."""
+    """Returns this process's NVIDIA GPUs, if JAX's default backend has them."""
     return [d for d in jax.local_devices() if "cuda" in d.client.platform_version.lower()]
 
 
 def kernel_card() -> Card | str:
-    """The card that this library's CUDA kernels would run on, or why they cannot run."""
+    """Returns the card that this library's CUDA kernels would run on, or why they cannot run."""
     card: Card | str = _assumed_card.value or _present_card()
     if isinstance(card, Card) and card.capability < _OLDEST_CAPABILITY:
         return _too_old(card.name, card.capability)
@@ -84,7 +84,7 @@ def kernel_card() -> Card | str:
 
 
 def capabilities() -> tuple[Capability, ...] | str:
-    """Those of this process's GPUs, or why one has no fused attention. Needs no extension."""
+    """Returns the GPUs' compute capabilities, or why one is too old. Needs no native module."""
     if card := _assumed_card.value:
         cards = [(card.capability, card.name)]
     else:
@@ -133,7 +133,7 @@ def why_not_on_gpu(*arrays: object) -> str | None:
 
 
 def why_no_kernels(*arrays: object) -> str | None:
-    """Why this library's CUDA kernels cannot run on these arrays, whatever their shapes."""
+    """Returns why the CUDA kernels cannot run on these arrays, whatever their shapes."""
     card = kernel_card()
     return card if isinstance(card, str) else why_not_on_gpu(*arrays)
 
@@ -152,7 +152,7 @@ def _present_card() -> Card | str:
 
 
 def _least_capable(devices: list[jax.Device]) -> Card | str:
-    """A plan for this card serves the others too."""
+    """Returns the least capable card, whose plans serve the others too."""
     oldest = min(devices, key=lambda device: _parse(device.compute_capability))
     if (capability := _parse(oldest.compute_capability)) < _OLDEST_CAPABILITY:
         return _too_old(oldest.device_kind, capability)

@@ -5,13 +5,19 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_na._arrays.symbolic import is_symbolic
+from jax_na._arrays.symbolic import is_symbolic, why_symbolic
 
 
 def why_not_dtype(x: jax.Array) -> str | None:
     if x.dtype in (jnp.float16, jnp.bfloat16, jnp.float32):
         return None
     return f"the kernels take float16, bfloat16 or float32, and the inputs are {x.dtype}"
+
+
+def why_not_vectors(name: str, x: jax.Array) -> str | None:
+    """The limits of a kernel that reads one array of vectors."""
+    size = why_symbolic({name: x}) or why_too_large(name, x.shape, x.shape[-1], x.dtype.itemsize)
+    return why_not_dtype(x) or size
 
 
 def why_too_large(name: str, shape: tuple[int, ...], widest: int, itemsize: int) -> str | None:

@@ -130,7 +130,7 @@ def _evaluate(call: Callable[..., Any], floats: Any, others: Any, cotangents: An
 
 
 def _errors(found: Any, expected: Any) -> Any:
-    """Overall and worst. Infinite unless NaN and infinities lie where the reference has them."""
+    """Returns the overall and the worst error, or infinity if the NaNs and infinities differ."""
     found, expected = (np.asarray(x).astype(np.float64).ravel() for x in (found, expected))
     finite = np.isfinite(expected)
     if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):

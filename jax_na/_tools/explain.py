@@ -105,7 +105,7 @@ def _route_of_tangent(direction: Direction, types: Mapping[str, Any]) -> Decisio
 def split_arrays(
     fn: Callable[..., Any], args: Any, kwargs: Any
 ) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]]:
-    """The arrays of a call by name, and the call as a function of them.
+    """Returns the arrays of a call by name, and the call as a function of them.
 
     Those inside `fn` count too, so an nnx module is rebuilt for each call and never changed.
     """

@@ -27,7 +27,7 @@ Shape = tuple[int, ...]
 
 
 def as_in_a_trained_model(query: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:
-    """Turns normal NumPy arrays `[batch, ..., heads, dim]` into such as a language model has.
+    """Gives normal NumPy arrays `[batch, ..., heads, dim]` the traits of a language model's.
 
     Keys and values get a large common part and a huge channel. The first key gets most of the
     weight of the queries that see it.

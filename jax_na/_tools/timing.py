@@ -15,7 +15,7 @@ _ROUNDS, _SECONDS_IN_A_ROUND = 3, 0.05
 
 
 def training_step(function: Callable[..., Any]) -> Callable[..., Any]:
-    """(d_out, varied, fixed) to the result of `function(*varied, *fixed)` and its gradients."""
+    """Returns `step(d_out, varied, fixed)`, for `function(*varied, *fixed)` and its gradients."""
 
     def step(d_out: Any, varied: Sequence[Any], fixed: Sequence[Any] = ()) -> Any:
         out, pull_back = jax.vjp(lambda *x: function(*x, *fixed), *varied)
@@ -25,7 +25,7 @@ def training_step(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def queued_time(function: Callable[..., Any], *args: Any) -> float:
-    """Milliseconds for a call, in the quickest round. A queue hides the time of the host."""
+    """Returns a call's milliseconds in the quickest round. A queue hides the host's time."""
 
     def mean_seconds(calls: int) -> float:
         start = time.perf_counter()
@@ -40,7 +40,7 @@ def queued_time(function: Callable[..., Any], *args: Any) -> float:
 
 
 def on_each_route(function: Callable[..., Any], *args: Any) -> Iterator[tuple[str, float, float]]:
-    """The route, and the milliseconds forward and in training. The automatic choice comes first."""
+    """Yields each route with its milliseconds forward and in training, the automatic one first."""
     for route in (None, *get_args(Implementation)):
         with try_route(route) if route else contextlib.nullcontext():
             (call,) = explain(function, *args)

@@ -8,13 +8,23 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 
 def axes_of(x: jax.Array) -> tuple[Any, ...]:
-    """The explicit mesh axes that split each of its axes."""
+    """Returns the explicit mesh axes that split each of its axes."""
     spec = tuple(jax.typeof(x).sharding.spec)
     return spec + (None,) * (x.ndim - len(spec))
 
 
+def check_manual_axes(name: str, given: Any, axes: Sequence[Any]) -> None:
+    """Checks the mesh axes that the argument `name` has named."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if len(set(axes)) < len(axes) or not set(axes) <= set(manual):
+        raise ValueError(
+            f"{name} is {given!r}; it takes different axes of an enclosing shard_map, here "
+            f"{manual}. Under plain jit, sharded arrays need no argument."
+        )
+
+
 def explicit_mesh(*arguments: Any) -> Any:
-    """The mesh with explicit axes on which one of these arrays lies, or None."""
+    """Returns the mesh with explicit axes on which one of these arrays lies, or None."""
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
@@ -40,7 +50,7 @@ def call_on(mesh: Any, function: Callable[..., Any], shardings: Any, *arguments:
 
 
 def placed(results: Sequence[jax.Array], axes: Sequence[Sequence[Any]]) -> Any:
-    """The same arrays, split over these explicit mesh axes."""
+    """Returns the same arrays, split over these explicit mesh axes."""
     if all(
         axes_of(x) == (*own, *[None] * (x.ndim - len(own)))
         for x, own in zip(results, axes, strict=True)

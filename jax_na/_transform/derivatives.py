@@ -81,7 +81,7 @@ def _evaluate_tangent(*flat: Array, **parameters: Any) -> list[Array]:
 
 
 def tangents_in(jaxpr: Any) -> Iterator[tuple[Direction, Operands]]:
-    """The tangents that a program evaluates, each with the types of its arrays."""
+    """Returns the tangents that a program evaluates, each with the types of its arrays."""
     for equation in jaxpr.eqns:
         if equation.primitive is _tangent:
             yield _as_direction([x.aval for x in equation.invars], **equation.params)
@@ -90,7 +90,7 @@ def tangents_in(jaxpr: Any) -> Iterator[tuple[Direction, Operands]]:
 
 
 def _tangent_jvp(flat: Sequence[Array], tangents: Sequence[Any], **parameters: Any) -> Any:
-    """Under `stop_gradient`, only the kernel is left of this."""
+    """Differentiates the reference's tangent. Under `stop_gradient`, only the kernel is left."""
     varied = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
 
     def evaluate(replaced: dict[int, Array]) -> list[Array]:

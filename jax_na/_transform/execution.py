@@ -17,7 +17,10 @@ Array = jax.Array
 def execute(
     operation: Operation, operands: Operands, with_aux: bool, manual: Split | None = None
 ) -> tuple[Array, Array | None]:
-    """The output and the aux result. `manual` is what the caller's own shard_map has split."""
+    """Returns the output and the aux result.
+
+    `manual` is what the caller's own shard_map has split.
+    """
     operation, operands = packing.choose_form(operation, operands, bool(manual))
     found = _execute(operation, with_aux, tuple((manual or {}).items()), operands)
     return found["out"], found.get("aux")

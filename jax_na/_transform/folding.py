@@ -38,7 +38,7 @@ def add_mapped_axis(
 
 
 def run_on(platform: str, direction: Direction, arrays: Operands) -> Operands:
-    """One device's work. Without kernels for it, an automatic route gives way to the reference."""
+    """Runs one device's work. If it has no kernels, an automatic route takes the reference."""
     operation, depth = direction.operation, direction.depth
     if not operation.has_kernels:
         return direction.reference(arrays)
@@ -64,7 +64,7 @@ def run_on(platform: str, direction: Direction, arrays: Operands) -> Operands:
 
 
 def _shapes(direction: Direction, arrays: Mapping) -> dict[str, tuple[Shape, Shape]]:
-    """For each array: the shape that it is broadcast to, and what the kernels then see."""
+    """Returns the shape to which each array is broadcast, and the one that the kernels then see."""
     depth = direction.depth
     mapped, batch = arrays[direction.lead].shape[:depth], arrays[direction.lead].shape[depth]
     unbatched = [n for n in arrays if direction.labels(n)[depth : depth + 1] != ("batch",)]

@@ -18,9 +18,10 @@ Split = Mapping[str, tuple[Any, ...]]
 
 # What rounding has taken from "aux" and from "out". An operation may keep them for its derivatives.
 AUX_REMAINDER, REMAINDER = "remainder_of_aux", "remainder_of_out"
-# Whatever else saves the backward some work, shaped like "aux". Zeros say nothing.
+# Anything else that saves the backward some work, shaped like "aux". Zeros mean no hint.
 HINT = "hint_of_aux"
-WITHOUT_HINT = ("out", "aux", AUX_REMAINDER, REMAINDER)
+WITH_EXACT_AUX = ("out", "aux", AUX_REMAINDER)
+WITHOUT_HINT = (*WITH_EXACT_AUX, REMAINDER)
 RESULTS = (*WITHOUT_HINT, HINT)
 
 
@@ -91,26 +92,28 @@ class Operation:
         raise NotImplementedError
 
     def can_share(self, name: str) -> bool:
-        """Whether the kernels take this operand with a batch of 1 beside a larger batch."""
+        """Whether one entry of this operand may serve the whole batch."""
         return False
 
     def can_share_in_runs(self, name: str) -> bool:
-        """Whether they take it with any batch that divides the lead's, each entry for a run."""
+        """Whether one entry of this operand may serve several consecutive batch items."""
         return False
 
     def shape_like(self, result: str, operands: Mapping[str, Any]) -> tuple[int, ...]:
-        """The shape from which "out" or "aux" takes its leading axes."""
+        """Returns the shape from which "out" or "aux" takes its leading axes."""
         return tuple(operands[self.like[result]].shape)
 
     def out_size(self, operands: Mapping[str, Any]) -> int:
-        """The size of the output's last axis. Its other axes are the lead's."""
+        """Returns the size of the output's last axis. Its other axes are the lead's."""
         return int(operands[self.like["out"]].shape[-1])
 
     def aux_dtype(self, operands: Mapping[str, Any]) -> Any:
         return operands[self.like["aux"]].dtype if self.aux_has_last_axis else jnp.float32
 
     def for_derivatives(self) -> "Operation":
-        """The operation whose kernels run in both directions when this one is differentiated."""
+        """Returns the operation whose kernels run in both directions when this one is
+        differentiated.
+        """
         return self
 
     @property
@@ -138,7 +141,7 @@ class Operation:
         return dict(gradients)
 
     def kernels(self, platform: str, operands: Operands, wanted: Sequence[str]) -> KernelPair | str:
-        """The kernels for one direction, or the reason why there are none.
+        """Returns the kernels for one direction, or the reason why there are none.
 
         `wanted` names the gradients of a backward, and is empty for a forward. Only the shapes and
         dtypes of the operands may be read.
@@ -156,16 +159,16 @@ class Operation:
         return operands
 
     def on_shards(self, split: Split) -> tuple[Sequence["Operation"], Array | int]:
-        """The distinct operations that the shards run, and the index of this shard's own."""
+        """Returns the distinct operations that the shards run, and the index of this shard's."""
         return [self], 0
 
     def partial_over(self, split: Split) -> Parts | None:
-        """None unless several shards have a part in each result."""
+        """Returns how to join the shards' results, or None unless each computes a part of them."""
         return None
 
 
 def unprefixed(name: str) -> str:
-    """What a gradient, a tangent, a remainder or a hint belongs to."""
+    """Returns what a gradient, a tangent, a remainder or a hint belongs to."""
     return (
         name.rpartition("_of_")[2]
         if name in RESULTS
@@ -218,14 +221,14 @@ class Direction:
         return (*self.operation.like.values(), *_GIVEN_TO_BACKWARD, *self.wanted)
 
     def saving(self) -> "Direction":
-        """The forward that gives all that a backward or a tangent takes."""
+        """Returns the forward that gives all that a backward or a tangent takes."""
         return dataclasses.replace(self, results=self.operation.saved)
 
     def operands(self, arrays: Operands) -> Operands:
         return {n: x for n, x in arrays.items() if n not in _GIVEN_TO_BACKWARD and n[:2] != "t_"}
 
     def tangents(self, arrays: Operands) -> Operands:
-        """By the names of their operands."""
+        """Returns the tangents by the names of their operands."""
         return {name[2:]: x for name, x in arrays.items() if name[:2] == "t_"}
 
     def labels(self, name: str) -> Labels:
@@ -266,7 +269,7 @@ class Direction:
         return {f"d_{name}": x for name, x in gradients.items()}
 
     def push_forward(self, arrays: Operands, tangents: Operands) -> Operands:
-        """The tangents of the reference's results, given those of some arrays."""
+        """Returns the tangents of the reference's results, given those of some arrays."""
         varied = {name: arrays[name] for name in tangents}
         found: Operands = jax.jvp(lambda x: self.reference(arrays | x), (varied,), (tangents,))[1]
         return found

@@ -62,7 +62,7 @@ def mesh_axes(split: Split) -> tuple[Any, ...]:
 def partition_specs(
     direction: Direction, arrays: Mapping[str, Any], split: Split
 ) -> tuple[dict[str, PartitionSpec], dict[str, PartitionSpec]]:
-    """The specs of the arrays, and those of the results."""
+    """Returns the specs of the arrays, and those of the results."""
     sizes = label_sizes(direction, arrays)
 
     def spec(name: str, x: Any) -> PartitionSpec:
@@ -96,7 +96,7 @@ def complete(operation: Operation, operands: Operands, split: Split) -> Operands
 
 
 def _places(mesh_axes: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
-    """`ppermute` counts devices in the mesh's own order of axes: that, and each shard's number."""
+    """Returns the axes in the mesh's own order, as `ppermute` counts, and each shard's number."""
     if len(mesh_axes) == 1:
         return mesh_axes, [*range(jax.lax.axis_size(mesh_axes))]
     ordered = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in mesh_axes)
@@ -112,7 +112,7 @@ def permuted(x: Array, pairs: Iterable[tuple[int, ...]], mesh_axes: tuple[Any, .
 
 
 def borrow(x: Array, hop: int, mesh_axes: tuple[Any, ...], goes_round: bool = False) -> Array:
-    """What the shard that lies `hop` further on has as `x`. Past an end there are zeros."""
+    """Returns what the shard that lies `hop` further on has as `x`. Past an end there are zeros."""
     count = jax.lax.axis_size(mesh_axes)
     hop = hop % count if goes_round else hop
     senders = ((to + hop) % count if goes_round else to + hop for to in range(count))

@@ -80,7 +80,9 @@ class GatedDeltaNet(linen.Module):
     def load_weights(
         self, params: Mapping[str, Any], state: Mapping[str, Any], prefix: str = ""
     ) -> dict[str, Any]:
-        """Parameters like `params`, which are this layer's, with the values of a PyTorch layer."""
+        """Returns parameters like `params`, which are this layer's, with the values of a PyTorch
+        layer.
+        """
         loaded = weights.convert(linen.meta.unbox(params), layer.Sizes.of(self), state, prefix)
         return dict(linen.meta.replace_boxed(dict(params), loaded))
 

@@ -167,7 +167,8 @@ class NeighborhoodAttention(linen.Module):
         *,
         qkv_bias: bool = True,
     ) -> dict[str, Any]:
-        """Parameters like `params`, which are one layer's, with the values of a PyTorch layer.
+        """Returns parameters like `params`, which are one layer's, with the values of a PyTorch
+        layer.
 
         The other arguments are those of `jax_na.nnx.NeighborhoodAttention.load_weights`.
         """

@@ -78,11 +78,14 @@ class GatedDeltaNet(nnx.Module):
         cu_seqlens: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
     ) -> jax.Array:
-        """Whole sequences, as in training. `cu_seqlens` or `segment_ids` packs several in a row."""
+        """Runs whole sequences, as in training.
+
+        `cu_seqlens` or `segment_ids` packs several in a row.
+        """
         return self._bound(x, "batch", "length").run(x, cu_seqlens, segment_ids)[0]
 
     def init_cache(self, slots: int) -> GatedDeltaCache:
-        """Pools for so many sequences at a time."""
+        """Returns pools for so many sequences at a time."""
         return layer.init_cache(self, slots)
 
     def prefill(
@@ -95,7 +98,7 @@ class GatedDeltaNet(nnx.Module):
         cu_seqlens: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
     ) -> tuple[jax.Array, GatedDeltaCache]:
-        """The next piece of some sequences, and the cache after it.
+        """Runs the next piece of some sequences, and returns the cache after it too.
 
         `slots` and `has_initial_state` are those of `jax_na.gated_delta_rule_step`. `lengths`,
         integers `[batch]`, says how many tokens of each row come before its padding.
@@ -112,7 +115,10 @@ class GatedDeltaNet(nnx.Module):
         initial_slots: ArrayLike | None = None,
         has_initial_state: ArrayLike | None = None,
     ) -> tuple[jax.Array, GatedDeltaCache]:
-        """The same for a token or a few of each sequence. `x` is `[*slots.shape, features]`."""
+        """Like `prefill`, for a token or a few of each sequence.
+
+        `x` is `[*slots.shape, features]`.
+        """
         bound = self._bound(x, *step_axes(slots))
         return bound.decode(x, cache, slots, initial_slots, has_initial_state)
 

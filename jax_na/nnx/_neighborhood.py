@@ -26,7 +26,8 @@ from jax_na._runtime.router import Implementation, check_implementation
 class NeighborhoodAttention(nnx.Module):
     """Neighborhood self-attention on `[batch, *grid, features]`, at any resolution.
 
-    One projection `qkv`, attention with the learned rpb `rpb`, the projection `out`, dropout.
+    The layer projects with `qkv`, attends with the learned position bias `rpb`, projects with
+    `out`, and applies dropout.
 
     Args:
       num_heads: Query heads.
@@ -118,8 +119,8 @@ class NeighborhoodAttention(nnx.Module):
             rank = layer.rank_of_window(*window.values())
         if rank is None and use_rpb:
             raise ValueError(
-                f"kernel_size is {kernel_size}, which does not say how many axes the position "
-                f"table has; pass a size for each, like ({kernel_size}, {kernel_size}), or rank."
+                f"kernel_size is {kernel_size}, which does not say how many axes the rpb "
+                f"has; pass a size for each, like ({kernel_size}, {kernel_size}), or rank."
             )
         if rank is not None:
             if rank not in (1, 2, 3):

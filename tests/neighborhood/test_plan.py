@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from jax_na._attention.backends.cuda.patch import sweeps
+from jax_na._attention.backends.cuda.patch import sweep_counts
 from jax_na._attention.backends.cuda.patch.columns import (
     count_steps,
     footprint_columns,
@@ -92,7 +92,7 @@ def test_a_sweep_visits_each_pair_once(case, kind, seed):
 
 def test_a_sweep_can_read_a_key_of_a_7_x_7_window_little_more_than_once():
     problem = problem_of(Case((96, 96), 7, batch=64, heads=2, dim=32), Pass.FORWARD)
-    counted = [sweeps.count(problem, x) for x in sweep_candidates(problem)]
+    counted = [sweep_counts.count(problem, x) for x in sweep_candidates(problem)]
     assert 1 <= min(counts.columns / counts.tokens for counts in counted) < 1.3
 
 

@@ -117,7 +117,7 @@ class Walker:
 class SweepWalker(Walker):
     def __init__(self, problem, tiling):
         super().__init__(problem, tiling)
-        self.tiling, self.swept = tiling, problem.swept_axis
+        self.tiling, self.swept = tiling, problem.first_axis
         self.cell_steps = np.array(tiling.cell_steps(problem))
 
     def pairs(self):

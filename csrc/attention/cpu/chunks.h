@@ -23,7 +23,7 @@ class Chunks {
   Chunk* end() { return begin() + used_; }
   void clear() { used_ = 0; }
 
-  // Returns one more, which is empty.
+  // Appends an empty chunk, and returns it.
   Chunk* open(bool is_additional = false) {
     if (used_ == chunks_.size()) chunks_.emplace_back();
     Chunk* chunk = &chunks_[used_++];

@@ -33,8 +33,8 @@ Wide<kCount> read(const Bfloat16* from) {
   return (Wide<kCount>)(bits << 16);
 }
 
-// For a type with so many bits of exponent and of fraction. Its sizes from `kSpecial` on are not
-// finite.
+// Widens a type with so many bits of exponent and of fraction. Its magnitudes from `kSpecial` on
+// are not finite.
 template <int kExponent, int kFraction, uint32_t kSpecial, int kCount, typename T>
 Wide<kCount> widen(const T* from) {
   using Words = typename Packed<uint32_t, kCount>::Value;
@@ -94,7 +94,7 @@ void write(Float16* to, Wide<kCount> x) {
       __builtin_convertvector(rounded | ((Words)x >> 16 & 0x8000), typename Halves::Value);
 }
 
-// Calls act with an element of this type, which is not that of pages alone.
+// Calls act with an element of this type, which must not be float8.
 template <typename Action>
 void with_element(Stored type, Action act) {
   if (type == Stored::kFloat32) return act(float{});

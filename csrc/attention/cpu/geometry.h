@@ -95,7 +95,8 @@ class Patch {
   int64_t row_token(int lane) const { return first_row_ + row_offset_[lane]; }
   int32_t row_slot(int lane) const { return row_slot_[lane]; }
 
-  // A column in the far corner of the box, which no earlier patch has needed. -1 if there is none.
+  // Returns a column in the far corner of the patch's footprint, which no earlier patch has needed,
+  // or -1.
   int64_t new_column_token(int lane) const {
     int64_t token = item_;
     for (int a = 0; a < kAxes; ++a) {
@@ -231,7 +232,7 @@ class Patch {
     });
   }
 
-  // The patch lies along the only axis.
+  // Like place(), for a patch that lies along the only axis and has ranges for windows.
   void place_in_ranges(int64_t item, int number) {
     const AxisPlan& axis = call_.plan.axis[kAxes - 1];
     Along& along = along_[kAxes - 1];
@@ -261,7 +262,7 @@ class Patch {
     });
   }
 
-  // Along the last axis. No run crosses into another block.
+  // Adds runs of columns along the last axis. No run crosses into another block.
   void add_runs(int start, int end, uint32_t seen_by) {
     constexpr int a = kAxes - 1;
     for (int count; start < end; start += count) {

@@ -12,7 +12,8 @@ namespace {
 constexpr int kWidth = JAX_NA_VECTOR_WIDTH;
 constexpr int kParts = kLanes / kWidth;
 
-// Of a matrix product: enough to keep both multipliers busy, with room left for the factors.
+// The registers that hold a matrix product's sums: enough to keep both multipliers busy, with room
+// left for the factors.
 constexpr int kSumRegisters = kWidth == 16 ? 16 : kWidth == 8 ? 12 : 8;
 
 using Floats = float __attribute__((vector_size(4 * kWidth)));
@@ -54,7 +55,7 @@ inline Floats with_bias(Floats logit, Floats bias) {
   return unless_hidden(bias, logit + bias, -INFINITY);
 }
 
-// Within two roundings, up to x = 88. Zero below -87; NaN stays NaN.
+// Returns exp(x) within two roundings, up to x = 88. It is zero below -87, and NaN stays NaN.
 [[gnu::always_inline]] inline Floats exponential(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
   const Floats shifted = x * 1.44269504f + kRounder, whole = shifted - kRounder;

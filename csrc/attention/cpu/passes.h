@@ -278,7 +278,8 @@ class Passes {
     columns.add_weighted(sums.data(), weights);
   }
 
-  // Into weights_, with -inf for the hidden pairs. A retry also notes the others in visible_.
+  // Writes the logits into weights_, with -inf for the hidden pairs. A retry also notes the visible
+  // ones in visible_.
   void find_logits(const Chunk& chunk, int head, int index) {
     columns_.dot(weights_, rows_.data());
     Lanes* rpb = rpbs_.empty() || chunk.is_additional ? nullptr : &rpbs_[index][0];

@@ -44,7 +44,7 @@ struct Window {
   int32_t start, end;
 };
 
-// The last is only for pages.
+// Only pages may be float8.
 enum class Stored { kFloat32, kBfloat16, kFloat16, kFloat8 };
 
 // A [tokens, heads, dim] array.
@@ -148,7 +148,7 @@ using Worker = void(const Call&, std::atomic<int64_t>& next);
 Instructions widest_instructions();
 Worker* worker_for(Instructions);
 
-// After the last job of the query pass.
+// Runs after the last job of the query pass.
 void add_up_rpb_gradient(const Call&);
 
 }  // namespace jax_na::attention::cpu

@@ -35,7 +35,7 @@ class Prefetcher {
     }
   }
 
-  // Takes a head of the rows.
+  // Queues the lines that the next patch needs for this head of its rows.
   void queue(int head) {
     while (next_ < end_) ask_for_some();
     const char** line = lines_.data();

@@ -7,7 +7,7 @@
 namespace jax_na::attention::cpu {
 namespace {
 
-// Within a few roundings. Near 0 the quotient would cancel, so a series takes over.
+// Returns tanh(x) within a few roundings. Near 0 the quotient would cancel, so a series takes over.
 inline Floats hyperbolic_tangent(Floats x) {
   const Floats size = x < 0 ? -x : x, square = x * x, decay = exponential(-2 * size);
   Floats series = square * (-1382.f / 155925) + 62.f / 2835;
@@ -26,8 +26,9 @@ class Score {
 
   float scale() const { return scale_; }
 
-  // The maximum and the sum of weights before the first key. The head is counted over the copies
-  // too. The maximum is finite, so that a row of masked logits gives zeros and not NaN.
+  // Returns the running maximum and the sum of weights before the first key. The head is counted
+  // over the copies too. The maximum is finite, so that a row of masked logits gives zeros and not
+  // NaN.
   static std::array<float, 2> start_softmax(const ScoreInputs& inputs, int64_t head) {
     if (!inputs.sinks || inputs.sinks[head] == -INFINITY) return {-FLT_MAX, 0};
     return {inputs.sinks[head], 1};

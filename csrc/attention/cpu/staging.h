@@ -7,8 +7,8 @@
 namespace jax_na::attention::cpu {
 namespace {
 
-// Of two rows of a matrix that lie kStep apart: one of them, with the two swapping every other
-// block of kStep entries.
+// One step of a transpose. Two rows that lie kStep apart swap every other block of kStep entries,
+// and this returns the first or the second.
 template <int kStep, bool kSecond, int... kIndices, int kCount = sizeof...(kIndices)>
 Wide<kCount> swapped(Wide<kCount> a, Wide<kCount> b, std::integer_sequence<int, kIndices...>) {
   constexpr auto pick = [](int i) {

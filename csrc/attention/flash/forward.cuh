@@ -62,7 +62,7 @@ class Forward {
     if (!kOverlaps || !kRowsInRegisters) pipeline_.release_rows();
   }
 
-  // Tells whether this lane finds a wrong row.
+  // Stores the tile's results. Returns whether this lane has a row that needs another attempt.
   __device__ __forceinline__ bool store(const Tile& tile) {
     const Step& step = call_.schedule.step;
     const bool is_part = kIsStep && tile.step.parts > 1;

@@ -41,7 +41,8 @@ struct Gather {
     }
   }
 
-  // Once this lane's copies have arrived. Neighbouring lanes take a token each, and so a bank.
+  // Widens float8 once this lane's copies have arrived. Neighbouring lanes take a token each, and
+  // so a bank.
   __device__ __forceinline__ void widen() const {
     if constexpr (kGrowth > 1) {
       const int own = lane_index() % 8, lane = lane_index() / 8;
@@ -75,7 +76,8 @@ struct Gather {
     return kGrowth > 1 ? unit / 8 * 8 * kGrowth + unit % 8 : unit;
   }
 
-  // Of token `first + i`. The layout repeats after eight tokens, and `first` lies at such a start.
+  // Returns the address of a unit of token `first + i`. The layout repeats after eight tokens, and
+  // `first` lies at such a start.
   __device__ __forceinline__ uint32_t address(int array, int first, int i, int unit) const {
     return to + first * kPitch + tile_offset<kTokens>(array) + unit_address<kTokens>(0, i, unit);
   }

@@ -1,6 +1,6 @@
 // The second backward pass: a tile of keys goes through the queries that see it, so dK and dV need
 // no atomics. For a wide head, a warp's registers hold only one of them, or half of one. Each then
-// takes a slice of the block or a launch. With kFindsQueries, it is the only backward pass.
+// takes a slice of the block or a launch. With kFormsDq, it is the only backward pass.
 #include "attention/flash/pairs.cuh"
 
 namespace jax_na::attention::flash {
@@ -22,9 +22,9 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
   Strips<Sums<kOfKey>> d_key = {};
   Strips<Sums<kOfValue>> d_value = {};
   const uint32_t rows = pipeline.wait_for_rows();
-  QueryProducts<kFindsQueries ? kOfKey : 0> d_query(rows, pipeline.warp, !pairs.is_careful);
+  QueryProducts<kFormsDq ? kOfKey : 0> d_query(rows, pipeline.warp, !pairs.is_careful);
   const Dots<kGivesKeys> dots(rows, pipeline.warp);
-  const bool has_outside = kFindsQueries && tile.first[2] + kTileRows > call.schedule.axis[2].rows;
+  const bool has_outside = kFormsDq && tile.first[2] + kTileRows > call.schedule.axis[2].rows;
   const auto start = [&](const Stage& stage) {
     dots.start(weights, gradient, pipeline, pairs, stage);
   };
@@ -62,7 +62,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
             gradient[s], weights[s], [&](int n, int i) { return -delta(n, i); },
             pairs.kept_factor());
       });
-      if (pairs.is_careful || Terms::kCollects || kFindsQueries) pairs.hide(gradient, stage, 0);
+      if (pairs.is_careful || Terms::kCollects || kFormsDq) pairs.hide(gradient, stage, 0);
       if (has_outside) clear_outside(gradient[0], pairs.strip(0).tokens());
       pairs.accumulate(stage, chain, gradient);
       for_each_strip([&](int s) {
@@ -77,7 +77,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
     }
     if (kGivesValues) start_sums(d_value, kept, pairs.columns(stage, kDOut), stage.first, unit);
     if (kGivesKeys) start_sums(d_key, of_products, pairs.columns(stage, kQuery), stage.first, unit);
-    if constexpr (kGivesKeys && kFindsQueries) d_query.deposit(of_products[0]);
+    if constexpr (kGivesKeys && kFormsDq) d_query.deposit(of_products[0]);
     if (!kGivesKeys || !Terms::kCollects || !pairs.adds_to_sums()) return;
     pipeline.wait_until_collected(stage);
     for_each_strip([&](int s) {
@@ -86,7 +86,7 @@ __device__ __forceinline__ bool backpropagate(const Call& call, const Tile& tile
       });
     });
   };
-  if constexpr (kGivesKeys && kFindsQueries) {
+  if constexpr (kGivesKeys && kFormsDq) {
     Stage stage;
     do {
       stage = pipeline.wait_for_stage();

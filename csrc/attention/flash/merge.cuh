@@ -8,7 +8,7 @@ namespace jax_na::attention::flash {
 constexpr int kThreads = 256, kElements = 16 / sizeof(Element);
 using Unit = Run<Element, kElements>;
 
-// Some parts of one unit of one row.
+// The online softmax over some of the parts, for one unit of one row.
 struct Joined {
   float top = -FLT_MAX, total = 0, sums[kElements] = {};
 
@@ -31,8 +31,7 @@ struct Joined {
 
   __device__ __forceinline__ static Joined read(const ForwardArrays& from, uint32_t row, int unit) {
     const auto of = [&](const Vectors& array) {
-      const uint4 x = __ldg(array.data + unit_index(array, row, 0, unit));
-      return Unit{{x.x, x.y, x.z, x.w}};
+      return elements_of<Element>(__ldg(array.data + unit_index(array, row, 0, unit)));
     };
     const Unit out = of(from.out), rest = sizeof(Element) == 2 ? of(from.remainder) : Unit{};
     Joined part = {__ldg(from.lse + row), fast_exp2(__ldg(from.lse_remainder + row) * kLog2E)};

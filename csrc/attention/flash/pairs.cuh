@@ -73,7 +73,7 @@ class Pairs {
     if (kBiased && !kModifies && __builtin_expect(is_careful, false)) hide_infinite_bias(stage);
   }
 
-  // And which of them dropout keeps.
+  // Works out which pairs of the stage's box dropout keeps.
   __device__ __forceinline__ void find_kept(const Stage& stage) {
     for_each_strip([&](int s) {
       kept_[s] = {};
@@ -99,7 +99,7 @@ class Pairs {
 
   __device__ __forceinline__ void hide(Strips<Scores>& x, const Stage& stage, float fill) const {
     if (!hides_) return;
-    // Unpinned, weights that are later read as integers get three instructions each.
+    // Without the pin, weights that are later read as integers cost three instructions each.
     for_each_strip([&](int s) { visible(s, stage).fill_others(x[s], fill), jax_na::pin(x[s]); });
   }
 

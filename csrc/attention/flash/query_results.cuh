@@ -3,7 +3,8 @@
 
 namespace jax_na::attention::flash {
 
-// If the forward pass ran on other shards or other kernels, any key that the query sees must do.
+// Returns a key with a large weight. If the forward pass ran on other shards or other kernels, any
+// key that the query sees must do.
 __device__ __forceinline__ int heavy_key(const Inputs& inputs, const QuerySums& sums,
                                          const OwnBox& own, int half) {
   const int key = int(read_for(inputs, sums.heavy_keys, own.head, own.rows, half)) - 1;

@@ -57,7 +57,7 @@ struct Layout {
     return kHopper && stages == 2 && !(Terms::kHasTiles || kRowsAreKeys || kSumsBias || kIsStep);
   }
   constexpr int query_sums_at() const { return row_slots * kAllRowBytes; }
-  constexpr int stages_at() const { return query_sums_at() + kFindsQueries * kQuerySumBytes; }
+  constexpr int stages_at() const { return query_sums_at() + kFormsDq * kQuerySumBytes; }
   constexpr int extras_at() const { return (stages_at() + stages * kStageBytes + 127) & -128; }
   constexpr int kept_at() const {
     return (extras_at() + (stages << splits()) * sizeof(Extras) + 15) / 16 * 16;
@@ -72,7 +72,7 @@ struct Layout {
 
   // As many stages as fit. A third stage comes before a second slot for rows.
   static constexpr Layout largest() {
-    Layout layout = {kSumsBias ? 0 : 1 + kTakesTurns, kMostStages};
+    Layout layout = {kSumsBias ? 0 : 1 + kIsPersistent, kMostStages};
     while (layout.bytes() > kSharedBudget && layout.stages > 1) {
       const bool drops_rows = layout.row_slots == 2 && layout.stages <= 3;
       layout = drops_rows ? Layout{1, kMostStages} : Layout{layout.row_slots, layout.stages - 1};
@@ -86,7 +86,7 @@ constexpr int kStages = kLayout.stages, kRowSlots = kLayout.row_slots;
 constexpr bool kSplits = kLayout.splits();
 static_assert(kLayout.bytes() <= kSharedBudget && kStages > (kOverlaps || kRunsOn));
 // Slices share what the terms keep for a tile, and nothing holds one back for the other.
-static_assert(kSlices == 1 || !kTakesTurns);
+static_assert(kSlices == 1 || !kIsPersistent);
 
 extern "C" __device__ const int jax_na_shared_bytes = kLayout.bytes();
 
@@ -143,7 +143,7 @@ struct Stage {
 
   // Whatever collects the logits' gradients must hear from every group.
   __device__ __forceinline__ bool has_work() const {
-    return Terms::kCollects || kFindsQueries || !(note & Box::kMisses);
+    return Terms::kCollects || kFormsDq || !(note & Box::kMisses);
   }
 };
 
@@ -162,7 +162,8 @@ __device__ __forceinline__ void stage_extras(Own& extras, const Call& call, cons
   if constexpr (kRowsAreKeys || kSumsBias) extras.start_copies(call, tile, box, filler);
 }
 
-// Once this thread's copies of a needed stage have arrived. Tells whether it has seen a huge LSE.
+// Completes a needed stage once this thread's copies have arrived. Returns whether it has seen a
+// huge LSE.
 template <typename Own, typename Filler>
 __device__ __forceinline__ bool complete_extras(Own& extras, const Call& call,
                                                 const Filler& filler) {
@@ -170,7 +171,8 @@ __device__ __forceinline__ bool complete_extras(Own& extras, const Call& call,
   return false;
 }
 
-// Once a stage has arrived, in an attempt after the first. attention/retry.cuh explains it.
+// Quarantines a stage that has arrived, in an attempt after the first. attention/retry.cuh explains
+// it.
 template <typename Own, typename Filler>
 __device__ __forceinline__ void quarantine_columns(const Stage& stage, Own& extras,
                                                    const Filler& filler) {
@@ -195,7 +197,7 @@ __device__ __forceinline__ void collect(const Call& call, const Stage& stage, in
                    [&](auto term, auto& own) { term.collect(own, call, warp, warps); });
 }
 
-// For every consumer warp. Spare columns lie before no coordinate of the outermost axis.
+// Every consumer warp calls this. Spare columns lie before no coordinate of the outermost axis.
 __device__ __forceinline__ void write_mask_table(const Schedule& schedule, int warp) {
 #pragma unroll
   for (int a = kFirstAxis; a < kAxes; ++a) {

@@ -18,7 +18,7 @@ struct Normalizer {
     return {inputs.lse_remainder ? __ldg(inputs.lse_remainder + index) * kLog2E : 0, lse};
   }
 
-  // The inverse of that.
+  // Returns the `shift` that of() took.
   __device__ __forceinline__ float shift_in_base_2() const { return huge == 0 ? shift : NAN; }
 
   __device__ __forceinline__ bool sees_nothing() const { return shift == kMaskedRowShift; }
@@ -75,7 +75,7 @@ struct StagedColumns {
         });
   }
 
-  // Once this thread's copies have arrived. Tells whether it has found a huge LSE.
+  // Call this once the thread's copies have arrived. Returns whether it has found a huge LSE.
   template <typename Filler>
   __device__ __forceinline__ bool complete(const Call& call, const Filler& filler) {
     bool found = false;

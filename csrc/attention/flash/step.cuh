@@ -87,7 +87,7 @@ class alignas(16) StepTile {
     columns = {max(cut(part), hull.x), min(cut(part + 1), hull.y)};
   }
 
-  // For one thread of the block.
+  // One thread of the block calls this, to save the tile for the merge kernel.
   __device__ __forceinline__ void leave_for_merge(const Step& step) const {
     static_assert(sizeof(StepTile) <= 64);
     if (number < step.most_parts * step.sets.by)
@@ -109,14 +109,14 @@ class alignas(16) StepTile {
     return {own.x, min(own.y, columns.y)};
   }
 
-  // Counts over all queries and heads. It is negative for a row past the last.
+  // Returns a row's index over all queries and heads, or -1 for a row past the last.
   __device__ __forceinline__ int vector(const Step& step, int row) const {
     const int heads = step.sets.by * step.members.by;
     const int own = (sequence.first_query + query(step, row)) * heads + head + member(step, row);
     return row < rows ? own : -1;
   }
 
-  // The same among the results of the parts.
+  // Returns a row's index among the results of the parts.
   __device__ __forceinline__ uint32_t vector_of_part(const Step& step, int of, int row) const {
     return (number + (of - part) * step.sets.by) * step.rows_of_part + row;
   }
@@ -148,15 +148,14 @@ class alignas(16) StepTile {
     return step.sequences + (step.first_queries ? 2 : 0);
   }
 
-  // Returns the parts for each key that give a set no more than `most_parts` in all.
+  // Returns how many parts to cut for each key, so that a set has no more than `most_parts` in all.
   __device__ __forceinline__ static float count_parts(const Step& step) {
     float work = 0;
     for (int first = 0; first < count(step); first += 32) {
       const Sequence own(step, first + lane_index());
       work += float(own.tiles(step)) * own.span();
     }
-#pragma unroll
-    for (int lanes = 1; lanes < 32; lanes *= 2) work += __shfl_xor_sync(kAllLanes, work, lanes);
+    work = sum_over_lanes<32>(work);
     return fminf(__fdividef(step.most_parts + 0.25f, work), step.most_parts_of_a_key);
   }
 

@@ -23,7 +23,7 @@ __device__ __forceinline__ int first_unit() {
   return slice_index() * kChannels * sizeof(Element) / 16;
 }
 
-// The same vectors without their units before `first`. It serves for that one head.
+// Returns the same vectors without their units before `first`. The result holds only for `head`.
 __device__ __forceinline__ Vectors from_unit(const Vectors& array, int first, int head) {
   if (kSlices == 1 || !array.data) return array;
   const uint32_t skipped = min(first, array.head_units);
@@ -141,7 +141,8 @@ struct Tile {
     return __ldg(call.schedule.windows + (of_item + axis.first_window + position(axis, a, row)));
   }
 
-  // It is negative if the row is spare or outside the grid. A step counts each head as a token.
+  // Returns a row's token, or -1 if the row is spare or outside the grid. A step counts each head
+  // as a token.
   __device__ __forceinline__ int row_token(const Schedule& schedule, int item, int row) const {
     if (kIsStep) return step.vector(schedule.step, row);
     uint32_t token = batch + item;
@@ -183,9 +184,9 @@ struct Strip {
   }
 };
 
-// The tile scheduler. It calls act(tile, attempt) for each of this block's tiles, which it takes in
-// turns, and then again for those that have failed. act() tells whether this thread has seen its
-// tile fail, and collect(turns) gives the OR over the block of a bit for each turn modulo 32.
+// The tile scheduler. It calls act(tile, attempt) for each of this block's tiles, and then again
+// for those that have failed. act() tells whether this thread has seen its tile fail. collect(bits)
+// returns their OR over the block, with a bit for each tile modulo 32.
 template <bool kHasExactAttempt, typename Action, typename Collect>
 __device__ __forceinline__ void for_each_tile(const Schedule& schedule, Action act, Collect collect,
                                               uint32_t block = blockIdx.x) {
@@ -193,20 +194,20 @@ __device__ __forceinline__ void for_each_tile(const Schedule& schedule, Action a
 #pragma unroll 1
   for (int attempt = 0; wanted && attempt <= 2; attempt += kHasExactAttempt ? 1 : 2) {
     // The first blocks take several tiles each, and the others one.
-    uint32_t number = block + schedule.long_blocks * (schedule.turns - 1), turns = 1;
-    if (kTakesTurns && block < schedule.long_blocks) {
+    uint32_t number = block + schedule.long_blocks * (schedule.tiles_of_block - 1), count = 1;
+    if (kIsPersistent && block < schedule.long_blocks) {
       uint32_t wave = block;
       const uint32_t place = divide(wave, schedule.processors);
-      turns = schedule.turns, number = wave * turns * schedule.processors.by + place;
+      count = schedule.tiles_of_block, number = wave * count * schedule.processors.by + place;
     }
     uint32_t failed = 0;
 #pragma unroll 1
-    for (uint32_t turn = 0; turn < turns && number < schedule.tiles; ++turn) {
-      if (wanted >> turn % 32 & 1) {
+    for (uint32_t n = 0; n < count && number < schedule.tiles; ++n) {
+      if (wanted >> n % 32 & 1) {
         const Tile tile(schedule, number);
         if (kIsStep && threadIdx.x == blockDim.x - 1) tile.step.leave_for_merge(schedule.step);
         if (kIsStep && !tile.step.parts) return;
-        failed |= uint32_t{act(tile, Attempt(attempt))} << turn % 32;
+        failed |= uint32_t{act(tile, Attempt(attempt))} << n % 32;
       }
       number += schedule.processors.by;
     }

@@ -42,7 +42,7 @@ struct alignas(8) Box {
     return kWraps && column >= axis.period ? column - axis.period : column;
   }
 
-  // It is negative if the column is spare or outside the grid.
+  // Returns a column's token, or -1 if the column is spare or outside the grid.
   __device__ __forceinline__ int token(const Call& call, const Tile& tile, int item,
                                        int column) const {
     uint32_t token = tile.batch + item;
@@ -214,9 +214,9 @@ class WindowWalk {
 
   __device__ __forceinline__ void advance() {
     const uint32_t ends = at_their_ends();
-    // Tiles that add to dQ in turns stay in step only if the heads change first.
-    const uint32_t inner = kFindsQueries ? 8 * (Hulls::place() < 3) | (1 << Hulls::place() % 3) - 1
-                                         : (1 << Hulls::place()) - 1;
+    // Tiles that add to dQ one after another stay in step only if the heads change first.
+    const uint32_t inner = kFormsDq ? 8 * (Hulls::place() < 3) | (1 << Hulls::place() % 3) - 1
+                                    : (1 << Hulls::place()) - 1;
     if (kAdditional && ends == 15) {
       additional_ = additional_ < 0 ? 0 : additional_ + kColumns;
     } else {

@@ -31,8 +31,7 @@ struct Part {
 #pragma unroll
     for (int n = 0; n < kUnits; ++n) {
       const bool exists = kFillsLanes || n * kLanes + lane_index() % kLanes < from.head_units;
-      const uint4 unit = wanted && exists ? __ldg(first + n * kLanes) : uint4{};
-      units[n] = {{unit.x, unit.y, unit.z, unit.w}};
+      units[n] = elements_of<Element>(wanted && exists ? __ldg(first + n * kLanes) : uint4{});
     }
   }
 
@@ -41,7 +40,7 @@ struct Part {
   }
 };
 
-// The same in float32.
+// A lane's part of a vector, in float32.
 template <int kUnits>
 struct Floats {
   static constexpr int kCount = kUnits * kChannels;
@@ -55,14 +54,13 @@ struct Floats {
     return wide;
   }
 
-  // Over the whole vectors. Every pass gets the same bits, whichever of the two it has widened.
+  // Returns the dot product of the whole vectors. Every pass gets the same bits, whichever of the
+  // two it has widened.
   __device__ __forceinline__ float dot(const Part<kUnits>& other) const {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sum = fmaf(at[i], other[i], sum);
-#pragma unroll
-    for (int lanes = 1; lanes < kLanes; lanes *= 2) sum += __shfl_xor_sync(kAllLanes, sum, lanes);
-    return sum;
+    return sum_over_lanes<kLanes>(sum);
   }
 
   template <typename Other>

@@ -61,7 +61,7 @@ class AdditionalSteps {
   // Bytes from a key to its tangent.
   __device__ __forceinline__ uint32_t tangents_at() const { return w_.schedule.plan.chunk_bytes; }
 
-  // threadIdx.x. The compiler cannot move what depends on this out of the loop over the items,
+  // Returns threadIdx.x, in a form that the compiler cannot hoist out of the loop over the items,
   // where it would take registers from the window's steps.
   __device__ __forceinline__ static uint32_t thread() { return keep(threadIdx.x); }
 
@@ -106,8 +106,8 @@ class AdditionalSteps {
 
   __device__ __forceinline__ uint32_t buffer(int item, int chunk) const {
     const Plan& plan = w_.schedule.plan;
-    const int turn = (item * chunks() + chunk) & 1;
-    return shared_address(memory) + plan.additional_at + turn * kSources * plan.chunk_bytes;
+    const int parity = (item * chunks() + chunk) & 1;
+    return shared_address(memory) + plan.additional_at + parity * kSources * plan.chunk_bytes;
   }
 
   const W& w_;

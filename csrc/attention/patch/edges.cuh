@@ -46,8 +46,8 @@ __device__ __forceinline__ ItemPlace locate_item(const Schedule& schedule, uint3
   return place;
 }
 
-// For one warp. Moves the job's own tiles to the front. `edges` has the guard bits of its class.
-// Those outside go last, because their stages are too short to hide the next tile's copies.
+// One warp calls this, to move the job's own tiles to the front. `edges` has the guard bits of its
+// class. Those outside go last, because their stages are too short to hide the next tile's copies.
 __device__ __forceinline__ void keep_own_items(EdgeState& state, int2* origins, int candidates,
                                                uint32_t edges) {
   constexpr int kEach = kMaxJobLength / 32;
@@ -121,7 +121,7 @@ class Edges {
     }
   }
 
-  // Once those have arrived. Along its other axes, the class has the right windows.
+  // Call this once the windows have arrived. Along its other axes, the class has the right ones.
   __device__ __forceinline__ WindowMask mask(const Plan& plan, const Footprint& footprint) const {
     return WindowMask(footprint, [&](int half, int a) {
       if (!(edges_ >> coordinate_shift(a) + kCoordinateBits - 1 & 1)) return make_int2(0, 1 << 30);

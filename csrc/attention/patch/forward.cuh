@@ -3,8 +3,8 @@
 
 namespace jax_na::attention::patch {
 
-// In bfloat16 the softmax subtracts nothing. But masks leave many rows without a key, and a sum of
-// zero would send each of those round again.
+// In bfloat16 the softmax needs no running maximum. But masks leave many rows without a key, and a
+// sum of zero would send each of those to another attempt.
 constexpr bool kUnshifted =
     std::is_same_v<Element, Bfloat16> && !(kHidesKeys || kHasSlots || kBakesSlots);
 

@@ -82,7 +82,7 @@ class BlockJob {
     return patch;
   }
 
-  // Takes an index in [batch, *tiles].
+  // Returns a tile's first row and first column, given its index in [batch, *tiles].
   __device__ __forceinline__ int2 origin_of(uint32_t index, const Tile& tile) const {
     const Plan& plan = schedule_.plan;
     int2 origin = {0, 0};

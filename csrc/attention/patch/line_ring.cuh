@@ -1,6 +1,6 @@
-// On Hopper, a block sweeps along the grid, and the copy engine brings each line into a ring of
-// buffers. No warp with a patch copies a column or waits for another. With kProducer, one more warp
-// starts the copies. Otherwise the last warp to leave a buffer starts the one that refills it.
+// On Hopper, a block sweeps along the grid, and TMA brings each line into a ring of buffers. No
+// warp with a patch copies a column or waits for another. With kProducer, one more warp starts the
+// copies. Otherwise the last warp to leave a buffer starts the one that refills it.
 #pragma once
 
 #include "attention/patch/staging.cuh"
@@ -14,7 +14,7 @@ class LineRing {
   static constexpr int kBarriers = 4 * kMaxBuffers;
 
  public:
-  // Before a barrier for the block.
+  // Call this before a barrier for the block.
   __device__ __forceinline__ static void prepare() {
     if (lane_index() == 0) landed().initialize(1);
 #pragma unroll 1
@@ -49,7 +49,7 @@ class LineRing {
       fill<kCareful>(warp, released_ + ahead, stage.item);
   }
 
-  // For the producer, in place of the stages from `item` on.
+  // The producer warp calls this in place of the stages from `item` on.
   template <bool kCareful, typename W>
   __device__ __forceinline__ void produce(const W& warp, int item) {
     const int buffers = warp.schedule.sweep.buffers.by;

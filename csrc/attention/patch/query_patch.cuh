@@ -79,7 +79,7 @@ class QueryPatch {
     }
   }
 
-  // After load_rows(), while the rows are still in their buffer. The whole block calls this.
+  // The whole block calls this after load_rows(), while the rows are still in their buffer.
   __device__ __forceinline__ void backpropagate_additional(int item) {
     additional_.for_each(item, [&](int first, const StepColumns& columns, StepTerms& terms) {
       StepGradients step = add_to_d_query<false>(kAdditionalKeys + first, columns, terms);
@@ -109,7 +109,7 @@ class QueryPatch {
     return gradient;
   }
 
-  // After the item's last slab, which is still in `buffer`. Stores dQ and the statistics.
+  // Stores dQ and the statistics after the item's last slab, which is still in `buffer`.
   __device__ __forceinline__ void finish(const Stage& stage, uint32_t buffer) {
     RowTokens rows = w_.job.rows(stage.item);
     w_.job.note(stage.item,

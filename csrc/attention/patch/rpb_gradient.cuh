@@ -196,7 +196,8 @@ class RpbPass {
     }
   }
 
-  // Of word i in unit k, which comes after dQ. The mean key may end within a unit.
+  // Whether word i of unit k, which comes after dQ, belongs to the mean key. That may end within a
+  // unit.
   __device__ __forceinline__ static bool is_of_mean(int k, int i) {
     return kMeanKeys && 4 * (k - kOfGradient) + i < kDim / 8;
   }
@@ -326,7 +327,7 @@ class RpbPass {
     }
   }
 
-  // The same for the summaries of a quad's two rows, which its first two lanes move.
+  // Visits the places of the summaries of a quad's two rows, which its first two lanes move.
   template <typename Action>
   __device__ __forceinline__ void for_own_summary(int item, Action act) const {
     const RowTokens rows = w_.job.rows(item);

@@ -89,10 +89,10 @@ class SlabJob : public BlockJob {
     }
   }
 
-  // With baked slots: its number among the jobs of its tile.
+  // With baked slots, returns this job's number among the jobs of its tile.
   __device__ __forceinline__ int part() const { return state_.first; }
 
-  // Only with stencils.
+  // Only a plan with stencils has this.
   __device__ __forceinline__ int stencil(const Stage& stage) const {
     return state_.listed_visits[StencilCache::number(stage.slab)].stencil;
   }
@@ -114,7 +114,7 @@ class SlabJob : public BlockJob {
     return state_.origins[item].y + column_offset(plan, state_.tile, own, packed);
   }
 
-  // With the first token counted from the array's.
+  // Returns a stage's slab, with its first token counted from the array's.
   __device__ __forceinline__ SlabExtent extent(const Stage& stage) const {
     SlabExtent slab = kListed ? state_.listed_slabs[stage.slab]
                               : measure(split(stage.slab, state_.tile), state_.tile);
@@ -123,7 +123,7 @@ class SlabJob : public BlockJob {
     return slab;
   }
 
-  // From one slab to the next.
+  // Whether the seams differ from one slab to the next.
   __device__ __forceinline__ bool seams_move() const {
     bool any = false;
 #pragma unroll

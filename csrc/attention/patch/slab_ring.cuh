@@ -1,6 +1,5 @@
-// On Hopper, the copy engine can bring whole slabs into a ring of one or two buffers. No warp
-// copies a column or waits for another. The last one to leave a slab starts the copy that replaces
-// it.
+// On Hopper, TMA can bring whole slabs into a ring of one or two buffers. No warp copies a column
+// or waits for another. The last one to leave a slab starts the copy that replaces it.
 #pragma once
 
 #include "attention/patch/staging.cuh"
@@ -11,7 +10,7 @@ class SlabRing {
   static constexpr int kMostSlabs = 2;
 
  public:
-  // Before a barrier for the block.
+  // Call this before a barrier for the block.
   __device__ __forceinline__ static void prepare() {
     if (threadIdx.x > 0) return;
 #pragma unroll
@@ -21,7 +20,7 @@ class SlabRing {
     }
   }
 
-  // For one thread. Fills the buffer that is `ahead` of the present one.
+  // One thread calls this, to fill the buffer that is `ahead` of the present one.
   __device__ __forceinline__ void fill(const RingSchedule& schedule, int ahead,
                                        uint32_t first_column, int head) const {
     const Plan& plan = schedule.plan;
@@ -30,7 +29,7 @@ class SlabRing {
                  full(slot));
   }
 
-  // The same for a stage that reads no column.
+  // Like fill(), for a stage that reads no column.
   __device__ __forceinline__ void skip(const Plan& plan, int ahead) const {
     full(slot_at(plan, ahead)).arrive_expecting(0);
   }

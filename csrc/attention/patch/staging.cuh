@@ -14,8 +14,8 @@ __device__ __forceinline__ int second_at(const Plan& plan) {
   return kTensorCopies ? plan.ring_bytes : kVector;
 }
 
-// In an attempt after the first, once so many cells from `first` on have arrived. `thread` is one
-// of `threads`. attention/retry.cuh explains it.
+// Quarantines so many cells from `first` on, in an attempt after the first. `thread` is one of
+// `threads`. attention/retry.cuh explains it.
 __device__ __forceinline__ void quarantine_cells(const Plan& plan, uint32_t buffer, int first,
                                                  int cells, int thread, int threads) {
 #pragma unroll 1
@@ -63,7 +63,7 @@ class RowBuffer {
     to.load(address(vector));
   }
 
-  // This lane's, for Operand::load() and add_weighted().
+  // Returns this lane's address for Operand::load() and add_weighted().
   __device__ __forceinline__ uint32_t address(int vector) const {
     return operand_ + vector * kVector;
   }
@@ -248,7 +248,8 @@ class ColumnCursor {
     return columns;
   }
 
-  // Before the first step: where the first vector of any of the visit's columns lies.
+  // Returns where the first vector of any of the visit's columns lies. Call it before the first
+  // step.
   __device__ __forceinline__ uint32_t address_of(int column) const {
     return address(addresses_[column / 16 * 32 + column % 16 - lane_index()], 1);
   }

@@ -23,7 +23,7 @@ struct alignas(16) Stencil {
 };
 
 // Visits are numbered [kind][warp], where each slab is a kind unless the block sweeps. Those with
-// one stencil share an entry, and entries are dealt out in order until there is no room.
+// one stencil share an entry, and entries are assigned in order until there is no room.
 class StencilCache {
   static constexpr int kLine = 128;  // bytes
   static constexpr int kLinesOfTerms = kStencilFloatsPerStep * sizeof(float) / kLine;

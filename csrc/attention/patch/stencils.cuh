@@ -1,11 +1,13 @@
-// Fills the stencils that StencilBias reads. With slots, each footprint has its own, and those too.
+// Fills the stencils that StencilBias reads. With baked slots, each footprint has a stencil of its
+// own, which includes its slots.
 #include "attention/patch/slots.cuh"
 
 namespace jax_na::attention::patch {
 
 constexpr int kWarps = 8;
 
-// In the first batch item, and the first tile of the class: the query of a step's entry [n][i].
+// Returns the query of a step's entry [n][i], in the first batch item and the first tile of the
+// class.
 __device__ __forceinline__ uint32_t query_token(const Schedule& schedule,
                                                 const TileClass (&tile)[kAxes], const Patch& patch,
                                                 const Footprint& footprint, int step, int n,

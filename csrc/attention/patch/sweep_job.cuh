@@ -1,6 +1,7 @@
 // A job whose items follow each other along the swept axis, and share the lines of their halos.
 //
-// The instructions between two visits take as long as several steps, so all that can be listed is.
+// The instructions between two visits take as long as several steps, so the job lists beforehand
+// all that it can.
 #pragma once
 
 #include "attention/patch/job.cuh"
@@ -103,7 +104,7 @@ class SweepJob : public BlockJob {
     return {stop(item).first_row / schedule_.plan.rows};
   }
 
-  // Along the swept axis it holds only where the job's tiles are all of one class.
+  // Along the swept axis, the result holds only if the job's tiles are all of one class.
   __device__ __forceinline__ Footprint footprint(int slab) const {
     const AxisPlan* axis = schedule_.plan.axis;
     const SlabIndex index = {

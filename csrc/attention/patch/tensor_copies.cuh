@@ -1,4 +1,4 @@
-// Brings columns with Hopper's copy engine (TMA), for the ring of slabs and the ring of lines.
+// Brings columns with TMA, for the ring of slabs and the ring of lines.
 #pragma once
 
 #include "attention/patch/geometry.cuh"
@@ -27,7 +27,7 @@ __device__ __forceinline__ Corner locate_corner(const RingSchedule& schedule, ui
   return corner;
 }
 
-// For one thread. Copies a box of each array to the cells of `buffer` from `cell` on.
+// One thread calls this, to copy a box of each array to the cells of `buffer` from `cell` on.
 __device__ __forceinline__ void copy_columns(const RingSchedule& schedule, const Corner& corner,
                                              int head, uint32_t buffer, int cell, Barrier arrived) {
   constexpr int kBytes = 2 * kSources * kSlabPitch + kSlabArrays % 2 * 16;

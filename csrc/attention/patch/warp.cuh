@@ -36,7 +36,7 @@ struct Warp {
     return {};
   }
 
-  // Of a slab's tokens, that this warp copies.
+  // Returns how many runs of a slab's tokens this warp copies.
   __device__ __forceinline__ int runs() const { return kTensorCopies ? 0 : slabs.runs(); }
 
   __device__ __forceinline__ int first_column_head() const {
@@ -50,7 +50,7 @@ struct Warp {
     __syncthreads();
   }
 
-  // Before a slab's copies start.
+  // Call this before a slab's copies start.
   __device__ __forceinline__ void follow_seams(int slab) const {
     if constexpr (!kTensorCopies) {
       if (schedule.plan.seams_move && job.seams_move())
@@ -139,7 +139,7 @@ struct Warp {
     if (kHasKeyCodes) slabs.fetch_words(slab, buffer, inputs.score.key_codes, 1);
   }
 
-  // Once this warp's copies have arrived.
+  // Call this once the warp's copies have arrived.
   __device__ __forceinline__ Hidden settle_keys(const Stage& stage, uint32_t buffer) const {
     if (kHidesKeys) return slabs.template erase_hidden<!kPairs>(extent(stage), buffer);
     share_copies();

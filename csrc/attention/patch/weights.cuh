@@ -15,7 +15,7 @@ __device__ __forceinline__ void clear_hidden(Scores& x, const Scores& bias) {
   x.for_each([&](float& entry, int n, int i) { entry = bias.at[n][i] == -INFINITY ? 0 : entry; });
 }
 
-// From what Score::bound() leaves.
+// Takes what Score::bound() leaves, and a bias in base 2.
 __device__ __forceinline__ void to_natural_logits(const PatchScore& score, Scores& x,
                                                   const Scores& bias) {
   score.to_natural_logits(x, [&](int n, int i) { return __fmul_rn(bias.at[n][i], kLn2); });

@@ -27,7 +27,7 @@ struct RpbCorner {
     return of_head + __vimin_s32_relu(own, plan.size - 1);
   }
 
-  // The same for a place among the staged entries.
+  // Returns the rpb's entry for a place among the staged entries.
   __device__ __forceinline__ int entry(const RpbPlan& plan, uint32_t place) const {
     return kIsLine ? entry(plan, 0, place) : entry(plan, place / 16, place % 16);
   }
@@ -112,8 +112,8 @@ class RpbOfKeys : public Rpb<1> {
   bool counts_[2], all_count_;  // keys outside the grid or under the mask add nothing
 };
 
-// This one suits any block and any type, but needs an atomic for every two pairs. kHasSlopes says
-// that a function modifies the logits.
+// Sums the rpb's gradient in any block and any type, but needs an atomic for every two pairs.
+// kHasSlopes says that a function modifies the logits.
 template <bool kHasSlopes>
 class AtomicRpb : public RpbOfKeys {
  public:
@@ -138,7 +138,7 @@ class AtomicRpb : public RpbOfKeys {
   }
 };
 
-// This one sums the logits' gradients along their diagonals first.
+// Sums the logits' gradients along their diagonals first, and so needs few atomics.
 class DifferentiatedRpb : public RpbOfKeys {
  public:
   static constexpr bool kCollects = true;

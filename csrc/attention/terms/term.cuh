@@ -115,7 +115,7 @@ struct Term {
     return {};
   }
 
-  // Replaces those logits.
+  // Replaces the logits of the kWidth columns from `first` on.
   template <typename Own>
   __device__ __forceinline__ void modify(const Own&, const Block&, int first, Accumulator<kWidth>&,
                                          Modified&) const {}
@@ -127,7 +127,7 @@ struct Term {
 
   __device__ __forceinline__ void close(const Strip&) {}
 
-  // The key pass gives it those in every attempt. The last has the last word.
+  // The key pass gives it the logits' gradients in every attempt, and the last attempt's stay.
   __device__ __forceinline__ void store(const Block&, int first, const Accumulator<kWidth>&) const {
   }
 
@@ -200,7 +200,7 @@ __device__ __forceinline__ void for_each_own(const Filler& filler, Action act) {
   }
 }
 
-// Returns a function of (n, i): of words for consecutive columns, that of the entry's column.
+// Takes a word for each column, and returns a function that gives entry [n][i] its column's word.
 template <typename Word>
 __device__ __forceinline__ auto of_entries(const Word* words) {
   struct alignas(8) Two {

@@ -26,7 +26,8 @@ struct Value {
     return call.terms.*kArray;
   }
 
-  // Of a token's first entry. `token` counts over the whole batch, and is negative for a spare one.
+  // Returns the offset of a token's first entry. `token` counts over the whole batch, and is
+  // negative for a spare one.
   __device__ __forceinline__ static uint32_t offset(const Call& call, int batch, int head,
                                                     int token) {
     const ValueArray& own = array(call);
@@ -74,7 +75,7 @@ struct OfTokens<V, kOfColumns, true> {
     }
   }
 
-  // For kCount tokens from `first` on. A spare one gets zeros.
+  // Starts the copies for kCount tokens from `first` on. A spare one gets zeros.
   template <int kCount, typename Filler, typename TokenOf>
   __device__ __forceinline__ void start_copies(Count<kCount>, int first, const Call& call,
                                                int batch, int head, const Filler& filler,

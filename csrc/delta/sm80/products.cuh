@@ -18,11 +18,11 @@ class WarpProducts {
   __device__ __forceinline__ static void open(Sums&...) {}
   __device__ __forceinline__ static void close() {}
 
-  // Until at most kPending groups are unfinished, none of which adds to these sums.
+  // Waits until at most kPending groups are unfinished, none of which adds to these sums.
   template <int kPending, typename... Sums>
   __device__ __forceinline__ static void wait(Sums&...) {}
 
-  // For each thread whose copies the products are about to read, before the block meets.
+  // Each thread whose copies the products are about to read calls this before the block's barrier.
   __device__ __forceinline__ static void publish() {}
 
   // For each Into, sum += a b^T with a stored tile b, or with kByRows sum += a b.
@@ -33,7 +33,7 @@ class WarpProducts {
     (add_product(each.sums, each.factor, b), ...);
   }
 
-  // The latter, for as many stored tiles from this one on as there are sums.
+  // Adds a b for as many stored tiles from this one on as there are sums.
   template <int kTiles, typename... T>
   __device__ __forceinline__ void add(int tile, Into<Scores[kTiles], T>... each) const {
 #pragma unroll

@@ -1,5 +1,5 @@
-// The scans with wgmma. One warp keeps a ring of chunks full through the copy engine, and one or
-// two warpgroups scan.
+// The scans with wgmma. One warp keeps a ring of chunks full with TMA, and one or two warpgroups
+// scan.
 #include "delta/scanner.cuh"
 #include "delta/sm90/products.cuh"
 

@@ -71,7 +71,7 @@ class NativeBackend(Backend[Window | Band | Lists]):
             batch = 1 if self.sums_shared_slots(operands) else len(lse)
             if (items := shared_slots.items_at_once(operands)) < batch:
                 backward = functools.partial(NativeBackend.backward, self, wanted=wanted)
-                return shared_slots.in_turns(backward, operands, (out, lse, d_out, d_lse), items)
+                return shared_slots.in_pieces(backward, operands, (out, lse, d_out, d_lse), items)
             sizes = operands["slot_bias"].shape[lse.ndim :]
             own["slot_bias"] = jnp.broadcast_to(
                 operands["slot_bias"], (batch, *lse.shape[1:], *sizes)

@@ -85,7 +85,7 @@ def forward(launcher: Launcher, fold: Fold, results: Collection[str]) -> Results
     )
     shares = jax.tree.map(of_each_head, folded.forward({*results, "aux", AUX_REMAINDER}).widened())
     top = shares.lse.max(1)
-    out, total = (x.sum(1) for x in parts.beside(shares, top[:, None]))
+    out, total = (x.sum(1) for x in parts.shifted_sums(shares, top[:, None]))
     found = (
         parts.normalized(out, total, top)
         if fold.shares > 1

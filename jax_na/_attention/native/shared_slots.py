@@ -33,7 +33,7 @@ def items_at_once(operands: Operands) -> int:
     return max(n for n in range(1, min(most, len(query)) + 1) if len(query) % n == 0)
 
 
-def in_turns(
+def in_pieces(
     backward: Callable[..., Operands],
     operands: Operands,
     given: Sequence[Any],
@@ -45,27 +45,27 @@ def in_turns(
     def has_batch(name: str) -> bool:
         return name not in PARAMETERS and len(operands[name]) == batch
 
-    def of_turn(first: Any) -> Operands:
+    def of_piece(first: Any) -> Operands:
         def cut(x: Array) -> Array:
             return jax.lax.dynamic_slice_in_dim(x, first, items)
 
         own = {name: cut(x) if has_batch(name) else x for name, x in operands.items()}
         return backward(own, *jax.tree.map(cut, given))
 
-    def add_turn(turn: Any, sums: Operands) -> Operands:
+    def add_piece(piece: Any, sums: Operands) -> Operands:
         return {
-            name: jax.lax.dynamic_update_slice_in_dim(sums[name], x, turn * items, 0)
+            name: jax.lax.dynamic_update_slice_in_dim(sums[name], x, piece * items, 0)
             if has_batch(name)
             else sums[name] + x.astype(jnp.float32)
-            for name, x in of_turn(turn * items).items()
+            for name, x in of_piece(piece * items).items()
         }
 
-    names = jax.eval_shape(of_turn, 0)
+    names = jax.eval_shape(of_piece, 0)
     zeros = {
         name: jnp.zeros(
             operands[name].shape, operands[name].dtype if has_batch(name) else jnp.float32
         )
         for name in names
     }
-    sums = jax.lax.fori_loop(0, batch // items, add_turn, varying_like(operands, zeros))
+    sums = jax.lax.fori_loop(0, batch // items, add_piece, varying_like(operands, zeros))
     return {name: x.astype(operands[name].dtype) for name, x in sums.items()}

@@ -76,7 +76,8 @@ def _packed(mask: npt.NDArray[np.bool_]) -> npt.NDArray[np.uint32]:
 class Lists(Pattern):
     """Each query's own keys. Unless they are `known`, they are the operand "neighbors".
 
-    An entry outside the keys is no key. "slot_bias" has a term for each entry.
+    That is int32 [batch or 1, queries, n], and an entry outside the keys is no key.
+    "slot_bias" has a term for each entry.
     """
 
     known: KnownLists | None = None

@@ -52,7 +52,9 @@ class Convolution(Operation):
         return no_aux(y.astype(x.dtype) if self.route == "fused" else y)
 
     def _state_of_shard(self, x: Array, state: Array) -> Array:
-        """The last inputs before this shard, from the shards before it and the initial state."""
+        """Returns the last inputs before this shard, from the shards before it and the initial
+        state.
+        """
         length, kept = x.shape[1], state.shape[2]
         if not self.mesh_axes or not kept:
             return state

@@ -49,7 +49,7 @@ def build() -> str:
 
 
 def why_not(capabilities: Sequence[Capability] = ()) -> str | None:
-    """Why no kernel can be compiled for these cards, and what would help."""
+    """Returns why no kernel can be compiled for these cards, and what would help."""
     try:
         found = version()
     except (ImportError, RuntimeError) as error:

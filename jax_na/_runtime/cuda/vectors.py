@@ -13,7 +13,7 @@ WIDEST_SUMS = 256  # channels, that one warp's registers hold
 
 
 def kernel_dim(dim: int, itemsize: int) -> int:
-    """The head size of the attention kernels that take heads of `dim`.
+    """Returns the head size of the attention kernels that take heads of `dim`.
 
     A product takes 16 channels. Float32, and rows in shared memory, move 128 bytes at a time.
     Wider heads than a warp can sum come in two slices of whole panels.

@@ -3,13 +3,13 @@
 #pragma once
 
 #include "attention/flash/sm80/products.cuh"
-// The layout above decides the sizes in this one.
+// This header needs the layout of products.cuh, so it comes after that.
 #include "attention/flash/gather.cuh"
 
 namespace jax_na::attention::flash {
 
 constexpr int kThreads = 32 * kWarps;
-static_assert(kItems == 1 && !kTakesTurns && !kOverlaps && (kSlices == 1 || !kRowsInRegisters));
+static_assert(kItems == 1 && !kIsPersistent && !kOverlaps && (kSlices == 1 || !kRowsInRegisters));
 
 // The whole block, as it fills a stage.
 struct Filler {
@@ -36,7 +36,8 @@ struct Filler {
   }
 };
 
-// Has the members of Hopper's. Products finish at once here, and a stage ends at a barrier.
+// Has the same interface as Hopper's Pipeline. Products finish at once here, and a stage ends at a
+// barrier.
 class Pipeline {
  public:
   const int warp = uniform(warp_index()) - slice_index() * kWarpsOfSlice;

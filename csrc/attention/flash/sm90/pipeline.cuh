@@ -6,14 +6,14 @@
 #pragma once
 
 #include "attention/flash/sm90/products.cuh"
-// The layout above decides the sizes in this one.
+// This header needs the layout of products.cuh, so it comes after that.
 #include "attention/flash/sm90/query_sums.cuh"
 
 namespace jax_na::attention::flash {
 
 constexpr int kThreads = 128 + 32 * kWarps, kWarpgroups = kWarps / 4;  // of consumers
 // With more fillers than stages, one could run two rounds ahead and misread a barrier's parity.
-constexpr int kMostFillers = kFindsQueries ? 2 : Terms::kCollects || kSumsBias || kIsStep ? 4 : 3;
+constexpr int kMostFillers = kFormsDq ? 2 : Terms::kCollects || kSumsBias || kIsStep ? 4 : 3;
 constexpr int kFillers = kStages < kMostFillers ? kStages : kMostFillers;
 
 enum NamedBarrier {
@@ -27,7 +27,7 @@ struct Barriers {
   uint64_t rows[2][2], stages[1 + kSplits][kStages][2];  // full and vacant
   uint64_t landed[kFillers];    // for a stage that its filler must still quarantine
   uint64_t collected[kStages];  // what the consumers have deposited there
-  uint32_t failed_turns;
+  uint32_t failed_tiles;
 };
 
 static_assert(sizeof(Barriers) <= kBarrierBytes);
@@ -63,8 +63,8 @@ struct Filler {
     copy_box(to, bias.maps[source], arrived, key * sizeof(Entry) / 2, query, head, item, 0);
   }
 
-  // For one lane. Starts the copy of `tokens` tokens of one head into a tile of kTokens. `token` is
-  // that of the dilation group's first member.
+  // One lane calls this, to start the copy of `tokens` tokens of one head into a tile of kTokens.
+  // `token` is that of the dilation group's first member.
   template <int kTokens, int kGrowth = 1>
   __device__ __forceinline__ void copy_tokens(uint32_t to, const Sources& sources, int array,
                                               int tokens, int token, int head,
@@ -146,21 +146,21 @@ class Producer {
       rows_.full().arrive_for_warp();
       rows_.advance(kRowSlots);
     }
-    if (kFindsQueries && warp_ >= 2 && attempt == Attempt::kFirst)
+    if (kFormsDq && warp_ >= 2 && attempt == Attempt::kFirst)
       add_query_sums(call_, tile, warp_ - 2);
     if (warp_ >= kFillers) return;
 #pragma unroll 1
     for (Walk walk(call_, tile);; walk.advance()) {
-      if (turn_ == warp_)
+      if (filler_ == warp_)
         walk.visit([&](const Tile& rows, const Box& box) { fill(rows, box, attempt); });
-      if (++turn_ == kFillers) turn_ = 0;
+      if (++filler_ == kFillers) filler_ = 0;
       advance(stage_);
       used_slots_ = max(used_slots_, stage_.parity ? kStages : stage_.slot);
       if (walk.is_last()) return;
     }
   }
 
-  // Once the consumers have finished their first attempts.
+  // Collects the last stages, once the consumers have finished their first attempts.
   __device__ __forceinline__ void collect_the_rest() const {
     for (uint32_t slot = warp_; Terms::kCollects && slot < used_slots_; slot += 4)
       collect(call_, {slot}, 0, 1);
@@ -219,7 +219,7 @@ class Producer {
   const int warp_ = uniform(warp_index());
   Cursor rows_ = Cursor(shared_address(barriers().rows));
   Stage stage_ = {};
-  int turn_ = 0;
+  int filler_ = 0;
   uint32_t landings_ = 0, used_slots_ = 0;
 };
 
@@ -234,7 +234,7 @@ class Pipeline {
     return rows_in(kRowSlots > 1 ? rows_.slot() : 0);
   }
 
-  // Once this warp's loads and products that read them have finished.
+  // Call this once the warp's loads and products that read the rows have finished.
   __device__ __forceinline__ void release_rows() {
     if (kIsStep) return;
     rows_.release();
@@ -305,7 +305,7 @@ class Pipeline {
     return x;
   }
 
-  // In the overlapped forward, the warpgroups take turns on the tensor cores.
+  // Ping-pong: in the overlapped forward, the warpgroups alternate on the tensor cores.
   __device__ __forceinline__ void wait_for_turn() const {
     if (kWarpgroups > 1) sync_named(kPingPong + warpgroup(), 256);
   }
@@ -346,11 +346,11 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
     }
     for (uint64_t& one : all.landed) Barrier{shared_address(&one)}.initialize(1);
     for (uint64_t& one : all.collected) Barrier{shared_address(&one)}.initialize(1);
-    all.failed_turns = 0;
+    all.failed_tiles = 0;
   }
   if (int(threadIdx.x) < kOnesBytes / 4)
     in_shared<uint32_t>(ones() + 4 * threadIdx.x) = round_pair<Element>(1, 1);
-  if (kFindsQueries) prepare_query_sums(schedule.query_sums);
+  if (kFormsDq) prepare_query_sums(schedule.query_sums);
   if (kIsStep) touch(call.inputs.score.scale);
   if (kSpares) {
     erase_spare<kTileRows>(rows_in(0), kRowSlots * kAllRowBytes, schedule.tile_rows);
@@ -358,12 +358,12 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
   }
   publish_stores();
   __syncthreads();
-  const uint32_t block = kFindsQueries ? uniform(query_sums().ticket) : blockIdx.x;
-  const auto failed_turns = [&](uint32_t own) {
-    if (own) atomicOr(&all.failed_turns, own);
+  const uint32_t block = kFormsDq ? uniform(query_sums().ticket) : blockIdx.x;
+  const auto failed_tiles = [&](uint32_t own) {
+    if (own) atomicOr(&all.failed_tiles, own);
     __syncwarp();
     sync_named(kAmongAll, kThreads);
-    return uniform(all.failed_turns);
+    return uniform(all.failed_tiles);
   };
 
   // The registers that the producers give up go to the consumers' accumulators.
@@ -380,7 +380,7 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
         schedule,
         [&](const Tile& tile, Attempt attempt) { return producer.produce(tile, attempt), false; },
         [&](uint32_t) {
-          const uint32_t failed = failed_turns(0);
+          const uint32_t failed = failed_tiles(0);
           producer.collect_the_rest();
           return failed;
         },
@@ -403,7 +403,7 @@ __device__ __forceinline__ void run_pass(const Call& call, Consume consume) {
           }
           return consume(tile, attempt, pipeline);
         },
-        failed_turns, block);
+        failed_tiles, block);
   }
 }
 

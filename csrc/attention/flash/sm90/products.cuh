@@ -60,7 +60,7 @@ class Rows {
     }
   }
 
-  // The same over this slice's half of the channels.
+  // Like start_dots(), over this slice's half of the channels.
   __device__ __forceinline__ void start_half_dots(Strips<Accumulator<kWidth>>& x,
                                                   uint32_t columns) const {
     const uint32_t skipped = slice_index() * kPitch / 2;

@@ -20,7 +20,7 @@ struct QuerySumMemory {
   uint32_t ticket;
 };
 
-static_assert(!kFindsQueries || sizeof(QuerySumMemory) <= kQuerySumBytes);
+static_assert(!kFormsDq || sizeof(QuerySumMemory) <= kQuerySumBytes);
 
 __device__ __forceinline__ QuerySumMemory& query_sums() {
   return *shared_at<QuerySumMemory, kLayout.query_sums_at()>();
@@ -30,8 +30,8 @@ __device__ __forceinline__ Cursor cursor_of_sums(uint32_t stage) {
   return Cursor(shared_address(query_sums().of_sums), stage % 2, stage / 2 % 2);
 }
 
-// Before a barrier for the block. A block takes the next tile that no other has, so it never waits
-// for one that has not started.
+// Call this before a barrier for the block. A block takes the next tile that no other has, so it
+// never waits for one that has not started.
 __device__ __forceinline__ void prepare_query_sums(const QuerySums& global) {
   QuerySumMemory& own = query_sums();
   if (threadIdx.x > 0) return;
@@ -40,12 +40,12 @@ __device__ __forceinline__ void prepare_query_sums(const QuerySums& global) {
   for (auto& two : own.of_sums) Cursor::initialize(two, 1, 4);
 }
 
-// For the warp that takes the sums of one warpgroup.
+// One producer warp calls this for each warpgroup, and adds its dQ to the sums in global memory.
 __device__ __forceinline__ void add_query_sums(const Call& call, const Tile& tile, int warpgroup) {
   const QuerySums& global = call.schedule.query_sums;
-  const uint32_t turn = tile.first[2] / kTileRows;
+  const uint32_t place = tile.first[2] / kTileRows;
   // Windows never move backwards, so a box that the tile before has missed is new.
-  const int end_before = turn ? tile.window(call, 2, 0, -1).y : 0;
+  const int end_before = place ? tile.window(call, 2, 0, -1).y : 0;
   uint32_t stage = 0;
 #pragma unroll 1
   for (Walk walk(call, tile);; walk.advance(), ++stage) {
@@ -55,13 +55,13 @@ __device__ __forceinline__ void add_query_sums(const Call& call, const Tile& til
         const uint32_t number =
             (tile.batch * call.inputs.heads + box.head) * global.boxes + box.corner[2] / kColumns;
         const bool adds = box.corner[2] < end_before;
-        if (adds) wait_for_flag(global.turns + number, turn);
+        if (adds) wait_for_flag(global.next_tiles + number, place);
         cursor_of_sums(stage).wait_until_full();
         start_bulk_store(static_cast<BoxSums<kDim>*>(global.sums) + number,
                          shared_address(&query_sums().sums), sizeof(BoxSums<kDim>), adds);
         wait_until_stores_are_read();
         cursor_of_sums(stage + 1).vacant().arrive();
-        set_flag_after_stores(global.turns + number, turn + 1);
+        set_flag_after_stores(global.next_tiles + number, place + 1);
       });
       __syncwarp();
     }
@@ -69,7 +69,7 @@ __device__ __forceinline__ void add_query_sums(const Call& call, const Tile& til
   }
 }
 
-// A consumer warp's part in that. Only the first attempt has one, so it must be right.
+// A consumer warp's part in forming dQ. Only the first attempt forms it, so that one must be right.
 template <int kChannels>
 class QueryProducts {
  public:
@@ -103,7 +103,7 @@ class QueryProducts {
     cursor.full().arrive_for_warp();
   }
 
-  // Once the stage's other products have finished.
+  // Call this once the stage's other products have finished.
   __device__ __forceinline__ void finish_stage() {
     if (stages_++ > 0) multiply(stages_ - 2);
   }

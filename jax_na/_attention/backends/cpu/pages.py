@@ -22,7 +22,7 @@ from jax_na._attention.score import Score
 from jax_na._attention.sinks import with_sink_part
 from jax_na._runtime import extension
 from jax_na._runtime.custom_call import round_up
-from jax_na._transform.operation import RESULTS, Operands, among
+from jax_na._transform.operation import WITH_EXACT_AUX, Operands, among
 
 Array = jax.Array
 
@@ -81,7 +81,7 @@ def attend(pages: Pages, score: Score, machine: Machine, operands: Operands) -> 
     )
     found = jax.tree.map(
         lambda x: x.reshape(tokens, members, *x.shape[1:]).swapaxes(1, 2),
-        launcher.forward(RESULTS[:3]),
+        launcher.forward(WITH_EXACT_AUX),
     )
     found = found._replace(out=scaled(found.out, among(operands, SCALES[1]).values()))
     found = jax.tree.map(lambda x: x.reshape(*query.shape[:3], *x.shape[3:]), found)

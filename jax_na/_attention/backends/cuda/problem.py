@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import math
 
 from jax_na._attention.functions.remains import Functions
@@ -137,6 +138,11 @@ class Problem:
         ):
             return None
         return math.prod(spans(axis, self.rows_are_keys, 1).total for axis in self.axes) / pairs
+
+    @functools.cached_property
+    def first_axis(self) -> int:
+        """The outermost axis that has more than one token. A block may sweep along it."""
+        return next((a for a in range(2) if max(self.lengths(a)) > 1), 2)
 
     def lengths(self, axis: int = 2) -> tuple[int, int]:
         """Returns the rows and the columns along an axis."""

@@ -35,7 +35,7 @@ class Block(NamedTuple):
     runs_on: bool = False  # a stage's last products run on into the next stage
     resident: int = 1  # blocks on a multiprocessor
     slices: int = 1  # warps that take the same rows, and share out their sums
-    finds_queries: bool = False  # the key pass forms dQ too
+    forms_dq: bool = False  # the key pass forms dQ too
 
     @property
     def groups(self) -> int:
@@ -106,7 +106,7 @@ def bytes_of_ones(problem: Problem, block: Block) -> int:
     That reads the same 128 bytes twice, but compute-sanitizer expects room for both.
     """
     of_queries = problem.kind is Pass.QUERY_GRADIENT and problem.kernel_dim <= 64
-    return 256 * (uses_wgmma(problem) and (of_queries or block.finds_queries))
+    return 256 * (uses_wgmma(problem) and (of_queries or block.forms_dq))
 
 
 def stages_that_fit(problem: Problem, block: Block, sums_rpb: bool = False) -> int:

@@ -115,10 +115,10 @@ class FlashCall(PassCall):
         constants |= {
             "kMasks": terms.masks_pairs,
             "kHasOccupancy": occupancy is not None,
-            "kAlignsBoxes": problem.has_pair_arrays or occupancy is not None or block.finds_queries,
+            "kAlignsBoxes": problem.has_pair_arrays or occupancy is not None or block.forms_dq,
             "kSpares": [*map(math.prod, self.plan.extents[:2])] != [block.rows, block.columns],
-            "kTakesTurns": schedule.takes_turns(problem, self.plan),
-            "kBackwards": block.finds_queries
+            "kIsPersistent": schedule.is_persistent(problem, self.plan),
+            "kBackwards": block.forms_dq
             or (problem.kind is Pass.FORWARD and schedule.goes_backwards(problem)),
             "kFindsHeavyKeys": bool(getattr(arrays, "heavy_keys", None)),
         }

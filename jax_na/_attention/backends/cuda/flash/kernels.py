@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax_na._attention.backends.cuda.flash import blocks, records, rpb, schedule, sources
+from jax_na._attention.backends.cuda.flash import blocks, records, rpb, schedule
 from jax_na._attention.backends.cuda.flash.blocks import Block
 from jax_na._attention.backends.cuda.flash.records import Term
 from jax_na._attention.backends.cuda.problem import Pass, Problem
@@ -25,7 +25,7 @@ _FLASH = ATTENTION.plus(
     kHasOccupancy=False,
     kAlignsBoxes=False,
     kSpares=False,
-    kTakesTurns=False,
+    kIsPersistent=False,
     kBackwards=False,
     kFindsHeavyKeys=False,
 )
@@ -66,7 +66,7 @@ def prelude(
         kSummedArray=int(problem.kind is not Pass.QUERY_GRADIENT),  # with weights
         kOnesBytes=blocks.bytes_of_ones(problem, block),
         # The schedule.
-        kFirstAxis=sources.first_axis(problem),
+        kFirstAxis=problem.first_axis,
         kWindows=schedule.has_windows(problem),
         kSized=bool(problem.sized_axes),
         kRanges=problem.has_ranges,
@@ -84,7 +84,7 @@ def prelude(
         kRowsInRegisters=block.rows_in_registers,
         kOverlaps=block.overlaps,
         kRunsOn=block.runs_on,
-        kFindsQueries=block.finds_queries,
+        kFormsDq=block.forms_dq,
         kResident=block.resident,
         kSharedBudget=problem.card.shared_bytes_for(block.resident),
         kMostStages=(6 if has_short_stages else 4) if is_hopper else 3,

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.flash.extents import Extents, group_extents
-from jax_na._attention.backends.cuda.flash.sources import first_axis
 from jax_na._attention.backends.cuda.problem import Problem
 from jax_na._attention.functions.blocks import EMPTY, FULL, PARTIAL, kind_of
 from jax_na._transform.operation import Operands
@@ -28,7 +27,7 @@ def as_bits(pairs: Array, columns: int) -> Array:
 
 def sorted_extents(problem: Problem, box: Sequence[int]) -> tuple[int, ...]:
     """Returns the columns that a bit of the occupancy stands for: on a line, half a wide box."""
-    return (1, 1, 64) if first_axis(problem) == 2 and box[2] == 128 else tuple(box)
+    return (1, 1, 64) if problem.first_axis == 2 and box[2] == 128 else tuple(box)
 
 
 def kinds_of_array(mask: Array, extents: Extents) -> Array:

@@ -6,7 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jax_na._attention.backends.cuda.flash import blocks, kernels, records, schedule, sources
+from jax_na._attention.backends.cuda.flash import blocks, kernels, records, schedule
 from jax_na._attention.backends.cuda.flash.blocks import Block
 from jax_na._attention.backends.cuda.flash.call import FlashCall
 from jax_na._attention.backends.cuda.flash.plan import Plan, plans_for
@@ -20,7 +20,7 @@ from jax_na._transform.operation import Operands
 Array = jax.Array
 Shape = jax.ShapeDtypeStruct
 
-_BLOCK = Block(finds_queries=True)
+_BLOCK = Block(forms_dq=True)
 # From this many keys for the mean query, the saved products outweigh two more kernels and the
 # float32 sums.
 LEAST_KEYS = 2000
@@ -42,7 +42,7 @@ def suits(problem: Problem) -> bool:
         return False
     if not blocks.uses_wgmma(problem) or blocks.dim_class(problem) != 128:
         return False
-    if sources.first_axis(problem) < 2 or wraps(axis) or problem.sized_axes:
+    if problem.first_axis < 2 or wraps(axis) or problem.sized_axes:
         return False
     return all((x.end > x.start).all() for keys in (False, True) for x in row_windows(axis, keys))
 
@@ -56,7 +56,7 @@ def choose_one_pass(problem: Problem, is_forced: bool) -> Plan | None:
     (plan,) = plans_for(of_keys, _BLOCK)
     processors, rows = problem.card.processors, of_keys.batch * of_keys.row_heads
     # The tiles of a head start one after another, and the longest of a causal band end last.
-    waits = min(processors / schedule.heads_in_turns(of_keys), plan.extents.tiles)
+    waits = min(processors / schedule.heads_forming_dq(of_keys), plan.extents.tiles)
     stages = problem.batch * problem.copies * problem.heads * plan.extents.visits / processors
     fills_card = rows * plan.extents.tiles >= 0.9 * processors * (1 + schedule.is_causal(problem))
     keys = spans(problem.axes[2], False, 1).total / problem.lengths()[0]
@@ -84,7 +84,7 @@ class OnePassCall(FlashCall):
         windows = schedule.windows(dataclasses.replace(problem, kind=Pass.QUERY_GRADIENT))
         self.query_sums = records.QuerySums(
             call.workspace(Shape((count, GROUP_ROWS, problem.kernel_dim + 1), jnp.float32)),
-            turns=counters and counters + 4,
+            next_tiles=counters and counters + 4,
             tickets=counters,
             heavy_keys=call.read(heavy_keys, jnp.float32, self.query_rows),
             windows=call.read(None if windows is None else windows[-queries:], jnp.int32),

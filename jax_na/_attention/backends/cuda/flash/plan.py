@@ -78,7 +78,7 @@ def choose_plan(problem: Problem, sums_rpb: bool = False) -> Plan | None:
 
 
 def plans_for(problem: Problem, block: Block) -> Iterator[Plan]:
-    is_free = block.rows == 128 and block.items == 1 and not block.finds_queries
+    is_free = block.rows == 128 and block.items == 1 and not block.forms_dq
     may_spare = is_free and not (problem.bias or skips_masked_boxes(problem))
     settings = problem.rows_are_keys, problem.has_rpb, block.rows, block.columns, may_spare
     extents, processors = choose_extents(problem.axes, *settings), problem.card.processors

@@ -112,7 +112,7 @@ class QuerySums(Record, namespace=NAMESPACE):
     """The workspace of a key pass that forms dQ. The first two arrays are [batch, heads, boxes]."""
 
     sums: Annotated[Address | None, pointer("void")]  # BoxSums
-    turns: Annotated[Address | None, pointer("uint32_t")]  # the tile that may add next
+    next_tiles: Annotated[Address | None, pointer("uint32_t")]  # that may add to each box
     tickets: Annotated[Address | None, pointer("uint32_t")]  # one count of the blocks, from zero
     heavy_keys: ConstFloats
     windows: Annotated[Address | None, pointer("const int2")]  # of the queries, or null
@@ -145,8 +145,10 @@ class Schedule(Record, namespace=NAMESPACE):
     sets_of_heads: Divisor | None = None
     is_reversed: int = 0  # the last axis's tiles go from its end
     processors: Divisor | None = None  # that many blocks take neighbouring tiles
-    long_blocks: Uint32 = 0  # the first so many blocks take `turns` tiles each, and the others one
-    turns: Uint32 = 1
+    long_blocks: Uint32 = (
+        0  # the first so many blocks take the next number of tiles, and the others one
+    )
+    tiles_of_block: Uint32 = 1
 
 
 class Sources(Record, namespace=NAMESPACE):

@@ -17,8 +17,8 @@ from jax_na._runtime.cuda.records import Address
 from jax_na._runtime.cuda.vectors import Divisor
 
 _NO_PERIOD = 2**30
-_MOST_TURNS = 8  # for a block, unless its tiles are short or all alike; more would gain little
-_HEADS_IN_TURNS = 4
+_MOST_TILES = 8  # for a block, unless its tiles are short or all alike; more would gain little
+_HEADS_FORMING_DQ = 4
 _ROUNDS = 4  # of tiles in a set of heads: enough for the short ones to even out the long ones
 _CACHED_COLUMNS, _CACHED_BIAS = 32 << 20, 12 << 20  # bytes that a set of heads may bring to L2
 
@@ -40,22 +40,20 @@ def goes_backwards(problem: Problem) -> bool:
     return blocks.is_line(problem) and bool(functions.score or functions.in_rpb)
 
 
-def takes_turns(problem: Problem, plan: Plan) -> bool:
+def is_persistent(problem: Problem, plan: Plan) -> bool:
     """Whether a block takes several tiles.
 
     That needs tiles of even work, which rules out a grid's key pass and items with lengths of their
     own.
-
-    So are those of items with lengths of their own.
     """
     is_uneven = problem.sized_axes or (problem.rows_are_keys and not blocks.is_line(problem))
-    is_plain = plan.block.slices == 1 and not plan.block.finds_queries
+    is_plain = plan.block.slices == 1 and not plan.block.forms_dq
     return blocks.uses_wgmma(problem) and not is_uneven and is_plain
 
 
-def heads_in_turns(problem: Problem) -> int:
+def heads_forming_dq(problem: Problem) -> int:
     """Returns how many heads share the card, since one head's tiles add to dQ one after another."""
-    most = _HEADS_IN_TURNS * (1 + is_causal(problem))
+    most = _HEADS_FORMING_DQ * (1 + is_causal(problem))
     return max(n for n in range(1, most + 1) if problem.kv_heads % n == 0)
 
 
@@ -75,8 +73,8 @@ def schedules(
     for axes in itertools.product(*(_axis_plans(problem, plan, a, sizes) for a in range(3))):
         of_head = boxes * math.prod(x.groups.by * x.tiles.by for x in axes)
         tiles, together = batch // run * parts * heads * of_head, _together(problem, heads, of_head)
-        together = heads_in_turns(problem) if block.finds_queries else together
-        turns, long_blocks = _turns(problem, plan, tiles)
+        together = heads_forming_dq(problem) if block.forms_dq else together
+        each, long_blocks = _long_blocks(problem, plan, tiles)
         schedule = records.Schedule(
             axes,
             windows=table,
@@ -96,9 +94,9 @@ def schedules(
             tiles=tiles,
             processors=Divisor.of(processors),
             long_blocks=long_blocks,
-            turns=turns,
+            tiles_of_block=each,
         )
-        yield schedule, max(tiles - long_blocks * (turns - 1), long_blocks)
+        yield schedule, max(tiles - long_blocks * (each - 1), long_blocks)
 
 
 def _axis_plans(
@@ -154,18 +152,18 @@ def _together(problem: Problem, heads: int, tiles_of_head: int) -> int:
     return max(n for n in range(1, max(min(int(most), heads), 1) + 1) if heads % n == 0)
 
 
-def _turns(problem: Problem, plan: Plan, tiles: int) -> tuple[int, int]:
+def _long_blocks(problem: Problem, plan: Plan, tiles: int) -> tuple[int, int]:
     """Returns how many tiles a long block takes, and the number of such blocks.
 
     Where tiles differ in their boxes, no block takes more than a quarter of a multiprocessor's
     share, and the last blocks take one tile each.
     """
     processors, boxes = problem.card.processors, plan.extents.visits / plan.extents.tiles
-    if not takes_turns(problem, plan) or tiles <= processors:
+    if not is_persistent(problem, plan) or tiles <= processors:
         return 1, 0
     if not (has_windows(problem) or is_causal(problem)) or boxes <= 2:
         return -(-tiles // processors), processors
     rounds = tiles // processors
-    turns = min(max(rounds // 4, 1), _MOST_TURNS)
-    single = max(turns // 2, _ROUNDS * is_causal(problem))
-    return turns, max(rounds - single, 0) // turns * processors
+    each = min(max(rounds // 4, 1), _MOST_TILES)
+    single = max(each // 2, _ROUNDS * is_causal(problem))
+    return each, max(rounds - single, 0) // each * processors

@@ -22,14 +22,9 @@ class _Extent(NamedTuple):
     groups: range = range(1)
 
 
-def first_axis(problem: Problem) -> int:
-    """Returns the outermost axis that has more than one token."""
-    return next((a for a in range(2) if max(problem.lengths(a)) > 1), 2)
-
-
 def needs_whole_heads(problem: Problem) -> bool:
     """On three axes, a descriptor has none left that ends with a head, so heads must be padded."""
-    return blocks.uses_wgmma(problem) and first_axis(problem) == 0
+    return blocks.uses_wgmma(problem) and problem.first_axis == 0
 
 
 def narrower_value(problem: Problem, dim: int) -> int:

@@ -9,7 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_na._attention.backends.cuda.arguments import PassCall
-from jax_na._attention.backends.cuda.patch import counts, edges, kernels, records, sweeps
+from jax_na._attention.backends.cuda.patch import (
+    counts,
+    edges,
+    kernels,
+    records,
+    sweep_counts,
+)
 from jax_na._attention.backends.cuda.patch.courses import courses_of
 from jax_na._attention.backends.cuda.patch.plan import Plan
 from jax_na._attention.backends.cuda.patch.problem import FEW_ADDITIONAL_KEYS, Problem
@@ -31,7 +37,7 @@ class PatchCall(PassCall):
     problem: Problem
 
     def __init__(self, name: str, launcher: Launcher, problem: Problem, plan: Plan) -> None:
-        work = (sweeps if plan.tiling.sweeps else counts).count(problem, plan.tiling)
+        work = (sweep_counts if plan.tiling.sweeps else counts).count(problem, plan.tiling)
         super().__init__(
             name, launcher, problem, 16 * 16 * work.steps / work.tokens * launcher.queries
         )
@@ -175,8 +181,8 @@ class PatchCall(PassCall):
         members = courses_of(problem, tiling)[0].member_buffers
         return records.Sweep(
             log_lines=tiling.buffer_lines.bit_length() - 1,
-            line_cells=tiling.cell_steps(problem)[problem.swept_axis],
-            slab_lines=tiling.slab[problem.swept_axis],
+            line_cells=tiling.cell_steps(problem)[problem.first_axis],
+            slab_lines=tiling.slab[problem.first_axis],
             buffers=Divisor.of(tiling.buffers),
             ring_lines=Divisor.of(tiling.buffers * tiling.buffer_lines),
             member_buffers=Divisor.of(members) if members else None,

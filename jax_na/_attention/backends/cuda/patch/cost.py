@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_na._attention.backends.cuda.patch.counts import Counts
-from jax_na._attention.backends.cuda.patch.sweeps import SweepCounts
+from jax_na._attention.backends.cuda.patch.sweep_counts import SweepCounts
 
 MICROSECONDS = 0.00398  # in one unit of the estimate
 

@@ -16,7 +16,7 @@ from jax_na._attention.patterns.axes import AnyAxis, row_windows, spans
 _SAMPLED_TILES = 24
 _COUNTED_SLABS = 256  # for their kinds of footprint; far fewer already rule out stencils
 _COST_IN_L2 = 6  # of stencils with baked slots, which are too many for L1
-_SCHEDULERS = 4  # of a multiprocessor; a block's warps are dealt out to them in turn
+_SCHEDULERS = 4  # of a multiprocessor; a block's warps go to them round-robin
 
 # For each kind of tile along one axis: its patches' columns, times the number of such tiles.
 Loads = tuple[tuple[int, ...], ...]

@@ -41,7 +41,7 @@ class Course:
 
 
 def courses_of(problem: Problem, tiling: Tiling) -> list[Course]:
-    a = problem.swept_axis
+    a = problem.first_axis
     sizes = tiling.patch[a], tiling.patches[a], tiling.slab[a], tiling.buffer_lines
     return _courses(problem, *sizes, tiling.shares_lines)
 
@@ -55,7 +55,7 @@ def _courses(
     problem: Problem, patch: int, patches: int, slab: int, lines: int, shares: bool
 ) -> list[Course]:
     """A course of one class needs fewer stencils, and the rpb pass sums over like tiles."""
-    classes = classes_along(problem, problem.axes[problem.swept_axis], patch, patches, True)
+    classes = classes_along(problem, problem.axes[problem.first_axis], patch, patches, True)
     numbers = range(len(classes))
     is_mixed = shares and problem.kind is not Pass.RPB_GRADIENT
     sets = [[*numbers]] if is_mixed else [[n] for n in numbers]
@@ -87,7 +87,7 @@ def _course(
     buffer_lines: int,
     shares: bool,
 ) -> Course:
-    dilation = problem.axes[problem.swept_axis].dilation
+    dilation = problem.axes[problem.first_axis].dilation
     classes = np.repeat(own, [len(every[n].origins) for n in own])
     origins = np.concatenate([every[n].origins for n in own])
     order = np.lexsort((origins[:, 0], origins[:, 0] % dilation))

@@ -28,7 +28,7 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
     tiles = [[len(tile.origins) for tile in axis] for axis in classes]
     widths = [[tile.widest_span for tile in axis] for axis in classes]
     if tiling.sweeps:
-        a, courses = problem.swept_axis, courses_of(problem, tiling)
+        a, courses = problem.first_axis, courses_of(problem, tiling)
         tiles[a], widths[a] = [len(course.classes) for course in courses], [1] * len(courses)
         along = _outer([own if n == a else [1] * len(own) for n, own in enumerate(tiles)])
     items = problem.batch * _outer(tiles)
@@ -39,12 +39,12 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
 
     regular = items * (guard_bits(classes) == 0) if problem.sized_axes else items
 
-    def deal(length: int) -> Indices:
+    def assign(length: int) -> Indices:
         if tiling.sweeps:
-            return deal_sweeps(items // along, along, costs, length)
+            return assign_sweeps(items // along, along, costs, length)
         if problem.bakes_slots:
-            return deal_batch(items.shape, problem.batch, length)
-        return np.pad(deal_jobs(regular, costs, length, concurrent), ((0, 0), (0, 1)))
+            return assign_batch(items.shape, problem.batch, length)
+        return np.pad(assign_tiles(regular, costs, length, concurrent), ((0, 0), (0, 1)))
 
     def with_edges(jobs: Indices) -> Indices:
         if not problem.sized_axes:
@@ -52,7 +52,7 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
         return np.concatenate([edge_jobs(problem, tiling, classes, int(jobs[:, 5].max())), jobs])
 
     if tiling.job_length:
-        return with_edges(deal(tiling.job_length))
+        return with_edges(assign(tiling.job_length))
 
     slabs = math.prod(max(t.slabs(s) for t in c) for c, s in zip(classes, tiling.slab, strict=True))
     # In items: starting a block, or emptying the rpb gradient's registers after every slab.
@@ -68,7 +68,7 @@ def choose_jobs(problem: Problem, tiling: Tiling, classes: list[list[TileClass]]
         for rounds in (1, 2, 3, 4, 6, 10)
         for slack in ((1.0, 1.03, 1.06, 1.1, 1.2) if tiling.sweeps else (1.0, 1.1))
     }
-    return with_edges(min(map(deal, sorted(lengths)), key=finish_time))
+    return with_edges(min(map(assign, sorted(lengths)), key=finish_time))
 
 
 def tiles_by_class(classes: list[list[TileClass]]) -> Indices:
@@ -90,7 +90,7 @@ def _finish_time(durations: "np.ndarray", heads: int, slots: int) -> float:
     return max(free)
 
 
-def deal_jobs(items: Indices, costs: "np.ndarray", length: int, concurrent: float) -> Indices:
+def assign_tiles(items: Indices, costs: "np.ndarray", length: int, concurrent: float) -> Indices:
     """Returns [jobs, 6]: the tile class along each axis, the first item, a stride and a length.
 
     `items` and their `costs` are indexed by class. A job holds at most `length` items, all of one
@@ -108,9 +108,9 @@ def deal_jobs(items: Indices, costs: "np.ndarray", length: int, concurrent: floa
     end_job = jobs[owner] * (round_number + 1) // rounds[owner]
     begin, end = (items[owner] * job // jobs[owner] for job in (first_job, end_job))
 
-    in_round, hand = _repeat(end_job - first_job)
+    in_round, strand = _repeat(end_job - first_job)
     stride = (end_job - first_job)[in_round]
-    first = begin[in_round] + hand
+    first = begin[in_round] + strand
     count = -(-(end[in_round] - first) // stride)
     table = np.column_stack([classes[owner[in_round]], first, stride, count])
 
@@ -120,7 +120,7 @@ def deal_jobs(items: Indices, costs: "np.ndarray", length: int, concurrent: floa
     return table[np.lexsort((-time, np.where(2 * time > time.max(), progress, 1)))]
 
 
-def deal_batch(classes: tuple[int, ...], batch: int, length: int) -> Indices:
+def assign_batch(classes: tuple[int, ...], batch: int, length: int) -> Indices:
     """Like `assign_tiles`, where each class is one tile.
 
     A job's first item is its number among the tile's.
@@ -130,7 +130,7 @@ def deal_batch(classes: tuple[int, ...], batch: int, length: int) -> Indices:
     return np.stack(np.broadcast_arrays(*numbers, first, parts, -(-(batch - first) // parts), 0), 1)
 
 
-def deal_sweeps(courses: Indices, tiles: Indices, costs: "np.ndarray", length: int) -> Indices:
+def assign_sweeps(courses: Indices, tiles: Indices, costs: "np.ndarray", length: int) -> Indices:
     """Like `assign_tiles` for courses, with one more field: the tiles that each job skips.
 
     The courses go round-robin to as many strands as keep the jobs even, so that neighbours run side
@@ -143,11 +143,11 @@ def deal_sweeps(courses: Indices, tiles: Indices, costs: "np.ndarray", length: i
         options = np.arange(1, min(count, -(-count * each // most) * 2) + 1)
         shares = -(-(-(-count // options) * each) // most)
         jobs = options * shares
-        hands = options[jobs <= jobs.min() * _EXTRA_JOBS][-1]
-        share, hand = np.indices((shares[hands - 1], hands)).reshape(2, -1)
-        whole = -(-(count - hand) // hands) * each
-        begin, end = (whole * n // shares[hands - 1] for n in (share, share + 1))
-        fields = *classes, hand + begin // each * hands, hands, end - begin, begin % each
+        strands = options[jobs <= jobs.min() * _EXTRA_JOBS][-1]
+        share, strand = np.indices((shares[strands - 1], strands)).reshape(2, -1)
+        whole = -(-(count - strand) // strands) * each
+        begin, end = (whole * n // shares[strands - 1] for n in (share, share + 1))
+        fields = *classes, strand + begin // each * strands, strands, end - begin, begin % each
         found.append(np.stack(np.broadcast_arrays(*fields), 1)[end > begin])
     table = np.concatenate(found)
     time = table[:, 5] * costs[tuple(table[:, :3].T)]

@@ -148,7 +148,7 @@ def make_plan(problem: Problem, tiling: Tiling) -> Plan:
     of_jobs[:, 0] = first_tiles[tuple(jobs[:, :3].T)]
     of_jobs[:, 1] = edges.guard_bits(classes)[tuple(jobs[:, :3].T)]
     if tiling.sweeps:
-        a = problem.swept_axis
+        a = problem.first_axis
         courses = [
             _write_course(words, problem, tiling, course, classes[a], token_strides[a])
             for course in courses_of(problem, tiling)
@@ -212,7 +212,7 @@ def tile_classes(problem: Problem, tiling: Tiling) -> list[list[tiles.TileClass]
     for a, sizes in enumerate(zip(tiling.patch, tiling.patches, strict=True)):
         found.append(
             tiles.classes_along(
-                problem, problem.axes[a], *sizes, tiling.sweeps and a == problem.swept_axis
+                problem, problem.axes[a], *sizes, tiling.sweeps and a == problem.first_axis
             )
         )
         if problem.sized_axes and is_sized(axis := problem.sized_axes[a]):
@@ -236,7 +236,7 @@ def _write_course(
     classes: list[tiles.TileClass],
     token_strides: Indices,
 ) -> records.Course:
-    a = problem.swept_axis
+    a = problem.first_axis
     distinct, of_tile = np.unique(course.visits, return_inverse=True, axis=0)
     distinct = distinct.repeat(tiling.warps // tiling.patches[a], 2).astype(np.uint32)
     visits_at = words.add(distinct.view(np.int32)) + distinct[0].size * of_tile.ravel()
@@ -259,7 +259,7 @@ def _cache_bytes(
     """Returns enough for the tile with the most stencils, or whatever is left."""
     counts = [max(len(np.unique(tile)) for tile in axis.of_footprint) for axis in kinds]
     if tiling.sweeps:
-        counts[problem.swept_axis] = tiling.kinds
+        counts[problem.first_axis] = tiling.kinds
     most = math.prod(counts)
     room = tiling.room_for_stencils(problem, tiling.static_bytes(problem) + lines)
     return min(most * (steps * CACHED_STEP_BYTES + 128), room)

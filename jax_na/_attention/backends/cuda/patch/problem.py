@@ -90,11 +90,6 @@ class Problem(general.Problem):
             self.has_terms_in_slabs or self.bakes_slots
         )
 
-    @functools.cached_property
-    def swept_axis(self) -> int:
-        """The outermost one that has more than one token."""
-        return next((a for a in range(2) if max(self.lengths(a)) > 1), 2)
-
     def spans(self, patch: Triple, patches: Triple = (1, 1, 1)) -> list[Spans]:
         """What runs of so many patches see along each axis, in an item of any length."""
         sizes = zip(self.sized_axes or self.axes, patch, patches, strict=True)
@@ -284,13 +279,13 @@ class Tiling:
         """Cells from one column to the next along each axis. TMA needs aligned buffers."""
         steps = [*strides(self.slab)]
         if self.buffer_lines == 1:
-            steps[problem.swept_axis] = round_up(steps[problem.swept_axis], ALIGNED_CELLS)
+            steps[problem.first_axis] = round_up(steps[problem.first_axis], ALIGNED_CELLS)
         return tuple(steps)
 
     def slab_memory(self, problem: Problem) -> SlabMemory:
         if not self.sweeps:
             return problem.slab_memory(math.prod(self.slab), self.buffers, self.slab_ring)
-        line = self.cell_steps(problem)[problem.swept_axis]
+        line = self.cell_steps(problem)[problem.first_axis]
         listed = round_up(_LISTED_VISIT_BYTES * self.kinds * self.warps, 16)
         ring = problem.ring_memory(self.buffers * self.buffer_lines * line)
         # The rpb pass adds up its diagonals there too, and must spare the list that follows.
@@ -303,7 +298,7 @@ class Tiling:
 
     def cut_extents(self, problem: Problem) -> Triple:
         """What slabs cut up: the halo, or along the swept axis what one patch sees."""
-        extents, a = [*self.halo(problem)], problem.swept_axis
+        extents, a = [*self.halo(problem)], problem.first_axis
         if self.sweeps:
             extents[a] = problem.spans(self.patch)[a].widest
         return tuple(extents)

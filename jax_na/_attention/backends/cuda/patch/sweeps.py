@@ -5,26 +5,18 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
-import numpy as np
-
-from jax_na._attention.backends.cuda.patch.columns import Extents, count_steps
-from jax_na._attention.backends.cuda.patch.counts import (
-    products_of_a_step,
-    stages_along,
-    unevenness,
-)
-from jax_na._attention.backends.cuda.patch.courses import Course, courses_of, most_kinds
+from jax_na._attention.backends.cuda.patch.columns import count_steps
+from jax_na._attention.backends.cuda.patch.courses import courses_of, most_kinds
 from jax_na._attention.backends.cuda.patch.problem import (
     ALIGNED_CELLS,
-    CACHED_STEP_BYTES,
     MAX_BUFFERS,
     MAX_COPIED_EXTENT,
     Problem,
     Tiling,
     Triple,
 )
+from jax_na._attention.backends.cuda.patch.sweep_counts import stencil_bytes
 
 _TILES = 3  # for each patch and each number of blocks on a multiprocessor
 _COLUMNS_OF_A_WARP = 200  # that take about as long to copy as its patch takes to compute
@@ -32,33 +24,6 @@ _BUFFER_BYTES = 44 << 10
 _LEAST_COLUMNS = 64  # of a visit
 _MOST_LINES = 1 << 11  # from a tile's first buffer on, which a visit's word can number
 _MOST_SPARE_BYTES = 96 << 10  # of a multiprocessor's rings, for lines on their way
-
-
-class SweepCounts(NamedTuple):
-    """One launch's work for each multiprocessor."""
-
-    size: float  # of a vector, in units of 64 bytes
-    products: float  # in a step
-    row_vectors: float
-    summed_steps: float
-    tokens: float
-    warps: float  # of a block
-    blocks: float  # at once
-    producer: float
-    patches: float
-    visits: float
-    steps: float
-    conflicts: float  # the reads of the ring that banks make them repeat, for each one
-    uncached: float  # the share of a job's stencils that shared memory has no room for
-    releases: float  # of a buffer by a warp
-    columns: float  # tokens copied into the ring
-    parked: float  # times that each row's dQ waits in global memory
-    busiest: float  # the steps of a tile's busiest warp, over the mean
-    uneven: float  # the busiest scheduler's steps beyond an even share, for a block alone
-    stalls: float  # the share of visits whose last lines cannot start during the visit before
-    late: float  # such columns, for each visit
-    starts: float  # of blocks, at least
-    unfilled: float  # what the last items leave of the resident blocks' time, for each item
 
 
 def candidates(problem: Problem, patch: Triple, summed_steps: int) -> Iterator[Tiling]:
@@ -78,7 +43,7 @@ def candidates(problem: Problem, patch: Triple, summed_steps: int) -> Iterator[T
 @functools.lru_cache(maxsize=256)
 def _tiles(problem: Problem, patch: Triple, most_warps: int, shares: bool) -> list[Triple]:
     """Returns the patches of each tile worth trying, by fewest copied columns and idle warps."""
-    a, counts = problem.swept_axis, [x.in_a_group for x in problem.spans(patch)]
+    a, counts = problem.first_axis, [x.in_a_group for x in problem.spans(patch)]
     even = [{-(-count // -(-count // n)) for n in range(1, most_warps + 1)} for count in counts]
     tiles = []
     for patches in map(list, itertools.product(*even[:a], [1], *even[a + 1 :])):
@@ -104,7 +69,7 @@ def _tiles(problem: Problem, patch: Triple, most_warps: int, shares: bool) -> li
 def _rings(problem: Problem, bare: Tiling, blocks: int) -> Iterator[Tiling]:
     """Yields, for a few sizes of slab and of buffer, the longest ring that fits and is of use."""
     patch, patches, summed_steps = bare.patch, bare.patches, bare.summed_steps
-    a, span = problem.swept_axis, tuple(x.widest for x in problem.spans(patch))
+    a, span = problem.first_axis, tuple(x.widest for x in problem.spans(patch))
     halo = tuple(x.widest for x in problem.spans(patch, patches))
     is_too_wide = max(halo[a + 1 :], default=0) > MAX_COPIED_EXTENT - ALIGNED_CELLS
     if is_too_wide or halo[a] >= _MOST_LINES or 0 in halo:
@@ -134,13 +99,13 @@ def _rings(problem: Problem, bare: Tiling, blocks: int) -> Iterator[Tiling]:
         most = min(in_use + -(-_MOST_SPARE_BYTES // blocks // each), MAX_BUFFERS)
         if problem.additional_keys:  # for which the warps meet before each item
             needed = max(needed, -(-halo[a] // lines) + 1)
-        fitting = {min((room - kept) // each, most) for kept in (0, _stencil_bytes(problem, least))}
+        fitting = {min((room - kept) // each, most) for kept in (0, stencil_bytes(problem, least))}
         yield from (dataclasses.replace(least, buffers=n) for n in sorted(fitting) if n >= needed)
 
 
 def _slab_sizes(problem: Problem, span: Triple, summed_steps: int) -> list[int]:
     """Shorter slabs let warps release lines sooner, but each visit has a cost."""
-    lines, columns = span[problem.swept_axis], math.prod(span[problem.swept_axis + 1 :])
+    lines, columns = span[problem.first_axis], math.prod(span[problem.first_axis + 1 :])
     if summed_steps:
         most = 16 * summed_steps // columns
         is_whole = most >= lines or summed_steps == max(problem.summed_step_options)
@@ -153,7 +118,7 @@ def _slab_sizes(problem: Problem, span: Triple, summed_steps: int) -> list[int]:
 
 def _padded(problem: Problem, tiling: Tiling, span: Triple) -> Tiling:
     """Lengthens the lines, so that buffers are aligned and footprints spread over the banks."""
-    a, (planes, lines, tokens) = problem.swept_axis, tiling.slab
+    a, (planes, lines, tokens) = problem.first_axis, tiling.slab
     if a == 2:
         return dataclasses.replace(tiling, buffer_lines=max(tiling.buffer_lines, ALIGNED_CELLS))
     widest = tuple(((size, 1),) for size in map(min, tiling.slab, span))
@@ -170,97 +135,9 @@ def _padded(problem: Problem, tiling: Tiling, span: Triple) -> Tiling:
 
 def _lines_in_use(problem: Problem, tiling: Tiling) -> int:
     """Returns the lines that all warps together read at a time, if none waits for another."""
-    a = problem.swept_axis
+    a = problem.first_axis
     span, halo = tiling.cut_extents(problem)[a], tiling.halo(problem)[a]
     if tiling.summed_steps or not tiling.shares_lines:
         return halo - span + tiling.slab[a]
     advance = halo - span + tiling.patch[a]
     return min(abs(span - advance) + 2 * tiling.slab[a], halo)
-
-
-def _stencil_bytes(problem: Problem, tiling: Tiling) -> int:
-    """Returns the bytes of the stencils that a usual job takes for most of its visits."""
-    a = problem.swept_axis
-    span = [x.widest for x in problem.spans(tiling.patch)]
-    steps = -(-math.prod(map(min, tiling.slab, span)) // 16)
-    across = math.prod(
-        stages_along(problem.axes[b], problem.rows_are_keys, *sizes).kinds
-        for b, sizes in enumerate(zip(tiling.patch, tiling.patches, tiling.slab, strict=True))
-        if b > a
-    )
-    kinds = max(_swept(course).usual_kinds for course in courses_of(problem, tiling))
-    return math.ceil(across * kinds) * (steps * CACHED_STEP_BYTES + 128)
-
-
-class _Swept(NamedTuple):
-    """Sums over a course."""
-
-    extents: np.ndarray  # how many visits have each
-    loads: np.ndarray  # the lines of each patch of a tile
-    usual_kinds: int  # that four visits in five have
-
-
-@functools.lru_cache(maxsize=1024)
-def _swept(course: Course) -> _Swept:
-    tiles = np.bincount(course.classes, minlength=len(course.extents))[:, None, None]
-    extents = course.extents
-    often = (tiles * (extents > 0)).ravel()
-    kinds = np.sort(np.bincount(course.kinds.ravel(), often))[::-1].cumsum()
-    usual = int(np.searchsorted(kinds, 0.8 * kinds[-1])) + 1
-    return _Swept(np.bincount(extents.ravel(), often), (tiles * extents).sum((0, 1)), usual)
-
-
-def count(problem: Problem, tiling: Tiling) -> SweepCounts:
-    a, courses = problem.swept_axis, courses_of(problem, tiling)
-    sizes = [*zip(problem.axes, tiling.patch, tiling.patches, tiling.slab, strict=True)]
-    across = [stages_along(x, problem.rows_are_keys, *rest) for x, *rest in sizes[a + 1 :]]
-    halos = problem.spans(tiling.patch, tiling.patches)
-    strips, swept = math.prod(x.runs for x in halos[a + 1 :]), [*map(_swept, courses)]
-    often = np.sum([np.pad(x.extents, (0, tiling.slab[a] + 1 - len(x.extents))) for x in swept], 0)
-    own: Extents = tuple((n, x / max(often.sum(), 1)) for n, x in enumerate(often.tolist()) if x)
-    extents = (*[((1, 1.0),)] * a, own, *(x.extents for x in across))
-    steps, conflicts = count_steps(extents, tiling.cell_steps(problem))
-    loads = np.sum([x.loads for x in swept], 0)
-    every_load = (*[((1,),)] * a, (tuple(loads.tolist()),), *(x.loads for x in across))
-
-    busy = min(problem.card.processors, halos[a].runs * strips * problem.batch * problem.row_heads)
-    share = problem.batch * problem.row_heads / busy
-    items = halos[a].runs * strips * share
-    blocks = min(tiling.resident_blocks(problem), items)
-    passes = [course.extents.shape[1] if tiling.summed_steps else 1 for course in courses]
-    lines = sum(
-        course.buffers * tiling.buffer_lines * n for course, n in zip(courses, passes, strict=True)
-    )
-    visits = sum(len(course.classes) * course.extents.shape[1] for course in courses)
-    footprints = math.prod(x.footprints for x in across)
-    longest = math.prod(x.longest for x in across) * loads.max()
-    mean = math.prod(sum(n * p for n, p in x.extents) for x in across) * footprints * loads.sum()
-    wanted = np.concatenate([course.double_buffered.ravel() for course in courses])
-    lacking = np.maximum(wanted - tiling.buffers, 0)
-    line = math.prod(tiling.slab[a + 1 :])
-    columns = math.prod(x.total for x in halos[a + 1 :]) * lines * share
-    classes = len(courses) * math.prod(min(x.in_a_group, 3) for x in halos[a + 1 :])
-    return SweepCounts(
-        size=problem.vector_bytes / 64,
-        products=products_of_a_step(problem),
-        row_vectors=problem.row_vectors,
-        summed_steps=tiling.summed_steps,
-        tokens=math.prod(axis.length for axis in problem.axes) * share * problem.members,
-        warps=tiling.warps,
-        blocks=blocks,
-        producer=tiling.producer,
-        patches=items * tiling.warps * max(passes),
-        visits=visits * strips * share * tiling.warps * problem.members,
-        steps=steps * often.sum() * footprints * share * problem.members,
-        conflicts=conflicts,
-        uncached=max(1 - tiling.room_for_stencils(problem) / _stencil_bytes(problem, tiling), 0),
-        releases=lines / tiling.buffer_lines * strips * share * tiling.warps,
-        columns=(columns + blocks * halos[a].widest * line) * problem.sources,
-        parked=max(passes) - 1,
-        busiest=float(longest * tiling.warps / max(mean, 1)),
-        uneven=unevenness(every_load),
-        stalls=(lacking > 0).mean(),
-        late=lacking.mean() * tiling.buffer_lines * line,
-        starts=1 + classes * problem.row_heads / (busy * blocks),
-        unfilled=math.ceil(items / blocks) * blocks / items - 1,
-    )

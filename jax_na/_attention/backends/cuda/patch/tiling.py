@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from jax_na._attention.backends.cuda.patch import sweeps
+from jax_na._attention.backends.cuda.patch import sweep_counts, sweeps
 from jax_na._attention.backends.cuda.patch.columns import count_steps
 from jax_na._attention.backends.cuda.patch.cost import MICROSECONDS, estimate, estimate_sweep
 from jax_na._attention.backends.cuda.patch.counts import Counts, count, stack
@@ -51,7 +51,7 @@ def estimated_time(problem: Problem) -> float:
 def _best(problem: Problem) -> tuple[float, Tiling]:
     counts = counted_candidates(problem)
     times = dict(zip(counts, estimate(stack([*counts.values()])), strict=True))
-    if swept := {x: sweeps.count(problem, x) for x in sweep_candidates(problem)}:
+    if swept := {x: sweep_counts.count(problem, x) for x in sweep_candidates(problem)}:
         rated = _DOUBT_OF_A_SWEEP * estimate_sweep(stack([*swept.values()]))
         times |= dict(zip(swept, rated, strict=True))
     checked: dict[Tiling, float] = {}
