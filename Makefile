@@ -15,14 +15,16 @@ WORKERS ?= 8
 
 # `make dist` compiles against glibc 2.28. With `TOOLCHAIN=` it takes this machine's compiler and glibc.
 TOOLCHAIN ?= .build/toolchain
-OLD_CXX := "$(abspath $(TOOLCHAIN))/bin/x86_64-conda-linux-gnu-g++"
+MACHINE := $(shell uname -m)
+CONDA_PLATFORM := linux-$(MACHINE:x86_%=%)
+OLD_CXX := "$(abspath $(TOOLCHAIN))/bin/$(MACHINE)-conda-linux-gnu-g++"
 DIST ?= dist
 
 EXTRAS := test,docs$(GPU_EXTRA)
 NATIVE_SOURCES := $(shell find csrc xla_ffi -type f)
 MODULE_SOURCES := $(filter %.cc %.h,$(NATIVE_SOURCES))
 
-.PHONY: demo test kernels sanitize dist pure-wheel docs bench bench-cpu lint format clean
+.PHONY: demo test kernels sanitize dist pure-wheel macos-wheel docs bench bench-cpu lint format clean
 
 demo: .venv/installed
 	$(BIN)/python examples/denoise.py $(ARGS)
@@ -59,11 +61,14 @@ dist: pure-wheel | $(TOOLCHAIN)
 pure-wheel: .venv/packagers
 	JAX_NA_PURE=1 $(BIN)/python -m build --wheel --outdir $(DIST) --no-isolation --skip-dependency-check
 
+macos-wheel: .venv/packagers
+	MACOSX_DEPLOYMENT_TARGET=11.0 $(BIN)/python -m build --wheel --outdir $(DIST)
+
 .build/toolchain:
 	@command -v micromamba >/dev/null || { echo "make dist fetches its compiler with micromamba." \
 	  "Install that, or pass TOOLCHAIN= to use this machine's compiler."; exit 1; }
 	micromamba create --quiet --yes --prefix "$(abspath $@)" -c conda-forge \
-	  gxx_impl_linux-64=12 sysroot_linux-64=2.28
+	  gxx_impl_$(CONDA_PLATFORM)=12 sysroot_$(CONDA_PLATFORM)=2.28
 	rm $@/lib/gcc/*/*/specs  # or the wheel would look for libraries in this folder
 
 docs: .venv/installed
@@ -110,7 +115,8 @@ endif
 	touch $@
 
 .venv/packagers: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet build scikit-build-core auditwheel patchelf twine
+	$(BIN)/python -m pip install --quiet build scikit-build-core twine \
+	  'auditwheel; sys_platform == "linux"' 'patchelf; sys_platform == "linux"'
 	touch $@
 
 .venv/linters: requirements-lint.txt | $(BIN)/python

@@ -25,7 +25,7 @@ def _load() -> ModuleType | ImportError:
 
 
 def native() -> ModuleType:
-    """The native module. Raises ImportError if it is not there."""
+    """Returns the native module. Raises ImportError if it is not there."""
     module = _load()
     if isinstance(module, ImportError):
         raise module
@@ -33,7 +33,7 @@ def native() -> ModuleType:
 
 
 def cpu_instructions() -> str:
-    """The widest that the CPU kernels can use here."""
+    """Names the widest instructions that the CPU kernels can use here."""
     return str(("portable", "AVX2", "AVX-512")[native().cpu_instructions])
 
 
@@ -45,7 +45,7 @@ def describe() -> str:
 
 
 def why_not_loaded() -> str | None:
-    """Why no kernel can run, and what would help."""
+    """Returns why no kernel can run, and what would help."""
     module = _load()
     if isinstance(module, ImportError):
         return _why_missing(module)
@@ -79,14 +79,14 @@ def _why_missing(error: ImportError) -> str:
             "Run `pip install -e .` there, or start Python elsewhere"
         )
     return (
-        "this is the pure-Python jax_na, which has no kernels. To get them, install the manylinux "
-        "wheel on x86-64 Linux, or build from source with GCC or Clang on Linux or macOS"
+        "this is the pure-Python jax_na, which has no kernels. To get them, install the wheel for "
+        "Linux or for macOS, or build from source there with GCC or Clang"
     )
 
 
 @functools.cache
 def _register_cpu_handlers(module: ModuleType) -> str | None:
-    """XLA's complaint, if it has one: it promises to load a handler for only twelve months.
+    """Returns XLA's complaint, if any. It promises to load a handler for only twelve months.
 
     `jax.ffi` would wait until a backend starts, and a refusal then stops all of JAX.
     """

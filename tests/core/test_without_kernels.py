@@ -51,7 +51,7 @@ def configure(folder, **variables):
 
 def test_the_pure_package_says_how_to_get_kernels_when_asked(folder):
     description, warned = first_call(folder)
-    assert "pure-Python" in description and "manylinux" in description
+    assert "pure-Python" in description and "wheel for Linux" in description
     assert "jax_na" not in warned
 
 
