@@ -29,7 +29,7 @@ from jax_na._tools.explain import explain
 from jax_na._tools.export import export_checks
 from jax_na._transform.derivatives import RESIDUAL_NAME
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "RESIDUAL_NAME",

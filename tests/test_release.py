@@ -19,10 +19,10 @@ from flax import linen, nnx, serialization
 import jax_na
 import jax_na.linen
 import jax_na.nnx
-from tests.releases import v0_1, v0_2
+from tests.releases import v0_1, v0_2, v0_3
 from tests.releases.inputs import EXACT, GRID, INIT
 
-RELEASES = {"v0_1": v0_1, "v0_2": v0_2}
+RELEASES = {"v0_1": v0_1, "v0_2": v0_2, "v0_3": v0_3}
 COMMON = {"dtype": jnp.float32, "param_dtype": jnp.float32, "kernel_init": INIT} | EXACT
 # The changelog has an upgrade step for each of these.
 NEW_DEFAULTS = {f"jax_na.{x}.GatedDeltaNet.__init__": {"epsilon"} for x in ("nnx", "linen")}

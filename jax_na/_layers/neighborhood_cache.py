@@ -115,7 +115,8 @@ class Cache(NamedTuple):
         # On an explicit mesh, a new cache takes the sharding of the tokens that fill it.
         axes = [_sharding_of(*pair) for pair in zip(self, (key, value, key), strict=False)]
         write = functools.partial(_rolled_in, Roll(stream.kept)) if stream.rolls else _written
-        written = call_partitioned(write, axes, self[:3], new, index, fits)
+        cached = [jnp.asarray(x) for x in self[:3]]  # a checkpoint holds NumPy arrays
+        written = call_partitioned(write, axes, cached, new, index, fits)
         return Cache._make([*written, jnp.where(fits, index + count, limit + 1)]), fits
 
 
