@@ -1,5 +1,5 @@
 site_name: jax_na
-site_description: Fused neighborhood, triangle and gated delta attention for JAX
+site_description: Fast attention for JAX
 use_directory_urls: false
 theme:
   name: readthedocs
@@ -38,15 +38,16 @@ nav:
       - recipes/frameworks.md
       - recipes/slow.md
   - Operations: [neighborhood.md, grids.md, indexed.md, maps.md, dense.md, paged.md, functions.md, sparse.md, triangle.md, delta.md]
-  - Using them: [routes.md, accuracy.md, transformations.md, sharding.md, natten.md, limits.md]
+  - Using them: [routes.md, checking.md, cudnn.md, accuracy.md, transformations.md, sharding.md, natten.md, limits.md]
   - Performance:
       - performance.md
       - benchmarks/standings.md
+      - benchmarks/public.md
+      - benchmarks/compiling.md
       - benchmarks/neighborhood.md
       - benchmarks/calls.md
       - benchmarks/grids.md
       - benchmarks/irregular.md
-      - benchmarks/profile.md
       - benchmarks/model.md
       - benchmarks/shapes.md
       - benchmarks/volumes.md
