@@ -85,13 +85,13 @@ class Gpt2:
 
 
 def pack(documents: Tokens) -> list[Array]:
-    """One row: its tokens, their positions in their documents, and their documents' numbers."""
+    """Returns one row's tokens, their positions in their documents, and the documents' numbers."""
     each = [(i, place, n) for n, tokens in enumerate(documents) for place, i in enumerate(tokens)]
     return list(jnp.array(each).T[:, None])
 
 
 def score(model: Gpt2, weights: Weights, documents: Tokens) -> tuple[list[float], list[Any]]:
-    """Each document's mean loss, and its logits, from one packed row."""
+    """Returns each document's mean loss and its logits, from one packed row."""
     ends = np.cumsum([len(tokens) for tokens in documents])
     each = np.split(np.asarray(model.packed(weights, *pack(documents))[0]), ends[:-1])
     losses = [
@@ -102,7 +102,7 @@ def score(model: Gpt2, weights: Weights, documents: Tokens) -> tuple[list[float]
 
 
 def generate(model: Gpt2, weights: Weights, prompts: Tokens, steps: int) -> tuple[Any, Any]:
-    """The likeliest tokens [batch, steps], and their logits. One compiled step serves them all."""
+    """Returns the likeliest tokens [batch, steps] and their logits, from one compiled step."""
     lengths = np.array([len(tokens) for tokens in prompts])
     padded = np.array([[*tokens, *[0] * (lengths.max() - len(tokens))] for tokens in prompts])
     positions, width = weights["wpe.weight"].shape

@@ -80,7 +80,7 @@ def paragraphs() -> list[bytes]:
 
 
 def packed(documents: list[bytes], rng: np.random.Generator) -> tuple[Any, ...]:
-    """Rows of tokens, and the number of each token's document. A row's last one is cut short."""
+    """Returns rows of tokens and each token's document. A row's last document is cut short."""
     chosen = [documents[n] for n in rng.integers(len(documents), size=BATCH * LENGTH // 40)]
     tokens = np.frombuffer(b"".join(chosen), np.uint8).astype(np.int32)
     numbers = np.repeat(np.arange(len(chosen)), [len(document) for document in chosen])
@@ -88,7 +88,7 @@ def packed(documents: list[bytes], rng: np.random.Generator) -> tuple[Any, ...]:
 
 
 def train(model: Hybrid, steps: int) -> tuple[Hybrid, Any, Any, Any]:
-    """The trained model, and a last batch with its logits."""
+    """Returns the trained model, and a last batch with its logits."""
     (graph, params), optimizer = nnx.split(model), optax.adam(5e-3)
     documents, rng = paragraphs(), np.random.default_rng(0)
 
@@ -120,7 +120,7 @@ def train(model: Hybrid, steps: int) -> tuple[Hybrid, Any, Any, Any]:
 
 
 def serve(model: Hybrid, documents: list[Any], steps: int) -> list[Any]:
-    """The logits of each document: from one padded prefill, and then from `steps` drafts."""
+    """Returns each document's logits, from one padded prefill and then from `steps` drafts."""
     count, longest = len(documents), max(map(len, documents))
     rows = np.stack([np.pad(document, (0, longest - len(document))) for document in documents])
     lengths = np.array([len(document) - steps * DRAFT for document in documents])

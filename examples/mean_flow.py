@@ -67,7 +67,7 @@ class MeanFlow(nnx.Module):
         self.velocity = nnx.Linear(FEATURES, 3, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
     def __call__(self, z: Array, start: Array, end: Array, labels: Array) -> Array:
-        """The average velocity from `start` to `end`, at `z`, which lies at `end`."""
+        """Returns the average velocity from `start` to `end`, at `z`, which lies at `end`."""
         times = nnx.silu(self.embed_times(jnp.stack([end, end - start], -1)))
         registers = self.registers[...].repeat(len(z), 0)
         context = jnp.concatenate([self.classes[...][labels], registers], 1)
@@ -105,7 +105,7 @@ def sample(model: MeanFlow, labels: Array, key: Array) -> Array:
 
 
 def crops(sources: list[Photograph], count: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Crops in [-1, 1], and the photograph that each came from."""
+    """Returns crops in [-1, 1], and the photograph that each came from."""
     labels = rng.integers(len(sources), size=count, dtype=np.int32)
     found = [photographs.random_crop(sources[label], CROP, rng) for label in labels]
     return jnp.asarray(2 * np.stack(found) - 1), jnp.asarray(labels)

@@ -84,7 +84,7 @@ class NAT(nnx.Module):
 
 
 def batches(size: int, side: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Crops and their labels, which are below 20."""
+    """Yields crops and their labels, which are below 20."""
     rng, sources = np.random.default_rng(0), photographs.bundled()
 
     def crop(label: int) -> np.ndarray:
@@ -96,7 +96,7 @@ def batches(size: int, side: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def trainer(model: NAT, route: Any) -> tuple[Callable[..., Any], Any]:
-    """A step (state, images, labels) -> (state, loss), and the first state."""
+    """Returns a step (state, images, labels) -> (state, loss), and the first state."""
     structure, parameters = nnx.split(model)
     optimizer = optax.adamw(optax.linear_schedule(0, 1e-4, 20))
 

@@ -13,7 +13,7 @@ LONGEST_SIDE = 512
 
 
 def bundled() -> list[Photograph]:
-    """Photographs that come inside scikit-image. The last, a cat, is the one to hold out."""
+    """Returns scikit-image's photographs. The last, a cat, is the one to hold out."""
     from skimage import data
 
     arrays = [data.astronaut(), data.coffee(), data.rocket(), data.stereo_motorcycle()[0]]
@@ -21,7 +21,7 @@ def bundled() -> list[Photograph]:
 
 
 def from_folder(folder: pathlib.Path, shortest_side: int, most: int = 200) -> list[Photograph]:
-    """The folder's usable images in order of name. Says which files it skips, and why."""
+    """Returns the folder's usable images in order of name, and says why it skips a file."""
     if not folder.is_dir():
         raise SystemExit(f"{folder} is not a folder.")
     photographs: list[Photograph] = []

@@ -40,7 +40,7 @@ SPOTS = [(114, 155), (100, 185), (128, 300), (245, 250), (60, 60)]  # on the cat
 
 
 def sheet(panels: list[tuple[str, Any]], columns: int) -> Image.Image:
-    """Labelled squares, from RGB arrays in [0, 1]."""
+    """Draws RGB arrays in [0, 1] as labelled squares."""
     width, height = TILE + 12, TILE + 32
     picture = Image.new("RGB", (columns * width, len(panels) // columns * height), "white")
     for number, (label, colours) in enumerate(panels):
@@ -68,7 +68,7 @@ def with_lines(cells: Any) -> Any:
 
 
 def placed_panels(label: str, grid: tuple[int, int], options: dict[str, Any]) -> Any:
-    """The queries, with one marked; then the keys that any of them sees, and that this one sees."""
+    """Shows the queries with one marked, the keys that any sees, and those that this one sees."""
     one_hot = np.eye(GRID**2, dtype="float32").reshape(1, GRID, GRID, 1, -1)
     queries = np.zeros((1, *grid, 1, GRID**2), "float32")
     weights = np.asarray(jax_na.na2d(queries, one_hot, one_hot, 5, **options))[0, :, :, 0]
@@ -83,7 +83,7 @@ def placed_panels(label: str, grid: tuple[int, int], options: dict[str, Any]) ->
 
 
 def attention_weights(model: denoise.Denoiser, image: jax.Array) -> jax.Array:
-    """[y, x, heads, 5, 5], of the first block."""
+    """Returns the first block's weights, as [y, x, heads, 5, 5]."""
     block: Any = model.blocks.layers[0]
     layer, x = block.attention, block.attention_norm(model.embed(4 * (image[None] - 0.5)))
     query, key, _ = jnp.split(layer.qkv(x).reshape(*x.shape[:-1], 6, -1), 3, axis=-2)

@@ -11,7 +11,7 @@ Weights = dict[str, jax.Array]
 
 
 def load(model: str, prefixes: tuple[str, ...] = ("",)) -> tuple[dict[str, Any], Weights, Any]:
-    """The configuration, the weights whose names start so, and the tokenizer.
+    """Returns the configuration, the weights with one of these prefixes, and the tokenizer.
 
     `model` is a name on Hugging Face or a folder. Exits with the reason if it cannot be loaded.
     """

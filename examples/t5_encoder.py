@@ -54,7 +54,7 @@ def encode(
     valid: Array,
     rng: Array | None = None,
 ) -> Array:
-    """The last hidden states. Attention runs in `dtype`, and the rest in float32.
+    """Returns the last hidden states. Attention runs in `dtype`, and the rest in float32.
 
     With `rng`, attention drops weights at the model's own rate.
     """
