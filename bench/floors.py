@@ -14,7 +14,7 @@ Ceilings = dict[str, float]
 
 
 class Work(NamedTuple):
-    """One kernel's forward pass. Training moves three times its bytes."""
+    """One kernel's forward pass."""
 
     bytes: float
     operations: float = 0.0
@@ -55,7 +55,9 @@ def floor(work: Iterable[Work], part: str, ceilings: Ceilings) -> float:
     """Returns the milliseconds of kernels that follow each other, each at the card's rates."""
 
     def of_one(x: Work) -> float:
-        copies, products = (3, x.training_factor) if part == "training" else (1, 1)
+        # Without matrix products, one kernel could do both passes and read its inputs once.
+        in_training = (3 if x.operations else 2), x.training_factor
+        copies, products = in_training if part == "training" else (1, 1)
         moving = copies * x.bytes / ceilings["copy"]
         return max(moving, products * x.operations / ceilings["matmul"]) / 1e9
 

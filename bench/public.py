@@ -40,7 +40,9 @@ def tables(rows: dict[str, Any]) -> str:
             "0.002 ms or more, which is most of a small call's time.",
             table("Functions", FUNCTIONS),
             "The windows learn an rpb. The copy of a pool, which donating it would save, does not "
-            "count. The other public functions prepare arguments once, and are not timed.",
+            "count. For a function that is not a whole attention or delta rule, the floor of "
+            "training moves each array and its gradient once. The other public functions prepare "
+            "arguments once, and are not timed.",
             table("Layers", LAYERS),
             "A layer's floor is the sum of those of its projections, its attention or delta rule, "
             "and its convolution. It allows nothing for norms and gates. `attention_fn` runs in "

@@ -139,6 +139,7 @@ def page() -> str:
             _calls(found),
             _peers(),
             "`make bench` times each peer that is installed. For the others, the times in "
-            "`bench/peers/recorded.json` stand in, and carry a star.\n",
+            "`bench/peers/recorded.json` stand in, and carry a star. A pass that a peer refuses, "
+            "or for which it runs out of memory, does not count.\n",
         ]
     )

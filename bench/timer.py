@@ -1,10 +1,11 @@
 """GPU kernel time from CUPTI, which leaves out launch overhead on the host; and wall time."""
 
+import contextlib
 import functools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +38,26 @@ def _profiler() -> Any:
     return cupti
 
 
+@functools.cache
+def _round_trip() -> Callable[[], None]:
+    """Returns a function that runs a tiny kernel and waits for it, and allocates nothing."""
+    held = [jnp.zeros(1)]
+    negate = jax.jit(jnp.negative, donate_argnums=0).lower(*held).compile()
+
+    def run() -> None:
+        held[0] = negate(*held).block_until_ready()
+
+    return run
+
+
+@contextlib.contextmanager
+def _on_an_idle_card() -> Iterator[None]:
+    round_trip = _round_trip()
+    with turns.alone():
+        turns.drain(round_trip)
+        yield
+
+
 class Program(NamedTuple):
     compiled: Any
     arguments: Sequence[Any]
@@ -49,7 +70,7 @@ class Program(NamedTuple):
     def kernel_times(self, repeats: int) -> list[list[tuple[str, float]]]:
         """Returns each kernel's name and milliseconds, for each of some calls after a warm-up."""
         measure = _profiler().measure(self.compiled, aggregate=False, iterations=repeats)
-        with turns.alone():
+        with _on_an_idle_card():
             runs: Any = measure(*self.arguments)[1]
         return list(runs)
 
@@ -79,7 +100,7 @@ def wall_time(function: Callable[..., Any], *args: Any, seconds: float = 1.0) ->
     """Returns the median milliseconds of a call, after a warm-up call."""
     jax.block_until_ready(function(*args))
     times: list[float] = []
-    with turns.alone():
+    with _on_an_idle_card():
         while len(times) < 3 or sum(times) < seconds:
             start = time.perf_counter()
             jax.block_until_ready(function(*args))

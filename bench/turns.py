@@ -3,8 +3,15 @@
 import contextlib
 import os
 import signal
-from collections.abc import Iterable, Iterator
+import time
+import timeit
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+# A tiny kernel's round trip takes about 0.1 ms on an idle card. On a busy one it also waits for
+# another process's time slice to end.
+_IDLE_SECONDS = 1e-3
+_LONGEST_WAIT_SECONDS = 1.0
 
 
 class _Shared:
@@ -39,3 +46,11 @@ def alone() -> Iterator[None]:
         finally:
             send(signal.SIGCONT, _Shared.workers)
             _Shared.is_held = False
+
+
+def drain(round_trip: Callable[[], Any]) -> None:
+    """Waits for the kernels that paused workers have queued, which would slow a timed call."""
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        if max(timeit.repeat(round_trip, number=1, repeat=3)) < _IDLE_SECONDS:
+            return

@@ -40,12 +40,17 @@ def measure(workload: Workload) -> Times:
     def score(s: Any, b: Any, h: Any, q: Any, k: Any) -> Any:
         return workload.score(torch, arrays, s, b, h, q, k) if workload.score else s
 
-    small = {f"BLOCK_{n}": 64 for n in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_warps": 4}
+    mode, options = None, None
+    if workload.block_size == (64,):
+        # Its default tiles are too large. Only when tuning does its backward pass consider others.
+        mode = "max-autotune-no-cudagraphs"
+        options = {f"BLOCK_{n}": 64 for n in ("M", "N", "M1", "N1", "M2", "N2")}
+        options |= {"num_warps": 4, "num_stages": 3}
     forward = functools.partial(
-        torch.compile(flex_attention, dynamic=False),
+        torch.compile(flex_attention, dynamic=False, mode=mode),
         *vectors,
         score,
         _blocks(workload, arrays),
-        kernel_options=small if workload.block_size == (64,) else None,
+        kernel_options=options,
     )
     return pytorch.both_passes(forward, [*vectors, *learned.values()], vectors[0])

@@ -20,8 +20,9 @@ def kernel_time(call: Callable[[], Any], repeats: int = 3) -> float:
     """Returns the median milliseconds of all of a call's kernels, after a warm-up call."""
     call()
     torch.cuda.synchronize()
-    times = []
+    times, tiny = [], torch.zeros(1, device="cuda")
     with turns.alone():
+        turns.drain(lambda: tiny.neg_().item())
         for _ in range(repeats):
             with profile(activities=[ProfilerActivity.CUDA]) as recorded:
                 call()
