@@ -170,26 +170,6 @@ class Server:
         self.full_pages = {tokens: page for tokens, page in self.full_pages.items() if page in used}
 
 
-def check_with_transformers(name: str, requests: Sequence[Request], dtype: str) -> None:
-    try:
-        import torch
-        from transformers import LlamaForCausalLM
-    except ImportError as error:
-        raise SystemExit(f"--check needs torch and transformers: {error}.") from None
-    with torch.no_grad():
-        model = LlamaForCausalLM.from_pretrained(name).float().eval()
-        theirs = [
-            model(torch.tensor([x.tokens[:-1]])).logits[0, -len(x.logits) :].numpy()
-            for x in requests
-        ]
-    expected = np.concatenate(theirs)
-    difference = np.abs(np.concatenate([x.logits for x in requests]) - expected).max()
-    size = np.abs(expected).max()
-    print(f"Largest difference from transformers: {difference:.1e}, in logits up to {size:.0f}.")
-    if not difference < size * (1e-4 if dtype == "float32" else 3e-2):
-        raise SystemExit("That is more than rounding explains.")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", nargs="*", default=QUESTIONS)
@@ -230,7 +210,8 @@ def main() -> None:
             raise SystemExit("Alone, that request gets other tokens.")
     print("Each request got the tokens that it gets alone.")
     if args.check:
-        check_with_transformers(args.model, served, args.dtype)
+        texts = [x.tokens[:-1] for x in served]
+        pretrained.check(args.model, texts, [np.stack(x.logits) for x in served], args.dtype)
 
 
 if __name__ == "__main__":

@@ -118,23 +118,6 @@ def generate(model: Gpt2, weights: Weights, prompts: Tokens, steps: int) -> tupl
     return stacked.argmax(2), stacked
 
 
-def check_with_transformers(name: str, texts: Tokens, ours: Sequence[Any], dtype: str) -> None:
-    """`ours` has the logits of the last positions of each text."""
-    try:
-        import torch
-        from transformers import GPT2LMHeadModel
-    except ImportError as error:
-        raise SystemExit(f"--check needs torch and transformers: {error}.") from None
-    with torch.no_grad():
-        model = GPT2LMHeadModel.from_pretrained(name).eval()
-        theirs = [model(torch.tensor([tokens])).logits[0].numpy() for tokens in texts]
-    difference = np.max([np.abs(a - b[-len(a) :]).max() for a, b in zip(ours, theirs, strict=True)])
-    size = max(np.abs(x).max() for x in theirs)
-    print(f"Largest difference from transformers: {difference:.1e}, in logits up to {size:.0f}.")
-    if not difference < size * (1e-4 if dtype == "float32" else 3e-2):
-        raise SystemExit("That is more than rounding explains.")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", nargs="*", default=PROMPTS)
@@ -166,7 +149,7 @@ def main() -> None:
     print("", *(repr(tokenizer.decode(tokens)) for tokens in texts), "", sep="\n")
     if args.check:
         given = [*documents, *(tokens[:-1] for tokens in texts)]
-        check_with_transformers(args.model, given, [*logits, *decoded], args.dtype)
+        pretrained.check(args.model, given, [*logits, *decoded], args.dtype)
 
 
 if __name__ == "__main__":

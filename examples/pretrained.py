@@ -1,11 +1,16 @@
-"""Loads a published model from Hugging Face. Needs `pip install -e ".[pretrained]"`."""
+"""Loads a published model from Hugging Face, and checks its logits.
+
+Needs `pip install -e ".[pretrained]"`.
+"""
 
 import json
 import pathlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Weights = dict[str, jax.Array]
 
@@ -36,3 +41,20 @@ def load(model: str, prefixes: tuple[str, ...] = ("",)) -> tuple[dict[str, Any],
         raise SystemExit(f"Cannot load {model}: {error}") from None
     # From tokenizers 1.0, only a compiled tokenizer encodes.
     return config, weights, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def check(model: str, texts: Sequence[Sequence[int]], ours: Sequence[Any], dtype: str) -> None:
+    """Exits unless `ours`, the logits of each text's last positions, are those of transformers."""
+    try:
+        import torch
+        from transformers import AutoModelForCausalLM
+    except ImportError as error:
+        raise SystemExit(f"--check needs torch and transformers: {error}.") from None
+    with torch.no_grad():
+        reference = AutoModelForCausalLM.from_pretrained(model).float().eval()
+        theirs = [reference(torch.tensor([tokens])).logits[0].numpy() for tokens in texts]
+    expected = np.concatenate([b[-len(a) :] for a, b in zip(ours, theirs, strict=True)])
+    difference, size = np.abs(np.concatenate(ours) - expected).max(), np.abs(expected).max()
+    print(f"Largest difference from transformers: {difference:.1e}, in logits up to {size:.0f}.")
+    if not difference < size * (1e-4 if dtype == "float32" else 3e-2):
+        raise SystemExit("That is more than rounding explains.")
