@@ -4,7 +4,8 @@
 
 It fails if the compiler refuses a kernel or warns, if a launch's arguments are not its kernel's, or
 if it needs more shared memory or threads than it may have. It prints the registers that spill.
-With --fewer, only Hopper gets every sample.
+With --fewer, it takes one card each of Ampere, Hopper and Blackwell, and only Hopper gets every
+sample.
 """
 
 import os
@@ -30,6 +31,7 @@ FEWER_SAMPLES = [*samples.QUICK, *WIDEST]
 CARDS = {H100: EVERY_SAMPLE, RTX_3090: EVERY_SAMPLE} | dict.fromkeys(
     (A100, B200, RTX_5090), FEWER_SAMPLES
 )
+FEWER_CARDS = {H100: EVERY_SAMPLE, RTX_3090: FEWER_SAMPLES, RTX_5090: FEWER_SAMPLES}
 
 
 def launches_on(card, names):
@@ -72,7 +74,7 @@ def complaints(card, launch):
 def main():
     if reason := nvrtc.why_not([card.capability for card in CARDS]):
         return reason
-    cards = CARDS | ({RTX_3090: FEWER_SAMPLES} if "--fewer" in sys.argv else {})
+    cards = FEWER_CARDS if "--fewer" in sys.argv else CARDS
     work = [(card, x) for card, names in cards.items() for x in launches_on(card, names).values()]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         found = [text for each in pool.map(complaints, *zip(*work, strict=True)) for text in each]

@@ -14,9 +14,6 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v6
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.12"
       - uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
