@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from bench import timer, workloads
 from jax_na._attention.backends.cuda import launcher
-from jax_na._attention.backends.cuda.flash import blocks, plan, rpb, schedule
+from jax_na._attention.backends.cuda.flash import blocks, one_pass, plan, rpb, schedule
 from jax_na._attention.backends.cuda.flash.extents import Extents
 from jax_na._attention.backends.cuda.problem import Pass, Problem
 from jax_na._attention.machine import force_kernel
@@ -23,7 +23,7 @@ from tests import oracle
 from tests.closeness import assert_close, check, worst_row
 from tests.neighborhood.cases import CASES, Case, cases
 from tests.neighborhood.sampled import check_sampled_rows
-from tests.programs import custom_calls
+from tests.programs import custom_calls, launches
 
 # With one, three and two boxes for each tile, so that tiles start in every stage of the ring.
 MANY_TILES = [
@@ -177,6 +177,7 @@ def patch_gradients_after_a_flash_forward(case, inputs, cotangents, card, monkey
         "flash_plan",
         lambda x, *_: choose(x, "flash" if x.kind is Pass.FORWARD else "patch"),
     )
+    monkeypatch.setattr(one_pass, "choose_one_pass", lambda *_: None)
 
     def gradients(*given):
         return {n: x for n, x in case.results(*given, "fused").items() if n.startswith("d_")}
@@ -296,8 +297,12 @@ def test_training_needs_little_memory_beyond_its_arguments(workload, table, hopp
     case = case_of(workload, table)
     inputs = {name: jax.ShapeDtypeStruct(shape, "bfloat16") for name, shape in case.shapes.items()}
     cotangents = inputs["query"], jax.ShapeDtypeStruct(workload.shape[:-1], "float32")
-    compiled = jax.jit(lambda *x: case.results(*x, "fused")).lower(inputs, cotangents).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes <= 3 * 2 * inputs["query"].size
+    step = jax.jit(lambda *x: case.results(*x, "fused"))
+    memory = step.lower(inputs, cotangents).compile().memory_analysis()
+    # A backward in one pass also holds dQ's sums in float32.
+    in_one_pass = any("query_results" in x.kernel.name for x in launches(step, inputs, cotangents))
+    bytes_per_element = 2 * 1.25 + 4 if in_one_pass else 2 * 3
+    assert memory.temp_size_in_bytes <= bytes_per_element * inputs["query"].size
 
 
 def test_the_sampled_oracle_accepts_the_decomposed_route_and_no_other_table():
