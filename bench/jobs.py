@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-# PyTorch and JAX cannot share the profiler, and wall times need JAX's usual allocator.
+# PyTorch and JAX cannot share the profiler. Wall times need JAX's usual allocator, and a process
+# that the profiler has never attached to.
 Process = Literal["jax", "torch", "wall", "cpu"]
 
 

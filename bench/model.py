@@ -25,38 +25,45 @@ TITLE = "A whole model"
 FIGURES = f"Times are wall times of the Tiny size in bfloat16, on {BATCH} crops of {SIDE} x {SIDE}."
 
 
-def measure(dilated: bool, part: str, route: Any) -> dict[str, Any]:
+def compiled_step(dilated: bool, part: str, route: Any) -> timer.Program:
     images, labels = jax.device_put(next(nat.batches(BATCH, SIDE)))
     model = nat.NAT(nat.SIZES["tiny"], SIDE, 1000, dilated, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    step, state = nat.trainer(model, route)
     if part == "training":
-        program = timer.Program.of(step, state, images, labels)
-    else:
-        with jax_na.use_implementation(route):
-            program = timer.Program.of(lambda model, x: model(x), model, images)
+        return timer.Program.of(*nat.trainer(model, route), images, labels)
+    with jax_na.use_implementation(route):
+        return timer.Program.of(lambda model, x: model(x), model, images)
+
+
+def measure_kernels(dilated: bool, part: str, route: Any) -> dict[str, float]:
+    program = compiled_step(dilated, part, route)
+    return {"all": program.time(3), "own": program.time(3, named="jax_na")}
+
+
+def measure_steps(dilated: bool, part: str, route: Any) -> dict[str, Any]:
+    program = compiled_step(dilated, part, route)
     with turns.alone():  # the model needs much of the card's memory
         row: dict[str, Any] = {
-            "kernels": program.time(3),
-            "own_kernels": program.time(3, named="jax_na"),
             "wall": timer.wall_time(program.compiled, *program.arguments, seconds=0.3),
             "mb": program.megabytes(),
         }
         if part == "training":
-            losses = nat.losses(program.compiled, state, STEPS, BATCH, SIDE)
+            losses = nat.losses(program.compiled, program.arguments[0], STEPS, BATCH, SIDE)
             row["losses"] = [round(x, 4) for x in losses]
     return row
 
 
 def jobs() -> Iterator[Job]:
     for name, part, route in itertools.product(MODELS, ("training", "inference"), ROUTES):
-        yield job(f"{name}, {part}, {route}", measure, MODELS[name], part, route, process="wall")
+        label, step = f"{name}, {part}, {route}", (MODELS[name], part, route)
+        yield job(label, measure_steps, *step, process="wall")
+        yield job((label, "kernels"), measure_kernels, *step)
 
 
 def tables(rows: dict[str, dict[str, Any]]) -> str:
     speed = []
     for name, part, route in itertools.product(MODELS, ("inference", "training"), ROUTES):
-        row, fused = rows[f"{name}, {part}, {route}"], rows[f"{name}, {part}, fused"]
-        share = 1 - (fused["kernels"] - fused["own_kernels"]) / row["kernels"]
+        row, fused = rows[f"{name}, {part}, {route}"], rows[f"{name}, {part}, fused"]["kernels"]
+        share = 1 - (fused["all"] - fused["own"]) / row["kernels"]["all"]
         cells = f"{row['wall']:.1f} | {1e3 * BATCH / row['wall']:.0f} | {row['mb']} | {share:.0%}"
         speed.append([f"{name}, {part}, {route}", cells])
     names = list(itertools.product(MODELS, ROUTES))
