@@ -56,6 +56,11 @@ def launches(function, *args):
     return [each for program in programs for each in program.launches]
 
 
+def has_one_pass(found):
+    """Whether launches include a backward in one pass, which ends in this kernel."""
+    return any(each.kernel.name == "jax_na_flash_query_results" for each in found)
+
+
 def collectives(compiled):
     """[(kind, the shapes of its results)]."""
     kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"

@@ -17,7 +17,7 @@ from tests import trained
 from tests.closeness import check, worst_row
 from tests.dense.cases import Case
 from tests.neighborhood import cases as neighborhood
-from tests.programs import launches
+from tests.programs import has_one_pass, launches
 from tests.test_isolation import assert_reaches
 
 CASES = {
@@ -38,9 +38,8 @@ WINDOWS = {
 
 def takes_one_pass(function, *types):
     found = launches(training_step(function), jax.eval_shape(function, *types), types)
-    names = {launch.kernel.name for launch in found}
-    assert ("jax_na_flash_query_results" in names) != any("query_gradient" in x for x in names)
-    return "jax_na_flash_query_results" in names
+    assert has_one_pass(found) != any("query_gradient" in x.kernel.name for x in found)
+    return has_one_pass(found)
 
 
 @pytest.fixture
@@ -51,8 +50,7 @@ def forced(hopper):
 
 def assert_takes_one_pass(case, dtype):
     given = case.inputs(dtype), case.cotangents(dtype)
-    found = launches(lambda *x: case.results(*x, "fused"), *given)
-    assert "jax_na_flash_query_results" in {launch.kernel.name for launch in found}
+    assert has_one_pass(launches(lambda *x: case.results(*x, "fused"), *given))
 
 
 @pytest.mark.gpu

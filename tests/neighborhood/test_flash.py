@@ -23,7 +23,7 @@ from tests import oracle
 from tests.closeness import assert_close, check, worst_row
 from tests.neighborhood.cases import CASES, Case, cases
 from tests.neighborhood.sampled import check_sampled_rows
-from tests.programs import custom_calls, launches
+from tests.programs import custom_calls, has_one_pass, launches
 
 # With one, three and two boxes for each tile, so that tiles start in every stage of the ring.
 MANY_TILES = [
@@ -300,7 +300,7 @@ def test_training_needs_little_memory_beyond_its_arguments(workload, table, hopp
     step = jax.jit(lambda *x: case.results(*x, "fused"))
     memory = step.lower(inputs, cotangents).compile().memory_analysis()
     # A backward in one pass also holds dQ's sums in float32.
-    in_one_pass = any("query_results" in x.kernel.name for x in launches(step, inputs, cotangents))
+    in_one_pass = has_one_pass(launches(step, inputs, cotangents))
     bytes_per_element = 2 * 1.25 + 4 if in_one_pass else 2 * 3
     assert memory.temp_size_in_bytes <= bytes_per_element * inputs["query"].size
 
