@@ -86,6 +86,12 @@ def _results(jobs: dict[Place, Job], workers: int) -> Iterator[tuple[Place, dict
         turns.send(signal.SIGKILL, [x.pid or 0 for x in multiprocessing.active_children()])
 
 
+def _phases(jobs: dict[Place, Job]) -> list[dict[Place, Job]]:
+    """Wall times come last, since their allocator keeps memory that the other workers need."""
+    last = {at: job for at, job in jobs.items() if job.process == "wall"}
+    return [{at: job for at, job in jobs.items() if at not in last}, last]
+
+
 def _label(place: Place, jobs: dict[Place, Job]) -> str:
     return ": ".join([place[0], *jobs[place].path])
 
@@ -114,10 +120,11 @@ def run(names: Sequence[str], workers: int, only: str, resumes: bool) -> bool:
         finished = dict(map(json.loads, log))
         missing = {at: jobs[at] for at, label in labels.items() if label not in finished}
         try:
-            for place, result in _results(missing, workers):
-                finished[labels[place]] = result
-                print(json.dumps([labels[place], result]), file=log, flush=True)
-                print(labels[place], json.dumps(result["row"]), flush=True)
+            for phase in _phases(missing):
+                for place, result in _results(phase, workers):
+                    finished[labels[place]] = result
+                    print(json.dumps([labels[place], result]), file=log, flush=True)
+                    print(labels[place], json.dumps(result["row"]), flush=True)
         finally:
             for name in () if only else names:
                 own = [(jobs[at], finished.get(labels[at], {})) for at in jobs if at[0] == name]

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 import pytest
 
-from bench import floors, timer, turns
+from bench import floors, runner, timer, turns
+from bench.jobs import job
 
 
 @pytest.mark.parametrize(
@@ -23,6 +24,21 @@ def test_wall_time_calls_its_function_after_a_warm_up():
     calls = []
     timer.wall_time(lambda x: calls.append(x) or -x, jnp.ones(1), seconds=0)
     assert len(calls) == 4
+
+
+def test_wall_times_do_not_share_the_card_with_other_workers(monkeypatch, tmp_path):
+    jobs = [job(process, dict, process=process) for process in ("wall", "jax", "torch")]
+    phases = []
+
+    def results(jobs, workers):
+        phases.append([x.process for x in jobs.values()])
+        return [(place, {"row": {}}) for place in jobs]
+
+    monkeypatch.setattr(runner, "_FINISHED", tmp_path / "finished.jsonl")
+    monkeypatch.setattr(runner, "_jobs", lambda name: jobs)
+    monkeypatch.setattr(runner, "_results", results)
+    assert runner.run(["any"], workers=1, only=".", resumes=False)
+    assert phases == [["jax", "torch"], ["wall"]]
 
 
 def test_floors():
