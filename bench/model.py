@@ -22,7 +22,8 @@ SIDE, BATCH, STEPS = 224, 128, 40
 MODELS = {"NAT": False, "DiNAT": True}
 ROUTES: tuple[Any, ...] = ("fused", "xla")
 TITLE = "A whole model"
-FIGURES = f"Times are wall times of the Tiny size in bfloat16, on {BATCH} crops of {SIDE} x {SIDE}."
+FIGURES = f"The models have the Tiny size, and run in bfloat16 on {BATCH} crops of {SIDE} x {SIDE}."
+_SPEED_COLUMNS = "Step | Wall ms | Images a second | Kernel ms | MB | Attention"
 
 
 def compiled_step(dilated: bool, part: str, route: Any) -> timer.Program:
@@ -64,17 +65,18 @@ def tables(rows: dict[str, dict[str, Any]]) -> str:
     for name, part, route in itertools.product(MODELS, ("inference", "training"), ROUTES):
         row, fused = rows[f"{name}, {part}, {route}"], rows[f"{name}, {part}, fused"]["kernels"]
         share = 1 - (fused["all"] - fused["own"]) / row["kernels"]["all"]
-        cells = f"{row['wall']:.1f} | {1e3 * BATCH / row['wall']:.0f} | {row['mb']} | {share:.0%}"
-        speed.append([f"{name}, {part}, {route}", cells])
+        times = f"{row['wall']:.1f} | {1e3 * BATCH / row['wall']:.0f} | {row['kernels']['all']:.1f}"
+        speed.append([f"{name}, {part}, {route}", times, f"{row['mb']} | {share:.0%}"])
     names = list(itertools.product(MODELS, ROUTES))
     curves = [rows[f"{name}, training, {route}"]["losses"] for name, route in names]
     losses = [[str(n), *(f"{c[n]:.3f}" for c in curves)] for n in [*range(0, STEPS, 5), STEPS - 1]]
     gap = max(abs(a - b) for n in (0, 2) for a, b in zip(*curves[n : n + 2], strict=True))
     return "\n\n".join(
         [
-            "Attention's share is of kernel time: all but the fused step's other kernels, so it "
-            "leaves out the projections. MB counts inputs, results and workspace.",
-            report.table("Speed and memory", "Step | ms | Images a second | MB | Attention", speed),
+            "Wall time also counts the host, which launches each kernel, and allocates and frees "
+            "each result. Attention's share is of kernel time: all but the fused step's other "
+            "kernels, so it leaves out the projections. MB counts inputs, results and workspace.",
+            report.table("Speed and memory", _SPEED_COLUMNS, speed),
             report.table("Loss", " | ".join(["Step", *map(", ".join, names)]), losses),
             f"Over all {STEPS} steps, the routes' losses differ by at most {gap:.3f}.",
         ]
