@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-# PyTorch and JAX cannot share the profiler. Wall times need JAX's usual allocator, and a process
-# that the profiler has never attached to.
+# PyTorch and JAX cannot share the profiler. Wall times are taken as a user's program runs: with
+# JAX's usual allocator, and without the profiler.
 Process = Literal["jax", "torch", "wall", "cpu"]
 
 
